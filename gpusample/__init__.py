@@ -1,0 +1,1 @@
+"""A neighbor loader for PyTorch Geometric that samples on the GPU."""
