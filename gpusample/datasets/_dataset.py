@@ -1,0 +1,46 @@
+"""What every source of graphs returns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """A graph with its node classification task.
+
+    Attributes:
+        name: What to call the graph in a report.
+        data: The graph, on the CPU. Labels are in `y`: 1-D int64, negative where unknown.
+        train_idx: Training node ids, 1-D int64. Empty when the graph comes with no split.
+        val_idx: Validation node ids, likewise.
+        test_idx: Test node ids, likewise.
+        num_classes: 0 when the graph has no labels.
+        target_type: The node type that the labels and the split belong to, for a `HeteroData`.
+    """
+
+    name: str
+    data: Data | HeteroData
+    train_idx: Tensor
+    val_idx: Tensor
+    test_idx: Tensor
+    num_classes: int
+    target_type: str | None = None
+
+    def __repr__(self) -> str:
+        split = " / ".join(f"{len(ids):,}" for ids in (self.train_idx, self.val_idx, self.test_idx))
+        return (
+            f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, "
+            f"{self.num_classes} classes, split {split}"
+        )
+
+
+def add_reverse_relations(data: HeteroData) -> None:
+    """Give each relation (a, r, b) a twin (b, rev_r, a) that shares its edge attributes."""
+    for (source, relation, target), edges in data.edge_items():
+        reverse = (target, f"rev_{relation}", source)
+        if relation.startswith("rev_") or reverse in data.edge_types:
+            continue
+        data[reverse].update(edges.to_dict())
+        data[reverse].edge_index = edges.edge_index.flip(0)
