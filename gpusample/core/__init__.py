@@ -1,0 +1,1 @@
+"""Plain types and constants that every other layer shares."""

@@ -1,0 +1,59 @@
+"""A graph as the back ends see it. A homogeneous one has one node type and one relation."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpusample.core import tuning
+
+
+@dataclass(frozen=True, eq=False)
+class Relation:
+    """The edges of one type, as CSR by destination.
+
+    Position `p` of a row holds the edge from `sources[p * stride]`, which is column
+    `edge_ids[p * stride]` of the user's `edge_index`. With a stride of 2 the two arrays are
+    interleaved, so that one cache miss fetches both. Rows keep the input order, or are stably
+    sorted by time.
+    """
+
+    offsets: Tensor
+    sources: Tensor
+    edge_ids: Tensor | None
+    stride: int
+    max_degree: int
+    times: Tensor | None = None  # int64, by position
+    weights: Tensor | None = None  # int64 prefix sums from 0, modulo 2**64; one more than edges
+    keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
+
+    @property
+    def num_edges(self) -> int:
+        return -(-len(self.sources) // self.stride)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a graph, which is all that capacities and memory plans depend on."""
+
+    num_nodes: tuple[int, ...]  # by node type
+    ends: tuple[tuple[int, int], ...]  # source and target type, by relation
+    num_edges: tuple[int, ...]
+    max_degrees: tuple[int, ...]  # upper bounds will do
+
+    @property
+    def id_dtype(self) -> torch.dtype:
+        wide = max(self.num_nodes, default=0) >= tuning.WIDE_IDS_FROM
+        return torch.int64 if wide else torch.int32
+
+    @property
+    def offset_dtype(self) -> torch.dtype:
+        """Also the type of edge ids. Never narrower than node ids, which saves a variant."""
+        wide = max(self.num_edges, default=0) >= tuning.WIDE_OFFSETS_FROM
+        return torch.int64 if wide else self.id_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    shape: Shape
+    relations: tuple[Relation, ...]

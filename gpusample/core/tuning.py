@@ -1,0 +1,31 @@
+"""Constants that trade time for memory. None of them changes a batch.
+
+They are read at the time of use, so that tests and the benchmark's sweep can replace them.
+"""
+
+import torch
+
+GROUP_SIZE = 16  # batches per launch: the first hops of a single batch cannot fill a GPU
+GROUP_BYTES = 2**31  # groups shrink until their workspace is no larger
+BLOCK_SIZE = 256  # threads per block; a multiple of 32
+
+WIDE_IDS_FROM = 2**31  # node count from which ids take 64 bits
+WIDE_OFFSETS_FROM = 2**31  # edge count from which offsets and edge ids do
+
+DENSE_TABLE_NODES = 2**22  # a node table is an array up to this many nodes,
+DENSE_TABLE_RATIO = 8  # or up to this many times a batch's nodes; beyond both it is a hash table
+
+SHORT_ROW = 64  # up to this fanout, rows have a fixed stride and Floyd's draws need no table
+SHORT_ROW_SLOTS = 2**25  # a step with a larger bound reads its true size back from the device
+LONG_ROW_SLOTS = 2**20  # the same for larger fanouts and -1, whose bounds are loose
+
+CHUNK_EDGES = 2**23  # edges handled at a time during set-up
+CHUNK_BYTES = 2**27  # attribute bytes copied at a time
+
+CPU_THREADS = 8  # at most; memory bandwidth is used up well before large machines' cores
+THREADED_BATCH_BYTES = 2**20  # smaller batches are made faster than they are handed over
+
+
+def cpu_threads() -> int:
+    """Follows `torch.set_num_threads`, which launchers such as torchrun already lower."""
+    return min(torch.get_num_threads(), CPU_THREADS)
