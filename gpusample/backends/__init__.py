@@ -1,0 +1,1 @@
+"""The two implementations of one small protocol: Numba functions and CUDA kernels."""

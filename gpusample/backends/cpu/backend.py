@@ -1,0 +1,63 @@
+"""The CPU back end."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.backends.cpu import csr
+from gpusample.backends.cpu.finish import finish_batch
+from gpusample.backends.cpu.workspace import CpuWorkspace, as_array
+from gpusample.backends.protocol import Job, Task
+from gpusample.core import tuning
+from gpusample.core.graph import Relation
+
+_HUGE_PAGES_FROM = 2**22  # NumPy asks for huge pages from this size on, and torch never does
+_EDGES_PER_THREAD = 2**19
+_BLOCK_EDGES = 8192
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+
+    def count_ids(self, ids: Tensor, counts: Tensor) -> None:
+        csr.count_ids(ids.numpy(), counts.numpy())
+
+    def place_edges(
+        self, sources: Tensor, targets: Tensor, first: int, cursors: Tensor, into: Relation
+    ) -> None:
+        chunk = sources.numpy(), targets.numpy(), first
+        rows = cursors.numpy(), into.sources.numpy(), as_array(into.edge_ids, cursors.dtype)
+
+        def place(low: int, high: int) -> None:
+            scratch = np.empty((2, _BLOCK_EDGES), np.int64)
+            csr.place_edges(*chunk, low, high, *rows, into.stride, scratch)
+
+        threads = min(tuning.cpu_threads(), len(targets) // _EDGES_PER_THREAD)
+        if threads <= 1 or not csr.place_edges.signatures:  # compile where Ctrl-C can stop it
+            return place(0, len(cursors))
+        sample = np.sort(chunk[1][:: len(targets) // 1024])
+        splits = [0, *sample[np.arange(1, threads) * len(sample) // threads].tolist(), len(cursors)]
+        with ThreadPoolExecutor(threads, "gpusample") as pool:
+            list(pool.map(place, splits[:-1], splits[1:]))
+
+    def workspace(self, task: Task, reads: Sequence[Tensor]) -> CpuWorkspace:
+        return CpuWorkspace(task)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _HUGE_PAGES_FROM:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+        return torch.empty(0, dtype=dtype, device=self.device).set_(storage).resize_(shape)
+
+    def address(self, tensor: Tensor) -> int:
+        if not (tensor.is_cpu and tensor.is_contiguous()):
+            raise ValueError(f"expected a contiguous CPU tensor, not one on {tensor.device}")
+        return tensor.data_ptr()
+
+    def finish_batch(self, jobs: Sequence[Job]) -> None:
+        finish_batch(jobs)

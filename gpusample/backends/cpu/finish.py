@@ -1,0 +1,120 @@
+"""Writes a batch's outputs, by address: the twin of finish.cu."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpusample.backends.cpu.native import clear_bytes, copy_bytes, helper, jit, pointer, prefetch
+from gpusample.backends.protocol import GATHER, IDS, Job
+from gpusample.core.cancel import stop_if_cancelled
+
+_LINE = 64
+_BYTES_AHEAD = 4096
+_BYTES_PER_CALL = 2**28  # then Python gets a turn, and can be interrupted
+_NO_LEVELS = np.zeros(0, np.int64)
+
+
+@helper
+def _read(address: int, width: int, row: int) -> int:
+    if width == 4:
+        return pointer(address, np.int32)[row]
+    return pointer(address, np.int64)[row]
+
+
+@helper
+def _write(address: int, width: int, row: int, value: int) -> None:
+    if width == 8:
+        pointer(address, np.int64)[row] = value
+    elif width == 4:
+        pointer(address, np.int32)[row] = np.int32(value)
+    else:
+        pointer(address, np.int8)[row] = np.int8(value)
+
+
+@jit
+def gather_rows(out: int, rows: int, size: int, index: int, width: int, source: int) -> None:
+    ahead = min(32, _BYTES_AHEAD // size + 1)
+    for row in range(rows):
+        coming = source + _read(index, width, min(row + ahead, rows - 1)) * size
+        for line in range(coming & -_LINE, coming + min(size, _BYTES_AHEAD), _LINE):
+            prefetch(line)
+        to, origin = out + row * size, source + _read(index, width, row) * size
+        if size == 8:  # a constant size becomes one instruction
+            copy_bytes(to, origin, 8)
+        elif size == 4:
+            copy_bytes(to, origin, 4)
+        else:
+            copy_bytes(to, origin, size)
+
+
+@jit
+def write_values(
+    kind: int,
+    out: int,
+    rows: int,
+    size: int,
+    index: int,
+    width: int,
+    source: int,
+    nodes: np.ndarray,
+) -> None:
+    if kind == IDS and not source and not len(nodes):
+        for row in range(rows):
+            _write(out, size, row, _read(index, width, row))
+        return
+    for row in range(rows):
+        value = _read(index, width, row) if kind == IDS else source
+        if len(nodes):
+            shift = 0
+            for level in range(0, len(nodes) - 2, 2):
+                shift = nodes[level + 1] - nodes[level] if value >= nodes[level] else shift
+            value += shift
+        elif kind == IDS:
+            value = _read(source, 4, value)
+        _write(out, size, row, value)
+
+
+@jit
+def write_padding(out: int, rows: int, size: int, first: int, spread: int) -> None:
+    """Zeros, or ids that spread evenly over the `spread` nodes from `first` on."""
+    if not spread:
+        clear_bytes(out, rows * size)
+        return
+    for row in range(rows):
+        _write(out, size, row, first + row * spread // rows)
+
+
+def finish_batch(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if not job.layout:
+            _write_rows(job, 0, 0, job.rows)
+            continue
+        real_begin = begin = 0
+        for level in range(len(job.layout) // 2):
+            real_end, end = job.layout[2 * level : 2 * level + 2]
+            _write_rows(job, begin, real_begin, real_end - real_begin)
+            padding = begin + real_end - real_begin
+            spread = _padding_nodes(job.nodes, level + job.shift) if job.nodes else (0, 0)
+            write_padding(job.out + padding * job.row_bytes, end - padding, job.row_bytes, *spread)
+            real_begin, begin = real_end, end
+
+
+def _write_rows(job: Job, begin: int, real_begin: int, count: int) -> None:
+    kind, out, _, size, (index, width), source, _, nodes, _, _ = job
+    step = _BYTES_PER_CALL // size + 1
+    for done in range(0, count, step):
+        stop_if_cancelled()
+        to, at = out + (begin + done) * size, index + (real_begin + done) * width
+        if kind == GATHER:
+            gather_rows(to, min(step, count - done), size, at, width, source)
+        else:
+            levels = np.array(nodes) if nodes else _NO_LEVELS
+            write_values(kind, to, min(step, count - done), size, at, width, source, levels)
+
+
+def _padding_nodes(layout: tuple[int, ...], level: int) -> tuple[int, int]:
+    """The first padding node of a level, or of the last one, and how many there are."""
+    at = min(2 * level, len(layout) - 2)
+    real_begin, begin, real_end, end = (0, 0, *layout)[at : at + 4]
+    first = begin + real_end - real_begin
+    return first, end - first

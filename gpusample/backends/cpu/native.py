@@ -1,0 +1,92 @@
+"""Numba's set-up for this package, and the machine instructions that Python has no name for."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# Numba's cache notices edits to a function's own file only, not to the files of those it calls.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
+# Compiled code never allocates, so it needs no reference counts, which are atomic and slow.
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compiles an entry point on first use: serial, without the GIL, cached if there is room."""
+    function.__qualname__ += f"_{_VERSION}"
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no writable cache folder
+        return numba.njit(**_OPTIONS)(function)
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compiles a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return numba.njit(**options, **_OPTIONS)(function)
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Starts loading the cache line at an address, which need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep, data = word(0), word(3), word(1)
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), read, keep, data])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(context: Any, to: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, source = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def clear_bytes(context: Any, to: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTES), arguments[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def pointer(context: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer to a NumPy scalar type, which can be indexed."""
+    kind = types.CPointer(dtype.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), generate
+
+
+@intrinsic
+def multiply_high(context: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(value, wide) for value in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.uint64(types.uint64, types.uint64), generate
+
+
+@helper
+def prefetch_item(array: np.ndarray, index: int) -> None:
+    prefetch(np.int64(array.ctypes.data) + index * array.itemsize)

@@ -1,0 +1,279 @@
+"""One step of the hop loop: the twins of sample.cu and relabel.cu.
+
+Cache misses are the cost, so a block of rows goes through four passes, and each pass starts
+loading what the next one needs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusample.backends.cpu.common import (
+    count_up_to,
+    derive,
+    draw_below,
+    find_weighted,
+    weight_between,
+)
+from gpusample.backends.cpu.native import helper, jit, prefetch_item
+from gpusample.backends.cpu.table import Table, claim, has_room, warm
+from gpusample.core.plan import REVERSES, TARGETS
+
+BLOCK_ROWS = 512
+_BLOCK_SLOTS = 2048  # whose cache lines stay in L2 until the next pass
+_SLOTS_PER_CALL = 2**22  # then Python gets a turn, and can be interrupted
+_ROWS_AHEAD = 16
+_SHORT_ROW = 64
+_OLDEST = -(2**63)
+
+
+class Rows(NamedTuple):
+    """A relation. Here and below, an array that does not apply is empty."""
+
+    offsets: np.ndarray
+    sources: np.ndarray
+    edge_ids: np.ndarray
+    times: np.ndarray
+    weights: np.ndarray
+    stride: int
+
+
+class Rule(NamedTuple):
+    salt: int
+    fanout: int
+    replace: bool
+    newest: bool
+    window: int
+    exclude: int
+    weighted: bool
+    closed: bool
+
+
+class Nodes(NamedTuple):
+    ids: np.ndarray
+    owners: np.ndarray
+
+
+class Edges(NamedTuple):
+    sources: np.ndarray
+    targets: np.ndarray
+    ids: np.ndarray
+
+
+class Scratch(NamedTuple):
+    ranges: np.ndarray  # first position and size of each row of a block
+    picks: np.ndarray  # positions, and then the sources at them
+    seen: np.ndarray  # four times as long
+
+
+@helper
+def _takes_all(rule: Rule, size: int) -> bool:
+    return rule.fanout < 0 or (not rule.replace and size <= rule.fanout)
+
+
+@helper
+def measure_rows(
+    rows: Rows,
+    rule: Rule,
+    frontier: Nodes,
+    owner_times: np.ndarray,
+    row: int,
+    end: int,
+    ranges: np.ndarray,
+) -> tuple[int, int]:
+    """Finds the ranges of the next block. Returns its numbers of rows and of slots."""
+    count = slots = 0
+    while row + count < end and count < BLOCK_ROWS and slots < _BLOCK_SLOTS:
+        prefetch_item(rows.offsets, frontier.ids[min(row + count + _ROWS_AHEAD, end - 1)])
+        node = frontier.ids[row + count]
+        first = np.int64(rows.offsets[node])
+        size = rows.offsets[node + 1] - first
+        if len(rows.times):
+            now = owner_times[frontier.owners[row + count]]
+            stop, start = count_up_to(rows.times, first, size, now), 0
+            if rule.window >= 0 and now > _OLDEST + rule.window:
+                start = count_up_to(rows.times, first, stop, now - rule.window - 1)
+            if rule.newest and rule.fanout >= 0:
+                start = max(start, stop - rule.fanout)
+            first, size = first + start, stop - start
+        ranges[2 * count], ranges[2 * count + 1] = first, size
+        slots += size if size == 0 or _takes_all(rule, size) else rule.fanout
+        count += 1
+    return count, slots
+
+
+@helper
+def _floyd(key: np.uint64, size: int, fanout: int, picks: np.ndarray, at: int) -> None:
+    for step in range(fanout):
+        last = size - fanout + step
+        value, taken = draw_below(key, step, last + 1), False
+        for earlier in range(step):
+            taken |= picks[np.uint64(at + earlier)] == value
+        picks[np.uint64(at + step)] = last if taken else value
+
+
+@helper
+def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: Scratch, at: int) -> None:
+    """The same picks, with a hash set in place of the search."""
+    seen, cells = scratch.seen, 3 * fanout
+    for cell in range(cells):
+        seen[cell] = -1
+    for step in range(fanout):
+        last = size - fanout + step
+        value = draw_below(key, step, last + 1)
+        cell = draw_below(np.uint64(0), value, cells)
+        while seen[cell] >= 0:
+            if seen[cell] == value:
+                value, cell = last, draw_below(np.uint64(0), last, cells)
+            else:
+                cell = cell + 1 if cell + 1 < cells else 0
+        seen[cell] = scratch.picks[at + step] = value
+
+
+@helper
+def draw_weighted(
+    sums: np.ndarray, first: int, size: int, rule: Rule, key: np.uint64, picks: np.ndarray, at: int
+) -> int:
+    end = at
+    if _takes_all(rule, size):
+        for pick in range(size):
+            if sums[first + pick + 1] != sums[first + pick]:
+                picks[end] = pick
+                end += 1
+        return end - at
+    left = weight_between(sums, first, first + size)
+    while left and end - at < rule.fanout:
+        point = draw_below(key, end - at, left)
+        place = end if rule.replace else at
+        while place < end and weight_between(sums, first, first + picks[place]) <= point:
+            point += weight_between(sums, first + picks[place], first + picks[place] + 1)
+            place += 1
+        pick = find_weighted(sums, first, size, point)
+        for later in range(end, place, -1):
+            picks[later] = picks[later - 1]
+        picks[place] = pick
+        end += 1
+        if not rule.replace:
+            left -= weight_between(sums, first + pick, first + pick + 1)
+    return end - at
+
+
+@helper
+def _draw_row(
+    rows: Rows, rule: Rule, key: np.uint64, first: int, size: int, scratch: Scratch, at: int
+) -> int:
+    """Writes a row's picks, counted from `first`, and returns how many there are."""
+    if rule.weighted:
+        return draw_weighted(rows.weights, first, size, rule, key, scratch.picks, at)
+    if size == 0 or _takes_all(rule, size):
+        for draw in range(size):
+            scratch.picks[at + draw] = draw
+        return size
+    if rule.replace:
+        for draw in range(rule.fanout):
+            scratch.picks[at + draw] = draw_below(key, draw, size)
+    elif rule.fanout <= _SHORT_ROW:
+        _floyd(key, size, rule.fanout, scratch.picks, at)
+    else:
+        _long_floyd(key, size, rule.fanout, scratch, at)
+    return rule.fanout
+
+
+@helper
+def _is_excluded(links: Table, exclude: int, source: int, target: int) -> bool:
+    if exclude & TARGETS and claim(links, target * links.key_range + source, -1) >= 0:
+        return True
+    return exclude & REVERSES != 0 and claim(links, source * links.key_range + target, -1) >= 0
+
+
+@helper
+def emit_edges(
+    rule: Rule,
+    frontier: Nodes,
+    found: np.ndarray,
+    count: int,
+    links: Table,
+    table: Table,
+    nodes: Nodes,
+    known: int,
+    edges: Edges,
+    drawn: int,
+) -> tuple[int, int]:
+    """Relabels the `count` edges behind `drawn`, whose sources were `found`, closing any gaps."""
+    first = drawn
+    for slot in range(count):
+        source, target = found[slot], edges.targets[first + slot]
+        if rule.exclude and _is_excluded(links, rule.exclude, source, frontier.ids[target]):
+            continue
+        owner = frontier.owners[target] if len(nodes.owners) else 0
+        local = claim(table, owner * table.key_range + source, -1 if rule.closed else known)
+        if local < 0:
+            continue
+        nodes.ids[known] = source  # overwritten unless it is new, which spares a branch
+        if len(nodes.owners):
+            nodes.owners[known] = owner
+        known += local == known
+        edges.sources[drawn] = local
+        if drawn != first + slot:
+            edges.targets[drawn] = target
+            if len(edges.ids):
+                edges.ids[drawn] = edges.ids[first + slot]
+        drawn += 1
+    return known, drawn
+
+
+@jit
+def sample_edges(
+    rows: Rows,
+    rule: Rule,
+    batch_key: np.uint64,
+    frontier: Nodes,
+    owner_times: np.ndarray,
+    begin: int,
+    row: int,
+    end: int,
+    links: Table,
+    table: Table,
+    nodes: Nodes,
+    known: int,
+    edges: Edges,
+    drawn: int,
+    scratch: Scratch,
+) -> tuple[int, int, int, int]:
+    """Expands the frontier [begin, end) from `row` on, until done, out of room or out of time.
+
+    Returns the next row, the numbers of nodes and edges, and the slots that it needs room for.
+    """
+    key, picks, work = derive(batch_key, rule.salt), scratch.picks, 0
+    while row < end and work < _SLOTS_PER_CALL:
+        count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, scratch.ranges)
+        room = min(len(picks), len(nodes.ids) - known, len(edges.sources) - drawn)
+        if slots > room or not has_room(table, known + slots):
+            return row, known, drawn, max(slots, 1)
+
+        at = 0
+        for number in range(count):
+            first, size = scratch.ranges[2 * number], scratch.ranges[2 * number + 1]
+            taken = _draw_row(
+                rows, rule, derive(key, row + number - begin), first, size, scratch, at
+            )
+            for slot in range(at, at + taken):
+                picks[slot] = (first + picks[slot]) * rows.stride
+                prefetch_item(rows.sources, picks[slot])
+                edges.targets[drawn + slot] = row + number
+            at += taken
+
+        for slot in range(at):
+            position = picks[slot]
+            source = picks[slot] = rows.sources[position]
+            if len(edges.ids):
+                edges.ids[drawn + slot] = rows.edge_ids[position]
+            owner = frontier.owners[edges.targets[drawn + slot]] if len(nodes.owners) else 0
+            warm(table, owner * table.key_range + source)
+
+        known, drawn = emit_edges(
+            rule, frontier, picks, at, links, table, nodes, known, edges, drawn
+        )
+        row += count
+        work += count + slots
+    return row, known, drawn, 0

@@ -1,0 +1,1 @@
+"""The CUDA back end: launchers for the kernels, and the only user of CuPy."""

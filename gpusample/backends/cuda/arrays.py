@@ -1,0 +1,105 @@
+"""The device arrays of a group of batches, and the columns that hold their sizes."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.cuda import structs
+from gpusample.backends.cuda.launcher import Launcher
+from gpusample.core.capacity import check_batch_size, hash_size
+
+_SCAN_WORDS_PER_THREAD = 8
+_Arrays = TypeVar("_Arrays", structs.Nodes, structs.Edges)
+
+
+class Arrays:
+    """Allocates, on the current stream, arrays with one row per batch, and launches over them."""
+
+    def __init__(self, launcher: Launcher, key: int, first: int, batches: int, columns: int):
+        self.launcher, self.batches = launcher, batches
+        self.group = structs.Group(key, first, self.full(columns, torch.int32, 0), columns)
+        self._columns = iter(range(1, columns))
+
+    def new_column(self) -> int:
+        return next(self._columns)
+
+    def empty(self, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty((self.batches, width), dtype=dtype, device=self.launcher.device)
+
+    def full(self, width: int, dtype: torch.dtype, value: int) -> Tensor:
+        return torch.full((self.batches, width), value, dtype=dtype, device=self.launcher.device)
+
+    def over(self, kernel: str, items: int, *arguments: object) -> None:
+        self.launcher.over(kernel, items, self.batches, self.group, *arguments)
+
+    def nodes(self, width: int, owners: bool, old: structs.Nodes | None = None) -> structs.Nodes:
+        """Room for `width` nodes, with those of `old` kept."""
+        if old is not None and old.width >= width:
+            return old
+        check_batch_size(width)
+        ids = self.empty(width, self.launcher.id_dtype)
+        return _copied(
+            structs.Nodes(ids, self.empty(width, torch.int32) if owners else None, width), old
+        )
+
+    def edges(self, width: int, ids: bool, old: structs.Edges | None = None) -> structs.Edges:
+        if old is not None and old.width >= width:
+            return old
+        check_batch_size(width)
+        ends = self.empty(width, torch.int32), self.empty(width, torch.int32)
+        edge_ids = self.empty(width, self.launcher.offset_dtype) if ids else None
+        return _copied(structs.Edges(*ends, edge_ids, width), old)
+
+    def marked(self, slots: structs.Slots, count: int) -> structs.Slots:
+        """`slots` with a width and marks for `count` of them."""
+        words = -(-count // 32)
+        return slots._replace(marks=self.empty(4 * words, torch.int32), width=32 * words)
+
+    def scan(self, slots: structs.Slots, edges: int, nodes: int) -> tuple[int, int]:
+        """Ranks the marks. Takes and returns the columns of the edge and node counts."""
+        new_edges, new_nodes = self.new_column(), self.new_column()
+        warps = -(-slots.width // (32 * 32 * _SCAN_WORDS_PER_THREAD))
+        arguments = (self.group, slots, edges, new_edges, nodes, new_nodes)
+        self.launcher.launch("scan_marks", (1, self.batches), 32 * min(warps, 32), *arguments)
+        return new_edges, new_nodes
+
+    def merge(self, slots: structs.Slots, keys: Tensor) -> tuple[Tensor, Tensor, int]:
+        """Sorts keys and ranks the distinct ones. Returns keys, order and their count's column."""
+        keys, order = torch.sort(keys, dim=1, stable=True)
+        self.over("mark_changes", slots.width, slots, keys)
+        return keys, order, self.scan(slots, 0, 0)[0]
+
+    def keys(self, slots: structs.Slots) -> Tensor:
+        """Room for keys to merge. Those left unwritten sort last."""
+        return self.full(slots.width, torch.int64, 2**63 - 1)
+
+    def hash_table(self, keys: int, key_range: int) -> structs.Table:
+        cells = hash_size(keys)
+        words = self.full(4 * cells, torch.int32, -1)
+        return structs.Table(words, 4 * cells, key_range, cells - 1, 0)
+
+
+def _copied(new: _Arrays, old: _Arrays | None) -> _Arrays:
+    for wider, narrower in zip(new, old or (), strict=False):
+        if isinstance(wider, Tensor) and isinstance(narrower, Tensor) and narrower.numel():
+            wider[:, : narrower.size(1)] = narrower
+    return new
+
+
+class DenseTables:
+    """A dense table per batch, reused without clearing: each use starts below the last one."""
+
+    def __init__(self, num_nodes: int) -> None:
+        self._table = structs.Table(None, num_nodes, num_nodes)
+
+    def fresh(self, arrays: Arrays, values: int) -> structs.Table:
+        """An empty table for values below `values`."""
+        words, base = self._table.words, self._table.base
+        if words is None or len(words) < arrays.batches:
+            words, base = arrays.empty(self._table.width, torch.int32), 0
+        if base < values:
+            words.fill_(-1)
+            base = 2**32 - 1
+        self._table = self._table._replace(words=words, base=base - values)
+        return self._table

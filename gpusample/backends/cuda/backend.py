@@ -1,0 +1,63 @@
+"""The CUDA back end of one device."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.cuda.jobs import pack_jobs
+from gpusample.backends.cuda.launcher import Launcher
+from gpusample.backends.cuda.workspace import CudaWorkspace
+from gpusample.backends.protocol import Job, Task
+from gpusample.core import tuning
+from gpusample.core.graph import Relation
+
+
+class CudaBackend:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._launcher = functools.cache(functools.partial(Launcher, device))
+        self._plain = self._launcher(torch.int32, torch.int32)
+        self.address = self._plain.address
+        # One for all loaders, since torch's allocator keeps a separate pool for each stream. Its
+        # small kernels take priority, so that they do not queue behind a model's large ones.
+        self._side = torch.cuda.Stream(device, priority=-1)
+
+    def count_ids(self, ids: Tensor, counts: Tensor) -> None:
+        self._launcher(torch.int32, counts.dtype).over(
+            "count_ids", len(ids), 1, ids, len(ids), counts
+        )
+
+    def place_edges(
+        self, sources: Tensor, targets: Tensor, first: int, cursors: Tensor, into: Relation
+    ) -> None:
+        narrow = torch.int32 if len(cursors) < 2**31 else torch.int64  # half the radix passes
+        ordered, order = torch.sort(targets.to(narrow), stable=True)
+        self._launcher(into.sources.dtype, cursors.dtype).over(
+            "place_edges",
+            len(order),
+            1,
+            sources,
+            ordered.long(),
+            order,
+            len(order),
+            first,
+            cursors,
+            into.sources,
+            into.edge_ids,
+            into.stride,
+        )
+        self.count_ids(targets, cursors)
+
+    def workspace(self, task: Task, reads: Sequence[Tensor]) -> CudaWorkspace:
+        shape = task.graph.shape
+        launcher = self._launcher(shape.id_dtype, shape.offset_dtype)
+        return CudaWorkspace(launcher, self._side, task, reads)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def finish_batch(self, jobs: Sequence[Job]) -> None:
+        for blocks, packed in pack_jobs(jobs, tuning.BLOCK_SIZE):
+            self._plain.launch("finish_batch", (blocks, 1), tuning.BLOCK_SIZE, packed)

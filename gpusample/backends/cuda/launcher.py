@@ -1,0 +1,168 @@
+"""The one way to a kernel. CuPy checks no argument, so all are checked against the source here."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.backends.cuda import sources
+from gpusample.backends.cuda.structs import Packed
+from gpusample.core import tuning
+
+_CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
+_BLOCKS_PER_PROCESSOR = 16  # beyond that a block loops, so a loose capacity costs no empty blocks
+_Check = Callable[[Any], Any]
+
+
+class _StreamHandle:
+    """The CUDA stream protocol, which torch's own streams speak only from 2.10 on."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+@functools.cache
+def struct_format(name: str) -> str:
+    """The layout of a C struct in the `struct` module's terms. Each has an 8-byte member."""
+    codes = (
+        ("Q" if field.pointer else _CODES.get(field.type) or struct_format(field.type))
+        * (field.length or 1)
+        for field in sources.structs()[name]
+    )
+    return "".join(codes) + "0Q"
+
+
+class Launcher:
+    """Compiles and launches the kernels for one device and one width of ids and offsets."""
+
+    def __init__(self, device: torch.device, ids: torch.dtype, offsets: torch.dtype) -> None:
+        self.device = device
+        self.id_dtype, self.offset_dtype = ids, offsets
+        self._dtypes = {"Id": ids, "Offset": offsets, "uint4": torch.int32}
+        self._dtypes |= dict.fromkeys(("i32", "u32"), torch.int32)
+        self._dtypes |= dict.fromkeys(("i64", "u64"), torch.int64)
+        self._modules: dict[str, Any] = {}
+        self._kernels: dict[str, tuple[Any, list[_Check]]] = {}
+        self._streams: dict[int, Any] = {}
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._most_blocks = _BLOCKS_PER_PROCESSOR * processors
+
+    def over(self, name: str, items: int, batches: int, *arguments: Any) -> None:
+        """Launches a kernel that loops over up to `items` in each of `batches`."""
+        blocks = min(max(1, -(-items // tuning.BLOCK_SIZE)), self._most_blocks)
+        self.launch(name, (blocks, batches), tuning.BLOCK_SIZE, *arguments)
+
+    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Any) -> None:
+        """Enqueues a kernel on torch's current stream of this device."""
+        if torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.launch(name, grid, threads, *arguments)
+        kernel, checks = self._kernels.get(name) or self._load(name)
+        if len(arguments) != len(checks):
+            raise TypeError(f"{name} takes {len(checks)} arguments, not {len(arguments)}")
+        if not (0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and threads in range(32, 1025, 32)):
+            raise ValueError(f"{name} cannot run as {grid} blocks of {threads} threads")
+        packed = tuple([check(value) for check, value in zip(checks, arguments, strict=True)])
+        handle = torch.cuda.current_stream(self.device.index).cuda_stream
+        if (stream := self._streams.get(handle)) is None:
+            stream = self._streams[handle] = cupy.cuda.Stream.from_external(_StreamHandle(handle))
+        kernel(grid, (threads,), packed, stream=stream)
+
+    def address(self, tensor: Tensor) -> int:
+        """The pointer through which this device's kernels reach a tensor."""
+        if not tensor.is_contiguous():
+            raise ValueError(f"a kernel cannot take a tensor with strides {tensor.stride()}")
+        if tensor.device == self.device:
+            return tensor.data_ptr()
+        if not tensor.numel():
+            return 0
+        if tensor.is_cpu:
+            with torch.cuda.device(self.device):
+                found = cupy.cuda.runtime.pointerGetAttributes(tensor.data_ptr())
+            if found.type == cupy.cuda.runtime.memoryTypeHost and found.devicePointer:
+                return found.devicePointer
+        raise ValueError(f"a kernel on {self.device} cannot reach a tensor on {tensor.device}")
+
+    def _load(self, name: str) -> tuple[Any, list[_Check]]:
+        module, parameters = sources.kernels()[name]
+        if module not in self._modules:
+            options = sources.options(self.id_dtype.itemsize, self.offset_dtype.itemsize)
+            self._modules[module] = cupy.RawModule(code=sources.source(module), options=options)
+        try:
+            kernel = self._modules[module].get_function(name)
+        except Exception as error:
+            error.add_note(
+                f"gpusample could not compile {module}.cu. CuPy must be the build for torch's "
+                f"CUDA {torch.version.cuda}; `gpusample doctor` shows what is installed."
+            )
+            raise
+        self._kernels[name] = kernel, [self._parameter(name, field) for field in parameters]
+        return self._kernels[name]
+
+    def _parameter(self, kernel: str, field: sources.Field) -> _Check:
+        """A function that checks one argument, and returns it in the form CuPy passes by value."""
+        label = f"{kernel}: {field.name}"
+        if field.pointer:
+            return self._member(label, field)
+        if field.type in _CODES:
+            check, kind = self._member(label, field), np.dtype(_CODES[field.type]).type
+            return lambda value: kind(check(value))
+        members = sources.structs()[field.type]
+        layout = struct.Struct(struct_format(field.type))
+        opaque = np.dtype([("bytes", f"V{layout.size}")])
+        if any(member.length for member in members):
+
+            def check_packed(value: Any) -> Any:
+                if not isinstance(value, Packed) or value.struct != field.type:
+                    raise TypeError(f"{label} must be a packed {field.type}, not {value!r}")
+                if len(value.content) != layout.size:
+                    raise ValueError(f"{label} has {len(value.content)} bytes, not {layout.size}")
+                return np.frombuffer(value.content, opaque)
+
+            return check_packed
+        names = tuple(member.name for member in members)
+        checks = [self._member(f"{label}.{member.name}", member) for member in members]
+
+        def check_struct(value: Any) -> Any:
+            if type(value).__name__ != field.type or value._fields != names:
+                raise TypeError(f"{label} must be a {field.type}{names}, not {value!r}")
+            values = [check(item) for check, item in zip(checks, value, strict=True)]
+            return np.frombuffer(layout.pack(*values), opaque)
+
+        return check_struct
+
+    def _member(self, label: str, field: sources.Field) -> _Check:
+        if field.pointer:
+            dtype = self._dtypes[field.type]
+
+            def check_pointer(value: Any) -> int:
+                if value is None:
+                    return 0
+                if not isinstance(value, Tensor) or value.dtype != dtype:
+                    found = getattr(value, "dtype", type(value).__name__)
+                    raise TypeError(f"{label} must be a tensor of {dtype}, not {found}")
+                try:
+                    return self.address(value)
+                except ValueError as error:
+                    raise ValueError(f"{label}: {error}") from None
+
+            return check_pointer
+        limits = np.iinfo(_CODES[field.type])
+        low, high = limits.min, limits.max
+
+        def check_integer(value: Any) -> int:
+            if not isinstance(value, int):
+                raise TypeError(f"{label} must be an int, not {type(value).__name__}")
+            if not low <= value <= high:
+                raise OverflowError(f"{label} is {value}, which does not fit {field.type}")
+            return value
+
+        return check_integer

@@ -1,0 +1,96 @@
+"""The kernels' structs, where their fields are explained. The launcher checks that they match."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+Array = Tensor | None
+
+
+class Group(NamedTuple):
+    key: int
+    first: int
+    counts: Tensor
+    columns: int
+
+
+class Nodes(NamedTuple):
+    ids: Tensor
+    owners: Array
+    width: int
+
+
+class Edges(NamedTuple):
+    sources: Tensor
+    targets: Tensor
+    ids: Array
+    width: int
+
+
+class Slots(NamedTuple):
+    begin: int
+    end: int
+    stride: int
+    row_ends: Array = None
+    rows: int = 0
+    sources: Array = None
+    edge_ids: Array = None
+    winners: Array = None
+    marks: Array = None
+    width: int = 0
+
+
+class Table(NamedTuple):
+    words: Array = None
+    width: int = 0
+    key_range: int = 0
+    mask: int = 0
+    base: int = 0
+
+
+class Rows(NamedTuple):
+    offsets: Tensor
+    sources: Tensor
+    edge_ids: Array
+    times: Array
+    weights: Array
+    stride: int
+
+
+class Rule(NamedTuple):
+    salt: int
+    fanout: int
+    replace: int
+    ranges: Array
+
+
+class Inputs(NamedTuple):
+    batches: Tensor
+    positions: Tensor
+    times: Array
+
+
+class Pool(NamedTuple):
+    size: int = 0
+    nodes: Array = None
+    times: Array = None
+    weights: Array = None
+
+
+class Listing(NamedTuple):
+    after: int
+    offset: int
+    total: int
+    keys: Array
+    places: Array
+    width: int
+    owner_times: Array
+    owner_inputs: Array
+    owners: int
+
+
+class Packed(NamedTuple):
+    """A struct that holds arrays, already laid out. Its addresses came from `Launcher.address`."""
+
+    struct: str
+    content: bytes

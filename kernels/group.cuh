@@ -1,0 +1,91 @@
+// The arrays of a group of batches. Each has one row per batch, and blockIdx.y is the batch.
+// Blocks start in the order of x and then y, so few batches' tables compete for the L2 cache.
+#pragma once
+#include "common.cuh"
+
+// Sizes stay on the device, in columns of `counts`. Each column is written once, by one launch,
+// and the host only keeps track of which column means what. Column 0 is zero.
+struct Group {
+  u64 key;
+  i64 first;  // the number of batch 0 within its epoch
+  i32* counts;
+  i32 columns;
+};
+
+struct Nodes {
+  Id* ids;
+  i32* owners;  // null unless disjoint
+  i64 width;
+};
+
+struct Edges {
+  i32* sources;
+  i32* targets;
+  Offset* ids;  // null if nothing reads them
+  i64 width;
+};
+
+// The places of the edges that one step may draw, numbered in output order.
+struct Slots {
+  i32 begin;  // columns: the step's rows are the local nodes [begin, end)
+  i32 end;
+  i32 stride;           // slots per row, or 0 if rows are packed
+  const i64* row_ends;  // packed only: the slots up to the end of each row
+  i64 rows;             // entries per batch in arrays by row
+  Id* sources;          // -1 in a slot without an edge
+  Offset* edge_ids;
+  u32* winners;  // the smallest claim on the slot's source
+  uint4* marks;  // per 32 slots: bits of edges, bits of new nodes, and how many of each precede
+  i64 width;     // a multiple of 32
+};
+
+struct Place {
+  u32 row;
+  u32 draw;
+};
+
+INLINE i32& count(const Group& group, int column) {
+  return group.counts[blockIdx.y * group.columns + column];
+}
+
+INLINE u64 step_key(const Group& group, i64 salt) {
+  return derive(derive(group.key, group.first + blockIdx.y), salt);
+}
+
+template <class T> INLINE T* own(T* array, i64 width) { return array + blockIdx.y * width; }
+
+INLINE u32 owner_of(const Nodes& nodes, u32 local) {
+  return nodes.owners ? own(nodes.owners, nodes.width)[local] : 0;
+}
+
+INLINE u32 count_rows(const Group& group, const Slots& slots) {
+  return count(group, slots.end) - count(group, slots.begin);
+}
+
+INLINE u32 first_slot(const Slots& slots, u32 row) {
+  if (slots.stride) return row * slots.stride;
+  return row ? (u32)own(slots.row_ends, slots.rows)[row - 1] : 0;
+}
+
+INLINE Place locate(const Slots& slots, u32 rows, u32 slot) {
+  const u32 row = slots.stride ? slot / slots.stride
+                               : (u32)count_up_to(own(slots.row_ends, slots.rows), rows, slot);
+  return {row, slot - first_slot(slots, row)};
+}
+
+// Called by whole warps, with slots that fill one word.
+INLINE void write_marks(const Slots& slots, u32 slot, bool is_edge, bool is_new) {
+  const u32 edges = __ballot_sync(ALL_LANES, is_edge), nodes = __ballot_sync(ALL_LANES, is_new);
+  if (slot % 32 == 0) own(slots.marks, slots.width / 32)[slot / 32] = make_uint4(edges, nodes, 0, 0);
+}
+
+INLINE uint4 marks_of(const Slots& slots, u32 slot) {
+  return own(slots.marks, slots.width / 32)[slot / 32];
+}
+
+INLINE bool is_set(u32 bits, u32 slot) { return (bits >> (slot % 32)) & 1; }
+
+// How many marked slots precede this one, once scan_marks has run.
+INLINE u32 rank(u32 bits, u32 before, u32 slot) {
+  return before + __popc(bits & ((1u << (slot % 32)) - 1));
+}

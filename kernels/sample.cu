@@ -1,0 +1,185 @@
+// Drawing one step's edges. Work follows the sample: no kernel here walks a row it does not take.
+#include "group.cuh"
+#include "table.cuh"
+
+struct Rows {
+  const Offset* offsets;
+  const Id* sources;
+  const Offset* edge_ids;
+  const i64* times;
+  const u64* weights;
+  i32 stride;
+};
+
+struct Rule {
+  i64 salt;
+  i32 fanout;
+  i32 replace;
+  Offset* ranges;  // by row: its first eligible position and how many there are; or null for all
+};
+
+struct Range {
+  Offset first;
+  Offset size;
+};
+
+constexpr int EXCLUDE_TARGETS = 1, EXCLUDE_REVERSES = 2;
+
+INLINE Range whole_row(const Rows& rows, Id node) {
+  const Offset first = rows.offsets[node];
+  return {first, rows.offsets[(i64)node + 1] - first};
+}
+
+INLINE Range range_of(const Rows& rows, const Rule& rule, const Slots& slots, u32 row, Id node) {
+  if (!rule.ranges) return whole_row(rows, node);
+  const Offset* range = own(rule.ranges, 2 * slots.rows) + 2 * (i64)row;
+  return {range[0], range[1]};
+}
+
+INLINE bool takes_all(const Rule& rule, Offset size) {
+  return rule.fanout < 0 || (!rule.replace && size <= rule.fanout);
+}
+
+INLINE Offset count_draws(const Rule& rule, Offset size) {
+  return size == 0 || takes_all(rule, size) ? size : rule.fanout;
+}
+
+// One thread per row: narrows it by time, and counts its draws if rows are to be packed.
+KERNEL measure_rows(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+                    const i64* owner_times, i64 owners, i64 window, i32 newest, i64* draws) {
+  const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
+  FOR_EACH(row, (u32)slots.rows) {
+    Range range = {0, 0};
+    if (row < size) range = whole_row(rows, own(frontier.ids, frontier.width)[begin + row]);
+    if (row < size && rows.times) {
+      const i64* times = rows.times + range.first;
+      const i64 now = own(owner_times, owners)[owner_of(frontier, begin + row)];
+      const i64 stop = count_up_to(times, range.size, now);
+      const bool limited = window >= 0 && now > (i64)((1ull << 63) + window);
+      i64 start = limited ? count_up_to(times, stop, now - window - 1) : 0;
+      if (newest && rule.fanout >= 0 && stop - start > rule.fanout) start = stop - rule.fanout;
+      range = {(Offset)(range.first + start), (Offset)(stop - start)};
+    }
+    Offset* out = own(rule.ranges, 2 * slots.rows) + 2 * (i64)row;
+    out[0] = range.first;
+    out[1] = range.size;
+    if (draws) own(draws, slots.rows)[row] = count_draws(rule, range.size);
+  }
+}
+
+// Floyd's algorithm takes, at step j, a number t(j) up to spare + j, or spare + j itself if t(j)
+// was taken before. The t(j) are independent, so every step can be decided by its own thread.
+INLINE Offset floyd_draw(u64 key, Offset spare, u32 step) {
+  return (Offset)draw_below(key, step, (u64)spare + step + 1);
+}
+
+// t(j) was taken if an earlier step drew it too, or if it is the fallback of an earlier step whose
+// own draw was taken. Short rows find out by drawing the earlier numbers again, in registers.
+INLINE bool taken_before(u64 key, Offset spare, u32 step, Offset value) {
+  while (step--) {
+    const Offset earlier = floyd_draw(key, spare, step);
+    if (earlier == value) return true;
+    if (value == spare + (Offset)step) value = earlier;
+  }
+  return false;
+}
+
+// Long rows ask a table for the first step that drew a number; the chain has O(log step) links.
+INLINE bool taken_before(u64 key, Offset spare, u32 step, Offset value, const Table& firsts,
+                         u32 row) {
+  while (look_up(firsts, key_of(firsts, row, value)) == step) {
+    if (value < spare || value - spare >= (Offset)step) return false;
+    step = (u32)(value - spare);
+    value = floyd_draw(key, spare, step);
+  }
+  return true;
+}
+
+// One thread per slot: fills that table.
+KERNEL claim_draws(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule, Table firsts) {
+  const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
+  const u32 total = first_slot(slots, size);
+  const u64 key = step_key(group, rule.salt);
+  FOR_EACH(slot, total) {
+    const Place at = locate(slots, size, slot);
+    const Id node = own(frontier.ids, frontier.width)[begin + at.row];
+    const Offset spare = range_of(rows, rule, slots, at.row, node).size - rule.fanout;
+    if (spare <= 0) continue;
+    claim(firsts, key_of(firsts, at.row, floyd_draw(derive(key, at.row), spare, at.draw)), at.draw);
+  }
+}
+
+// One thread per row, because each draw depends on the ones before. Without replacement the picks
+// are kept sorted, and a draw from the weight that is left skips their intervals.
+KERNEL draw_weighted(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+                     Offset* all_picks) {
+  const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
+  FOR_EACH(row, size) {
+    const Id node = own(frontier.ids, frontier.width)[begin + row];
+    const Range range = range_of(rows, rule, slots, row, node);
+    const u64 key = derive(step_key(group, rule.salt), row);
+    const u64* sums = rows.weights + range.first;
+    const u32 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
+    Offset* picks = own(all_picks, slots.width) + first;
+    u64 left = sums[range.size] - sums[0];
+    u32 taken = 0;
+    if (takes_all(rule, range.size)) {
+      for (Offset pick = 0; pick < range.size; ++pick)
+        if (sums[pick + 1] != sums[pick]) picks[taken++] = pick;
+      left = 0;
+    }
+    for (; left && taken < room; ++taken) {
+      u64 point = draw_below(key, taken, left);
+      u32 at = rule.replace ? taken : 0;
+      for (; at < taken && sums[picks[at]] - sums[0] <= point; ++at)
+        point += sums[picks[at] + 1] - sums[picks[at]];
+      const Offset pick = (Offset)find_weighted(sums, range.size, point);
+      for (u32 later = taken; later > at; --later) picks[later] = picks[later - 1];
+      picks[at] = pick;
+      if (!rule.replace) left -= sums[pick + 1] - sums[pick];
+    }
+    for (; taken < room; ++taken) picks[taken] = -1;
+  }
+}
+
+// The position within its range that a slot takes, or -1.
+INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, const Table& firsts) {
+  if (size == 0 || takes_all(rule, size)) return (i64)at.draw < size ? (Offset)at.draw : -1;
+  const u64 key = derive(step, at.row);
+  if (rule.replace) return (Offset)draw_below(key, at.draw, size);
+  const Offset spare = size - rule.fanout, value = floyd_draw(key, spare, at.draw);
+  const bool taken = firsts.words ? taken_before(key, spare, at.draw, value, firsts, at.row)
+                                  : taken_before(key, spare, at.draw, value);
+  return taken ? spare + (Offset)at.draw : value;
+}
+
+// One thread per slot, so a hub is no straggler and a row's loads and stores coalesce. The slot
+// claims its source with `known + slot`: a node that the batch has keeps its local id, which is
+// smaller, and a new one goes to the slot where it first appears. Without `table`, nothing is
+// claimed.
+KERNEL sample_edges(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+                    const Offset* picks, Table firsts, Table links, i32 exclude, Table table,
+                    i32 known) {
+  const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
+  const u32 total = first_slot(slots, size), first_claim = count(group, known);
+  const u64 key = step_key(group, rule.salt);
+  FOR_EACH(slot, total) {
+    const Place at = locate(slots, size, slot);
+    const Id node = own(frontier.ids, frontier.width)[begin + at.row];
+    const Range range = range_of(rows, rule, slots, at.row, node);
+    const Offset pick =
+        picks ? own(picks, slots.width)[slot] : pick_uniform(rule, key, at, range.size, firsts);
+    Id source = -1;
+    if (pick >= 0) {
+      const i64 position = (i64)(range.first + pick) * rows.stride;
+      source = rows.sources[position];
+      if (slots.edge_ids) own(slots.edge_ids, slots.width)[slot] = rows.edge_ids[position];
+      if (((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, node, source))) ||
+          ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, node))))
+        source = -1;
+    }
+    own(slots.sources, slots.width)[slot] = source;
+    if (source >= 0 && table.words)
+      claim(table, key_of(table, owner_of(frontier, begin + at.row), source), first_claim + slot);
+  }
+}

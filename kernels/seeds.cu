@@ -1,0 +1,76 @@
+// The start of a batch: its inputs' nodes, and negatives drawn on the spot.
+#include "group.cuh"
+#include "table.cuh"
+
+struct Inputs {
+  const i64* batches;    // per batch: where its positions start, how many, and how many negatives
+  const i64* positions;
+  const i64* times;      // by position, or null
+};
+
+struct Pool {
+  i64 size;  // 0 if this side has no negatives
+  const i64* nodes;
+  const i64* times;
+  const u64* weights;
+};
+
+// Where one side's entries go. Its first owner is the count in column `after`.
+struct Listing {
+  i32 after;
+  i32 offset;  // column: how many entries its node type has already
+  i32 total;   // column to write: how many it has afterwards
+  i64* keys;   // if the list is to be merged: it goes here, and not to the nodes
+  i32* places;
+  i64 width;
+  i64* owner_times;
+  i32* owner_inputs;
+  i64 owners;  // entries per batch in those two
+};
+
+// A node no newer than `time`, or the oldest if there is none or none has any weight.
+INLINE i64 draw_negative(const Pool& pool, u64 key, u32 number, i64 time) {
+  const i64 size = pool.times ? count_up_to(pool.times, pool.size, time) : pool.size;
+  const u64 total = pool.weights ? pool.weights[size] - pool.weights[0] : size;
+  i64 pick = draw_below(key, number, total);
+  if (pool.weights && total) pick = find_weighted(pool.weights, size, pick);
+  return pool.nodes ? pool.nodes[pick] : pick;
+}
+
+// One thread per entry. With `partners`, the links (partner, node) are also entered in `links`.
+KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 salt, i32 triplets,
+                  Nodes nodes, Listing listing, const i64* partners, Table links) {
+  const i64* batch = own(inputs.batches, 3);
+  const u32 size = (u32)batch[1], negatives = pool.size ? (u32)batch[2] : 0;
+  const u32 offset = count(group, listing.offset), first_owner = count(group, listing.after);
+  if (blockIdx.x == 0 && threadIdx.x == 0) count(group, listing.total) = offset + size + negatives;
+
+  FOR_EACH(i, size + negatives) {
+    const u32 input = i % size, local = offset + i, owner = first_owner + i;
+    const i64 position = inputs.positions[batch[0] + input];
+    const i64 time = inputs.times ? inputs.times[position] : 0;
+    i64 node = ids ? ids[position] : position;
+    if (i >= size) node = draw_negative(pool, step_key(group, salt), i - size, time);
+    else if (partners) claim(links, key_of(links, node, partners[position]), 0);
+
+    if (listing.keys) {
+      own(listing.keys, listing.width)[local] = node;
+      continue;
+    }
+    own(nodes.ids, nodes.width)[local] = (Id)node;
+    if (!nodes.owners) continue;
+    own(nodes.owners, nodes.width)[local] = owner;
+    own(listing.owner_times, listing.owners)[owner] = time;
+    own(listing.owner_inputs, listing.owners)[owner] = input;
+    const u32 place = triplets && i >= size ? size + input * (negatives / size) + i / size - 1 : i;
+    own(listing.places, listing.width)[offset + place] = local;
+  }
+}
+
+// Enters the first `known` nodes in a fresh table. A repeated seed keeps its first local id.
+KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table) {
+  const u32 size = count(group, known);
+  FOR_EACH(local, size) {
+    claim(table, key_of(table, owner_of(nodes, local), own(nodes.ids, nodes.width)[local]), local);
+  }
+}
