@@ -1,0 +1,168 @@
+"""Reads `edge_label_index` and its companions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.sampler import NegativeSampling
+
+from gpusample.adapter.inputs import Inputs, read_input_ids
+from gpusample.adapter.options import Options
+from gpusample.adapter.structure import Structure, read_pairs
+from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
+from gpusample.core.graph import Relation
+from gpusample.core.plan import REVERSES, TARGETS
+from gpusample.core.seeds import Pool, Seeds, Side
+from gpusample.storage.csr import check_ids
+from gpusample.storage.refine import negative_pool
+from gpusample.storage.relations import edge_ends
+
+_LABEL_KEYS = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
+
+
+def read_negative_sampling(value: Any, ratio: float | None) -> Any:
+    """As PyG's `NegativeSampling`, or None."""
+    if ratio is not None and ratio != 0:
+        value = "binary", ratio
+    try:
+        negatives = NegativeSampling.cast(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"neg_sampling={value!r} is not valid: {error}") from None
+    if negatives is not None and not math.isfinite(negatives.amount):
+        raise ValueError(f"neg_sampling's amount must be finite, not {negatives.amount}")
+    return negatives
+
+
+def read_link_inputs(loader: Any, structure: Structure, options: Options) -> Inputs:
+    kind, pairs = _split_type(loader.edge_label_index, structure)
+    names = (None, None) if kind is None else (kind[0], kind[-1])
+    types = [structure.node_type(name, "edge_label_index") for name in names]
+    ends = [own_copy(ids) for ids in _read_links(pairs, kind, structure)]
+    for ids, node_type, name in zip(ends, types, names, strict=True):
+        check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
+    count = len(ends[0])
+
+    if (loader.edge_label_time is not None) != options.temporal:
+        given, missing = ("time_attr", "edge_label_time")[:: 1 if options.temporal else -1]
+        raise ValueError(f"'{given}' is set while '{missing}' is not set: pass both or neither")
+    times = None
+    if options.temporal:
+        times = own_copy(read_times(loader.edge_label_time, "edge_label_time", count, "link"))
+
+    negatives = loader.neg_sampling
+    triplets = negatives is not None and negatives.is_triplet()
+    pools = [
+        _pool(negatives, side, node_type, structure, options)
+        if negatives is not None and not (triplets and side == "src")
+        else None
+        for side, node_type in zip(("src", "dst"), types, strict=True)
+    ]
+    exclude = _exclusions(loader.exclude_edges, kind, structure)
+    seeds = Seeds(
+        count,
+        tuple(map(Side, types, ends, pools)),
+        times,
+        amount=0 if negatives is None else negatives.amount,
+        triplets=triplets,
+        merged=not options.disjoint,
+        excluded=any(exclude),
+    )
+    labels = _read_labels(loader.edge_label, count, negatives)
+    input_ids = read_input_ids(loader.input_id, count)
+    return Inputs(seeds, kind, exclude, input_ids, labels, options.temporal, _LABEL_KEYS)
+
+
+def _split_type(value: Any, structure: Structure) -> tuple[Any, Any]:
+    def is_type(item: Any) -> bool:
+        names = isinstance(item, tuple | list) and all(isinstance(name, str) for name in item)
+        return isinstance(item, str) or (names and len(item) in (2, 3))
+
+    kind, pairs = None, value
+    if is_type(value):
+        kind, pairs = value, None
+    elif isinstance(value, tuple | list) and len(value) == 2 and is_type(value[0]):
+        kind, pairs = value
+    if not structure.hetero:
+        if kind is not None:
+            raise ValueError(
+                f"edge_label_index names the edge type {kind!r}, but the graph has no types"
+            )
+        return None, pairs
+    if kind is None:
+        raise ValueError(
+            "edge_label_index must be an edge type or (edge type, links), because the graph is "
+            f"heterogeneous; it has {list(structure.edge_types)}"
+        )
+    if not isinstance(kind, str) and len(kind) == 3:
+        return tuple(kind), pairs
+    short = kind if isinstance(kind, str) else tuple(kind)
+    matches = [full for full in structure.edge_types if short in (full[1], full[::2])]
+    if not matches and not isinstance(short, str):
+        matches = [(short[0], "to", short[1])]
+    if len(matches) != 1:
+        raise ValueError(
+            f"edge_label_index names {kind!r}, which matches {len(matches)} of the graph's edge "
+            f"types {list(structure.edge_types)}: name one in full"
+        )
+    return matches[0], pairs
+
+
+def _read_links(pairs: Any, kind: Any, structure: Structure) -> tuple[Tensor, Tensor]:
+    if pairs is not None:
+        return read_pairs(pairs, "edge_label_index")
+    if kind not in structure.edge_types:
+        raise ValueError(
+            f"edge_label_index names the edge type {kind}, but the graph has "
+            f"{list(structure.edge_types)}: correct it, or pass (edge type, links)"
+        )
+    content = structure.edges[structure.edge_types.index(kind)].content
+    return edge_ends(content) if isinstance(content, Relation) else (content[0].ids, content[1].ids)
+
+
+def _pool(
+    negatives: Any, side: str, node_type: int, structure: Structure, options: Options
+) -> Pool:
+    size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
+    weights = getattr(negatives, f"{side}_weight")
+    if weights is not None:
+        weights = read_weights(weights, name, size, "node")
+        if not bool(weights.any()):
+            raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
+    return negative_pool(size, options.node_times.get(node_type), weights)
+
+
+def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:
+    if value is None:
+        return None
+    if negatives is not None and negatives.is_triplet():
+        raise ValueError("'edge_label' needs to be undefined for 'triplet'-based negative sampling")
+    if getattr(value, "requires_grad", False):
+        raise ValueError("edge_label requires a gradient: index it with batch.input_id yourself")
+    labels = as_tensor(value, "edge_label")
+    if labels.shape[:1] != (count,):
+        raise ValueError(
+            f"edge_label must have {count} rows, one per link, not shape {list(labels.shape)}"
+        )
+    if negatives is not None and labels.numel() and labels.min() == 0:
+        with torch.inference_mode(False):
+            return labels + 1  # zero is the negatives' label
+    return labels
+
+
+def _exclusions(mode: Any, kind: Any, structure: Structure) -> list[int]:
+    if mode not in (None, "target", "target_and_reverse"):
+        raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
+    reverses: set[Any] = {None}
+    if kind is not None:
+        source, name, target = kind
+        reverses = {(target, f"rev_{name}", source)}
+        if name.startswith("rev_"):
+            reverses.add((target, name.removeprefix("rev_"), source))
+        if source == target:
+            reverses.add(kind)
+    return [
+        TARGETS * (mode is not None and other == kind)
+        + REVERSES * (mode == "target_and_reverse" and other in reverses)
+        for other in structure.edge_types
+    ]

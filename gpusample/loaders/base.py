@@ -1,0 +1,230 @@
+"""What the node and link loaders share: everything but their arguments."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from gpusample.adapter.batches import Assembler
+from gpusample.adapter.fanouts import read_fanouts
+from gpusample.adapter.inputs import Inputs
+from gpusample.adapter.levels import read_levels
+from gpusample.adapter.options import Options, read_options
+from gpusample.adapter.stores import is_store_pair, read_stores
+from gpusample.adapter.structure import Structure, read_structure, unwrapped
+from gpusample.adapter.values import whole_number
+from gpusample.backends.select import choose_device
+from gpusample.loaders import report, state
+from gpusample.loaders.engine import Engine
+from gpusample.loaders.iterator import BatchIterator, Pass, explained
+from gpusample.loaders.sampler import SamplerView
+from gpusample.loaders.settings import Settings, data_device, read_prefetch, read_shard
+from gpusample.pipeline.schedule import Epoch, Schedule
+from gpusample.storage.placement import parse_budget
+
+_SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
+_IDLE_OPTIONS = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
+    *("multiprocessing_context", "pin_memory", "pin_memory_device", "in_order"),
+    *("dataset", "collate_fn"),  # PyG discards these too
+)
+_RUNTIME = ("_source", "_settings", "_engine", "_signature", "_fingerprint", "_current", "_resumed")
+
+
+class Loader(DataLoader):
+    """Each argument is stored under its own name, which is how Lightning rebuilds a loader."""
+
+    data: Any
+    num_neighbors: Any
+    transform: Any
+    transform_sampler_output: Any
+    device: torch.device
+
+    def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
+        raise NotImplementedError
+
+    def _construct(self, arguments: dict[str, Any]) -> None:
+        """Takes the `locals()` of a subclass's constructor."""
+        given = arguments["kwargs"]
+        for name in given.keys() - {*_SCHEDULE_OPTIONS, *_IDLE_OPTIONS}:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
+        vars(self).update({k: v for k, v in arguments.items() if k not in ("self", "kwargs")})
+        if arguments["neighbor_sampler"] is not None:
+            vars(self).update(
+                SamplerView.options_of(arguments["neighbor_sampler"]), neighbor_sampler=None
+            )
+        self._device_asked = arguments["device"]
+        self._order = {name: given[name] for name in _SCHEDULE_OPTIONS if name in given}
+        self._epoch = self._calls = 0
+        self._set_up()
+
+    def _set_up(self) -> None:
+        arguments, order = vars(self), dict(self._order)
+        self._source = None
+        if is_store_pair(self.data):
+            self._source = read_stores(self.data[0], self.data[1], arguments["custom_cls"])
+        graph = self.data if self._source is None else self._source
+        structure = read_structure(graph)
+        options = read_options(self, unwrapped(graph), structure)
+        inputs = self._read_inputs(structure, options)
+
+        if order.get("batch_sampler") is None:
+            order["batch_size"] = whole_number(order.get("batch_size", 1), "batch_size", 1)
+        shuffle = bool(order.get("shuffle"))
+        order["shuffle"] = shuffle and inputs.seeds.count > 0  # torch refuses to shuffle nothing
+        if "dataset" not in arguments:
+            DataLoader.__init__(self, range(inputs.seeds.count), **order)  # type: ignore[arg-type]
+            del arguments["collate_fn"]  # it would hide the method
+        sampler = (
+            order.get("sampler") if order.get("batch_sampler") is None else order["batch_sampler"]
+        )
+        shard, seed = read_shard(arguments["shard"]), arguments["seed"]
+        if shard and sampler is not None:
+            raise ValueError(
+                "shard splits the inputs itself, so it cannot be used with a sampler. Under "
+                "Lightning, leave shard off or set use_distributed_sampler=False."
+            )
+        seed = None if seed is None else whole_number(seed, "seed", -(2**63), 2**64 - 1)
+        schedule = Schedule(
+            inputs.seeds.count,
+            self.batch_size,
+            shuffle,
+            bool(self.drop_last),
+            sampler,
+            self.generator,
+            seed,
+            shard,
+        )
+        batch_size = self.batch_size or getattr(sampler, "batch_size", None)
+        pad = False if arguments["pad"] is None else arguments["pad"]
+        if pad is not False:
+            _check_can_pad(structure, batch_size)
+
+        choice = choose_device(self._device_asked, data_device(unwrapped(graph)))
+        self.device = choice.device
+        self._settings = Settings(
+            structure,
+            options,
+            inputs,
+            schedule,
+            batch_size,
+            choice,
+            prefetch=read_prefetch(arguments["prefetch"]),
+            budget=parse_budget(arguments["memory_budget"]),
+            pad=pad,
+            progress=arguments["progress"],
+        )
+        self._engine: Engine | None = None
+        self._signature: object = None
+        self._fingerprint: dict[str, Any] | None = None
+        self._current: Epoch | None = None
+        self._resumed: Epoch | None = None
+        self._refresh()
+
+    def _refresh(self) -> tuple[Engine, Assembler]:
+        """Takes in any change to the attributes or the fanouts."""
+        settings, rewrite = self._settings, self.transform_sampler_output
+        if rewrite is not None and settings.pad is not False:
+            raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
+        data = unwrapped(self.data if self._source is None else self._source)
+        fanouts = read_fanouts(self.num_neighbors, settings.structure)
+        levels = read_levels(data, settings.structure, settings.replaced)
+        signature = fanouts, rewrite is None, levels.signature()
+        if self._engine is None or signature != self._signature:
+            # Stores of replaced attributes go first, so that their memory is free for the plan.
+            graph, kept = self._engine.reusable(levels) if self._engine else (None, [])
+            self._engine = self._fingerprint = None
+            self._engine = Engine(settings, fanouts, levels, rewrite is not None, graph)
+            self._signature = signature
+            del kept
+        return self._engine, self._engine.assembler(levels, rewrite)
+
+    def _begin(self) -> Pass:
+        engine, assembler = self._refresh()
+        epoch = self._resumed or self._settings.schedule.begin(self._epoch)
+        self._current, self._resumed = epoch, None
+        self._epoch, self._calls = epoch.number + 1, 0
+        return Pass(engine, assembler, epoch)
+
+    def __iter__(self) -> BatchIterator:  # type: ignore[override]
+        return BatchIterator(self._begin, self.filter_fn, self.__len__)
+
+    _get_iterator = __iter__  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        return len(self._settings.schedule)
+
+    def __call__(self, index: Any) -> Any:
+        """One batch from the inputs at the given positions, outside any epoch."""
+        return self.filter_fn(self.collate_fn(index))
+
+    def collate_fn(self, index: Any) -> Any:  # type: ignore[override]
+        """The batch before `transform`. PyG's ZipLoader calls this and then `filter_fn`."""
+        engine, assemble = self._refresh()
+        run = self._settings.schedule.call(index, self._epoch, self._calls)
+        self._calls += 1
+        try:
+            return assemble(engine.draft(run))
+        except torch.OutOfMemoryError as error:
+            raise explained(engine, "for this batch") from error
+
+    def filter_fn(self, batch: Any) -> Any:
+        return batch if self.transform is None else self.transform(batch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Numbers the next pass, and later ones count on from it. A sampler is told too."""
+        self._epoch, self._calls = whole_number(epoch, "epoch", 0), 0
+        self._current = None
+        if self._resumed and self._resumed.number != self._epoch:
+            self._resumed = None
+        sampler = self._settings.schedule.sampler
+        for owner in (sampler, getattr(sampler, "sampler", None)):
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def describe(self) -> str:
+        """The back end and why it was chosen, and what lives where."""
+        return report.describe(self._refresh()[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest pass has got to, counting only the batches that it has yielded."""
+        epoch = self._resumed or self._current
+        return state.save(self._settings.schedule, self._identity(), self._epoch, epoch)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Makes the next pass continue from a state of a loader with the same graph and options."""
+        schedule = self._settings.schedule
+        self._epoch, self._resumed = state.restore(schedule, self._identity(), state_dict)
+        self._current, self._calls = None, 0
+
+    def _identity(self) -> dict[str, Any]:
+        engine, _ = self._refresh()
+        self._fingerprint = self._fingerprint or state.fingerprint(engine)
+        return self._fingerprint
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {name: value for name, value in vars(self).items() if name not in _RUNTIME}
+        return kept | {"_pending": self.state_dict() if self._resumed else None}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        pending = vars(self).pop("_pending")
+        self._set_up()
+        if pending:
+            self.load_state_dict(pending)
+
+    @contextlib.contextmanager
+    def _without_workers(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """Does nothing: there are no workers to configure."""
+        yield
+
+    enable_cpu_affinity = enable_multithreading = enable_memory_log = _without_workers
+
+
+def _check_can_pad(structure: Structure, batch_size: int | None) -> None:
+    if not batch_size:
+        raise ValueError("pad needs the batch size: give the batch sampler a batch_size attribute")
+    if any(structure.adjacencies):
+        raise ValueError("pad needs edge_index: a sparse adjacency matrix has no fixed shape")

@@ -1,0 +1,219 @@
+"""A loader's graph, attributes and plan, in place on its device and ready to make batches."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.adapter.batches import Assembler
+from gpusample.adapter.capacities import read_capacities
+from gpusample.adapter.fanouts import Fanouts
+from gpusample.adapter.levels import Levels
+from gpusample.adapter.options import make_plan
+from gpusample.backends.protocol import Task, Workspace
+from gpusample.backends.select import backend_for
+from gpusample.core import tuning
+from gpusample.core.graph import Graph
+from gpusample.core.reporting import warn_once
+from gpusample.core.seeds import Group, Run
+from gpusample.loaders.memory import UNKNOWN_BATCH_SIZE, plan_memory
+from gpusample.loaders.report import step_down_message
+from gpusample.loaders.settings import Settings
+from gpusample.pipeline import padding, prefetch
+from gpusample.pipeline.finish import Draft, Finisher
+from gpusample.pipeline.hops import dry_run, sample
+from gpusample.pipeline.schedule import Epoch
+from gpusample.storage.attributes import Attribute
+from gpusample.storage.relations import EdgeSet, out_degrees, pinned_relation, relation_on
+from gpusample.storage.rows import DirectRows, RowSource, Store
+
+
+class Engine:
+    """Made anew whenever the fanouts or the attributes change.
+
+    What has not changed is found again through `storage.sharing`, provided that the caller still
+    holds the old engine's part of it.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        fanouts: Fanouts,
+        levels: Levels,
+        rewritten: bool,
+        old: Graph | None,
+    ) -> None:
+        """With `rewritten`, a transform may change the ids, so nothing is gathered ahead."""
+        self.settings, self.fanouts = settings, fanouts
+        self.backend = backend_for(settings.choice.device)
+        structure, options, inputs = settings.structure, settings.options, settings.inputs
+        edge_ids = [
+            (options.edge_ids or bool(attributes)) and not options.loses_edge_ids(relation)
+            for relation, attributes in enumerate(levels.edges)
+        ]
+        edges = [
+            dataclasses.replace(e, edge_ids=ids)
+            for e, ids in zip(options.edges, edge_ids, strict=True)
+        ]
+        plan = make_plan(structure, options, fanouts, edge_ids, inputs.exclude)
+        self.memory = plan_memory(settings, plan, edges, levels)
+        self.group = self.memory.placement.group
+        plan = dataclasses.replace(plan, exact=self.memory.placement.exact)
+
+        self.graph = self._place_graph(edges, old)
+        parts = (*levels.nodes, *levels.edges)
+        self.stores = {
+            attribute: self._place(attribute, number)
+            for number, part in enumerate(parts)
+            for attribute in part.values()
+        }
+        direct: list[dict[str, DirectRows]] = [{} for _ in parts]
+        self.late: list[dict[str, Store]] = [{} for _ in parts]
+        for number, part in enumerate(parts):
+            for key, attribute in part.items():
+                store = self.stores[attribute]
+                if isinstance(store, DirectRows) and not rewritten:
+                    direct[number][key] = store
+                else:
+                    self.late[number][key] = store
+
+        seeds = inputs.seeds.to(self.backend.device)
+        size = min(settings.batch_size or UNKNOWN_BATCH_SIZE, seeds.count)
+        task = Task(self.graph, plan, seeds, dry_run(self.graph.shape, plan, seeds, size))
+        types = len(levels.nodes)
+        self.finisher = Finisher(
+            self.backend,
+            task,
+            structure.dtype,
+            direct[:types],
+            direct[types:],
+            edge_ids=[
+                ids and (options.edge_ids or bool(late))
+                for ids, late in zip(edge_ids, self.late[types:], strict=True)
+            ],
+            input_ids=self._by_position("input_id", inputs.input_ids),
+            labels=self._by_position("edge_label", inputs.labels),
+            reports_times=inputs.reports_times,
+            padding=None,
+        )
+        if self.backend.device.type == "cuda":  # from here on, any stream may read all of it
+            torch.cuda.current_stream(self.backend.device).synchronize()
+        if settings.pad is not False:
+            self.finisher = dataclasses.replace(self.finisher, padding=self._padding())
+        if self.memory.placement.stepped_down:
+            warn_once(step_down_message(self.memory, self.backend.device))
+        self._calls: Workspace | None = None
+        self._lock = threading.Lock()
+
+    def _place_graph(self, edges: list[EdgeSet], old: Graph | None) -> Graph:
+        shape, progress, placement = (
+            self.settings.structure.shape,
+            self.settings.progress,
+            self.memory.placement,
+        )
+        on_host = self.memory.graph_on_host or self.backend.device.type == "cpu"
+        relations = []
+        for number, edge_set in enumerate(edges):
+            kept = old and old.relations[number]
+            if (
+                kept
+                and kept.offsets.is_cpu == on_host
+                and (kept.edge_ids is not None or not edge_set.edge_ids)
+            ):
+                relations.append(kept)  # even if edge_index has been edited since
+            elif self.memory.graph_on_host:
+                relations.append(pinned_relation(self.backend, edge_set, shape, progress))
+            else:
+                relations.append(
+                    relation_on(self.backend, edge_set, shape, progress, placement.via_host)
+                )
+        degrees = tuple(relation.max_degree for relation in relations)
+        return Graph(dataclasses.replace(shape, max_degrees=degrees), tuple(relations))
+
+    def _place(self, attribute: Attribute, part: int) -> Store:
+        def heat() -> Tensor:
+            shape = self.graph.shape
+            leaving = [
+                r
+                for r, ends in zip(self.graph.relations, shape.ends, strict=True)
+                if ends[0] == part
+            ]
+            return out_degrees(leaving, shape.num_nodes[part])
+
+        if isinstance(attribute.value, RowSource):
+            return attribute.opened(self.backend, heat)
+        if (cached := self.memory.cached_rows(attribute)) is None:
+            return attribute.on_device(self.backend, self.settings.progress)
+        return attribute.on_host(self.backend, cached, heat, self.settings.progress)
+
+    def _by_position(self, name: str, value: Tensor | None) -> DirectRows | None:
+        if value is None:
+            return None
+        store = Attribute.of(name, value).on_device(self.backend, self.settings.progress)
+        assert isinstance(store, DirectRows)
+        return store
+
+    def _padding(self) -> padding.Padding:
+        settings, task = self.settings, self.finisher.task
+        levels, size = padding.count_levels(task.plan), settings.batch_size
+        assert size
+        if settings.pad is True:
+            trials, workspace = [], prefetch.new_workspace(self.finisher)
+            for group in prefetch.groups(
+                [(settings.schedule.trials(size, padding.TRIALS), 0)], self.group
+            ):
+                sampled = sample(workspace, task.plan, group)
+                batches = range(group.start, group.stop)
+                trials += [padding.level_sizes(sampled.subgraph(b), task.plan) for b in batches]
+                sampled.release()
+            capacities = padding.capacities_from(trials, task.graph.shape)
+        else:
+            capacities = read_capacities(settings.pad, settings.structure, levels)
+        return padding.Padding(capacities, min(size, task.seeds.count), task.graph.shape, task.plan)
+
+    def reusable(self, levels: Levels) -> tuple[Graph, list[Store]]:
+        """What to hold on to while an engine for `levels` is made."""
+        wanted = {id(a.value) for part in (*levels.nodes, *levels.edges) for a in part.values()}
+        return self.graph, [
+            store
+            for attribute, store in self.stores.items()
+            if id(attribute.value) in wanted and attribute.is_current()
+        ]
+
+    def assembler(self, levels: Levels, rewrite: Callable[[Any], Any] | None) -> Assembler:
+        settings = self.settings
+        return Assembler(
+            settings.structure,
+            levels,
+            settings.inputs,
+            self.late,
+            settings.options.edge_ids,
+            rewrite,
+        )
+
+    @functools.cached_property
+    def _bus(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.backend.device)
+
+    def drafts(self, epoch: Epoch) -> prefetch.Drafts:
+        """The rest of an epoch."""
+        todo, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
+        if self.backend.device.type == "cpu":
+            threads = tuning.cpu_threads()
+            return prefetch.on_threads(
+                self.finisher, todo, threads + 1 if ahead is None else ahead, threads
+            )
+        drafts = prefetch.on_streams(self.finisher, todo, ahead != 0)
+        if ahead != 0 and any(store.tensor.is_cpu for store in self.finisher.stores()):
+            return prefetch.across_bus(drafts, self._bus, min(ahead or 2**15, prefetch.HOST_DEPTH))
+        return drafts
+
+    def draft(self, run: Run) -> Draft:
+        """The one batch of `run`."""
+        with self._lock:
+            self._calls = self._calls or prefetch.new_workspace(self.finisher)
+            return prefetch.make_one(self.finisher, self._calls, Group(run, 0, 1))

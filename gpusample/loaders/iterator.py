@@ -1,0 +1,99 @@
+"""One pass over a loader."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from gpusample.adapter.batches import Assembler
+from gpusample.core.reporting import warn_once
+from gpusample.loaders.engine import Engine
+from gpusample.pipeline.prefetch import Drafts
+from gpusample.pipeline.schedule import Epoch
+from gpusample.storage.placement import out_of_memory
+
+
+class Pass(NamedTuple):
+    engine: Engine
+    assemble: Assembler
+    epoch: Epoch
+
+
+class BatchIterator:
+    """The epoch begins at the first `next`, so making an iterator, as Lightning does, skips none.
+
+    After an error, the next `next` starts again from the batch that failed.
+    """
+
+    def __init__(
+        self, begin: Callable[[], Pass], transform: Callable[[Any], Any], length: Callable[[], int]
+    ) -> None:
+        self._begin, self._transform, self._length = begin, transform, length
+        self._pass: Pass | None = None
+        self._drafts: Drafts | None = None
+        self._process = os.getpid()
+        self._over = False
+
+    def __iter__(self) -> "BatchIterator":
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        if self._over:
+            raise StopIteration
+        if self._pass is None:
+            self._pass = self._begin()
+        if self._process != os.getpid():  # a fork copies no threads
+            self._process, self._drafts = os.getpid(), None
+        engine = self._pass.engine
+        while True:
+            try:
+                batch = self._make(self._pass)
+                break
+            except torch.OutOfMemoryError as error:
+                if engine.group == 1:
+                    raise explained(engine, "to go on with the epoch") from error
+            engine.group //= 2
+            warn_once(
+                f"{engine.backend.device} ran out of memory, so gpusample samples fewer batches at "
+                "a time from now on. The batches are the same."
+            )
+        return self._transform(batch)
+
+    def _make(self, current: Pass) -> Any:
+        engine, assemble, epoch = current
+        if self._drafts is None:
+            self._drafts = engine.drafts(epoch)
+        try:
+            draft = next(self._drafts, None)
+            if draft is not None:
+                schedule = engine.settings.schedule
+                if schedule.shard:
+                    own = draft.size - schedule.repeats(epoch.batch, draft.size)
+                    draft.inputs["num_own_inputs"] = own
+                batch = assemble(draft, epoch.number, epoch.batch)
+        except BaseException:
+            self._stop()
+            raise
+        if draft is None:
+            self._over, self._pass, epoch.length = True, None, epoch.batch
+            raise StopIteration
+        epoch.batch += 1
+        if epoch.batch == epoch.length:  # the caller may never ask again
+            self._stop()
+            self._over, self._pass = True, None
+        return batch
+
+    def _stop(self) -> None:
+        drafts, self._drafts = self._drafts, None
+        if drafts is not None:
+            drafts.close()
+
+
+def explained(engine: Engine, situation: str) -> torch.OutOfMemoryError:
+    placement = engine.memory.placement
+    needed = placement.workspace // placement.group + placement.batches
+    return out_of_memory(engine.backend.device, None, needed, situation)

@@ -1,0 +1,88 @@
+"""The loader for link-level tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_geometric.loader import LinkNeighborLoader
+from torch_geometric.sampler import EdgeSamplerInput
+
+from gpusample.adapter.inputs import Inputs
+from gpusample.adapter.links import read_link_inputs, read_negative_sampling
+from gpusample.adapter.options import Options
+from gpusample.adapter.structure import Structure
+from gpusample.backends.select import Device
+from gpusample.loaders.base import Loader
+from gpusample.loaders.sampler import SamplerView
+
+
+class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
+    """PyG's `LinkNeighborLoader`, with sampling, negatives and gathering on the device.
+
+    A batch starts from the sorted distinct ends of its links and negatives, or with `disjoint`
+    from each end on its own. `edge_label_index` lists the positives first, in local ids.
+
+        loader = GPULinkNeighborLoader(data, [10, 5], neg_sampling="binary", batch_size=512)
+        for batch in loader:
+            h = model(batch.x, batch.edge_index)
+            scores = (h[batch.edge_label_index[0]] * h[batch.edge_label_index[1]]).sum(-1)
+
+    It takes PyG's arguments in PyG's order, those of `GPUNeighborLoader`, and:
+
+    Args:
+        exclude_edges: "target" drops a batch's positive links from its message edges, and
+            "target_and_reverse" their reverses too, also in a `rev_` edge type.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        edge_label_index: Any = None,
+        edge_label: Any = None,
+        edge_label_time: Any = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        device: Device = None,
+        seed: int | None = None,
+        prefetch: int | None = None,
+        edge_ids: bool = True,
+        progress: bool | None = None,
+        memory_budget: int | str | None = None,
+        pad: bool | dict[str, Any] = False,
+        shard: bool | tuple[int, int] = False,
+        time_window: int | None = None,
+        exclude_edges: str | None = None,
+        input_id: Any = None,
+        custom_cls: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        neg_sampling = read_negative_sampling(neg_sampling, neg_sampling_ratio)
+        self._construct(locals())
+
+    def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
+        return read_link_inputs(self, structure, options)
+
+    @property
+    def link_sampler(self) -> SamplerView:
+        return SamplerView(self)
+
+    @property
+    def input_data(self) -> Any:
+        inputs = self._settings.inputs
+        ends = (side.ids for side in inputs.seeds.sides)
+        return EdgeSamplerInput(
+            inputs.input_ids, *ends, inputs.labels, inputs.seeds.times, inputs.kind
+        )

@@ -1,0 +1,138 @@
+"""The contents of `state_dict()`. Users store these, so every later version must read them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.core import tuning
+from gpusample.core.keys import derive
+from gpusample.loaders.engine import Engine
+from gpusample.pipeline.schedule import Epoch, Schedule
+
+VERSION = 1
+_RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "positions", "bounds")
+_ODD = 0x2545F4914F6CDD1D
+
+
+def _checksum(*arrays: Tensor | None) -> int:
+    """Depends on values and their order, and not on device, integer width or chunk size."""
+    total = 0
+    for array in arrays:
+        part = 0
+        for begin in range(0, 0 if array is None else len(array), tuning.CHUNK_EDGES):
+            assert array is not None
+            values = array[begin : begin + tuning.CHUNK_EDGES].long()
+            mixed = torch.arange(begin, begin + len(values), device=values.device).mul_(_ODD)
+            mixed = mixed.add_(values).mul_(_ODD)
+            part += int(mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum())
+        total = derive(total, part % 2**64)
+    return total
+
+
+def fingerprint(engine: Engine) -> dict[str, Any]:
+    """All that decides which batches come. Keys are what an error message calls them."""
+    settings, plan = engine.settings, engine.finisher.task.plan
+    schedule, seeds, shape = settings.schedule, settings.inputs.seeds, engine.graph.shape
+    rows = [
+        array
+        for relation in engine.graph.relations
+        for array in (
+            relation.offsets,
+            relation.sources[:: relation.stride],
+            relation.times,
+            relation.weights,
+        )
+    ]
+    return {
+        "number of nodes": sum(shape.num_nodes),
+        "number of edges": sum(shape.num_edges),
+        "number of inputs": seeds.count,
+        "num_neighbors": str(
+            [hop[0] if len(set(hop)) == 1 else list(hop) for hop in engine.fanouts]
+        ),
+        "batch_size": schedule.batch_size,
+        "shuffle": schedule.shuffle,
+        "drop_last": schedule.drop_last,
+        "use of a sampler": schedule.sampler is not None,
+        "use of a generator": schedule.generator is not None,
+        "seed": schedule.seed,
+        "shard": str(schedule.shard),
+        "replace": plan.replace,
+        "disjoint": plan.disjoint,
+        "subgraph_type": settings.options.subgraph_type,
+        "temporal_strategy": "last" if plan.newest else "uniform",
+        "time_window": None if plan.window < 0 else plan.window,
+        "neg_sampling": f"{'triplet' if seeds.triplets else 'binary'} {float(seeds.amount)}",
+        "exclude_edges": str(settings.inputs.exclude),
+        "type of the inputs": str([side.node_type for side in seeds.sides]),
+        "checksum of the inputs": _checksum(*seeds.tensors()),
+        "checksum of the graph, with its times and weights": _checksum(*rows),
+    }
+
+
+def _holders(schedule: Schedule) -> dict[str, Any]:
+    """The user's objects that carry state from one epoch to the next."""
+    sampler = schedule.sampler
+    found: dict[str, Any] = {"generator": schedule.generator}
+    for name, owner in (("sampler", sampler), ("inner_sampler", getattr(sampler, "sampler", None))):
+        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+            found[name] = owner
+        elif isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            found[name] = generator
+    return {name: holder for name, holder in found.items() if holder is not None}
+
+
+def save(
+    schedule: Schedule, loader: dict[str, Any], next_epoch: int, epoch: Epoch | None
+) -> dict[str, Any]:
+    state: dict[str, Any] = {
+        "version": VERSION,
+        "loader": dict(loader),
+        "epoch": next_epoch,
+        "batch": 0,
+    }
+    if epoch is not None and epoch.batch != epoch.length:
+        if epoch.recipe is None:
+            raise RuntimeError(
+                "state_dict() cannot record the rest of this epoch, because the sampler has no "
+                "length or is too long to list. Give it a __len__, or save between epochs."
+            )
+        state |= {"epoch": epoch.number, "batch": epoch.batch, "key": epoch.key, **epoch.recipe}
+    for name, holder in _holders(schedule).items():
+        state[name] = (
+            holder.get_state() if isinstance(holder, torch.Generator) else holder.state_dict()
+        )
+    return state
+
+
+def restore(schedule: Schedule, loader: dict[str, Any], state: Any) -> tuple[int, Epoch | None]:
+    """The number of the next epoch, and that epoch itself if it has begun."""
+    if not isinstance(state, dict) or not {"version", "loader", "epoch", "batch"} <= state.keys():
+        raise ValueError("this is not the result of a gpusample loader's state_dict()")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"the state has version {state['version']}, and this gpusample reads version "
+            f"{VERSION}: upgrade it"
+        )
+    for name, value in loader.items():
+        if state["loader"].get(name) != value:
+            raise ValueError(
+                f"the state is from another graph or other options: its {name} is "
+                f"{state['loader'].get(name)}, and this loader's is {value}"
+            )
+    epoch = None
+    if "key" in state:
+        recipe = {key: state[key] for key in _RECIPE_KEYS if key in state}
+        epoch = schedule.rebuild(state["epoch"], state["key"], recipe)
+        if not 0 <= state["batch"] <= (epoch.length or 0):
+            raise ValueError(
+                f"the state is at batch {state['batch']} of an epoch of {epoch.length}"
+            )
+        epoch.batch = state["batch"]
+    for name, holder in _holders(schedule).items():
+        if name in state and isinstance(holder, torch.Generator):
+            holder.set_state(state[name].cpu())
+        elif name in state:
+            holder.load_state_dict(state[name])
+    return state["epoch"], epoch

@@ -1,0 +1,1 @@
+"""From seeds to finished tensors: schedule, hop loop, padding and prefetch."""

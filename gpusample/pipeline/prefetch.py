@@ -1,0 +1,143 @@
+"""Makes batches ahead of the consumer: on threads for the CPU, on streams for a GPU.
+
+These are generators. Closing or dropping one stops its work and waits for what is under way.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import torch
+
+from gpusample.backends.protocol import Sampled, Workspace
+from gpusample.core import tuning
+from gpusample.core.cancel import cancel_on
+from gpusample.core.seeds import Group, Run
+from gpusample.pipeline.finish import Draft, Finisher
+from gpusample.pipeline.hops import sample
+
+Drafts = Generator[Draft, None, None]
+HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
+
+
+def groups(runs: Iterable[tuple[Run, int]], size: int) -> Iterator[Group]:
+    """Cuts up runs, each given with the first of its batches that is still wanted."""
+    for run, first in runs:
+        for start in range(first, len(run), size):
+            yield Group(run, start, min(start + size, len(run)))
+
+
+def new_workspace(finisher: Finisher) -> Workspace:
+    reads = [tensor for store in finisher.stores() for tensor in store.tensors]
+    return finisher.backend.workspace(finisher.task, reads)
+
+
+def make_one(finisher: Finisher, workspace: Workspace, group: Group) -> Draft:
+    sampled = sample(workspace, finisher.task.plan, group)
+    try:
+        return finisher(sampled.subgraph(group.start))
+    finally:
+        sampled.release()
+
+
+def on_threads(finisher: Finisher, todo: Iterator[Group], ahead: int, threads: int) -> Drafts:
+    """Batches are made on the caller's thread until one proves large enough to hand over.
+
+    That also compiles the Numba functions where Ctrl-C can reach them.
+    """
+    workspace = new_workspace(finisher)
+    ready: deque[Draft] = deque()  # so that no local variable keeps a yielded batch alive
+    for group in todo:
+        ready.append(make_one(finisher, workspace, group))
+        if ahead and sum(out.nbytes for out in ready[0].outputs) >= tuning.THREADED_BATCH_BYTES:
+            break
+        yield ready.pop()
+    else:
+        return
+
+    idle = deque([workspace])
+
+    def work(group: Group) -> Draft:
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = new_workspace(finisher)
+        draft = make_one(finisher, workspace, group)
+        idle.append(workspace)
+        return draft
+
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(min(threads, ahead), "gpusample", cancel_on, (cancelled,))
+    try:
+        pending: deque[Future[Draft]] = deque(pool.submit(work, g) for g in islice(todo, ahead))
+        yield ready.pop()
+        while pending:
+            pending.extend(pool.submit(work, group) for group in islice(todo, 1))
+            yield pending.popleft().result()
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def on_streams(finisher: Finisher, todo: Iterator[Group], ahead: bool) -> Drafts:
+    """The next group is sampled on a side stream while this one's batches are being used.
+
+    Each batch is finished just in time on the current stream, so that its large outputs belong to
+    the stream that uses them and can be reused at once.
+    """
+    workspace, plan = new_workspace(finisher), finisher.task.plan
+    started: deque[tuple[Group, Sampled]] = deque()
+
+    def finish(batch: int) -> Draft:
+        group, sampled = started[0]
+        draft = finisher(sampled.subgraph(batch))
+        if batch + 1 == group.stop:
+            started.popleft()[1].release()
+        return draft
+
+    try:
+        while True:
+            for group in islice(todo, 1 + ahead - len(started)):
+                started.append((group, sample(workspace, plan, group)))
+            if not started:
+                return
+            for batch in range(started[0][0].start, started[0][0].stop):
+                yield finish(batch)
+    finally:
+        for _, sampled in started:
+            sampled.release()
+
+
+def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
+    """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model."""
+    ready: deque[tuple[Draft, torch.cuda.Event]] = deque()
+    taken: deque[torch.cuda.Event] = deque()
+
+    def make() -> bool:
+        with torch.cuda.stream(stream), torch.inference_mode(False):
+            ready.extend((draft, stream.record_event()) for draft in islice(drafts, 1))
+        return len(ready) > 0
+
+    def hand_over() -> Draft:
+        draft, done = ready.popleft()
+        consumer = torch.cuda.current_stream(stream.device)
+        consumer.wait_event(done)
+        for out in draft.outputs:
+            out.record_stream(consumer)
+        # The allocator holds outputs until the consumer has passed them, so keep close to it.
+        taken.append(consumer.record_event())
+        if len(taken) > depth:
+            taken.popleft().synchronize()
+        return draft
+
+    try:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        for _ in range(depth):
+            make()
+        while make():
+            yield hand_over()
+    finally:
+        drafts.close()
+        stream.synchronize()

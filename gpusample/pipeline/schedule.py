@@ -1,0 +1,190 @@
+"""Which inputs make up each batch of an epoch: shuffling, samplers, shards and resuming."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.core.keys import derive
+from gpusample.core.seeds import Run
+
+# Branches below a loader's seed.
+_EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
+_BATCHES_PER_RUN = 64  # from a sampler that may never end
+_LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
+_CPU = torch.device("cpu")
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One pass, and how far it has got."""
+
+    number: int
+    key: int
+    source: Iterator[Run]
+    length: int | None  # in batches
+    recipe: dict[str, Any] | None  # what else is needed to make it again; None if nothing will do
+    batch: int = 0  # the next one to be yielded
+    _runs: deque[Run] = field(default_factory=deque)
+
+    def remaining(self) -> Iterator[tuple[Run, int]]:
+        """The runs with batches still to be yielded, each with the first such."""
+        start = self.batch
+        for run in list(self._runs):
+            yield run, max(start - run.first, 0)
+        for run in self.source:
+            while self._runs and self._runs[0].first + len(self._runs[0]) <= self.batch:
+                self._runs.popleft()
+            self._runs.append(run)
+            yield run, max(start - run.first, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    count: int  # inputs
+    batch_size: int | None  # None with a batch sampler
+    shuffle: bool
+    drop_last: bool
+    sampler: Iterable[Any] | None  # the user's sampler or batch sampler
+    generator: torch.Generator | None
+    seed: int | None
+    shard: tuple[int, int] | None  # rank and world size
+
+    def __len__(self) -> int:
+        size = self._share() if self.sampler is None else len(self.sampler)  # type: ignore[arg-type]
+        if self.batch_size is None:
+            return size
+        return size // self.batch_size if self.drop_last else -(-size // self.batch_size)
+
+    def _share(self) -> int:
+        return -(-self.count // self.shard[1]) if self.shard else self.count
+
+    def repeats(self, batch: int, size: int) -> int:
+        """How many inputs at the end of a sharded batch are there only to even out the ranks."""
+        assert self.shard and self.batch_size
+        own = len(range(self.shard[0], self.count, self.shard[1]))
+        return max(0, batch * self.batch_size + size - own)
+
+    def begin(self, number: int) -> Epoch:
+        """Draws from torch's generators just as a DataLoader does, so that shuffles are equal."""
+        recipe: dict[str, Any] = {}
+        key = (
+            self._draw(self.generator) if self.seed is None else derive(self.seed, _EPOCHS, number)
+        )
+        key = derive(key, self.shard[0] if self.shard else getattr(self.sampler, "rank", 0))
+        generator = None
+        if self.sampler is not None:
+            batches = iter(self.sampler)
+            if not isinstance(self.sampler, Sized) or len(self.sampler) > _LONGEST_LISTED:
+                return Epoch(number, key, self._endless_runs(key, batches), None, None)
+            recipe["positions"], recipe["bounds"] = self._listed(list(batches))
+        elif self.shuffle and self.generator is not None and not self.shard:
+            recipe["shuffle_state"], generator = self.generator.get_state(), self.generator
+        elif self.shuffle and (self.seed is not None or self.shard):
+            recipe["shuffle_seed"] = derive(self.seed or 0, _SHUFFLES, number)
+        elif self.shuffle:
+            recipe["shuffle_seed"] = self._draw(None)
+        return self.rebuild(number, key, recipe, generator)
+
+    def rebuild(
+        self,
+        number: int,
+        key: int,
+        recipe: dict[str, Any],
+        generator: torch.Generator | None = None,
+    ) -> Epoch:
+        if "positions" in recipe:
+            positions, bounds = self.checked(recipe["positions"], "the state"), recipe["bounds"]
+            if bounds != sorted(bounds) or bounds[0] != 0 or bounds[-1] > len(positions):
+                raise ValueError("the state's batch bounds do not fit its positions")
+        else:
+            if "shuffle_seed" in recipe:
+                generator = torch.Generator().manual_seed(recipe["shuffle_seed"])
+            elif "shuffle_state" in recipe and generator is None and self.generator is not None:
+                generator = torch.Generator(self.generator.device)
+                generator.set_state(recipe["shuffle_state"].cpu())
+            positions = self._order(generator)
+            bounds = self._cut(len(positions))
+        return Epoch(number, key, iter([Run(key, 0, positions, bounds)]), len(bounds) - 1, recipe)
+
+    def call(self, positions: Any, epoch: int, number: int) -> Run:
+        """A single batch outside any epoch: the `number`th call since `epoch` was next."""
+        key = (
+            self._draw(self.generator)
+            if self.seed is None
+            else derive(self.seed, _CALLS, epoch, number)
+        )
+        checked = self.checked(positions, "the call")
+        return Run(key, 0, checked, [0, len(checked)])
+
+    def trials(self, size: int, count: int) -> Run:
+        """Full batches like those of an epoch. They depend on the seed alone."""
+        key, size = derive(self.seed or 0, _TRIALS), min(size, self.count)
+        if self.shuffle or self.shard or self.sampler is not None:
+            generator = torch.Generator().manual_seed(key)
+            order = self._order(generator, sharded=False)
+        else:
+            order = torch.arange(self.count, device=_CPU)
+        starts = (trial * (self.count - size) // (count - 1) for trial in range(count))
+        positions = torch.cat([order[start : start + size] for start in starts])
+        return Run(key, 0, positions, [trial * size for trial in range(count + 1)])
+
+    def checked(self, positions: Any, origin: str) -> Tensor:
+        try:
+            tensor = torch.as_tensor(positions, device=_CPU)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{origin} must give integer positions: {error}") from None
+        odd = tensor.is_floating_point() or tensor.dtype == torch.bool
+        if tensor.dim() != 1 or (odd and len(tensor)):
+            raise TypeError(
+                f"{origin} must give a flat list of integer positions, not {tensor.dtype} of "
+                f"shape {list(tensor.shape)}"
+            )
+        tensor = tensor.to(torch.int64, copy=True).contiguous()
+        low, high = map(int, torch.aminmax(tensor)) if len(tensor) else (0, -1)
+        if low < 0 or high >= self.count:
+            raise IndexError(
+                f"{origin} gave the position {low if low < 0 else high}, but there are "
+                f"{self.count} inputs. Positions index the list of inputs; they are not node ids."
+            )
+        return tensor
+
+    @staticmethod
+    def _draw(generator: torch.Generator | None) -> int:
+        device = _CPU if generator is None else generator.device
+        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+    def _order(self, generator: torch.Generator | None, sharded: bool = True) -> Tensor:
+        if generator is None:
+            order = torch.arange(self.count, device=_CPU)
+        else:
+            order = torch.randperm(self.count, generator=generator, device=generator.device).cpu()
+        if self.shard and sharded and self.count:
+            rank, world = self.shard
+            order = order[
+                torch.arange(rank, self._share() * world, world, device=_CPU) % self.count
+            ]
+        return order
+
+    def _cut(self, size: int) -> list[int]:
+        assert self.batch_size
+        bounds = list(range(0, size + 1, self.batch_size))
+        return bounds if self.drop_last or bounds[-1] == size else [*bounds, size]
+
+    def _listed(self, items: list[Any]) -> tuple[Tensor, list[int]]:
+        if self.batch_size:
+            return self.checked(items, "the sampler"), self._cut(len(items))
+        batches = [self.checked(batch, "the batch sampler") for batch in items]
+        positions = torch.cat(batches) if batches else self.checked([], "the batch sampler")
+        return positions, [0, *itertools.accumulate(map(len, batches))]
+
+    def _endless_runs(self, key: int, items: Iterator[Any]) -> Iterator[Run]:
+        for first in itertools.count(0, _BATCHES_PER_RUN):
+            taken = list(itertools.islice(items, _BATCHES_PER_RUN * (self.batch_size or 1)))
+            if not taken:
+                return
+            yield Run(key, first, *self._listed(taken))

@@ -1,0 +1,1 @@
+"""Where the graph and its attributes live, and how they get there."""

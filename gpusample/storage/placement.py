@@ -1,0 +1,173 @@
+"""Decides what lives on the GPU, from sizes alone, before anything is uploaded."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from gpusample.backends import gpus
+from gpusample.core import tuning
+from gpusample.core.reporting import format_bytes
+
+_HEADROOM_SHARE, _MOST_HEADROOM = 0.25, 8 * 2**30  # of free memory, left to the model
+_GROUP_BESIDE_CACHE = 4  # the bus is the limit then, so memory does more good as cache
+_SMALLEST_CACHED_ROW = 32  # bytes; a cache costs 4 per row for its map
+_CACHE_ROUNDING = 3 * 512
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_budget(budget: object) -> int | None:
+    if budget is None:
+        return None
+    size = 0.0
+    if isinstance(budget, str):
+        if match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]i?|)b\s*", budget.lower()):
+            size = float(match[1]) * _UNITS[match[2]]
+    elif isinstance(budget, int | float) and not isinstance(budget, bool):
+        size = budget
+    if not 1 <= size < 2**63:
+        raise ValueError(f"memory_budget={budget!r} is not a number of bytes or a size like '8GiB'")
+    return int(size)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """Something that can live on the GPU."""
+
+    size: int
+    ready: bool = False  # it is there already, for another loader
+    movable: bool = True
+    rows: int = 0  # if some of its rows can be cached
+    cached: int | None = None  # rows that another loader has cached already
+
+
+class Demand(NamedTuple):
+    """What a loader needs besides its items."""
+
+    group: int  # the largest useful
+    workspace: Callable[[int, bool], int]  # bytes, by group size and exact sizing
+    batches: Callable[[bool], int]  # bytes, by whether any attribute is on the host
+    scratch: int  # bytes to build the graph on the device
+
+
+@dataclass(frozen=True)
+class Placement:
+    group: int
+    exact: bool = False
+    hosted: dict[Item, int] = field(default_factory=dict)  # with the number of cached rows
+    via_host: bool = False  # the graph is built on the host and then uploaded
+    workspace: int = 0
+    batches: int = 0
+    limit: int = 0
+    stepped_down: bool = False
+
+
+class _Room(NamedTuple):
+    budget: float  # for all that the loader uses
+    free: int  # for what it does not share
+
+    def left(self, items: Sequence[Item], extra: int) -> int:
+        used, new = (sum(i.size for i in items if keep or not i.ready) for keep in (True, False))
+        return int(min(self.budget - used, self.free - new)) - extra
+
+
+def place(
+    device: torch.device, budget: int | None, graph: Item, others: Sequence[Item], demand: Demand
+) -> Placement:
+    """The fastest arrangement that fits, with headroom for the model if there is no budget."""
+    free = gpus.free_bytes(device)
+    headroom = int(min(free * _HEADROOM_SHARE, _MOST_HEADROOM))
+    rooms = [_Room(float("inf"), free - headroom), _Room(float("inf"), free)]
+    sizings = [*_sizings(demand)]
+    for room in rooms if budget is None else [_Room(budget, free)]:
+        for hosted in _evictions(graph, others):
+            kept = [item for item in (graph, *others) if item not in hosted]
+            remote = [item for item in hosted if item is not graph]
+            batches = demand.batches(bool(remote))
+            for group, exact in sizings:
+                if group > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, remote)):
+                    continue
+                workspace = demand.workspace(group, exact)
+                if room.left(kept, workspace + batches) < 0:
+                    continue
+                return Placement(
+                    group,
+                    exact,
+                    _share_cache(hosted, room, kept, workspace + batches),
+                    via_host=room.left([graph], demand.scratch) < 0,
+                    workspace=workspace,
+                    batches=batches,
+                    limit=int(min(room.budget, room.free)),
+                    stepped_down=bool(hosted) or (group, exact) != sizings[0],
+                )
+    least = min(demand.workspace(*sizing) for sizing in sizings) + demand.batches(True)
+    least += sum(item.size for item in others if not item.movable)
+    raise out_of_memory(device, budget, least, "with the graph and its attributes in host memory")
+
+
+def _sizings(demand: Demand) -> Iterator[tuple[int, bool]]:
+    """Group sizes and ways of sizing steps, fastest first."""
+    group = demand.group
+    while group:
+        if demand.workspace(group, False) <= tuning.GROUP_BYTES:
+            yield group, False
+        group //= 2
+    yield 1, True
+
+
+def _evictions(graph: Item, others: Sequence[Item]) -> Iterator[list[Item]]:
+    """Attributes leave the GPU before the graph does, the largest first."""
+    movable = [item for item in others if item.movable and item.size]
+    movable.sort(key=lambda item: (item.ready, -item.size))
+    for first in ([], [graph]):
+        for count in range(len(movable) + 1):
+            yield first + movable[:count]
+
+
+def _is_cacheable(item: Item) -> bool:
+    return item.size >= _SMALLEST_CACHED_ROW * item.rows > 0
+
+
+def cache_bytes(item: Item, cached: int) -> int:
+    return cached and cached * (item.size // item.rows) + 4 * item.rows + _CACHE_ROUNDING
+
+
+def _share_cache(hosted: list[Item], room: _Room, kept: list[Item], extra: int) -> dict[Item, int]:
+    """Spends what is left on caches, each in proportion to its attribute."""
+    cached = dict.fromkeys(hosted, 0)
+    for item in hosted:
+        if item.cached:  # it can be shared as it is, or not at all
+            existing = Item(cache_bytes(item, item.cached), ready=True)
+            if room.left([*kept, existing], extra) >= 0:
+                cached[item], kept = item.cached, [*kept, existing]
+    wanting = [item for item in hosted if _is_cacheable(item) and not item.cached]
+    left = room.left(kept, extra) - sum(cache_bytes(item, 1) for item in wanting)
+    total = sum(item.size for item in wanting)
+    for item in wanting:
+        cached[item] = min(max(0, left * item.rows // total), item.rows, 2**31 - 1)
+    return cached
+
+
+def out_of_memory(
+    device: torch.device, budget: int | None, needed: int, situation: str
+) -> torch.OutOfMemoryError:
+    free = gpus.free_bytes(device)
+    lines = [
+        f"gpusample needs about {format_bytes(needed)} ({needed:,} bytes) on {device} "
+        f"({torch.cuda.get_device_name(device)}) {situation}, and {format_bytes(free)} "
+        f"({free:,} bytes) are free."
+    ]
+    mends = ["lower batch_size or num_neighbors", "set edge_ids=False", "use device='cpu'"]
+    if budget is not None and budget < needed:
+        lines.append(f"memory_budget allows {format_bytes(budget)}.")
+        mends.insert(0, "raise memory_budget")
+    elif torch.cuda.device_count() > 1 and (survey := gpus.survey()):
+        roomy = [i for i, size in enumerate(survey) if i != device.index and size >= needed]
+        listed = ", ".join(f"cuda:{i} ({format_bytes(survey[i])} free)" for i in roomy)
+        lines.append(f"GPUs with room: {listed}." if roomy else "No other GPU has room.")
+        mends[:0] = ["use device='auto'"] if roomy else []
+    lines.append(f"You can {', '.join(mends[:-1])}, or {mends[-1]}.")
+    return torch.OutOfMemoryError(" ".join(lines))
