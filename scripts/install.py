@@ -13,7 +13,7 @@ CUPY_BUILDS = {"cuda12": "cupy-cuda12x", "cuda13": "cupy-cuda13x"}
 
 def choose_extras(torch_cuda: str, dev: bool, platform: str) -> list[str]:
     """`torch_cuda` is `torch.version.cuda`, or empty for a build without CUDA."""
-    extras = ["dev"] if dev else []
+    extras = ["dev" if dev else "ogb"]
     matching = f"cuda{torch_cuda.partition('.')[0]}"
     if matching in CUPY_BUILDS:
         return [*extras, matching]
@@ -48,7 +48,7 @@ def main() -> None:
     installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
     if stale := builds_to_remove(installed, extras):
         pip("uninstall", "--yes", *stale)
-    pip("install", "--editable", f"{CHECKOUT}[{','.join(extras)}]" if extras else str(CHECKOUT))
+    pip("install", "--editable", f"{CHECKOUT}[{','.join(extras)}]")
     if torch_cuda and not torch_cuda.startswith(("12.", "13.")):
         print(f"Sampling stays on the CPU: it needs torch with CUDA 12 or 13, not {torch_cuda}.")
 
