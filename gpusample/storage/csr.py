@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +15,19 @@ Advance = Callable[[int], object]
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
+class Ids(Protocol):
+    """One end of every edge of a list, which can be read any number of times."""
+
+    @property
+    def num_nodes(self) -> int: ...
+
+    @property
+    def num_edges(self) -> int: ...
+
+    def chunks(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+        """Checked, contiguous int64 pieces on `device`, each with the number of its first edge."""
+
+
 @dataclass(frozen=True, eq=False)
 class End:
     """One end of every edge of a list, not yet checked."""
@@ -23,8 +37,11 @@ class End:
     label: str  # for errors, as in "edge_index[0]"
     node_type: str | None = None
 
+    @property
+    def num_edges(self) -> int:
+        return len(self.ids)
+
     def chunks(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-        """Checked, contiguous int64 pieces on `device`, each with the number of its first edge."""
         for first in range(0, len(self.ids), tuning.CHUNK_EDGES):
             chunk = self.ids[first : first + tuning.CHUNK_EDGES].to(device).long().contiguous()
             check_ids(chunk, self.num_nodes, self.label, self.node_type)
@@ -56,24 +73,36 @@ def empty_relation(
 
 
 def build_csr(
-    sources: End,
-    targets: End,
+    sources: Ids,
+    targets: Ids,
     dtypes: tuple[torch.dtype, torch.dtype],
     edge_ids: bool,
     backend: Backend,
     advance: Advance,
 ) -> Relation:
     """`dtypes` are those of ids and offsets. `advance` is told of each edge twice."""
-    offsets = backend.empty((targets.num_nodes + 1,), dtypes[1]).zero_()
+    offsets = count_rows(targets, dtypes[1], backend, advance)
+    relation = empty_relation(offsets, targets.num_edges, dtypes[0], edge_ids, backend.empty)
+    fill_rows(sources, targets, relation, backend, advance)
+    return relation
+
+
+def count_rows(targets: Ids, dtype: torch.dtype, backend: Backend, advance: Advance) -> Tensor:
+    """The first half of the sort, which gives the offsets."""
+    offsets = backend.empty((targets.num_nodes + 1,), dtype).zero_()
     for _, chunk in targets.chunks(backend.device):
         backend.count_ids(chunk, offsets[1:])
         advance(len(chunk))
-    offsets.cumsum_(0)
+    return offsets.cumsum_(0)
 
-    relation = empty_relation(offsets, len(targets.ids), dtypes[0], edge_ids, backend.empty)
-    cursors = backend.empty((targets.num_nodes,), dtypes[1]).copy_(offsets[:-1])
+
+def fill_rows(
+    sources: Ids, targets: Ids, relation: Relation, backend: Backend, advance: Advance
+) -> None:
+    """The second half, which writes the edges."""
+    offsets = relation.offsets
+    cursors = backend.empty((targets.num_nodes,), offsets.dtype).copy_(offsets[:-1])
     pieces = zip(sources.chunks(backend.device), targets.chunks(backend.device), strict=True)
     for (first, source_chunk), (_, target_chunk) in pieces:
         backend.place_edges(source_chunk, target_chunk, first, cursors, relation)
         advance(len(target_chunk))
-    return relation

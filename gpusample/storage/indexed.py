@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from gpusample.core.graph import Relation
 
 
@@ -9,7 +11,10 @@ class IndexedGraph:
     """`data` holds the attributes, and `relations` the edges, by edge type or under None.
 
     The relations lie on the host, have edge ids, and have been checked: kernels will trust them.
+    `id_dtype` is that of a batch's ids, which follows the `edge_index` that they were made from.
     """
 
-    def __init__(self, data: Any, relations: dict[Any, Relation]) -> None:
-        self.data, self._relations = data, relations
+    def __init__(
+        self, data: Any, relations: dict[Any, Relation], id_dtype: torch.dtype = torch.int64
+    ) -> None:
+        self.data, self._relations, self._id_dtype = data, relations, id_dtype

@@ -1,0 +1,52 @@
+"""Sort a graph's edges once, into a folder that gpusample.load opens at once."""
+
+import argparse
+import time
+
+from gpusample.cli.options import CommandError, at_least, show, user_input
+from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
+from gpusample.datasets._prepare import prepare
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="an .npz file, a folder of .npy files, synthetic, products-twin[:SCALE], "
+        + ", ".join(NAMES),
+    )
+    parser.add_argument(
+        "path", metavar="PATH", help="a new or empty folder, or a prepared graph to replace"
+    )
+    parser.add_argument("--undirected", action="store_true", help="add the missing reverse edges")
+    parser.add_argument(
+        "--limit-nodes",
+        type=at_least(1),
+        metavar="N",
+        help="keep the first N nodes of each type and the edges among them, for debugging",
+    )
+    parser.add_argument(
+        "--root", default=DEFAULT_ROOT, help="where OGB datasets are (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--download", action="store_true", help="fetch an OGB dataset that is not under --root"
+    )
+    parser.add_argument(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="show a bar for each step, in a log file too",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    began = time.perf_counter()
+    keys = "undirected", "limit_nodes", "root", "download", "progress"
+    try:
+        with user_input():
+            graph = prepare(args.source, args.path, **{key: vars(args)[key] for key in keys})
+    except TypeError as error:  # an array of the wrong type
+        raise CommandError(str(error)) from error
+    show("Graph", graph)
+    show("Time", f"{time.perf_counter() - began:.1f} s")
+    show("Open it with", f"gpusample.load({args.path!r})")

@@ -1,0 +1,66 @@
+"""The manifest: which arrays make up a graph. Every later release must read what this writes."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+NAME = "manifest.json"
+FORMAT = "gpusample prepared graph"
+VERSION = 1
+ARRAYS_FOLDER = re.compile(r"arrays-[0-9a-f]{8}")
+LOCK = ".gpusample-lock"
+_OPENING = f'{{\n "format": "{FORMAT}"'.encode()
+
+Manifest = dict[str, Any]
+
+
+class ForeignManifest(ValueError):
+    """The file has the manifest's name, but this release did not write it and cannot read it."""
+
+
+def damaged(folder: Path, reason: str) -> ValueError:
+    return ValueError(
+        f"the prepared graph in {folder} is damaged: {reason}. Copy or prepare it again."
+    )
+
+
+def checksum(manifest: Manifest) -> str:
+    """Leaves out where the arrays are, so that equal graphs have equal checksums."""
+    fields = {key: manifest[key] for key in manifest.keys() - {"checksum", "folder"}}
+    return xxhash.xxh3_64_hexdigest(
+        json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+    )
+
+
+def encode(fields: Manifest) -> bytes:
+    manifest = {"format": FORMAT, "version": VERSION, **fields}
+    return (json.dumps(manifest | {"checksum": checksum(manifest)}, indent=1) + "\n").encode()
+
+
+def read(folder: Path) -> Manifest:
+    """Raises FileNotFoundError if there is none, and ValueError unless it is whole."""
+    file = folder / NAME
+    text = file.read_bytes()
+    try:
+        manifest = json.loads(text)
+    except ValueError as error:
+        cut_early = _OPENING.startswith(text) and (folder / LOCK).exists()
+        if cut_early or FORMAT.encode() in text[:100]:
+            raise damaged(folder, f"{NAME} is cut short or garbled ({error})") from None
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ForeignManifest(f"{file} is not the manifest of a graph from gpusample.prepare")
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ForeignManifest(
+            f"{folder} has format version {version}, and this gpusample reads up to version "
+            f"{VERSION}: upgrade it"
+        )
+    if manifest.get("checksum") != checksum(manifest) or version != VERSION:
+        raise damaged(folder, f"{NAME} has been altered")
+    if not ARRAYS_FOLDER.fullmatch(str(manifest.get("folder"))):
+        raise damaged(folder, f"{NAME} names the folder {manifest.get('folder')!r}")
+    return manifest
