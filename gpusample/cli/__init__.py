@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpusample.cli import demo, doctor
+from gpusample.cli import demo, doctor, prepare
 from gpusample.cli.options import CommandError
 
-COMMANDS = {"demo": demo, "doctor": doctor}
+COMMANDS = {"demo": demo, "doctor": doctor, "prepare": prepare}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""Sort a graph's edges once, into a folder that gpusample.load opens at once."""
+"""Sort a graph's edges once, into a folder for gpusample.load."""
 
 import argparse
 import time

@@ -30,7 +30,7 @@ def with_task(name: str, data: Data | HeteroData) -> Dataset:
     if num_classes is None:
         y = dense_view(store.get("y"))
         labels = y is not None and y.numel() and y.shape[1:] in ((), (1,))
-        whole = y is not None and not (y.is_floating_point() or y.is_complex())
+        whole = y is not None and (is_integer(y) or y.dtype == torch.bool)
         num_classes = max(0, int(y.long().max()) + 1) if y is not None and labels and whole else 0
     train, val, test = splits.get(target) or _split_of({})
     return Dataset(name, data, train, val, test, int(num_classes), target)
@@ -52,7 +52,7 @@ def _split_of(store: Any) -> list[Tensor]:
 def contents_of(dataset: Dataset) -> Contents:
     data = dataset.data
     structure = read_structure(data)
-    levels = read_levels(data, structure, ())
+    levels = read_levels(data, structure, (), ())
     node_stores, edge_stores = stores_of(levels.template)
 
     def values(kind: Any, sliced: dict[str, Attribute], stores: dict[Any, Any]) -> dict[str, Value]:

@@ -57,7 +57,8 @@ def sort_edges(
     label: str,
 ) -> tuple[Relation, list[Tensor]]:
     """Also returns the files under it: the pairs, or the sources and the edge ids."""
-    count, backend, files = targets.num_edges, CpuBackend(), []
+    count, backend = targets.num_edges, CpuBackend()
+    files: list[Tensor] = []
     size = count * (dtypes[0].itemsize + dtypes[1].itemsize)
     passes = max(1, -(-size // window_bytes()))
 
@@ -66,12 +67,13 @@ def sort_edges(
         return files[0].view(-1)
 
     # Counting an edge takes about a quarter of the time that placing it does.
-    with scratch.bar(label, (1 + 4 * passes) * count) as bar:
-        offsets = count_rows(targets, dtypes[1], backend, bar.update)
+    shares = 1 + 4 * passes
+    with scratch.bar(label, count) as bar:
+        offsets = count_rows(targets, dtypes[1], backend, lambda n: bar.update(n // shares))
         relation = empty_relation(offsets, count, dtypes[0], True, allocate)
         marks = np.arange(1, passes) * (count // passes)
         cuts = [0, *np.searchsorted(offsets.numpy(), marks).tolist(), targets.num_nodes]
         for low, high in itertools.pairwise(cuts):
             placer = backend if passes == 1 else _SomeRows(low, high)
-            fill_rows(sources, targets, relation, placer, lambda done: bar.update(4 * done))
+            fill_rows(sources, targets, relation, placer, lambda n: bar.update(4 * n // shares))
     return relation, files
