@@ -2,14 +2,18 @@
 
 import contextlib
 import gc
-import os
 import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from gpusample.backends.select import backend_for
+from gpusample.core import reporting, tuning
+from support.requirements import need
 from virtual_gpu import VirtualGPU
+
+pytest.register_assert_rewrite("support.compare", "support.reference")
 
 HAS_REAL_GPU = torch.cuda.is_available()
 
@@ -28,21 +32,37 @@ def pytest_collection_finish():
     gc.freeze()  # so that the collection after each GPU test does not walk all of torch
 
 
+@pytest.fixture(autouse=True)
+def _each_test_gets_its_warnings():
+    reporting._said.clear()
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Call it to replace constants of gpusample.core.tuning for one test."""
+
+    def replace(**constants):
+        for name, value in constants.items():
+            monkeypatch.setattr(tuning, name, value)
+
+    return replace
+
+
 @pytest.fixture
 def needs_compiler():
-    if missing := [tool for tool in ("g++", "nm", "addr2line") if not shutil.which(tool)]:
-        reason = f"the virtual GPU needs {', '.join(missing)}"
-        if os.environ.get("CI"):
-            pytest.fail(f"{reason}, and CI may not skip its tests")
-        pytest.skip(reason)
+    for tool in ("g++", "nm", "addr2line"):
+        need(shutil.which(tool), f"{tool}, for the virtual GPU")
 
 
 @pytest.fixture
-def virtual_gpu(needs_compiler):
+def virtual_gpu(needs_compiler, monkeypatch):
     """Call it, with VirtualGPU's arguments, to plug a GPU in for the rest of the test."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # it is about the real ones
     with contextlib.ExitStack() as stack:
 
         def plug_in(**options):
+            backend_for.cache_clear()  # a back end holds the kernels and streams of its GPU
+            stack.callback(backend_for.cache_clear)
             gpu = stack.enter_context(VirtualGPU(**options))
             stack.callback(gc.collect)  # so that unsafe frees are seen
             return gpu

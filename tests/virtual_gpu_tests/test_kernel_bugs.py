@@ -83,6 +83,7 @@ BUGS = {
     "write off by one": (scan, STORE, "if (i <= n) out[i] = v;", "cu:28,.*write.*out of bounds"),
     "read off by one": (scan, "i < n ? in", "i <= n ? in", "cu:20,.*read.*out of bounds"),
     "shared overrun": (scan, "part[BLOCK / 32]", "part[BLOCK / 32 - 1]", "cu:25,.*out of bounds"),
+    "uninitialised global": (scan, "i < n ? in", "i < n ? out", "cu:20,.*never written"),
     "uninitialised shared": (scan, STORE, HALF_SET + STORE, "cu:28,.*has not written"),
     "barrier under a branch": (scan, BARRIER, f"if (warp > 3) {BARRIER}", "ever|shared memory"),
     "two barriers": (scan, BARRIER, f"if (warp & 1) {BARRIER}\nelse {BARRIER}", "divergent"),

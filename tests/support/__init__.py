@@ -1,0 +1,1 @@
+"""Graphs, comparisons and a plain reference, shared by the tests."""
