@@ -24,7 +24,7 @@ struct Job {
 
 struct Jobs {
   Job jobs[24];
-  u32 block_ends[24];
+  u32 tile_ends[24];
   i32 layouts[128];
 };
 
@@ -133,17 +133,20 @@ INLINE void write_values(const Jobs& all, const Job& job, u32 first) {
   }
 }
 
-// Each block takes IN_FLIGHT * blockDim.x units of one job.
-KERNEL finish_batch(Jobs all) {
+// A tile is IN_FLIGHT * blockDim.x units of one job. Usually each block has one.
+KERNEL finish_batch(Jobs all, u32 tiles) {
   int number = 0;
-  while (blockIdx.x >= all.block_ends[number]) ++number;
-  const Job& job = all.jobs[number];
-  const u64 first =
-      (u64)(blockIdx.x - (number ? all.block_ends[number - 1] : 0)) * IN_FLIGHT * blockDim.x;
-  if (job.kind != GATHER) write_values(all, job, (u32)first);
-  else if (job.unit == 16) gather_rows<uint4>(all, job, first);
-  else if (job.unit == 8) gather_rows<u64>(all, job, first);
-  else if (job.unit == 4) gather_rows<u32>(all, job, first);
-  else if (job.unit == 2) gather_rows<unsigned short>(all, job, first);
-  else gather_rows<unsigned char>(all, job, first);
+#pragma unroll 1
+  for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    while (tile >= all.tile_ends[number]) ++number;
+    const Job& job = all.jobs[number];
+    const u64 first =
+        (u64)(tile - (number ? all.tile_ends[number - 1] : 0)) * IN_FLIGHT * blockDim.x;
+    if (job.kind != GATHER) write_values(all, job, (u32)first);
+    else if (job.unit == 16) gather_rows<uint4>(all, job, first);
+    else if (job.unit == 8) gather_rows<u64>(all, job, first);
+    else if (job.unit == 4) gather_rows<u32>(all, job, first);
+    else if (job.unit == 2) gather_rows<unsigned short>(all, job, first);
+    else gather_rows<unsigned char>(all, job, first);
+  }
 }

@@ -108,8 +108,8 @@ def _moved_axes(attributes: dict[str, Attribute]) -> dict[str, int]:
 
 
 def _fill(store: Any, fields: Fields) -> None:
-    for key, value in fields.items():
-        store[key] = value
+    """A fresh copy of a store has no cache to clear, which is most of what assigning costs."""
+    store._mapping.update(fields)
 
 
 def _merged(part: Part, extras: _Extras, index_key: str, mask_key: str) -> Fields:

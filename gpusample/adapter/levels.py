@@ -55,8 +55,12 @@ def is_edge_level(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
     return "edge" in key
 
 
-def read_levels(data: Any, structure: Structure, replaced: Collection[tuple[Any, str]]) -> Levels:
-    """`replaced` lists the types and keys that the loader writes itself, or leaves out."""
+def read_levels(
+    data: Any, structure: Structure, replaced: Collection[tuple[Any, str]], bare: Collection[int]
+) -> Levels:
+    """`replaced` lists the types and keys that the loader writes itself or leaves out, and
+    `bare` the relations whose attributes it drops.
+    """
     template = copy.copy(data)
     node_stores, edge_stores = stores_of(template)
     shape = structure.shape
@@ -93,4 +97,6 @@ def read_levels(data: Any, structure: Structure, replaced: Collection[tuple[Any,
     ):
         if form and form.values is not None:
             attributes[ADJACENCY_VALUES] = Attribute.of(label(form.key, kind), form.values)
+    for relation in bare:
+        edges[relation].clear()
     return Levels(nodes, edges, template)

@@ -101,6 +101,7 @@ def read_structure(graph: Any) -> Structure:
         (node_types.index(source), node_types.index(target)) for source, target in ends.values()
     )
     dtypes = {e.content[0].dtype for e in found.values() if e.name and isinstance(e.content, tuple)}
+    dtypes |= {graph._id_dtype} if ready else set()
     return Structure(
         node_types,
         tuple(found),

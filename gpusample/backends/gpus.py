@@ -1,14 +1,26 @@
-"""How much memory the GPUs have free, found without making a context on those not in use."""
+"""Using one GPU and surveying the others, without making a context on those."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """For work whose tensors outlive the caller's inference mode.
+
+    Left to itself, `torch.cuda.stream` would make a context on the current GPU when it exits.
+    """
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream), torch.inference_mode(False):
+        yield
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process can still allocate on a GPU that it uses, torch's cache included."""
-    return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device.index)
+    return max(torch.cuda.mem_get_info(device)[0] + _cached_bytes(device.index), 0)
 
 
 def survey() -> list[int] | None:

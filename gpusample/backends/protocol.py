@@ -41,6 +41,7 @@ class Job(NamedTuple):
     shift: int = 0
     # Addresses for GATHER: each row's int32 place in a cache or -1, the cache, and a hit counter.
     cache: tuple[int, int, int] = (0, 0, 0)
+    remote: bool = False  # whether a GPU reads `source` across the bus
 
 
 @dataclass(frozen=True, eq=False)

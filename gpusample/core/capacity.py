@@ -36,7 +36,7 @@ class Capacity:
 
     def __init__(self, shape: Shape, plan: Plan, seeds: list[int]) -> None:
         self._shape, self._plan = shape, plan
-        self.nodes = list(seeds)
+        self.seeds, self.nodes = sum(seeds), list(seeds)
         self.edges = [0] * len(shape.ends)
         self.steps: list[tuple[Step, Bound]] = []
         self.mirrored = 0  # the most edges that are sorted at once

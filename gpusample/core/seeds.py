@@ -94,3 +94,7 @@ class Group(NamedTuple):
     run: Run
     start: int
     stop: int
+
+    def largest(self) -> int:
+        """The most inputs in any of them."""
+        return max(map(self.run.size, range(self.start, self.stop)))

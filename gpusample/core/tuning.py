@@ -8,6 +8,7 @@ import torch
 GROUP_SIZE = 16  # batches per launch: the first hops of a single batch cannot fill a GPU
 GROUP_BYTES = 2**31  # groups shrink until their workspace is no larger
 BLOCK_SIZE = 256  # threads per block; a multiple of 32
+BUS_BLOCKS = 64  # for a launch that reads the host: they fill the bus, and leave the GPU to a model
 
 WIDE_IDS_FROM = 2**31  # node count from which ids take 64 bits
 WIDE_OFFSETS_FROM = 2**31  # edge count from which offsets and edge ids do

@@ -17,9 +17,9 @@ from torch import Tensor
 from gpusample.datasets import _npz
 from gpusample.datasets._contents import with_task
 from gpusample.datasets._dataset import Dataset
-from gpusample.storage.attributes import from_numpy
 from gpusample.storage.disk import npy
 from gpusample.storage.disk.scratch import Scratch
+from gpusample.storage.host import from_numpy
 
 _UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 

@@ -15,7 +15,7 @@ from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
 from gpusample.datasets._prepared import PreparedGraph, load
 from gpusample.datasets._resolve import resolve
-from gpusample.storage.disk import manifest, reshape, writer
+from gpusample.storage.disk import manifest
 from gpusample.storage.disk.folder import claimed
 from gpusample.storage.disk.scratch import Scratch
 
@@ -49,6 +49,8 @@ def prepare(
         download: Fetch an OGB dataset that is not there.
         progress: Show bars. None shows them on a terminal or in a notebook, after a second.
     """
+    from gpusample.storage.disk import reshape, writer  # these import Numba
+
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a folder's path, not {describe_value(path)}")
     if not os.fspath(path):

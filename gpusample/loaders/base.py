@@ -18,10 +18,10 @@ from gpusample.adapter.values import whole_number
 from gpusample.backends.select import choose_device
 from gpusample.loaders import report, state
 from gpusample.loaders.engine import Engine
-from gpusample.loaders.iterator import BatchIterator, Pass, explained
+from gpusample.loaders.iterator import BatchIterator, Pass
 from gpusample.loaders.sampler import SamplerView
-from gpusample.loaders.settings import Settings, data_device, read_prefetch, read_shard
-from gpusample.pipeline.schedule import Epoch, Schedule
+from gpusample.loaders.settings import Settings, data_device, read_prefetch, read_schedule
+from gpusample.pipeline.schedule import Epoch
 from gpusample.storage.placement import parse_budget
 
 _SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
@@ -33,12 +33,22 @@ _IDLE_OPTIONS = (
 _RUNTIME = ("_source", "_settings", "_engine", "_signature", "_fingerprint", "_current", "_resumed")
 
 
+class _EpochNote:
+    """Serves as `loader.sampler.set_epoch`, which is how Lightning announces each epoch."""
+
+    epoch: int | None = None
+
+    def __call__(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
 class Loader(DataLoader):
     """Each argument is stored under its own name, which is how Lightning rebuilds a loader."""
 
     data: Any
     num_neighbors: Any
     transform: Any
+    filter_per_worker: bool | None
     transform_sampler_output: Any
     device: torch.device
 
@@ -58,6 +68,7 @@ class Loader(DataLoader):
         self._device_asked = arguments["device"]
         self._order = {name: given[name] for name in _SCHEDULE_OPTIONS if name in given}
         self._epoch = self._calls = 0
+        self._note = _EpochNote()
         self._set_up()
 
     def _set_up(self) -> None:
@@ -77,27 +88,10 @@ class Loader(DataLoader):
         if "dataset" not in arguments:
             DataLoader.__init__(self, range(inputs.seeds.count), **order)  # type: ignore[arg-type]
             del arguments["collate_fn"]  # it would hide the method
-        sampler = (
-            order.get("sampler") if order.get("batch_sampler") is None else order["batch_sampler"]
-        )
-        shard, seed = read_shard(arguments["shard"]), arguments["seed"]
-        if shard and sampler is not None:
-            raise ValueError(
-                "shard splits the inputs itself, so it cannot be used with a sampler. Under "
-                "Lightning, leave shard off or set use_distributed_sampler=False."
-            )
-        seed = None if seed is None else whole_number(seed, "seed", -(2**63), 2**64 - 1)
-        schedule = Schedule(
-            inputs.seeds.count,
-            self.batch_size,
-            shuffle,
-            bool(self.drop_last),
-            sampler,
-            self.generator,
-            seed,
-            shard,
-        )
-        batch_size = self.batch_size or getattr(sampler, "batch_size", None)
+        schedule = read_schedule(self, order, shuffle)
+        if schedule.sampler is None:
+            self.sampler.set_epoch = self._note  # type: ignore[attr-defined]
+        batch_size = schedule.batch_size or getattr(schedule.sampler, "batch_size", None)
         pad = False if arguments["pad"] is None else arguments["pad"]
         if pad is not False:
             _check_can_pad(structure, batch_size)
@@ -130,7 +124,7 @@ class Loader(DataLoader):
             raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
         data = unwrapped(self.data if self._source is None else self._source)
         fanouts = read_fanouts(self.num_neighbors, settings.structure)
-        levels = read_levels(data, settings.structure, settings.replaced)
+        levels = read_levels(data, settings.structure, settings.replaced, settings.bare)
         signature = fanouts, rewrite is None, levels.signature()
         if self._engine is None or signature != self._signature:
             # Stores of replaced attributes go first, so that their memory is free for the plan.
@@ -143,6 +137,8 @@ class Loader(DataLoader):
 
     def _begin(self) -> Pass:
         engine, assembler = self._refresh()
+        if self._note.epoch is not None:
+            self.set_epoch(self._note.epoch)
         epoch = self._resumed or self._settings.schedule.begin(self._epoch)
         self._current, self._resumed = epoch, None
         self._epoch, self._calls = epoch.number + 1, 0
@@ -158,17 +154,18 @@ class Loader(DataLoader):
 
     def __call__(self, index: Any) -> Any:
         """One batch from the inputs at the given positions, outside any epoch."""
-        return self.filter_fn(self.collate_fn(index))
+        return self.filter_fn(self._one(index))
 
     def collate_fn(self, index: Any) -> Any:  # type: ignore[override]
-        """The batch before `transform`. PyG's ZipLoader calls this and then `filter_fn`."""
+        """PyG's ZipLoader calls this, and then `filter_fn` unless it set `filter_per_worker`."""
+        return self(index) if self.filter_per_worker else self._one(index)
+
+    def _one(self, index: Any) -> Any:
         engine, assemble = self._refresh()
         run = self._settings.schedule.call(index, self._epoch, self._calls)
         self._calls += 1
-        try:
+        with engine.explaining("for this batch"):
             return assemble(engine.draft(run))
-        except torch.OutOfMemoryError as error:
-            raise explained(engine, "for this batch") from error
 
     def filter_fn(self, batch: Any) -> Any:
         return batch if self.transform is None else self.transform(batch)
@@ -176,13 +173,12 @@ class Loader(DataLoader):
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, and later ones count on from it. A sampler is told too."""
         self._epoch, self._calls = whole_number(epoch, "epoch", 0), 0
-        self._current = None
+        self._current = self._note.epoch = None
         if self._resumed and self._resumed.number != self._epoch:
             self._resumed = None
-        sampler = self._settings.schedule.sampler
-        for owner in (sampler, getattr(sampler, "sampler", None)):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)  # type: ignore[union-attr]
+        for sampler in self._settings.schedule.samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
 
     def describe(self) -> str:
         """The back end and why it was chosen, and what lives where."""

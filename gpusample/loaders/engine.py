@@ -1,9 +1,9 @@
 """A loader's graph, attributes and plan, in place on its device and ready to make batches."""
 
+import contextlib
 import dataclasses
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from gpusample.backends.protocol import Task, Workspace
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
 from gpusample.core.graph import Graph
+from gpusample.core.plan import Plan
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, Run
-from gpusample.loaders.memory import UNKNOWN_BATCH_SIZE, plan_memory
+from gpusample.loaders.memory import plan_memory
 from gpusample.loaders.report import step_down_message
 from gpusample.loaders.settings import Settings
 from gpusample.pipeline import padding, prefetch
@@ -28,6 +29,7 @@ from gpusample.pipeline.finish import Draft, Finisher
 from gpusample.pipeline.hops import dry_run, sample
 from gpusample.pipeline.schedule import Epoch
 from gpusample.storage.attributes import Attribute
+from gpusample.storage.placement import out_of_memory
 from gpusample.storage.relations import EdgeSet, out_degrees, pinned_relation, relation_on
 from gpusample.storage.rows import DirectRows, RowSource, Store
 
@@ -50,7 +52,9 @@ class Engine:
         """With `rewritten`, a transform may change the ids, so nothing is gathered ahead."""
         self.settings, self.fanouts = settings, fanouts
         self.backend = backend_for(settings.choice.device)
-        structure, options, inputs = settings.structure, settings.options, settings.inputs
+        self._calls: Workspace | None = None
+        self._lock = threading.Lock()
+        options, device = settings.options, self.backend.device
         edge_ids = [
             (options.edge_ids or bool(attributes)) and not options.loses_edge_ids(relation)
             for relation, attributes in enumerate(levels.edges)
@@ -59,40 +63,62 @@ class Engine:
             dataclasses.replace(e, edge_ids=ids)
             for e, ids in zip(options.edges, edge_ids, strict=True)
         ]
-        plan = make_plan(structure, options, fanouts, edge_ids, inputs.exclude)
+        plan = make_plan(settings.structure, options, fanouts, edge_ids, settings.inputs.exclude)
         self.memory = plan_memory(settings, plan, edges, levels)
-        self.group = self.memory.placement.group
-        plan = dataclasses.replace(plan, exact=self.memory.placement.exact)
+        placement = self.memory.placement
+        self.group = placement.group
 
-        self.graph = self._place_graph(edges, old)
-        parts = (*levels.nodes, *levels.edges)
-        self.stores = {
-            attribute: self._place(attribute, number)
-            for number, part in enumerate(parts)
-            for attribute in part.values()
-        }
-        direct: list[dict[str, DirectRows]] = [{} for _ in parts]
-        self.late: list[dict[str, Store]] = [{} for _ in parts]
-        for number, part in enumerate(parts):
-            for key, attribute in part.items():
-                store = self.stores[attribute]
-                if isinstance(store, DirectRows) and not rewritten:
-                    direct[number][key] = store
-                else:
-                    self.late[number][key] = store
+        with self.explaining("to set up", self.memory.resident_bytes):
+            self.graph = self._place_graph(edges, old)
+            parts = (*levels.nodes, *levels.edges)
+            self.stores = {
+                a: self._place(a, n) for n, part in enumerate(parts) for a in part.values()
+            }
+            stores = [{key: self.stores[a] for key, a in part.items()} for part in parts]
+            direct = [
+                {key: s for key, s in part.items() if isinstance(s, DirectRows) and not rewritten}
+                for part in stores
+            ]
+            self.late = [
+                {key: store for key, store in part.items() if key not in gathered}
+                for part, gathered in zip(stores, direct, strict=True)
+            ]
+            self.finisher = self._finisher(
+                dataclasses.replace(plan, exact=placement.exact), direct, edge_ids
+            )
+            if device.type == "cuda":  # from here on, any stream may read all of it
+                torch.cuda.current_stream(device).synchronize()
+            if settings.pad is not False:
+                self.finisher = dataclasses.replace(self.finisher, padding=self._padding())
+        if placement.stepped_down:
+            warn_once(step_down_message(self.memory, device))
 
-        seeds = inputs.seeds.to(self.backend.device)
-        size = min(settings.batch_size or UNKNOWN_BATCH_SIZE, seeds.count)
-        task = Task(self.graph, plan, seeds, dry_run(self.graph.shape, plan, seeds, size))
-        types = len(levels.nodes)
-        self.finisher = Finisher(
+    @contextlib.contextmanager
+    def explaining(self, situation: str, resident: int = 0) -> Iterator[None]:
+        """Replaces torch's out-of-memory error by one that says what is needed and what to do."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self.backend.device.type == "cpu":
+                raise
+            placement = self.memory.placement
+            needed = resident + placement.workspace // placement.group + placement.batches
+            raise out_of_memory(self.backend.device, None, needed, situation) from error
+
+    def _finisher(
+        self, plan: Plan, direct: list[dict[str, DirectRows]], edge_ids: list[bool]
+    ) -> Finisher:
+        settings, inputs = self.settings, self.settings.inputs
+        seeds, types = inputs.seeds.to(self.backend.device), len(settings.structure.node_types)
+        capacity = dry_run(self.graph.shape, plan, seeds, settings.planned_size)
+        return Finisher(
             self.backend,
-            task,
-            structure.dtype,
+            Task(self.graph, plan, seeds, capacity),
+            settings.structure.dtype,
             direct[:types],
             direct[types:],
             edge_ids=[
-                ids and (options.edge_ids or bool(late))
+                ids and (settings.options.edge_ids or bool(late))
                 for ids, late in zip(edge_ids, self.late[types:], strict=True)
             ],
             input_ids=self._by_position("input_id", inputs.input_ids),
@@ -100,14 +126,6 @@ class Engine:
             reports_times=inputs.reports_times,
             padding=None,
         )
-        if self.backend.device.type == "cuda":  # from here on, any stream may read all of it
-            torch.cuda.current_stream(self.backend.device).synchronize()
-        if settings.pad is not False:
-            self.finisher = dataclasses.replace(self.finisher, padding=self._padding())
-        if self.memory.placement.stepped_down:
-            warn_once(step_down_message(self.memory, self.backend.device))
-        self._calls: Workspace | None = None
-        self._lock = threading.Lock()
 
     def _place_graph(self, edges: list[EdgeSet], old: Graph | None) -> Graph:
         shape, progress, placement = (
@@ -195,10 +213,6 @@ class Engine:
             rewrite,
         )
 
-    @functools.cached_property
-    def _bus(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.backend.device)
-
     def drafts(self, epoch: Epoch) -> prefetch.Drafts:
         """The rest of an epoch."""
         todo, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
@@ -209,7 +223,8 @@ class Engine:
             )
         drafts = prefetch.on_streams(self.finisher, todo, ahead != 0)
         if ahead != 0 and any(store.tensor.is_cpu for store in self.finisher.stores()):
-            return prefetch.across_bus(drafts, self._bus, min(ahead or 2**15, prefetch.HOST_DEPTH))
+            depth = min(ahead or 2**15, prefetch.HOST_DEPTH)
+            return prefetch.across_bus(drafts, self.backend.bus, depth)  # type: ignore[attr-defined]
         return drafts
 
     def draft(self, run: Run) -> Draft:

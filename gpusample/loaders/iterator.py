@@ -11,7 +11,6 @@ from gpusample.core.reporting import warn_once
 from gpusample.loaders.engine import Engine
 from gpusample.pipeline.prefetch import Drafts
 from gpusample.pipeline.schedule import Epoch
-from gpusample.storage.placement import out_of_memory
 
 
 class Pass(NamedTuple):
@@ -53,9 +52,10 @@ class BatchIterator:
             try:
                 batch = self._make(self._pass)
                 break
-            except torch.OutOfMemoryError as error:
+            except torch.OutOfMemoryError:
                 if engine.group == 1:
-                    raise explained(engine, "to go on with the epoch") from error
+                    with engine.explaining("to go on with the epoch"):
+                        raise
             engine.group //= 2
             warn_once(
                 f"{engine.backend.device} ran out of memory, so gpusample samples fewer batches at "
@@ -91,9 +91,3 @@ class BatchIterator:
         drafts, self._drafts = self._drafts, None
         if drafts is not None:
             drafts.close()
-
-
-def explained(engine: Engine, situation: str) -> torch.OutOfMemoryError:
-    placement = engine.memory.placement
-    needed = placement.workspace // placement.group + placement.batches
-    return out_of_memory(engine.backend.device, None, needed, situation)

@@ -11,13 +11,12 @@ from gpusample.loaders.settings import Settings
 from gpusample.pipeline.hops import dry_run
 from gpusample.pipeline.prefetch import HOST_DEPTH
 from gpusample.storage.attributes import Attribute
-from gpusample.storage.placement import Demand, Item, Placement, place
+from gpusample.storage.placement import Demand, Item, Placement, cache_bytes, place
 from gpusample.storage.relations import EdgeSet
 
 _HELD_BATCHES = 2  # a training loop still holds one batch while it asks for the next
 _NODE_BYTES, _EDGE_BYTES = 17, 25  # of a batch's ids and masks
 _ROUNDING = 512  # torch's allocator, per array
-UNKNOWN_BATCH_SIZE = 1024  # plans for a batch sampler that does not tell
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +29,12 @@ class MemoryPlan:
     @property
     def graph_on_host(self) -> bool:
         return self.graph in self.placement.hosted
+
+    @property
+    def resident_bytes(self) -> int:
+        """What stays on the device between epochs."""
+        hosted, items = self.placement.hosted, (self.graph, self.inputs, *self.items.values())
+        return sum(cache_bytes(i, hosted[i]) if i in hosted else i.size for i in items)
 
     def cached_rows(self, attribute: Attribute) -> int | None:
         """How many rows of a host attribute the GPU caches. None if all of it is on the device."""
@@ -47,7 +52,7 @@ def plan_memory(settings: Settings, plan: Plan, edges: list[EdgeSet], levels: Le
         attribute: Item(
             size + _ROUNDING if (size := attribute.size(device)) else 0,
             ready=attribute.is_ready(device),
-            movable=attribute.rows is not None and not attribute.rows.is_cuda,
+            movable=attribute.rows is not None,
             rows=len(attribute.rows)
             if attribute.rows is not None and number < len(levels.nodes)
             else 0,
@@ -59,7 +64,7 @@ def plan_memory(settings: Settings, plan: Plan, edges: list[EdgeSet], levels: Le
     if device.type == "cpu":
         return MemoryPlan(Placement(group=1), graph, inputs, items)
 
-    size = min(settings.batch_size or UNKNOWN_BATCH_SIZE, seeds.count)
+    size = settings.planned_size
     plans = {exact: dataclasses.replace(plan, exact=exact) for exact in (False, True)}
     capacities = {exact: dry_run(shape, plans[exact], seeds, size) for exact in plans}
     listed, ahead = sum(seeds.lengths(size)), settings.prefetch != 0

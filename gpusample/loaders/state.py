@@ -11,7 +11,7 @@ from gpusample.loaders.engine import Engine
 from gpusample.pipeline.schedule import Epoch, Schedule
 
 VERSION = 1
-_RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "positions", "bounds")
+_RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "sampler_epoch", "positions", "bounds", "rank")
 _ODD = 0x2545F4914F6CDD1D
 
 
@@ -57,7 +57,7 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
         "use of a sampler": schedule.sampler is not None,
         "use of a generator": schedule.generator is not None,
         "seed": schedule.seed,
-        "shard": str(schedule.shard),
+        "world size": schedule.world_size,
         "replace": plan.replace,
         "disjoint": plan.disjoint,
         "subgraph_type": settings.options.subgraph_type,
@@ -73,9 +73,8 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
 
 def _holders(schedule: Schedule) -> dict[str, Any]:
     """The user's objects that carry state from one epoch to the next."""
-    sampler = schedule.sampler
     found: dict[str, Any] = {"generator": schedule.generator}
-    for name, owner in (("sampler", sampler), ("inner_sampler", getattr(sampler, "sampler", None))):
+    for name, owner in zip(("sampler", "inner_sampler"), schedule.samplers, strict=False):
         if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
             found[name] = owner
         elif isinstance(generator := getattr(owner, "generator", None), torch.Generator):

@@ -11,6 +11,7 @@ from itertools import islice
 
 import torch
 
+from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on
@@ -116,7 +117,7 @@ def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
     taken: deque[torch.cuda.Event] = deque()
 
     def make() -> bool:
-        with torch.cuda.stream(stream), torch.inference_mode(False):
+        with on_stream(stream):
             ready.extend((draft, stream.record_event()) for draft in islice(drafts, 1))
         return len(ready) > 0
 

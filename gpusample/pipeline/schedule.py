@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from gpusample.core.keys import derive
 from gpusample.core.seeds import Run
@@ -69,19 +70,47 @@ class Schedule:
         own = len(range(self.shard[0], self.count, self.shard[1]))
         return max(0, batch * self.batch_size + size - own)
 
+    @property
+    def samplers(self) -> list[Any]:
+        """The user's sampler, and the one inside it if it is a batch sampler."""
+        found = self.sampler, getattr(self.sampler, "sampler", None)
+        return [sampler for sampler in found if sampler is not None]
+
+    @property
+    def rank(self) -> int:
+        ranks = (getattr(sampler, "rank", None) for sampler in self.samplers)
+        return self.shard[0] if self.shard else next((r for r in ranks if isinstance(r, int)), 0)
+
+    @property
+    def world_size(self) -> int:
+        if self.shard:
+            return self.shard[1]
+        return max([1, *(getattr(sampler, "num_replicas", 1) for sampler in self.samplers)])
+
+    @property
+    def _distributed(self) -> DistributedSampler | None:
+        """A sampler of torch's whose order follows from its epoch number, on every rank."""
+        kinds = [getattr(type(sampler), "__iter__", None) for sampler in self.samplers]
+        plain = [DistributedSampler.__iter__], [BatchSampler.__iter__, DistributedSampler.__iter__]
+        return self.samplers[-1] if kinds in plain else None
+
     def begin(self, number: int) -> Epoch:
-        """Draws from torch's generators just as a DataLoader does, so that shuffles are equal."""
+        """Draws from torch's generators just as a DataLoader does, so that shuffles are equal.
+
+        The key and, where possible, the recipe suit every rank, because trainers save the state of
+        rank 0 and load it on all.
+        """
         recipe: dict[str, Any] = {}
-        key = (
-            self._draw(self.generator) if self.seed is None else derive(self.seed, _EPOCHS, number)
-        )
-        key = derive(key, self.shard[0] if self.shard else getattr(self.sampler, "rank", 0))
+        key = self._key(_EPOCHS, number)
         generator = None
-        if self.sampler is not None:
-            batches = iter(self.sampler)
+        if self._distributed is not None:
+            recipe["sampler_epoch"] = self._distributed.epoch
+        elif self.sampler is not None:
             if not isinstance(self.sampler, Sized) or len(self.sampler) > _LONGEST_LISTED:
-                return Epoch(number, key, self._endless_runs(key, batches), None, None)
-            recipe["positions"], recipe["bounds"] = self._listed(list(batches))
+                runs = self._endless_runs(derive(key, self.rank), iter(self.sampler))
+                return Epoch(number, key, runs, None, None)
+            recipe["positions"], recipe["bounds"] = self._listed(list(self.sampler))
+            recipe["rank"] = self.rank
         elif self.shuffle and self.generator is not None and not self.shard:
             recipe["shuffle_state"], generator = self.generator.get_state(), self.generator
         elif self.shuffle and (self.seed is not None or self.shard):
@@ -97,7 +126,17 @@ class Schedule:
         recipe: dict[str, Any],
         generator: torch.Generator | None = None,
     ) -> Epoch:
-        if "positions" in recipe:
+        if "sampler_epoch" in recipe:
+            if self._distributed is None or self.sampler is None:
+                raise ValueError("the state is from a loader with a DistributedSampler")
+            self._distributed.set_epoch(recipe["sampler_epoch"])
+            positions, bounds = self._listed(list(self.sampler))
+        elif "positions" in recipe:
+            if recipe["rank"] != self.rank:
+                raise ValueError(
+                    f"the state lists the batches of rank {recipe['rank']}'s sampler, and this is "
+                    f"rank {self.rank}: save one state per rank, or save between epochs"
+                )
             positions, bounds = self.checked(recipe["positions"], "the state"), recipe["bounds"]
             if bounds != sorted(bounds) or bounds[0] != 0 or bounds[-1] > len(positions):
                 raise ValueError("the state's batch bounds do not fit its positions")
@@ -109,17 +148,15 @@ class Schedule:
                 generator.set_state(recipe["shuffle_state"].cpu())
             positions = self._order(generator)
             bounds = self._cut(len(positions))
-        return Epoch(number, key, iter([Run(key, 0, positions, bounds)]), len(bounds) - 1, recipe)
+        run = Run(derive(key, self.rank), 0, positions, bounds)
+        return Epoch(number, key, iter([run]), len(run), recipe)
 
     def call(self, positions: Any, epoch: int, number: int) -> Run:
         """A single batch outside any epoch: the `number`th call since `epoch` was next."""
-        key = (
-            self._draw(self.generator)
-            if self.seed is None
-            else derive(self.seed, _CALLS, epoch, number)
-        )
         checked = self.checked(positions, "the call")
-        return Run(key, 0, checked, [0, len(checked)])
+        return Run(
+            derive(self._key(_CALLS, epoch, number), self.rank), 0, checked, [0, len(checked)]
+        )
 
     def trials(self, size: int, count: int) -> Run:
         """Full batches like those of an epoch. They depend on the seed alone."""
@@ -152,6 +189,9 @@ class Schedule:
                 f"{self.count} inputs. Positions index the list of inputs; they are not node ids."
             )
         return tensor
+
+    def _key(self, *path: int) -> int:
+        return self._draw(self.generator) if self.seed is None else derive(self.seed, *path)
 
     @staticmethod
     def _draw(generator: torch.Generator | None) -> int:

@@ -1,7 +1,6 @@
 """Chooses the store for an attribute's value, and shares it between loaders."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -21,21 +20,11 @@ from gpusample.storage.sharing import find, identity, shared
 _CPU = torch.device("cpu")
 
 
-def from_numpy(array: np.ndarray) -> Tensor:
-    """A tensor over the same memory where torch allows it. It is only ever read."""
-    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not (array.dtype.isnative and array.flags.aligned and strides_fit):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
-
-
 def dense_view(value: Any) -> Tensor | None:
     """`value` as a plain tensor whose bytes are all there is to it, or None."""
     if isinstance(value, np.ndarray):
         numeric = value.dtype.kind in "biufc" and value.dtype.char not in "gG"
-        return from_numpy(value) if numeric else None
+        return host.from_numpy(value) if numeric else None
     if not isinstance(value, Tensor) or value.requires_grad:
         return None
     if hasattr(value, "as_tensor"):  # PyG's Index and EdgeIndex
@@ -102,8 +91,9 @@ class Attribute:
         def make() -> Store:
             rows = self.on_device(backend_for(_CPU), progress)
             assert isinstance(rows, DirectRows)
-            pin = host.pin(rows.tensor, backend)
-            store = host_rows(rows.tensor, pin, cached, heat, backend)
+            tensor = host.pinnable(rows.tensor)
+            pin = host.pin(tensor, backend)
+            store = host_rows(tensor if pin else rows.tensor, pin, cached, heat, backend)
             store.keep = rows, pin
             if not self._lies_on(_CPU):
                 store.where += ", contiguous copy"

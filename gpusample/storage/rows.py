@@ -76,17 +76,22 @@ class DirectRows(Store):
         self.tail, self.dtype = tuple(tensor.shape[1:]), tensor.dtype
         self.row_bytes = math.prod(self.tail) * tensor.itemsize
         self.tensors = (tensor, *(hot.tensors if hot else ()))
-        self._address = backend.address(tensor)
+        self._address, self._pointer = backend.address(tensor), tensor.data_ptr()
+        self._remote = tensor.device != backend.device
         self._cache = (0, 0, 0)
         if hot:
             self._cache = hot.places.data_ptr(), hot.rows.data_ptr(), hot.hits.data_ptr()
 
     def job(self, out: int, rows: int, index: Column, layout: Layout = ()) -> Job:
+        if self.tensor.data_ptr() != self._pointer:
+            raise RuntimeError(
+                "an attribute's memory has moved in the middle of an epoch, as by share_memory_(). "
+                "Start the epoch again, or move it before making the loader."
+            )
         if self.hot:
             self.hot.reads += layout[-2] if layout else rows
-        return Job(
-            GATHER, out, rows, self.row_bytes, index, self._address, layout, (), 0, self._cache
-        )
+        where = self._address, layout, (), 0, self._cache, self._remote
+        return Job(GATHER, out, rows, self.row_bytes, index, *where)
 
     def read(self, index: Tensor) -> Tensor:
         out = self._backend.empty((len(index), *self.tail), self.dtype)

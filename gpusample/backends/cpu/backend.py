@@ -23,6 +23,10 @@ _BLOCK_EDGES = 8192
 class CpuBackend:
     device = torch.device("cpu")
 
+    def __init__(self, low: int = 0, high: int = 2**63 - 1) -> None:
+        """`place_edges` fills the rows [low, high) only."""
+        self._low, self._high = low, high
+
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
         csr.count_ids(ids.numpy(), counts.numpy())
 
@@ -36,11 +40,14 @@ class CpuBackend:
             scratch = np.empty((2, _BLOCK_EDGES), np.int64)
             csr.place_edges(*chunk, low, high, *rows, into.stride, scratch)
 
-        threads = min(tuning.cpu_threads(), len(targets) // _EDGES_PER_THREAD)
+        step = len(targets) // 1024 + 1
+        sample = np.sort(chunk[1][::step])
+        sample = sample[(sample >= self._low) & (sample < self._high)]
+        threads = min(tuning.cpu_threads(), len(sample) * step // _EDGES_PER_THREAD)
         if threads <= 1 or not csr.place_edges.signatures:  # compile where Ctrl-C can stop it
-            return place(0, len(cursors))
-        sample = np.sort(chunk[1][:: len(targets) // 1024])
-        splits = [0, *sample[np.arange(1, threads) * len(sample) // threads].tolist(), len(cursors)]
+            return place(self._low, self._high)
+        middle = sample[np.arange(1, threads) * len(sample) // threads].tolist()
+        splits = [self._low, *middle, self._high]
         with ThreadPoolExecutor(threads, "gpusample") as pool:
             list(pool.map(place, splits[:-1], splits[1:]))
 

@@ -100,7 +100,7 @@ def finish_batch(jobs: Sequence[Job]) -> None:
 
 
 def _write_rows(job: Job, begin: int, real_begin: int, count: int) -> None:
-    kind, out, _, size, (index, width), source, _, nodes, _, _ = job
+    kind, out, _, size, (index, width), source, _, nodes, _, _, _ = job
     step = _BYTES_PER_CALL // size + 1
     for done in range(0, count, step):
         stop_if_cancelled()

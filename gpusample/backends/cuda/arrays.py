@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.launcher import Launcher
+from gpusample.core import tuning
 from gpusample.core.capacity import check_batch_size, hash_size
 
 _SCAN_WORDS_PER_THREAD = 8
@@ -16,8 +17,11 @@ _Arrays = TypeVar("_Arrays", structs.Nodes, structs.Edges)
 class Arrays:
     """Allocates, on the current stream, arrays with one row per batch, and launches over them."""
 
-    def __init__(self, launcher: Launcher, key: int, first: int, batches: int, columns: int):
-        self.launcher, self.batches = launcher, batches
+    def __init__(
+        self, launcher: Launcher, key: int, first: int, batches: int, columns: int, grows: bool
+    ) -> None:
+        """`grows` says that nodes and edges may be copied into larger arrays."""
+        self.launcher, self.batches, self._grows = launcher, batches, grows
         self.group = structs.Group(key, first, self.full(columns, torch.int32, 0), columns)
         self._columns = iter(range(1, columns))
 
@@ -33,22 +37,32 @@ class Arrays:
     def over(self, kernel: str, items: int, *arguments: object) -> None:
         self.launcher.over(kernel, items, self.batches, self.group, *arguments)
 
+    def over_rows(self, kernel: str, items: int, rows: structs.Rows, *arguments: object) -> None:
+        """For a kernel that reads the graph, which may lie across the bus."""
+        if rows.offsets.is_cpu:
+            items = min(items, max(tuning.BUS_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
+        self.over(kernel, items, rows, *arguments)
+
+    def _room(self, width: int, dtype: torch.dtype) -> Tensor:
+        """A copy takes the unused end along, and compute-sanitizer wants it written."""
+        return self.full(width, dtype, 0) if self._grows else self.empty(width, dtype)
+
     def nodes(self, width: int, owners: bool, old: structs.Nodes | None = None) -> structs.Nodes:
         """Room for `width` nodes, with those of `old` kept."""
         if old is not None and old.width >= width:
             return old
         check_batch_size(width)
-        ids = self.empty(width, self.launcher.id_dtype)
+        ids = self._room(width, self.launcher.id_dtype)
         return _copied(
-            structs.Nodes(ids, self.empty(width, torch.int32) if owners else None, width), old
+            structs.Nodes(ids, self._room(width, torch.int32) if owners else None, width), old
         )
 
     def edges(self, width: int, ids: bool, old: structs.Edges | None = None) -> structs.Edges:
         if old is not None and old.width >= width:
             return old
         check_batch_size(width)
-        ends = self.empty(width, torch.int32), self.empty(width, torch.int32)
-        edge_ids = self.empty(width, self.launcher.offset_dtype) if ids else None
+        ends = self._room(width, torch.int32), self._room(width, torch.int32)
+        edge_ids = self._room(width, self.launcher.offset_dtype) if ids else None
         return _copied(structs.Edges(*ends, edge_ids, width), old)
 
     def marked(self, slots: structs.Slots, count: int) -> structs.Slots:

@@ -23,6 +23,7 @@ class CudaBackend:
         # One for all loaders, since torch's allocator keeps a separate pool for each stream. Its
         # small kernels take priority, so that they do not queue behind a model's large ones.
         self._side = torch.cuda.Stream(device, priority=-1)
+        self.bus = torch.cuda.Stream(device)  # finishes the batches that read host memory
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
         self._launcher(torch.int32, counts.dtype).over(
@@ -59,5 +60,7 @@ class CudaBackend:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def finish_batch(self, jobs: Sequence[Job]) -> None:
-        for blocks, packed in pack_jobs(jobs, tuning.BLOCK_SIZE):
-            self._plain.launch("finish_batch", (blocks, 1), tuning.BLOCK_SIZE, packed)
+        most = tuning.BUS_BLOCKS if any([job.remote for job in jobs]) else 2**31
+        for tiles, packed in pack_jobs(jobs, tuning.BLOCK_SIZE):
+            grid = min(tiles, most), 1
+            self._plain.launch("finish_batch", grid, tuning.BLOCK_SIZE, packed, tiles)

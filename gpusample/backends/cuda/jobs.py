@@ -16,29 +16,29 @@ _NO_LAYOUTS = bytes(4 * _LAYOUT_WORDS)
 
 
 def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]:
-    """Yields the number of blocks and the argument of each launch; usually there is one."""
+    """Yields the number of tiles and the argument of each launch; usually there is one."""
     tile = _IN_FLIGHT * threads
     packed: list[bytes] = []
     ends: list[int] = []
     layouts = _Layouts()
-    blocks = 0
-    for kind, out, rows, row_bytes, index, source, layout, nodes, shift, cache in jobs:
+    tiles = 0
+    for kind, out, rows, row_bytes, index, source, layout, nodes, shift, cache, _ in jobs:
         if len(packed) == _MOST_JOBS or (layout and not layouts.has_room(layout, nodes)):
-            yield blocks, _join(packed, ends, layouts)
-            packed, ends, layouts, blocks = [], [], _Layouts(), 0
+            yield tiles, _join(packed, ends, layouts)
+            packed, ends, layouts, tiles = [], [], _Layouts(), 0
         unit = row_bytes
         if kind == GATHER:
             bits = row_bytes | out | source | cache[1] | _WIDEST
             unit = bits & -bits
-        blocks += -(-(rows * row_bytes // unit) // tile)
-        ends.append(blocks)
+        tiles += -(-(rows * row_bytes // unit) // tile)
+        ends.append(tiles)
         places = (layouts.place(layout), layouts.place(nodes)) if layout else (0, 0)
         pointers = (out, index.address, source, *cache)
         packed.append(
             _JOB.pack(*pointers, kind, rows, row_bytes, index.width, unit, *places, shift)
         )
     if packed:
-        yield blocks, _join(packed, ends, layouts)
+        yield tiles, _join(packed, ends, layouts)
 
 
 class _Layouts:

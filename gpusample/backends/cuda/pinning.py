@@ -18,14 +18,16 @@ class Pin:
     def __init__(self, storage: torch.UntypedStorage, registered: bool) -> None:
         self.begin, self.end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         self.readers: set[int] = set()
-        weakref.finalize(self, _release, storage, self.readers, registered).atexit = False
+        address = self.begin if registered else 0
+        weakref.finalize(self, _release, storage, self.readers, address).atexit = False
 
 
-def _release(storage: torch.UntypedStorage, readers: set[int], registered: bool) -> None:
+def _release(storage: torch.UntypedStorage, readers: set[int], registered: int) -> None:
+    """`storage` is only kept alive: `share_memory_` may have moved it from its address."""
     for device in readers:
         torch.cuda.synchronize(device)
     if registered:
-        cupy.cuda.runtime.hostUnregister(storage.data_ptr())
+        cupy.cuda.runtime.hostUnregister(registered)
 
 
 def pin(tensor: Tensor, device: torch.device, read_only: bool) -> Pin | None:

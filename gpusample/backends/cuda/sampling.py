@@ -35,7 +35,7 @@ class CudaSampling:
         self._group, self._inputs, self._lender = group, inputs, lender
         shape, plan, planned = task.graph.shape, task.plan, task.capacity
         types, relations = len(shape.num_nodes), len(shape.ends)
-        self._size = max(map(group.run.size, range(group.start, group.stop)))
+        self._size = group.largest()
         listed = task.seeds.by_type(self._size, types)
         self._bounds = Capacity(shape, plan, listed)
 
@@ -156,12 +156,12 @@ class CudaSampling:
         picks, firsts = None, _NO_TABLE
         if step.weighted:
             picks = arrays.empty(slots.width, arrays.launcher.offset_dtype)
-            arrays.over("draw_weighted", bound.rows, *common, picks)
+            arrays.over_rows("draw_weighted", bound.rows, *common, picks)
         elif not rule.replace and tuning.SHORT_ROW < step.fanout < relation.max_degree:
             firsts = arrays.hash_table(count, relation.max_degree)
-            arrays.over("claim_draws", count, *common, firsts)
+            arrays.over_rows("claim_draws", count, *common, firsts)
         claimed = _NO_TABLE if step.closed else table
-        arrays.over(
+        arrays.over_rows(
             "sample_edges", count, *common, picks, firsts, self._links, step.exclude, claimed, known
         )
         arrays.over("mark_slots", count, frontier, slots, table, known, step.closed)
@@ -186,7 +186,7 @@ class CudaSampling:
 
         rule = rule._replace(ranges=arrays.empty(2 * bound.rows, arrays.launcher.offset_dtype))
         draws = None if bound.stride else arrays.empty(bound.rows, torch.int64)
-        arrays.over(
+        arrays.over_rows(
             "measure_rows",
             bound.rows,
             rows,
@@ -201,7 +201,8 @@ class CudaSampling:
         )
         if draws is None:
             return slots, rule, bound.slots
-        ends = draws.cumsum(1)
+        ends = draws.view(-1).cumsum(0).view_as(draws)  # along rows, torch gives each one block
+        ends -= ends[:, :1] - draws[:, :1]
         count = int(ends[:, -1].max()) if bound.loose else bound.slots
         return slots._replace(row_ends=ends), rule, count
 

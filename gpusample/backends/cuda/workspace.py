@@ -12,6 +12,7 @@ from gpusample.backends.cuda.arrays import Arrays, DenseTables
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.sampled import Lender
 from gpusample.backends.cuda.sampling import CudaSampling, count_columns
+from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Task
 from gpusample.core.capacity import is_dense
 from gpusample.core.seeds import Group, Run
@@ -34,17 +35,21 @@ class CudaWorkspace:
     @contextlib.contextmanager
     def plant(self, group: Group) -> Iterator[CudaSampling]:
         run, start, stop = group
-        # The tables outlive the caller's inference mode, and are written in place later.
-        with torch.cuda.stream(self._lender.side), torch.inference_mode(False):
+        with on_stream(self._lender.side):
             try:
                 batches, positions = self._upload(run)
                 inputs = structs.Inputs(batches[3 * start :], positions, self._task.seeds.times)
-                columns = count_columns(self._task)
-                arrays = Arrays(self._launcher, run.key, run.first + start, stop - start, columns)
+                layout = stop - start, count_columns(self._task), self._may_grow(group)
+                arrays = Arrays(self._launcher, run.key, run.first + start, *layout)
                 yield CudaSampling(self._task, arrays, self._dense, group, inputs, self._lender)
             except BaseException:
                 self._lender.side.synchronize()  # the graph may be freed next
                 raise
+
+    def _may_grow(self, group: Group) -> bool:
+        planned, seeds = self._task.capacity, self._task.seeds
+        larger = sum(seeds.lengths(group.largest())) > planned.seeds
+        return larger or not (planned.bounded and self._task.plan.keeps_hops)
 
     def _upload(self, run: Run) -> tuple[Tensor, Tensor]:
         """One copy per run: each batch's start, size and number of negatives, then positions."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpusample.core import tuning
-from gpusample.storage.attributes import from_numpy
+from gpusample.storage.host import from_numpy
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
