@@ -1,0 +1,235 @@
+"""GraphSAGE on ogbn-products: 3 layers of width 256, fanouts [15, 10, 5], batches of 1,024.
+
+    python examples/ogbn_products.py --download --checkpoint products.pt
+    python examples/ogbn_products.py products-twin:0.01 --step compile
+    python examples/ogbn_products.py graph.npz
+
+The published test accuracy of this recipe is 78.70 +- 0.36%. This script has not been run on
+ogbn-products, so it is not known to reproduce that, and --step cuda-graph has not been run at all.
+"""
+
+import argparse
+import functools
+import gc
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch_geometric.nn import GraphSAGE
+
+from gpusample import GPUNeighborLoader, datasets, inference
+
+NO_LABEL = -1
+
+
+def read_arguments(argv):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("dataset", nargs="?", default="ogbn-products", help="or products-twin[:SCALE], or an .npz")
+    add("--root", default="data", help="where OGB's datasets are")
+    add("--download", action="store_true", help="fetch the dataset if it is not there")
+    add("--epochs", type=int, default=20)
+    add("--batch-size", type=int, default=1024)
+    add("--width", type=int, default=256)
+    add("--step", choices=["eager", "compile", "cuda-graph"], default="eager")
+    add("--checkpoint", type=Path, help="written after each epoch; a run resumes from it")
+    add("--save-every", type=int, metavar="BATCHES", help="also write it within an epoch")
+    add("--eval-every", type=int, default=1, metavar="EPOCHS")
+    add("--device", help="default: the current GPU, else the CPU")
+    add("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    for name in ("epochs", "width", "save_every", "eval_every"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            parser.error(f"--{name.replace('_', '-')} must be 1 or more, not {value}")
+    if args.save_every and not args.checkpoint:
+        parser.error("--save-every needs --checkpoint")
+    if args.checkpoint and not args.checkpoint.parent.is_dir():
+        parser.error(f"--checkpoint is in {args.checkpoint.parent}, which is not a folder")
+    return args
+
+
+def inputs_of(batch):
+    """The tensors of a step, and the sizes of the hops, which fix all their shapes."""
+    if "pad_input_mask" in batch:  # batch_size varies, and would make the step compile again
+        real = batch.pad_input_mask
+        y = batch.y[: len(real)].masked_fill(~real, NO_LABEL)
+    else:
+        y = batch.y[: batch.batch_size]
+    hops = tuple(batch.num_sampled_nodes), tuple(batch.num_sampled_edges)
+    return (batch.x, batch.edge_index, y), hops
+
+
+def loss_of(model, tensors, hops):
+    """Given the hops' sizes, each layer drops the nodes and edges that can reach no seed."""
+    (x, edge_index, y), (nodes, edges) = tensors, map(list, hops)
+    out = model(
+        x.float(), edge_index, num_sampled_nodes_per_hop=nodes, num_sampled_edges_per_hop=edges
+    )
+    return F.cross_entropy(out[: len(y)], y, ignore_index=NO_LABEL)
+
+
+def make_step(model, kind):
+    """A function from `inputs_of(batch)` to the loss and the parameters' gradients."""
+    forward = torch.compile(loss_of, dynamic=False) if kind == "compile" else loss_of
+
+    def step(tensors, hops):
+        loss = forward(model, tensors, hops)
+        return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
+
+    return Replayed(step) if kind == "cuda-graph" else step
+
+
+class Replayed:
+    """A step as CUDA graphs: one per shape, since a rare batch comes in a larger one.
+
+    The optimizer stays outside the graphs, so that warming one up changes no weights.
+    """
+
+    def __init__(self, step):
+        self.step, self.graphs = step, {}
+
+    def __call__(self, tensors, hops):
+        if hops not in self.graphs:
+            self.graphs[hops] = self.capture([tensor.clone() for tensor in tensors], hops)
+        graph, inputs, outputs = self.graphs[hops]
+        for static, tensor in zip(inputs, tensors, strict=True):
+            static.copy_(tensor)
+        graph.replay()
+        return outputs  # valid until the next replay
+
+    def capture(self, inputs, hops):
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # A resumed run warms up at another batch, so that must use up no random numbers.
+        with torch.random.fork_rng([inputs[0].device]):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):
+                    self.step(inputs, hops)
+            torch.cuda.current_stream().wait_stream(side)
+            gc.collect()  # a finalizer that waits for the GPU would break the capture
+            with torch.cuda.graph(graph, stream=side):
+                outputs = self.step(inputs, hops)
+        return graph, inputs, outputs
+
+
+class Run:
+    """All that a checkpoint holds."""
+
+    def __init__(self, model, optimizer, loader):
+        self.parts = {"model": model, "optimizer": optimizer, "loader": loader}
+        self.device = loader.device
+        self.epoch = self.batch = 0  # how many are done
+        self.loss = torch.zeros((), device=self.device)  # summed over this epoch
+        self.scores = []  # validation and test accuracy, for each evaluation
+
+    def save(self, path):
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state["progress"] = self.epoch, self.batch, float(self.loss), self.scores
+        state["cpu_random"] = torch.get_rng_state()  # for dropout
+        if self.device.type == "cuda":
+            state["cuda_random"] = torch.cuda.get_rng_state(self.device)
+        partial = path.with_name(f"{path.name}.partial")
+        torch.save(state, partial)
+        partial.replace(path)  # so that an interruption leaves the previous checkpoint whole
+
+    def load(self, path):
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        for name in ("loader", "model", "optimizer"):  # the loader tells best what is different
+            self.parts[name].load_state_dict(state[name])
+        self.epoch, self.batch, loss, self.scores = state["progress"]
+        self.loss.fill_(loss)
+        torch.set_rng_state(state["cpu_random"])
+        if self.device.type == "cuda" and "cuda_random" in state:
+            torch.cuda.set_rng_state(state["cuda_random"], self.device)
+
+
+@functools.cache
+def ogb_evaluator(name):
+    # If `outdated` imports, ogb starts a thread that goes online and can keep Python from exiting.
+    sys.modules.setdefault("outdated", None)
+    from ogb.nodeproppred import Evaluator
+
+    return Evaluator(name)
+
+
+def evaluate(model, dataset):
+    """Validation and test accuracy, from every neighbor of every node."""
+    data = dataset.data
+    predicted = inference([torch.Tensor.float, model] if data.x.itemsize < 4 else model, data)
+    predicted = predicted.argmax(-1).cpu()
+
+    def accuracy(ids):
+        if not dataset.name.startswith("ogbn-"):
+            return float((predicted[ids] == data.y[ids]).double().mean())
+        columns = {"y_true": data.y[ids, None], "y_pred": predicted[ids, None]}
+        return float(ogb_evaluator(dataset.name).eval(columns)["acc"])
+
+    return accuracy(dataset.val_idx), accuracy(dataset.test_idx)
+
+
+def main(argv=None):
+    args = read_arguments(argv)
+    dataset = datasets.resolve(args.dataset, args.root, download=args.download)
+    data = dataset.data
+    if dataset.target_type or "x" not in data or not (dataset.num_classes and len(dataset.val_idx)):
+        raise SystemExit(f"{args.dataset} must be a homogeneous graph with x, y and a split")
+    print(dataset)
+
+    loader = GPUNeighborLoader(
+        data,
+        [15, 10, 5],
+        input_nodes=dataset.train_idx,
+        batch_size=args.batch_size,
+        shuffle=True,
+        device=args.device,
+        seed=args.seed,
+        edge_ids=False,
+        pad=args.step != "eager",
+    )
+    print(loader.describe())
+    if loader.device.type == "cuda":
+        torch.cuda.set_device(loader.device)
+    elif args.step == "cuda-graph":
+        raise SystemExit("--step cuda-graph needs a GPU; on the CPU, use --step compile")
+
+    torch.manual_seed(args.seed)
+    model = GraphSAGE(data.x.size(1), args.width, 3, dataset.num_classes, dropout=0.5)
+    optimizer = torch.optim.Adam(model.to(loader.device).parameters(), lr=0.003)
+    step, run = make_step(model, args.step), Run(model, optimizer, loader)
+    if args.checkpoint and args.checkpoint.exists():
+        run.load(args.checkpoint)
+        print(f"resuming after {run.epoch} epochs and {run.batch} batches")
+
+    while run.epoch < args.epochs:
+        start = time.perf_counter()
+        for batch in loader:  # after load_state_dict, just the rest of the epoch
+            loss, gradients = step(*inputs_of(batch))
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+            run.loss += loss  # on the device: reading it here would wait for the GPU
+            run.batch += 1
+            if args.save_every and run.batch % args.save_every == 0 and run.batch < len(loader):
+                run.save(args.checkpoint)
+        run.epoch, run.batch = run.epoch + 1, 0
+        line = f"epoch {run.epoch:3d}  loss {float(run.loss) / len(loader):.4f}"
+        line += f"  {time.perf_counter() - start:.2f} s"
+        run.loss.zero_()
+        if run.epoch % args.eval_every == 0 or run.epoch == args.epochs:
+            run.scores.append(evaluate(model, dataset))
+            line += f"  validation accuracy {run.scores[-1][0]:.4f}"
+        print(line)
+        if args.checkpoint:
+            run.save(args.checkpoint)
+
+    val, test = max(run.scores or [evaluate(model, dataset)], key=lambda pair: pair[0])
+    print(f"test accuracy {test:.4f}, at the best validation accuracy of {val:.4f}")
+    return test
+
+
+if __name__ == "__main__":
+    main()
