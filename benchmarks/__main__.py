@@ -1,0 +1,105 @@
+"""Benchmarks gpusample against PyG's loaders.
+
+Each suite prints its tables, and writes them with the versions and the hardware to SUITE.md and
+SUITE.json. The exit status is 1 if a suite fails; a missed target is only reported.
+"""
+
+import argparse
+import dataclasses
+import gc
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import options
+from benchmarks.environment import environment, summary
+from benchmarks.report import Report, Section
+from benchmarks.suites import SUITES
+from gpusample.backends.select import choose_device
+from gpusample.cli.options import at_least
+from gpusample.datasets._ogb import DEFAULT_ROOT
+
+
+def _parser() -> argparse.ArgumentParser:
+    listed = "\n".join(f"  {name:<10}{run.__doc__}" for name, run in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=f"suites:\n{listed}\n  {'all':<10}All of these.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", default=["products"], metavar="SUITE", help="default: products")
+    add("--scale", type=options.scale, default=1.0, help="shrinks the workloads (default: 1)")
+    add("--out", type=Path, default="reports", metavar="DIR", help="default: %(default)s")
+    add(
+        "--root",
+        type=Path,
+        default=DEFAULT_ROOT,
+        metavar="DIR",
+        help="OGB's datasets; graphs are cached in its benchmarks/ (default: %(default)s)",
+    )
+    add("--download", action="store_true", help="fetch ogbn-products if it is not under --root")
+    add("--device", help="cpu, cuda, cuda:N or auto (default: a GPU if usable)")
+    add("--npz", type=Path, nargs="+", default=[], metavar="FILE", help="graphs for accuracy")
+    add("--rounds", type=at_least(1), default=5, help="turns for each contender (default: 5)")
+    add("--seconds", type=options.seconds, default=1.0, help="the least for a turn (default: 1)")
+    add("--processes", type=at_least(1), default=3, help="for each start-up measure (default: 3)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    for name in set(args.suites) - {*SUITES, "all"}:
+        parser.error(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, all")
+    if args.download and args.scale != 1:
+        parser.error(f"ogbn-products cannot shrink; drop --download or --scale {args.scale:g}")
+    for path in args.npz:
+        if not path.is_file():
+            parser.error(f"--npz {path} is not a file")
+    try:
+        device = choose_device(args.device).device
+        args.out.mkdir(parents=True, exist_ok=True)
+    except (ValueError, RuntimeError, ImportError, OSError) as error:
+        parser.error(str(error))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    chosen = options.Options(
+        args.scale,
+        args.root.expanduser().resolve(),
+        args.download,
+        device,
+        args.rounds,
+        args.seconds,
+        args.processes,
+        tuple(args.npz),
+    )
+    names = SUITES if "all" in args.suites else dict.fromkeys(args.suites)
+    failed = [name for name in names if not _run(name, chosen, args.out)]
+    print(f"Results are in {args.out}." + f" FAILED: {', '.join(failed)}." * bool(failed))
+    return int(bool(failed))
+
+
+def _run(name: str, chosen: options.Options, folder: Path) -> bool:
+    asked = json.loads(json.dumps(dataclasses.asdict(chosen), default=str))
+    report = Report(name, folder, environment(chosen.device) | {"options": asked})
+    report.say(f"{summary(report.context)}\n")
+    if chosen.scale != 1:
+        report.say(f"This run is at scale {chosen.scale:g}. The targets are set for scale 1.\n")
+    torch.manual_seed(0)
+    try:
+        SUITES[name](chosen, report)
+    except Exception:
+        report.add(Section("suite", "The suite stopped", error=traceback.format_exc().strip()))
+    gc.collect()
+    return not any(section.error for section in report.sections)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

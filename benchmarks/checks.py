@@ -1,0 +1,96 @@
+"""Checks a batch against its graph, so that nobody is timed on less or other work."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+
+from benchmarks.workload import Workload
+
+_ENOUGH_DRAWS = 2000  # for the mean weight to tell a weighted sample from a uniform one
+
+
+class WrongBatchError(Exception):
+    pass
+
+
+def check(batch: Any, workload: Workload) -> None:
+    """Takes an unpadded batch on the CPU."""
+    data = workload.data
+    hetero = isinstance(data, HeteroData)
+
+    def part(graph: Any, kind: Any) -> Any:
+        return graph[kind] if hetero else graph
+
+    for kind in data.node_types if hetero else [None]:
+        nodes, whole = part(batch, kind), part(data, kind)
+        _expect(_distinct(nodes.n_id, _owners(nodes)), "a node is listed twice")
+        for key in {"x", "y"} & set(whole.keys()):
+            same = key in nodes and torch.equal(nodes[key], whole[key][nodes.n_id])
+            _expect(same, f"{key} is not the graph's {key}[n_id]")
+    _check_seeds(part(batch, workload.seed_type), workload)
+
+    kinds = data.edge_types if hetero else [(None, None, None)]
+    for kind, degrees in zip(kinds, workload.degrees, strict=True):
+        edges, targets = part(batch, kind), part(batch, kind[2])
+        rows, columns = edges.edge_index
+        ends = torch.stack([part(batch, kind[0]).n_id[rows], targets.n_id[columns]])
+        real = torch.equal(ends, part(data, kind).edge_index[:, edges.e_id])
+        _expect(real, "an edge is not the graph's edge e_id")
+        _expect(_distinct(edges.e_id, columns), "an edge was drawn twice")
+
+        fanouts = torch.tensor([*workload.fanouts, 0])
+        allowed = fanouts.repeat_interleave(torch.as_tensor(targets.num_sampled_nodes))
+        wanted = degrees[targets.n_id].minimum(allowed)
+        drawn = torch.bincount(columns, minlength=len(wanted))
+        if "time_attr" in workload.sampling:
+            _check_times(batch, workload, drawn, wanted)
+        else:
+            _expect(torch.equal(drawn, wanted), "a node has not min(fanout, degree) neighbors")
+        if key := workload.sampling.get("weight_attr"):
+            chosen = (degrees[targets.n_id] > 4 * allowed)[columns]
+            _check_weights(data[key], edges.e_id[chosen])
+
+
+def _check_seeds(batch: Any, workload: Workload) -> None:
+    _expect(len(batch.input_id) == workload.batch_size, "the batch size is wrong")
+    places = batch.edge_label_index if workload.links else torch.arange(workload.batch_size)
+    found = batch.n_id[places[..., : workload.batch_size]]
+    _expect(torch.equal(found, workload.seeds[..., batch.input_id]), "the seeds are not first")
+    if "neg_sampling" in workload.inputs:
+        _expect(places.size(-1) > workload.batch_size, "there are no negatives")
+
+
+def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) -> None:
+    data, size = workload.data, workload.batch_size
+    times, limits = data[workload.sampling["time_attr"]], workload.inputs["input_time"]
+    limits = limits[batch.input_id]
+    owners = batch.batch[batch.edge_index[1]]
+    _expect(bool((times[batch.e_id] <= limits[owners]).all()), "an edge is from the future")
+
+    latest = torch.full((data.num_nodes,), -1).index_put_((batch.n_id[:size],), limits)
+    targets = data.edge_index[1]
+    past = torch.bincount(targets[times <= latest[targets]], minlength=data.num_nodes)
+    exact = torch.equal(drawn[:size], past[batch.n_id[:size]].minimum(most[:size]))
+    _expect(exact and bool((drawn <= most).all()), "a node has the wrong number of past neighbors")
+
+
+def _check_weights(weights: Tensor, drawn: Tensor) -> None:
+    if len(drawn) >= _ENOUGH_DRAWS:
+        some = weights[: 2**20]
+        uniform, weighted = some.mean(), some.square().mean() / some.mean()
+        _expect(bool(weights[drawn].mean() > (uniform + weighted) / 2), "the weights are ignored")
+
+
+def _owners(nodes: Any) -> Tensor:
+    return nodes["batch"] if "batch" in nodes else torch.zeros_like(nodes.n_id)
+
+
+def _distinct(ids: Tensor, owners: Tensor) -> bool:
+    return len((ids * (len(owners) and int(owners.max()) + 1) + owners).unique()) == len(ids)
+
+
+def _expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise WrongBatchError(otherwise)

@@ -1,0 +1,132 @@
+"""The other contenders, and how a field of them is checked, timed and entered in a section."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks import pyg
+from benchmarks.checks import WrongBatchError, check
+from benchmarks.options import Options
+from benchmarks.report import Section, number
+from benchmarks.timing import Batches, Contender, epochs, race
+from benchmarks.torch_sampler import TorchLoader
+from benchmarks.workload import Workload
+from gpusample.backends.select import choose_device
+from gpusample.core import tuning
+
+OURS = {"cpu": "gpusample, CPU", "cuda": "gpusample, CUDA"}
+TORCH, LIMIT = "plain torch on the GPU", "limit: a plain copy"
+_CHECKED_BATCHES = 2
+
+
+class Size(NamedTuple):
+    """Of an average batch."""
+
+    nodes: float
+    edges: float
+
+    def __str__(self) -> str:
+        return f"{self.nodes:,.0f} nodes, {self.edges:,.0f} edges"
+
+
+def ours(loader: Any, device: torch.device | None = None) -> Contender:
+    """A gpusample loader, with the copy to `device` if its batches land elsewhere."""
+    target = device or loader.device
+    name = OURS[loader.device.type]
+    if loader.device.type == "cuda":  # in whole epochs, so nothing is made before the clock starts
+        return Contender(name, lambda: epochs(loader), target, unit=len(loader))
+
+    def batches() -> Batches:
+        for batch in epochs(loader):
+            yield batch if target == loader.device else batch.to(target)
+
+    threads = 0 if loader.prefetch == 0 else tuning.cpu_threads()
+    return Contender(name, batches, target, lead=1 + 2 * threads, unit=max(1, threads))
+
+
+def all_ours(workload: Workload, options: Options, section: Section) -> list[Contender]:
+    has_gpu(options, section)
+    return [ours(workload.loader(device), options.device) for device in options.back_ends]
+
+
+def has_gpu(options: Options, section: Section, name: str = OURS["cuda"]) -> bool:
+    """If there is none, the section says how to get one."""
+    if not options.on_gpu:
+        found, reason = choose_device(None)
+        why = "the run is on the CPU" if found.type == "cuda" else reason
+        section.missing[name] = f"It needs an NVIDIA GPU, a CUDA build of torch and CuPy; {why}."
+    return options.on_gpu
+
+
+def plain_torch(workload: Workload, device: torch.device) -> Contender:
+    loader = TorchLoader(workload, device)
+    return Contender(TORCH, lambda: epochs(loader), device)
+
+
+def copy_limit(like: Contender) -> Contender:
+    """Copies as many bytes as a batch has, in one piece, into memory that is already there."""
+    (batch,) = like.take(1)
+    values = (value for store in batch.stores for value in store.values())
+    size = sum(value.nbytes for value in values if isinstance(value, Tensor))
+    source = torch.ones(size // 4, device=like.device)
+    target = torch.empty_like(source)
+
+    def batches() -> Batches:
+        while True:
+            yield target.copy_(source)
+
+    return Contender(LIMIT, batches, like.device, lead=1, as_data=None)
+
+
+def on_one_thread(contender: Contender) -> Contender:
+    @contextlib.contextmanager
+    def one_thread() -> Iterator[None]:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    return dataclasses.replace(contender, setting=one_thread)
+
+
+def checked(contender: Contender, workload: Workload) -> Size | None:
+    if contender.as_data is None:
+        return None
+    batches = [contender.as_data(batch).cpu() for batch in contender.take(_CHECKED_BATCHES)]
+    for batch in batches:
+        try:
+            check(batch, workload)
+        except WrongBatchError as error:
+            raise WrongBatchError(f"a batch from {contender.name} is wrong: {error}") from None
+    nodes = (sum(len(store.n_id) for store in batch.node_stores) for batch in batches)
+    return Size(statistics.fmean(nodes), statistics.fmean(batch.num_edges for batch in batches))
+
+
+def compete(
+    section: Section, field: Sequence[Contender], workload: Workload, options: Options
+) -> None:
+    """The baseline is PyG's fastest setting, or plain torch where PyG cannot run."""
+    sizes = [checked(contender, workload) for contender in field]
+    for contender, size, times in zip(field, sizes, race(field, options), strict=True):
+        epoch = statistics.median(times) * workload.epoch
+        total = f"{number(epoch)} ms" if epoch < 1000 else f"{number(epoch / 1000)} s"
+        details = f"{total} an epoch at this rate", size
+        section.add(contender.name, times, "ms", "; ".join(map(str, filter(None, details))))
+    section.baseline = best_pyg(section) or (TORCH if section.median(TORCH) else None)
+
+
+def best_pyg(section: Section) -> str | None:
+    rows = [row for row in section.rows if row.name.startswith(pyg.NAME)]
+    return min(rows, key=lambda row: row.median).name if rows else None
+
+
+def expect_speedup(section: Section, bound: int) -> None:
+    ratio = section.ratio(best_pyg(section), OURS["cpu"])
+    section.at_least(f"On the CPU, {bound}x faster than PyG at its best", ratio, bound)

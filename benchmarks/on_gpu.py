@@ -1,0 +1,76 @@
+"""Measures that look inside a CUDA loader."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.report import Section
+from benchmarks.workload import Workload
+from gpusample.backends.select import backend_for
+from gpusample.pipeline import hops, prefetch
+
+_FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
+
+
+def add_device_time(section: Section, name: str, loader: Any, rounds: int) -> None:
+    """The milliseconds an epoch that the sampling stream is busy.
+
+    Two events also count the time that a stream waits for its next launch. So the stream is kept
+    busy filling memory while each group is queued, which empties the L2 cache as a gather would.
+    """
+    engine, side = loader._engine, backend_for(loader.device)._side  # type: ignore[attr-defined]
+    workspace, plan = prefetch.new_workspace(engine.finisher), engine.finisher.task.plan
+    with torch.cuda.stream(side):
+        ballast = torch.empty(loader.data.num_nodes, 100, device=loader.device)
+    epochs, starved = [], 0
+    for number in range(1 + rounds):  # the first warms up
+        events, starved = [], 0
+        epoch = engine.settings.schedule.begin(number)
+        for group in prefetch.groups(epoch.remaining(), engine.group):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            with torch.cuda.stream(side):
+                for _ in range(_FILLS):
+                    ballast.zero_()
+            start.record(side)
+            sampled = hops.sample(workspace, plan, group)
+            end.record(side)
+            starved += start.query()
+            end.synchronize()
+            sampled.release()
+            events.append((start, end))
+        epochs.append(events)
+    try:
+        times = [sum(start.elapsed_time(end) for start, end in events) for events in epochs[1:]]
+    except Exception as error:
+        section.missing[name] = f"CUDA events give no time ({type(error).__name__}: {error})."
+        return
+    detail = f"{starved} of {len(epochs[-1])} groups began before all launches were queued"
+    section.add(name, times, "ms", detail if starved else "")
+
+
+def graph_bytes_per_edge(workload: Workload, device: torch.device, edge_ids: bool) -> float:
+    """What the allocator holds for a loader, less its seeds. No other may share the graph."""
+    before = torch.cuda.memory_allocated(device)
+    loader = workload.bare().loader(device, edge_ids=edge_ids)
+    held = torch.cuda.memory_allocated(device) - before - workload.seeds.nbytes
+    return held / loader.data.num_edges
+
+
+@contextlib.contextmanager
+def counted_launches() -> Iterator[Counter[str]]:
+    """Of gpusample's own kernels, by name."""
+    from gpusample.backends.cuda.launcher import Launcher  # imports CuPy
+
+    counts: Counter[str] = Counter()
+    launch = Launcher.launch
+
+    def counting(self: Launcher, name: str, *arguments: Any) -> None:
+        counts[name] += torch.cuda.current_device() == self.device.index  # else it calls itself
+        launch(self, name, *arguments)
+
+    with mock.patch.object(Launcher, "launch", counting):
+        yield counts

@@ -1,0 +1,99 @@
+"""The main suite."""
+
+import gc
+import importlib.util
+
+from benchmarks import chart, contenders, graphs, model, on_gpu, pyg
+from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
+from benchmarks.environment import summary
+from benchmarks.options import CPU, Options
+from benchmarks.report import Report, Section
+from benchmarks.suites import startup
+from benchmarks.timing import Contender
+from benchmarks.workload import Workload
+
+_GRAPH_BYTES = {"with edge ids": (True, 8.2), "edge_ids=False": (False, 4.2)}
+
+
+def run(options: Options, report: Report) -> None:
+    """ogbn-products or its twin: sampling, the whole loader, training, start-up and memory."""
+    folder = graphs.products_folder(options)
+    workload = graphs.products(folder)
+    report.describe(workload)
+    title = f"{workload.name[0].upper()}{workload.name[1:]}".replace("Ogbn", "ogbn")
+    title += f", fanouts {workload.fanouts}, batch size {workload.batch_size:,}"
+    _steady_state(workload, options, report)
+    del workload
+    gc.collect()  # the fresh processes need the memory
+    startup.measure(folder, options, report)
+
+    if importlib.util.find_spec("matplotlib") is None:
+        report.say("There is no chart, which needs `pip install matplotlib`.\n")
+    elif any(section.rows for section in report.sections):
+        caption = f"Shorter is better. Medians, with their range.\n{summary(report.context)}"
+        chart.draw(report.sections, title, caption, report.folder / "products.png")
+
+
+def _steady_state(workload: Workload, options: Options, report: Report) -> None:
+    with report.section("graph_bytes", "Device memory for the graph") as section:
+        _graph_bytes(section, workload, options)
+
+    peer, field = None, []
+    with report.section("loader", "Whole loader, per batch") as section:
+        field = contenders.all_ours(workload, options, section)
+        if pyg.is_here(section):
+            peer = pyg.PyG(workload)
+            field += peer.search(options, section)
+        if contenders.has_gpu(options, section, contenders.TORCH):
+            field.append(contenders.plain_torch(workload, options.device))
+            section.notes.append("Batches made on the CPU are timed with their copy to the GPU.")
+        compete(section, [*field, contenders.copy_limit(field[0])], workload, options)
+        expect_speedup(section, 3)
+        batch = section.median(OURS["cuda"])
+        section.at_most("On an H100, 50 ms an epoch", batch and batch * workload.epoch, 50, "ms")
+        section.at_most("On an H100, within 2x of the limit", section.ratio(OURS["cuda"], LIMIT), 2)
+
+    with report.section("device_time", "Sampling and relabelling, device time an epoch") as section:
+        if contenders.has_gpu(options, section):
+            loader = workload.bare().loader(options.device)
+            on_gpu.add_device_time(section, OURS["cuda"], loader, options.rounds)
+            section.notes.append("The launch that writes a batch's tensors is not included.")
+        section.at_most("On an H100, 15 ms", section.median(OURS["cuda"]), 15, "ms")
+
+    with report.section("sampling", "Sampling alone, one host thread each, per batch") as section:
+        _sampling(section, workload.bare(), peer, options)
+
+    name = model.title(workload, options.device)
+    with report.section("training", f"Training a trimmed {name}, per batch") as section:
+        _training(section, field, workload, options)
+
+
+def _graph_bytes(section: Section, workload: Workload, options: Options) -> None:
+    present = contenders.has_gpu(options, section)
+    for name, (edge_ids, bound) in _GRAPH_BYTES.items():
+        if present:
+            size = on_gpu.graph_bytes_per_edge(workload, options.device, edge_ids)
+            section.add(name, [size], "bytes an edge")
+            gc.collect()
+        section.at_most(f"{bound} bytes an edge, {name}", section.median(name), bound, "bytes")
+
+
+def _sampling(section: Section, bare: Workload, peer: pyg.PyG | None, options: Options) -> None:
+    field = [contenders.ours(bare.loader(CPU, prefetch=0))]
+    if pyg.is_here(section):
+        field.append((peer or pyg.PyG(bare)).sampler_alone())
+        section.notes.append("PyG's sampler is called directly, which spares it building a batch.")
+    if contenders.has_gpu(options, section):
+        field.insert(0, contenders.ours(bare.loader(options.device)))
+        field.append(contenders.plain_torch(bare, options.device))
+    compete(section, [*map(contenders.on_one_thread, field)], bare, options)
+    expect_speedup(section, 4)
+
+
+def _training(
+    section: Section, field: list[Contender], workload: Workload, options: Options
+) -> None:
+    pyg.is_here(section)
+    contenders.has_gpu(options, section)
+    trainer = model.Trainer(workload, options.device, trim=True)
+    model.compete(section, [model.training(c, trainer) for c in field], workload, options)

@@ -1,0 +1,41 @@
+"""Whether the cost follows the sample, and not the graph."""
+
+import statistics
+
+from benchmarks import contenders, graphs, pyg
+from benchmarks.options import CPU, Options
+from benchmarks.report import Report, number
+from benchmarks.timing import Contender, race
+from benchmarks.workload import Workload
+from gpusample import datasets
+
+_NODES, _DEGREE, _SEEDS = 244_903, 50, 2**16  # ten times the nodes is ogbn-products' size
+_GRAPHS = {"base": (1, 1), "10x the nodes": (10, 1), "10x the degree": (1, 10)}
+
+
+def run(options: Options, report: Report) -> None:
+    """The cost per sampled edge with ten times the nodes, and with ten times the degree."""
+    with report.section("scaling", "Sampling alone, one host thread each, per edge") as section:
+        entries: list[tuple[Contender, str, Workload]] = []
+        for label, (more_nodes, more_degree) in _GRAPHS.items():
+            nodes = options.scaled(_NODES) * more_nodes
+            dataset = datasets.synthetic(nodes, nodes * _DEGREE * more_degree, 1)
+            seeds = dataset.train_idx[: options.scaled(_SEEDS, 16)]
+            bare = Workload(label, dataset.data, graphs.FANOUTS, seeds, graphs.BATCH_SIZE).bare()
+            section.notes.append(f"{bare}.")
+            field = [contenders.ours(bare.loader(CPU, prefetch=0))]
+            if contenders.has_gpu(options, section):
+                field.append(contenders.ours(bare.loader(options.device)))
+            if pyg.is_here(section):
+                field.append(pyg.PyG(bare).sampler_alone())
+            entries += [(contenders.on_one_thread(contender), label, bare) for contender in field]
+
+        entries.sort(key=lambda entry: entry[0].name)
+        sizes = [contenders.checked(contender, bare) for contender, _, bare in entries]
+        results = race([contender for contender, _, _ in entries], options)
+        for (contender, label, _), size, times in zip(entries, sizes, results, strict=True):
+            assert size
+            costs = [1e6 * time / size.edges for time in times]
+            base = section.median(f"{contender.name}: base")
+            growth = f"{number(statistics.median(costs) / base)}x the base; " if base else ""
+            section.add(f"{contender.name}: {label}", costs, "ns", f"{growth}{size}")

@@ -1,0 +1,75 @@
+"""The CUDA back end's tuning constants, tried on the main workload."""
+
+import dataclasses
+import functools
+from typing import Any
+from unittest import mock
+
+from benchmarks import contenders, graphs, on_gpu
+from benchmarks.checks import WrongBatchError
+from benchmarks.options import Options
+from benchmarks.report import Report, Section
+from benchmarks.timing import Contender
+from benchmarks.workload import Workload
+from gpusample.core import tuning
+
+_GROUP_SIZES = (4, 8, 16, 32, 64)
+_BLOCK_SIZES = (128, 256, 512, 1024)
+
+
+def run(options: Options, report: Report) -> None:
+    """Group size and block size on a GPU: the whole loader, and device time for sampling."""
+    field: dict[Contender, Any] = {}
+    with report.section("loader", "Whole loader, per batch") as section:
+        if not contenders.has_gpu(options, section):
+            return
+        workload = graphs.products(graphs.products_folder(options))
+        report.describe(workload)
+        field = _field(section, workload, options)
+        brief = dataclasses.replace(options, seconds=options.seconds / 10)  # epochs are short
+        contenders.compete(section, list(field), workload, brief)
+        _conclude(section, workload)
+
+    if field:
+        with report.section("device_time", "Sampling, device time an epoch") as section:
+            for contender, loader in field.items():
+                with contender.setting():
+                    on_gpu.add_device_time(section, contender.name, loader, options.rounds)
+            _conclude(section, workload)
+
+
+def _field(section: Section, workload: Workload, options: Options) -> dict[Contender, Any]:
+    loaders = {}  # by the size that the memory plan granted
+    for size in sorted({*_GROUP_SIZES, tuning.GROUP_SIZE}):
+        with mock.patch.multiple(tuning, GROUP_SIZE=size, GROUP_BYTES=2**40):
+            loader = workload.loader(options.device)
+        loaders[loader._engine.group] = loader
+    field = {}
+    for group, loader in loaders.items():
+        for block in sorted({*_BLOCK_SIZES, tuning.BLOCK_SIZE}):
+            setting = functools.partial(mock.patch.object, tuning, "BLOCK_SIZE", block)
+            contender = dataclasses.replace(
+                contenders.ours(loader), name=_name(group, block), setting=setting
+            )
+            try:
+                contenders.checked(contender, workload)
+            except WrongBatchError:
+                raise
+            except Exception as error:  # a kernel may need too many registers for a large block
+                section.missing[contender.name] = f"{type(error).__name__}: {error}"
+            else:
+                field[dataclasses.replace(contender, as_data=None)] = loader
+    if not field:
+        raise RuntimeError("no setting could run")
+    return field
+
+
+def _name(group: int, block: int) -> str:
+    return f"GROUP_SIZE {group}, BLOCK_SIZE {block}"
+
+
+def _conclude(section: Section, workload: Workload) -> None:
+    section.baseline = _name(min(tuning.GROUP_SIZE, workload.epoch), tuning.BLOCK_SIZE)
+    if section.rows:
+        best = min(section.rows, key=lambda row: row.median)
+        section.notes.append(f"Fastest: {best.name}. In use: {section.baseline}.")

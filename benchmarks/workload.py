@@ -1,0 +1,69 @@
+"""A sampling job, stated once for all contenders."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Seeds are shuffled and a short last batch is dropped, so every batch is the same work."""
+
+    name: str
+    data: Any
+    fanouts: list[int]
+    seeds: Tensor  # nodes, or links of shape [2, count]
+    largest_batch: int
+    seed_type: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # arguments that PyG's sampler takes
+    inputs: dict[str, Any] = field(default_factory=dict)  # and those that only its loader does
+
+    @property
+    def links(self) -> bool:
+        return self.seeds.dim() == 2
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.largest_batch, self.seeds.size(-1))
+
+    @property
+    def epoch(self) -> int:
+        """In batches."""
+        return self.seeds.size(-1) // self.batch_size
+
+    def arguments(self) -> dict[str, Any]:
+        seeds = (self.seed_type, self.seeds) if self.seed_type else self.seeds
+        key = "edge_label_index" if self.links else "input_nodes"
+        common = {"data": self.data, "num_neighbors": self.fanouts, key: seeds}
+        return common | self.sampling | self.inputs
+
+    def loader(self, device: torch.device, **options: Any) -> Any:
+        kind = GPULinkNeighborLoader if self.links else GPUNeighborLoader
+        order = {"batch_size": self.batch_size, "shuffle": True, "drop_last": True}
+        return kind(**self.arguments(), **order, device=device, progress=False, **options)
+
+    def bare(self) -> "Workload":
+        """The same edges with no attributes to gather."""
+        data = Data(edge_index=self.data.edge_index, num_nodes=self.data.num_nodes)
+        return dataclasses.replace(self, data=data)
+
+    @functools.cached_property
+    def degrees(self) -> list[Tensor]:
+        """In-degrees, for each of the data's edge stores."""
+        return [
+            torch.bincount(store.edge_index[1], minlength=store.size(1))
+            for store in self.data.edge_stores
+        ]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, "
+            f"fanouts {self.fanouts}, batch size {self.batch_size:,}, {self.epoch:,} to an epoch"
+        )
