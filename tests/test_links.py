@@ -1,0 +1,208 @@
+"""The link loader."""
+
+import math
+
+import pytest
+import torch
+from torch_geometric.sampler import NegativeSampling
+
+from gpusample import GPULinkNeighborLoader
+from support.compare import assert_same_epochs, fields
+from support.graphs import CITES, WRITES, WRITTEN, random_graph, random_hetero, ring
+from support.reference import check_batch
+
+NEGATIVES = [None, ("binary", 1.5), "triplet", ("triplet", 3)]
+MODES = [{}, {"disjoint": True}, {"time_attr": "stamp"}, {"time_attr": "time", "weight_attr": "w"}]
+
+
+def test_on_a_ring(device):
+    links, labels = torch.tensor([[4, 1], [3, 3]]), torch.tensor([7, 9])
+    (batch,) = GPULinkNeighborLoader(ring(), [2], links, labels, batch_size=2, device=device)
+    assert batch.n_id.tolist() == [1, 3, 4, 0, 2, 5]
+    assert batch.edge_label_index.tolist() == [[2, 0], [1, 1]]
+    assert (batch.edge_label.tolist(), batch.input_id.tolist()) == ([7, 9], [0, 1])
+    assert "batch_size" not in batch
+
+
+@pytest.mark.parametrize("options", MODES, ids=str)
+@pytest.mark.parametrize("negatives", NEGATIVES, ids=str)
+@pytest.mark.parametrize("kind", [None, CITES, WRITES], ids=str)
+def test_batches(device, kind, negatives, options):
+    data = random_hetero() if kind else random_graph()
+    given, (source_type, _, target_type) = fields(data), kind or (None,) * 3
+    links, times = given[kind, "edge_index"][:, :13], torch.arange(4, 17)
+    timed, sampling = "time_attr" in options, NegativeSampling.cast(negatives)
+
+    def load(device):
+        return GPULinkNeighborLoader(
+            data,
+            [2, 2],
+            (kind, links) if kind else links,
+            None,
+            times if timed else None,
+            neg_sampling=negatives,
+            batch_size=5,
+            shuffle=True,
+            seed=2,
+            device=device,
+            **options,
+        )
+
+    batches = list(load(device))
+    assert_same_epochs(batches, load("cpu"))
+    assert sorted(i for batch in batches for i in fields(batch)[kind, "input_id"].tolist()) == list(
+        range(13)
+    )
+    for batch in batches:
+        got = fields(batch)
+        inputs = got[kind, "input_id"]
+        size, count = len(inputs), math.ceil(len(inputs) * sampling.amount) if sampling else 0
+        check_batch(batch, data, [2, 2], times[inputs].tolist(), **options)
+
+        if sampling and sampling.is_triplet():
+            drawn = got[target_type, "dst_neg_index"]
+            assert drawn.shape == ((size,) if count == size else (size, 3))
+            sources = got[source_type, "src_index"]
+            targets = torch.cat(
+                [got[target_type, "dst_pos_index"], drawn.view(size, -1).T.flatten()]
+            )
+            assert not timed or torch.equal(got[source_type, "seed_time"], times[inputs])
+        else:
+            sources, targets = got[kind, "edge_label_index"]
+            if sampling:
+                assert got[kind, "edge_label"].tolist() == [1.0] * size + [0.0] * count
+            if timed:
+                assert torch.equal(
+                    got[kind, "edge_label_time"], times[inputs][torch.arange(size + count) % size]
+                )
+        assert len(targets) == size + count
+
+        listed = {source_type: [], target_type: []}
+        for node_type, local, ends in zip(
+            (source_type, target_type), (sources, targets), links, strict=True
+        ):
+            nodes, owners = got[node_type, "n_id"][local], torch.arange(len(local)) % size
+            assert torch.equal(nodes[:size], ends[inputs])
+            listed[node_type] += nodes.tolist()
+            if options:
+                assert torch.equal(got[node_type, "batch"][local], owners)
+            if options.get("time_attr") == "time":
+                assert (given[node_type, "time"][nodes] <= times[inputs][owners])[size:].all()
+        for node_type, nodes in listed.items():
+            seeds = got[node_type, "n_id"][: got[node_type, "num_sampled_nodes"][0]].tolist()
+            assert seeds == (nodes if options else sorted(set(nodes)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "negatives", "expected"),
+    [
+        ([0, 1], None, [0, 1]),
+        ([0, 1], "binary", [1, 2, 0, 0]),
+        ([2.5, 1], "binary", [2.5, 1, 0, 0]),
+        ([False, True], "binary", [1, 2, 0, 0]),
+        ([[1, 2], [3, 4]], ("binary", 0.5), [[1, 2], [3, 4], [0, 0]]),
+    ],
+)
+def test_labels(device, labels, negatives, expected):
+    links = torch.tensor([[0, 1], [1, 2]])
+    loader = GPULinkNeighborLoader(
+        ring(), [1], links, torch.tensor(labels), neg_sampling=negatives, device=device
+    )
+    torch.testing.assert_close(loader([0, 1]).edge_label.cpu(), torch.tensor(expected))
+
+
+def test_all_edges_by_default_and_nothing_inherited(device):
+    data = ring()
+    data.edge_label_index, data.edge_label = torch.zeros(2, 3).long(), torch.ones(3)
+    loader = GPULinkNeighborLoader(data, [1], batch_size=12, device=device)
+    (batch,) = loader
+    assert torch.equal(batch.n_id[batch.edge_label_index].cpu(), data.edge_index)
+    assert "edge_label" not in batch
+    assert loader([]).edge_label_index.shape == (2, 0)
+    triplets = GPULinkNeighborLoader(data, [1], neg_sampling="triplet", device=device)([0])
+    assert not {"edge_label", "edge_label_index"} & set(triplets.keys())
+
+
+def test_ratio_overrides_neg_sampling():
+    loader = GPULinkNeighborLoader(
+        ring(), [1], neg_sampling="triplet", neg_sampling_ratio=2, device="cpu"
+    )
+    assert loader([0]).edge_label.tolist() == [1, 0, 0]
+
+
+def test_the_oldest_node_stands_in_when_none_is_old_enough(device):
+    data = ring()
+    data.time = torch.tensor([5, 6, 3, 7, 8, 9])
+    options = {"time_attr": "time", "edge_label_time": [0] * 12, "neg_sampling": ("triplet", 4)}
+    batch = GPULinkNeighborLoader(data, [1], device=device, **options)([0])
+    assert batch.n_id[batch.dst_neg_index].tolist() == [[2, 2, 2, 2]]
+
+
+@pytest.mark.parametrize("name", [WRITES, "writes", ("author", "paper"), (WRITES, None)], ids=str)
+def test_ways_to_name_an_edge_type(name):
+    assert len(GPULinkNeighborLoader(random_hetero(), [1], name, device="cpu")) == 120
+
+
+def test_links_of_a_type_that_the_graph_lacks(device):
+    data, kind = random_hetero(), ("author", "visits", "venue")
+    batch = GPULinkNeighborLoader(data, [1], (kind, torch.tensor([[9], [4]])), device=device)([0])
+    assert batch[kind].edge_label_index.tolist() == [[0], [0]]
+    assert (batch["author"].n_id[0].item(), batch["venue"].n_id.tolist()) == (9, [4])
+    assert kind not in data.edge_types
+
+
+def test_exclusion_on_a_ring(device):
+    def edges(mode):
+        options = {"exclude_edges": mode, "device": device}
+        return GPULinkNeighborLoader(ring(), [-1], torch.tensor([[1], [2]]), **options)(
+            [0]
+        ).e_id.tolist()
+
+    assert edges(None) == [2, 3, 4, 5]
+    assert edges("target") == [2, 3, 5]
+    assert edges("target_and_reverse") == [2, 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"disjoint": True}, {"replace": True}], ids=str)
+@pytest.mark.parametrize("fanouts", [[3, 3], [-1, 2]], ids=str)
+@pytest.mark.parametrize("mode", ["target", "target_and_reverse"])
+@pytest.mark.parametrize(
+    ("kind", "reverse"),
+    [(None, None), (CITES, CITES), (WRITES, WRITTEN), (WRITTEN, WRITES)],
+    ids=str,
+)
+def test_exclusion(device, kind, reverse, mode, fanouts, options):
+    data = random_hetero() if kind else random_graph()
+    links = fields(data)[kind, "edge_index"][:, :12]
+    store = data[reverse] if kind else data
+    store.edge_index = torch.cat([store.edge_index[:, :-12], links.flip(0)], dim=1)
+
+    def load(device):
+        return GPULinkNeighborLoader(
+            data,
+            fanouts,
+            (kind, links) if kind else links,
+            exclude_edges=mode,
+            neg_sampling="binary",
+            batch_size=6,
+            seed=0,
+            device=device,
+            **options,
+        )
+
+    batches = list(load(device))
+    assert_same_epochs(batches, load("cpu"))
+    for batch, targets in zip(batches, links.T.split(6), strict=True):
+        excluded = {(kind, source, target) for source, target in targets.tolist()}
+        if mode == "target_and_reverse":
+            excluded |= {(reverse, target, source) for source, target in targets.tolist()}
+        check_batch(batch, data, fanouts, excluded=excluded, **options)
+
+
+@pytest.mark.parametrize("subgraph_type", ["induced", "bidirectional"])
+def test_exclusion_holds_for_other_subgraph_types(device, subgraph_type):
+    options = {"exclude_edges": "target_and_reverse", "subgraph_type": subgraph_type}
+    batch = GPULinkNeighborLoader(ring(), [-1], torch.tensor([[1], [2]]), device=device, **options)(
+        [0]
+    )
+    assert sorted(batch.n_id[batch.edge_index].T.tolist()) == [[0, 1], [1, 0], [2, 3], [3, 2]]

@@ -1,0 +1,170 @@
+"""Field-for-field comparison with PyG's own loaders. It runs where pyg-lib is installed.
+
+Fanouts are deterministic: -1, 0, larger than any degree, or the newest edges. PyG sorts small
+graphs unstably, so the edges are sorted beforehand.
+"""
+
+import pytest
+import torch
+from scipy.stats import ks_2samp
+from torch_geometric.data import HeteroData
+from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.sampler import NegativeSampling
+
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from support.compare import assert_same, assert_same_epochs, fields
+from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero
+
+pytest.importorskip("pyg_lib")
+
+SEEDS = torch.tensor([3, 0, 8, 1, 20, 2, 39, 5, 11])
+MODES = {
+    "plain": ([-1, 500], {}),
+    "zero": ([-1, 0, -1], {}),
+    "no hops": ([], {}),
+    "replace": ([-1, -1], {"replace": True}),
+    "disjoint": ([-1, -1], {"disjoint": True}),
+    "weights": ([-1, -1], {"weight_attr": "w"}),
+    "node time": ([-1, 500], {"time_attr": "time"}),
+    "node time, last": ([3, 2], {"time_attr": "time", "temporal_strategy": "last"}),
+    "edge time": ([-1, -1], {"time_attr": "stamp"}),
+    "edge time, last": ([3, 2], {"time_attr": "stamp", "temporal_strategy": "last"}),
+    "bidirectional": ([-1, -1], {"subgraph_type": "bidirectional"}),
+    "bidirectional, disjoint": ([-1], {"subgraph_type": "bidirectional", "disjoint": True}),
+}
+
+
+def presorted(hetero, seed, time_attr=None):
+    data = random_hetero(seed) if hetero else random_graph(seed=seed)
+    given = fields(data)
+    for kind in data.edge_types if hetero else [None]:
+        sources, targets = given[kind, "edge_index"]
+        times = given.get((kind, "stamp")) if time_attr == "stamp" else None
+        if time_attr == "time" and (kind and kind[0], "time") in given:
+            times = given[kind and kind[0], "time"][sources]
+        order = (targets * 100 + (0 if times is None else times)).argsort(stable=True)
+        store = data[kind] if hetero else data
+        for key in ("edge_index", "w", "stamp", "edge_attr"):
+            if key in store:
+                store[key] = store[key][:, order] if key == "edge_index" else store[key][order]
+    return data
+
+
+def of_mode(mode, data):
+    """Venues have no time, so "last" would leave their edges to chance."""
+    fanouts, options = MODES[mode]
+    if "temporal_strategy" in options and isinstance(data, HeteroData):
+        fanouts = dict.fromkeys(data.edge_types, fanouts) | {HOSTS: [-1, -1]}
+    return fanouts, options
+
+
+def merged_keys(options):
+    """Of edges that a bidirectional batch merges, PyG keeps any one."""
+    return ["e_id", "w", "stamp", "edge_attr"] if "subgraph_type" in options else []
+
+
+@pytest.mark.filterwarnings("ignore:.*reverse")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("hetero", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_node_batches(device, mode, hetero, seed):
+    data = presorted(hetero, seed, MODES[mode][1].get("time_attr"))
+    fanouts, options = of_mode(mode, data)
+    nodes = SEEDS if seed else torch.arange(40 if hetero else 60) % 9 == 0
+    options = options | {"input_nodes": ("paper", nodes) if hetero else nodes, "batch_size": 4}
+    if options.get("time_attr") == "stamp":
+        options["input_time"] = torch.arange(len(nodes) if seed else int(nodes.sum())) + 6
+    assert_same_epochs(
+        GPUNeighborLoader(data, fanouts, device=device, **options),
+        NeighborLoader(data, fanouts, is_sorted=True, **options),
+        merged_keys(options),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*reverse")
+@pytest.mark.parametrize(
+    "negatives", [None, ("binary", 2), ("triplet", 1), ("triplet", 2)], ids=str
+)
+@pytest.mark.parametrize("kind", [None, CITES, WRITES], ids=str)
+@pytest.mark.parametrize("mode", MODES)
+def test_link_batches(device, mode, kind, negatives):
+    data = presorted(kind is not None, 0, MODES[mode][1].get("time_attr"))
+    fanouts, options = of_mode(mode, data)
+    links = fields(data)[kind, "edge_index"][:, ::17]
+    options = options | {"edge_label_index": (kind, links) if kind else links, "batch_size": 4}
+    if "time_attr" in options:
+        options["edge_label_time"] = torch.arange(links.size(1)) % 9 + 11
+    if not (negatives and negatives[0] == "triplet"):
+        options["edge_label"] = torch.arange(links.size(1)) % 3
+    if negatives:  # only the oldest node has any weight, so these are deterministic too
+        times = (fields(data)[end, "time"] for end in (kind[::2] if kind else (None, None)))
+        weights = [(torch.arange(len(time)) == time.argmin()).float() for time in times]
+        options["neg_sampling"] = NegativeSampling(*negatives, *weights)
+    assert_same_epochs(
+        GPULinkNeighborLoader(data, fanouts, device=device, **options),
+        LinkNeighborLoader(data, fanouts, is_sorted=True, **options),
+        merged_keys(options),
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("hetero", [False, True])
+def test_induced(device, hetero, seed):
+    pytest.importorskip("torch_sparse")
+    data = presorted(hetero, seed)
+    options = {"input_nodes": ("paper", SEEDS) if hetero else SEEDS, "subgraph_type": "induced"}
+    ours = GPUNeighborLoader(data, [-1], device=device, **options)([0, 4, 6])
+    theirs = NeighborLoader(data, [-1], is_sorted=True, **options)([0, 4, 6])
+    if not hetero:
+        return assert_same(ours, theirs)
+    for name, ids in fields(theirs).items():  # torch-sparse visits edge types in its own order
+        if name[1] in ("n_id", "e_id"):
+            assert sorted(fields(ours)[name].tolist()) == sorted(ids.tolist())
+
+
+def test_fanouts_by_edge_type(device):
+    data = presorted(True, 0)
+    fanouts = {HOSTS: [0, -1], WRITTEN: [-1, -1], WRITES: [-1, 0], CITES: [0, -1]}
+    expected = NeighborLoader(data, fanouts, "paper", batch_size=16, is_sorted=True)
+    assert_same_epochs(
+        GPUNeighborLoader(data, fanouts, "paper", batch_size=16, device=device), expected
+    )
+
+
+def test_adj_t(device):
+    sparse_tensor = pytest.importorskip("torch_sparse").SparseTensor
+    data = random_graph()
+    matrix = sparse_tensor.from_edge_index(data.edge_index.flip(0), data.w, (60, 60)).coalesce()
+    data = type(data)(x=data.x, adj_t=matrix)
+    ours, theirs = (
+        GPUNeighborLoader(data, [-1], device=device)(SEEDS),
+        NeighborLoader(data, [-1])(SEEDS),
+    )
+    assert_same(ours, theirs, ignore=["adj_t"])
+    assert torch.equal(ours.adj_t.to_dense().cpu(), theirs.adj_t.to_dense())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"replace": True}, {"time_attr": "time"}, {"weight_attr": "edge_weight"}],
+    ids=str,
+)
+@pytest.mark.parametrize("hetero", [False, True])
+def test_random_batches_have_the_same_sizes(hetero, options):
+    data = presorted(hetero, 0)
+    for store in data.edge_stores:
+        store.edge_weight = torch.linspace(0.1, 3, store.num_edges)
+    options = options | {"input_nodes": ("paper", SEEDS) if isinstance(data, HeteroData) else SEEDS}
+    torch.manual_seed(0)
+    loaders = (
+        GPUNeighborLoader(data, [3, 2], device="cpu", **options),
+        NeighborLoader(data, [3, 2], **options),
+    )
+    sizes = torch.tensor(
+        [
+            [(b.num_nodes, b.num_edges) for b in (load([0, 1, 2]) for _ in range(400))]
+            for load in loaders
+        ]
+    )
+    for column in (0, 1):
+        assert ks_2samp(*sizes[:, :, column], method="asymp").pvalue > 1e-3
