@@ -21,7 +21,17 @@ from benchmarks.report import table
 from benchmarks.stages import GRACE_SECONDS, PASSED, SKIPPED, Stage, run_together
 
 _SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
-_OTHER_SUITES = ("cache", "small", "hetero", "link", "weighted", "temporal", "training", "soak")
+_OTHER_SUITES = (
+    "host",
+    "cache",
+    "small",
+    "hetero",
+    "link",
+    "weighted",
+    "temporal",
+    "training",
+    "soak",
+)
 # The share of the time by which each step must be over. What one leaves, the next may use.
 _CHECKS_END, _PRODUCTS_END, _SWEEP_END = 0.33, 0.72, 0.86
 _SPARE_SECONDS = GRACE_SECONDS + 12  # for stopping a stage and writing the report

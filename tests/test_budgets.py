@@ -133,9 +133,8 @@ def test_the_gather_takes_the_widest_aligned_unit(virtual_gpu, features, offset,
     virtual_gpu()
     from gpusample.backends.cuda.jobs import pack_jobs
     from gpusample.backends.protocol import GATHER, Job
-    from gpusample.core.subgraph import Column
 
-    job = Job(GATHER, 512, 1024, 4 * features, Column(512, 4), 512 + 4 * offset)
+    job = Job(GATHER, 512, 1024, 4 * features, (512, 4), 512 + 4 * offset)
     ((blocks, _),) = pack_jobs([job], 256)
     assert blocks == 4 * features // unit
 

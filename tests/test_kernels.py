@@ -101,6 +101,8 @@ def test_the_launcher_refuses_wrong_arguments(cuda):
         launcher.over("enroll_nodes", 1, 1, group, table, 0, table)
     with pytest.raises(TypeError, match=r"nodes\.ids must be a tensor of torch\.int32"):
         launcher.over("enroll_nodes", 1, 1, group, nodes._replace(ids=ids), 0, table)
+    with pytest.raises(OverflowError, match=r"table\.mask is -1"):
+        launcher.over("enroll_nodes", 1, 1, group, nodes, 0, table._replace(mask=-1))
     with pytest.raises(TypeError, match="must be a packed Jobs"):
         launcher.over("finish_batch", 1, 1, group, 1)
     with pytest.raises(ValueError, match="has 1 bytes"):

@@ -62,7 +62,6 @@ def test_the_thread_count_changes_nothing(monkeypatch, threads):
 
 def test_threads_share_out_the_csr(monkeypatch):
     data = random_graph(5000, 2**21)
-    load("cpu")  # the first build compiles, on one thread
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     relation = load("cpu", data)._engine.graph.relations[0]
     order = data.edge_index[1].argsort(stable=True)

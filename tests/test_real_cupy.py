@@ -37,7 +37,8 @@ def launch_every_kernel(driver):
 
     stream = SimpleNamespace()
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
-    torch.cuda.current_device, torch.cuda.current_stream = lambda: None, lambda index: stream
+    torch.cuda.current_device = lambda: None
+    torch._C._cuda_getCurrentRawStream = lambda index: stream.cuda_stream
     launcher, handles = Launcher(torch.device("cpu"), torch.int32, torch.int32), (0, 2**46 + 16)
     for (name, (_, fields)), handle in zip(sources.kernels().items(), itertools.cycle(handles)):
         numbers, stream.cuda_stream = itertools.count(), handle

@@ -3,6 +3,7 @@
 from benchmarks.suites import (
     accuracy,
     cache,
+    host,
     prepare,
     products,
     scaling,
@@ -15,6 +16,7 @@ from benchmarks.suites import (
 SUITES = {
     "products": products.run,
     "small": workloads.small,
+    "host": host.run,
     "scaling": scaling.run,
     "hetero": workloads.hetero,
     "temporal": workloads.temporal,

@@ -1,11 +1,13 @@
 """Turns a draft into the `Data` or `HeteroData` object that the loader yields."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import ADJACENCY_VALUES, Levels
@@ -56,9 +58,23 @@ class Assembler:
         node_stores, edge_stores = stores_of(template)
         counted = ["num_nodes" in node_stores[kind] for kind in structure.node_types]
         counted += ["num_edges" in edge_stores[kind] for kind in structure.edge_types]
+        self._plain = type(template).__copy__ is Data.__copy__
         axes = map(_moved_axes, (*levels.nodes, *levels.edges))
         extras = [*map(_Extras, late, axes, counted)]
         self._nodes, self._edges = extras[: len(levels.nodes)], extras[len(levels.nodes) :]
+
+    def _blank(self) -> tuple[Any, dict[Any, Any], dict[Any, Any]]:
+        """A shallow copy of the template, and its stores. `Data`'s own copy takes twice as long."""
+        template = self._template
+        if not self._plain:
+            batch = copy.copy(template)
+            return batch, *stores_of(batch)
+        old = template._store
+        batch, store = object.__new__(type(template)), object.__new__(type(old))
+        vars(batch).update(vars(template), _store=store)
+        vars(store).update(vars(old), _mapping=old._mapping.copy(), _parent=weakref.ref(batch))
+        vars(store).pop("_cached_attr", None)
+        return batch, {None: store}, {None: store}
 
     def __call__(self, draft: Draft, epoch: int = -1, number: int = -1) -> Any:
         for late in self._late:
@@ -66,13 +82,12 @@ class Assembler:
         structure = self._structure
         if self._rewrite:
             draft = transformed(draft, self._rewrite, structure, self._inputs.seeds)
-        batch = copy.copy(self._template)
-        node_stores, edge_stores = stores_of(batch)
+        batch, node_stores, edge_stores = self._blank()
 
         for kind, part, extras in zip(structure.node_types, draft.nodes, self._nodes, strict=True):
             fields = _merged(part, extras, "n_id", "pad_node_mask")
             if extras.counted:
-                fields["num_nodes"] = len(part.fields["n_id"])
+                fields["num_nodes"] = part.fields["n_id"].shape[0]
             _fill(node_stores[kind], fields)
 
         for number, (part, extras) in enumerate(zip(draft.edges, self._edges, strict=True)):

@@ -18,6 +18,13 @@ def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
         yield
 
 
+def current_handle(index: int) -> int:
+    """Of a GPU's current stream, through the quick call that torch's compiled code uses."""
+    if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return quick(index)
+    return torch.cuda.current_stream(index).cuda_stream
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process can still allocate on a GPU that it uses, torch's cache included."""
     return max(torch.cuda.mem_get_info(device)[0] + _cached_bytes(device.index), 0)

@@ -1,9 +1,11 @@
 """Where batches start: the inputs of a loader, and which of them make up each batch."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,6 +82,11 @@ class Run:
     first: int  # the number of batch 0 within its epoch
     positions: Tensor  # int64, on the host, checked
     bounds: list[int]
+
+    @functools.cached_property
+    def order(self) -> np.ndarray:
+        """The positions, for NumPy."""
+        return self.positions.numpy()
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

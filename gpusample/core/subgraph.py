@@ -1,20 +1,18 @@
 """A sampled batch while it still lies in a back end's workspace."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-
-class Column(NamedTuple):
-    """An array of integers in the back end's memory."""
-
-    address: int
-    width: int  # bytes per entry: 4 or 8
-
-    def skip(self, entries: int) -> "Column":
-        return Column(self.address + entries * self.width, self.width)
+# An array of integers in the back end's memory: its address, and 4 or 8 bytes per entry. A batch
+# has a dozen, and a named tuple takes ten times as long to make.
+Column = tuple[int, int]
+ABSENT = (0, 0)
 
 
-ABSENT = Column(0, 0)
+def skip(column: Column, entries: int) -> Column:
+    address, width = column
+    return address + entries * width, width
 
 
 class Nodes(NamedTuple):
@@ -39,5 +37,5 @@ class Subgraph:
     positions: Column
     times: Column  # by owner
     inputs: Column  # by owner: the input, within the batch, that it belongs to
-    nodes: list[Nodes]
-    edges: list[Edges]
+    nodes: Sequence[Nodes]
+    edges: Sequence[Edges]

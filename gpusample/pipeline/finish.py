@@ -1,5 +1,6 @@
 """Turns a sampled subgraph into tensors of its own."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.protocol import Backend, Task
-from gpusample.core.subgraph import Subgraph
+from gpusample.core.subgraph import Subgraph, skip
 from gpusample.pipeline.padding import Padding
 from gpusample.pipeline.writer import Extent, Writer
 from gpusample.storage.rows import DirectRows
@@ -111,10 +112,10 @@ class Finisher:
         kinds = [side.node_type for side in seeds.sides]
         sources, targets = (subgraph.nodes[kind].places for kind in kinds)
         if kinds[0] == kinds[1]:
-            targets = targets.skip(seeds.lengths(size)[0])
+            targets = skip(targets, seeds.lengths(size)[0])
         negatives, more_room = seeds.negatives(size), seeds.negatives(room)
         if seeds.triplets:
-            drawn = writer.ids(targets.skip(size), Extent.of(negatives, more_room))
+            drawn = writer.ids(skip(targets, size), Extent.of(negatives, more_room))
             fields["src_index"] = writer.ids(sources, extent)
             fields["dst_pos_index"] = writer.ids(targets, extent)
             fields["dst_neg_index"] = (
@@ -138,4 +139,4 @@ class Finisher:
 def _sizes(extent: Extent, ends: list[int]) -> list[int]:
     """The size of each level, padding included."""
     padded = extent.layout[1::2] or ends
-    return [end - begin for begin, end in zip((0, *padded), padded, strict=False)]
+    return [*map(operator.sub, padded, (0, *padded))]

@@ -3,6 +3,7 @@
 These are generators. Closing or dropping one stops its work and waits for what is under way.
 """
 
+import operator
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -20,14 +21,16 @@ from gpusample.pipeline.finish import Draft, Finisher
 from gpusample.pipeline.hops import sample
 
 Drafts = Generator[Draft, None, None]
+_SIZE = operator.attrgetter("nbytes")
 HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
 
 
 def groups(runs: Iterable[tuple[Run, int]], size: int) -> Iterator[Group]:
     """Cuts up runs, each given with the first of its batches that is still wanted."""
     for run, first in runs:
-        for start in range(first, len(run), size):
-            yield Group(run, start, min(start + size, len(run)))
+        count = len(run)
+        for start in range(first, count, size):
+            yield Group(run, start, min(start + size, count))
 
 
 def new_workspace(finisher: Finisher) -> Workspace:
@@ -52,7 +55,7 @@ def on_threads(finisher: Finisher, todo: Iterator[Group], ahead: int, threads: i
     ready: deque[Draft] = deque()  # so that no local variable keeps a yielded batch alive
     for group in todo:
         ready.append(make_one(finisher, workspace, group))
-        if ahead and sum(out.nbytes for out in ready[0].outputs) >= tuning.THREADED_BATCH_BYTES:
+        if ahead and sum(map(_SIZE, ready[0].outputs)) >= tuning.THREADED_BATCH_BYTES:
             break
         yield ready.pop()
     else:

@@ -23,12 +23,12 @@ class Extent(NamedTuple):
 
 class Writer:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._allocate = backend, backend.empty
         self._jobs: list[Job] = []
         self.outputs: list[Tensor] = []
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        out = self._backend.empty(shape, dtype)
+        out = self._allocate(shape, dtype)
         self.outputs.append(out)
         return out
 
@@ -44,7 +44,7 @@ class Writer:
         out = self._empty((rows,), dtype)
         if rows:
             self._jobs.append(
-                Job(IDS, out.data_ptr(), rows, dtype.itemsize, column, table.address, layout)
+                Job(IDS, out.data_ptr(), rows, dtype.itemsize, column, table[0], layout)
             )
         return out
 

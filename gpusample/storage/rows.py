@@ -102,7 +102,7 @@ class DirectRows(Store):
         if out.numel():
             index = index.contiguous()
             lend(*self.tensors)
-            column = Column(self._backend.address(index), index.itemsize)
+            column = self._backend.address(index), index.itemsize
             self._backend.finish_batch([self.job(out.data_ptr(), len(index), column)])
 
 

@@ -44,8 +44,10 @@ class CpuBackend:
         sample = np.sort(chunk[1][::step])
         sample = sample[(sample >= self._low) & (sample < self._high)]
         threads = min(tuning.cpu_threads(), len(sample) * step // _EDGES_PER_THREAD)
-        if threads <= 1 or not csr.place_edges.signatures:  # compile where Ctrl-C can stop it
+        if threads <= 1:
             return place(self._low, self._high)
+        if not csr.place_edges.signatures:
+            place(0, 0)  # compiles where Ctrl-C can stop it
         middle = sample[np.arange(1, threads) * len(sample) // threads].tolist()
         splits = [self._low, *middle, self._high]
         with ThreadPoolExecutor(threads, "gpusample") as pool:
@@ -57,7 +59,7 @@ class CpuBackend:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _HUGE_PAGES_FROM:
-            return torch.empty(shape, dtype=dtype, device=self.device)
+            return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
         storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
         return torch.empty(0, dtype=dtype, device=self.device).set_(storage).resize_(shape)
 

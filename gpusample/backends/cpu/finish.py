@@ -85,17 +85,23 @@ def write_padding(out: int, rows: int, size: int, first: int, spread: int) -> No
 
 
 def finish_batch(jobs: Sequence[Job]) -> None:
+    stop_if_cancelled()
     for job in jobs:
-        if not job.layout:
-            _write_rows(job, 0, 0, job.rows)
+        kind, out, rows, size, (index, width), source, layout, nodes, _, _, _ = job
+        if not (layout or nodes) and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
+            if kind == GATHER:
+                gather_rows(out, rows, size, index, width, source)
+            else:
+                write_values(kind, out, rows, size, index, width, source, _NO_LEVELS)
             continue
+        layout = layout or (rows, rows)
         real_begin = begin = 0
-        for level in range(len(job.layout) // 2):
-            real_end, end = job.layout[2 * level : 2 * level + 2]
+        for level in range(len(layout) // 2):
+            real_end, end = layout[2 * level : 2 * level + 2]
             _write_rows(job, begin, real_begin, real_end - real_begin)
             padding = begin + real_end - real_begin
-            spread = _padding_nodes(job.nodes, level + job.shift) if job.nodes else (0, 0)
-            write_padding(job.out + padding * job.row_bytes, end - padding, job.row_bytes, *spread)
+            spread = _padding_nodes(nodes, level + job.shift) if nodes else (0, 0)
+            write_padding(out + padding * size, end - padding, size, *spread)
             real_begin, begin = real_end, end
 
 

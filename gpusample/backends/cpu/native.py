@@ -1,7 +1,7 @@
 """Numba's set-up for this package, and the machine instructions that Python has no name for."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 # Compiled code never allocates, so it needs no reference counts, which are atomic and slow.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 _BYTES = ir.IntType(8).as_pointer()
+_variants: dict[tuple[Any, Hashable], Callable[..., Any]] = {}
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -27,6 +28,16 @@ def jit(function: Callable[..., Any]) -> Any:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no writable cache folder
         return numba.njit(**_OPTIONS)(function)
+
+
+def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
+    """Calls an entry point. Calls with an equal `variant` must have arguments of the same types.
+
+    Numba otherwise works out the types each time, which for named tuples takes 10 microseconds.
+    """
+    if (code := _variants.get((function, variant))) is None:
+        code = _variants[function, variant] = function.compile(tuple(map(numba.typeof, arguments)))
+    return code(*arguments)
 
 
 def helper(function: Callable[..., Any]) -> Any:

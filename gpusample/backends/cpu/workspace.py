@@ -1,10 +1,14 @@
 """One thread's buffers, and the hop loop's operations on the one batch that they hold."""
 
+import ctypes
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpusample.backends.cpu import sample, table
+from gpusample.backends.cpu.native import call
 from gpusample.backends.cpu.seeds import Pool, draw_negatives
 from gpusample.backends.protocol import Task
 from gpusample.core.cancel import stop_if_cancelled
@@ -16,6 +20,7 @@ from gpusample.core.subgraph import ABSENT, Column, Edges, Nodes, Subgraph
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
 _FIRST_ROOM = 4096
+_BYTE: Any = ctypes.c_char  # a view through it gives an address sooner than NumPy does
 
 
 def as_array(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> np.ndarray:
@@ -26,7 +31,7 @@ def as_array(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> np.ndar
 
 
 def _column(array: np.ndarray) -> Column:
-    return Column(array.__array_interface__["data"][0], array.itemsize) if len(array) else ABSENT
+    return (ctypes.addressof(_BYTE.from_buffer(array)), array.itemsize) if len(array) else ABSENT
 
 
 def _grown(array: np.ndarray, size: int, used: int) -> np.ndarray:
@@ -45,6 +50,7 @@ class CpuWorkspace:
     def __init__(self, task: Task) -> None:
         self._task = task
         shape, plan, seeds = task.graph.shape, task.plan, task.seeds
+        self._dtypes = shape.id_dtype, shape.offset_dtype
         self._id_dtype = as_array(None, shape.id_dtype).dtype
         self._no_edge_ids = as_array(None, shape.offset_dtype)
         self._rows = [
@@ -115,15 +121,16 @@ class CpuWorkspace:
         ]
         self._whole = False
         self._key = np.uint64(derive(run.key, run.first + batch))
-        self._positions = run.positions.numpy()[run.bounds[batch] : run.bounds[batch + 1]]
+        self._positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
         self._known, self._drawn = [0] * len(self._nodes), [0] * len(self._edges)
-        self._node_levels, self._edge_levels = [list(self._known)], list[list[int]]()
+        self._node_levels = [self._known.copy()]
+        self._edge_levels: list[list[int]] = []
         for kind, ids, owners in self._list_seeds() if len(self._positions) else ():
             self._room_for_nodes(kind, len(ids))
             nodes = self._nodes[kind]
             nodes.ids[: len(ids)], nodes.owners[: len(owners)] = ids, owners
             self._known[kind] = len(ids)
-            table.enroll_nodes(self._tables[kind], *nodes, len(ids))
+            call(table.enroll_nodes, self._dtypes, self._tables[kind], *nodes, len(ids))
         return self
 
     def __enter__(self) -> "CpuWorkspace":
@@ -180,7 +187,9 @@ class CpuWorkspace:
         row = begin
         while row < end:
             stop_if_cancelled()
-            row, self._known[source], self._drawn[relation], wanted = sample.sample_edges(
+            row, self._known[source], self._drawn[relation], wanted = call(
+                sample.sample_edges,
+                self._dtypes,
                 self._rows[relation],
                 self._rules[step.salt],
                 self._key,

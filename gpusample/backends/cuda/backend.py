@@ -57,7 +57,7 @@ class CudaBackend:
         return CudaWorkspace(launcher, self._side, task, reads)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
 
     def finish_batch(self, jobs: Sequence[Job]) -> None:
         most = tuning.BUS_BLOCKS if any([job.remote for job in jobs]) else 2**31

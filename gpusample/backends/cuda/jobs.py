@@ -12,33 +12,32 @@ _IN_FLIGHT = 4  # as in finish.cu
 _WIDEST = 16
 _JOB = struct.Struct(struct_format("Job"))
 _MOST_JOBS, _, _LAYOUT_WORDS = (field.length for field in sources.structs()["Jobs"])
-_NO_LAYOUTS = bytes(4 * _LAYOUT_WORDS)
+_ENDS_AT = _MOST_JOBS * _JOB.size
+_LAYOUTS_AT = _ENDS_AT + 4 * _MOST_JOBS
+_SIZE = _LAYOUTS_AT + 4 * _LAYOUT_WORDS
 
 
 def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]:
     """Yields the number of tiles and the argument of each launch; usually there is one."""
     tile = _IN_FLIGHT * threads
-    packed: list[bytes] = []
+    content, layouts = bytearray(_SIZE), _Layouts()
     ends: list[int] = []
-    layouts = _Layouts()
     tiles = 0
-    for kind, out, rows, row_bytes, index, source, layout, nodes, shift, cache, _ in jobs:
-        if len(packed) == _MOST_JOBS or (layout and not layouts.has_room(layout, nodes)):
-            yield tiles, _join(packed, ends, layouts)
-            packed, ends, layouts, tiles = [], [], _Layouts(), 0
-        unit = row_bytes
+    for kind, out, rows, size, (index, width), source, layout, nodes, shift, cache, _ in jobs:
+        if len(ends) == _MOST_JOBS or (layout and not layouts.has_room(layout, nodes)):
+            yield tiles, _sealed(content, ends, layouts)
+            content, layouts, ends, tiles = bytearray(_SIZE), _Layouts(), [], 0
+        unit = size
         if kind == GATHER:
-            bits = row_bytes | out | source | cache[1] | _WIDEST
+            bits = size | out | source | cache[1] | _WIDEST
             unit = bits & -bits
-        tiles += -(-(rows * row_bytes // unit) // tile)
+        own, others = (layouts.place(layout), layouts.place(nodes)) if layout else (0, 0)
+        fields = out, index, source, *cache, kind, rows, size, width, unit, own, others, shift
+        _JOB.pack_into(content, len(ends) * _JOB.size, *fields)
+        tiles += -(-(rows * size // unit) // tile)
         ends.append(tiles)
-        places = (layouts.place(layout), layouts.place(nodes)) if layout else (0, 0)
-        pointers = (out, index.address, source, *cache)
-        packed.append(
-            _JOB.pack(*pointers, kind, rows, row_bytes, index.width, unit, *places, shift)
-        )
-    if packed:
-        yield tiles, _join(packed, ends, layouts)
+    if ends:
+        yield tiles, _sealed(content, ends, layouts)
 
 
 class _Layouts:
@@ -48,9 +47,8 @@ class _Layouts:
         self.words = [0]
         self._places: dict[Layout, int] = {(): 0}
 
-    def has_room(self, *layouts: Layout) -> bool:
-        new = sum(1 + len(layout) for layout in layouts if layout not in self._places)
-        return len(self.words) + new <= _LAYOUT_WORDS
+    def has_room(self, layout: Layout, nodes: Layout) -> bool:
+        return len(self.words) + 2 + len(layout) + len(nodes) <= _LAYOUT_WORDS
 
     def place(self, layout: Layout) -> int:
         if layout not in self._places:
@@ -59,11 +57,7 @@ class _Layouts:
         return self._places[layout]
 
 
-def _join(packed: list[bytes], ends: list[int], layouts: _Layouts) -> Packed:
-    jobs = b"".join(packed).ljust(_MOST_JOBS * _JOB.size, b"\0")
-    tail = _NO_LAYOUTS if len(layouts.words) == 1 else _words(layouts.words, _LAYOUT_WORDS)
-    return Packed("Jobs", jobs + _words(ends, _MOST_JOBS) + tail)
-
-
-def _words(values: list[int], length: int) -> bytes:
-    return struct.pack(f"{len(values)}i", *values).ljust(4 * length, b"\0")
+def _sealed(content: bytearray, ends: list[int], layouts: _Layouts) -> Packed:
+    struct.pack_into(f"{len(ends)}i", content, _ENDS_AT, *ends)
+    struct.pack_into(f"{len(layouts.words)}i", content, _LAYOUTS_AT, *layouts.words)
+    return Packed("Jobs", content)

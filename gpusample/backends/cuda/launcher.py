@@ -1,6 +1,7 @@
 """The one way to a kernel. CuPy checks no argument, so all are checked against the source here."""
 
 import functools
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import sources
+from gpusample.backends.cuda import sources, structs
 from gpusample.backends.cuda.structs import Packed
+from gpusample.backends.gpus import current_handle
 from gpusample.core import tuning
 
 _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
 _BLOCKS_PER_PROCESSOR = 16  # beyond that a block loops, so a loose capacity costs no empty blocks
+_BLOCK_SIZES = range(32, 1025, 32)
+_REMEMBERED = 64  # values of an integer parameter, since a NumPy scalar is slow to make
 _Check = Callable[[Any], Any]
 
 
@@ -44,7 +48,7 @@ class Launcher:
     """Compiles and launches the kernels for one device and one width of ids and offsets."""
 
     def __init__(self, device: torch.device, ids: torch.dtype, offsets: torch.dtype) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
         self.id_dtype, self.offset_dtype = ids, offsets
         self._dtypes = {"Id": ids, "Offset": offsets, "uint4": torch.int32}
         self._dtypes |= dict.fromkeys(("i32", "u32"), torch.int32)
@@ -62,16 +66,16 @@ class Launcher:
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Any) -> None:
         """Enqueues a kernel on torch's current stream of this device."""
-        if torch.cuda.current_device() != self.device.index:
+        if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self.device):
                 return self.launch(name, grid, threads, *arguments)
         kernel, checks = self._kernels.get(name) or self._load(name)
         if len(arguments) != len(checks):
             raise TypeError(f"{name} takes {len(checks)} arguments, not {len(arguments)}")
-        if not (0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and threads in range(32, 1025, 32)):
+        if not (0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and threads in _BLOCK_SIZES):
             raise ValueError(f"{name} cannot run as {grid} blocks of {threads} threads")
-        packed = tuple([check(value) for check, value in zip(checks, arguments, strict=True)])
-        handle = torch.cuda.current_stream(self.device.index).cuda_stream
+        packed = tuple(map(operator.call, checks, arguments))
+        handle = current_handle(self._index)
         if (stream := self._streams.get(handle)) is None:
             stream = self._streams[handle] = cupy.cuda.Stream.from_external(_StreamHandle(handle))
         kernel(grid, (threads,), packed, stream=stream)
@@ -114,7 +118,7 @@ class Launcher:
             return self._member(label, field)
         if field.type in _CODES:
             check, kind = self._member(label, field), np.dtype(_CODES[field.type]).type
-            return lambda value: kind(check(value))
+            return functools.lru_cache(_REMEMBERED, typed=True)(lambda value: kind(check(value)))
         members = sources.structs()[field.type]
         layout = struct.Struct(struct_format(field.type))
         opaque = np.dtype([("bytes", f"V{layout.size}")])
@@ -130,12 +134,22 @@ class Launcher:
             return check_packed
         names = tuple(member.name for member in members)
         checks = [self._member(f"{label}.{member.name}", member) for member in members]
+        pointers = [(at, checks[at]) for at, member in enumerate(members) if member.pointer]
+        twin = getattr(structs, field.type)
+        if twin._fields != names:
+            raise TypeError(f"{field.type} is {names} in the source, but {twin._fields} in Python")
 
         def check_struct(value: Any) -> Any:
-            if type(value).__name__ != field.type or value._fields != names:
+            if type(value) is not twin:
                 raise TypeError(f"{label} must be a {field.type}{names}, not {value!r}")
-            values = [check(item) for check, item in zip(checks, value, strict=True)]
-            return np.frombuffer(layout.pack(*values), opaque)
+            values = list(value)
+            for at, check in pointers:
+                values[at] = 0 if values[at] is None else check(values[at])
+            try:  # packing checks the integers, but does not name the wrong one
+                content = layout.pack(*values)
+            except struct.error:
+                content = layout.pack(*map(operator.call, checks, value))
+            return np.frombuffer(content, opaque)
 
         return check_struct
 

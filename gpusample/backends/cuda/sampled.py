@@ -1,11 +1,13 @@
 """Hands a group from the sampling stream to the streams that finish its batches, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpusample.backends.gpus import current_handle
 from gpusample.core.seeds import Group
 from gpusample.core.subgraph import ABSENT, Column, Edges, Nodes, Subgraph
 
@@ -20,25 +22,24 @@ class Lender:
         self.side = side
         self._device = side.device.index
         self._reads = [tensor for tensor in reads if tensor.is_cuda]
-        self._told: set[int] = set()
+        self.streams: dict[int, torch.cuda.Stream] = {}  # those it has told of, by handle
 
-    def current_stream(self) -> torch.cuda.Stream:
-        stream = torch.cuda.current_stream(self._device)
-        if stream.cuda_stream not in self._told:
-            self._told.add(stream.cuda_stream)
+    def current(self) -> int:
+        """The handle of the current stream."""
+        handle = current_handle(self._device)
+        if handle not in self.streams:
+            stream = self.streams[handle] = torch.cuda.current_stream(self._device)
             for tensor in self._reads:
                 tensor.record_stream(stream)
-        return stream
+        return handle
 
 
-def _rows(array: Tensor | None) -> tuple[int, int, int]:
-    if array is None:
-        return 0, 0, 0
-    return array.data_ptr(), array.size(1) * array.itemsize, array.itemsize
-
-
-def _columns(rows: list[tuple[int, int, int]], batch: int) -> list[Column]:
-    return [Column(start + batch * step, width) if step else ABSENT for start, step, width in rows]
+def _columns(array: Tensor | None, batches: int) -> Iterable[Column]:
+    """Each batch's row of an array."""
+    if array is None or not (step := array.shape[1] * array.itemsize):
+        return repeat(ABSENT, batches)
+    start = array.data_ptr()
+    return zip(range(start, start + batches * step, step), repeat(array.itemsize))
 
 
 class CudaSampled:
@@ -54,35 +55,43 @@ class CudaSampled:
         lender: Lender,
     ) -> None:
         self._group, self._lender = group, lender
-        self._memory: object = (seeds, nodes, edges)
-        self._positions = Column(seeds[0].data_ptr(), 8)
-        self._seeds = [*map(_rows, seeds[1:])]
-        self._nodes = [(ends, [*map(_rows, arrays)]) for ends, *arrays in nodes]
-        self._edges = [(ends, [*map(_rows, arrays)]) for ends, *arrays in edges]
+        self._memory: Any = (seeds, nodes, edges)
         self._pinned = torch.empty(counts.shape, dtype=counts.dtype, device="cpu", pin_memory=True)
         self._pinned.copy_(counts, non_blocking=True)
         self._done = lender.side.record_event()
-        self._counts: list[list[int]] = []
-        self._readers: dict[int, torch.cuda.Stream] = {}
+        self._subgraphs: list[Subgraph] = []
+        self._readers: set[int] = set()
 
     def subgraph(self, batch: int) -> Subgraph:
-        if not self._counts:
+        if not self._subgraphs:
             self._done.synchronize()  # which also orders every stream's later work behind the group
-            self._counts = self._pinned.tolist()
-        stream = self._lender.current_stream()
-        self._readers[stream.cuda_stream] = stream
-        run, start, _ = self._group
-        row = batch - start
-        counts = self._counts[row]
-        times, inputs = _columns(self._seeds, row)
-        return Subgraph(
-            run.size(batch),
-            self._positions.skip(run.bounds[batch]),
-            times,
-            inputs,
-            [Nodes([counts[c] for c in ends], *_columns(rows, row)) for ends, rows in self._nodes],
-            [Edges([counts[c] for c in ends], *_columns(rows, row)) for ends, rows in self._edges],
-        )
+            self._subgraphs = self._read()
+        self._readers.add(self._lender.current())
+        return self._subgraphs[batch - self._group.start]
+
+    def _read(self) -> list[Subgraph]:
+        """All at once, which leaves the loops to C."""
+        (run, start, stop), counts = self._group, self._pinned.numpy()
+        (positions, *owners), nodes, edges = self._memory
+        size, first = stop - start, positions.data_ptr()
+
+        def by_batch(kind: Any, parts: list[Part]) -> Iterable[Any]:
+            each = [
+                map(kind, counts[:, ends].tolist(), *(_columns(array, size) for array in arrays))
+                for ends, *arrays in parts
+            ]
+            return zip(*each, strict=True) if each else repeat(())
+
+        return [
+            *map(
+                Subgraph,
+                map(run.size, range(start, stop)),
+                [(first + 8 * begin, 8) for begin in run.bounds[start:stop]],
+                *(_columns(array, size) for array in owners),
+                by_batch(Nodes, nodes),
+                by_batch(Edges, edges),
+            )
+        ]
 
     def release(self) -> None:
         """The sampling stream, which will reuse the memory, waits for the streams that read it.
@@ -92,8 +101,8 @@ class CudaSampled:
         """
         if self._memory is None:
             return
-        if not self._counts:
+        if not self._subgraphs:
             self._done.synchronize()  # the graph may be freed next
-        for stream in self._readers.values():
-            self._lender.side.wait_stream(stream)
+        for handle in self._readers:
+            self._lender.side.wait_stream(self._lender.streams[handle])
         self._memory = None

@@ -93,4 +93,4 @@ class Packed(NamedTuple):
     """A struct that holds arrays, already laid out. Its addresses came from `Launcher.address`."""
 
     struct: str
-    content: bytes
+    content: bytes | bytearray
