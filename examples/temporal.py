@@ -77,7 +77,8 @@ def main(argv=None):
         )
 
     val_from, test_from = (time[int(share * len(time))] for share in (0.7, 0.85))
-    if not time[0] < val_from < test_from:
+    test_from = test_from.maximum(val_from + 1)  # coarse times can put both in one step
+    if not time[0] < val_from < test_from <= time[-1]:
         raise SystemExit(f"{args.graph} has too few distinct times for three periods")
     loader = make_loader(time < val_from, shuffle=True)
     periods = (time >= val_from) & (time < test_from), time >= test_from

@@ -87,7 +87,7 @@ def test_traffic_does_not_grow_with_the_degree(virtual_gpu, fanout, options):
     gpu, costs = virtual_gpu(), []
     for degree in (100, 10_000):
         loader = GPUNeighborLoader(
-            regular(16, degree), [fanout], list(range(16)) * 4, seed=0, **options
+            regular(16, degree), [fanout], [*range(16)] * 128, batch_size=32, seed=0, **options
         )
         gpu.stats.reset()
         edges = sum(batch.num_edges for batch in loader)

@@ -4,12 +4,13 @@ A level is the seeds, or what one hop adds. Each level of nodes keeps at least o
 for the padding edges of its hop to end on.
 """
 
-import itertools
 import math
+import operator
 import statistics
 from collections.abc import Sequence
+from typing import cast
 
-from gpusample.backends.protocol import MOST_LEVELS
+from gpusample.backends.protocol import MOST_LEVELS, Layout
 from gpusample.core.graph import Shape
 from gpusample.core.plan import Plan
 from gpusample.core.subgraph import Subgraph
@@ -29,10 +30,13 @@ def count_levels(plan: Plan) -> tuple[int, int]:
     return (len(plan.hops) + 1, len(plan.hops)) if plan.keeps_hops else (1, 1)
 
 
-def level_sizes(subgraph: Subgraph, plan: Plan) -> Sizes:
+def _level_ends(subgraph: Subgraph, plan: Plan) -> Sizes:
     ends = [nodes.ends if plan.keeps_hops else nodes.ends[-1:] for nodes in subgraph.nodes]
-    ends += [edges.ends for edges in subgraph.edges]
-    return [[end - begin for begin, end in itertools.pairwise([0, *part])] for part in ends]
+    return ends + [edges.ends for edges in subgraph.edges]
+
+
+def level_sizes(subgraph: Subgraph, plan: Plan) -> Sizes:
+    return [[*map(operator.sub, ends, (0, *ends))] for ends in _level_ends(subgraph, plan)]
 
 
 def capacities_from(trials: Sequence[Sizes], shape: Shape) -> Sizes:
@@ -65,24 +69,22 @@ class Padding:
 
     def extents(self, subgraph: Subgraph) -> tuple[list[Extent], list[Extent], int]:
         """Of nodes and edges, in the smallest shape that holds them, and the room for inputs."""
-        sizes = level_sizes(subgraph, self._plan)
-        capacities = self.capacities
-        while not all(
-            size + spare <= most
-            for part, limits, spare in zip(sizes, capacities, self._spare, strict=True)
-            for size, most in zip(part, limits, strict=True)
-        ):
+        ends, capacities = _level_ends(subgraph, self._plan), self.capacities
+        while None in (extents := [*map(_fitted, ends, capacities, self._spare)]):
             capacities = [
                 [_rounded(most * _GROWTH + _MULTIPLE) if total else 0 for most in limits]
                 for limits, total in zip(capacities, self._totals, strict=True)
             ]
-        extents = [
-            Extent(
-                sum(limits),
-                tuple(
-                    itertools.chain(*zip(*map(itertools.accumulate, (part, limits)), strict=True))
-                ),
-            )
-            for part, limits in zip(sizes, capacities, strict=True)
-        ]
-        return extents[: self._types], extents[self._types :], max(self._inputs, subgraph.size)
+        found = cast("list[Extent]", extents)
+        return found[: self._types], found[self._types :], max(self._inputs, subgraph.size)
+
+
+def _fitted(ends: list[int], capacities: list[int], spare: int) -> Extent | None:
+    layout: Layout = ()
+    real = padded = 0
+    for level, end in enumerate(ends):
+        if end - real + spare > capacities[level]:
+            return None
+        real, padded = end, padded + capacities[level]
+        layout += real, padded
+    return Extent(padded, layout)

@@ -24,14 +24,15 @@ def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]
     ends: list[int] = []
     tiles = 0
     for kind, out, rows, size, (index, width), source, layout, nodes, shift, cache, _ in jobs:
-        if len(ends) == _MOST_JOBS or (layout and not layouts.has_room(layout, nodes)):
+        full = layout and len(layouts.words) + len(layout) + len(nodes) + 2 > _LAYOUT_WORDS
+        if full or len(ends) == _MOST_JOBS:
             yield tiles, _sealed(content, ends, layouts)
             content, layouts, ends, tiles = bytearray(_SIZE), _Layouts(), [], 0
         unit = size
         if kind == GATHER:
             bits = size | out | source | cache[1] | _WIDEST
             unit = bits & -bits
-        own, others = (layouts.place(layout), layouts.place(nodes)) if layout else (0, 0)
+        own, others = (layouts[layout], layouts[nodes]) if layout else (0, 0)
         fields = out, index, source, *cache, kind, rows, size, width, unit, own, others, shift
         _JOB.pack_into(content, len(ends) * _JOB.size, *fields)
         tiles += -(-(rows * size // unit) // tile)
@@ -40,21 +41,16 @@ def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]
         yield tiles, _sealed(content, ends, layouts)
 
 
-class _Layouts:
-    """The layouts of one launch, each stored once."""
+class _Layouts(dict[Layout, int]):
+    """Where each layout of one launch lies among its words. Looking one up adds it."""
 
     def __init__(self) -> None:
-        self.words = [0]
-        self._places: dict[Layout, int] = {(): 0}
+        self.words, self[()] = [0], 0
 
-    def has_room(self, layout: Layout, nodes: Layout) -> bool:
-        return len(self.words) + 2 + len(layout) + len(nodes) <= _LAYOUT_WORDS
-
-    def place(self, layout: Layout) -> int:
-        if layout not in self._places:
-            self._places[layout] = len(self.words)
-            self.words += (len(layout) // 2, *layout)
-        return self._places[layout]
+    def __missing__(self, layout: Layout) -> int:
+        self[layout] = len(self.words)
+        self.words += (len(layout) // 2, *layout)
+        return self[layout]
 
 
 def _sealed(content: bytearray, ends: list[int], layouts: _Layouts) -> Packed:
