@@ -191,6 +191,11 @@ def test_dropping_everything_while_a_stream_is_busy(cuda):
         torch.testing.assert_close(total.cpu(), expected)
 
 
+def test_set_up_with_no_upload_to_wait_for(cuda):
+    data = random_graph()
+    assert_same_epochs(load(cuda, data.clone().to(cuda)), load("cpu", data))
+
+
 def test_a_gpu_that_is_not_the_current_one(virtual_gpu):
     gpu = virtual_gpu(count=2)
     batches = list(load("cuda:1"))

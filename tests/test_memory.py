@@ -316,6 +316,13 @@ def test_the_host_stays_close_to_the_consumer_across_the_bus(virtual_gpu):
     assert gpu.stats.waits["Event.synchronize"] >= 8
 
 
+def test_a_consumer_that_never_waits_across_the_bus(cuda):
+    data = graph()
+    total = sum(batch.x.double().sum() for batch in load(data, cuda, memory_budget=900 * KIB))
+    expected = sum(batch.x.double().sum() for batch in load(data, "cpu"))
+    torch.testing.assert_close(total.cpu(), expected)
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("8GiB", 2**33), ("1.5 MB", 1_500_000), ("2kib", 2048), ("100B", 100), (1e9, 10**9)],

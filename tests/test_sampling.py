@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NumNeighbors
 
@@ -267,3 +267,19 @@ def test_seeds_that_nothing_points_at(device):
         )
     assert len(caught) == 1
     assert [(batch.num_nodes, batch.num_edges) for batch in batches] == [(3, 0), (2, 0)]
+
+
+def test_a_repeated_hub_draws_more_edges_than_the_graph_has(device):
+    batch = GPUNeighborLoader(star(97), [-1], [0, 0, 0], batch_size=3, device=device)([0, 1, 2])
+    assert batch.e_id.tolist() == [*range(97)] * 3
+    assert batch.n_id.tolist() == [0, 0, 0, *range(1, 98)]
+
+
+def test_a_hop_that_takes_every_edge_of_its_relation(device):
+    data = HeteroData(
+        {kind: {"num_nodes": size} for kind, size in {"a": 1, "b": 2, "c": 97}.items()}
+    )
+    data["b", "a"].edge_index = torch.tensor([[0, 1], [0, 0]])
+    data["c", "b"].edge_index = torch.stack([torch.arange(97), (torch.arange(97) >= 90).long()])
+    batch = GPUNeighborLoader(data, [-1, -1], "a", device=device)([0])
+    assert batch["c", "b"].e_id.tolist() == batch["c"].n_id.tolist() == [*range(97)]
