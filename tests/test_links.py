@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch_geometric.data import HeteroData
 from torch_geometric.sampler import NegativeSampling
 
 from gpusample import GPULinkNeighborLoader
@@ -206,3 +207,43 @@ def test_exclusion_holds_for_other_subgraph_types(device, subgraph_type):
         [0]
     )
     assert sorted(batch.n_id[batch.edge_index].T.tolist()) == [[0, 1], [1, 0], [2, 3], [3, 2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*reverse")
+@pytest.mark.parametrize("name", ["rev_writes", "written_by"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exclude_edges": "target_and_reverse"},
+        {"exclude_edges": "target", "subgraph_type": "bidirectional"},
+    ],
+    ids=str,
+)
+def test_no_reverse_gives_a_target_away(device, options, name):
+    data, back = HeteroData(), ("paper", name, "author")
+    data["author"].num_nodes = data["paper"].num_nodes = 2
+    data[WRITES].edge_index = torch.tensor([[0, 0, 1], [0, 1, 1]])
+    data[back].edge_index = data[WRITES].edge_index.flip(0)
+    batch = GPULinkNeighborLoader(data, [-1, -1], WRITES, device=device, **options)([1])
+    for kind, rows in ((WRITES, [0, 1]), (back, [1, 0])):
+        authors, papers = batch[kind].edge_index[rows]
+        pairs = torch.stack([batch["author"].n_id[authors], batch["paper"].n_id[papers]], dim=1)
+        assert sorted(pairs.tolist()) == [[0, 0], [1, 1]]
+
+
+def test_an_ambiguous_reverse_type():
+    data = random_hetero()
+    data["paper", "by", "author"].edge_index = data[WRITTEN].edge_index
+    data["paper", "thanks", "author"].edge_index = data[WRITTEN].edge_index
+    del data[WRITTEN]
+    with pytest.raises(ValueError, match="name that one 'rev_writes'"):
+        GPULinkNeighborLoader(data, [1], WRITES, exclude_edges="target_and_reverse")
+
+
+def test_a_negative_when_no_node_old_enough_has_any_weight(device):
+    data = ring()
+    data.time = torch.tensor([3, 1, 2, 9, 9, 9])
+    negatives = NegativeSampling("triplet", dst_weight=torch.tensor([0.0, 0, 0, 1, 1, 1]))
+    options = {"edge_label_time": [5], "time_attr": "time", "neg_sampling": negatives}
+    batch = GPULinkNeighborLoader(data, [], [[0], [2]], device=device, **options)([0])
+    assert batch.n_id[batch.dst_neg_index].tolist() == [1]

@@ -287,3 +287,11 @@ def test_the_stored_samples_still_open():
     check_holds(graph, expected)
     check_same_batches(graph, expected, input_nodes="paper")
     assert (graph.test_idx.tolist(), graph.num_classes, graph.target_type) == ([1], 5, "paper")
+
+
+def test_masks_with_several_splits_are_kept_but_not_chosen_from(path):
+    data = ring()
+    data.train_mask = torch.ones(6, 10, dtype=torch.bool)
+    with pytest.warns(UserWarning, match=r"train_idx is empty.*\[6, 10\]"):
+        graph = prepare(data, path)
+    assert graph.train_mask.shape == (6, 10)

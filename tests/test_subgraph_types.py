@@ -117,3 +117,12 @@ def test_directed_false_means_induced():
     with pytest.warns(UserWarning, match="deprecated"):
         loader = GPUNeighborLoader(ring(), [2], directed=False, device="cpu")
     assert loader([0]).e_id.tolist() == [0, 1, 11, 2]
+
+
+def test_mirroring_over_several_blocks(cuda):
+    options = {"subgraph_type": "bidirectional", "batch_size": 30}
+    on_gpu, on_cpu = (
+        GPUNeighborLoader(random_graph(), [-1], device=device, **options)
+        for device in (cuda, "cpu")
+    )
+    assert_same_epochs(on_gpu, on_cpu)

@@ -96,6 +96,8 @@ def _split_type(value: Any, structure: Structure) -> tuple[Any, Any]:
 def _read_nodes(value: Any, num_nodes: int, node_type: Any) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     nodes = as_tensor(value, "input_nodes").cpu()
+    if nodes.shape[1:] == (1,) and not nodes.is_floating_point():  # as from mask.nonzero()
+        nodes = nodes[:, 0]
     if nodes.dtype == torch.uint8 and nodes.shape == (num_nodes,) and bool((nodes <= 1).all()):
         nodes = nodes.bool()
     if nodes.dtype == torch.bool:

@@ -56,10 +56,14 @@ def is_edge_level(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
 
 
 def read_levels(
-    data: Any, structure: Structure, replaced: Collection[tuple[Any, str]], bare: Collection[int]
+    data: Any,
+    structure: Structure,
+    replaced: Collection[tuple[Any, str]],
+    bare: Collection[int],
+    live: Collection[str] = (),
 ) -> Levels:
-    """`replaced` lists the types and keys that the loader writes itself or leaves out, and
-    `bare` the relations whose attributes it drops.
+    """`replaced` lists the types and keys that the loader writes itself or leaves out, `bare`
+    the relations whose attributes it drops, and `live` the names of those that are never copied.
     """
     template = copy.copy(data)
     node_stores, edge_stores = stores_of(template)
@@ -73,6 +77,12 @@ def read_levels(
             num_nodes = shape.num_nodes[structure.node_types.index(kind)]
         if kind in structure.edge_types:
             num_edges = shape.num_edges[structure.edge_types.index(kind)]
+            shown = getattr(store.get("edge_index"), "shape", (2, num_edges))[-1]
+            if shown != num_edges and not structure.adjacencies[structure.edge_types.index(kind)]:
+                warn_once(
+                    f"{label('edge_index', kind)} has changed size since the loader was made, "
+                    "which goes on sampling the old edges. Make a new loader."
+                )
         for key in [key for key in store if key not in _COUNTS]:
             if (
                 (kind, key) in replaced
@@ -86,7 +96,8 @@ def read_levels(
                 raise ValueError(f"{label(key, kind)} has {size} rows, and not one per node")
             if size is None or size not in (num_nodes, num_edges):
                 continue
-            attribute = Attribute.of(label(key, kind).removeprefix("data."), store.pop(key), axis)
+            name = label(key, kind).removeprefix("data.")
+            attribute = Attribute.of(name, store.pop(key), axis, name in live)
             if is_edge_level(key, size, num_nodes, num_edges):
                 edges[structure.edge_types.index(kind)][key] = attribute
             else:

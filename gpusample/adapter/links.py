@@ -58,7 +58,7 @@ def read_link_inputs(loader: Any, structure: Structure, options: Options) -> Inp
         else None
         for side, node_type in zip(("src", "dst"), types, strict=True)
     ]
-    exclude = _exclusions(loader.exclude_edges, kind, structure)
+    exclude = _exclusions(loader.exclude_edges, kind, structure, options)
     seeds = Seeds(
         count,
         tuple(map(Side, types, ends, pools)),
@@ -150,19 +150,34 @@ def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:
     return labels
 
 
-def _exclusions(mode: Any, kind: Any, structure: Structure) -> list[int]:
+def _exclusions(mode: Any, kind: Any, structure: Structure, options: Options) -> list[int]:
     if mode not in (None, "target", "target_and_reverse"):
         raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
-    reverses: set[Any] = {None}
-    if kind is not None:
-        source, name, target = kind
-        reverses = {(target, f"rev_{name}", source)}
-        if name.startswith("rev_"):
-            reverses.add((target, name.removeprefix("rev_"), source))
-        if source == target:
-            reverses.add(kind)
+    kinds = structure.edge_types
+    reverses = _reverse_types(kind, kinds) if mode == "target_and_reverse" else set()
+    for mirror in (mode and options.mirrors) or ():  # the mirror of a reverse is the target itself
+        own, partner = kinds[mirror.relation], kinds[mirror.partner]
+        if own == kind or (mirror.mutual and partner == kind):
+            reverses.add(partner if own == kind else own)
     return [
-        TARGETS * (mode is not None and other == kind)
-        + REVERSES * (mode == "target_and_reverse" and other in reverses)
-        for other in structure.edge_types
+        TARGETS * (mode is not None and other == kind) + REVERSES * (other in reverses)
+        for other in kinds
     ]
+
+
+def _reverse_types(kind: Any, kinds: tuple[Any, ...]) -> set[Any]:
+    """A `rev_` twin, and the type itself if its ends match; else the only type running back."""
+    if kind is None:
+        return {None}
+    source, name, target = kind
+    opposite = {other for other in kinds if other[::2] == (target, source)}
+    names = {f"rev_{name}", name.removeprefix("rev_")} - {name}
+    found = {other for other in opposite if other[1] in names} | (
+        {kind} if source == target else set()
+    )
+    if not found and len(opposite) > 1:
+        raise ValueError(
+            f"exclude_edges cannot tell which of {sorted(opposite)} is the reverse of {kind}: "
+            f"name that one 'rev_{name}'"
+        )
+    return found or opposite

@@ -1,5 +1,6 @@
 """The node types and edges of the user's graph, numbered. They are fixed at construction."""
 
+import itertools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,12 @@ from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
 from gpusample.core.graph import Relation, Shape
 from gpusample.storage.csr import End
-from gpusample.storage.indexed import IndexedGraph
+from gpusample.storage.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.storage.relations import EdgeSet
 from gpusample.storage.rows import RowSource
 
 STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
+_GLIMPSED_EDGES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +82,12 @@ def read_structure(graph: Any) -> Structure:
         )
     node_stores, edge_stores = stores_of(data)
     ready = graph._relations if isinstance(graph, IndexedGraph) else {}
+    for kind, key in itertools.product(ready, STRUCTURE_KEYS):
+        if key in edge_stores.get(kind, ()):
+            raise ValueError(
+                f"{label(key, kind)} has been set on a prepared graph, whose edges cannot change: "
+                "delete it, or prepare the new graph"
+            )
     found = {kind: _Edges(relation, relation) for kind, relation in ready.items()}
     found |= {
         kind: _read_edges(store, kind) for kind, store in edge_stores.items() if kind not in ready
@@ -115,6 +123,8 @@ def read_structure(graph: Any) -> Structure:
 
 def _read_edges(store: Any, kind: Any) -> _Edges:
     key = next((key for key in ("adj_t", "edge_index", "adj") if key in store), None)
+    if key is None and vars(store).get(EDGES_ELSEWHERE):
+        raise ValueError("the data of a prepared graph has no edges: pass graph, not graph.data")
     if key is None:
         nothing = torch.empty(0, dtype=torch.int64, device="cpu")
         return _Edges(nothing, (nothing, nothing))
@@ -159,4 +169,6 @@ def _edge_set(edges: _Edges, ends: tuple[Any, Any], counts: dict[Any, int]) -> E
     if isinstance(edges.content, Relation):
         return EdgeSet(edges.origin, edges.content.num_edges, *sizes, edges.content)
     sources, targets = map(End, edges.content, sizes, (edges.name,) * 2, ends)
-    return EdgeSet(edges.origin, len(sources.ids), *sizes, (sources, targets))
+    step = sources.num_edges // _GLIMPSED_EDGES + 1
+    glimpse = b"".join(ids[::step].cpu().numpy().tobytes() for ids in edges.content if len(ids))
+    return EdgeSet(edges.origin, sources.num_edges, *sizes, (sources, targets), glimpse=glimpse)

@@ -11,6 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from gpusample.adapter.levels import ADJACENCY_VALUES, read_levels
 from gpusample.adapter.structure import label, read_structure, stores_of
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
+from gpusample.core.reporting import warn_once
 from gpusample.datasets._dataset import Dataset
 from gpusample.storage.attributes import Attribute, dense_view
 from gpusample.storage.csr import check_ids
@@ -45,6 +46,9 @@ def _split_of(store: Any) -> list[Tensor]:
         elif mask is not None and mask.dim() == 1:
             parts.append(mask.bool())
         else:
+            if mask is not None:
+                shape = list(mask.shape)
+                warn_once(f"{key} is empty, because its mask has shape {shape}: keep one column")
             parts.append(torch.empty(0, dtype=torch.int64, device="cpu"))
     return parts
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.storage.disk import reader
-from gpusample.storage.indexed import IndexedGraph
+from gpusample.storage.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.storage.sharing import identity
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
@@ -75,6 +75,8 @@ class PreparedGraph(IndexedGraph):
             store = data.stores[0] if kind is None else _new_store(data, kind)
             for key, value in values.items():
                 store[key] = value
+        for store in data.edge_stores:
+            vars(store)[EDGES_ELSEWHERE] = True
         vars(self).update(vars(IndexedGraph(data, stored.relations, stored.id_dtype)))
         vars(self).update(stored.task, path=path, _checksum=stored.checksum)
         tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]

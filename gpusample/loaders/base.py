@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from gpusample.adapter.batches import Assembler
 from gpusample.adapter.fanouts import read_fanouts
@@ -14,8 +14,9 @@ from gpusample.adapter.levels import read_levels
 from gpusample.adapter.options import Options, read_options
 from gpusample.adapter.stores import is_store_pair, read_stores
 from gpusample.adapter.structure import Structure, read_structure, unwrapped
-from gpusample.adapter.values import whole_number
+from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import choose_device
+from gpusample.core.reporting import warn_once
 from gpusample.loaders import report, state
 from gpusample.loaders.engine import Engine
 from gpusample.loaders.iterator import BatchIterator, Pass
@@ -69,6 +70,15 @@ class Loader(DataLoader):
         self._order = {name: given[name] for name in _SCHEDULE_OPTIONS if name in given}
         self._epoch = self._calls = 0
         self._note = _EpochNote()
+        self._live: set[str] = set()
+        if type(self).collate_fn is not Loader.collate_fn:
+            raise TypeError(
+                f"{type(self).__name__} overrides collate_fn, which iterating would not call: "
+                "batches are made ahead, several at a time. Override filter_fn or pass transform."
+            )
+        for name in ("transform", "transform_sampler_output"):
+            if not (arguments[name] is None or callable(arguments[name])):
+                raise TypeError(f"{name} must be a function, not {describe_value(arguments[name])}")
         self._set_up()
 
     def _set_up(self) -> None:
@@ -124,7 +134,7 @@ class Loader(DataLoader):
             raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
         data = unwrapped(self.data if self._source is None else self._source)
         fanouts = read_fanouts(self.num_neighbors, settings.structure)
-        levels = read_levels(data, settings.structure, settings.replaced, settings.bare)
+        levels = read_levels(data, settings.structure, settings.replaced, settings.bare, self._live)
         signature = fanouts, rewrite is None, levels.signature()
         if self._engine is None or signature != self._signature:
             # Stores of replaced attributes go first, so that their memory is free for the plan.
@@ -136,6 +146,12 @@ class Loader(DataLoader):
         return self._engine, self._engine.assembler(levels, rewrite)
 
     def _begin(self) -> Pass:
+        size = getattr(self.batch_sampler, "batch_size", None)
+        if self.batch_size and size != self.batch_size:
+            raise ValueError(
+                f"batch_sampler.batch_size has been set to {size}: make a new loader, which shares "
+                "this one's graph, or pass a batch_sampler of your own"
+            )
         engine, assembler = self._refresh()
         if self._note.epoch is not None:
             self.set_epoch(self._note.epoch)
@@ -144,8 +160,19 @@ class Loader(DataLoader):
         self._epoch, self._calls = epoch.number + 1, 0
         return Pass(engine, assembler, epoch)
 
+    def _follow(self, current: Pass) -> Pass:
+        """No copy can keep up with edits in mid-epoch, so such attributes are read as PyG does."""
+        for attribute in current.engine.edited():
+            self._live.add(attribute.name)
+            if attribute.value.device != self.device:
+                warn_once(
+                    f"{attribute.name} is edited during an epoch, so each batch now fetches it "
+                    f"from {attribute.value.device}, which is slow. Keep it on {self.device}."
+                )
+        return Pass(*self._refresh(), current.epoch)
+
     def __iter__(self) -> BatchIterator:  # type: ignore[override]
-        return BatchIterator(self._begin, self.filter_fn, self.__len__)
+        return BatchIterator(self._begin, self._follow, self.filter_fn, self.__len__)
 
     _get_iterator = __iter__  # type: ignore[assignment]
 
@@ -161,8 +188,16 @@ class Loader(DataLoader):
         return self(index) if self.filter_per_worker else self._one(index)
 
     def _one(self, index: Any) -> Any:
+        worker = get_worker_info()
+        if worker and self.device.type == "cuda":
+            raise RuntimeError(
+                "a GPU loader cannot be called from a worker process, and needs none: give "
+                "num_workers=0 to the loader around it"
+            )
         engine, assemble = self._refresh()
-        run = self._settings.schedule.call(index, self._epoch, self._calls)
+        # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
+        epoch = worker.seed if worker else self._epoch
+        run = self._settings.schedule.call(index, epoch, self._calls)
         self._calls += 1
         with engine.explaining("for this batch"):
             return assemble(engine.draft(run))

@@ -90,8 +90,17 @@ class Engine:
                 torch.cuda.current_stream(device).synchronize()
             if settings.pad is not False:
                 self.finisher = dataclasses.replace(self.finisher, padding=self._padding())
+        self._watched = [
+            (a, a.value._version)
+            for a in self.stores
+            if a.rows is not None and isinstance(a.value, Tensor) and not a.value.is_inference()
+        ]
         if placement.stepped_down:
             warn_once(step_down_message(self.memory, device))
+
+    def edited(self) -> list[Attribute]:
+        """The attributes that torch has edited in place since they were read."""
+        return [a for a, version in self._watched if a.value._version != version]
 
     @contextlib.contextmanager
     def explaining(self, situation: str, resident: int = 0) -> Iterator[None]:
@@ -222,8 +231,8 @@ class Engine:
                 self.finisher, todo, threads + 1 if ahead is None else ahead, threads
             )
         drafts = prefetch.on_streams(self.finisher, todo, ahead != 0)
-        if ahead != 0 and any(store.tensor.is_cpu for store in self.finisher.stores()):
-            depth = min(ahead or 2**15, prefetch.HOST_DEPTH)
+        if any(store.tensor.is_cpu for store in self.finisher.stores()):
+            depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
             return prefetch.across_bus(drafts, self.backend.bus, depth)  # type: ignore[attr-defined]
         return drafts
 

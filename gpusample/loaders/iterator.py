@@ -26,9 +26,14 @@ class BatchIterator:
     """
 
     def __init__(
-        self, begin: Callable[[], Pass], transform: Callable[[Any], Any], length: Callable[[], int]
+        self,
+        begin: Callable[[], Pass],
+        follow: Callable[[Pass], Pass],
+        transform: Callable[[Any], Any],
+        length: Callable[[], int],
     ) -> None:
-        self._begin, self._transform, self._length = begin, transform, length
+        """`follow` gives the same pass over attributes that have been edited."""
+        self._begin, self._follow, self._transform, self._length = begin, follow, transform, length
         self._pass: Pass | None = None
         self._drafts: Drafts | None = None
         self._process = os.getpid()
@@ -47,6 +52,9 @@ class BatchIterator:
             self._pass = self._begin()
         if self._process != os.getpid():  # a fork copies no threads
             self._process, self._drafts = os.getpid(), None
+        if self._pass.engine.edited():
+            self._stop()  # what was made ahead has the old values
+            self._pass = self._follow(self._pass)
         engine = self._pass.engine
         while True:
             try:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch_geometric.loader import LinkNeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput
 
@@ -12,7 +13,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
-from gpusample.loaders.sampler import SamplerView
+from gpusample.loaders.sampler import SamplerView, read_only
 
 
 class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
@@ -30,7 +31,7 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
 
     Args:
         exclude_edges: "target" drops a batch's positive links from its message edges, and
-            "target_and_reverse" their reverses too, also in a `rev_` edge type.
+            "target_and_reverse" their reverses too, also in the reverse edge type.
     """
 
     def __init__(
@@ -83,6 +84,6 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
     def input_data(self) -> Any:
         inputs = self._settings.inputs
         ends = (side.ids for side in inputs.seeds.sides)
-        return EdgeSamplerInput(
-            inputs.input_ids, *ends, inputs.labels, inputs.seeds.times, inputs.kind
-        )
+        fields = inputs.input_ids, *ends, inputs.labels, inputs.seeds.times, inputs.kind
+        copies = (value.clone() if isinstance(value, Tensor) else value for value in fields)
+        return read_only(EdgeSamplerInput(*copies))

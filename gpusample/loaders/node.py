@@ -12,7 +12,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
-from gpusample.loaders.sampler import SamplerView
+from gpusample.loaders.sampler import SamplerView, read_only
 
 
 class GPUNeighborLoader(Loader, NeighborLoader):
@@ -90,4 +90,4 @@ class GPUNeighborLoader(Loader, NeighborLoader):
         nodes = inputs.seeds.sides[0].ids
         nodes = torch.arange(inputs.seeds.count, device="cpu") if nodes is None else nodes.clone()
         times = inputs.seeds.times if inputs.reports_times else None
-        return NodeSamplerInput(inputs.input_ids, nodes, times, inputs.kind)
+        return read_only(NodeSamplerInput(inputs.input_ids, nodes, times, inputs.kind))

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch_geometric.sampler import NumNeighbors
+from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput, NumNeighbors
 
 _OPTIONS = (
     *("num_neighbors", "replace", "subgraph_type", "disjoint", "directed"),
-    *("temporal_strategy", "time_attr", "weight_attr"),
+    *("temporal_strategy", "time_attr", "time_window", "weight_attr"),
 )
 
 
@@ -29,6 +29,11 @@ class SamplerView:
         self._loader.num_neighbors = value
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("sample_from_"):
+            raise AttributeError(
+                f"a gpusample loader's sampler has no {name}, because PyG's NodeLoader, LinkLoader "
+                "and Lightning data modules would gather on the CPU. Use the loader in their place."
+            )
         if name not in _OPTIONS:
             raise AttributeError(f"a gpusample loader's sampler has no attribute {name!r}")
         return getattr(self._loader, name)
@@ -42,3 +47,25 @@ class SamplerView:
                 "Pass its options to the loader; loaders over the same data share one graph anyway."
             )
         return {name: getattr(sampler._loader, name) for name in _OPTIONS}
+
+
+class _ReadOnly:
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"input_data.{name} cannot be assigned: make a new loader, which will share the graph"
+        )
+
+
+class _NodeInputs(_ReadOnly, NodeSamplerInput):
+    pass
+
+
+class _EdgeInputs(_ReadOnly, EdgeSamplerInput):
+    pass
+
+
+def read_only(inputs: Any) -> Any:
+    """A loader's `input_data` is a copy, so an assignment to it would be lost."""
+    view = object.__new__(_NodeInputs if isinstance(inputs, NodeSamplerInput) else _EdgeInputs)
+    vars(view).update(vars(inputs))
+    return view

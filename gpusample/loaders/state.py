@@ -95,7 +95,7 @@ def save(
         if epoch.recipe is None:
             raise RuntimeError(
                 "state_dict() cannot record the rest of this epoch, because the sampler has no "
-                "length or is too long to list. Give it a __len__, or save between epochs."
+                "length or is too long to list. Give it a __len__, or save only after it has ended."
             )
         state |= {"epoch": epoch.number, "batch": epoch.batch, "key": epoch.key, **epoch.recipe}
     for name, holder in _holders(schedule).items():

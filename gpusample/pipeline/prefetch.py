@@ -127,7 +127,7 @@ def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
     def hand_over() -> Draft:
         draft, done = ready.popleft()
         consumer = torch.cuda.current_stream(stream.device)
-        consumer.wait_event(done)
+        done.synchronize()  # the caller may now edit the host's memory
         for out in draft.outputs:
             out.record_stream(consumer)
         # The allocator holds outputs until the consumer has passed them, so keep close to it.

@@ -42,21 +42,23 @@ class Attribute:
     axis: int
     rows: Tensor | None  # the dense view, with that axis first
     version: Hashable  # its identity when it was read
+    live: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
 
     @classmethod
-    def of(cls, name: str, value: Any, axis: int = 0) -> "Attribute":
+    def of(cls, name: str, value: Any, axis: int = 0, live: bool = False) -> "Attribute":
         view = dense_view(value)
-        return cls(
-            name, value, axis, None if view is None else view.movedim(axis, 0), identity(value)
-        )
+        if live and view is not None and isinstance(value, Tensor):
+            return cls(name, value, axis, None, ("live", id(value)), True)
+        rows = None if view is None else view.movedim(axis, 0)
+        return cls(name, value, axis, rows, identity(value))
 
     def is_current(self) -> bool:
-        return self.version == identity(self.value)
+        return self.live or self.version == identity(self.value)
 
     @property
     def row_bytes(self) -> int:
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
-        dense = self.rows is not None or getattr(self.value, "requires_grad", False)
+        dense = self.rows is not None or self.live or getattr(self.value, "requires_grad", False)
         if not (dense or isinstance(self.value, RowSource)):
             return 0
         return math.prod(shape) // max(shape[self.axis], 1) * size

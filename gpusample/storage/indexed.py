@@ -6,6 +6,8 @@ import torch
 
 from gpusample.core.graph import Relation
 
+EDGES_ELSEWHERE = "_edges_elsewhere"  # marks a store of `data`, so that it is not taken for a graph
+
 
 class IndexedGraph:
     """`data` holds the attributes, and `relations` the edges, by edge type or under None.

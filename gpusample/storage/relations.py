@@ -33,11 +33,12 @@ class EdgeSet:
     node_times: bool = False
     weights: Tensor | None = None
     edge_ids: bool = True
+    glimpse: bytes = b""  # some of the edges, since torch does not count edits through NumPy
 
     def key(self, shape: Shape, device: torch.device) -> Hashable:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids
-        return identity(self.origin), sizes, extras, device
+        return identity(self.origin), self.glimpse, sizes, extras, device
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
         """Another loader's copy. One with edge ids also serves those who need none."""

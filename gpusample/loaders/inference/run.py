@@ -36,10 +36,11 @@ def inference(
     memory_budget: int | str | None = None,
     progress: bool | None = None,
 ) -> Tensor:
-    """What `model(data.x, data.edge_index)` gives in eval mode, one layer and batch at a time.
+    """The model's output on the whole graph in eval mode, one layer and batch at a time.
 
         predictions = inference(model, data).argmax(-1)
 
+    That is `model(data.x, data.edge_index, ...)` with any `edge_weight` and `edge_attr` of `data`.
     It runs on the device of the model's parameters. The result has a row per node, and is on that
     device if it fits there and on the CPU otherwise. A layer for which batches cannot give the
     full graph's result is refused, with a `ValueError` that names it.

@@ -58,7 +58,14 @@ def _leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _is_plain(model: Any, kind: Any) -> bool:
-    return isinstance(model, kind) and type(model).forward is kind.forward
+    """Whether it can be taken apart."""
+    plain = isinstance(model, kind) and type(model).forward is kind.forward
+    if plain and (model._forward_hooks or model._forward_pre_hooks):
+        raise ValueError(
+            f"the {type(model).__name__} has a forward hook, which inference would skip since it "
+            "calls the layers one by one. Remove it, or list its function among the layers."
+        )
+    return plain
 
 
 def _add_basic_gnn(steps: list[Step], path: str, model: Any, keys: Collection[str]) -> None:
