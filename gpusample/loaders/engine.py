@@ -224,13 +224,13 @@ class Engine:
 
     def drafts(self, epoch: Epoch) -> prefetch.Drafts:
         """The rest of an epoch."""
-        todo, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
+        wanted, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
             return prefetch.on_threads(
-                self.finisher, todo, threads + 1 if ahead is None else ahead, threads
+                self.finisher, wanted, threads + 1 if ahead is None else ahead, threads
             )
-        drafts = prefetch.on_streams(self.finisher, todo, ahead != 0)
+        drafts = prefetch.on_streams(self.finisher, wanted, ahead != 0)
         if any(store.tensor.is_cpu for store in self.finisher.stores()):
             depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
             return prefetch.across_bus(drafts, self.backend.bus, depth)  # type: ignore[attr-defined]

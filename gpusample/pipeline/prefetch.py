@@ -46,14 +46,14 @@ def make_one(finisher: Finisher, workspace: Workspace, group: Group) -> Draft:
         sampled.release()
 
 
-def on_threads(finisher: Finisher, todo: Iterator[Group], ahead: int, threads: int) -> Drafts:
+def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads: int) -> Drafts:
     """Batches are made on the caller's thread until one proves large enough to hand over.
 
     That also compiles the Numba functions where Ctrl-C can reach them.
     """
     workspace = new_workspace(finisher)
     ready: deque[Draft] = deque()  # so that no local variable keeps a yielded batch alive
-    for group in todo:
+    for group in wanted:
         ready.append(make_one(finisher, workspace, group))
         if ahead and sum(map(_SIZE, ready[0].outputs)) >= tuning.THREADED_BATCH_BYTES:
             break
@@ -75,17 +75,17 @@ def on_threads(finisher: Finisher, todo: Iterator[Group], ahead: int, threads: i
     cancelled = threading.Event()
     pool = ThreadPoolExecutor(min(threads, ahead), "gpusample", cancel_on, (cancelled,))
     try:
-        pending: deque[Future[Draft]] = deque(pool.submit(work, g) for g in islice(todo, ahead))
+        pending: deque[Future[Draft]] = deque(pool.submit(work, g) for g in islice(wanted, ahead))
         yield ready.pop()
         while pending:
-            pending.extend(pool.submit(work, group) for group in islice(todo, 1))
+            pending.extend(pool.submit(work, group) for group in islice(wanted, 1))
             yield pending.popleft().result()
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
 
 
-def on_streams(finisher: Finisher, todo: Iterator[Group], ahead: bool) -> Drafts:
+def on_streams(finisher: Finisher, wanted: Iterator[Group], ahead: bool) -> Drafts:
     """The next group is sampled on a side stream while this one's batches are being used.
 
     Each batch is finished just in time on the current stream, so that its large outputs belong to
@@ -103,7 +103,7 @@ def on_streams(finisher: Finisher, todo: Iterator[Group], ahead: bool) -> Drafts
 
     try:
         while True:
-            for group in islice(todo, 1 + ahead - len(started)):
+            for group in islice(wanted, 1 + ahead - len(started)):
                 started.append((group, sample(workspace, plan, group)))
             if not started:
                 return
