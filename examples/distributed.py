@@ -34,6 +34,7 @@ def main() -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         run(args, device)
+        dist.barrier()  # torch can deadlock if a gloo group is destroyed right after a collective
     finally:
         dist.destroy_process_group()
 

@@ -25,6 +25,7 @@ from benchmarks.suites import SUITES, accuracy
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
 from gpusample import GPUNeighborLoader, datasets
+from support.requirements import need
 
 HAS_PYG = torch_geometric.typing.WITH_PYG_LIB
 TINY = ["--scale", "0.0001", "--rounds", "1", "--seconds", "0"]
@@ -109,6 +110,7 @@ def test_products_on_the_cpu(bench, children_run_here, tmp_path):
     "suite", [name for name in SUITES if name not in ("products", "accuracy", "soak", "sweep")]
 )
 def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
+    need(suite != "host" or importlib.util.find_spec("cupy"), "CuPy")
     first = next(iter(bench(suite).values()))
     assert first["rows"] and all(np.isfinite(list(medians(first).values())))
 

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,9 +53,10 @@ class Exchange:
         self.rank = dist.get_rank(self._gloo)
 
     def _new_group(self, backend: str) -> "dist.ProcessGroup":
-        return dist.new_group(
+        group: Any = dist.new_group(
             self.ranks, self.timeout, backend, use_local_synchronization=self._partial
         )
+        return group
 
     def wire(self, device: torch.device) -> torch.device:
         """Where ids and rows have to lie to be sent, for a loader on `device`."""
