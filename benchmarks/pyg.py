@@ -26,8 +26,8 @@ def is_here(section: Section) -> bool:
     """If it is not, the section says how to get it."""
     if not torch_geometric.typing.WITH_PYG_LIB:
         section.missing[NAME] = (
-            "Its sampler needs pyg-lib: `pip install pyg-lib -f https://data.pyg.org/whl/"
-            "torch-VERSION+CUDA.html`, or `conda install -c conda-forge pyg-lib`."
+            "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
+            "installation guide, or `conda install -c conda-forge pyg-lib`."
         )
     return torch_geometric.typing.WITH_PYG_LIB
 
