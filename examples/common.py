@@ -39,11 +39,23 @@ def roc_auc(positives, negatives):
     return float(below.double().mean()) / (2 * len(negatives))
 
 
-def fit(epochs, train, evaluate, metric):
+def train(loader, loss_of, optimizer):
+    """One epoch. Returns its mean loss."""
+    total = 0
+    for batch in loader:
+        loss = loss_of(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        total += loss.detach()
+    return float(total) / len(loader)
+
+
+def fit(epochs, loader, loss_of, optimizer, evaluate, metric):
     """Returns the test score of the epoch with the best validation score."""
     scores = []
     for epoch in range(1, epochs + 1):
-        loss = train()
+        loss = train(loader, loss_of, optimizer)
         val, test = evaluate()
         scores.append((val, test))
         print(f"epoch {epoch:3d}  loss {loss:.4f}  validation {metric} {val:.4f}")

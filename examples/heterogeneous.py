@@ -53,16 +53,9 @@ def main(argv=None):
         size = batch[target].batch_size
         return gnn(x, batch.edge_index_dict)[target][:size], batch[target].y[:size]
 
-    def train():
+    def loss_of(batch):
         model.train()
-        total = 0
-        for batch in loader:
-            loss = F.cross_entropy(*predict(batch))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        return float(total) / len(loader)
+        return F.cross_entropy(*predict(batch))
 
     @torch.no_grad()
     def accuracy(batches):
@@ -70,7 +63,7 @@ def main(argv=None):
         right = torch.cat([out.argmax(-1) == y for out, y in map(predict, batches)])
         return float(right.float().mean())
 
-    return fit(args.epochs, train, lambda: map(accuracy, held_out), "accuracy")
+    return fit(args.epochs, loader, loss_of, optimizer, lambda: map(accuracy, held_out), "accuracy")
 
 
 if __name__ == "__main__":

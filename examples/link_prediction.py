@@ -43,22 +43,15 @@ def main(argv=None):
     def score(h, pairs):
         return (h[pairs[0]] * h[pairs[1]]).sum(-1)
 
-    def train():
-        total = 0
-        for batch in loader:
-            out = score(gnn(encode(batch.x), batch.edge_index), batch.edge_label_index)
-            loss = F.binary_cross_entropy_with_logits(out, batch.edge_label)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        return float(total) / len(loader)
+    def loss_of(batch):
+        out = score(gnn(encode(batch.x), batch.edge_index), batch.edge_label_index)
+        return F.binary_cross_entropy_with_logits(out, batch.edge_label)
 
     def evaluate():
         h = inference(layers, data).cpu()
         return [roc_auc(score(h, pairs), score(h, random_pairs)) for pairs in (val, test)]
 
-    return fit(args.epochs, train, evaluate, "AUC")
+    return fit(args.epochs, loader, loss_of, optimizer, evaluate, "AUC")
 
 
 if __name__ == "__main__":

@@ -31,22 +31,15 @@ def main(argv=None):
     layers = torch.nn.ModuleList([encode, gnn]).to(loader.device)
     optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
 
-    def train():
-        total = 0
-        for batch in loader:  # already on loader.device, with the seeds first
-            out = gnn(encode(batch.x), batch.edge_index)[: batch.batch_size]
-            loss = F.cross_entropy(out, batch.y[: batch.batch_size])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        return float(total) / len(loader)
+    def loss_of(batch):  # it is already on loader.device, with the seeds first
+        out = gnn(encode(batch.x), batch.edge_index)[: batch.batch_size]
+        return F.cross_entropy(out, batch.y[: batch.batch_size])
 
     def evaluate():
         right = inference(layers, data).argmax(-1).cpu() == data.y
         return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
 
-    return fit(args.epochs, train, evaluate, "accuracy")
+    return fit(args.epochs, loader, loss_of, optimizer, evaluate, "accuracy")
 
 
 if __name__ == "__main__":

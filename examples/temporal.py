@@ -86,22 +86,16 @@ def main(argv=None):
     model = Model(x.size(1)).to(loader.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
 
-    def train():
-        total = 0
-        for positive, negative in map(model, loader):
-            loss = (F.softplus(-positive) + F.softplus(negative)).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        return float(total) / len(loader)
+    def loss_of(batch):
+        positive, negative = model(batch)
+        return (F.softplus(-positive) + F.softplus(negative)).mean()
 
     @torch.no_grad()
     def auc(batches):
         batches.set_epoch(0)  # the same negatives every time
         return roc_auc(*map(torch.cat, zip(*map(model, batches), strict=True)))
 
-    return fit(args.epochs, train, lambda: map(auc, held_out), "AUC")
+    return fit(args.epochs, loader, loss_of, optimizer, lambda: map(auc, held_out), "AUC")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,10 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_PATH",
         help=f"an .npz file, synthetic (the default), products-twin[:SCALE], {', '.join(NAMES)}",
     )
+    add_ogb_options(parser)
+
+
+def add_ogb_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--root", default=DEFAULT_ROOT, help="where OGB datasets are (default: %(default)s)"
     )

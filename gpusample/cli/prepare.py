@@ -3,8 +3,8 @@
 import argparse
 import time
 
-from gpusample.cli.options import CommandError, at_least, show, user_input
-from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
+from gpusample.cli.options import CommandError, add_ogb_options, at_least, show, user_input
+from gpusample.datasets._ogb import NAMES
 from gpusample.datasets._prepare import prepare
 
 
@@ -25,12 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="keep the first N nodes of each type and the edges among them, for debugging",
     )
-    parser.add_argument(
-        "--root", default=DEFAULT_ROOT, help="where OGB datasets are (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--download", action="store_true", help="fetch an OGB dataset that is not under --root"
-    )
+    add_ogb_options(parser)
     parser.add_argument(
         "--progress",
         action=argparse.BooleanOptionalAction,

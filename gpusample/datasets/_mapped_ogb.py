@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 
 from gpusample.core import tuning
 from gpusample.datasets import _ogb
@@ -43,7 +42,7 @@ def from_ogb(name: str, root: Path, download: bool, limit: int | None, scratch: 
         train, val, test = (
             _table(split / part, torch.int64, scratch)[:, 0] for part in ("train", "valid", "test")
         )
-        return from_fields(name, graph, (train, val, test), int(facts["num classes"]))
+        return _ogb.from_fields(name, graph, (train, val, test), int(facts["num classes"]))
     except _UNREADABLE as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise OSError(
@@ -58,31 +57,9 @@ def from_object(dataset: Any) -> Dataset:
     train, val, test = (split[part] for part in ("train", "valid", "test"))
     if dataset.name not in _ogb.NAMES:  # no conventions to apply
         return Dataset(dataset.name, dataset[0], train, val, test, dataset.num_classes)
-    return from_fields(dataset.name, dataset[0].to_dict(), (train, val, test), dataset.num_classes)
-
-
-def from_fields(
-    name: str, graph: dict[str, Any], split: tuple[Any, Any, Any], num_classes: int
-) -> Dataset:
-    """`graph` has the fields of OGB's `Data`. Large ones keep their layout, to save a copy."""
-    if "num_nodes_dict" not in graph:
-        data, target = Data(), None
-        nodes, fields = data, dict(graph)
-    else:
-        data, target = HeteroData(), "paper"
-        for kind, count in graph["num_nodes_dict"].items():
-            data[kind].num_nodes = int(count)
-        for kind, edge_index in graph["edge_index_dict"].items():
-            data[kind].edge_index = edge_index
-        nodes = data[target]
-        keys = "x_dict", "y_dict", "node_year"
-        fields = {key.removesuffix("_dict"): graph[key][target] for key in keys}
-    nodes.x, nodes.y = fields.pop("x").float(), _ogb._column(fields.pop("y"))
-    if "node_year" in fields:
-        nodes.year = _ogb._column(fields.pop("node_year"))
-    nodes.update(fields)
-    train, val, test = (ids[target] if isinstance(ids, dict) else ids for ids in split)
-    return Dataset(name, data, train, val, test, num_classes, target)
+    return _ogb.from_fields(
+        dataset.name, dataset[0].to_dict(), (train, val, test), dataset.num_classes
+    )
 
 
 def _binary(raw: Path, limit: int | None, scratch: Scratch) -> dict[str, Any]:

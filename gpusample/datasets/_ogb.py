@@ -12,6 +12,7 @@ import pickle
 import sys
 import warnings
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,7 @@ from torch_geometric.data.storage import GlobalStorage
 
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
+from gpusample.storage.disk.contents import SPLITS
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"
@@ -54,17 +56,15 @@ def ogb(
     package = _import_ogb()
     folder = _find_folder(name, Path(root).expanduser(), _facts(package, name), download)
     graph, split, num_classes = _read(package, name, folder)
-    parts = [split[part] for part in ("train", "valid", "test")]
-
-    if name == "ogbn-mag":
-        data, target_type = _heterogeneous(graph), "paper"
-        parts = [part[target_type] for part in parts]
-        if reverse_relations:
-            add_reverse_relations(data)
-    else:
-        data, target_type = _homogeneous(graph), None
-    train, val, test = (part.clone() for part in parts)  # pandas lends read-only memory
-    return Dataset(name, data, train, val, test, num_classes, target_type)
+    parts = split["train"], split["valid"], split["test"]
+    dataset = from_fields(name, graph.to_dict(), parts, num_classes)
+    data = dataset.data.contiguous()  # CSV files load column-major, which makes row gathers slow
+    if dataset.target_type is None:
+        data.num_nodes = int(data.num_nodes)
+    elif reverse_relations:
+        add_reverse_relations(data)
+    # pandas lends read-only memory.
+    return replace(dataset, **{key: getattr(dataset, key).clone() for key in SPLITS})
 
 
 def _import_ogb() -> ModuleType:
@@ -150,28 +150,28 @@ def _cached_classes() -> list[Any]:
     return [item for item in needed if item not in torch.serialization.get_safe_globals()]
 
 
-def _homogeneous(graph: Data) -> Data:
-    data = Data(edge_index=graph.edge_index.contiguous(), num_nodes=int(graph.num_nodes))
-    data.x, data.y = _features(graph.x), _column(graph.y)
-    if "node_year" in graph:
-        data.year = _column(graph.node_year)
-    return data
-
-
-def _heterogeneous(graph: Data) -> HeteroData:
-    data = HeteroData()
-    for node_type, count in graph["num_nodes_dict"].items():
-        data[node_type].num_nodes = int(count)
-    data["paper"].x = _features(graph["x_dict"]["paper"])
-    data["paper"].y = _column(graph["y_dict"]["paper"])
-    data["paper"].year = _column(graph["node_year"]["paper"])
-    for edge_type, edge_index in graph["edge_index_dict"].items():
-        data[edge_type].edge_index = edge_index.contiguous()
-    return data
-
-
-def _features(x: Tensor) -> Tensor:
-    return x.float().contiguous()  # CSV files load column-major, which makes row gathers slow
+def from_fields(
+    name: str, graph: dict[str, Any], split: tuple[Any, Any, Any], num_classes: int
+) -> Dataset:
+    """`graph` has the fields of OGB's `Data`. Large ones keep their layout, to save a copy."""
+    if "num_nodes_dict" not in graph:
+        data, target = Data(), None
+        nodes, fields = data, dict(graph)
+    else:
+        data, target = HeteroData(), "paper"
+        for kind, count in graph["num_nodes_dict"].items():
+            data[kind].num_nodes = int(count)
+        for kind, edge_index in graph["edge_index_dict"].items():
+            data[kind].edge_index = edge_index
+        nodes = data[target]
+        keys = "x_dict", "y_dict", "node_year"
+        fields = {key.removesuffix("_dict"): graph[key][target] for key in keys}
+    nodes.x, nodes.y = fields.pop("x").float(), _column(fields.pop("y"))
+    if "node_year" in fields:
+        nodes.year = _column(fields.pop("node_year"))
+    nodes.update(fields)
+    train, val, test = (ids[target] if isinstance(ids, dict) else ids for ids in split)
+    return Dataset(name, data, train, val, test, num_classes, target)
 
 
 def _column(values: Tensor) -> Tensor:

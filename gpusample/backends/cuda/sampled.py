@@ -99,8 +99,6 @@ class CudaSampled:
         `record_stream` would do as well, but then nothing would keep a host that runs ahead of
         the GPU from sampling group after group into new memory.
         """
-        if self._memory is None:
-            return
         if not self._subgraphs:
             self._done.synchronize()  # the graph may be freed next
         for handle in self._readers:
