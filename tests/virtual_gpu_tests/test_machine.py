@@ -1,5 +1,8 @@
 """Several GPUs, other processes, NVML and read-only pins."""
 
+import sys
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +106,11 @@ def test_pinning_a_private_mapping_copies_it(gpu, tmp_path, mode, copied):
     runtime.hostRegister(mapped.ctypes.data, mapped.nbytes, 8)
     runtime.hostUnregister(mapped.ctypes.data)
     assert gpu.stats.copied_by_pinning == copied
+
+
+def test_the_rest_of_the_real_cupy_is_hidden(monkeypatch):
+    """Hypothesis looks into every module, and so would finish a lazy import of this one."""
+    monkeypatch.setitem(sys.modules, "cupyx", real := types.ModuleType("cupyx"))
+    with VirtualGPU():
+        assert "cupyx" not in sys.modules
+    assert sys.modules["cupyx"] is real
