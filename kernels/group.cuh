@@ -26,17 +26,21 @@ struct Edges {
 };
 
 // The places of the edges that one step may draw, numbered in output order.
+//
+// A slot claims its source with the number `first_claim + slot`. Claims count on from step to step
+// of a node type, and so do their marks, from which any claim that has won gives its local id.
 struct Slots {
   i32 begin;  // columns: the step's rows are the local nodes [begin, end)
   i32 end;
   i32 stride;           // slots per row, or 0 if rows are packed
   const i64* row_ends;  // packed only: the slots up to the end of each row
   i64 rows;             // entries per batch in arrays by row
-  Id* sources;          // -1 in a slot without an edge
+  Id* sources;          // or ~claim, in a slot that found a smaller claim on its source
   Offset* edge_ids;
-  u32* winners;  // the smallest claim on the slot's source
-  uint4* marks;  // per 32 slots: bits of edges, bits of new nodes, and how many of each precede
-  i64 width;     // a multiple of 32
+  i64 width;        // a multiple of 32
+  uint4* marks;     // per 32 claims: bits of edges, bits of new nodes, and how many of each precede
+  i64 mark_width;
+  u32 first_claim;  // a multiple of 32
 };
 
 struct Place {
@@ -73,19 +77,25 @@ INLINE Place locate(const Slots& slots, u32 rows, u32 slot) {
   return {row, slot - first_slot(slots, row)};
 }
 
-// Called by whole warps, with slots that fill one word.
-INLINE void write_marks(const Slots& slots, u32 slot, bool is_edge, bool is_new) {
+INLINE uint4& marks_of(const Slots& slots, u32 claim) {
+  return own(slots.marks, slots.mark_width)[claim / 32];
+}
+
+// Marks start as zeros. This is called by whole warps, with claims that fill one word.
+INLINE void write_marks(const Slots& slots, u32 claim, bool is_edge, bool is_new) {
   const u32 edges = __ballot_sync(ALL_LANES, is_edge), nodes = __ballot_sync(ALL_LANES, is_new);
-  if (slot % 32 == 0) own(slots.marks, slots.width / 32)[slot / 32] = make_uint4(edges, nodes, 0, 0);
+  if (claim % 32 == 0) (uint2&)marks_of(slots, claim) = make_uint2(edges, nodes);
 }
 
-INLINE uint4 marks_of(const Slots& slots, u32 slot) {
-  return own(slots.marks, slots.width / 32)[slot / 32];
+// Takes back the mark of a new node, whether it has been written yet or not. Until scan_marks
+// applies them, these bits lie in the place of the count of edges.
+INLINE void unmark_node(const Slots& slots, u32 claim) {
+  atomicOr(&marks_of(slots, claim).z, 1u << (claim % 32));
 }
 
-INLINE bool is_set(u32 bits, u32 slot) { return (bits >> (slot % 32)) & 1; }
+INLINE bool is_set(u32 bits, u32 claim) { return (bits >> (claim % 32)) & 1; }
 
-// How many marked slots precede this one, once scan_marks has run.
-INLINE u32 rank(u32 bits, u32 before, u32 slot) {
-  return before + __popc(bits & ((1u << (slot % 32)) - 1));
+// How many marked claims precede this one, once scan_marks has run.
+INLINE u32 rank(u32 bits, u32 before, u32 claim) {
+  return before + __popc(bits & ((1u << (claim % 32)) - 1));
 }

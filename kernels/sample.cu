@@ -153,33 +153,51 @@ INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, co
   return taken ? spare + (Offset)at.draw : value;
 }
 
-// One thread per slot, so a hub is no straggler and a row's loads and stores coalesce. The slot
-// claims its source with `known + slot`: a node that the batch has keeps its local id, which is
-// smaller, and a new one goes to the slot where it first appears. Without `table`, nothing is
-// claimed.
+// One thread per slot, so a hub is no straggler and a row's loads and stores coalesce.
+//
+// The smallest claim on a source wins it: that of an earlier step, or else of the slot where it
+// first appears. The atomic tells a slot which claim led before it, and the slot settles which of
+// the two has lost, so no second pass reads the table. A race leaves open only to whom a slot has
+// lost. A closed step claims nothing, and keeps the edges whose source the batch already has.
 KERNEL sample_edges(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
                     const Offset* picks, Table firsts, Table links, i32 exclude, Table table,
-                    i32 known) {
+                    i32 closed) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
-  const u32 total = first_slot(slots, size), first_claim = count(group, known);
+  const u32 total = first_slot(slots, size);
   const u64 key = step_key(group, rule.salt);
-  FOR_EACH(slot, total) {
-    const Place at = locate(slots, size, slot);
-    const Id node = own(frontier.ids, frontier.width)[begin + at.row];
-    const Range range = range_of(rows, rule, slots, at.row, node);
-    const Offset pick =
-        picks ? own(picks, slots.width)[slot] : pick_uniform(rule, key, at, range.size, firsts);
+  FOR_EACH_BY_WARP(slot, total) {
     Id source = -1;
-    if (pick >= 0) {
-      const i64 position = (i64)(range.first + pick) * rows.stride;
-      source = rows.sources[position];
-      if (slots.edge_ids) own(slots.edge_ids, slots.width)[slot] = rows.edge_ids[position];
-      if (((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, node, source))) ||
-          ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, node))))
-        source = -1;
+    Offset id = 0;
+    u32 owner = 0;
+    if (slot < total) {
+      const Place at = locate(slots, size, slot);
+      const Id node = own(frontier.ids, frontier.width)[begin + at.row];
+      const Range range = range_of(rows, rule, slots, at.row, node);
+      const Offset pick =
+          picks ? own(picks, slots.width)[slot] : pick_uniform(rule, key, at, range.size, firsts);
+      owner = owner_of(frontier, begin + at.row);
+      if (pick >= 0) {
+        const i64 position = (i64)(range.first + pick) * rows.stride;
+        source = rows.sources[position];
+        if (slots.edge_ids) id = rows.edge_ids[position];
+        if (((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, node, source))) ||
+            ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, node))))
+          source = -1;
+      }
     }
+    const u32 mine = slots.first_claim + slot;
+    bool is_edge = false, leads = false;
+    if (source >= 0) {
+      const u64 wanted = key_of(table, owner, source);
+      const u32 other = closed ? look_up(table, wanted) : claim(table, wanted, mine);
+      is_edge = !closed || other < mine;
+      leads = !closed && other > mine;
+      if (other < mine) source = ~(Id)other;
+      else if (other - slots.first_claim < total) unmark_node(slots, other);
+    }
+    // Slots without an edge write too: a sector that is written in part must be read from DRAM.
     own(slots.sources, slots.width)[slot] = source;
-    if (source >= 0 && table.words)
-      claim(table, key_of(table, owner_of(frontier, begin + at.row), source), first_claim + slot);
+    if (slots.edge_ids) own(slots.edge_ids, slots.width)[slot] = id;
+    write_marks(slots, mine, is_edge, leads);
   }
 }

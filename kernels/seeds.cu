@@ -67,10 +67,12 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
   }
 }
 
-// Enters the first `known` nodes in a fresh table. A repeated seed keeps its first local id.
-KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table) {
+// Enters the first `known` nodes in a fresh table, with their local ids for claims, and marks
+// those as won. A repeated seed keeps its first local id.
+KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table, Slots slots) {
   const u32 size = count(group, known);
   FOR_EACH(local, size) {
     claim(table, key_of(table, owner_of(nodes, local), own(nodes.ids, nodes.width)[local]), local);
+    if (local % 32 == 0) marks_of(slots, local) = make_uint4(0, ALL_LANES, 0, local);
   }
 }

@@ -24,8 +24,8 @@ INLINE u32 first_cell(const Table& table, u64 key) {
   return (u32)((key * 0x9e3779b97f4a7c15ull) >> 32) & table.mask;
 }
 
-// The table must have a free cell.
-INLINE void claim(const Table& table, u64 key, u32 value) {
+// Returns what `look_up` would have given just before. The table must have a free cell.
+INLINE u32 claim(const Table& table, u64 key, u32 value) {
   u32* words = table.words + blockIdx.y * table.width;
   if (table.mask) {
     for (u32 cell = first_cell(table, key);; cell = (cell + 1) & table.mask) {
@@ -36,7 +36,7 @@ INLINE void claim(const Table& table, u64 key, u32 value) {
       }
     }
   }
-  atomicMin(words + key, table.base + value);
+  return atomicMin(words + key, table.base + value) - table.base;
 }
 
 // Where the value of `key` is, or null. Not to be called in a launch that also claims.

@@ -7,7 +7,7 @@ from torch_geometric.data import Data, HeteroData
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from support.graphs import WRITES, random_graph, random_hetero
 
-SAMPLING = ("sample_edges", "mark_slots", "scan_marks", "emit_edges")
+SAMPLING = ("sample_edges", "scan_marks", "emit_edges")
 
 
 def regular(nodes, degree, features=0):

@@ -179,9 +179,6 @@ def make_plan(
         ]
 
     hops = [steps(hop, of_hop, False) for hop, of_hop in enumerate(fanouts)]
-    if hops and not induced:
-        last = {step.source: step for step in hops[-1]}
-        hops[-1] = [dataclasses.replace(s, final=last[s.source] is s) for s in hops[-1]]
     mirrors = options.mirrors and tuple(
         dataclasses.replace(mirror, edge_ids=edge_ids[mirror.relation])
         for mirror in options.mirrors

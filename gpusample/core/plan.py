@@ -21,7 +21,6 @@ class Step:
     ranged: bool = False  # whether time narrows the rows
     weighted: bool = False
     closed: bool = False  # keep only edges from nodes that the batch already has
-    final: bool = False  # no later step looks up the nodes that this one finds
 
 
 @dataclass(frozen=True)

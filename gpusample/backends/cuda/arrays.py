@@ -14,6 +14,11 @@ _SCAN_WORDS_PER_THREAD = 8
 _Arrays = TypeVar("_Arrays", structs.Nodes, structs.Edges)
 
 
+def whole_words(slots: int) -> int:
+    """Rounded up to the 32 slots that a word of marks covers."""
+    return -(-slots // 32) * 32
+
+
 class Arrays:
     """Allocates, on the current stream, arrays with one row per batch, and launches over them."""
 
@@ -67,8 +72,9 @@ class Arrays:
 
     def marked(self, slots: structs.Slots, count: int) -> structs.Slots:
         """`slots` with a width and marks for `count` of them."""
-        words = -(-count // 32)
-        return slots._replace(marks=self.empty(4 * words, torch.int32), width=32 * words)
+        width = whole_words(count)
+        marks = self.full(width // 8, torch.int32, 0)
+        return slots._replace(width=width, marks=marks, mark_width=width // 32)
 
     def scan(self, slots: structs.Slots, edges: int, nodes: int) -> tuple[int, int]:
         """Ranks the marks. Takes and returns the columns of the edge and node counts."""
@@ -99,21 +105,3 @@ def _copied(new: _Arrays, old: _Arrays | None) -> _Arrays:
         if isinstance(wider, Tensor) and isinstance(narrower, Tensor) and narrower.numel():
             wider[:, : narrower.size(1)] = narrower
     return new
-
-
-class DenseTables:
-    """A dense table per batch, reused without clearing: each use starts below the last one."""
-
-    def __init__(self, num_nodes: int) -> None:
-        self._table = structs.Table(None, num_nodes, num_nodes)
-
-    def fresh(self, arrays: Arrays, values: int) -> structs.Table:
-        """An empty table for values below `values`."""
-        words, base = self._table.words, self._table.base
-        if words is None or len(words) < arrays.batches:
-            words, base = arrays.empty(self._table.width, torch.int32), 0
-        if base < values:
-            words.fill_(-1)
-            base = 2**32 - 1
-        self._table = self._table._replace(words=words, base=base - values)
-        return self._table

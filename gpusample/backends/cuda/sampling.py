@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cuda import structs
-from gpusample.backends.cuda.arrays import Arrays, DenseTables
+from gpusample.backends.cuda.arrays import Arrays, whole_words
 from gpusample.backends.cuda.sampled import CudaSampled, Lender
+from gpusample.backends.cuda.tables import Claims, DenseTables
 from gpusample.backends.protocol import Task
 from gpusample.core import tuning
-from gpusample.core.capacity import Bound, Capacity, check_batch_size
+from gpusample.core.capacity import LARGEST_BATCH, Bound, Capacity, check_batch_size
 from gpusample.core.plan import Mirror, Step
 from gpusample.core.seeds import Group
 
 _NO_TABLE = structs.Table()
+_CLAIMS_GROWTH = 4  # where sizes are not known ahead; an unused claim costs half a byte
 
 
 def count_columns(task: Task) -> int:
@@ -42,7 +44,7 @@ class CudaSampling:
         widths = map(max, listed, planned.nodes) if planned.bounded else listed
         self._nodes = [arrays.nodes(width, plan.disjoint) for width in widths]
         self._edges: dict[int, structs.Edges] = {}
-        self._tables: dict[int, tuple[structs.Table, int, int]] = {}  # with their limits
+        self._claims: dict[int, Claims] = {}
         # Columns: the counts now, and at each call of `freeze`.
         self._known, self._drawn = [0] * types, [0] * relations
         self._node_levels: list[list[int]] = [[0] * types]
@@ -130,27 +132,22 @@ class CudaSampling:
         if not count:
             return
 
-        claims = bounds.nodes[step.source] + count
-        check_batch_size(claims)
+        had, width = bounds.nodes[step.source], whole_words(count)
+        check_batch_size(had + count)
         bounds.add(step, count)
         nodes = self._nodes[step.source] = arrays.nodes(
             bounds.nodes[step.source], self._task.plan.disjoint, self._nodes[step.source]
         )
-        edges = self._room_for_edges(step)
-        table = self._table(step.source, claims)
-        frontier, known, drawn = (
-            self._nodes[step.target],
-            self._known[step.source],
-            self._drawn[step.relation],
-        )
-
-        slots = arrays.marked(slots, count)
-        slots = slots._replace(
-            sources=arrays.empty(slots.width, arrays.launcher.id_dtype),
-            edge_ids=arrays.empty(slots.width, arrays.launcher.offset_dtype)
-            if step.edge_ids
-            else None,
-            winners=arrays.empty(slots.width, torch.int32),
+        edges, frontier = self._room_for_edges(step), self._nodes[step.target]
+        claims = self._room_for_claims(step.source, had, width)
+        slots = claims.number(
+            slots._replace(
+                sources=arrays.empty(width, arrays.launcher.id_dtype),
+                edge_ids=arrays.empty(width, arrays.launcher.offset_dtype)
+                if step.edge_ids
+                else None,
+                width=width,
+            )
         )
         common = rows, frontier, slots, rule
         picks, firsts = None, _NO_TABLE
@@ -160,14 +157,12 @@ class CudaSampling:
         elif not rule.replace and tuning.SHORT_ROW < step.fanout < relation.max_degree:
             firsts = arrays.hash_table(count, relation.max_degree)
             arrays.over_rows("claim_draws", count, *common, firsts)
-        claimed = _NO_TABLE if step.closed else table
-        arrays.over_rows(
-            "sample_edges", count, *common, picks, firsts, self._links, step.exclude, claimed, known
+        drawing = picks, firsts, self._links, step.exclude
+        arrays.over_rows("sample_edges", count, *common, *drawing, claims.table, step.closed)
+        self._drawn[step.relation], self._known[step.source] = arrays.scan(
+            slots, self._drawn[step.relation], self._known[step.source]
         )
-        arrays.over("mark_slots", count, frontier, slots, table, known, step.closed)
-        self._drawn[step.relation], self._known[step.source] = arrays.scan(slots, drawn, known)
-        renamed = _NO_TABLE if step.final else claimed
-        arrays.over("emit_edges", count, frontier, slots, nodes, known, edges, drawn, renamed)
+        arrays.over("emit_edges", count, frontier, slots, nodes, edges, claims.table)
 
     def _lay_out(
         self, step: Step, bound: Bound, rows: structs.Rows
@@ -214,24 +209,27 @@ class CudaSampling:
         self._edges[step.relation] = edges
         return edges
 
-    def _table(self, kind: int, claims: int) -> structs.Table:
-        """The table of a node type, made anew if the step about to run could overfill it."""
+    def _room_for_claims(self, kind: int, had: int, width: int) -> Claims:
+        """A node type's claims, begun anew from its `had` nodes if `width` more would not fit."""
         arrays, planned, keys = self._arrays, self._task.capacity, self._bounds.nodes[kind]
-        table, most_keys, most_claims = self._tables.get(kind, (_NO_TABLE, 0, 0))
-        if claims <= most_claims and keys <= most_keys:
-            return table
-        if kind in self._dense:
-            widest = max(bound.slots for _, bound in planned.steps)
-            most_keys = 2**32
-            most_claims = max(claims, min(planned.nodes[kind] + widest, 2**31))
-            table = self._dense[kind].fresh(arrays, most_claims)
+        if (claims := self._claims.get(kind)) and claims.has_room(width, keys):
+            return claims
+        known = whole_words(had)
+        if planned.bounded and not claims:
+            steps = (bound.slots for step, bound in planned.steps if step.source == kind)
+            room = known + sum(map(whole_words, steps))
         else:
-            most_keys, most_claims = max(keys, planned.nodes[kind] * planned.bounded), 2**32
+            room = _CLAIMS_GROWTH * (known + width)
+        marked = arrays.marked(structs.Slots(0, 0, 0), max(known + width, min(room, LARGEST_BATCH)))
+        if kind in self._dense:
+            table, most_keys = self._dense[kind].fresh(arrays, marked.width), 2**32
+        else:
+            most_keys = max(keys, planned.nodes[kind] * planned.bounded)
             table = arrays.hash_table(most_keys, self._task.graph.shape.num_nodes[kind])
-        self._tables[kind] = table, most_keys, most_claims
         if self._known[kind]:
-            arrays.over("enroll_nodes", keys, self._nodes[kind], self._known[kind], table)
-        return table
+            arrays.over("enroll_nodes", had, self._nodes[kind], self._known[kind], table, marked)
+        claims = self._claims[kind] = Claims(table, marked, most_keys, known)
+        return claims
 
     def drop_edges(self) -> None:
         self._bounds.drop_edges()

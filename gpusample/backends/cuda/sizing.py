@@ -26,10 +26,13 @@ def workspace_bytes(
     for kind in {step.source for step, bound in capacity.steps if bound.slots}:
         size, most = shape.num_nodes[kind], capacity.nodes[kind]
         tables += 4 * size if is_dense(size, most, plan.disjoint) else _CELL * hash_size(most)
+        # Half a byte of marks for each claim, with room for four times as many if sizes are open.
+        claims = seeds + sum(b.slots + 32 for step, b in capacity.steps if step.source == kind)
+        tables += claims // 2 if capacity.bounded else 2 * claims
 
     scratch = capacity.mirrored * _SORTED_KEY
     for step, bound in capacity.steps:
-        used = bound.slots * (node + 5 + offset * (step.edge_ids + step.weighted))
+        used = bound.slots * (node + offset * (step.edge_ids + step.weighted))
         if step.ranged or not bound.stride:
             used += bound.rows * (2 * offset + 16)
         if step.fanout > tuning.SHORT_ROW and not (plan.replace or step.weighted):

@@ -35,9 +35,10 @@ class Slots(NamedTuple):
     rows: int = 0
     sources: Array = None
     edge_ids: Array = None
-    winners: Array = None
-    marks: Array = None
     width: int = 0
+    marks: Array = None
+    mark_width: int = 0
+    first_claim: int = 0
 
 
 class Table(NamedTuple):

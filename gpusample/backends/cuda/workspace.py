@@ -1,4 +1,4 @@
-"""What an iterator keeps on the device from group to group."""
+"""What a loader keeps on the device from group to group."""
 
 import contextlib
 import itertools
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cuda import structs
-from gpusample.backends.cuda.arrays import Arrays, DenseTables
+from gpusample.backends.cuda.arrays import Arrays
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.sampled import Lender
 from gpusample.backends.cuda.sampling import CudaSampling, count_columns
+from gpusample.backends.cuda.tables import DenseTables
 from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Task
 from gpusample.core.capacity import is_dense

@@ -1,0 +1,41 @@
+"""Node tables, which say by whom each node of a batch has been claimed."""
+
+import torch
+
+from gpusample.backends.cuda import structs
+from gpusample.backends.cuda.arrays import Arrays
+
+
+class DenseTables:
+    """A dense table per batch, reused without clearing: each use starts below the last one."""
+
+    def __init__(self, num_nodes: int) -> None:
+        self._table = structs.Table(None, num_nodes, num_nodes)
+
+    def fresh(self, arrays: Arrays, values: int) -> structs.Table:
+        """An empty table for values below `values`."""
+        words, base = self._table.words, self._table.base
+        if words is None or len(words) < arrays.batches:
+            words, base = arrays.empty(self._table.width, torch.int32), 0
+        if base < values:
+            words.fill_(-1)
+            base = 2**32 - 1
+        self._table = self._table._replace(words=words, base=base - values)
+        return self._table
+
+
+class Claims:
+    """One node type's table in one group, with the marks of all the claims that it has room for."""
+
+    def __init__(self, table: structs.Table, marked: structs.Slots, keys: int, known: int) -> None:
+        """The table can hold `keys` nodes, and the first `known` claims are local ids."""
+        self.table, self.marked, self._keys, self._next = table, marked, keys, known
+
+    def has_room(self, width: int, keys: int) -> bool:
+        return self._next + width <= self.marked.width and keys <= self._keys
+
+    def number(self, slots: structs.Slots) -> structs.Slots:
+        """Gives a step's slots the next claims."""
+        first, marked = self._next, self.marked
+        self._next += slots.width
+        return slots._replace(marks=marked.marks, mark_width=marked.mark_width, first_claim=first)
