@@ -26,8 +26,8 @@ def argument(field, numbers):
         value = EXTREMES[field.type] + next(numbers)
         return value, [(CODES[field.type], value)]
     if field.type == "Jobs":
-        content = os.urandom(2528)
-        return structs.Packed("Jobs", content), [("2528s", content)]
+        content = os.urandom(2720)
+        return structs.Packed("Jobs", content), [("2720s", content)]
     values, parts = zip(*(argument(m, numbers) for m in sources.structs()[field.type]), strict=True)
     return getattr(structs, field.type)(*values), [*itertools.chain(*parts), ("0Q",)]
 

@@ -60,7 +60,11 @@ class CudaBackend:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
 
     def finish_batch(self, jobs: Sequence[Job]) -> None:
-        most = tuning.BUS_BLOCKS if any([job.remote for job in jobs]) else 2**31
-        for tiles, packed in pack_jobs(jobs, tuning.BLOCK_SIZE):
-            grid = min(tiles, most), 1
-            self._plain.launch("finish_batch", grid, tuning.BLOCK_SIZE, packed, tiles)
+        launch, threads = self._plain.launch, tuning.BLOCK_SIZE
+        if remote := [job for job in jobs if job.remote]:
+            jobs = [job for job in jobs if not job.remote or any(job.cache)]
+        for tiles, _, packed in pack_jobs(jobs, threads):
+            launch("finish_batch", (tiles, 1), threads, packed)
+        if remote:
+            for _, count, packed in pack_jobs(remote, threads):
+                launch("fetch_rows", (tuning.BUS_BLOCKS, 1), threads, packed, count)

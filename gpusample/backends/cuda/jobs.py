@@ -1,4 +1,4 @@
-"""Packs a batch's jobs into the argument of `finish_batch`. This runs once per batch."""
+"""Packs a batch's jobs into the argument of finish.cu's kernels. This runs once per batch."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -17,8 +17,8 @@ _LAYOUTS_AT = _ENDS_AT + 4 * _MOST_JOBS
 _SIZE = _LAYOUTS_AT + 4 * _LAYOUT_WORDS
 
 
-def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]:
-    """Yields the number of tiles and the argument of each launch; usually there is one."""
+def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, int, Packed]]:
+    """Yields the numbers of tiles and jobs, and the argument, of each launch; usually there is one."""
     tile = _IN_FLIGHT * threads
     content, layouts = bytearray(_SIZE), _Layouts()
     ends: list[int] = []
@@ -26,19 +26,20 @@ def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, Packed]]
     for kind, out, rows, size, (index, width), source, layout, nodes, shift, cache, _ in jobs:
         full = layout and len(layouts.words) + len(layout) + len(nodes) + 2 > _LAYOUT_WORDS
         if full or len(ends) == _MOST_JOBS:
-            yield tiles, _sealed(content, ends, layouts)
+            yield tiles, len(ends), _sealed(content, ends, layouts)
             content, layouts, ends, tiles = bytearray(_SIZE), _Layouts(), [], 0
-        unit = size
+        unit = piece = size
         if kind == GATHER:
             bits = size | out | source | cache[1] | _WIDEST
             unit = bits & -bits
+            piece = unit if size < _WIDEST or out % _WIDEST else _WIDEST
         own, others = (layouts[layout], layouts[nodes]) if layout else (0, 0)
-        fields = out, index, source, *cache, kind, rows, size, width, unit, own, others, shift
-        _JOB.pack_into(content, len(ends) * _JOB.size, *fields)
-        tiles += -(-(rows * size // unit) // tile)
+        fields = out, index, source, *cache, kind, rows, size, width, unit, piece, own, others
+        _JOB.pack_into(content, len(ends) * _JOB.size, *fields, shift)
+        tiles += -(-rows * size // (piece * tile))
         ends.append(tiles)
     if ends:
-        yield tiles, _sealed(content, ends, layouts)
+        yield tiles, len(ends), _sealed(content, ends, layouts)
 
 
 class _Layouts(dict[Layout, int]):
