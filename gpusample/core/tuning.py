@@ -7,6 +7,7 @@ import torch
 
 GROUP_SIZE = 16  # batches per launch: the first hops of a single batch cannot fill a GPU
 GROUP_BYTES = 2**31  # groups shrink until their workspace is no larger
+WARM_LOADERS = 3  # that keep a workspace between epochs: one each to train, validate and test
 BLOCK_SIZE = 256  # threads per block; a multiple of 32
 BUS_BLOCKS = 64  # for a launch that reads the host: they fill the bus, and leave the GPU to a model
 

@@ -155,7 +155,7 @@ class Loader(DataLoader):
         engine, assembler = self._refresh()
         if self._note.epoch is not None:
             self.set_epoch(self._note.epoch)
-        epoch = self._resumed or self._settings.schedule.begin(self._epoch)
+        epoch = self._resumed or engine.begin(self._epoch)
         self._current, self._resumed = epoch, None
         self._epoch, self._calls = epoch.number + 1, 0
         return Pass(engine, assembler, epoch)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ from gpusample.core.seeds import Group, Run
 from gpusample.loaders.memory import plan_memory
 from gpusample.loaders.report import step_down_message
 from gpusample.loaders.settings import Settings
-from gpusample.pipeline import padding, prefetch
+from gpusample.pipeline import carry, padding, prefetch
 from gpusample.pipeline.finish import Draft, Finisher
 from gpusample.pipeline.hops import dry_run, sample
 from gpusample.pipeline.schedule import Epoch
@@ -53,6 +54,7 @@ class Engine:
         self.settings, self.fanouts = settings, fanouts
         self.backend = backend_for(settings.choice.device)
         self._calls: Workspace | None = None
+        self._foreseen: dict[int, Epoch] = {}
         self._lock = threading.Lock()
         options, device = settings.options, self.backend.device
         edge_ids = [
@@ -64,6 +66,8 @@ class Engine:
             for e, ids in zip(options.edges, edge_ids, strict=True)
         ]
         plan = make_plan(settings.structure, options, fanouts, edge_ids, settings.inputs.exclude)
+        if device.type == "cuda":
+            carry.free_all()  # or the plan would count that memory as taken
         self.memory = plan_memory(settings, plan, edges, levels)
         placement = self.memory.placement
         self.group = placement.group
@@ -222,6 +226,19 @@ class Engine:
             rewrite,
         )
 
+    def begin(self, number: int) -> Epoch:
+        """A new epoch, which the one before may have shuffled already."""
+        return self._foreseen.pop(number, None) or self.settings.schedule.begin(number)
+
+    def _foresee(self, number: int) -> Group | None:
+        """The first group of an epoch that has not begun, if the seed settles it."""
+        if not self.settings.schedule.is_foreseeable:
+            return None
+        epoch = self.begin(number)
+        first = next(prefetch.groups(epoch.remaining(), self.group), None)
+        self._foreseen = {number: epoch}
+        return first
+
     def drafts(self, epoch: Epoch) -> prefetch.Drafts:
         """The rest of an epoch."""
         wanted, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
@@ -230,7 +247,10 @@ class Engine:
             return prefetch.on_threads(
                 self.finisher, wanted, threads + 1 if ahead is None else ahead, threads
             )
-        drafts = prefetch.on_streams(self.finisher, wanted, ahead != 0)
+        placement = self.memory.placement
+        crowded = placement.stepped_down or self.group < placement.group
+        foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
+        drafts = prefetch.on_streams(self.finisher, wanted, ahead != 0, foresee)
         if any(store.tensor.is_cpu for store in self.finisher.stores()):
             depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
             return prefetch.across_bus(drafts, self.backend.bus, depth)  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ import torch
 from gpusample.adapter.batches import Assembler
 from gpusample.core.reporting import warn_once
 from gpusample.loaders.engine import Engine
+from gpusample.pipeline import carry
 from gpusample.pipeline.prefetch import Drafts
 from gpusample.pipeline.schedule import Epoch
 
@@ -61,6 +62,8 @@ class BatchIterator:
                 batch = self._make(self._pass)
                 break
             except torch.OutOfMemoryError:
+                if carry.free_all():
+                    continue
                 if engine.group == 1:
                     with engine.explaining("to go on with the epoch"):
                         raise

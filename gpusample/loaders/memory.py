@@ -71,7 +71,8 @@ def plan_memory(settings: Settings, plan: Plan, edges: list[EdgeSet], levels: Le
 
     def workspace(group: int, exact: bool) -> int:
         order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1))
-        return order + workspace_bytes(
+        orders = 1 + (ahead and settings.schedule.is_foreseeable)
+        return orders * order + workspace_bytes(
             shape, plans[exact], capacities[exact], listed, group, 1 + ahead
         )
 

@@ -50,7 +50,7 @@ def describe(engine: "Engine") -> str:
     if on_gpu:
         rows += [
             ("inputs", str(device), memory.inputs.size),
-            ("workspace", f"{device}, while iterating", memory.placement.workspace),
+            ("workspace", str(device), memory.placement.workspace),
             ("batches", f"{device}, while iterating", memory.placement.batches),
         ]
     names, places = max(len(row[0]) for row in rows), max(len(row[1]) for row in rows)

@@ -6,7 +6,7 @@ These are generators. Closing or dropping one stops its work and waits for what 
 import operator
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
@@ -17,6 +17,7 @@ from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on
 from gpusample.core.seeds import Group, Run
+from gpusample.pipeline import carry
 from gpusample.pipeline.finish import Draft, Finisher
 from gpusample.pipeline.hops import sample
 
@@ -85,13 +86,19 @@ def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads:
         pool.shutdown(cancel_futures=True)
 
 
-def on_streams(finisher: Finisher, wanted: Iterator[Group], ahead: bool) -> Drafts:
+def on_streams(
+    finisher: Finisher,
+    wanted: Iterator[Group],
+    ahead: bool,
+    foresee: Callable[[], Group | None] | None = None,
+) -> Drafts:
     """The next group is sampled on a side stream while this one's batches are being used.
 
     Each batch is finished just in time on the current stream, so that its large outputs belong to
-    the stream that uses them and can be reused at once.
+    the stream that uses them and can be reused at once. With `foresee`, the workspace is left to the
+    next epoch, whose first group, if that function can tell it, follows this epoch's last.
     """
-    workspace, plan = new_workspace(finisher), finisher.task.plan
+    own = carry.take(finisher) or carry.Carry(new_workspace(finisher))
     started: deque[tuple[Group, Sampled]] = deque()
 
     def finish(batch: int) -> Draft:
@@ -104,9 +111,11 @@ def on_streams(finisher: Finisher, wanted: Iterator[Group], ahead: bool) -> Draf
     try:
         while True:
             for group in islice(wanted, 1 + ahead - len(started)):
-                started.append((group, sample(workspace, plan, group)))
+                started.append((group, own.start(finisher.task.plan, group)))
             if not started:
                 return
+            if foresee and ahead and len(started) == 1:
+                carry.leave(finisher, own.workspace, foresee())
             for batch in range(started[0][0].start, started[0][0].stop):
                 yield finish(batch)
     finally:

@@ -94,6 +94,12 @@ class Schedule:
         plain = [DistributedSampler.__iter__], [BatchSampler.__iter__, DistributedSampler.__iter__]
         return self.samplers[-1] if kinds in plain else None
 
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whether an epoch follows from its number, so that beginning it early changes nothing."""
+        draws = self.shuffle and self.generator is not None and not self.shard
+        return self.seed is not None and self.sampler is None and not draws
+
     def begin(self, number: int) -> Epoch:
         """Draws from torch's generators just as a DataLoader does, so that shuffles are equal.
 

@@ -1,0 +1,71 @@
+"""What an epoch on a GPU leaves to the next, so that it starts warm.
+
+Only the loaders that finished an epoch last keep anything, however many are alive.
+"""
+
+import contextlib
+import threading
+import weakref
+
+import torch
+
+from gpusample.backends.protocol import Sampled, Workspace
+from gpusample.core import tuning
+from gpusample.core.plan import Plan
+from gpusample.core.seeds import Group
+from gpusample.pipeline.finish import Finisher
+from gpusample.pipeline.hops import sample
+
+
+class Carry:
+    """A workspace, and perhaps a group that is being sampled in it before it is asked for."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._early: dict[Group, Sampled] = {}
+        weakref.finalize(self, _abandon, self._early, workspace).atexit = False
+
+    def start_early(self, plan: Plan, group: Group) -> None:
+        # If the group is ever asked for, it meets the error then.
+        with contextlib.suppress(torch.OutOfMemoryError, OverflowError):
+            self._early[group] = sample(self.workspace, plan, group)
+
+    def start(self, plan: Plan, group: Group) -> Sampled:
+        """The group, which is sampled now unless it is the early one."""
+        found = self._early.pop(group, None)
+        _abandon(self._early, self.workspace)
+        return found or sample(self.workspace, plan, group)
+
+
+def _abandon(early: dict[Group, Sampled], workspace: Workspace) -> None:
+    """`workspace` only keeps the graph alive until the GPU is done with it."""
+    while early:
+        early.popitem()[1].release()
+
+
+_carries: "weakref.WeakKeyDictionary[Finisher, Carry]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def leave(finisher: Finisher, workspace: Workspace, coming: Group | None) -> None:
+    """Keeps a workspace that its epoch is done with, and starts to sample `coming` in it."""
+    left = Carry(workspace)
+    if coming:
+        left.start_early(finisher.task.plan, coming)
+    with _lock:
+        _carries[finisher] = left
+        for oldest in list(_carries)[: max(len(_carries) - tuning.WARM_LOADERS, 0)]:
+            del _carries[oldest]
+
+
+def take(finisher: Finisher) -> Carry | None:
+    with _lock:
+        return _carries.pop(finisher, None)
+
+
+def free_all() -> bool:
+    """Gives the memory of all loaders' carries back. Returns whether there was any."""
+    with _lock:
+        found = len(_carries) > 0
+        _carries.clear()
+    return found
