@@ -61,3 +61,14 @@ def test_traffic(gpu, stride, sectors_read):
     traffic = gpu.stats.traffic["gather"]
     assert (traffic.bytes_read, traffic.bytes_written) == (256, 256)
     assert traffic.sectors == sectors_read + 8
+
+
+def test_only_reads_of_the_host_count_as_bus_bytes(gpu):
+    host = longs(device="cpu").pin_memory()
+    copy(longs(), longs())
+    copy(longs(), host)
+    assert gpu.stats.bus_bytes.total() == 0
+    copy(host, longs())
+    copy(host, longs(), count=3)
+    torch.cuda.synchronize()
+    assert gpu.stats.bus_bytes == {"copy": 64 + 24}
