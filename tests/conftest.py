@@ -28,6 +28,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "needs_compiler" in item.fixturenames:  # as does all that uses the virtual GPU
+            item.add_marker(pytest.mark.virtual_gpu)
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that the collection after each GPU test does not walk all of torch
 

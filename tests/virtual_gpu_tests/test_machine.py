@@ -9,6 +9,8 @@ import torch
 
 from virtual_gpu import KernelError, VirtualGPU
 
+from .launcher import launch
+
 
 def test_other_processes_and_the_cache(gpu):
     gpu.occupy(1, 2**23)
@@ -114,3 +116,17 @@ def test_the_rest_of_the_real_cupy_is_hidden(monkeypatch):
     with VirtualGPU():
         assert "cupyx" not in sys.modules
     assert sys.modules["cupyx"] is real
+
+
+def test_a_build_for_coverage_is_never_used_for_checking(gpu, monkeypatch):
+    source = 'extern "C" __global__ void bump(long* at) { *at += 1; }'
+    largest = torch.tensor([2**63 - 1], device="cuda")
+    monkeypatch.setenv("VIRTUAL_GPU_COVERAGE", "1")
+    launch(source, "bump", 1, 1, largest.clone())
+    monkeypatch.delenv("VIRTUAL_GPU_COVERAGE")
+    with pytest.raises(KernelError, match="overflow"):
+        launch(source, "bump", 1, 1, largest)
+
+
+def test_the_marker_comes_with_the_fixtures(request):
+    assert request.node.get_closest_marker("virtual_gpu")

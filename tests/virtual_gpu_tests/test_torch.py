@@ -106,12 +106,23 @@ def test_other_refusals(gpu):
         longs().pin_memory()
 
 
-def test_a_forked_worker_cannot_use_the_device(gpu):
+@pytest.mark.parametrize("call", [None, "current_stream", "current_device", "mem_get_info"])
+def test_a_forked_worker_cannot_use_the_device(gpu, call):
+    def use(_):
+        return repr(getattr(torch.cuda, call)() if call else longs())
+
     loader = torch.utils.data.DataLoader(
-        [1], collate_fn=lambda _: longs(), num_workers=1, multiprocessing_context="fork", timeout=60
+        [1], collate_fn=use, num_workers=1, multiprocessing_context="fork", timeout=60
     )
     with pytest.raises(RuntimeError, match="forked subprocess"):
         list(loader)
+
+
+def test_a_wrapper_around_a_device_tensor(gpu):
+    pyg = pytest.importorskip("torch_geometric")
+    edges = pyg.EdgeIndex(torch.tensor([[0, 1], [1, 2]], device=SECOND))
+    assert edges[1].device == edges[:, 1:].device == edges.device == SECOND
+    assert longs(device=SECOND)[edges[1]].tolist() == [1, 2]
 
 
 def test_pinning(gpu):
