@@ -23,7 +23,6 @@ BLOCK_ROWS = 512
 _BLOCK_SLOTS = 2048  # whose cache lines stay in L2 until the next pass
 _SLOTS_PER_CALL = 2**22  # then Python gets a turn, and can be interrupted
 _ROWS_AHEAD = 16
-_SHORT_ROW = 64
 _OLDEST = -(2**63)
 
 
@@ -47,6 +46,7 @@ class Rule(NamedTuple):
     exclude: int
     weighted: bool
     closed: bool
+    short: bool  # the fanout is small enough to search the earlier picks
 
 
 class Nodes(NamedTuple):
@@ -172,7 +172,7 @@ def _draw_row(
     if rule.replace:
         for draw in range(rule.fanout):
             scratch.picks[at + draw] = draw_below(key, draw, size)
-    elif rule.fanout <= _SHORT_ROW:
+    elif rule.short:
         _floyd(key, size, rule.fanout, scratch.picks, at)
     else:
         _long_floyd(key, size, rule.fanout, scratch, at)

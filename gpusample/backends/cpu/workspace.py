@@ -11,6 +11,7 @@ from gpusample.backends.cpu import sample, table
 from gpusample.backends.cpu.native import call
 from gpusample.backends.cpu.seeds import Pool, draw_negatives
 from gpusample.backends.protocol import Task
+from gpusample.core import tuning
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.capacity import check_batch_size, is_dense
 from gpusample.core.keys import derive
@@ -74,6 +75,7 @@ class CpuWorkspace:
                 step.exclude,
                 step.weighted,
                 step.closed,
+                step.fanout <= tuning.SHORT_ROW,
             )
             for step, _ in task.capacity.steps
         }
