@@ -93,12 +93,12 @@ class Attribute:
         def make() -> Store:
             rows = self.on_device(backend_for(_CPU), progress)
             assert isinstance(rows, DirectRows)
-            tensor = host.pinnable(rows.tensor)
-            pin = host.pin(tensor, backend)
-            store = host_rows(tensor if pin else rows.tensor, pin, cached, heat, backend)
+            in_place = self._lies_on(_CPU)
+            tensor, pin, copied = host.pinned(rows.tensor, backend, own=not in_place)
+            store = host_rows(tensor, pin, cached, heat, backend)
             store.keep = rows, pin
-            if not self._lies_on(_CPU):
-                store.where += ", contiguous copy"
+            if copied or not in_place:
+                store.where += ", copy" if copied else ", contiguous copy"
             return store
 
         return shared((self._key(backend.device), "host", cached > 0), make)

@@ -3,22 +3,21 @@
 import contextlib
 import mmap
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
-import torch
 from torch import Tensor
 
 from gpusample.backends.protocol import Backend
+from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.storage import allocations
+from gpusample.storage.allocations import Allocation, Mapping
 
-_PINNED_SHARE = 0.6  # of the available RAM, for a file's pages
-_NO_FILES = ("/dev/zero", "/dev/nvidia")
-_SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/SYSV")
+_PINNED_SHARE = 0.6  # of the available RAM, for a file's pages or a copy
 
 
 def available_bytes() -> int:
@@ -39,53 +38,27 @@ def from_numpy(array: np.ndarray) -> Tensor:
     strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     if not (array.dtype.isnative and array.flags.aligned and strides_fit):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+    return allocations.borrow(array)
 
 
-class _Mapping(NamedTuple):
-    begin: int
-    end: int
-    private: bool  # writes go to a copy of their page
-    offset: int
-    inode: int
-    path: str
-
-
-def _file_under(tensor: Tensor) -> _Mapping | None:
-    """The memory-mapped file in which a CPU tensor lies. Only Linux tells."""
-    try:
-        lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
-    except OSError:
-        return None
-    for line in lines:
-        span, mode, offset, _, inode, *rest = line.split(maxsplit=5)
-        begin, end = (int(bound, 16) for bound in span.split("-"))
-        if begin <= tensor.data_ptr() < end and inode != "0":
-            path = "".join(rest)
-            if not path.startswith(_NO_FILES + _SHARED_MEMORY * (mode == "rw-s")):
-                return _Mapping(begin, end, mode[3] == "p", int(offset, 16), int(inode), path)
-    return None
-
-
-def _is_unwritten(mapping: _Mapping) -> bool:
+def _is_unwritten(mapping: Mapping) -> bool:
     entry = Path("/proc/self/smaps").read_text(errors="replace").split(f"{mapping.begin:08x}-")[1]
     return all(entry.split(f"\n{key}:")[1].split()[0] == "0" for key in ("Anonymous", "Swap"))
 
 
-def pinnable(tensor: Tensor) -> Tensor:
-    """A contiguous CPU tensor or, if it is in a private mapping, the same bytes in a shared one.
+def _mapped_again(tensor: Tensor, mapping: Mapping) -> Tensor:
+    """A file's contiguous tensor in a shared mapping of its own, or failing that the same tensor.
 
-    Linux copies every page of a private mapping that is pinned, even for reading.
+    The rest of the file then need not be pinned. And Linux copies every page of a private mapping
+    that is pinned, even for reading.
     """
-    mapping = _file_under(tensor)
-    if not (mapping and mapping.private and tensor.data_ptr() + tensor.nbytes <= mapping.end):
+    if tensor.data_ptr() + tensor.nbytes > mapping.end:
         return tensor
     start = mapping.offset + tensor.data_ptr() - mapping.begin
     lead = start % mmap.ALLOCATIONGRANULARITY
     with contextlib.suppress(OSError, ValueError, LookupError), open(mapping.path, "rb") as file:
-        if os.fstat(file.fileno()).st_ino == mapping.inode and _is_unwritten(mapping):
+        same = os.fstat(file.fileno()).st_ino == mapping.inode
+        if same and (not mapping.private or _is_unwritten(mapping)):
             size = lead + tensor.nbytes
             pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start - lead)
             content = from_numpy(np.frombuffer(pages, np.uint8, offset=lead))
@@ -93,17 +66,47 @@ def pinnable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def pin(tensor: Tensor, backend: Backend) -> object | None:
+def pin(tensor: Tensor, backend: Backend, own: bool = False) -> object | None:
     """Makes a CPU tensor readable by a GPU for as long as the result lives, if that is possible.
 
+    `own` says that this package made the storage, which is then no part of something larger.
     Pinning a file keeps all of it in RAM, so a file that would crowd the machine is refused.
     """
     from gpusample.backends.cuda import pinning
 
-    mapping, size = _file_under(tensor), tensor.untyped_storage().nbytes()
-    if mapping and (mapping.private or size > _PINNED_SHARE * available_bytes()):
+    mapping = allocations.mapping_under(tensor)
+    file = mapping if mapping and mapping.is_file else None
+    whole = Allocation.of(tensor.untyped_storage()) if own else allocations.around(tensor)
+    if file and whole and (file.private or not _has_room(whole.end - whole.begin)):
         return None
-    return pinning.pin(tensor, backend.device, read_only=mapping is not None)
+    pinned = pinning.pin(tensor, whole, backend.device, read_only=file is not None)
+    if pinned and whole:
+        allocations.freeze(whole.owner)
+    return pinned
+
+
+class Pinned(NamedTuple):
+    tensor: Tensor
+    pin: object | None  # None if it could not be pinned
+    copied: bool = False
+
+
+def pinned(tensor: Tensor, backend: Backend, own: bool) -> Pinned:
+    """A contiguous CPU tensor's bytes where a GPU can read them, in place if that is safe."""
+    mapping = allocations.mapping_under(tensor)
+    if mapping and mapping.is_file:
+        again = _mapped_again(tensor, mapping)
+        return Pinned(again, held) if (held := pin(again, backend)) else Pinned(tensor, None)
+    held = pin(tensor, backend, own)
+    if not (held or own or allocations.around(tensor)) and _has_room(tensor.nbytes):
+        copy = copy_rows(tensor, backend_for(tensor.device))
+        if held := pin(copy, backend, own=True):
+            return Pinned(copy, held, copied=True)
+    return Pinned(tensor, held)
+
+
+def _has_room(size: int) -> bool:
+    return size <= _PINNED_SHARE * available_bytes()
 
 
 def copy_rows(

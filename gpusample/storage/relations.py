@@ -98,7 +98,7 @@ def pinned_relation(
 
 def _pins(relation: Relation, backend: Backend) -> list[object | None]:
     arrays = relation.offsets, relation.sources, relation.edge_ids, relation.times, relation.weights
-    return [host.pin(array, backend) for array in arrays if array is not None and array.numel()]
+    return [host.pin(a, backend, own=True) for a in arrays if a is not None and a.numel()]
 
 
 def _build(edges: EdgeSet, shape: Shape, backend: Backend, advance: Advance) -> Relation:
