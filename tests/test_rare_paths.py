@@ -49,13 +49,13 @@ def test_declarations_that_the_launcher_cannot_follow(virtual_gpu, monkeypatch):
         sources._fields(["i32 a, b"])
 
 
-def test_memory_that_overlaps_a_pin_is_staged(virtual_gpu):
+def test_memory_that_overlaps_a_pin_is_copied(virtual_gpu):
     virtual_gpu()
     data = graph()
-    rows = data.x.repeat(2, 1).numpy()
-    data.x, data.z = rows[:2000], rows[1000:3000]
+    rows = data.x.repeat(2, 1).numpy().copy()
+    data.x, data.z = rows[:2000], torch.from_numpy(rows[1000:3000])
     loader = load(data, "cuda", memory_budget=900 * KIB)
-    assert {table(loader)["x"], table(loader)["z"]} == {"host, pinned", "host, staged"}
+    assert {table(loader)["x"], table(loader)["z"]} == {"host, pinned", "host, pinned, copy"}
     assert_same_epochs(loader, load(data, "cpu"))
 
 
@@ -69,7 +69,7 @@ def test_a_graph_file_that_cannot_be_pinned_is_copied(virtual_gpu, tmp_path):
 
 def test_a_driver_that_pins_nothing(virtual_gpu, monkeypatch):
     virtual_gpu()
-    monkeypatch.setattr("gpusample.storage.host.pin", lambda tensor, backend: None)
+    monkeypatch.setattr("gpusample.storage.host.pin", lambda tensor, backend, own: None)
     with pytest.raises(MemoryError, match="refuses to pin"):
         load(graph(), "cuda", memory_budget=330 * KIB)
 

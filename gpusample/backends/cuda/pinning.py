@@ -127,7 +127,7 @@ def _shared_by(storage: UntypedStorage) -> str | None:
     if not storage.is_shared():
         return None
     try:
-        storage._get_shared_fd()
+        storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:
         return _BY_NAME
     return _BY_DESCRIPTOR
