@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from virtual_gpu import KernelError, VirtualGPU
+from virtual_gpu import KernelError, StreamError, VirtualGPU
 
 from .launcher import launch
 
@@ -130,3 +130,32 @@ def test_a_build_for_coverage_is_never_used_for_checking(gpu, monkeypatch):
 
 def test_the_marker_comes_with_the_fixtures(request):
     assert request.node.get_closest_marker("virtual_gpu")
+
+
+def test_a_fraction_and_a_private_pool_take_room(gpu):
+    torch.cuda.set_per_process_memory_fraction(0.5, 1)
+    gpu.capture(1, 2**22)
+    assert (torch.cuda.memory_reserved(1), torch.cuda.mem_get_info(1)[0]) == (2**22, 3 * 2**22)
+    torch.empty(2**22, dtype=torch.uint8, device="cuda:1")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2**22 + 1, dtype=torch.uint8, device="cuda:1")
+
+
+def test_a_pluggable_allocator_keeps_no_records():
+    with pytest.raises(StreamError, match="was freed"), VirtualGPU(allocator="pluggable"):
+        with pytest.raises(RuntimeError, match="does not yet support"):
+            torch.cuda.memory_reserved()
+        values, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            values.sum()
+        values.record_stream(side)
+        del values
+
+
+@pytest.mark.parametrize(("cudnn", "rows", "exact"), [(1, 16, 0), (1, 15, 1), (0, 16, 1)])
+def test_convolutions_use_tf32_by_default(gpu, monkeypatch, cudnn, rows, exact):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", bool(cudnn))
+    values = torch.full((rows, 1, 1), 1 + 2**-11, device="cuda")
+    out = torch.conv1d(values, torch.ones(1, 1, 1, device="cuda"))
+    assert out.is_cuda and out[0].item() == 1 + exact * 2**-11
