@@ -25,9 +25,22 @@ def current_handle(index: int) -> int:
     return torch.cuda.current_stream(index).cuda_stream
 
 
+def records_streams() -> bool:
+    """Whether `Tensor.record_stream` can be relied on. A pluggable allocator may ignore it."""
+    return torch.cuda.get_allocator_backend() != "pluggable"
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process can still allocate on a GPU that it uses, torch's cache included."""
-    return max(torch.cuda.mem_get_info(device)[0] + _cached_bytes(device.index), 0)
+    return _usable(device.index, *torch.cuda.mem_get_info(device))
+
+
+def memory_fraction(index: int) -> float:
+    """The share of a GPU that torch may take. Asking where there is no context could make one."""
+    if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError), torch.cuda.device(index):  # a pluggable allocator
+            return torch.cuda.get_per_process_memory_fraction(index)
+    return 1.0
 
 
 def survey() -> list[int] | None:
@@ -42,12 +55,12 @@ def survey() -> list[int] | None:
         return None
     try:
         handles = _visible_handles(pynvml)[: torch.cuda.device_count()]
-        free = [int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) for handle in handles]
+        memories = [pynvml.nvmlDeviceGetMemoryInfo(handle) for handle in handles]
     except pynvml.NVMLError:
         return None
     finally:
         pynvml.nvmlShutdown()
-    return [size + _cached_bytes(index) for index, size in enumerate(free)] or None
+    return [_usable(index, m.free, m.total) for index, m in enumerate(memories)] or None
 
 
 def emptiest() -> tuple[int, int]:
@@ -62,8 +75,27 @@ def emptiest() -> tuple[int, int]:
     return free.index(max(free)), max(free)
 
 
-def _cached_bytes(index: int) -> int:
-    return torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+def _usable(index: int, free: int, total: int) -> int:
+    """What torch can allocate, given the driver's figures."""
+    try:
+        reserved, allocated = torch.cuda.memory_reserved(index), torch.cuda.memory_allocated(index)
+    except RuntimeError:  # a pluggable allocator, such as RMM, keeps no statistics
+        return free
+    taken = allocated + (_idle_in_private_pools(index) if reserved > allocated else 0)
+    return max(min(free + reserved, int(memory_fraction(index) * total)) - taken, 0)
+
+
+def _idle_in_private_pools(index: int) -> int:
+    """The bytes that torch keeps for CUDA graphs and memory pools, and gives to nothing else."""
+    try:
+        segments = torch.cuda.memory_snapshot()
+    except RuntimeError:  # the cudaMallocAsync allocator has no such pools
+        return 0
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in segments
+        if segment["device"] == index and any(segment["segment_pool_id"])
+    )
 
 
 def _visible_handles(pynvml: Any) -> list[Any]:

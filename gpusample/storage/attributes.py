@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
@@ -94,7 +95,9 @@ class Attribute:
             rows = self.on_device(backend_for(_CPU), progress)
             assert isinstance(rows, DirectRows)
             in_place = self._lies_on(_CPU)
-            tensor, pin, copied = host.pinned(rows.tensor, backend, own=not in_place)
+            tensor, pin, copied = host.Pinned(rows.tensor, None)
+            if gpus.records_streams():  # pinned rows are gathered on a stream of their own
+                tensor, pin, copied = host.pinned(tensor, backend, own=not in_place)
             store = host_rows(tensor, pin, cached, heat, backend)
             store.keep = rows, pin
             if copied or not in_place:

@@ -161,6 +161,8 @@ def out_of_memory(
         f"({free:,} bytes) are free."
     ]
     mends = ["lower batch_size or num_neighbors", "set edge_ids=False", "use device='cpu'"]
+    if (fraction := gpus.memory_fraction(device.index)) < 1:
+        lines.append(f"torch's per_process_memory_fraction allows {fraction:.1%} of the GPU.")
     if budget is not None and budget < needed:
         lines.append(f"memory_budget allows {format_bytes(budget)}.")
         mends.insert(0, "raise memory_budget")
