@@ -126,6 +126,14 @@ def test_doctor_on_a_gpu(run, cuda):
     assert row(report, "Check") == "passed: 3 batches on cuda:0 equal the CPU's"
 
 
+def test_doctor_with_a_cupy_that_cannot_compile(run, virtual_gpu):
+    virtual_gpu().break_compiler(RuntimeError("Failed to find CUDA headers."))
+    status, report, _ = run("doctor")
+    assert status == 0 and row(report, "Back end").startswith("cpu")
+    assert "pip install 'nvidia-cuda-runtime" in row(report, "Warning")
+    check_refusal(run("doctor", "--device", "cuda"), "Failed to find CUDA headers")
+
+
 @pytest.mark.parametrize(
     ("where", "message"), [("cuda", "`x` of batch 1 differs"), ("cpu", "not part of its graph")]
 )

@@ -1,5 +1,6 @@
 """Bad input fails at construction, and the message names the cause."""
 
+import importlib.util
 import re
 import sys
 import warnings
@@ -9,7 +10,10 @@ import torch
 from torch_geometric.sampler import NegativeSampling
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.backends.select import choose_device
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero, ring
+from support.processes import run_python
+from support.requirements import need
 
 
 def graph_with(**attributes):
@@ -219,6 +223,49 @@ def test_a_gpu_without_cupy(virtual_gpu, monkeypatch):
             GPUNeighborLoader(ring(), [2], device="cuda")
 
 
+NO_HEADERS = RuntimeError("Failed to find CUDA headers. Please install CUDA toolkit headers.")
+
+
+@pytest.mark.parametrize(
+    ("cuda_version", "error", "mend"),
+    [
+        ("13.0", NO_HEADERS, "pip install 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc=="),
+        ("12.8", NO_HEADERS, "pip install 'nvidia-cuda-runtime-cu12==12.8.*'"),
+        ("12.8", RuntimeError("CuPy failed to load libnvrtc.so.13"), "cupy-cuda12x"),
+        ("13.0", PermissionError(13, "Permission denied", "cache"), "CUPY_CACHE_DIR"),
+    ],
+)
+def test_a_cupy_that_cannot_compile(virtual_gpu, monkeypatch, cuda_version, error, mend):
+    gpu = virtual_gpu()
+    gpu.break_compiler(error)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.version, "cuda", cuda_version)
+        with pytest.warns(UserWarning, match="CuPy cannot compile") as caught:
+            loaders = [GPUNeighborLoader(ring(), [2], device=d) for d in (None, "auto", None)]
+        assert len(caught) == 1 and mend in str(caught[0].message)
+        assert all(loader([0]).n_id.is_cpu for loader in loaders)
+        assert str(error).split(". ")[0] in loaders[0].describe()
+        with pytest.raises(ImportError, match="'cuda' was asked for, but CuPy cannot") as raised:
+            GPUNeighborLoader(ring(), [2], device="cuda")
+        assert mend in str(raised.value) and type(raised.value.__cause__) is type(error)
+    gpu.break_compiler(None)
+    assert GPUNeighborLoader(ring(), [2]).device.type == "cuda"
+
+
+@pytest.mark.parametrize("device", [None, "auto", "cuda:1"])
+def test_the_compiler_is_tried_on_the_chosen_gpu_alone(virtual_gpu, device):
+    gpu = virtual_gpu(count=2)
+    gpu.occupy(0, 2**20)
+    assert choose_device(device, torch.device("cuda:1")).device == torch.device("cuda:1")
+    assert gpu.contexts == {1}
+    assert not (gpu.stats.launches or gpu.stats.waits or gpu.stats.peak_memory)
+
+
+def test_a_full_gpu_is_not_taken_for_a_broken_compiler(virtual_gpu):
+    virtual_gpu().break_compiler(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY: out of memory"))
+    assert choose_device(None).device.type == "cuda"
+
+
 def test_a_gpu_that_is_not_there(virtual_gpu, monkeypatch):
     virtual_gpu(count=2)
     with pytest.raises(ValueError, match="the last GPU is cuda:1"):
@@ -243,3 +290,20 @@ def test_good_input_gets_no_warning(device):
             )
             == 2
         )
+
+
+@pytest.mark.parametrize("headers", [True, False])
+def test_the_real_cupy_needs_headers(tmp_path, monkeypatch, headers):
+    need(importlib.util.find_spec("cupy"), "CuPy")
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    printed = run_python(f"""
+from support import driverless
+import contextlib, cuda.pathfinder, torch
+from gpusample.backends.select import choose_device
+if not {headers}:
+    cuda.pathfinder.find_nvidia_header_directory = lambda name: None
+torch.version.cuda, torch.cuda.device = "13.0", contextlib.nullcontext
+torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
+print(*choose_device(None))
+""")
+    assert printed.startswith("cuda:0" if headers else "cpu CuPy cannot compile (Failed to ")

@@ -1,16 +1,23 @@
 """Chooses the device, and imports its back end only then."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import torch
 
 from gpusample.backends import gpus
+from gpusample.backends.cuda import sources
 from gpusample.backends.protocol import Backend
 from gpusample.core.reporting import format_bytes, warn_once
 
 Device = torch.device | str | int | None
 _CPU = torch.device("cpu")
+_MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
+
+
+class _CannotCompile(Exception):
+    """What keeps the kernels from being compiled, with the mend."""
 
 
 class Choice(NamedTuple):
@@ -23,17 +30,14 @@ def choose_device(device: Device, data_device: torch.device = _CPU) -> Choice:
     if device is None or device == "auto":
         if not torch.cuda.is_available():
             return Choice(_CPU, "torch finds no CUDA GPU")
-        if problem := cuda_problem():
+        try:
+            _require_cupy()
+            choice = _choose_gpu(device == "auto", data_device)
+            _require_compiler(choice.device)
+        except _CannotCompile as problem:
             warn_once(f"gpusample samples on the CPU although there is a GPU: {problem}")
-            return Choice(_CPU, problem)
-        if device == "auto":
-            index, free = gpus.emptiest()
-            return Choice(
-                torch.device("cuda", index), f"it has most free memory, {format_bytes(free)}"
-            )
-        if data_device.type == "cuda":
-            return Choice(data_device, "the data is on it")
-        return Choice(torch.device("cuda", torch.cuda.current_device()), "it is the current GPU")
+            return Choice(_CPU, str(problem))
+        return choice
 
     try:
         wanted = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
@@ -46,29 +50,71 @@ def choose_device(device: Device, data_device: torch.device = _CPU) -> Choice:
         return Choice(_CPU, reason)
     if not torch.cuda.is_available():
         raise RuntimeError(f"{reason}, but torch {torch.__version__} finds no CUDA GPU")
-    if problem := cuda_problem():
-        raise ImportError(f"{reason}, but {problem}")
-    index = torch.cuda.current_device() if wanted.index is None else wanted.index
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"{reason}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
-    return Choice(torch.device("cuda", index), reason)
+    try:
+        _require_cupy()
+        index = torch.cuda.current_device() if wanted.index is None else wanted.index
+        if index >= torch.cuda.device_count():
+            raise ValueError(f"{reason}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
+        _require_compiler(gpu := torch.device("cuda", index))
+    except _CannotCompile as problem:
+        raise ImportError(f"{reason}, but {problem}") from problem.__cause__
+    return Choice(gpu, reason)
 
 
-def cuda_problem() -> str | None:
-    """What keeps the kernels from being compiled, with the mend."""
+def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
+    if emptiest:
+        index, free = gpus.emptiest()
+        return Choice(torch.device("cuda", index), f"it has most free memory, {format_bytes(free)}")
+    if data_device.type == "cuda":
+        return Choice(data_device, "the data is on it")
+    return Choice(torch.device("cuda", torch.cuda.current_device()), "it is the current GPU")
+
+
+def _require_cupy() -> None:
     if torch.version.cuda is None:
-        return "this build of torch is not for CUDA, which the kernels need"
-    package = f"cupy-cuda{torch.version.cuda.partition('.')[0]}x"
+        raise _CannotCompile("this build of torch is not for CUDA, which the kernels need")
     try:
         import cupy
     except ImportError as error:
         cause = "is not installed" if error.name == "cupy" else f"does not import ({error})"
-        return f"CuPy {cause}. Run: pip install {package}"
+        raise _CannotCompile(f"CuPy {cause}. Run: pip install {_cupy_build()}") from error
     except OSError as error:
-        return f"CuPy does not import ({error}). Set CUPY_CACHE_DIR to a writable folder"
+        raise _CannotCompile(f"CuPy does not import ({error}). {_MEND_CACHE}") from error
     if int(cupy.__version__.partition(".")[0]) < 14:
-        return f"CuPy {cupy.__version__} is older than 14. Run: pip install --upgrade {package}"
-    return None
+        raise _CannotCompile(
+            f"CuPy {cupy.__version__} is older than 14. Run: pip install --upgrade {_cupy_build()}"
+        )
+
+
+def _require_compiler(device: torch.device) -> None:
+    """Compiles the module that every loader needs. CuPy keeps it, so that adds no work."""
+    import cupy
+
+    code = sources.source(sources.kernels()["finish_batch"][0])
+    with torch.cuda.device(device):
+        try:
+            cupy.RawModule(code=code, options=sources.options(4, 4)).compile()
+        except Exception as error:  # CuPy, NVRTC and the driver each have their own
+            if "out of memory" in str(error):
+                return  # a full GPU is for the memory plan to report
+            cause = re.split(r"\. |\n", str(error).strip())[0]  # CuPy's advice may not fit torch
+            raise _CannotCompile(f"CuPy cannot compile ({cause}). {_mend(error)}") from error
+
+
+def _mend(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno:
+        return _MEND_CACHE
+    version = str(torch.version.cuda)
+    suffix = "-cu12" * version.startswith("12.")
+    wheels = (f"'nvidia-cuda-{part}{suffix}=={version}.*'" for part in ("runtime", "nvrtc"))
+    return (
+        f"It must be {_cupy_build()}, and needs CUDA's headers and NVRTC. "
+        f"Run: pip install {' '.join(wheels)}"
+    )
+
+
+def _cupy_build() -> str:
+    return f"cupy-cuda{str(torch.version.cuda).partition('.')[0]}x"
 
 
 @functools.cache
