@@ -37,6 +37,20 @@ class Checked(NamedTuple):
     row_bytes: int  # of the widest tensor that it makes per node or edge
 
 
+@contextlib.contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """Turns off cuDNN and oneDNN, which may use TF32 or bfloat16 for some shapes and not others.
+
+    cuDNN does so by default. Allowing for that instead would let inexact layers through.
+    """
+    libraries: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
+    with contextlib.ExitStack() as stack:
+        for library in libraries:
+            stack.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
+
+
 class Trial:
     def __init__(self, edges: dict[str, Tensor], device: torch.device) -> None:
         """`edges` has `EDGES` rows of each edge attribute."""
@@ -52,6 +66,7 @@ class Trial:
         far[[*_WATCHED, *sources[offsets[_WATCHED.start] : offsets[_WATCHED.stop]].tolist()]] = 0
         self._far = far.to(device)
 
+    @_plain_arithmetic()
     def check(self, steps: list[Step], x: Tensor) -> list[Checked]:
         """`x` has `NODES` rows of the features."""
         checked: list[Checked] = []
@@ -185,7 +200,8 @@ def _precision(out: Tensor) -> float:
         dtypes.append(torch.get_autocast_dtype(out.device.type))
     if out.is_cuda and out.dtype == torch.float32:
         matmul = torch.backends.cuda.matmul
-        if getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32:
+        precision = getattr(matmul, "fp32_precision", None)  # the old flag may raise beside it
+        if precision == "tf32" if precision else matmul.allow_tf32:
             dtypes.append(torch.float16)  # which has as many digits
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
