@@ -36,6 +36,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"VIRTUAL_GPU_CACHE": folder, "VIRTUAL_GPU_COVERAGE": "1"}
         command = [sys.executable, "-m", "pytest", "-q", "-m", "virtual_gpu", *sys.argv[1:]]
+        # Those run none of kernels/, and need the checks that a build for coverage leaves out.
+        command.append("--ignore=tests/virtual_gpu_tests")
         status = subprocess.run(command, cwd=CHECKOUT, env=environment, check=False).returncode
         lines, branches = read_counts(Path(folder))
     missed = {place for place, count in lines.items() if not count}

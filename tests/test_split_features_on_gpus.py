@@ -82,7 +82,7 @@ def on_an_unset_device(rank, world):
     return current
 
 
-def test_the_ranks_meet_on_the_gpus_of_their_slices(launch):
+def test_the_ranks_meet_on_the_gpus_of_their_slices(launch, needs_compiler):
     assert launch(on_an_unset_device, 2) == [[0], [1]]
 
 
