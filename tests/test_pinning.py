@@ -1,5 +1,6 @@
 """Pinning in place: what happens when the memory moves, or is part of something larger."""
 
+import copy
 import gc
 import mmap
 import os
@@ -120,6 +121,15 @@ def test_a_forked_child_can_move_its_copy(virtual_gpu):
         timeout=60,
     )
     assert list(worker) == [True]
+    assert_right(loader)
+
+
+def test_a_pinned_tensor_can_be_saved_and_copied(virtual_gpu):
+    gpu, data = virtual_gpu(), graph()
+    loader = hosted(data)
+    for twin in (copy.deepcopy(data.x), pickle.loads(pickle.dumps(data.x))):
+        assert torch.equal(twin.share_memory_(), data.x)
+    assert [pin[0] for pin in gpu.pins] == [data.x.data_ptr()]
     assert_right(loader)
 
 
