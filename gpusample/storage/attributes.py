@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
@@ -93,12 +94,14 @@ class Attribute:
         def make() -> Store:
             rows = self.on_device(backend_for(_CPU), progress)
             assert isinstance(rows, DirectRows)
-            tensor = host.pinnable(rows.tensor)
-            pin = host.pin(tensor, backend)
-            store = host_rows(tensor if pin else rows.tensor, pin, cached, heat, backend)
+            in_place = self._lies_on(_CPU)
+            tensor, pin, copied = host.Pinned(rows.tensor, None)
+            if gpus.records_streams():  # pinned rows are gathered on a stream of their own
+                tensor, pin, copied = host.pinned(tensor, backend, own=not in_place)
+            store = host_rows(tensor, pin, cached, heat, backend)
             store.keep = rows, pin
-            if not self._lies_on(_CPU):
-                store.where += ", contiguous copy"
+            if copied or not in_place:
+                store.where += ", copy" if copied else ", contiguous copy"
             return store
 
         return shared((self._key(backend.device), "host", cached > 0), make)
