@@ -199,8 +199,9 @@ KERNEL finish_batch(Jobs all) {
 template <class Unit> INLINE void copy_wanted(const Job& job, u32 wanted, u32 first_row, i64 id) {
   const u32 lane = threadIdx.x % 32, units = job.row_bytes / sizeof(Unit);
   const u32 total = __popc(wanted) * units;
-  for (u32 earlier = 0; earlier < lane; ++earlier) wanted &= wanted - 1;
-  const u32 holder = wanted ? __ffs(wanted) - 1 : 0;  // of the row that has this lane's number
+  u32 holder = 0;  // lane n finds the lane of the nth wanted row
+  for (u32 step = 16; step; step /= 2)
+    if (__popc(wanted & ((1u << (holder + step)) - 1)) <= (int)lane) holder += step;
   id = __shfl_sync(ALL_LANES, id, holder);
   for (u32 done = 0; done < total; done += 32 * IN_FLIGHT) {
     Unit values[IN_FLIGHT];

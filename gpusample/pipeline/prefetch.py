@@ -95,8 +95,10 @@ def on_streams(
     """The next group is sampled on a side stream while this one's batches are being used.
 
     Each batch is finished just in time on the current stream, so that its large outputs belong to
-    the stream that uses them and can be reused at once. With `foresee`, the workspace is left to the
-    next epoch, whose first group, if that function can tell it, follows this epoch's last.
+    the stream that uses them and can be reused at once.
+
+    With `foresee`, the workspace is left to the next epoch. If that function gives its first
+    group, it is sampled behind this epoch's last.
     """
     own = carry.take(finisher) or carry.Carry(new_workspace(finisher))
     started: deque[tuple[Group, Sampled]] = deque()

@@ -18,7 +18,7 @@ _SIZE = _LAYOUTS_AT + 4 * _LAYOUT_WORDS
 
 
 def pack_jobs(jobs: Sequence[Job], threads: int) -> Iterator[tuple[int, int, Packed]]:
-    """Yields the numbers of tiles and jobs, and the argument, of each launch; usually there is one."""
+    """Yields the tiles, the number of jobs and the argument of each launch: usually one."""
     tile = _IN_FLIGHT * threads
     content, layouts = bytearray(_SIZE), _Layouts()
     ends: list[int] = []

@@ -1,0 +1,87 @@
+"""Small loaders that reach every kernel, for a sanitizer or a simulator to watch."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch_geometric.data import Data
+
+from benchmarks import graphs
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
+from gpusample.core import tuning
+
+_INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
+
+
+class Case(NamedTuple):
+    name: str
+    data: Any
+    fanouts: list[int]
+    options: dict[str, Any]
+    constants: dict[str, int] | None = None
+
+    @contextlib.contextmanager
+    def loader(self, device: torch.device) -> Iterator[Any]:
+        kind = GPULinkNeighborLoader if "edge_label_index" in self.options else GPUNeighborLoader
+        options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "seed": 0, "progress": False}
+        with mock.patch.dict(vars(tuning), self.constants or {}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "gpusample has too little memory")
+            yield kind(self.data, self.fanouts, device=device, **options | self.options)
+
+    def epoch(self, device: torch.device) -> list[Any]:
+        with self.loader(device) as loader:
+            return [batch.cpu() for batch in loader]
+
+
+def cases(graph: Data | None = None) -> Iterator[Case]:
+    """On a generated graph, or on a homogeneous one with generated times and weights."""
+    generator = torch.Generator().manual_seed(0)
+    data = datasets.synthetic(150, 3000, 12, 3).data if graph is None else copy.copy(graph)
+    size = data.num_nodes
+    data.time = torch.randint(100, (data.num_edges,), generator=generator)
+    data.weight = torch.rand(data.num_edges, generator=generator)
+    hubs = torch.bincount(data.edge_index[1]).topk(_INPUTS).indices
+    nodes, links = {"input_nodes": hubs}, {"edge_label_index": data.edge_index[:, :_INPUTS]}
+    times = {"time_attr": "time", "input_time": torch.arange(_INPUTS) * 9}
+
+    some = {"input_nodes": torch.randperm(size, generator=generator)[: size // 30]}
+    yield Case("plain", data, graphs.FANOUTS, some | {"batch_size": 64, "shuffle": True})
+    yield Case("two-groups", data, [5, 3], nodes, {"GROUP_SIZE": 2})
+    yield Case("replace-padded", data, [3, 2], nodes | {"replace": True, "pad": True})
+    yield Case("long-rows", data, [tuning.SHORT_ROW + 1], nodes)
+    yield Case("all-neighbors", data, [2, -1], nodes | {"edge_ids": False})
+    yield Case("temporal", data, [3, 2], nodes | times | {"time_window": 50})
+    yield Case("weighted", data, [3, 2], nodes | {"weight_attr": "weight", "disjoint": True})
+    for kind in ("induced", "bidirectional"):
+        yield Case(kind, data, [2, 2], nodes | {"subgraph_type": kind})
+    negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
+    yield Case("links", data, [3, 2], links | negatives)
+    yield Case("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})
+    wide = dict.fromkeys(("WIDE_IDS_FROM", "DENSE_TABLE_NODES", "DENSE_TABLE_RATIO"), 0)
+    yield Case("wide-hashed", data, [5, 3], nodes, wide)
+    yield Case("wide-offsets", data, [5, 3], nodes, {"WIDE_OFFSETS_FROM": 0})
+
+    odd = copy.copy(data)
+    for width in (3, 6, 12, 8, 19, 18, 20, 24, 32):  # every unit, under and over a 16-byte piece
+        odd[f"bytes{width}"] = torch.randint(99, (size, width), generator=generator).byte()
+    yield Case("odd-rows", odd, [3, 2], nodes)
+    for width in (2048, 2047):
+        large = copy.copy(odd)
+        large.x = torch.rand(size, width, generator=generator)
+        budget = {"memory_budget": large.x.nbytes, "pad": width % 2 == 1}
+        yield Case(f"host-{width}", large, [2], nodes | budget)
+
+    hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
+    hetero["b"].x = torch.rand(30, 5, generator=generator)
+    yield Case("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
+
+
+def compare(found: list[Any], expected: list[Any]) -> None:
+    """Raises unless two epochs on the host are equal, bit for bit."""
+    for batch, reference in zip(found, expected, strict=True):
+        for store, wanted in zip(batch.stores, reference.stores, strict=True):
+            torch.testing.assert_close(store.to_dict(), wanted.to_dict(), rtol=0, atol=0)
