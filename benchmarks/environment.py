@@ -15,7 +15,8 @@ import torch
 
 from benchmarks.processes import CHECKOUT
 
-_PACKAGES = ("gpusample", "torch", "torch-geometric", "pyg-lib", "numba", "numpy", "triton")
+_PACKAGES = ("gpusample", "torch", "torch-geometric", "numba", "numpy", "triton")
+_SAMPLERS = ("pyg-lib", "torch-sparse")
 _CUPY_BUILDS = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"  # gathers depend on it
 
@@ -26,7 +27,7 @@ def cores() -> int:
 
 def environment(device: torch.device) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in (*_PACKAGES, *_CUPY_BUILDS):
+    for package in (*_PACKAGES, *_SAMPLERS, *_CUPY_BUILDS):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     versions["commit"] = _output("git", "describe", "--always", "--dirty")
@@ -52,7 +53,7 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 def summary(context: dict[str, Any]) -> str:
     hardware, versions = context["hardware"], context["versions"]
-    shown = ("torch", "torch-geometric", "pyg-lib")
+    shown = ("torch", "torch-geometric", *_SAMPLERS)
     packages = ", ".join(f"{name} {versions[name]}" for name in shown if name in versions)
     return (
         f"{hardware['gpu'] or 'No GPU'}, {hardware['cores']} cores of {hardware['cpu']}, "

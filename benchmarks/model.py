@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch_geometric.nn import GraphSAGE
 
 from benchmarks import contenders
+from benchmarks.hops import with_sizes
 from benchmarks.options import Options
 from benchmarks.report import Section
 from benchmarks.timing import Contender
@@ -42,6 +43,7 @@ class Trainer:
     def __call__(self, batch: Any) -> Tensor:
         hops = {}
         if self._trim:
+            with_sizes(batch, self.model.num_layers)
             hops["num_sampled_nodes_per_hop"] = batch.num_sampled_nodes
             hops["num_sampled_edges_per_hop"] = batch.num_sampled_edges
         self._optimizer.zero_grad()

@@ -1,6 +1,8 @@
 """PyG's loaders as contenders, at their best."""
 
 import dataclasses
+import gc
+import importlib
 import multiprocessing
 import warnings
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
+from benchmarks import hops
 from benchmarks.environment import cores
 from benchmarks.options import CPU, Options
 from benchmarks.report import Section, number
@@ -22,14 +25,28 @@ NAME = "PyG"
 _MOST_WORKERS = 32  # each holds two batches in shared memory
 
 
-def is_here(section: Section) -> bool:
-    """If it is not, the section says how to get it."""
-    if not torch_geometric.typing.WITH_PYG_LIB:
-        section.missing[NAME] = (
-            "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
-            "installation guide, or `conda install -c conda-forge pyg-lib`."
-        )
-    return torch_geometric.typing.WITH_PYG_LIB
+def sampler() -> str | None:
+    """The name and version of the library that PyG samples with."""
+    typing = torch_geometric.typing
+    for name, present in (
+        ("pyg-lib", typing.WITH_PYG_LIB),
+        ("torch-sparse", typing.WITH_TORCH_SPARSE),
+    ):
+        if present:
+            return f"{name} {importlib.import_module(name.replace('-', '_')).__version__}"
+    return None
+
+
+def is_here(section: Section, workload: Workload | None = None) -> bool:
+    """If it is not, the section says how to get it. Only pyg-lib takes times and weights."""
+    plain = workload is None or not workload.sampling
+    if torch_geometric.typing.WITH_PYG_LIB or (plain and torch_geometric.typing.WITH_TORCH_SPARSE):
+        return True
+    section.missing[NAME] = (
+        "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
+        "installation guide, or `conda install -c conda-forge pyg-lib`."
+    ) + " torch-sparse will also do." * plain
+    return False
 
 
 class _EndlessOrder:
@@ -49,7 +66,12 @@ class PyG:
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self._sampler = NeighborSampler(workload.data, workload.fanouts, **workload.sampling)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")
+            self._sampler = NeighborSampler(workload.data, workload.fanouts, **workload.sampling)
+
+    def _with_sizes(self, batch: Any) -> Any:
+        return hops.with_sizes(batch, len(self._workload.fanouts))
 
     def sampler_alone(self) -> Contender:
         """It builds no `Data` and does not translate edge ids, which favours PyG."""
@@ -61,13 +83,15 @@ class PyG:
                 yield sampler.sample_from_nodes(inputs)
 
         def as_data(out: Any) -> Data:
-            return Data(
+            batch = Data(
                 edge_index=torch.stack([out.row, out.col]),
                 n_id=out.node,
                 e_id=sampler.edge_permutation[out.edge],
                 input_id=out.metadata[0],
+                batch_size=workload.batch_size,
                 num_sampled_nodes=out.num_sampled_nodes,
             )
+            return self._with_sizes(batch)
 
         return Contender(NAME, batches, CPU, as_data=as_data)
 
@@ -77,6 +101,8 @@ class PyG:
         on_gpu = device.type == "cuda"
 
         def batches() -> Batches:
+            if forks and on_gpu:
+                gc.collect()  # a worker that collected the GPU's garbage would crash
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 loader = (LinkNeighborLoader if self._workload.links else NeighborLoader)(
@@ -94,7 +120,8 @@ class PyG:
 
         name = f"{NAME}, {workers} worker{'s' * (workers != 1)}"
         name += "" if gather else ", filter_per_worker=False"
-        return Contender(name, batches, device, lead=2 * workers, unit=max(1, workers))
+        lead, unit = 2 * workers, max(1, workers)
+        return Contender(name, batches, device, lead, unit, as_data=self._with_sizes)
 
     def search(self, options: Options, section: Section) -> list[Contender]:
         """The loader with no workers and the best one with some, the faster first."""
@@ -111,7 +138,10 @@ class PyG:
                 except (RuntimeError, OSError) as error:  # often too little shared memory
                     section.missing[contender.name] = str(error).strip().splitlines()[-1]
         tried = "; ".join(f"{c.name}: {number(1e3 * each)}" for c, each in times.items())
-        section.notes.append(f"Settings tried, in ms a batch. {tried.replace(f'{NAME}, ', '')}.")
+        tried = tried.replace(f"{NAME}, ", "")
+        section.notes.append(
+            f"PyG samples with {sampler()}. Settings tried, in ms a batch. {tried}."
+        )
         ranked = sorted(times, key=times.__getitem__)
         best = [contender for contender in ranked if contender is not plain][:1]
         return sorted([plain, *best], key=times.__getitem__)

@@ -81,7 +81,7 @@ def _compare(workload: Workload, options: Options, report: Report) -> None:
     report.describe(workload)
     with report.section("loader", "Whole loader, per batch") as section:
         field = contenders.all_ours(workload, options, section)
-        if pyg.is_here(section):
+        if pyg.is_here(section, workload):
             field += pyg.PyG(workload).search(options, section)
         contenders.compete(section, field, workload, options)
         contenders.expect_speedup(section, 2)
