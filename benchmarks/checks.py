@@ -53,6 +53,29 @@ def check(batch: Any, workload: Workload) -> None:
             _check_weights(data[key], edges.e_id[chosen])
 
 
+def check_equal(batch: Any, expected: Any, label: str) -> None:
+    """Bit for bit. Both are homogeneous, and `expected` is on the CPU."""
+    found, wanted = batch.to_dict(), expected.to_dict()
+    _expect(found.keys() == wanted.keys(), f"{label} has {sorted(found)}, not {sorted(wanted)}")
+    # Sizes come before tensors, and ids before features, so that the error is near its cause.
+    for key in sorted(wanted, key=lambda key: (isinstance(wanted[key], Tensor), key)):
+        one, other = found[key], wanted[key]
+        if not isinstance(other, Tensor):
+            _expect(one == other, f"{label}: {key} is {one}, not {other}")
+            continue
+        forms = [f"{tensor.dtype} of shape {list(tensor.shape)}" for tensor in (one, other)]
+        _expect(forms[0] == forms[1], f"{label}: {key} is {forms[0]}, not {forms[1]}")
+        one, other = one.cpu().flatten(), other.flatten()
+        bits, wanted_bits = one.view(torch.uint8), other.view(torch.uint8)
+        if not torch.equal(bits, wanted_bits):
+            wrong = (bits != wanted_bits).view(len(one), -1).any(1)
+            first = int(wrong.byte().argmax())
+            raise WrongBatchError(
+                f"{label}: {int(wrong.sum()):,} of the {len(one):,} values of {key} differ. "
+                f"Number {first:,} is the first: {one[first].item()}, not {other[first].item()}"
+            )
+
+
 def _check_seeds(batch: Any, workload: Workload) -> None:
     _expect(len(batch.input_id) == workload.batch_size, "the batch size is wrong")
     places = batch.edge_label_index if workload.links else torch.arange(workload.batch_size)

@@ -58,8 +58,11 @@ def _cached(folder: Path, make: Callable[[], datasets.Dataset]) -> Path:
         np.save(partial / "train_idx.npy", dataset.train_idx.numpy())
         name = dataset.name.replace("products-twin", "synthetic twin of ogbn-products")
         (partial / "name.json").write_text(json.dumps(name.replace(":", " at scale ")))
-        if not folder.exists():  # another run may have been quicker
+        try:
             partial.rename(folder)
+        except OSError:
+            if not folder.exists():  # else another run was quicker
+                raise
     return folder
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 from benchmarks.report import Section
 from benchmarks.workload import Workload
 from gpusample.backends.select import backend_for
+from gpusample.core.capacity import is_dense
 from gpusample.pipeline import hops, prefetch
 
 _FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
@@ -58,6 +59,29 @@ def graph_bytes_per_edge(workload: Workload, device: torch.device, edge_ids: boo
     loader = workload.bare().loader(device, edge_ids=edge_ids)
     held = torch.cuda.memory_allocated(device) - before - workload.seeds.nbytes
     return held / loader.data.num_edges
+
+
+def variant(loader: Any) -> tuple[str, int, int]:
+    """The node table of a homogeneous loader, and the bits of its offsets and of its node ids."""
+    task = loader._engine.finisher.task
+    dense = is_dense(task.graph.shape.num_nodes[0], task.capacity.nodes[0], task.plan.disjoint)
+    (relation,) = task.graph.relations
+    bits = 8 * relation.offsets.itemsize, 8 * relation.sources.itemsize
+    return "dense" if dense else "hashed", *bits
+
+
+def planned_bytes(loader: Any) -> int:
+    """The most that its memory plan expects on the device during an epoch."""
+    memory = loader._engine.memory
+    return memory.resident_bytes + memory.placement.workspace + memory.placement.batches
+
+
+def captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
+    """Records the launches of `work` as a CUDA graph, and returns what replays them."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
 
 
 @contextlib.contextmanager

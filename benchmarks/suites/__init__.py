@@ -3,13 +3,19 @@
 from benchmarks.suites import (
     accuracy,
     cache,
+    capture,
+    headline,
     host,
+    large,
+    nccl,
+    peak,
     prepare,
     products,
     scaling,
     soak,
     sweep,
     training,
+    twin,
     workloads,
 )
 
@@ -27,5 +33,11 @@ SUITES = {
     "prepare": prepare.run,
     "cache": cache.run,
     "soak": soak.run,
+    "headline": headline.run,
+    "twin": twin.run,
+    "large": large.run,
+    "capture": capture.run,
+    "nccl": nccl.run,
+    "peak": peak.run,
     "sweep": sweep.run,
 }

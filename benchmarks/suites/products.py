@@ -8,7 +8,7 @@ from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
 from benchmarks.environment import summary
 from benchmarks.options import CPU, Options
 from benchmarks.report import Report, Section
-from benchmarks.suites import startup
+from benchmarks.suites import headline, startup
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
 
@@ -50,15 +50,10 @@ def _steady_state(workload: Workload, options: Options, report: Report) -> None:
         compete(section, [*field, contenders.copy_limit(field[0])], workload, options)
         expect_speedup(section, 3)
         batch = section.median(OURS["cuda"])
-        section.at_most("On an H100, 50 ms an epoch", batch and batch * workload.epoch, 50, "ms")
+        headline.expect_epoch(section, batch and batch * workload.epoch)
         section.at_most("On an H100, within 2x of the limit", section.ratio(OURS["cuda"], LIMIT), 2)
 
-    with report.section("device_time", "Sampling and relabelling, device time an epoch") as section:
-        if contenders.has_gpu(options, section):
-            loader = workload.bare().loader(options.device)
-            on_gpu.add_device_time(section, OURS["cuda"], loader, options.rounds)
-            section.notes.append("The launch that writes a batch's tensors is not included.")
-        section.at_most("On an H100, 15 ms", section.median(OURS["cuda"]), 15, "ms")
+    headline.device_time(workload, options, report)
 
     with report.section("sampling", "Sampling alone, one host thread each, per batch") as section:
         _sampling(section, workload.bare(), peer, options)

@@ -1,0 +1,137 @@
+"""A graph of over 2^31 edges, whose ends are formulas, so that checking needs no second copy."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from benchmarks import contenders, graphs
+from benchmarks.checks import WrongBatchError
+from benchmarks.options import CPU, Options
+from benchmarks.report import Report, Section
+from benchmarks.workload import Workload
+from gpusample.backends import gpus
+from gpusample.core import tuning
+
+_BITS, _DEGREE = 31, 64
+_COLUMNS = 32  # of x, whose last rows then lie beyond 2^32 bytes
+_STRIDE, _MIXER = 1_000_003, 2_654_435_761  # primes; times an edge id, each fits 63 bits
+_BATCHES, _CHUNK = 32, 2**25
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A graph with a sixteenth more edges than `boundary`, which is a power of two.
+
+    Each run of `nodes` edges has each target once, in a scattered order. So all rows have the same
+    length, and each holds edge ids from the whole range.
+    """
+
+    boundary: int
+
+    @property
+    def edges(self) -> int:
+        return self.boundary // 16 * 17
+
+    @property
+    def nodes(self) -> int:
+        return self.edges // _DEGREE
+
+    def ends(self, ids: Tensor) -> Tensor:
+        return torch.stack([ids * _MIXER >> 7, ids * _STRIDE]) % self.nodes
+
+    def positions(self, ids: Tensor) -> Tensor:
+        """In a CSR by target whose rows keep the order of the input."""
+        return self.ends(ids)[1] * _DEGREE + ids // self.nodes
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return (ids[:, None] * _COLUMNS + torch.arange(_COLUMNS, device=ids.device)).int()
+
+    def data(self, device: torch.device, home: torch.device) -> Data:
+        """Computed on `device`, with `edge_index` kept on `home`."""
+        edge_index = torch.empty((2, self.edges), dtype=torch.int32, device=home)
+        for first in range(0, self.edges, _CHUNK):
+            ids = torch.arange(first, min(first + _CHUNK, self.edges), device=device)
+            for row, ends in zip(edge_index, self.ends(ids).int(), strict=True):
+                row[first : first + _CHUNK].copy_(ends)
+        x = torch.arange(self.nodes * _COLUMNS, dtype=torch.int32, device=device)
+        return Data(x=x.view(self.nodes, _COLUMNS), edge_index=edge_index, num_nodes=self.nodes)
+
+
+def run(options: Options, report: Report) -> None:
+    """A graph of over 2^31 edges on a GPU; fails unless its batches fit the graph's formulas."""
+    bits = _BITS + min(0, round(math.log2(options.scale)))
+    formula = Formula(2**bits)
+    with report.section("large", f"A graph of over 2^{bits} edges") as section:
+        if not contenders.has_gpu(options, section):
+            return
+        if (home := _home(section, formula, options.device)) is None:
+            return
+        data, size = formula.data(options.device, home), options.scaled(graphs.BATCH_SIZE, 16)
+        count = min(size * options.scaled(_BATCHES, 1), formula.nodes)
+        seeds = formula.nodes - 1 - torch.arange(count) * (formula.nodes // count)
+        loaders = []  # the second shares the graph of the first
+        # At scale 1 the graph's own size selects wide offsets.
+        wide_from = formula.boundary if bits < _BITS else tuning.WIDE_OFFSETS_FROM
+        with mock.patch.object(tuning, "WIDE_OFFSETS_FROM", wide_from):
+            for fanouts in (graphs.FANOUTS, [-1]):
+                workload = Workload("graph of formulas", data, fanouts, seeds, size)
+                section.notes.append(f"{workload}.")
+                loaders.append(workload.loader(options.device, seed=0))
+                _check_epoch(section, loaders[-1], workload, formula)
+
+
+def _home(section: Section, formula: Formula, device: torch.device) -> torch.device | None:
+    """Where `edge_index` has room. If the graph has none, the section says so."""
+    listed = 8 * formula.edges
+    sampled = 16 * formula.edges  # 12 for the CSR and 2 for x; the rest is for the work
+    free, available = gpus.free_bytes(device), psutil.virtual_memory().available
+    if free >= sampled + 2 * listed:  # or the loader, sparing room for a model, might use the host
+        return device
+    if free >= sampled and available >= 1.1 * listed:
+        return CPU
+    section.missing["The graph"] = (
+        f"It needs {sampled / 2**30:.3g} GiB on the GPU and {1.1 * listed / 2**30:.3g} GiB on the "
+        f"host, and {free / 2**30:.3g} and {available / 2**30:.3g} GiB are free."
+    )
+    return None
+
+
+def _check_epoch(section: Section, loader: Any, workload: Workload, formula: Formula) -> None:
+    total, beyond = 0, {"ids": 0, "positions": 0}
+    for number, batch in enumerate(loader):
+        batch = batch.cpu()
+        if problem := _problem(batch, workload, formula):
+            raise WrongBatchError(f"batch {number} with fanouts {workload.fanouts}: {problem}")
+        total += batch.num_edges
+        beyond["ids"] += int((batch.e_id >= formula.boundary).sum())
+        beyond["positions"] += int((formula.positions(batch.e_id) >= formula.boundary).sum())
+    if not all(beyond.values()):
+        raise RuntimeError(f"the sample proves nothing: of its edges, {beyond} are large enough")
+    detail = "{ids:,} ids and {positions:,} positions".format(**beyond)
+    detail += f" are {formula.boundary:,} or more"
+    section.add(f"correct with fanouts {workload.fanouts}", [total], "edges", detail)
+
+
+def _problem(batch: Any, workload: Workload, formula: Formula) -> str | None:
+    n_id, e_id, edge_index = batch.n_id.long(), batch.e_id.long(), batch.edge_index.long()
+    fanouts = torch.tensor([_DEGREE if f < 0 else min(f, _DEGREE) for f in (*workload.fanouts, 0)])
+    wanted = fanouts.repeat_interleave(torch.tensor(batch.num_sampled_nodes))
+    if not torch.equal(n_id[: workload.batch_size], workload.seeds[batch.input_id]):
+        return "the seeds are not first"
+    if not torch.equal(torch.bincount(edge_index[1], minlength=len(n_id)), wanted):
+        return "a node has not min(fanout, degree) neighbors"
+    if e_id.min() < 0 or e_id.max() >= formula.edges:
+        return f"e_id runs from {e_id.min()} to {e_id.max()}, which is outside the graph"
+    if len(n_id.unique()) < len(n_id) or len(e_id.unique()) < len(e_id):
+        return "a node or an edge is listed twice"
+    if not torch.equal(n_id[edge_index], formula.ends(e_id)):
+        return "an edge is not the graph's edge e_id"
+    if not torch.equal(batch.x, formula.rows(n_id)):
+        return "x is not the graph's x[n_id]"
+    return None

@@ -1,0 +1,74 @@
+"""Split features over NCCL, in a group whose one rank asks itself for every row."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import contenders, graphs
+from benchmarks.checks import check_equal
+from benchmarks.options import CPU, Options
+from benchmarks.report import Report, Section
+from benchmarks.timing import epochs
+from benchmarks.workload import Workload
+from gpusample import SplitFeatures
+
+_BATCHES = 6
+_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+# With a device_id, torch splits each new communicator off the first.
+_GROUPS = {"unbound": "A process group", "bound": "A process group with a device_id"}
+
+
+def run(options: Options, report: Report) -> None:
+    """SplitFeatures over NCCL with one rank; fails unless its batches equal the CPU's."""
+    expected = []
+    with report.section("reference", "The CPU's batches, with whole features") as section:
+        if not contenders.has_gpu(options, section):
+            return
+        if not (dist.is_available() and dist.is_nccl_available()):
+            section.missing["NCCL"] = "This build of torch has none."
+            return
+        workload = graphs.products(graphs.twin_folder(options))
+        report.describe(workload)
+        with contextlib.closing(epochs(workload.loader(CPU, seed=0))) as made:
+            expected = [*itertools.islice(made, options.scaled(_BATCHES, 2))]
+        section.add("nodes", [len(batch.n_id) for batch in expected], "a batch")
+
+    for key, title in _GROUPS.items() if expected else ():
+        bound = options.device if key == "bound" else None
+        with report.section(key, title) as section, _one_rank(bound):
+            for home in (options.device, CPU):
+                _compare(section, home, expected, workload, options)
+
+
+@contextlib.contextmanager
+def _one_rank(bound: torch.device | None) -> Iterator[None]:
+    with mock.patch.dict(os.environ, _LOOPBACK):
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("nccl", timeout=timedelta(seconds=60), device_id=bound, **alone)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def _compare(
+    section: Section, home: torch.device, expected: list[Any], workload: Workload, options: Options
+) -> None:
+    """A slice on the host has a cache, which the first batches fill and the later ones read."""
+    data = copy.copy(workload.data)
+    data.x = SplitFeatures(data.x.to(home))
+    loader = dataclasses.replace(workload, data=data).loader(options.device, seed=0)
+    if "by NCCL" not in loader.describe():
+        raise RuntimeError(f"the rows do not travel by NCCL:\n{loader.describe()}")
+    for number, (wanted, batch) in enumerate(zip(expected, epochs(loader), strict=False)):
+        check_equal(batch, wanted, f"batch {number}, from a slice on {home}")
+    section.add(f"equal to the CPU's, from a slice on {home}", [len(expected)], "batches")
