@@ -5,14 +5,14 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import processes
 
 GRACE_SECONDS = 3  # after an interrupt, in which pytest prints what it has found
-PASSED, SKIPPED = "passed", "skipped"
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Stage:
     command: list[str]
     log: Path
     variables: dict[str, str] = field(default_factory=dict)
+    summarize: Callable[[str], str] | None = None  # the log, for the remark
     outcome: str = "not run"
     remark: str = ""
     seconds: float = 0.0
@@ -42,7 +43,7 @@ def run_together(stages: Sequence[Stage], seconds: float) -> None:
             try:
                 running[stage] = processes.start(stage.command, stage.log, stage.variables, True)
             except OSError as error:
-                stage.outcome, stage.remark = "failed", f"it cannot start: {error}"
+                stage.outcome, stage.remark = FAILED, f"it cannot start: {error}"
         late = _wait(running, begin, seconds)
         for stage in late:
             _signal(running[stage], signal.SIGINT)
@@ -54,6 +55,10 @@ def run_together(stages: Sequence[Stage], seconds: float) -> None:
             _signal(process, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver
                 process.wait(1)
+    for stage in running:
+        if stage.summarize:
+            summary = stage.summarize(stage.log.read_text("utf-8", "replace"))
+            stage.remark = "; ".join(filter(None, (stage.remark, summary)))
 
 
 def _wait(
@@ -66,7 +71,7 @@ def _wait(
         for stage in list(left):
             stage.seconds = elapsed
             if (status := running[stage].poll()) is not None:
-                stage.outcome = "failed" if status else PASSED
+                stage.outcome = FAILED if status else PASSED
                 stage.remark = f"exit status {status}" if status else ""
                 left.remove(stage)
         if not left or elapsed >= seconds:

@@ -8,79 +8,34 @@ import itertools
 import json
 import os
 import sys
-import types
 
+import benchmark_runs
 import numpy as np
 import psutil
 import pytest
 import torch
-import torch_geometric.typing
+from benchmark_runs import medians
 from torch_geometric.data import Data
 
 from benchmarks import __main__ as command
-from benchmarks import checks, gpu_check, graphs, memory, processes, stages, timing
+from benchmarks import checks, graphs, hops, memory, processes, pyg, stages, timing
 from benchmarks.options import CPU, Options
 from benchmarks.report import Section
 from benchmarks.suites import SUITES, accuracy
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
-from gpusample import GPUNeighborLoader, datasets
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
 from support.requirements import need
 
-HAS_PYG = torch_geometric.typing.WITH_PYG_LIB
-TINY = ["--scale", "0.0001", "--rounds", "1", "--seconds", "0"]
+HAS_PYG = pyg.sampler() is not None
+GPU_ONLY = ("sweep", "headline", "twin", "large", "capture", "nccl", "peak")
 # PyG's workers are forked from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
-@pytest.fixture
-def bench(tmp_path):
-    def run(suite, *arguments, status=0):
-        folders = ["--out", str(tmp_path), "--root", str(tmp_path / "data")]
-        common = [*TINY, "--processes", "1", "--device", "cpu", *folders]
-        found = command.main([suite, *common, *arguments])
-        assert found == status, (tmp_path / f"{suite}.md").read_text()
-        return by_key(json.loads((tmp_path / f"{suite}.json").read_text()))
-
-    return run
-
-
-def by_key(results):
-    return {section["key"]: section for section in results["sections"]}
-
-
-def medians(section):
-    return {row["name"]: row["median"] for row in section["rows"]}
-
-
-@pytest.fixture
-def children_run_here(monkeypatch):
-    """Each child process becomes a call, which saves its imports and lets it see a virtual GPU."""
-    started = []
-
-    def start(arguments, log, variables, own_group=False):
-        started.append((arguments, variables))
-        module, *rest = arguments[arguments.index("-m") + 1 :]
-        with log.open("w") as out, contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
-            if module == "pytest" or arguments[0] != sys.executable:
-                print("stood in for", *arguments)
-                status = int("racecheck" in arguments)
-            else:
-                module = "benchmarks.__main__" if module == "benchmarks" else module
-                status = importlib.import_module(module).main(rest)
-        return types.SimpleNamespace(poll=lambda: status, wait=lambda *timeout: status)
-
-    monkeypatch.setattr(processes, "start", start)
-    monkeypatch.setattr(stages, "_signal", lambda process, number: None)
-    return started
-
-
-@pytest.fixture
-def no_compiler(monkeypatch):
-    def refuse(model, **options):
-        raise RuntimeError("no compiler here")
-
-    monkeypatch.setattr(torch, "compile", refuse)
+bench = pytest.fixture(benchmark_runs.bench)
+children_run_here = pytest.fixture(benchmark_runs.children_run_here)
+no_compiler = pytest.fixture(benchmark_runs.no_compiler)
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +62,34 @@ def test_products_on_the_cpu(bench, children_run_here, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "suite", [name for name in SUITES if name not in ("products", "accuracy", "soak", "sweep")]
+    "suite", [name for name in SUITES if name not in ("products", "accuracy", "soak", *GPU_ONLY)]
 )
 def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
     need(suite != "host" or importlib.util.find_spec("cupy"), "CuPy")
     first = next(iter(bench(suite).values()))
     assert first["rows"] and all(np.isfinite(list(medians(first).values())))
+
+
+@pytest.mark.parametrize("suite", GPU_ONLY)
+def test_a_suite_for_gpus_says_so(suite, bench):
+    (section,) = bench(suite).values()
+    assert not section["rows"] and "NVIDIA GPU" in section["missing"]["gpusample, CUDA"]
+
+
+@pytest.mark.parametrize("hetero", [False, True])
+@pytest.mark.parametrize("links", [False, True])
+def test_hop_sizes_are_found_from_the_edges(workload, hetero, links):
+    data, seeds = workload.data, workload.data.edge_index[:, :5] if links else torch.arange(5)
+    if hetero:
+        data = graphs.hetero({"a": 400, "b": 300}, {("a", "to", "b"): 900, ("a", "in", "a"): 500})
+        kind = ("a", "to", "b")
+        seeds = (kind, data[kind].edge_index[:, :5]) if links else ("b", seeds)
+    loader = GPULinkNeighborLoader if links else GPUNeighborLoader
+    (batch,) = loader(data, [3, 2, 2], seeds, batch_size=5, device="cpu", seed=0)
+    keys = ("num_sampled_nodes", "num_sampled_edges")
+    reported = [store.pop(key, None) for store in batch.stores for key in keys]
+    hops.with_sizes(batch, 3)
+    assert [store.get(key) for store in batch.stores for key in keys] == reported
 
 
 def test_accuracy_reads_a_graph_and_adds_roc_auc_for_two_classes(bench, tmp_path):
@@ -140,36 +117,6 @@ def test_soak_fails_only_if_memory_grows(bench, monkeypatch):
         GPUNeighborLoader, "filter_fn", lambda self, batch: kept.append(np.ones(2**23)) or batch
     )
     assert "grows" in bench("soak", status=1)["soak"]["error"]
-
-
-@pytest.mark.virtual_gpu
-def test_gpu_check_rehearsal(virtual_gpu, children_run_here, no_compiler, monkeypatch, tmp_path):
-    virtual_gpu(check=False)
-    monkeypatch.setattr(torch_geometric.typing, "WITH_PYG_LIB", False)
-    sanitizer = tmp_path / "toolkit" / "bin" / "compute-sanitizer"
-    sanitizer.parent.mkdir(parents=True)
-    sanitizer.touch(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
-
-    assert gpu_check.main([str(tmp_path / "out"), *TINY]) == 1
-    report = (tmp_path / "out" / "report.md").read_text()
-    results = json.loads((tmp_path / "out" / "results.json").read_text())
-    unwell = [stage["name"] for stage in results["stages"] if stage["outcome"] != "passed"]
-    assert unwell == ["racecheck"], report
-    assert "## racecheck: failed" in report and len(list((tmp_path / "out").iterdir())) <= 8
-    watched = [variables for arguments, variables in children_run_here if "--tool" in arguments]
-    assert watched == [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}] * 4
-
-    suites = {name: by_key(suite) for name, suite in results["suites"].items()}
-    products = suites["products"]
-    field = {"gpusample, CUDA", "gpusample, CPU", "plain torch on the GPU"}
-    for key in ("loader", "sampling", "training", "first_batch", "device_memory"):
-        assert field <= medians(products[key]).keys()
-    assert "NotModelledError" in products["device_time"]["missing"]["gpusample, CUDA"]
-    assert [*medians(products["graph_bytes"]).values()] == pytest.approx([8.08, 4.08], abs=0.1)
-    assert len(suites["sweep"]["loader"]["rows"]) >= 4
-    assert medians(suites["hetero"]["launches"])["gpusample's kernels"] > 20
-    assert "no compiler here" in str(suites["training"]["training"]["missing"])
 
 
 @pytest.mark.virtual_gpu
@@ -279,6 +226,26 @@ def test_the_check_finds_wrong_batches(workload, spoil, complaint):
     spoil(batch)
     with pytest.raises(checks.WrongBatchError, match=complaint):
         checks.check(batch, workload)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda batch: batch.x[1, 2].neg_(), r"1 of the \d+ values of x differ. Number 6 .* -0.0"),
+        (lambda batch: batch.update({"e_id": batch.e_id.int()}), "e_id is torch.int32"),
+        (lambda batch: batch.update({"batch_size": 3}), "batch_size is 3, not 16"),
+        (lambda batch: batch.pop("y"), "first has"),
+        (_drop_last_edge, "of shape"),
+    ],
+)
+def test_equality_is_of_bits(workload, spoil, complaint):
+    expected = next(iter(workload.loader(CPU, seed=0)))
+    expected.x[0, 0], expected.x[1, 2] = torch.nan, 0
+    batch = expected.clone()
+    checks.check_equal(batch, expected, "first")
+    spoil(batch)
+    with pytest.raises(checks.WrongBatchError, match=complaint):
+        checks.check_equal(batch, expected, "first")
 
 
 @pytest.mark.parametrize("complaint", ["future", "weights"])

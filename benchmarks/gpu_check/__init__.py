@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu_check`: everything that needs a real GPU."""
