@@ -126,7 +126,9 @@ class PyG:
     def search(self, options: Options, section: Section) -> list[Contender]:
         """The loader with no workers and the best one with some, the faster first."""
         counts = {min(2**power, 2 * cores(), _MOST_WORKERS) for power in range(6)}
-        counts = {count for count in counts if count >= cores() // 8} | {min(cores(), max(counts))}
+        # torch-sparse is so slow that few workers cannot win, and trying them takes minutes.
+        fewest = cores() // (8 if torch_geometric.typing.WITH_PYG_LIB else 2)
+        counts = {count for count in counts if count >= fewest} | {min(cores(), max(counts))}
         plain = self.loader(options.device)
         times = {plain: warm_up(plain, options.seconds)}
         for workers in sorted(counts):

@@ -66,8 +66,9 @@ def times(results: dict[str, Any]) -> str:
 def _peer(results: dict[str, Any], best: dict[str, Any] | None) -> str:
     if sampler := results.get("sampler"):
         setting = f", and is fastest with {best['name'].partition(', ')[2]}" if best else ""
-        older = ". PyG prefers pyg-lib, which is faster" * sampler.startswith("torch-sparse")
-        return f"PyG samples with {sampler}{setting}{older}"
+        if sampler.startswith("torch-sparse"):
+            setting += ". **pyg-lib samples many times faster, so the ratios flatter gpusample**"
+        return f"PyG samples with {sampler}{setting}"
     if not any(section["key"] == "pyg_loader" for section in results["sections"]):
         return "The stage did not get as far as PyG"
     folder = sampler_folder()

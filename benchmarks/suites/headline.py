@@ -67,7 +67,8 @@ def _add_epochs(
     section: Section, contender: Contender, workload: Workload, options: Options
 ) -> None:
     size = None if contender.step else contenders.checked(contender, workload)
-    warm_up(contender, options.seconds)
+    if not contender.lead:  # or each turn warms up by itself
+        warm_up(contender, options.seconds)
     times, begin = [], time.monotonic()
     for _ in range(options.rounds):
         times.append(1e3 * workload.epoch * turn(contender, workload.epoch))

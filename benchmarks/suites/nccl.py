@@ -52,7 +52,7 @@ def run(options: Options, report: Report) -> None:
 @contextlib.contextmanager
 def _one_rank(bound: torch.device | None) -> Iterator[None]:
     with mock.patch.dict(os.environ, _LOOPBACK):
-        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group("nccl", timeout=timedelta(seconds=60), device_id=bound, **alone)
         try:
             yield
