@@ -75,7 +75,17 @@ def test_the_sanitizer_watches_our_kernels_and_waits_for_python(tool, tmp_path):
     assert stage.summarize(log) == "ERROR SUMMARY: 2; in finish_batch"
 
 
-def test_each_step_keeps_time_for_the_later_ones_and_what_is_cut_remains(monkeypatch, tmp_path):
+@pytest.mark.virtual_gpu
+def test_no_gpu_gives_no_verdict(virtual_gpu, tmp_path, capsys):
+    virtual_gpu(count=0)
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.main([str(tmp_path)])
+    assert "no CUDA GPU" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.virtual_gpu
+def test_steps_keep_time_for_later_ones_and_what_is_cut_remains(virtual_gpu, monkeypatch, tmp_path):
+    virtual_gpu()
     clock, allowed = [0.0], []
 
     def run_together(group, seconds):
