@@ -1,6 +1,5 @@
 """Small loaders that reach every kernel, for a sanitizer or a simulator to watch."""
 
-import contextlib
 import copy
 import warnings
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ import torch
 from torch_geometric.data import Data
 
 from benchmarks import graphs
+from benchmarks.checks import check_equal
+from benchmarks.options import CPU
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
 from gpusample.core import tuning
 
@@ -24,16 +25,18 @@ class Case(NamedTuple):
     options: dict[str, Any]
     constants: dict[str, int] | None = None
 
-    @contextlib.contextmanager
-    def loader(self, device: torch.device) -> Iterator[Any]:
+    def compare(self, batches: list[Any]) -> None:
+        """Raises WrongBatchError unless they are the CPU's."""
+        for number, (batch, wanted) in enumerate(zip(batches, self.epoch(CPU), strict=True)):
+            for stores in zip(batch.stores, wanted.stores, strict=True):
+                check_equal(*stores, f"batch {number}")
+
+    def epoch(self, device: torch.device) -> list[Any]:
         kind = GPULinkNeighborLoader if "edge_label_index" in self.options else GPUNeighborLoader
         options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "seed": 0, "progress": False}
         with mock.patch.dict(vars(tuning), self.constants or {}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "gpusample has too little memory")
-            yield kind(self.data, self.fanouts, device=device, **options | self.options)
-
-    def epoch(self, device: torch.device) -> list[Any]:
-        with self.loader(device) as loader:
+            loader = kind(self.data, self.fanouts, device=device, **options | self.options)
             return [batch.cpu() for batch in loader]
 
 
@@ -61,6 +64,9 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
     yield Case("links", data, [3, 2], links | negatives)
     yield Case("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})
+    sparse = Data(edge_index=torch.randint(40, (2, 900), generator=generator) << 9, num_nodes=2**15)
+    crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # all want the same words of a front
+    yield Case("crowded-front", sparse, [5, 3], crowding)
     wide = dict.fromkeys(("WIDE_IDS_FROM", "DENSE_TABLE_NODES", "DENSE_TABLE_RATIO"), 0)
     yield Case("wide-hashed", data, [5, 3], nodes, wide)
     yield Case("wide-offsets", data, [5, 3], nodes, {"WIDE_OFFSETS_FROM": 0})
@@ -78,10 +84,3 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
     hetero["b"].x = torch.rand(30, 5, generator=generator)
     yield Case("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
-
-
-def compare(found: list[Any], expected: list[Any]) -> None:
-    """Raises unless two epochs on the host are equal, bit for bit."""
-    for batch, reference in zip(found, expected, strict=True):
-        for store, wanted in zip(batch.stores, reference.stores, strict=True):
-            torch.testing.assert_close(store.to_dict(), wanted.to_dict(), rtol=0, atol=0)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from benchmarks import cases, on_gpu
-from benchmarks.options import CPU
 from gpusample.backends.cuda import sources
 
 
@@ -21,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             try:
                 batches = case.epoch(torch.device("cuda"))
                 if compare:
-                    cases.compare(batches, case.epoch(CPU))
+                    case.compare(batches)
             except Exception:
                 traceback.print_exc()
                 failed.append(case.name)

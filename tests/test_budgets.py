@@ -114,6 +114,30 @@ def test_time_and_weights_cost_a_search(virtual_gpu, attribute):
     assert costs[1] <= 1.5 * costs[0]
 
 
+def test_the_node_table_is_touched_once_for_an_edge(virtual_gpu, tune):
+    """Here no two edges share a sector of the table, and all else takes under one sector each."""
+    gpu = virtual_gpu()
+    tune(FRONT_RATIO=2**30)
+    loader = GPUNeighborLoader(regular(2**17, 4), [4, 4], range(32), batch_size=32, prefetch=0)
+    gpu.stats.reset()
+    edges = next(iter(loader)).num_edges
+    sectors = {name: gpu.stats.traffic[name].sectors / edges for name in SAMPLING}
+    print(f"\nsectors for an edge: {sectors}")
+    assert 1 < sectors["sample_edges"] < 2 and sectors["emit_edges"] < 1
+    assert gpu.stats.launches.keys() == {*SAMPLING, "list_seeds", "enroll_nodes", "finish_batch"}
+
+
+def test_a_front_keeps_a_batch_in_few_sectors(virtual_gpu, tune):
+    gpu, data, sectors = virtual_gpu(), regular(2**17, 4), []
+    for ratio in (2, 2**30):
+        tune(FRONT_RATIO=ratio)
+        loader = GPUNeighborLoader(data, [4], range(400), batch_size=400, prefetch=0)
+        gpu.stats.reset()
+        edges = next(iter(loader)).num_edges
+        sectors.append(gpu.stats.traffic["sample_edges"].sectors / edges)
+    assert sectors[0] < sectors[1] - 0.25
+
+
 def test_the_gather_touches_little_more_than_it_moves(virtual_gpu):
     gpu, sectors = virtual_gpu(), []
     for features in (100, 0):
@@ -126,17 +150,6 @@ def test_the_gather_touches_little_more_than_it_moves(virtual_gpu):
     ratio = 32 * (sectors[0] - sectors[1]) / (2 * 400 * rows)
     print(f"\nsector bytes per byte moved: {ratio:.3f}")
     assert 1 <= ratio <= 1.1
-
-
-@pytest.mark.parametrize(("features", "offset", "unit"), [(100, 0, 16), (6, 0, 8), (100, 1, 4)])
-def test_the_gather_takes_the_widest_aligned_unit(virtual_gpu, features, offset, unit):
-    virtual_gpu()
-    from gpusample.backends.cuda.jobs import pack_jobs
-    from gpusample.backends.protocol import GATHER, Job
-
-    job = Job(GATHER, 512, 1024, 4 * features, (512, 4), 512 + 4 * offset)
-    ((blocks, _),) = pack_jobs([job], 256)
-    assert blocks == 4 * features // unit
 
 
 @pytest.mark.parametrize(("edge_ids", "limit"), [(True, 8.2), (False, 4.2)])

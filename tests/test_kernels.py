@@ -61,7 +61,14 @@ def test_the_gather_has_four_wide_loads_in_flight(tmp_path):
     sass = subprocess.run(
         [tool, tmp_path / "finish.cubin"], capture_output=True, text=True, check=True
     )
-    assert re.findall(r"\b(LDG|STG)\.E\.128", sass.stdout) == ["LDG"] * 4 + ["STG"] * 4
+    _, *parts = re.split(r"^\.text\.(\w+):", sass.stdout, flags=re.M)
+    wide = {
+        name: "".join(re.findall(r"\b([LS])[DT]G\.E\.128", code))
+        for name, code in zip(parts[::2], parts[1::2], strict=True)
+    }
+    assert wide["fetch_rows"] == "LLLLSSSS"
+    # Rows of 8, 4, 2 and 1-byte units have 4, 4, 2 and 1 wide stores at a time too.
+    assert wide["finish_batch"].replace("LLLLSSSS", "", 1) == "S" * 11
 
 
 def test_an_included_file_is_part_of_the_source():

@@ -291,7 +291,7 @@ def test_reading_the_host_leaves_the_gpu_to_the_model(virtual_gpu, tune):
     options = {"memory_budget": 500 * KIB, "batch_size": 8}
     loader = load(data, "cuda", **options)
     assert_same_epochs(loader, load(data, "cpu", **options))
-    assert gpu.stats.bus_blocks == {"finish_batch": 4, "sample_edges": 4}
+    assert gpu.stats.bus_blocks == {"fetch_rows": 4, "sample_edges": 4}
 
 
 def test_replacing_an_attribute_frees_the_old_copy_first(virtual_gpu):

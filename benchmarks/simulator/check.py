@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
-from benchmarks.cases import cases, compare
-from benchmarks.options import CPU
+from benchmarks.cases import cases
+from benchmarks.checks import WrongBatchError
 from benchmarks.simulator.replay import Replay
 from gpusample import datasets
 from gpusample.backends.cuda import sources
@@ -37,8 +37,8 @@ def run(replay: Replay, args: argparse.Namespace) -> bool:
         for case in map(known.__getitem__, args.cases or known):
             batches, verdict = case.epoch(torch.device("cuda")), "equal to the CPU's"
             try:
-                compare(batches, case.epoch(CPU))
-            except AssertionError as error:
+                case.compare(batches)
+            except WrongBatchError as error:
                 passed, verdict = False, f"DIFFERENT from the CPU's: {error}"
             edges = sum(batch.num_edges for batch in batches)
             print(f"{case.name}: {len(batches)} batches, {edges:,} edges, {verdict}", flush=True)

@@ -4,6 +4,7 @@ import argparse
 import json
 import types
 from collections import Counter
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,8 +22,14 @@ from gpusample.cli.options import at_least, user_input
 from gpusample.core import tuning
 from virtual_gpu import VirtualGPU
 
-_COPY = "copy"
-_COPY_SOURCE = """extern "C" __global__ void copy(uint4* to, const uint4* from, unsigned count) {
+_COPY, _FILL = "copy", "fill"
+_SOURCE = """
+extern "C" __global__ void fill(ulonglong2* to, unsigned long long word, unsigned count) {
+  const unsigned first = blockIdx.x * 4 * blockDim.x + threadIdx.x;
+  for (unsigned k = 0, i = first; k < 4; ++k, i += blockDim.x)
+    if (i < count) to[i] = make_ulonglong2(word, word);
+}
+extern "C" __global__ void copy(uint4* to, const uint4* from, unsigned count) {
   const unsigned first = blockIdx.x * 4 * blockDim.x + threadIdx.x;
   uint4 values[4] = {};
   for (unsigned k = 0, i = first; k < 4; ++k, i += blockDim.x)
@@ -59,7 +66,7 @@ def run(replay: Replay, args: argparse.Namespace) -> bool:
         scaled = types.SimpleNamespace(**real | {"multi_processor_count": chip.processors})
         with mock.patch.object(torch.cuda, "get_device_properties", lambda device: scaled):
             loader = GPUNeighborLoader(data, FANOUTS, seeds[: size * args.batches], **options)
-            with replay.of("|".join(kernels), timed=True):
+            with replay.of("|".join(kernels + [_FILL] * (not gathers)), timed=True), _with_fills():
                 batches = list(loader)
             plan = loader.describe()
         tensors = (value for batch in batches for value in batch.to_dict().values())
@@ -105,10 +112,29 @@ def _cells(replay: Replay, cost: Counter[str]) -> list[str]:
     return [*counts, f"{share:.0%}"]
 
 
+def _with_fills() -> AbstractContextManager[Any]:
+    """torch's operators are not simulated, so what it fills is filled again by `fill`."""
+    from gpusample.backends.cuda.arrays import Arrays  # needs the virtual GPU's CuPy
+
+    full = Arrays.full
+
+    def twice(arrays: Arrays, width: int, dtype: torch.dtype, value: int) -> torch.Tensor:
+        out = full(arrays, width, dtype, value)
+        word = np.full(8 // dtype.itemsize, value, f"i{dtype.itemsize}").view(np.uint64)[0]
+        _launch(_FILL, out, word)
+        return out
+
+    return mock.patch.object(Arrays, "full", twice)
+
+
 def _copy(size: int) -> None:
+    source, target = (torch.full((size // 8,), value, device="cuda") for value in (1, 0))
+    _launch(_COPY, target, source.data_ptr())
+
+
+def _launch(kernel: str, target: torch.Tensor, source: object) -> None:
     import cupy  # the virtual GPU's
 
-    count = size // 16
-    source, target = (torch.full((count, 2), fill, device="cuda") for fill in (1, 0))
-    arguments = target.data_ptr(), source.data_ptr(), np.uint32(count)
-    cupy.RawKernel(_COPY_SOURCE, _COPY)((-(-count // 1024), 1), (256,), arguments)
+    count = target.nbytes // 16
+    arguments = target.data_ptr(), source, np.uint32(count)
+    cupy.RawKernel(_SOURCE, kernel)((-(-count // 1024), 1), (256,), arguments)

@@ -100,11 +100,15 @@ def _left_to_races(
     found: dict[int, Callable[[np.ndarray], np.ndarray]] = {}
     _, parameters = sources.kernels().get(kernel, (None, ()))
     for parameter, value in zip(parameters, values, strict=False):
-        if parameter.type == "Table" and (table := _members("Table", value))["mask"]:
-            found[table["words"]] = _sorted_cells(table["mask"] + 1)
+        if parameter.type == "Table":
+            table = _members("Table", value)
+            if table["front"]:
+                found |= dict.fromkeys((table["front"], table["words"]), _nothing)
+            elif table["mask"]:
+                found[table["words"]] = _sorted_cells(table["mask"] + 1)
         if parameter.type == "Slots" and kernel == "sample_edges":
             slots = _members("Slots", value)
-            found[slots["sources"]] = lambda array: array[:0]  # emit_edges shows what they mean
+            found[slots["sources"]] = _nothing
             found[slots["marks"]] = _settled_marks(slots["mark_width"], slots["first_claim"] // 32)
     return found
 
@@ -113,7 +117,12 @@ def _members(name: str, value: np.ndarray) -> dict[str, int]:
     from gpusample.backends.cuda.launcher import struct_format  # needs the virtual GPU's CuPy
 
     names = (field.name for field in sources.structs()[name])
-    return dict(zip(names, struct.unpack(struct_format(name), value), strict=True))
+    return dict(zip(names, struct.unpack(struct_format(name), value.tobytes()), strict=True))
+
+
+def _nothing(array: np.ndarray) -> np.ndarray:
+    """For an array that is checked only through what later launches make of it."""
+    return array[:0]
 
 
 def _sorted_cells(count: int) -> Callable[[np.ndarray], np.ndarray]:

@@ -18,7 +18,7 @@ _BLOCK_SIZES = (128, 256, 512, 1024)
 
 
 def run(options: Options, report: Report) -> None:
-    """Group size and block size on a GPU: the whole loader, and device time for sampling."""
+    """Group size, block size and fronts on a GPU: the whole loader, and sampling's time."""
     field: dict[Contender, Any] = {}
     with report.section("loader", "Whole loader, per batch") as section:
         if not contenders.has_gpu(options, section):
@@ -44,21 +44,25 @@ def _field(section: Section, workload: Workload, options: Options) -> dict[Conte
         with mock.patch.multiple(tuning, GROUP_SIZE=size, GROUP_BYTES=2**40):
             loader = workload.loader(options.device)
         loaders[loader._engine.group] = loader
+    settings = {
+        _name(group, block): (loader, {"BLOCK_SIZE": block})
+        for group, loader in loaders.items()
+        for block in sorted({*_BLOCK_SIZES, tuning.BLOCK_SIZE})
+    }
+    if (usual := _usual(workload)) in settings:
+        settings[f"{usual}, no front"] = settings[usual][0], {"FRONT_RATIO": 2**40}
     field = {}
-    for group, loader in loaders.items():
-        for block in sorted({*_BLOCK_SIZES, tuning.BLOCK_SIZE}):
-            setting = functools.partial(mock.patch.object, tuning, "BLOCK_SIZE", block)
-            contender = dataclasses.replace(
-                contenders.ours(loader), name=_name(group, block), setting=setting
-            )
-            try:
-                contenders.checked(contender, workload)
-            except WrongBatchError:
-                raise
-            except Exception as error:  # a kernel may need too many registers for a large block
-                section.missing[contender.name] = f"{type(error).__name__}: {error}"
-            else:
-                field[dataclasses.replace(contender, as_data=None)] = loader
+    for name, (loader, constants) in settings.items():
+        setting = functools.partial(mock.patch.multiple, tuning, **constants)
+        contender = dataclasses.replace(contenders.ours(loader), name=name, setting=setting)
+        try:
+            contenders.checked(contender, workload)
+        except WrongBatchError:
+            raise
+        except Exception as error:  # a kernel may need too many registers for a large block
+            section.missing[name] = f"{type(error).__name__}: {error}"
+        else:
+            field[dataclasses.replace(contender, as_data=None)] = loader
     if not field:
         raise RuntimeError("no setting could run")
     return field
@@ -68,8 +72,12 @@ def _name(group: int, block: int) -> str:
     return f"GROUP_SIZE {group}, BLOCK_SIZE {block}"
 
 
+def _usual(workload: Workload) -> str:
+    return _name(min(tuning.GROUP_SIZE, workload.epoch), tuning.BLOCK_SIZE)
+
+
 def _conclude(section: Section, workload: Workload) -> None:
-    section.baseline = _name(min(tuning.GROUP_SIZE, workload.epoch), tuning.BLOCK_SIZE)
+    section.baseline = _usual(workload)
     if section.rows:
         best = min(section.rows, key=lambda row: row.median)
         section.notes.append(f"Fastest: {best.name}. In use: {section.baseline}.")

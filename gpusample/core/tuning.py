@@ -16,6 +16,8 @@ WIDE_OFFSETS_FROM = 2**31  # edge count from which offsets and edge ids do
 
 DENSE_TABLE_NODES = 2**22  # a node table is an array up to this many nodes,
 DENSE_TABLE_RATIO = 8  # or up to this many times a batch's nodes; beyond both it is a hash table
+FRONT_RATIO = 2  # a GPU's node table gets a front if it is this many times as large, or more
+CLAIMS_GROWTH = 4  # where sizes are read back, a table is made for this many times the claims
 
 SHORT_ROW = 64  # up to this fanout, rows have a fixed stride and Floyd's draws need no table
 SHORT_ROW_SLOTS = 2**25  # a step with a larger bound reads its true size back from the device

@@ -6,7 +6,7 @@ from torch import Tensor
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays, whole_words
 from gpusample.backends.cuda.sampled import CudaSampled, Lender
-from gpusample.backends.cuda.tables import Claims, DenseTables
+from gpusample.backends.cuda.tables import Claims, DenseTables, with_front
 from gpusample.backends.protocol import Task
 from gpusample.core import tuning
 from gpusample.core.capacity import LARGEST_BATCH, Bound, Capacity, check_batch_size
@@ -14,7 +14,6 @@ from gpusample.core.plan import Mirror, Step
 from gpusample.core.seeds import Group
 
 _NO_TABLE = structs.Table()
-_CLAIMS_GROWTH = 4  # where sizes are not known ahead; an unused claim costs half a byte
 
 
 def count_columns(task: Task) -> int:
@@ -219,13 +218,15 @@ class CudaSampling:
             steps = (bound.slots for step, bound in planned.steps if step.source == kind)
             room = known + sum(map(whole_words, steps))
         else:
-            room = _CLAIMS_GROWTH * (known + width)
+            room = tuning.CLAIMS_GROWTH * (known + width)
         marked = arrays.marked(structs.Slots(0, 0, 0), max(known + width, min(room, LARGEST_BATCH)))
         if kind in self._dense:
             table, most_keys = self._dense[kind].fresh(arrays, marked.width), 2**32
         else:
             most_keys = max(keys, planned.nodes[kind] * planned.bounded)
             table = arrays.hash_table(most_keys, self._task.graph.shape.num_nodes[kind])
+        owners = self._owners if self._task.plan.disjoint else 1
+        table = with_front(arrays, table, owners, marked.width)
         if self._known[kind]:
             arrays.over("enroll_nodes", had, self._nodes[kind], self._known[kind], table, marked)
         claims = self._claims[kind] = Claims(table, marked, most_keys, known)

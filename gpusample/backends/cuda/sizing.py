@@ -25,10 +25,11 @@ def workspace_bytes(
     tables = 0
     for kind in {step.source for step, bound in capacity.steps if bound.slots}:
         size, most = shape.num_nodes[kind], capacity.nodes[kind]
-        tables += 4 * size if is_dense(size, most, plan.disjoint) else _CELL * hash_size(most)
-        # Half a byte of marks for each claim, with room for four times as many if sizes are open.
-        claims = seeds + sum(b.slots + 32 for step, b in capacity.steps if step.source == kind)
-        tables += claims // 2 if capacity.bounded else 2 * claims
+        table = 4 * size if is_dense(size, most, plan.disjoint) else _CELL * hash_size(most)
+        claims = seeds + 32 + sum(b.slots + 32 for step, b in capacity.steps if step.source == kind)
+        claims *= 1 if capacity.bounded else tuning.CLAIMS_GROWTH
+        front = min(4 << claims.bit_length(), table // tuning.FRONT_RATIO)
+        tables += table + front + claims // 2  # the last are the claims' marks
 
     scratch = capacity.mirrored * _SORTED_KEY
     for step, bound in capacity.steps:

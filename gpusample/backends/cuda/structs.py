@@ -47,6 +47,8 @@ class Table(NamedTuple):
     key_range: int = 0
     mask: int = 0
     base: int = 0
+    front: Array = None
+    front_mask: int = 0
 
 
 class Rows(NamedTuple):

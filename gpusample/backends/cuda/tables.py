@@ -4,6 +4,17 @@ import torch
 
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
+from gpusample.core import tuning
+
+_FRONT_KEYS = 2**30  # as in table.cuh
+
+
+def with_front(arrays: Arrays, table: structs.Table, owners: int, values: int) -> structs.Table:
+    """An empty table for values below `values`, with a front if that is small enough to pay."""
+    words = 1 << (values - 1).bit_length()
+    if owners * table.key_range > _FRONT_KEYS or words * tuning.FRONT_RATIO > table.width:
+        return table
+    return table._replace(front=arrays.full(words, torch.int32, -1), front_mask=words - 1)
 
 
 class DenseTables:
