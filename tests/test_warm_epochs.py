@@ -1,14 +1,18 @@
 """What an epoch on a GPU leaves to the next, and that no batch can tell."""
 
 import gc
+import os
 
 import pytest
 import test_memory
 import torch
 from test_lifecycle import load
 from test_memory import KIB
+from torch_geometric.data import Data
+from torch_geometric.nn import GraphSAGE
 
-from gpusample import GPUNeighborLoader
+from benchmarks.on_gpu import planned_bytes
+from gpusample import GPUNeighborLoader, inference
 from gpusample.pipeline import carry
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import random_graph
@@ -146,22 +150,58 @@ def test_a_loader_that_saves_memory_keeps_nothing(virtual_gpu, options):
 
 
 @pytest.mark.filterwarnings("error:.*memory")
-def test_kept_memory_gives_way_to_another_loader(virtual_gpu):
-    gpu, data = virtual_gpu(memory=2**24), random_graph(20_000, 500)
-    large, small = (
-        GPUNeighborLoader(data, [2], range(size), batch_size=5, seed=0) for size in (60, 5)
-    )
-    expected = next(
-        iter(GPUNeighborLoader(data, [2], range(5), batch_size=5, seed=0, device="cpu"))
-    )
-    for use in (
-        lambda: small,
-        lambda: GPUNeighborLoader(data, [2], range(5), batch_size=5, seed=0),
-    ):
-        gpu.occupy(0, 0)
-        epoch(large)
-        gpu.occupy(0, 2**24 - torch.cuda.memory_allocated())
-        assert_same(next(iter(use())), expected)
+@pytest.mark.parametrize("use", ["epoch", "new loader", "call", "inference"])
+def test_kept_memory_gives_way(virtual_gpu, use):
+    gpu, data = virtual_gpu(memory=2**26), Data(edge_index=random_graph().edge_index)
+    data.num_nodes, model = 2**19, GraphSAGE(4, 4, 1).cuda()
+
+    def make(inputs, device="cuda"):
+        return GPUNeighborLoader(data, [2], range(inputs), batch_size=5, seed=0, device=device)
+
+    large, small = make(60), make(5)
+    epoch(large)
+    gpu.occupy(0, 2**26 - torch.cuda.memory_allocated())
+    if use == "inference":
+        assert inference(model, random_graph()).is_cuda
+    elif use == "call":
+        assert_same(small([0, 1]), make(5, "cpu")([0, 1]))
+    else:
+        assert_same_epochs(small if use == "epoch" else make(5), make(5, "cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fewer batches at a time")
+def test_a_last_group_whose_batches_never_fit(virtual_gpu, monkeypatch):
+    gpu, data = virtual_gpu(memory=2**26), random_graph()
+    data.x, leave, attempts = torch.zeros(60, 2**15), carry.leave, iter(range(20))
+    monkeypatch.setattr(carry, "leave", lambda *kept: (leave(*kept), 1 / (19 - next(attempts))))
+    loader = load("cuda", data, batch_size=20)
+    gpu.occupy(0, 2**26 - torch.cuda.memory_allocated() - 2**20)
+    with pytest.raises(torch.OutOfMemoryError, match="to go on with the epoch"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_later_epochs_keep_to_the_plan(virtual_gpu, seed):
+    gpu, inputs = virtual_gpu(check=False), torch.zeros(8000, dtype=torch.int64)
+    data, options = Data(edge_index=random_graph().edge_index), {"prefetch": 2, "seed": seed}
+    loader = GPUNeighborLoader(data, [], inputs, batch_size=100, shuffle=True, **options)
+    gpu.stats.reset()
+    for _ in range(2):
+        assert sum(1 for _ in loader) == 80
+    assert gpu.stats.peak_memory <= planned_bytes(loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_the_early_group(virtual_gpu):
+    gpu, loader = virtual_gpu(), load("cuda")
+    epoch(loader)
+    gpu.stats.reset()
+    if not (child := os.fork()):
+        del loader
+        os._exit(gpu.stats.waits.total())
+    assert os.waitpid(child, 0)[1] == 0
+    del loader
+    assert gpu.stats.waits.total() == 1
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, OverflowError])

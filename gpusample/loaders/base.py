@@ -22,6 +22,7 @@ from gpusample.loaders.engine import Engine
 from gpusample.loaders.iterator import BatchIterator, Pass
 from gpusample.loaders.sampler import SamplerView
 from gpusample.loaders.settings import Settings, data_device, read_prefetch, read_schedule
+from gpusample.pipeline import carry
 from gpusample.pipeline.schedule import Epoch
 from gpusample.storage.placement import parse_budget
 
@@ -200,7 +201,7 @@ class Loader(DataLoader):
         run = self._settings.schedule.call(index, epoch, self._calls)
         self._calls += 1
         with engine.explaining("for this batch"):
-            return assemble(engine.draft(run))
+            return carry.making_room(lambda: assemble(engine.draft(run)))
 
     def filter_fn(self, batch: Any) -> Any:
         return batch if self.transform is None else self.transform(batch)

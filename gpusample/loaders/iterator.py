@@ -59,11 +59,9 @@ class BatchIterator:
         engine = self._pass.engine
         while True:
             try:
-                batch = self._make(self._pass)
+                batch = carry.making_room(self._make)
                 break
             except torch.OutOfMemoryError:
-                if carry.free_all():
-                    continue
                 if engine.group == 1:
                     with engine.explaining("to go on with the epoch"):
                         raise
@@ -74,8 +72,9 @@ class BatchIterator:
             )
         return self._transform(batch)
 
-    def _make(self, current: Pass) -> Any:
-        engine, assemble, epoch = current
+    def _make(self) -> Any:
+        assert self._pass
+        engine, assemble, epoch = self._pass
         if self._drafts is None:
             self._drafts = engine.drafts(epoch)
         try:

@@ -32,7 +32,7 @@ class MemoryPlan:
 
     @property
     def resident_bytes(self) -> int:
-        """What stays on the device between epochs."""
+        """What is on the device besides the workspace and the batches."""
         hosted, items = self.placement.hosted, (self.graph, self.inputs, *self.items.values())
         return sum(cache_bytes(i, hosted[i]) if i in hosted else i.size for i in items)
 

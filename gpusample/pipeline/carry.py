@@ -1,11 +1,15 @@
 """What an epoch on a GPU leaves to the next, so that it starts warm.
 
-Only the loaders that finished an epoch last keep anything, however many are alive.
+Only the loaders that came to an epoch's last group most recently keep anything, however many
+are alive.
 """
 
 import contextlib
+import os
 import threading
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -15,6 +19,8 @@ from gpusample.core.plan import Plan
 from gpusample.core.seeds import Group
 from gpusample.pipeline.finish import Finisher
 from gpusample.pipeline.hops import sample
+
+T = TypeVar("T")
 
 
 class Carry:
@@ -45,6 +51,7 @@ def _abandon(early: dict[Group, Sampled], workspace: Workspace) -> None:
 
 _carries: "weakref.WeakKeyDictionary[Finisher, Carry]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+_inherited: list[Carry] = []
 
 
 def leave(finisher: Finisher, workspace: Workspace, coming: Group | None) -> None:
@@ -69,3 +76,24 @@ def free_all() -> bool:
         found = len(_carries) > 0
         _carries.clear()
     return found
+
+
+def making_room(work: Callable[[], T]) -> T:
+    """Calls `work`, and if it runs out of memory that carries hold, frees them and calls again."""
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        if not free_all():
+            raise
+    return work()
+
+
+def _keep_for_ever() -> None:
+    """A forked child may not call CUDA, as letting go of a carry would."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_carries.values())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)

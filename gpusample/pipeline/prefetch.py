@@ -1,6 +1,7 @@
 """Makes batches ahead of the consumer: on threads for the CPU, on streams for a GPU.
 
-These are generators. Closing or dropping one stops its work and waits for what is under way.
+These are generators. Closing or dropping one stops its work and waits for what is under way,
+short of what it has left to the next epoch.
 """
 
 import operator
@@ -97,8 +98,8 @@ def on_streams(
     Each batch is finished just in time on the current stream, so that its large outputs belong to
     the stream that uses them and can be reused at once.
 
-    With `foresee`, the workspace is left to the next epoch. If that function gives its first
-    group, it is sampled behind this epoch's last.
+    With `ahead` and `foresee`, the workspace is left to the next epoch. If that function gives its
+    first group, it is sampled behind this epoch's last.
     """
     own = carry.take(finisher) or carry.Carry(new_workspace(finisher))
     started: deque[tuple[Group, Sampled]] = deque()

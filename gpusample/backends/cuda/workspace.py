@@ -55,6 +55,7 @@ class CudaWorkspace:
     def _upload(self, run: Run) -> tuple[Tensor, Tensor]:
         """One copy per run: each batch's start, size and number of negatives, then positions."""
         if self._uploaded is None or self._uploaded[0] is not run:
+            self._uploaded = None  # so that its memory can be used again
             table = [
                 value
                 for begin, end in itertools.pairwise(run.bounds)

@@ -18,6 +18,7 @@ from gpusample.loaders.inference.source import Source, blocks, neighborhoods, sa
 from gpusample.loaders.inference.steps import device_of, evaluating, modules_of, read_steps
 from gpusample.loaders.node import GPUNeighborLoader
 from gpusample.loaders.settings import data_device
+from gpusample.pipeline import carry
 from gpusample.storage.placement import parse_budget
 
 _USABLE = 0.8  # of a GPU's free memory; the rest covers fragmentation and libraries' scratch
@@ -58,6 +59,8 @@ def inference(
     source, budget = Source(data, edge_attrs), parse_budget(memory_budget)
     steps, modules = read_steps(model, source.keys), modules_of(model)
     device = choose_device(device_of(modules), data_device(source.data)).device
+    if device.type == "cuda":
+        carry.free_all()  # or it would count as taken
     layers = [step.layer for step in steps if step.layer]
     source.check_matrix(layers)
     keys = {key for layer in layers for key in layer.keys}
