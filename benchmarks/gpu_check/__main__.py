@@ -13,12 +13,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from benchmarks import options
 from benchmarks.gpu_check import commands, output, plan
 from benchmarks.stages import GRACE_SECONDS, PASSED, SKIPPED, Stage, run_together
-from gpusample.backends.select import cuda_problem
+from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
 
 _SPARE_SECONDS = GRACE_SECONDS + 17  # for the imports, stopping a stage and writing the report
@@ -48,8 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes - _SPARE_SECONDS
-    if problem := cuda_problem() if torch.cuda.is_available() else "torch finds no CUDA GPU":
-        parser.error(f"nothing can be checked: {problem}")
+    try:
+        choose_device("cuda")
+    except (RuntimeError, ImportError) as error:
+        parser.error(f"nothing can be checked: {error}")
     try:
         args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
