@@ -12,7 +12,7 @@ from benchmarks.report import Section
 from benchmarks.workload import Workload
 from gpusample.backends.select import backend_for
 from gpusample.core.capacity import is_dense
-from gpusample.pipeline import hops, prefetch
+from gpusample.engine import hops, prefetch
 
 _FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
 

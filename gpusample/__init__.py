@@ -1,15 +1,16 @@
 """A neighbor loader for PyTorch Geometric that samples on the GPU."""
 
 from gpusample import datasets
-from gpusample.datasets._prepare import prepare
-from gpusample.datasets._prepared import load
+from gpusample.distributed.split import SplitFeatures
+from gpusample.layerwise import inference
 from gpusample.loaders import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.loaders.inference import inference
-from gpusample.storage.split import SplitFeatures
+from gpusample.prepared.graph import PreparedGraph, load
+from gpusample.prepared.prepare import prepare
 
 __all__ = [
     "GPULinkNeighborLoader",
     "GPUNeighborLoader",
+    "PreparedGraph",
     "SplitFeatures",
     "datasets",
     "inference",

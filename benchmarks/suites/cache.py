@@ -17,7 +17,7 @@ from benchmarks.options import CPU, Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs, race
 from benchmarks.workload import Workload
-from gpusample.storage.relations import out_degrees
+from gpusample.graph.relations import out_degrees
 
 _CACHED_PERCENT = (1, 2, 5, 10, 20, 30, 50, 75)
 _COUNTED_BATCHES = 16

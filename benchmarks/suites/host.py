@@ -17,7 +17,7 @@ from benchmarks.report import Report
 from benchmarks.timing import Contender, epochs, race
 from benchmarks.workload import Workload
 from gpusample import datasets
-from gpusample.pipeline import prefetch
+from gpusample.engine import prefetch
 
 _NODES, _BATCH_SIZE = 768, 4  # as many batches to an epoch as ogbn-products, with no work in them
 _STUBBED = "the CUDA path, with CUDA's calls left out"

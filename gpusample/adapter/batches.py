@@ -12,10 +12,10 @@ from torch_geometric.data import Data
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import ADJACENCY_VALUES, Levels
 from gpusample.adapter.sampler_output import transformed
-from gpusample.adapter.structure import Structure, stores_of
-from gpusample.pipeline.finish import Draft, Fields, Part
-from gpusample.storage.attributes import Attribute
-from gpusample.storage.rows import Store, as_bytes
+from gpusample.adapter.structure import Structure, storages_of
+from gpusample.engine.finish import Draft, Fields, Part
+from gpusample.features.attributes import Attribute
+from gpusample.features.stores import Store, as_bytes
 
 _TRIPLET_SIDES = {
     "src_index": (0,),
@@ -55,7 +55,7 @@ class Assembler:
         if structure.hetero:
             for kind in (*structure.node_types, *structure.edge_types, inputs.kind):
                 template[kind].keys()  # makes the store if there is none
-        node_stores, edge_stores = stores_of(template)
+        node_stores, edge_stores = storages_of(template)
         counted = ["num_nodes" in node_stores[kind] for kind in structure.node_types]
         counted += ["num_edges" in edge_stores[kind] for kind in structure.edge_types]
         self._plain = type(template).__copy__ is Data.__copy__
@@ -68,7 +68,7 @@ class Assembler:
         template = self._template
         if not self._plain:
             batch = copy.copy(template)
-            return batch, *stores_of(batch)
+            return batch, *storages_of(batch)
         old = template._store
         batch, store = object.__new__(type(template)), object.__new__(type(old))
         vars(batch).update(vars(template), _store=store)

@@ -5,7 +5,7 @@ from typing import Any
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.core.capacity import LARGEST_BATCH
-from gpusample.pipeline.padding import Sizes
+from gpusample.engine.padding import Sizes
 
 _KEYS = ("num_sampled_nodes", "num_sampled_edges")
 

@@ -18,7 +18,7 @@ from gpusample.adapter.values import (
 )
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Seeds, Side
-from gpusample.storage.csr import check_ids
+from gpusample.graph.csr import check_ids
 
 
 @dataclass(frozen=True, eq=False)

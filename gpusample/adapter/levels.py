@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 from torch_geometric.typing import TensorFrame
 
-from gpusample.adapter.structure import STRUCTURE_KEYS, Structure, label, stores_of
+from gpusample.adapter.structure import STRUCTURE_KEYS, Structure, label, storages_of
 from gpusample.core.reporting import warn_once
-from gpusample.storage.attributes import Attribute
-from gpusample.storage.rows import RowSource
+from gpusample.features.attributes import Attribute
+from gpusample.features.stores import RowSource
 
 ADJACENCY_VALUES = "_adjacency_values"
 _COUNTS = ("num_nodes", "num_edges")
@@ -66,7 +66,7 @@ def read_levels(
     the relations whose attributes it drops, and `live` the names of those that are never copied.
     """
     template = copy.copy(data)
-    node_stores, edge_stores = stores_of(template)
+    node_stores, edge_stores = storages_of(template)
     shape = structure.shape
     nodes: list[dict[str, Attribute]] = [{} for _ in structure.node_types]
     edges: list[dict[str, Attribute]] = [{} for _ in structure.edge_types]

@@ -14,9 +14,9 @@ from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weigh
 from gpusample.core.graph import Relation
 from gpusample.core.plan import REVERSES, TARGETS
 from gpusample.core.seeds import Pool, Seeds, Side
-from gpusample.storage.csr import check_ids
-from gpusample.storage.refine import negative_pool
-from gpusample.storage.relations import edge_ends
+from gpusample.graph.csr import check_ids
+from gpusample.graph.refine import negative_pool
+from gpusample.graph.relations import edge_ends
 
 _LABEL_KEYS = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
 

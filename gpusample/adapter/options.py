@@ -10,11 +10,11 @@ from torch_geometric.sampler.base import SubgraphType
 
 from gpusample.adapter.fanouts import Fanouts
 from gpusample.adapter.levels import extent_of, is_edge_level
-from gpusample.adapter.structure import Structure, label, stores_of
+from gpusample.adapter.structure import Structure, label, storages_of
 from gpusample.adapter.values import read_times, read_weights, whole_number
 from gpusample.core.plan import Mirror, Plan, Step
 from gpusample.core.reporting import warn_once
-from gpusample.storage.relations import EdgeSet
+from gpusample.graph.relations import EdgeList
 
 _FIRST_SALT = 2  # the two sides of a link come first
 
@@ -28,7 +28,7 @@ class Options:
     window: int
     edge_ids: bool
     node_times: dict[int, Tensor]  # by node type
-    edges: tuple[EdgeSet, ...]  # with their times and weights
+    edges: tuple[EdgeList, ...]  # with their times and weights
     mirrors: tuple[Mirror, ...] | None
     temporal: bool
 
@@ -87,7 +87,7 @@ def read_options(loader: Any, data: Any, structure: Structure) -> Options:
 def _read_times(
     key: str, data: Any, structure: Structure
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    node_stores, edge_stores = stores_of(data)
+    node_stores, edge_stores = storages_of(data)
     shape = structure.shape
     if not structure.hetero and key in node_stores[None]:
         size, _ = extent_of(data, node_stores[None], key) or (-1, 0)
@@ -114,7 +114,7 @@ def _read_times(
 
 
 def _read_weights(key: str, data: Any, structure: Structure) -> dict[int, Tensor]:
-    stores = stores_of(data)[1]
+    stores = storages_of(data)[1]
     weights = {
         number: read_weights(
             stores[kind][key], label(key, kind), structure.shape.num_edges[number], "edge"

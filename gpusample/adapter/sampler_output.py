@@ -9,8 +9,8 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, is_integer
 from gpusample.core.seeds import Seeds
-from gpusample.pipeline.finish import Draft, Fields, Part
-from gpusample.storage.csr import check_ids
+from gpusample.engine.finish import Draft, Fields, Part
+from gpusample.graph.csr import check_ids
 
 _NODE_FIELDS = {"node": "n_id", "batch": "batch", "num_sampled_nodes": "num_sampled_nodes"}
 _EDGE_FIELDS = {"edge": "e_id", "num_sampled_edges": "num_sampled_edges"}

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
+from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
 from gpusample.core.graph import Relation, Shape
-from gpusample.storage.csr import End
-from gpusample.storage.indexed import EDGES_ELSEWHERE, IndexedGraph
-from gpusample.storage.relations import EdgeSet
-from gpusample.storage.rows import RowSource
+from gpusample.features.stores import RowSource
+from gpusample.graph.csr import End
+from gpusample.graph.relations import EdgeList
 
 STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
 _GLIMPSED_EDGES = 4096
@@ -28,7 +28,7 @@ class Structure:
     node_types: tuple[Any, ...]
     edge_types: tuple[Any, ...]
     shape: Shape  # with each relation's edge count for its maximum degree
-    edges: tuple[EdgeSet, ...]
+    edges: tuple[EdgeList, ...]
     has_edge_index: tuple[bool, ...]
     adjacencies: tuple[Adjacency | None, ...]
     dtype: torch.dtype  # of a batch's ids
@@ -55,7 +55,7 @@ def unwrapped(graph: Any) -> Any:
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
-def stores_of(data: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def storages_of(data: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """Node and edge stores by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
@@ -80,7 +80,7 @@ def read_structure(graph: Any) -> Structure:
             "data must be a Data or HeteroData object, a (FeatureStore, GraphStore) pair or the "
             f"result of gpusample.load, not {type(data).__name__}"
         )
-    node_stores, edge_stores = stores_of(data)
+    node_stores, edge_stores = storages_of(data)
     ready = graph._relations if isinstance(graph, IndexedGraph) else {}
     for kind, key in itertools.product(ready, STRUCTURE_KEYS):
         if key in edge_stores.get(kind, ()):
@@ -164,11 +164,11 @@ def _count_nodes(store: Any, sides: list[tuple[_Edges, int]]) -> int:
     return max([0, *implied])
 
 
-def _edge_set(edges: _Edges, ends: tuple[Any, Any], counts: dict[Any, int]) -> EdgeSet:
+def _edge_set(edges: _Edges, ends: tuple[Any, Any], counts: dict[Any, int]) -> EdgeList:
     sizes = counts[ends[0]], counts[ends[1]]
     if isinstance(edges.content, Relation):
-        return EdgeSet(edges.origin, edges.content.num_edges, *sizes, edges.content)
+        return EdgeList(edges.origin, edges.content.num_edges, *sizes, edges.content)
     sources, targets = map(End, edges.content, sizes, (edges.name,) * 2, ends)
     step = sources.num_edges // _GLIMPSED_EDGES + 1
     glimpse = b"".join(ids[::step].cpu().numpy().tobytes() for ids in edges.content if len(ids))
-    return EdgeSet(edges.origin, sources.num_edges, *sizes, (sources, targets), glimpse=glimpse)
+    return EdgeList(edges.origin, sources.num_edges, *sizes, (sources, targets), glimpse=glimpse)

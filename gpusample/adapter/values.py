@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.storage.attributes import dense_view
+from gpusample.features.attributes import dense_view
 
 _CPU = torch.device("cpu")
 

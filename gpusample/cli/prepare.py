@@ -5,7 +5,7 @@ import time
 
 from gpusample.cli.options import CommandError, add_ogb_options, at_least, show, user_input
 from gpusample.datasets._ogb import NAMES
-from gpusample.datasets._prepare import prepare
+from gpusample.prepared.prepare import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -26,7 +26,7 @@ from torch_geometric.data.storage import GlobalStorage
 
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
-from gpusample.storage.disk.contents import SPLITS
+from gpusample.prepared.contents import SPLITS
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"

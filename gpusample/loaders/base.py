@@ -17,14 +17,14 @@ from gpusample.adapter.structure import Structure, read_structure, unwrapped
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import choose_device
 from gpusample.core.reporting import warn_once
-from gpusample.loaders import report, state
-from gpusample.loaders.engine import Engine
+from gpusample.engine import carry, report
+from gpusample.engine.engine import Engine
+from gpusample.engine.schedule import Epoch
+from gpusample.loaders import state
 from gpusample.loaders.iterator import BatchIterator, Pass
 from gpusample.loaders.sampler import SamplerView
 from gpusample.loaders.settings import Settings, data_device, read_prefetch, read_schedule
-from gpusample.pipeline import carry
-from gpusample.pipeline.schedule import Epoch
-from gpusample.storage.placement import parse_budget
+from gpusample.memory.placement import parse_budget
 
 _SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
 _IDLE_OPTIONS = (

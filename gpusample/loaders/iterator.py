@@ -8,10 +8,10 @@ import torch
 
 from gpusample.adapter.batches import Assembler
 from gpusample.core.reporting import warn_once
-from gpusample.loaders.engine import Engine
-from gpusample.pipeline import carry
-from gpusample.pipeline.prefetch import Drafts
-from gpusample.pipeline.schedule import Epoch
+from gpusample.engine import carry
+from gpusample.engine.engine import Engine
+from gpusample.engine.prefetch import Drafts
+from gpusample.engine.schedule import Epoch
 
 
 class Pass(NamedTuple):

@@ -13,7 +13,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
-from gpusample.pipeline.schedule import Schedule
+from gpusample.engine.schedule import Schedule
 
 _UNKNOWN_BATCH_SIZE = 1024  # for a batch sampler that does not tell
 

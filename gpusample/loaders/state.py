@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gpusample.core import tuning
 from gpusample.core.keys import derive
-from gpusample.loaders.engine import Engine
-from gpusample.pipeline.schedule import Epoch, Schedule
+from gpusample.engine.engine import Engine
+from gpusample.engine.schedule import Epoch, Schedule
 
 VERSION = 1
 _RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "sampler_epoch", "positions", "bounds", "rank")

@@ -1,0 +1,1 @@
+"""Attributes that are split over the ranks of `torch.distributed`."""

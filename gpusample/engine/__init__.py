@@ -1,0 +1,1 @@
+"""Makes batches of plain tensors from a request. It knows nothing of PyG."""

@@ -1,0 +1,159 @@
+"""Makes batches ahead of the consumer: on threads for the CPU, on streams for a GPU.
+
+These are generators. Closing or dropping one stops its work and waits for what is under way,
+short of what it has left to the next epoch.
+"""
+
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import torch
+
+from gpusample.backends.gpus import on_stream
+from gpusample.backends.protocol import Sampled, Workspace
+from gpusample.core import tuning
+from gpusample.core.cancel import cancel_on
+from gpusample.core.seeds import Group, Run
+from gpusample.engine import carry
+from gpusample.engine.finish import Draft, Finisher
+from gpusample.engine.hops import sample
+
+Drafts = Generator[Draft, None, None]
+_SIZE = operator.attrgetter("nbytes")
+HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
+
+
+def groups(runs: Iterable[tuple[Run, int]], size: int) -> Iterator[Group]:
+    """Cuts up runs, each given with the first of its batches that is still wanted."""
+    for run, first in runs:
+        count = len(run)
+        for start in range(first, count, size):
+            yield Group(run, start, min(start + size, count))
+
+
+def new_workspace(finisher: Finisher) -> Workspace:
+    reads = [tensor for store in finisher.stores() for tensor in store.tensors]
+    return finisher.backend.workspace(finisher.task, reads)
+
+
+def make_one(finisher: Finisher, workspace: Workspace, group: Group) -> Draft:
+    sampled = sample(workspace, finisher.task.plan, group)
+    try:
+        return finisher(sampled.subgraph(group.start))
+    finally:
+        sampled.release()
+
+
+def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads: int) -> Drafts:
+    """Batches are made on the caller's thread until one proves large enough to hand over.
+
+    That also compiles the Numba functions where Ctrl-C can reach them.
+    """
+    workspace = new_workspace(finisher)
+    ready: deque[Draft] = deque()  # so that no local variable keeps a yielded batch alive
+    for group in wanted:
+        ready.append(make_one(finisher, workspace, group))
+        if ahead and sum(map(_SIZE, ready[0].outputs)) >= tuning.THREADED_BATCH_BYTES:
+            break
+        yield ready.pop()
+    else:
+        return
+
+    idle = deque([workspace])
+
+    def work(group: Group) -> Draft:
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = new_workspace(finisher)
+        draft = make_one(finisher, workspace, group)
+        idle.append(workspace)
+        return draft
+
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(min(threads, ahead), "gpusample", cancel_on, (cancelled,))
+    try:
+        pending: deque[Future[Draft]] = deque(pool.submit(work, g) for g in islice(wanted, ahead))
+        yield ready.pop()
+        while pending:
+            pending.extend(pool.submit(work, group) for group in islice(wanted, 1))
+            yield pending.popleft().result()
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def on_streams(
+    finisher: Finisher,
+    wanted: Iterator[Group],
+    ahead: bool,
+    foresee: Callable[[], Group | None] | None = None,
+) -> Drafts:
+    """The next group is sampled on a side stream while this one's batches are being used.
+
+    Each batch is finished just in time on the current stream, so that its large outputs belong to
+    the stream that uses them and can be reused at once.
+
+    With `ahead` and `foresee`, the workspace is left to the next epoch. If that function gives its
+    first group, it is sampled behind this epoch's last.
+    """
+    own = carry.take(finisher) or carry.Carry(new_workspace(finisher))
+    started: deque[tuple[Group, Sampled]] = deque()
+
+    def finish(batch: int) -> Draft:
+        group, sampled = started[0]
+        draft = finisher(sampled.subgraph(batch))
+        if batch + 1 == group.stop:
+            started.popleft()[1].release()
+        return draft
+
+    try:
+        while True:
+            for group in islice(wanted, 1 + ahead - len(started)):
+                started.append((group, own.start(finisher.task.plan, group)))
+            if not started:
+                return
+            if foresee and ahead and len(started) == 1:
+                carry.leave(finisher, own.workspace, foresee())
+            for batch in range(started[0][0].start, started[0][0].stop):
+                yield finish(batch)
+    finally:
+        for _, sampled in started:
+            sampled.release()
+
+
+def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
+    """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model."""
+    ready: deque[tuple[Draft, torch.cuda.Event]] = deque()
+    taken: deque[torch.cuda.Event] = deque()
+
+    def make() -> bool:
+        with on_stream(stream):
+            ready.extend((draft, stream.record_event()) for draft in islice(drafts, 1))
+        return len(ready) > 0
+
+    def hand_over() -> Draft:
+        draft, done = ready.popleft()
+        consumer = torch.cuda.current_stream(stream.device)
+        done.synchronize()  # the caller may now edit the host's memory
+        for out in draft.outputs:
+            out.record_stream(consumer)
+        # The allocator holds outputs until the consumer has passed them, so keep close to it.
+        taken.append(consumer.record_event())
+        if len(taken) > depth:
+            taken.popleft().synchronize()
+        return draft
+
+    try:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        for _ in range(depth):
+            make()
+        while make():
+            yield hand_over()
+    finally:
+        drafts.close()
+        stream.synchronize()

@@ -1,0 +1,64 @@
+"""What a loader says about itself."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from gpusample.core import tuning
+from gpusample.core.reporting import format_bytes
+from gpusample.engine.footprint import MemoryPlan
+
+if TYPE_CHECKING:
+    from gpusample.engine.engine import Engine
+
+
+def step_down_message(memory: MemoryPlan, device: torch.device) -> str:
+    placement = memory.placement
+    hosted = [a.name for a, item in memory.items.items() if item in placement.hosted]
+    hosted += ["the graph"] * memory.graph_on_host
+    steps = [f"keeps {', '.join(hosted)} in host memory"] if hosted else []
+    steps.append(f"samples {placement.group} batch{'es' * (placement.group > 1)} at a time")
+    return (
+        f"gpusample has too little memory on {device}, so it {' and '.join(steps)}. Batches are "
+        "the same, but slower; loader.describe() shows the plan."
+    )
+
+
+def describe(engine: "Engine") -> str:
+    (device, reason), memory, shape = engine.settings.choice, engine.memory, engine.graph.shape
+    on_gpu, ahead = device.type == "cuda", engine.settings.prefetch
+    backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
+    work = f"{engine.group} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"
+    lines = [
+        f"back end: {backend} ({reason})",
+        f"graph: {sum(shape.num_nodes):,} nodes, {sum(shape.num_edges):,} edges; batches are made "
+        + ("on demand" if ahead == 0 else f"ahead, {work}"),
+    ]
+
+    rows = [
+        ("graph (CSR)", "host, pinned" if memory.graph_on_host else str(device), memory.graph.size)
+    ]
+    for attribute, store in engine.stores.items():
+        size = attribute.size(device) if attribute.rows is None else attribute.rows.nbytes
+        rows.append((attribute.name, store.where, size))
+        if hot := getattr(store, "hot", None):
+            rate = hot.hit_rate()
+            share = f"{len(hot.rows) / len(hot.places):.0%} of rows"
+            hits = "" if rate is None else f", hit rate {rate:.1%}"
+            size = hot.rows.nbytes + hot.places.nbytes
+            rows.append((f"{attribute.name} cache", f"{device}, {share}{hits}", size))
+    if on_gpu:
+        rows += [
+            ("inputs", str(device), memory.inputs.size),
+            ("workspace", str(device), memory.placement.workspace),
+            ("batches", f"{device}, while iterating", memory.placement.batches),
+        ]
+    names, places = max(len(row[0]) for row in rows), max(len(row[1]) for row in rows)
+    for name, where, size in rows:
+        shown = format_bytes(size) if size else ""
+        lines.append(f"  {name:<{names}}  {where:<{places}}  {shown:>10}".rstrip())
+    if on_gpu:
+        lines.append(f"limit: {format_bytes(memory.placement.limit)} of device memory")
+    if padding := engine.finisher.padding:
+        lines.append(f"padded to: {padding.capacities} (by node type, then by edge type)")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The CSR of each relation: building it, adding times and weights, and placing it."""

@@ -1,0 +1,107 @@
+"""How one layer is called on a block, with the whole graph's degrees where it needs them."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GCNConv, LGConv
+
+from gpusample.layerwise.blocks import Block, Neighborhoods
+
+FACTORS = "node_factors"
+
+
+@dataclass(frozen=True, eq=False)
+class RowLayer:
+    """A layer that is given no edges."""
+
+    name: str
+    function: Callable[..., Tensor]
+    reads: tuple[int, ...] = ()  # the earlier steps whose outputs it takes after its own input
+
+
+@dataclass(frozen=True, eq=False)
+class GraphLayer:
+    name: str
+    function: Any
+    keys: tuple[str, ...]  # the edge attributes that it is given
+    bipartite: bool = False  # it takes (sources, targets), and so skips the sources' own outputs
+    piecewise: bool = False  # `hubs.in_pieces` gives its result
+
+    @property
+    def loop_weight(self) -> float | None:
+        """Of the self-loops that it adds before it normalises by degree: 0 for none.
+
+        None if it does not normalise.
+        """
+        layer = self.function
+        if not (isinstance(layer, GCNConv | LGConv) and layer.normalize):
+            return None
+        if not getattr(layer, "add_self_loops", False):
+            return 0.0
+        return 2.0 if layer.improved and "edge_weight" in self.keys else 1.0  # as in gcn_norm
+
+    @functools.cached_property
+    def local(self) -> Any:
+        """The layer, less the normalisation, which a block's degrees would get wrong."""
+        return self.function if self.loop_weight is None else twin(self.function, normalize=False)
+
+    def __call__(self, block: Block, stand_in: Any = None) -> Tensor:
+        """The targets' rows. `stand_in` is called in place of `local`."""
+        if self.loop_weight is not None:
+            block = _normalised(block, self.loop_weight > 0)
+        x, layer = block.nodes["x"], self.local if stand_in is None else stand_in
+        out = layer((x, x[: block.size]) if self.bipartite else x, block.edge_index, **block.edges)
+        return out[: block.size]
+
+
+def twin(module: Any, **changes: Any) -> Any:
+    """A module with the same parameters and some other attributes, leaving the user's as it is."""
+    other = copy.copy(module)
+    other._modules = dict(module._modules)
+    for name, value in changes.items():
+        setattr(other, name, value)
+    return other
+
+
+def degree_factors(
+    graph: Neighborhoods, loop_weight: float, step: int, device: torch.device
+) -> Tensor:
+    """For each node, its degree to the power of -1/2 and its self-loop's weight, as in gcn_norm."""
+    count = len(graph.relation.offsets) - 1
+    factors = torch.zeros((count, 2), dtype=torch.float64, device=device)
+    degrees, loops = factors.unbind(1)
+    loops.fill_(loop_weight)
+    for sources, targets, span in graph.chunks(step, device):
+        if "edge_weight" in graph.edges:
+            weights = graph.edge_rows("edge_weight", span, step, device).double().view(-1)
+        else:
+            weights = torch.ones_like(sources, dtype=torch.float64)
+        if loop_weight:  # a node's own loop stands in for the added one
+            own = sources == targets
+            loops[targets[own]] = weights[own]
+            weights = weights.masked_fill(own, 0)
+        degrees.index_add_(0, targets, weights)
+    degrees.add_(loops).pow_(-0.5)
+    degrees.masked_fill_(degrees == float("inf"), 0)
+    return factors
+
+
+def _normalised(block: Block, with_loops: bool) -> Block:
+    scales, loops = block.nodes[FACTORS].unbind(1)
+    block = block.without_loops() if with_loops else block
+    edge_index, given = block.edge_index, block.edges.get("edge_weight")
+    weights = scales[edge_index[0]] * scales[edge_index[1]]
+    if given is not None:
+        weights *= given.view(-1)
+    if with_loops and block.first:
+        own = torch.arange(block.size, device=edge_index.device)
+        edge_index = torch.cat([edge_index, own.expand(2, -1)], dim=1)
+        weights = torch.cat([weights, scales[own] ** 2 * loops[own]])
+    dtype = given.dtype if given is not None and given.is_floating_point() else None
+    edges = block.edges | {"edge_weight": weights.to(dtype or block.nodes["x"].dtype)}
+    return block._replace(edge_index=edge_index, edges=edges)

@@ -1,0 +1,241 @@
+"""Tries each layer on a small graph, whole and in batches, before any real work.
+
+A layer is refused unless both give the same, and unless NaNs put outside some nodes' neighborhoods
+leave those nodes alone, which shows a dependence however weak. The same comparison settles whether
+the layer takes bipartite input and whether a hub can go through it in pieces.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+
+from gpusample.adapter.values import describe_value
+from gpusample.core.graph import Relation
+from gpusample.layerwise.blocks import CPU, Neighborhoods
+from gpusample.layerwise.hubs import in_pieces
+from gpusample.layerwise.layers import FACTORS, GraphLayer, RowLayer, degree_factors
+from gpusample.layerwise.steps import Step, modules_of
+
+NODES = 41
+_DEGREES = (13, 0, 3, 2, 1, *(2, 4, 1, 3, 6, 2) * 6)  # node 0 is the hub
+EDGES = sum(_DEGREES)
+_BATCHES = [range(*ends) for ends in itertools.pairwise((0, 1, 2, 5, NODES))]
+_WATCHED = _BATCHES[2]
+_PIECE = 4  # leaves one edge for the hub's last piece, so that a use of its degree shows
+
+
+class Checked(NamedTuple):
+    step: Step
+    sample: Tensor  # rows like those of its output
+    row_bytes: int  # of the widest tensor that it makes per node or edge
+
+
+@contextlib.contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """Turns off cuDNN and oneDNN, which may use TF32 or bfloat16 for some shapes and not others.
+
+    cuDNN does so by default. Allowing for that instead would let inexact layers through.
+    """
+    libraries: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
+    with contextlib.ExitStack() as stack:
+        for library in libraries:
+            stack.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
+
+
+class Trial:
+    def __init__(self, edges: dict[str, Tensor], device: torch.device) -> None:
+        """`edges` has `EDGES` rows of each edge attribute."""
+        self._device, self._generator = device, torch.Generator().manual_seed(0)
+        degrees = torch.tensor(_DEGREES, device=CPU)
+        offsets = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
+        sources = torch.randint(1, NODES, (EDGES,), generator=self._generator, device=CPU)
+        sources[[1, 2, 5, 13]] = torch.tensor([7, 7, 0, 2], device=CPU)  # a repeat and two loops
+        self._relation = Relation(offsets, sources, torch.arange(EDGES, device=CPU), 1, _DEGREES[0])
+        self._edge_index = torch.stack([sources, torch.repeat_interleave(degrees)]).to(device)
+        self._edges = {key: self._random(rows, torch.rand) for key, rows in edges.items()}
+        far = torch.ones(NODES, dtype=torch.bool, device=CPU)
+        far[[*_WATCHED, *sources[offsets[_WATCHED.start] : offsets[_WATCHED.stop]].tolist()]] = 0
+        self._far = far.to(device)
+
+    @_plain_arithmetic()
+    def check(self, steps: list[Step], x: Tensor) -> list[Checked]:
+        """`x` has `NODES` rows of the features."""
+        checked: list[Checked] = []
+        for step in steps:
+            layer, widths = step.layer, [_row_bytes(x)]
+            if layer:
+                widths += [_row_bytes(self._edges[key]) for key in layer.keys]
+                with _watching(layer, widths):
+                    layer, x = self._graph_layer(layer, x)
+            for part in step.after:
+                with _watching(part, widths):
+                    x = self._row_layer(part, x, [checked[n].sample for n in part.reads])
+                widths.append(_row_bytes(x) * (1 + len(part.reads)))
+            checked.append(Checked(Step(layer, step.after), x, max(*widths, _row_bytes(x))))
+        return checked
+
+    def _row_layer(self, layer: RowLayer, like: Tensor, earlier: list[Tensor]) -> Tensor:
+        def run(x: Tensor, rows: range = range(NODES)) -> Tensor:
+            return layer.function(*(t[rows.start : rows.stop].clone() for t in (x, *earlier)))
+
+        x, whole = self._whole(layer, run, like)
+        in_batches = _agrees(lambda: torch.cat([run(x, rows) for rows in _BATCHES]), whole)
+        if not (in_batches and self._is_local(run, x, whole)):
+            raise _refusal(
+                layer,
+                "a node's output is random or depends on other nodes, as with statistics over "
+                "the graph. BatchNorm with running statistics and LayerNorm(mode='node') are exact",
+            )
+        return whole
+
+    def _graph_layer(self, layer: GraphLayer, like: Tensor) -> tuple[GraphLayer, Tensor]:
+        for module in modules_of(layer.function):  # before a call can fill the cache
+            if isinstance(module, MessagePassing) and getattr(module, "cached", False):
+                raise _refusal(layer, "it reuses the first graph that it sees. Set cached=False")
+        if getattr(layer.function, "flow", None) == "target_to_source":
+            raise _refusal(
+                layer, "its flow is 'target_to_source'. Use the default flow and flip edge_index"
+            )
+        edges = {key: self._edges[key] for key in layer.keys}
+
+        def run(x: Tensor) -> Tensor:
+            return layer.function(x.clone(), self._edge_index, **edges)
+
+        x, whole = self._whole(layer, run, like)
+        readers: Any = {key: rows.__getitem__ for key, rows in edges.items()}
+        graph = Neighborhoods(self._relation, {"x": x.__getitem__}, readers, self._device)
+        if layer.loop_weight is not None:
+            factors = degree_factors(graph, layer.loop_weight, EDGES, self._device)
+            graph.nodes[FACTORS] = factors.__getitem__
+
+        def in_batches(way: GraphLayer) -> Tensor:
+            return torch.cat([way(graph.whole(nodes, EDGES, self._device)) for nodes in _BATCHES])
+
+        found = dataclasses.replace(layer, bipartite=True)
+        if not (exact := _agrees(lambda: in_batches(found), whole)):
+            with _explaining(layer, "on a part of a trial graph, such as one node with no edges"):
+                found, out = layer, in_batches(layer)
+            exact = _agrees(lambda: out, whole)
+        if not (exact and self._is_local(run, x, whole)):
+            raise _refusal(
+                layer,
+                "a node's output depends on more than its own in-edges and their sources, as with "
+                "several hops, the sources' degrees or statistics over the graph. Pass a model as "
+                "a list of one-hop layers, or run it on the whole graph",
+            )
+        piecewise = _agrees(lambda: in_pieces(found, graph.pieces(0, _PIECE)), whole[:1])
+        return dataclasses.replace(found, piecewise=piecewise), whole
+
+    def _whole(
+        self, layer: GraphLayer | RowLayer, run: Callable[[Tensor], Tensor], like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A fresh input, since earlier layers may have made the rows alike, and its output."""
+        for draw in (torch.randn, torch.rand):  # some functions are for positive numbers only
+            x = self._random(like, draw)
+            with _explaining(layer, f"on a trial graph with x of {describe_value(x)}"):
+                out = run(x)
+            if not isinstance(out, Tensor) or out.shape[:1] != (NODES,):
+                raise _refusal(layer, "it does not return a tensor with one row per node")
+            if bool(out.isfinite().all()):
+                break
+        return x, out
+
+    def _is_local(self, run: Callable[[Tensor], Tensor], x: Tensor, whole: Tensor) -> bool:
+        if not x.is_floating_point():
+            return True
+        poisoned = x.masked_fill(self._far.view(-1, *[1] * (x.dim() - 1)), math.nan)
+        rows = slice(_WATCHED.start, _WATCHED.stop)
+        return _agrees(lambda: run(poisoned)[rows], whole[rows])
+
+    def _random(self, like: Tensor, draw: Callable[..., Tensor]) -> Tensor:
+        """Integers keep their real values, since they may be indices."""
+        if like.is_floating_point():
+            like = draw(like.shape, generator=self._generator, device=CPU).to(like.dtype)
+        return like.to(self._device)
+
+
+@contextlib.contextmanager
+def _explaining(layer: GraphLayer | RowLayer, where: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise _refusal(
+            layer,
+            f"it fails {where} ({error}). A layer must take (x), or (x, edge_index) and edge "
+            "attributes of data, for any number of nodes and edges",
+        ) from error
+
+
+def _agrees(compute: Callable[[], Tensor], expected: Tensor) -> bool:
+    """To half the digits of the arithmetic in use. An error counts as disagreement."""
+    try:
+        out = compute()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    if out.shape != expected.shape:
+        return False
+    if not (expected.is_floating_point() and expected.numel()):
+        return torch.equal(out, expected)
+    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+    tolerance = scale * math.sqrt(_precision(expected))
+    return torch.allclose(out.to(expected.dtype), expected, 0, tolerance, equal_nan=True)
+
+
+def _precision(out: Tensor) -> float:
+    dtypes = [out.dtype]
+    if torch.is_autocast_enabled(out.device.type):
+        dtypes.append(torch.get_autocast_dtype(out.device.type))
+    if out.is_cuda and out.dtype == torch.float32:
+        matmul = torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None)  # the old flag may raise beside it
+        if precision == "tf32" if precision else matmul.allow_tf32:
+            dtypes.append(torch.float16)  # which has as many digits
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+@contextlib.contextmanager
+def _watching(layer: GraphLayer | RowLayer, widths: list[int]) -> Iterator[None]:
+    """Notes how wide the layer's inner tensors are, and undoes what a refused layer has cached."""
+
+    def note(module: object, inputs: tuple[Any, ...], out: Any) -> None:
+        widths.extend(_row_bytes(t) for t in (*inputs, out) if _has_rows(t))
+
+    modules = modules_of(layer.function)
+    saved = [dict(vars(module)) for module in modules]
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(note))
+            if isinstance(module, MessagePassing):
+                stack.enter_context(module.register_message_forward_hook(note))
+        try:
+            yield
+        except ValueError:
+            for module, attributes in zip(modules, saved, strict=True):
+                vars(module).update(attributes)
+            raise
+
+
+def _has_rows(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point()
+
+
+def _row_bytes(rows: Tensor) -> int:
+    return math.prod(rows.shape[1:]) * rows.itemsize
+
+
+def _refusal(layer: GraphLayer | RowLayer, reason: str) -> ValueError:
+    return ValueError(f"layer-wise inference cannot be exact for {layer.name}: {reason}.")

@@ -1,1 +1,0 @@
-"""From seeds to finished tensors: schedule, hop loop, padding and prefetch."""

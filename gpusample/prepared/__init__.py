@@ -1,0 +1,1 @@
+"""Graphs that are sorted once into a folder, and mapped from it."""

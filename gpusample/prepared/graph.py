@@ -1,0 +1,166 @@
+"""Opening a graph that `prepare` has written."""
+
+import copy
+import os
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
+from gpusample.memory.sharing import identity
+from gpusample.prepared import reader
+
+# The rest of PyG's methods would treat the graph as one without edges, or return one.
+_PASSED_ON = (
+    *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
+    *("node_types", "edge_types", "metadata"),
+)
+
+
+def load(
+    path: str | os.PathLike[str], *, verify: bool = False, progress: bool | None = None
+) -> "PreparedGraph":
+    """Map a graph that `prepare` has written. Loaders take the result in place of `data`.
+
+        graph = load("prepared/arxiv")
+        loader = GPUNeighborLoader(graph, [15, 10], input_nodes=graph.train_idx, batch_size=1024)
+
+    Args:
+        path: The folder.
+        verify: Check every byte. Otherwise an attribute over 256 MiB is checked in part, unless
+            its file is newer than the manifest. The edges and the split are always checked in full.
+        progress: Show a bar. None shows one on a terminal or in a notebook, after a second.
+
+    Raises:
+        FileNotFoundError: There is no finished graph at `path`.
+        ValueError: It is truncated or altered, or has a newer format.
+    """
+    folder = Path(path).expanduser().absolute()
+    with torch.inference_mode(False):  # or edits to the tensors would go unnoticed
+        return PreparedGraph(folder, reader.read(folder, verify, progress))
+
+
+class _InFile(NamedTuple):
+    """Stands for a stored tensor in a pickle."""
+
+    number: int
+
+
+class PreparedGraph(IndexedGraph):
+    """The fields of a `Dataset`, and attributes as on its `data`: `graph.x`, `graph["paper"].x`.
+
+    `data` has no `edge_index`. Its tensors are mapped from files, and writes to them stay in this
+    process. A pickle holds the path and any attributes that have been changed.
+    """
+
+    data: Any
+    path: Path
+    name: str
+    train_idx: Tensor
+    val_idx: Tensor
+    test_idx: Tensor
+    num_classes: int
+    target_type: str | None
+    _checksum: str
+    _mapped: list[tuple[Tensor, Hashable]]
+
+    def __init__(self, path: Path, stored: reader.Stored) -> None:
+        hetero = None not in stored.nodes
+        data = HeteroData() if hetero else Data()
+        for kind, values in (*stored.nodes.items(), *stored.edges.items(), (None, stored.values)):
+            store = data.stores[0] if kind is None else _new_store(data, kind)
+            for key, value in values.items():
+                store[key] = value
+        for store in data.edge_stores:
+            vars(store)[EDGES_ELSEWHERE] = True
+        vars(self).update(vars(IndexedGraph(data, stored.relations, stored.id_dtype)))
+        vars(self).update(stored.task, path=path, _checksum=stored.checksum)
+        tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
+        vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
+
+    @property
+    def num_edges(self) -> int:
+        return sum(relation.num_edges for relation in self._relations.values())
+
+    def __getattr__(self, key: str) -> Any:
+        if not key.startswith("_"):
+            if key in self.data.stores[0]:
+                return self.data.stores[0][key]
+            if key in ("edge_index", "edge_index_dict"):
+                raise AttributeError(
+                    f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
+                    "batch from a loader has one"
+                )
+            by_type = key.endswith("_dict") and not hasattr(type(self.data), key)
+            if key in _PASSED_ON or (by_type and key.removesuffix("_dict") in self.data):
+                return getattr(self.data, key)
+        raise AttributeError(f"the prepared graph has no attribute {key!r}")
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key in vars(self):
+            vars(self)[key] = value
+        else:
+            setattr(self.data, key, value)
+
+    def __delattr__(self, key: str) -> None:
+        delattr(self.data, key)
+
+    def __getitem__(self, key: Any) -> Any:
+        probe = copy.copy(self.data)  # asking a HeteroData for a type that it lacks adds the type
+        probe[key]
+        if len(probe.stores) > len(self.data.stores):
+            raise KeyError(f"{key!r} is not among the graph's types, {self.data.metadata()}")
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.data[key] = value
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.data
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return iter(self.data.to_dict().items())
+
+    def __repr__(self) -> str:
+        split = " / ".join(f"{len(ids):,}" for ids in (self.train_idx, self.val_idx, self.test_idx))
+        return (
+            f"{self.name}: {self.num_nodes:,} nodes, {self.num_edges:,} edges, "
+            f"{self.num_classes} classes, split {split}, prepared in {self.path}"
+        )
+
+    def __copy__(self) -> "PreparedGraph":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), data=copy.copy(self.data))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        twin = copy.copy(self)
+        numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
+        for owner, key in twin._slots():
+            if (number := numbers.get(identity(owner[key]))) is not None:
+                owner[key] = _InFile(number)
+        return {key: vars(twin)[key] for key in vars(twin).keys() - {"_relations", "_mapped"}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fresh = load(state["path"])
+        if fresh._checksum != state["_checksum"]:
+            raise ValueError(
+                f"{fresh.path} now holds another graph than the one that was pickled. Prepare "
+                "that one again, or call gpusample.load for the new one."
+            )
+        vars(self).update(vars(fresh) | state)
+        for owner, key in self._slots():
+            if isinstance(owner[key], _InFile):
+                owner[key] = self._mapped[owner[key].number][0]
+
+    def _slots(self) -> list[tuple[Any, str]]:
+        """Everywhere that a stored tensor can be, in a fixed order."""
+        return [(owner, key) for owner in (vars(self), *self.data.stores) for key in owner]
+
+
+def _new_store(data: HeteroData, kind: Any) -> Any:
+    return data.get_edge_store(*kind) if isinstance(kind, tuple) else data.get_node_store(kind)

@@ -1,0 +1,114 @@
+"""Sorting a graph's edges once, into a folder that `load` maps."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from gpusample.adapter.values import describe_value, whole_number
+from gpusample.datasets._dataset import Dataset
+from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
+from gpusample.datasets._resolve import resolve
+from gpusample.prepared import from_arrays, from_ogb, manifest
+from gpusample.prepared.folder import claimed
+from gpusample.prepared.from_data import contents_of, with_task
+from gpusample.prepared.graph import PreparedGraph, load
+from gpusample.prepared.scratch import Scratch
+
+
+def prepare(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    undirected: bool = False,
+    limit_nodes: int | None = None,
+    root: str | os.PathLike[str] = DEFAULT_ROOT,
+    download: bool = False,
+    progress: bool | None = None,
+) -> PreparedGraph:
+    """Sort a graph's edges for sampling, store it with its attributes, and return `load(path)`.
+
+        prepare("ogbn-arxiv", "prepared/arxiv", undirected=True, download=True)
+
+    Beyond the source, this needs a fixed amount of memory and a few bytes for each node.
+
+    Args:
+        source: A `Data`, `HeteroData`, `datasets.Dataset` or OGB `PygNodePropPredDataset`; a name
+            or an `.npz` file that `datasets.resolve` takes; or a folder of `.npy` files, or a dict
+            of arrays, named as in such a file.
+        path: A folder that is new or empty, or that holds a prepared graph to replace. If anything
+            stops the run, an earlier graph stays as it was.
+        undirected: Add each reverse edge that is missing, with its edge's attributes. Reverses are
+            numbered after the graph's own edges; those between two node types get a `rev_` type.
+        limit_nodes: Keep the first so many nodes of each type, and the edges among them.
+        root: Where OGB datasets are.
+        download: Fetch an OGB dataset that is not there.
+        progress: Show bars. None shows them on a terminal or in a notebook, after a second.
+    """
+    from gpusample.prepared import (
+        reshape,
+        writer,  # these import Numba
+    )
+
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a folder's path, not {describe_value(path)}")
+    if not os.fspath(path):
+        raise ValueError("path is empty: name the folder to write")
+    limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
+    folder = Path(path).expanduser()
+    with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
+        scratch = Scratch(arrays, progress)
+        dataset = _read(source, folder.absolute().name, Path(root), download, limit, scratch)
+        contents = contents_of(dataset)
+        if limit is not None:
+            contents = reshape.first_nodes(contents, limit, scratch)
+        if undirected:
+            contents = reshape.undirected(contents, scratch)
+        writer.write(contents, scratch, {"undirected": bool(undirected), "limit_nodes": limit})
+        return load(folder, progress=progress)  # before another run can replace it
+
+
+def _read(
+    source: Any, name: str, root: Path, download: bool, limit: int | None, scratch: Scratch
+) -> Dataset:
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, Data | HeteroData):
+        return with_task(name, source)
+    if isinstance(source, Mapping):
+        if hasattr(source, "zip"):  # numpy.load's view of an .npz file reads arrays whole
+            file = getattr(source.zip, "filename", None)
+            if isinstance(file, str) and Path(file).is_file():
+                return from_arrays.from_archive(Path(file), limit, scratch)
+        return from_arrays.from_arrays(name, source, limit, scratch)
+    if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
+        return from_ogb.from_object(source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "source must be a Data, HeteroData or Dataset object, a dataset's name, the path of an "
+            ".npz file or of a folder of .npy files, or a dict of arrays such as "
+            f"{{'edge_index': ...}}, not {type(source).__name__}"
+        )
+
+    word, path = os.fspath(source), Path(source).expanduser()
+    if source in NAMES:
+        return from_ogb.from_ogb(word, root.expanduser(), download, limit, scratch)
+    if path.is_dir() and any(path.glob("*.npy")):
+        return from_arrays.from_folder(path, limit, scratch)
+    if path.suffix == ".npy":
+        return from_arrays.from_arrays(path.stem, {"edge_index": path}, limit, scratch)
+    if path.is_file():
+        return from_arrays.from_archive(path, limit, scratch)
+    try:
+        return resolve(word)
+    except ValueError:
+        if not path.is_dir():
+            raise
+    if (path / manifest.NAME).exists():
+        raise ValueError(f"{path} is prepared already: open it with gpusample.load")
+    raise ValueError(
+        f"{path} holds no .npy files. For an OGB dataset, give its name and set the root."
+    )

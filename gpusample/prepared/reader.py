@@ -1,0 +1,196 @@
+"""Maps a prepared graph, and proves that kernels can trust it.
+
+Checksums catch damage. The ids are checked besides, since anyone can write a folder with the right
+checksums.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.core import tuning
+from gpusample.core.graph import Relation
+from gpusample.core.reporting import progress_bar
+from gpusample.prepared import manifest, npy, scan
+from gpusample.prepared.contents import SPLITS
+
+SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
+_ID_TYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A homogeneous graph's one node type and one edge type are both called None."""
+
+    checksum: str
+    nodes: dict[Any, dict[str, Any]]  # attributes by type, with num_nodes
+    edges: dict[Any, dict[str, Any]]
+    values: dict[str, Any]
+    relations: dict[Any, Relation]
+    id_dtype: torch.dtype
+    task: dict[str, Any]  # the fields of a Dataset, less `data`
+
+
+class _Fault(Exception):
+    """What is wrong with the folder."""
+
+
+def read(folder: Path, everything: bool, progress: bool | None) -> Stored:
+    while True:
+        fields = _manifest_of(folder)
+        try:
+            files = _Files(folder, fields)
+            stored = _interpret(fields, files)
+            files.verify(everything, progress)
+            return stored
+        except FileNotFoundError as error:
+            # Otherwise a new graph has taken its place since the manifest was read.
+            if _manifest_of(folder)["folder"] == fields["folder"]:
+                raise manifest.damaged(folder, f"{error.filename} is missing") from None
+        except _Fault as fault:
+            raise manifest.damaged(folder, str(fault)) from None
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            reason = f"{manifest.NAME} does not follow the format ({error!r})"
+            raise manifest.damaged(folder, reason) from error
+
+
+def _manifest_of(folder: Path) -> manifest.Manifest:
+    try:
+        return manifest.read(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        if (folder / manifest.LOCK).exists():
+            state = f"has no {manifest.NAME}, so its preparation was stopped or is still running"
+        else:
+            state = "is not a prepared graph" if folder.exists() else "does not exist"
+        raise FileNotFoundError(
+            f"{folder} {state}. Make it with gpusample.prepare(source, path)."
+        ) from None
+
+
+class _Files:
+    """Maps arrays as they are asked for, and remembers what to check in each."""
+
+    def __init__(self, folder: Path, fields: manifest.Manifest) -> None:
+        self._folder, self._entries = folder / fields["folder"], fields["arrays"]
+        self._block_bytes = fields["block_bytes"]
+        self._sealed_at = (folder / manifest.NAME).stat().st_mtime_ns
+        self._tensors: dict[str, Tensor] = {}
+        self._in_full: set[str] = set()
+        self._bounds: dict[str, list[tuple[int, int]]] = {}
+
+    def open(self, name: str, writable: bool = True) -> Tensor:
+        entry = self._entries[name]
+        dtype, shape = getattr(torch, entry["dtype"]), [_count(size) for size in entry["shape"]]
+        if Path(name).name != name or not isinstance(dtype, torch.dtype):
+            raise ValueError(f"the array {name!r}")
+        header, size = npy.header(dtype, shape), npy.file_size(dtype, shape)
+        with (self._folder / name).open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size != size:
+                raise _Fault(f"{name} has {status.st_size:,} bytes, and should have {size:,}")
+            if file.read(len(header)) != header:
+                raise _Fault(f"the header of {name} has been altered")
+            tensor = npy.mapped(file, dtype, shape, "private" if writable else "never")
+        if status.st_mtime_ns > self._sealed_at:
+            self._in_full.add(name)
+        self._tensors[name] = tensor
+        return tensor
+
+    def ids(self, name: str, shape: tuple[int, ...] | None, *bounds: int) -> Tensor:
+        """An array of ids, with a bound for each column. Users see those of no given shape."""
+        tensor = self.open(name, writable=shape is None)
+        if tensor.dtype not in _ID_TYPES or tensor.shape != (shape or (tensor.numel(),)):
+            raise _Fault(f"{name} cannot be {tensor.dtype} of shape {list(tensor.shape)}")
+        even, odd = (min(bounds[at], torch.iinfo(tensor.dtype).max + 1) for at in (0, -1))
+        self._bounds.setdefault(name, []).append((even, odd))
+        self._in_full.add(name)
+        return tensor
+
+    def verify(self, everything: bool, progress: bool | None) -> None:
+        step, blocks, wanted = _count(self._block_bytes), [], []
+        if not step or step % 16:
+            raise ValueError(f"block_bytes is {step}")
+        for name, tensor in self._tensors.items():
+            content, checksums = npy.raw_bytes(tensor), self._entries[name]["checksums"]
+            count = -(-len(content) // step)
+            taken = count if everything or name in self._in_full else min(count, SAMPLED_BLOCKS)
+            for number in (at * (count - 1) // max(1, taken - 1) for at in range(taken)):
+                id_bytes = tensor.itemsize if name in self._bounds else 0
+                blocks.append(scan.Block(content[number * step : (number + 1) * step], id_bytes))
+                wanted.append((name, checksums[number]))
+
+        total = sum(len(block.content) for block in blocks)
+        with progress_bar(progress, "Checking the graph", total, "B") as bar:
+            findings = scan.scan(blocks, bar.update)
+        for (name, checksum), found in zip(wanted, findings, strict=True):
+            if found.checksum != checksum:
+                raise _Fault(f"{name} has been altered")
+            for bounds in self._bounds.get(name, ()):
+                for largest, bound in zip(found.largest, bounds, strict=True):
+                    if largest >= bound:
+                        raise _Fault(f"{name} holds an id outside [0, {bound})")
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is not a count")
+    return value
+
+
+def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
+    def attributes(owner: dict[str, Any]) -> dict[str, Any]:
+        return {key: _attribute(entry, files) for key, entry in owner["attributes"].items()}
+
+    counts = {entry["type"]: _count(entry["count"]) for entry in fields["nodes"]}
+    nodes = {e["type"]: attributes(e) | {"num_nodes": counts[e["type"]]} for e in fields["nodes"]}
+    edges, relations = {}, {}
+    for entry in fields["edges"]:
+        source, _, target = entry["type"] or (None,) * 3
+        kind = entry["type"] and tuple(entry["type"])
+        edges[kind] = attributes(entry)
+        relations[kind] = _relation(entry, counts[source], counts[target], files)
+    if None in counts and (list(counts), list(edges)) != ([None], [None]):
+        raise ValueError("some types have names, and some have none")
+
+    target_type = fields["target_type"]
+    task = {
+        key: files.ids(fields["splits"][key], None, counts.get(target_type, 0)) for key in SPLITS
+    }
+    task |= {key: fields[key] for key in ("name", "num_classes", "target_type")}
+    id_dtype = {npy.dtype_name(dtype): dtype for dtype in _ID_TYPES}[fields["id_dtype"]]
+    return Stored(fields["checksum"], nodes, edges, attributes(fields), relations, id_dtype, task)
+
+
+def _attribute(entry: dict[str, Any], files: _Files) -> Any:
+    if "value" in entry:
+        return entry["value"]
+    tensor = files.open(entry["array"])
+    return tensor.movedim(0, entry["axis"]) if entry["axis"] else tensor
+
+
+def _relation(entry: dict[str, Any], num_sources: int, num_targets: int, files: _Files) -> Relation:
+    count = _count(entry["count"])
+    offsets = files.ids(entry["offsets"], (num_targets + 1,), count + 1)
+    if "pairs" in entry:
+        sources = files.ids(entry["pairs"], (count, 2), num_sources, count).view(-1)
+        edge_ids, stride = sources[1:], 2
+    else:
+        sources = files.ids(entry["sources"], (count,), num_sources)
+        edge_ids, stride = files.ids(entry["edge_ids"], (count,), count), 1
+    interleaved = count > 0 and sources.dtype == offsets.dtype
+    if edge_ids.dtype != offsets.dtype or interleaved != (stride == 2):
+        raise ValueError(f"the edges of {entry['offsets']} have the wrong layout for their widths")
+
+    values, max_degree = offsets.numpy(), 0
+    rising = values[0] == 0 and values[-1] == count
+    for begin in range(0, num_targets, tuning.CHUNK_EDGES):
+        degrees = np.diff(values[begin : begin + tuning.CHUNK_EDGES + 1])
+        rising, max_degree = rising and degrees.min() >= 0, max(max_degree, int(degrees.max()))
+    if not rising:
+        raise _Fault(f"{entry['offsets']} does not rise from 0 to {count}")
+    return Relation(offsets, sources, edge_ids, stride, max_degree)

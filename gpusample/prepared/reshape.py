@@ -1,0 +1,149 @@
+"""Changes to a graph before it is written: keeping a part of it, and adding reverse edges."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.backends.cpu.native import jit
+from gpusample.core import tuning
+from gpusample.graph.csr import End
+from gpusample.prepared import npy
+from gpusample.prepared.contents import SPLITS, Chain, Contents, Edges, Nodes, Value, widths
+from gpusample.prepared.scratch import Scratch
+from gpusample.prepared.sorting import sort_edges
+
+_CPU = torch.device("cpu")
+
+
+def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
+    """The first `limit` nodes of each type, and the edges among them."""
+
+    def cut(key: str, value: Value) -> Value:
+        if key in SPLITS and isinstance(value.content, Tensor) and value.content.dim() == 1:
+            return Value(value.content[value.content.long() < limit])
+        return value._replace(content=value.content[:limit]) if value.sliced else value
+
+    def cut_all(values: dict[str, Value]) -> dict[str, Value]:
+        return {key: cut(key, value) for key, value in values.items()}
+
+    return replace(
+        contents,
+        nodes={
+            kind: Nodes(min(nodes.count, limit), cut_all(nodes.values))
+            for kind, nodes in contents.nodes.items()
+        },
+        edges={kind: _among(edges, limit, scratch) for kind, edges in contents.edges.items()},
+        values=cut_all(contents.values),
+        splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
+    )
+
+
+def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
+    def inside() -> Iterator[Tensor]:
+        with scratch.bar("Selecting edges", edges.count) as bar:
+            chunks = zip(edges.sources.chunks(_CPU), edges.targets.chunks(_CPU), strict=True)
+            for (first, sources), (_, targets) in chunks:
+                yield ((sources < limit) & (targets < limit)).nonzero()[:, 0] + first
+                bar.update(len(sources))
+
+    def cut(end: End) -> End:
+        ids = _selected(Value(end.ids, True), [picks], scratch).content
+        return replace(end, ids=ids, num_nodes=min(end.num_nodes, limit))
+
+    picks = scratch.write(inside(), torch.int64, [None])
+    values = {key: _selected(value, [picks], scratch) for key, value in edges.values.items()}
+    return Edges(cut(edges.sources), cut(edges.targets), values)
+
+
+def undirected(contents: Contents, scratch: Scratch) -> Contents:
+    """Reverses join their own edge type if both ends have one type, and a `rev_` type if not."""
+    result = dict(contents.edges)
+    for kind, edges in contents.edges.items():
+        if kind is not None and _has_twin(kind, contents.edges):
+            continue
+        if kind is None or kind[0] == kind[2]:
+            picks = _one_way(edges, scratch)
+            values = {k: _selected(v, [None, picks], scratch) for k, v in edges.values.items()}
+            result[kind] = replace(edges, values=values, mirrored=picks)
+        else:
+            values = {key: value for key, value in edges.values.items() if value.sliced}
+            result[kind[2], f"rev_{kind[1]}", kind[0]] = Edges(edges.targets, edges.sources, values)
+    return replace(contents, edges=result)
+
+
+def _has_twin(kind: tuple[str, str, str], kinds: dict[Any, Edges]) -> bool:
+    source, name, target = kind
+    names = {f"rev_{name}", name.removeprefix("rev_")} - {name}
+    return any((target, twin, source) in kinds for twin in names)
+
+
+def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:
+    """The entries that each selection picks, one after another. None picks all."""
+    rows = value.content
+    if not value.sliced:
+        return value
+    if not isinstance(rows, Tensor):
+        numbers = [range(len(rows)) if picks is None else picks.tolist() for picks in selections]
+        return value._replace(content=[rows[number] for number in itertools.chain(*numbers)])
+    count = sum(len(rows if picks is None else picks) for picks in selections)
+
+    def parts() -> Iterator[Tensor]:
+        with scratch.bar("Copying edges", count) as bar:
+            for block in itertools.chain(*(npy.blocks(rows, picks) for picks in selections)):
+                yield block
+                bar.update(len(block))
+
+    return value._replace(content=scratch.write(parts(), rows.dtype, (count, *rows.shape[1:])))
+
+
+def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
+    """The numbers of the edges whose reverse is not in the list, in order."""
+    count, num_nodes = edges.count, edges.targets.num_nodes
+    forward, backward = (edges.sources, None), (edges.targets, None)
+    dtypes = widths([num_nodes], [2 * count])
+    both = Chain((forward, backward)), Chain((backward, forward))
+    relation, files = sort_edges(*both, dtypes, scratch, "Pairing edges")
+    assert relation.edge_ids is not None
+    arrays = relation.offsets.numpy(), relation.sources.numpy(), relation.edge_ids.numpy()
+
+    paired = scratch.reserve((count,), torch.bool)
+    seen_in = np.full(num_nodes, -1, arrays[1].dtype)
+    cuts = np.searchsorted(arrays[0], np.arange(0, 2 * count, tuning.CHUNK_EDGES)).tolist()
+    with scratch.bar("Finding one-way edges", 2 * count) as bar:
+        for low, high in itertools.pairwise([*cuts, num_nodes]):
+            _mark_paired(*arrays, relation.stride, low, high, seen_in, paired.numpy())
+            bar.update(int(arrays[0][high] - arrays[0][low]))
+    for file in (*files, paired):
+        scratch.discard(file)
+    del relation, files, arrays
+
+    starts = range(0, count, tuning.CHUNK_EDGES)
+    parts = ((~paired[at : at + tuning.CHUNK_EDGES]).nonzero()[:, 0] + at for at in starts)
+    return scratch.write(parts, torch.int64, [None])
+
+
+@jit
+def _mark_paired(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    edge_ids: np.ndarray,
+    stride: int,
+    low: int,
+    high: int,
+    seen_in: np.ndarray,
+    paired: np.ndarray,
+) -> None:
+    """The sort is stable, so a row has its own edges first, and then the reversed ones."""
+    count = len(paired)
+    for row in range(low, high):
+        for position in range(offsets[row], offsets[row + 1]):
+            source, edge = sources[position * stride], edge_ids[position * stride]
+            if edge < count:
+                seen_in[source] = row
+            elif seen_in[source] == row:
+                paired[edge - count] = True

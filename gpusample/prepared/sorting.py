@@ -1,0 +1,58 @@
+"""The counting sort, into files."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.backends.cpu.backend import CpuBackend
+from gpusample.core.graph import Relation
+from gpusample.graph.csr import Ids, count_rows, empty_relation, fill_rows
+from gpusample.memory.host import available_bytes
+from gpusample.prepared.scratch import Scratch
+
+# Linux starts to write pages back when a tenth of the available memory is dirty. Scattered stores
+# then dirty them again at once, and the sort runs at the pace of the disk's random writes.
+_DIRTY_SHARE = 0.09
+_LEAST_WINDOW = 2**26
+
+
+def window_bytes() -> int:
+    """How much of a file one pass may scatter its writes over."""
+    return max(_LEAST_WINDOW, int(_DIRTY_SHARE * available_bytes()))
+
+
+def sort_edges(
+    sources: Ids,
+    targets: Ids,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    scratch: Scratch,
+    label: str,
+) -> tuple[Relation, list[Tensor]]:
+    """Also returns the files under it: the pairs, or the sources and the edge ids."""
+    count = targets.num_edges
+    files: list[Tensor] = []
+    size = count * (dtypes[0].itemsize + dtypes[1].itemsize)
+    passes = max(1, -(-size // window_bytes()))
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        files.insert(0, scratch.reserve(shape if shape == (count,) else (count, 2), dtype))
+        return files[0].view(-1)
+
+    # Counting an edge takes about a quarter of the time that placing it does.
+    shares, work = 1 + 4 * passes, 0
+
+    def advance(more: int) -> None:
+        nonlocal work
+        bar.update((work + more) // shares - work // shares)
+        work += more
+
+    with scratch.bar(label, count) as bar:
+        offsets = count_rows(targets, dtypes[1], CpuBackend(), advance)
+        relation = empty_relation(offsets, count, dtypes[0], True, allocate)
+        marks = np.arange(1, passes) * (count // passes)
+        cuts = [0, *np.searchsorted(offsets.numpy(), marks).tolist(), targets.num_nodes]
+        for low, high in itertools.pairwise(cuts):
+            fill_rows(sources, targets, relation, CpuBackend(low, high), lambda n: advance(4 * n))
+    return relation, files

@@ -1,0 +1,109 @@
+"""Writes a graph's arrays, and then the manifest that makes them count."""
+
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gpusample.prepared import npy, scan
+from gpusample.prepared.contents import Contents, Value, widths
+from gpusample.prepared.folder import publish, sync
+from gpusample.prepared.scratch import Scratch, view_key
+from gpusample.prepared.sorting import sort_edges
+
+
+class _Arrays:
+    """The tensors to store, by file name. One that appears twice is stored once."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[Hashable, str] = {}
+
+    def add(self, tensor: Tensor, kind: Any, key: str) -> str:
+        owner = "-".join(kind) if isinstance(kind, tuple) else kind
+        words = key if owner is None else f"{owner}.{key}"
+        if view_key(tensor) not in self._names:
+            stem = re.sub(r"[^a-z0-9_.-]|^\.", "_", words.lower())[:100] or "_"
+            while f"{stem}.npy" in self.tensors:
+                stem += f"-{len(self.tensors)}"
+            self._names[view_key(tensor)] = f"{stem}.npy"
+            self.tensors[f"{stem}.npy"] = tensor
+        return self._names[view_key(tensor)]
+
+    def describe(self, values: dict[str, Value], kind: Any) -> dict[str, Any]:
+        return {
+            key: {"array": self.add(value.content, kind, key), "axis": value.axis}
+            if isinstance(value.content, Tensor)
+            else {"value": value.content}
+            for key, value in values.items()
+        }
+
+    def to_copy(self, scratch: Scratch) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values() if not scratch.holds(tensor))
+
+
+def write(contents: Contents, scratch: Scratch, options: dict[str, Any]) -> None:
+    """`options` are recorded for whoever wonders how the graph was made."""
+    arrays = _Arrays()
+    nodes = [
+        {"type": kind, "count": part.count, "attributes": arrays.describe(part.values, kind)}
+        for kind, part in contents.nodes.items()
+    ]
+    edges = [
+        {"type": kind, "count": part.count, "attributes": arrays.describe(part.values, kind)}
+        for kind, part in contents.edges.items()
+    ]
+    fields = {
+        "name": contents.name,
+        "options": options,
+        "id_dtype": npy.dtype_name(contents.id_dtype),
+        "num_classes": contents.num_classes,
+        "target_type": contents.target_type,
+        "splits": {key: arrays.add(ids, None, key) for key, ids in contents.splits.items()},
+        "nodes": nodes,
+        "edges": edges,
+        "attributes": arrays.describe(contents.values, None),
+    }
+
+    counts = [part.count for part in contents.edges.values()]
+    dtypes = widths([part.count for part in contents.nodes.values()], counts)
+    scratch.need(arrays.to_copy(scratch) + sum(counts) * sum(dtype.itemsize for dtype in dtypes))
+    for entry, (kind, part) in zip(edges, contents.edges.items(), strict=True):
+        label = "Sorting edges" if kind is None else f"Sorting {' '.join(kind)}"
+        relation, files = sort_edges(*part.ends(), dtypes, scratch, label)
+        keys = ["pairs"] if relation.stride == 2 else ["sources", "edge_ids"]
+        entry["offsets"] = arrays.add(_filed(relation.offsets, scratch), kind, "offsets")
+        entry |= {key: arrays.add(file, kind, key) for key, file in zip(keys, files, strict=True)}
+
+    with scratch.bar("Copying attributes", arrays.to_copy(scratch), "B") as bar:
+        stored = {name: _filed(tensor, scratch, bar) for name, tensor in arrays.tensors.items()}
+    for name, tensor in stored.items():
+        scratch.release(tensor).rename(scratch.folder / name)
+    scratch.clear()
+
+    with scratch.bar("Saving", sum(tensor.nbytes for tensor in stored.values()), "B") as bar:
+        fields["block_bytes"] = scan.BLOCK_BYTES
+        fields["arrays"] = {name: _seal(name, stored[name], scratch, bar) for name in stored}
+    publish(scratch.folder, fields)
+
+
+def _filed(tensor: Tensor, scratch: Scratch, bar: Any = None) -> Tensor:
+    def parts() -> Iterator[Tensor]:
+        for block in npy.blocks(tensor):
+            yield block
+            if bar is not None:
+                bar.update(block.nbytes)
+
+    return tensor if scratch.holds(tensor) else scratch.write(parts(), tensor.dtype, tensor.shape)
+
+
+def _seal(name: str, tensor: Tensor, scratch: Scratch, bar: Any) -> dict[str, Any]:
+    sync(scratch.folder / name)
+    content, step = npy.raw_bytes(tensor), scan.BLOCK_BYTES
+    blocks = [scan.Block(content[at : at + step]) for at in range(0, len(content), step)]
+    return {
+        "dtype": npy.dtype_name(tensor.dtype),
+        "shape": list(tensor.shape),
+        "checksums": [found.checksum for found in scan.scan(blocks, bar.update)],
+    }

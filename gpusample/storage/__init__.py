@@ -1,1 +1,0 @@
-"""Where the graph and its attributes live, and how they get there."""

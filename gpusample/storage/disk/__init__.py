@@ -1,1 +1,0 @@
-"""Prepared graphs: a folder of `.npy` files and a manifest, written once and mapped."""

@@ -1,0 +1,99 @@
+"""The CUDA gather against torch's indexing: rows of every width, from the device and the host."""
+
+import pytest
+import torch
+
+from gpusample.backends.protocol import GATHER, Job
+from gpusample.backends.select import backend_for
+from gpusample.features.stores import DirectStore, HotRows
+
+WIDTHS = [1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 18, 20, 24, 30, 31, 32, 33, 40, 100, 1433, 4 * 1433]
+NODES = 50
+
+
+def random_rows(width, generator, skip=0):
+    """Flat, with `skip` bytes before them. No byte is zero or the virtual GPU's poison."""
+    return torch.randint(1, 99, (skip + NODES * width,), generator=generator, dtype=torch.uint8)
+
+
+def gather(store, index, layout, skip, device):
+    """Also checks that nothing is written beside the output."""
+    backend, rows = backend_for(device), layout[-1] if layout else len(index)
+    size, index = rows * store.row_bytes, index.to(device)
+    out = torch.full((skip + size + 16,), 255, dtype=torch.uint8, device=device)
+    backend.finish_batch([store.job(out.data_ptr() + skip, rows, (index.data_ptr(), 8), layout)])
+    before, found, after = out.cpu().split([skip, size, 16])
+    assert (before == 255).all() and (after == 255).all()
+    return found.view(rows, -1)
+
+
+def padded(rows):
+    """As the layout (2, 5, len, len + 7) has them."""
+    zeros = rows.new_zeros(4, rows.size(1))
+    return torch.cat([rows[:2], zeros[:3], rows[2:], zeros])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_width_and_alignment(cuda, tune, width):
+    tune(BLOCK_SIZE=32)  # so that there are several tiles
+    generator = torch.Generator().manual_seed(width)
+    for source_skip, out_skip, count in [(0, 0, 37), (0, 0, 2), (4, 0, 5), (1, 0, 5), (0, 8, 5)]:
+        flat = random_rows(width, generator, source_skip)
+        rows = flat[source_skip:].view(NODES, width)
+        store = DirectStore(flat.to(cuda)[source_skip:].view_as(rows), backend_for(cuda), "")
+        index = torch.randint(NODES, (count,), generator=generator)
+        index[0], index[-1] = NODES - 1, 0  # where a load could pass an end of the source
+        assert torch.equal(gather(store, index, (), out_skip, cuda), rows[index])
+        layout = 2, 5, count, count + 7
+        assert torch.equal(gather(store, index, layout, out_skip, cuda), padded(rows[index]))
+
+
+def behind_a_cache(rows, cached, device):
+    backend, cpu = backend_for(device), DirectStore(rows, backend_for(torch.device("cpu")), "")
+    hot = HotRows(cpu, -torch.arange(NODES), cached, backend) if cached else None
+    return DirectStore(rows.pin_memory(), backend, "", hot)
+
+
+@pytest.mark.parametrize("cached", [0, 20, 49, NODES])
+@pytest.mark.parametrize("width", [1, 6, 8, 20, 48, 1433])
+def test_host_rows_behind_a_cache(cuda, tune, width, cached):
+    tune(BLOCK_SIZE=32, BUS_BLOCKS=2)
+    generator = torch.Generator().manual_seed(width)
+    rows = random_rows(width, generator).view(NODES, width)
+    store, hits = behind_a_cache(rows, cached, cuda), 0
+    for count in (2, 41, 150):  # a warp takes one row, some, or 32 several times
+        index = torch.randint(NODES, (count,), generator=generator)
+        assert torch.equal(gather(store, index, (), 0, cuda), rows[index])
+        layout = 2, 5, count, count + 7
+        assert torch.equal(gather(store, index, layout, 0, cuda), padded(rows[index]))
+        hits += 2 * int((index < cached).sum())
+    assert not cached or int(store.hot.hits) == hits
+
+
+def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, monkeypatch):
+    gpu, device = virtual_gpu(), torch.device("cuda", 0)
+    tune(BLOCK_SIZE=32, BUS_BLOCKS=2)
+    rows = random_rows(2048, torch.Generator().manual_seed(0)).view(NODES, -1)
+    store, launcher, grids = behind_a_cache(rows, 45, device), backend_for(device)._plain, {}
+    launch = launcher.launch
+
+    def noting(name, grid, *rest):
+        grids[name] = grid[0]
+        launch(name, grid, *rest)
+
+    monkeypatch.setattr(launcher, "launch", noting)
+    assert torch.equal(gather(store, torch.arange(NODES), (), 0, device), rows)
+    assert grids == {"finish_batch": NODES, "fetch_rows": 2}
+    assert gpu.stats.bus_bytes == {"fetch_rows": 5 * 2048}
+
+
+@pytest.mark.parametrize(
+    ("row_bytes", "out", "piece"),
+    [(400, 0, 16), (5732, 0, 16), (17, 0, 16), (12, 0, 4), (40, 8, 8)],
+)
+def test_a_thread_stores_the_widest_piece(virtual_gpu, row_bytes, out, piece):
+    virtual_gpu()
+    from gpusample.backends.cuda.jobs import pack_jobs
+
+    ((tiles, _, _),) = pack_jobs([Job(GATHER, 512 + out, 2**14, row_bytes, (512, 4), 512)], 256)
+    assert tiles == 16 * row_bytes // piece
