@@ -12,7 +12,7 @@ from benchmarks.report import Section
 from benchmarks.workload import Workload
 from gpusample.backends.select import backend_for
 from gpusample.core.capacity import is_dense
-from gpusample.engine import hops, prefetch
+from gpusample.loaders.base import engine_of
 
 _FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
 
@@ -23,21 +23,20 @@ def add_device_time(section: Section, name: str, loader: Any, rounds: int) -> No
     Two events also count the time that a stream waits for its next launch. So the stream is kept
     busy filling memory while each group is queued, which empties the L2 cache as a gather would.
     """
-    engine, side = loader._engine, backend_for(loader.device)._side  # type: ignore[attr-defined]
-    workspace, plan = prefetch.new_workspace(engine.finisher), engine.finisher.task.plan
+    engine, side = engine_of(loader), backend_for(loader.device).side  # type: ignore[attr-defined]
+    workspace = engine.writer.new_workspace()
     with torch.cuda.stream(side):
         ballast = torch.empty(loader.data.num_nodes, 100, device=loader.device)
     epochs, starved = [], 0
     for number in range(1 + rounds):  # the first warms up
         events, starved = [], 0
-        epoch = engine.settings.schedule.begin(number)
-        for group in prefetch.groups(epoch.remaining(), engine.group):
+        for group in engine.groups(engine.begin(number)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             with torch.cuda.stream(side):
                 for _ in range(_FILLS):
                     ballast.zero_()
             start.record(side)
-            sampled = hops.sample(workspace, plan, group)
+            sampled = workspace.sample(group)
             end.record(side)
             starved += start.query()
             end.synchronize()
@@ -63,16 +62,16 @@ def graph_bytes_per_edge(workload: Workload, device: torch.device, edge_ids: boo
 
 def variant(loader: Any) -> tuple[str, int, int]:
     """The node table of a homogeneous loader, and the bits of its offsets and of its node ids."""
-    task = loader._engine.finisher.task
-    dense = is_dense(task.graph.shape.num_nodes[0], task.capacity.nodes[0], task.plan.disjoint)
-    (relation,) = task.graph.relations
+    setup = engine_of(loader).setup
+    dense = is_dense(setup.graph.shape.num_nodes[0], setup.capacity.nodes[0], setup.plan.disjoint)
+    (relation,) = setup.graph.relations
     bits = 8 * relation.offsets.itemsize, 8 * relation.sources.itemsize
     return "dense" if dense else "hashed", *bits
 
 
 def planned_bytes(loader: Any) -> int:
     """The most that its memory plan expects on the device during an epoch."""
-    memory = loader._engine.memory
+    memory = engine_of(loader).footprint
     return memory.resident_bytes + memory.placement.workspace + memory.placement.batches
 
 

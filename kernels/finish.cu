@@ -1,22 +1,22 @@
 // Writes all outputs of one batch in one launch: ids, masks and gathered attributes. Rows that lie
 // in host memory follow in a second, small one.
-// Job and its kinds are specified in backends/protocol.py.
+// Job and its operations are specified in backends/protocol.py.
 #include "common.cuh"
 
 constexpr int GATHER = 0, IDS = 1;
 constexpr int IN_FLIGHT = 4;  // pieces that each thread loads before its first store
 
 struct Job {
-  char* out;
+  char* out;  // this and the next four differ from batch to batch
   const char* index;
   const char* source;
+  i32 rows;
+  i32 index_width;
   const i32* cache_places;
   const char* cache;
   u64* cache_hits;
-  i32 kind;
-  i32 rows;
+  i32 operation;
   i32 row_bytes;
-  i32 index_width;
   i32 unit;    // bytes that a thread loads at a time; they divide row_bytes and every address
   i32 piece;   // bytes that it stores at a time: a unit, or 16 if a row has at least that many
   i32 layout;  // where in Jobs::layouts: the number of levels, then the Layout; 0 for none
@@ -163,7 +163,7 @@ INLINE void write_values(const Jobs& all, const Job& job, u32 first) {
 #pragma unroll
   for (int k = 0; k < IN_FLIGHT; ++k) {
     rows[k] = real_row(all, job, first + k * blockDim.x + threadIdx.x);
-    values[k] = job.kind == IDS ? read_index(job, rows[k]) : (i64)job.source;
+    values[k] = job.operation == IDS ? read_index(job, rows[k]) : (i64)job.source;
   }
 #pragma unroll
   for (int k = 0; k < IN_FLIGHT; ++k) {
@@ -172,7 +172,7 @@ INLINE void write_values(const Jobs& all, const Job& job, u32 first) {
     i64 value = values[k];
     if (job.nodes) value = padded_end(all, job, row, (i32)value);
     else if (rows[k] < 0) value = 0;
-    else if (job.kind == IDS && job.source) value = ((const i32*)job.source)[value];
+    else if (job.operation == IDS && job.source) value = ((const i32*)job.source)[value];
     if (job.row_bytes == 8) ((i64*)job.out)[row] = value;
     else if (job.row_bytes == 4) ((i32*)job.out)[row] = (i32)value;
     else job.out[row] = (char)value;
@@ -186,7 +186,7 @@ KERNEL finish_batch(Jobs all) {
   const Job& job = all.jobs[number];
   const u32 tile = blockIdx.x - (number ? all.tile_ends[number - 1] : 0);
   const u64 first = (u64)tile * IN_FLIGHT * blockDim.x;
-  if (job.kind != GATHER) write_values(all, job, (u32)first);
+  if (job.operation != GATHER) write_values(all, job, (u32)first);
   else if (job.unit == 16) gather_rows<uint4, uint4>(all, job, first);
   else if (job.unit == 8) gather_units<u64>(all, job, first);
   else if (job.unit == 4) gather_units<u32>(all, job, first);

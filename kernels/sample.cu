@@ -2,7 +2,7 @@
 #include "group.cuh"
 #include "table.cuh"
 
-struct Rows {
+struct Csr {
   const Offset* offsets;
   const Id* sources;
   const Offset* edge_ids;
@@ -25,13 +25,13 @@ struct Range {
 
 constexpr int EXCLUDE_TARGETS = 1, EXCLUDE_REVERSES = 2;
 
-INLINE Range whole_row(const Rows& rows, Id node) {
-  const Offset first = rows.offsets[node];
-  return {first, rows.offsets[(i64)node + 1] - first};
+INLINE Range whole_row(const Csr& csr, Id node) {
+  const Offset first = csr.offsets[node];
+  return {first, csr.offsets[(i64)node + 1] - first};
 }
 
-INLINE Range range_of(const Rows& rows, const Rule& rule, const Slots& slots, u32 row, Id node) {
-  if (!rule.ranges) return whole_row(rows, node);
+INLINE Range range_of(const Csr& csr, const Rule& rule, const Slots& slots, u32 row, Id node) {
+  if (!rule.ranges) return whole_row(csr, node);
   const Offset* range = own(rule.ranges, 2 * slots.rows) + 2 * (i64)row;
   return {range[0], range[1]};
 }
@@ -45,14 +45,14 @@ INLINE Offset count_draws(const Rule& rule, Offset size) {
 }
 
 // One thread per row: narrows it by time, and counts its draws if rows are to be packed.
-KERNEL measure_rows(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+KERNEL measure_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
                     const i64* owner_times, i64 owners, i64 window, i32 newest, i64* draws) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   FOR_EACH(row, (u32)slots.rows) {
     Range range = {0, 0};
-    if (row < size) range = whole_row(rows, own(frontier.ids, frontier.width)[begin + row]);
-    if (row < size && rows.times) {
-      const i64* times = rows.times + range.first;
+    if (row < size) range = whole_row(csr, own(frontier.ids, frontier.width)[begin + row]);
+    if (row < size && csr.times) {
+      const i64* times = csr.times + range.first;
       const i64 now = own(owner_times, owners)[owner_of(frontier, begin + row)];
       const i64 stop = count_up_to(times, range.size, now);
       const bool limited = window >= 0 && now > (i64)((1ull << 63) + window);
@@ -96,14 +96,14 @@ INLINE bool taken_before(u64 key, Offset spare, u32 step, Offset value, const Ta
 }
 
 // One thread per slot: fills that table.
-KERNEL claim_draws(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule, Table firsts) {
+KERNEL claim_draws(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Table firsts) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
   const u64 key = step_key(group, rule.salt);
   FOR_EACH(slot, total) {
     const Place at = locate(slots, size, slot);
     const Id node = own(frontier.ids, frontier.width)[begin + at.row];
-    const Offset spare = range_of(rows, rule, slots, at.row, node).size - rule.fanout;
+    const Offset spare = range_of(csr, rule, slots, at.row, node).size - rule.fanout;
     if (spare <= 0) continue;
     claim(firsts, key_of(firsts, at.row, floyd_draw(derive(key, at.row), spare, at.draw)), at.draw);
   }
@@ -111,14 +111,14 @@ KERNEL claim_draws(Group group, Rows rows, Nodes frontier, Slots slots, Rule rul
 
 // One thread per row, because each draw depends on the ones before. Without replacement the picks
 // are kept sorted, and a draw from the weight that is left skips their intervals.
-KERNEL draw_weighted(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
                      Offset* all_picks) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   FOR_EACH(row, size) {
     const Id node = own(frontier.ids, frontier.width)[begin + row];
-    const Range range = range_of(rows, rule, slots, row, node);
+    const Range range = range_of(csr, rule, slots, row, node);
     const u64 key = derive(step_key(group, rule.salt), row);
-    const u64* sums = rows.weights + range.first;
+    const u64* sums = csr.weights + range.first;
     const u32 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
     Offset* picks = own(all_picks, slots.width) + first;
     u64 left = sums[range.size] - sums[0];
@@ -159,7 +159,7 @@ INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, co
 // first appears. The atomic tells a slot which claim led before it, and the slot settles which of
 // the two has lost, so no second pass reads the table. A race leaves open only to whom a slot has
 // lost. A closed step claims nothing, and keeps the edges whose source the batch already has.
-KERNEL sample_edges(Group group, Rows rows, Nodes frontier, Slots slots, Rule rule,
+KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
                     const Offset* picks, Table firsts, Table links, i32 exclude, Table table,
                     i32 closed) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
@@ -172,14 +172,14 @@ KERNEL sample_edges(Group group, Rows rows, Nodes frontier, Slots slots, Rule ru
     if (slot < total) {
       const Place at = locate(slots, size, slot);
       const Id node = own(frontier.ids, frontier.width)[begin + at.row];
-      const Range range = range_of(rows, rule, slots, at.row, node);
+      const Range range = range_of(csr, rule, slots, at.row, node);
       const Offset pick =
           picks ? own(picks, slots.width)[slot] : pick_uniform(rule, key, at, range.size, firsts);
       owner = owner_of(frontier, begin + at.row);
       if (pick >= 0) {
-        const i64 position = (i64)(range.first + pick) * rows.stride;
-        source = rows.sources[position];
-        if (slots.edge_ids) id = rows.edge_ids[position];
+        const i64 position = (i64)(range.first + pick) * csr.stride;
+        source = csr.sources[position];
+        if (slots.edge_ids) id = csr.edge_ids[position];
         if (((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, node, source))) ||
             ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, node))))
           source = -1;

@@ -18,6 +18,7 @@ from benchmarks.report import Report, Section
 from benchmarks.timing import epochs, race
 from benchmarks.workload import Workload
 from gpusample.graph.relations import out_degrees
+from gpusample.loaders.base import engine_of
 
 _CACHED_PERCENT = (1, 2, 5, 10, 20, 30, 50, 75)
 _COUNTED_BATCHES = 16
@@ -46,7 +47,7 @@ def run(options: Options, report: Report) -> None:
 
 def _hit_rates(section: Section, workload: Workload) -> None:
     loader, nodes = workload.bare().loader(CPU), workload.data.num_nodes
-    heat = out_degrees(list(loader._engine.graph.relations), nodes)
+    heat = out_degrees(list(engine_of(loader).graph.relations), nodes)
     ranks = heat.argsort(descending=True).argsort()
     read = [ranks[batch.n_id] for batch in itertools.islice(epochs(loader), _COUNTED_BATCHES)]
     for percent in _CACHED_PERCENT:
@@ -65,14 +66,14 @@ def _tiers(section: Section, workload: Workload, folder: Path, options: Options)
         gc.collect()
         if (loader := _fitting(workload, options.device, budget)) is None:
             return None
-        memory, name = loader._engine.memory, _tier(loader) + note
+        memory, name = engine_of(loader).footprint, _tier(loader) + note
         store = _features(loader)
         if section.median(name) is None:
             contender = contenders.ours(loader)
             contenders.checked(contender, workload)
             (times,) = race([contender], options)
             detail = f"budget {budget / MIB:,.1f} MiB" if budget else "no budget"
-            hits = f", hit rate {store.hot.hit_rate():.1%}" if store.hot else ""
+            hits = f", hit rate {store.cache.hit_rate():.1%}" if store.cache else ""
             section.add(name, times, "ms", detail + hits)
         items = memory.graph, memory.inputs, *memory.items.values()
         size = sum(i.size for i in items) + memory.placement.workspace + memory.placement.batches
@@ -102,12 +103,14 @@ def _fitting(workload: Workload, device: torch.device, budget: int | None) -> An
 
 
 def _features(loader: Any) -> Any:
-    return next(s for a, s in loader._engine.stores.items() if a.value is loader.data.x)
+    return next(s for a, s in engine_of(loader).stores.items() if a.value is loader.data.x)
 
 
 def _tier(loader: Any) -> str:
-    engine, store = loader._engine, _features(loader)
-    cached = f", {len(store.hot.rows) / len(store.hot.places):.0%} cached" if store.hot else ""
-    graph = "host" if engine.memory.graph_on_host else loader.device
+    engine, store = engine_of(loader), _features(loader)
+    cached = (
+        f", {len(store.cache.rows) / len(store.cache.places):.0%} cached" if store.cache else ""
+    )
+    graph = "host" if engine.footprint.graph_on_host else loader.device
     group = "prefetch=0" if loader.prefetch == 0 else f"groups of {engine.group}"
     return f"graph on {graph}; x on {store.where}{cached}; {group}"

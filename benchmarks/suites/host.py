@@ -1,7 +1,6 @@
 """The time that the CUDA path spends in Python, which no GPU can hide."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
 from collections.abc import Iterator
@@ -18,6 +17,9 @@ from benchmarks.timing import Contender, epochs, race
 from benchmarks.workload import Workload
 from gpusample import datasets
 from gpusample.engine import prefetch
+from gpusample.engine.schedule import Epoch
+from gpusample.engine.writer import BatchWriter
+from gpusample.loaders.base import engine_of
 
 _NODES, _BATCH_SIZE = 768, 4  # as many batches to an epoch as ogbn-products, with no work in them
 _STUBBED = "the CUDA path, with CUDA's calls left out"
@@ -74,9 +76,10 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         begin(self, *arguments)
         self.group.counts.add_(torch.arange(self.group.columns, dtype=torch.int32))
 
-    def drafts(epoch: Any) -> prefetch.Drafts:
-        return prefetch.on_streams(finisher, prefetch.groups(epoch.remaining(), 16), True)
+    def written(epoch: Epoch) -> prefetch.Batches:
+        return prefetch.on_streams(writer, prefetch.groups(epoch.remaining(), 16), True, _nothing)
 
+    engine = engine_of(loader)
     with (
         mock.patch.multiple(
             torch.cuda,
@@ -91,7 +94,7 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         mock.patch.object(launcher, "cupy", cupy),
         mock.patch.object(torch, "empty", functools.wraps(empty)(unpinned)),
         mock.patch.object(arrays.Arrays, "__init__", with_counts),
-        mock.patch.object(loader._engine, "drafts", drafts),
+        mock.patch.object(engine, "written", written),
     ):
-        finisher = dataclasses.replace(loader._engine.finisher, backend=backend.CudaBackend(CPU))
+        writer = BatchWriter(backend.CudaBackend(CPU), engine.setup, engine.writer.contents)
         yield

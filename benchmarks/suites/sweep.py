@@ -12,6 +12,7 @@ from benchmarks.report import Report, Section
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
 from gpusample.core import tuning
+from gpusample.loaders.base import engine_of
 
 _GROUP_SIZES = (4, 8, 16, 32, 64)
 _BLOCK_SIZES = (128, 256, 512, 1024)
@@ -43,7 +44,7 @@ def _field(section: Section, workload: Workload, options: Options) -> dict[Conte
     for size in sorted({*_GROUP_SIZES, tuning.GROUP_SIZE}):
         with mock.patch.multiple(tuning, GROUP_SIZE=size, GROUP_BYTES=2**40):
             loader = workload.loader(options.device)
-        loaders[loader._engine.group] = loader
+        loaders[engine_of(loader).group] = loader
     settings = {
         _name(group, block): (loader, {"BLOCK_SIZE": block})
         for group, loader in loaders.items()

@@ -1,17 +1,29 @@
-"""Reads explicit capacities from `pad`."""
-
-from typing import Any
+"""Reads `pad`."""
 
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
+from gpusample.backends.protocol import MOST_LEVELS
 from gpusample.core.capacity import LARGEST_BATCH
 from gpusample.engine.padding import Sizes
+from gpusample.engine.request import Sampling
 
 _KEYS = ("num_sampled_nodes", "num_sampled_edges")
 
 
-def read_capacities(pad: Any, structure: Structure, levels: tuple[int, int]) -> Sizes:
-    """They are given as a padded batch reports them: lists, or dicts of lists by type."""
+def read_pad(
+    pad: object, structure: Structure, sampling: Sampling, batch_size: int | None
+) -> bool | Sizes:
+    """`pad`, whose capacities are as a padded batch reports them: lists, or dicts of them."""
+    if pad is False:
+        return False
+    if not batch_size:
+        raise ValueError("pad needs the batch size: give the batch sampler a batch_size attribute")
+    if any(structure.adjacencies):
+        raise ValueError("pad needs edge_index: a sparse adjacency matrix has no fixed shape")
+    if (hops := len(sampling.fanouts)) >= MOST_LEVELS:
+        raise ValueError(f"pad takes at most {MOST_LEVELS - 1} hops, not {hops}")
+    if pad is True:
+        return True
     if not isinstance(pad, dict) or set(pad) != set(_KEYS):
         raise TypeError(
             f"pad must be True, False or a dict with the keys {list(_KEYS)}, "
@@ -19,19 +31,19 @@ def read_capacities(pad: Any, structure: Structure, levels: tuple[int, int]) -> 
         )
     shape, capacities = structure.shape, []
     parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
-    for key, (kinds, totals), count in zip(_KEYS, parts, levels, strict=True):
+    for key, (owners, totals), count in zip(_KEYS, parts, sampling.levels, strict=True):
         given = pad[key] if structure.hetero else {None: pad[key]}
-        if not isinstance(given, dict) or set(given) != set(kinds):
-            raise ValueError(f"pad[{key!r}] must be a dict with a list for each of {list(kinds)}")
-        for kind, total in zip(kinds, totals, strict=True):
-            name = f"pad[{key!r}]" + ("" if kind is None else f"[{kind!r}]")
-            if not isinstance(given[kind], list | tuple) or len(given[kind]) != count:
+        if not isinstance(given, dict) or set(given) != set(owners):
+            raise ValueError(f"pad[{key!r}] must be a dict with a list for each of {list(owners)}")
+        for owner, total in zip(owners, totals, strict=True):
+            name = f"pad[{key!r}]" + ("" if owner is None else f"[{owner!r}]")
+            if not isinstance(given[owner], list | tuple) or len(given[owner]) != count:
                 raise ValueError(
-                    f"{name} must list {count} sizes, not {describe_value(given[kind])}"
+                    f"{name} must list {count} sizes, not {describe_value(given[owner])}"
                 )
             least = int(key == _KEYS[0] and total > 0)  # padding edges need a node to end on
             most = LARGEST_BATCH if total else 0
             capacities.append(
-                [whole_number(size, f"each size in {name}", least, most) for size in given[kind]]
+                [whole_number(size, f"each size in {name}", least, most) for size in given[owner]]
             )
     return capacities

@@ -8,8 +8,7 @@ from torch_geometric.sampler import NumNeighbors
 
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
-
-Fanouts = tuple[tuple[int, ...], ...]  # by hop, then by relation
+from gpusample.engine.request import Fanouts
 
 
 def read_fanouts(value: Any, structure: Structure) -> Fanouts:
@@ -22,7 +21,7 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
     if not structure.hetero:
         raise TypeError("num_neighbors is a dict, but the graph has no edge types: pass a list")
 
-    known = {"__".join(kind): kind for kind in structure.edge_types}
+    known = {"__".join(edge_type or ()): edge_type for edge_type in structure.edge_types}
     lists = {}
     for key, fanouts in value.items():
         if isinstance(key, tuple):
@@ -33,22 +32,24 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
                 f"the graph has {list(structure.edge_types)}"
             )
         lists[known[key]] = _read_list(fanouts, f"num_neighbors[{known[key]}]")
-    for kind in structure.edge_types:
-        if kind not in lists and default is None:
+    for edge_type in structure.edge_types:
+        if edge_type not in lists and default is None:
             raise ValueError(
-                f"num_neighbors has no fanouts for the edge type {kind}: add them, or pass "
+                f"num_neighbors has no fanouts for the edge type {edge_type}: add them, or pass "
                 "NumNeighbors(..., default=[...])"
             )
-        lists[kind] = lists[kind] if kind in lists else _read_list(default, "num_neighbors.default")
+        lists[edge_type] = (
+            lists[edge_type] if edge_type in lists else _read_list(default, "num_neighbors.default")
+        )
     if len(lengths := {len(fanouts) for fanouts in lists.values()}) > 1:
         raise ValueError(
             "the number of hops must be the same across all edge types, but num_neighbors has "
             f"lists of lengths {sorted(lengths)}"
         )
-    return tuple(zip(*(lists[kind] for kind in structure.edge_types), strict=True))
+    return tuple(zip(*(lists[edge_type] for edge_type in structure.edge_types), strict=True))
 
 
-def _read_list(value: Any, name: str) -> list[int]:
+def _read_list(value: object, name: str) -> list[int]:
     fanouts = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
     if not isinstance(fanouts, list | tuple | range):
         raise TypeError(

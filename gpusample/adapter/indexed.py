@@ -10,9 +10,10 @@ EDGES_ELSEWHERE = "_edges_elsewhere"  # marks a store of `data`, so that it is n
 
 
 class IndexedGraph:
-    """`data` holds the attributes, and `relations` the edges, by edge type or under None.
+    """Attributes beside a ready CSR: `data` holds the first, and `relations` the second.
 
-    The relations lie on the host, have edge ids, and have been checked: kernels will trust them.
+    The relations are by edge type, or under None. They lie on the host, have edge ids, and have
+    been checked: kernels will trust them.
     `id_dtype` is that of a batch's ids, which follows the `edge_index` that they were made from.
     """
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.adapter.arguments import NodeArguments
 from gpusample.adapter.options import Options
-from gpusample.adapter.structure import Structure
+from gpusample.adapter.structure import NodeType, OwnerType, Structure
 from gpusample.adapter.values import (
     as_tensor,
     check_length,
@@ -17,7 +18,7 @@ from gpusample.adapter.values import (
     read_times,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import Seeds, Side
+from gpusample.core.seeds import NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
 
 
@@ -26,15 +27,11 @@ class Inputs:
     """What a loader iterates over, checked, on the host."""
 
     seeds: Seeds
-    kind: Any  # the node or edge type whose store describes a batch's inputs
-    exclude: list[int]  # by relation, as in Step
-    input_ids: Tensor | None = None
-    labels: Tensor | None = None
-    reports_times: bool = False
-    replaced: tuple[str, ...] = ()  # keys of that store that a batch does not inherit
+    input_type: OwnerType  # the node or edge type whose storage describes a batch's inputs
+    replaced: tuple[str, ...]  # keys of that storage that a batch does not inherit
 
 
-def read_input_ids(value: Any, count: int) -> Tensor | None:
+def read_input_ids(value: object, count: int) -> Tensor | None:
     if value is None:
         return None
     input_ids = as_tensor(value, "input_id")
@@ -42,45 +39,40 @@ def read_input_ids(value: Any, count: int) -> Tensor | None:
     return input_ids
 
 
-def read_node_inputs(loader: Any, structure: Structure, options: Options) -> Inputs:
-    name, nodes = _split_type(loader.input_nodes, structure)
-    kind = structure.node_type(name, "input_nodes")
-    count = structure.shape.num_nodes[kind]
+def read_node_inputs(given: NodeArguments, structure: Structure, options: Options) -> Inputs:
+    name, nodes = _split_type(given.input_nodes, structure)
+    number = structure.node_type(name, "input_nodes")
+    count = structure.shape.num_nodes[number]
     ids = input_ids = None
     if nodes is not None:
         ids, from_mask = _read_nodes(nodes, count, name)
         count, input_ids = len(ids), ids if from_mask else None
-    if loader.input_id is not None:
-        input_ids = read_input_ids(loader.input_id, count)
+    if given.input_id is not None:
+        input_ids = read_input_ids(given.input_id, count)
 
     times = None
-    if loader.input_time is not None:
+    if given.input_time is not None:
         if not options.temporal:
             raise ValueError("'input_time' is set while 'time_attr' is not set")
-        times = own_copy(read_times(loader.input_time, "input_time", count, "seed"))
-    elif kind in options.node_times:
-        times = own_copy(options.node_times[kind])
+        times = own_copy(read_times(given.input_time, "input_time", count, "seed"))
+    elif number in options.node_times:
+        times = own_copy(options.node_times[number])
         times = times if ids is None else times[ids]
     elif options.temporal:
-        seeds = "the seeds" if name is None else f"seeds of type {name!r}"
-        raise ValueError(f"{seeds} have no {loader.time_attr!r} of their own: pass input_time")
+        whose = "the seeds" if name is None else f"seeds of type {name!r}"
+        raise ValueError(f"{whose} have no {given.time_attr!r} of their own: pass input_time")
 
-    if structure.hetero and all(target != kind for _, target in structure.shape.ends):
+    if structure.hetero and all(target != number for _, target in structure.shape.ends):
         warn_once(
             f"no edge type points at the seeds' type {name!r}, so batches will have no edges. "
             "Add reverse edge types, for example with torch_geometric.transforms.ToUndirected."
         )
-    return Inputs(
-        Seeds(count, (Side(kind, ids),), times),
-        name,
-        [0] * len(structure.edges),
-        input_ids,
-        reports_times=loader.input_time is not None,
-        replaced=("input_id", "batch_size", *["seed_time"] * (loader.input_time is not None)),
-    )
+    timed = given.input_time is not None
+    seeds = NodeSeeds(count, (Side(number, ids),), times, timed, input_ids)
+    return Inputs(seeds, name, ("input_id", "batch_size", *["seed_time"] * timed))
 
 
-def _split_type(value: Any, structure: Structure) -> tuple[Any, Any]:
+def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
     typed = isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str)
     name, nodes = value if typed else (value, None) if isinstance(value, str) else (None, value)
     if structure.hetero and name is None:
@@ -93,7 +85,7 @@ def _split_type(value: Any, structure: Structure) -> tuple[Any, Any]:
     return name, nodes
 
 
-def _read_nodes(value: Any, num_nodes: int, node_type: Any) -> tuple[Tensor, bool]:
+def _read_nodes(value: object, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     nodes = as_tensor(value, "input_nodes").cpu()
     if nodes.shape[1:] == (1,) and not nodes.is_floating_point():  # as from mask.nonzero()

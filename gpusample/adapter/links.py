@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
+from gpusample.adapter.arguments import LinkArguments
 from gpusample.adapter.inputs import Inputs, read_input_ids
 from gpusample.adapter.options import Options
-from gpusample.adapter.structure import Structure, read_pairs
+from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
 from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
 from gpusample.core.graph import Relation
 from gpusample.core.plan import REVERSES, TARGETS
-from gpusample.core.seeds import Pool, Seeds, Side
+from gpusample.core.seeds import LinkSeeds, Pool, Side
 from gpusample.graph.csr import check_ids
 from gpusample.graph.refine import negative_pool
 from gpusample.graph.relations import edge_ends
@@ -34,23 +35,23 @@ def read_negative_sampling(value: Any, ratio: float | None) -> Any:
     return negatives
 
 
-def read_link_inputs(loader: Any, structure: Structure, options: Options) -> Inputs:
-    kind, pairs = _split_type(loader.edge_label_index, structure)
-    names = (None, None) if kind is None else (kind[0], kind[-1])
+def read_link_inputs(given: LinkArguments, structure: Structure, options: Options) -> Inputs:
+    link_type, pairs = _split_type(given.edge_label_index, structure)
+    names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
-    ends = [own_copy(ids) for ids in _read_links(pairs, kind, structure)]
+    ends = [own_copy(ids) for ids in _read_links(pairs, link_type, structure)]
     for ids, node_type, name in zip(ends, types, names, strict=True):
         check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
     count = len(ends[0])
 
-    if (loader.edge_label_time is not None) != options.temporal:
-        given, missing = ("time_attr", "edge_label_time")[:: 1 if options.temporal else -1]
-        raise ValueError(f"'{given}' is set while '{missing}' is not set: pass both or neither")
+    if (given.edge_label_time is not None) != options.temporal:
+        present, missing = ("time_attr", "edge_label_time")[:: 1 if options.temporal else -1]
+        raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
     times = None
     if options.temporal:
-        times = own_copy(read_times(loader.edge_label_time, "edge_label_time", count, "link"))
+        times = own_copy(read_times(given.edge_label_time, "edge_label_time", count, "link"))
 
-    negatives = loader.neg_sampling
+    negatives = given.neg_sampling
     triplets = negatives is not None and negatives.is_triplet()
     pools = [
         _pool(negatives, side, node_type, structure, options)
@@ -58,65 +59,67 @@ def read_link_inputs(loader: Any, structure: Structure, options: Options) -> Inp
         else None
         for side, node_type in zip(("src", "dst"), types, strict=True)
     ]
-    exclude = _exclusions(loader.exclude_edges, kind, structure, options)
-    seeds = Seeds(
+    exclude = _exclusions(given.exclude_edges, link_type, structure, options)
+    labels = _read_labels(given.edge_label, count, negatives)
+    seeds = LinkSeeds(
         count,
         tuple(map(Side, types, ends, pools)),
         times,
+        reports_times=options.temporal,
+        input_ids=read_input_ids(given.input_id, count),
+        labels=labels,
         amount=0 if negatives is None else negatives.amount,
         triplets=triplets,
-        merged=not options.disjoint,
-        excluded=any(exclude),
+        merged=not options.sampling.disjoint,
+        exclude=tuple(exclude),
     )
-    labels = _read_labels(loader.edge_label, count, negatives)
-    input_ids = read_input_ids(loader.input_id, count)
-    return Inputs(seeds, kind, exclude, input_ids, labels, options.temporal, _LABEL_KEYS)
+    return Inputs(seeds, link_type, _LABEL_KEYS)
 
 
-def _split_type(value: Any, structure: Structure) -> tuple[Any, Any]:
+def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
     def is_type(item: Any) -> bool:
         names = isinstance(item, tuple | list) and all(isinstance(name, str) for name in item)
         return isinstance(item, str) or (names and len(item) in (2, 3))
 
-    kind, pairs = None, value
+    link_type, pairs = None, value
     if is_type(value):
-        kind, pairs = value, None
+        link_type, pairs = value, None
     elif isinstance(value, tuple | list) and len(value) == 2 and is_type(value[0]):
-        kind, pairs = value
+        link_type, pairs = value
     if not structure.hetero:
-        if kind is not None:
+        if link_type is not None:
             raise ValueError(
-                f"edge_label_index names the edge type {kind!r}, but the graph has no types"
+                f"edge_label_index names the edge type {link_type!r}, but the graph has no types"
             )
         return None, pairs
-    if kind is None:
+    if link_type is None:
         raise ValueError(
             "edge_label_index must be an edge type or (edge type, links), because the graph is "
             f"heterogeneous; it has {list(structure.edge_types)}"
         )
-    if not isinstance(kind, str) and len(kind) == 3:
-        return tuple(kind), pairs
-    short = kind if isinstance(kind, str) else tuple(kind)
-    matches = [full for full in structure.edge_types if short in (full[1], full[::2])]
+    if not isinstance(link_type, str) and len(link_type) == 3:
+        return tuple(link_type), pairs
+    short = link_type if isinstance(link_type, str) else tuple(link_type)
+    matches = [full for full in structure.named_edge_types if short in (full[1], full[::2])]
     if not matches and not isinstance(short, str):
         matches = [(short[0], "to", short[1])]
     if len(matches) != 1:
         raise ValueError(
-            f"edge_label_index names {kind!r}, which matches {len(matches)} of the graph's edge "
-            f"types {list(structure.edge_types)}: name one in full"
+            f"edge_label_index names {link_type!r}, which matches {len(matches)} of the "
+            f"graph's edge types {list(structure.edge_types)}: name one in full"
         )
     return matches[0], pairs
 
 
-def _read_links(pairs: Any, kind: Any, structure: Structure) -> tuple[Tensor, Tensor]:
+def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> tuple[Tensor, Tensor]:
     if pairs is not None:
         return read_pairs(pairs, "edge_label_index")
-    if kind not in structure.edge_types:
+    if link_type not in structure.edge_types:
         raise ValueError(
-            f"edge_label_index names the edge type {kind}, but the graph has "
+            f"edge_label_index names the edge type {link_type}, but the graph has "
             f"{list(structure.edge_types)}: correct it, or pass (edge type, links)"
         )
-    content = structure.edges[structure.edge_types.index(kind)].content
+    content = structure.edges[structure.edge_types.index(link_type)].content
     return edge_ends(content) if isinstance(content, Relation) else (content[0].ids, content[1].ids)
 
 
@@ -150,34 +153,38 @@ def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:
     return labels
 
 
-def _exclusions(mode: Any, kind: Any, structure: Structure, options: Options) -> list[int]:
+def _exclusions(
+    mode: object, link_type: EdgeType, structure: Structure, options: Options
+) -> list[int]:
     if mode not in (None, "target", "target_and_reverse"):
         raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
-    kinds = structure.edge_types
-    reverses = _reverse_types(kind, kinds) if mode == "target_and_reverse" else set()
-    for mirror in (mode and options.mirrors) or ():  # the mirror of a reverse is the target itself
-        own, partner = kinds[mirror.relation], kinds[mirror.partner]
-        if own == kind or (mirror.mutual and partner == kind):
-            reverses.add(partner if own == kind else own)
+    edge_types = structure.edge_types
+    reverses = _reverse_types(link_type, edge_types) if mode == "target_and_reverse" else set()
+    for mirror in (
+        options.sampling.mirrors if mode else ()
+    ):  # the mirror of a reverse is the target itself
+        own, partner = edge_types[mirror.relation], edge_types[mirror.partner]
+        if own == link_type or (mirror.mutual and partner == link_type):
+            reverses.add(partner if own == link_type else own)
     return [
-        TARGETS * (mode is not None and other == kind) + REVERSES * (other in reverses)
-        for other in kinds
+        TARGETS * (mode is not None and other == link_type) + REVERSES * (other in reverses)
+        for other in edge_types
     ]
 
 
-def _reverse_types(kind: Any, kinds: tuple[Any, ...]) -> set[Any]:
+def _reverse_types(link_type: EdgeType, edge_types: tuple[Any, ...]) -> set[Any]:
     """A `rev_` twin, and the type itself if its ends match; else the only type running back."""
-    if kind is None:
+    if link_type is None:
         return {None}
-    source, name, target = kind
-    opposite = {other for other in kinds if other[::2] == (target, source)}
+    source, name, target = link_type
+    opposite = {other for other in edge_types if other[::2] == (target, source)}
     names = {f"rev_{name}", name.removeprefix("rev_")} - {name}
     found = {other for other in opposite if other[1] in names} | (
-        {kind} if source == target else set()
+        {link_type} if source == target else set()
     )
     if not found and len(opposite) > 1:
         raise ValueError(
-            f"exclude_edges cannot tell which of {sorted(opposite)} is the reverse of {kind}: "
+            f"exclude_edges cannot tell which of {sorted(opposite)} is the reverse of {link_type}: "
             f"name that one 'rev_{name}'"
         )
     return found or opposite

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,21 +12,25 @@ from torch_geometric.data import Data, HeteroData
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
-from gpusample.core.graph import Relation, Shape
-from gpusample.features.stores import RowSource
+from gpusample.core.graph import Shape
+from gpusample.features.stores import StoreMaker
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList
 
 STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
 _GLIMPSED_EDGES = 4096
+# A homogeneous graph's one node type and one edge type are both called None.
+NodeType = str | None
+EdgeType = tuple[str, str, str] | None
+OwnerType = NodeType | EdgeType  # whichever an attribute belongs to
 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """A homogeneous graph's one node type and one edge type are both called None."""
+    """The user's graph but for its attributes. A type's place in its tuple is its number."""
 
-    node_types: tuple[Any, ...]
-    edge_types: tuple[Any, ...]
+    node_types: tuple[NodeType, ...]
+    edge_types: tuple[EdgeType, ...]
     shape: Shape  # with each relation's edge count for its maximum degree
     edges: tuple[EdgeList, ...]
     has_edge_index: tuple[bool, ...]
@@ -37,7 +41,12 @@ class Structure:
     def hetero(self) -> bool:
         return self.node_types != (None,)
 
-    def node_type(self, name: object, argument: str) -> int:
+    @property
+    def named_edge_types(self) -> list[tuple[str, str, str]]:
+        """All of a heterogeneous graph's."""
+        return [edge_type for edge_type in self.edge_types if edge_type]
+
+    def node_type(self, name: NodeType, argument: str) -> int:
         if name not in self.node_types:
             raise ValueError(
                 f"{argument} names the node type {name!r}, "
@@ -46,9 +55,9 @@ class Structure:
         return self.node_types.index(name)
 
 
-def label(key: str, kind: Any) -> str:
+def label(key: str, owner: OwnerType) -> str:
     """How the user would write an attribute of a node or edge type."""
-    return f"data.{key}" if kind is None else f"data[{kind!r}].{key}"
+    return f"data.{key}" if owner is None else f"data[{owner!r}].{key}"
 
 
 def unwrapped(graph: Any) -> Any:
@@ -56,21 +65,17 @@ def unwrapped(graph: Any) -> Any:
 
 
 def storages_of(data: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """Node and edge stores by type. Unlike `data[type]`, this never adds one."""
+    """PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
     return {None: data.stores[0]}, {None: data.stores[0]}
 
 
-@dataclass
-class _Edges:
-    """One edge type as found, before the node counts are settled."""
-
-    origin: object
-    content: tuple[Tensor, Tensor] | Relation
-    name: str = ""
-    sizes: tuple[int | None, int | None] = (None, None)
-    adjacency: Adjacency | None = None
+def data_device(data: Any) -> torch.device:
+    """The first GPU that holds any of the data, else the CPU."""
+    values = (value for storage in data.stores for value in storage.values())
+    on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
+    return next(on_gpu, torch.device("cpu"))
 
 
 def read_structure(graph: Any) -> Structure:
@@ -80,60 +85,67 @@ def read_structure(graph: Any) -> Structure:
             "data must be a Data or HeteroData object, a (FeatureStore, GraphStore) pair or the "
             f"result of gpusample.load, not {type(data).__name__}"
         )
-    node_stores, edge_stores = storages_of(data)
+    node_storages, edge_storages = storages_of(data)
     ready = graph._relations if isinstance(graph, IndexedGraph) else {}
-    for kind, key in itertools.product(ready, STRUCTURE_KEYS):
-        if key in edge_stores.get(kind, ()):
+    for edge_type, key in itertools.product(ready, STRUCTURE_KEYS):
+        if key in edge_storages.get(edge_type, ()):
             raise ValueError(
-                f"{label(key, kind)} has been set on a prepared graph, whose edges cannot change: "
-                "delete it, or prepare the new graph"
+                f"{label(key, edge_type)} has been set on a prepared graph, whose edges cannot "
+                "change: delete it, or prepare the new graph"
             )
-    found = {kind: _Edges(relation, relation) for kind, relation in ready.items()}
-    found |= {
-        kind: _read_edges(store, kind) for kind, store in edge_stores.items() if kind not in ready
-    }
-    ends = {kind: (None, None) if kind is None else (kind[0], kind[-1]) for kind in found}
-    node_types = tuple(
-        dict.fromkeys([*node_stores, *(end for pair in ends.values() for end in pair)])
-    )
+    found = {name: EdgeList(csr, csr.num_edges, 0, 0, csr) for name, csr in ready.items()}
+    adjacencies: dict[EdgeType, Adjacency | None] = dict.fromkeys(ready)
+    for edge_type, storage in edge_storages.items():
+        if edge_type not in ready:
+            found[edge_type], adjacencies[edge_type] = _read_edges(storage, edge_type)
+    ends = [*map(ends_of, found)]
+    node_types = tuple(dict.fromkeys([*node_storages, *itertools.chain(*ends)]))
 
-    counts = {}
-    for kind in node_types:
-        sides = [
-            (found[edge], side) for edge in found for side in (0, 1) if ends[edge][side] == kind
-        ]
-        counts[kind] = _count_nodes(data if kind is None else node_stores.get(kind), sides)
-    edges = tuple(_edge_set(found[kind], ends[kind], counts) for kind in found)
-    num_edges = tuple(edge_set.num_edges for edge_set in edges)
-    numbered = tuple(
-        (node_types.index(source), node_types.index(target)) for source, target in ends.values()
+    listed = [e.content for e in found.values() if isinstance(e.content, tuple)]
+    counts = {
+        name: _count_nodes(
+            data if name is None else node_storages.get(name),
+            [end for end in itertools.chain(*listed) if end.node_type == name],
+        )
+        for name in node_types
+    }
+    edges = tuple(
+        _counted(own, counts[source], counts[target])
+        for own, (source, target) in zip(found.values(), ends, strict=True)
     )
-    dtypes = {e.content[0].dtype for e in found.values() if e.name and isinstance(e.content, tuple)}
+    num_edges = tuple(own.num_edges for own in edges)
+    numbered = tuple((node_types.index(s), node_types.index(t)) for s, t in ends)
+    dtypes = {sources.ids.dtype for sources, _ in listed if sources.label}
     dtypes |= {graph._id_dtype} if ready else set()
     return Structure(
         node_types,
         tuple(found),
         Shape(tuple(counts.values()), numbered, num_edges, num_edges),
         edges,
-        tuple(kind in ready or "edge_index" in edge_stores[kind] for kind in found),
-        tuple(edge.adjacency for edge in found.values()),
+        tuple(name in ready or "edge_index" in edge_storages[name] for name in found),
+        tuple(adjacencies.values()),
         torch.int32 if dtypes == {torch.int32} else torch.int64,
     )
 
 
-def _read_edges(store: Any, kind: Any) -> _Edges:
-    key = next((key for key in ("adj_t", "edge_index", "adj") if key in store), None)
-    if key is None and vars(store).get(EDGES_ELSEWHERE):
+def ends_of(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+
+
+def _read_edges(storage: Any, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
+    """The edges of one type, with the numbers of nodes that a matrix tells and otherwise 0."""
+    key = next((key for key in ("adj_t", "edge_index", "adj") if key in storage), None)
+    if key is None and vars(storage).get(EDGES_ELSEWHERE):
         raise ValueError("the data of a prepared graph has no edges: pass graph, not graph.data")
-    if key is None:
-        nothing = torch.empty(0, dtype=torch.int64, device="cpu")
-        return _Edges(nothing, (nothing, nothing))
-    value, name = store[key], label(key, kind)
-    if key != "edge_index":
-        adjacency, sources, targets, sizes = read_adjacency(key, value, name)
-        return _Edges(value, (sources, targets), name, sizes, adjacency)
-    known = value.sparse_size() if hasattr(value, "sparse_size") else (None, None)
-    return _Edges(value, read_pairs(value, name), name, known)
+    value = torch.empty((2, 0), dtype=torch.int64, device="cpu") if key is None else storage[key]
+    name, adjacency = label(key, edge_type) if key else "", None
+    if key in ("adj_t", "adj"):
+        adjacency, *pairs, sizes = read_adjacency(key, value, name)
+    else:
+        pairs = [*read_pairs(value, name)]
+        sizes = value.sparse_size() if hasattr(value, "sparse_size") else (0, 0)
+    sources, targets = map(End, pairs, [n or 0 for n in sizes], (name, name), ends_of(edge_type))
+    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets)), adjacency
 
 
 def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
@@ -145,30 +157,26 @@ def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
     return pairs[0], pairs[1]
 
 
-def _count_nodes(store: Any, sides: list[tuple[_Edges, int]]) -> int:
+def _count_nodes(storage: Any, ends: list[End]) -> int:
     """What PyG says; where it cannot tell, what the edges imply."""
-    values = () if store is None else store.to_dict().values()
-    sources = [value for value in values if isinstance(value, RowSource)]
-    if sources and "num_nodes" not in store:
-        return sources[0].shape[0]
+    values = () if storage is None else storage.to_dict().values()
+    makers = [value for value in values if isinstance(value, StoreMaker)]
+    if makers and "num_nodes" not in storage:
+        return makers[0].shape[0]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unable to accurately infer")
-        count = None if store is None else store.num_nodes
+        count = None if storage is None else storage.num_nodes
     if count is not None:
         return int(count)
-    implied = [
-        edges.sizes[side] or int(edges.content[side].max()) + 1
-        for edges, side in sides
-        if isinstance(edges.content, tuple) and len(edges.content[side])
-    ]
-    return max([0, *implied])
+    return max([0, *(end.num_nodes or int(end.ids.max()) + 1 for end in ends if end.num_edges)])
 
 
-def _edge_set(edges: _Edges, ends: tuple[Any, Any], counts: dict[Any, int]) -> EdgeList:
-    sizes = counts[ends[0]], counts[ends[1]]
-    if isinstance(edges.content, Relation):
-        return EdgeList(edges.origin, edges.content.num_edges, *sizes, edges.content)
-    sources, targets = map(End, edges.content, sizes, (edges.name,) * 2, ends)
-    step = sources.num_edges // _GLIMPSED_EDGES + 1
-    glimpse = b"".join(ids[::step].cpu().numpy().tobytes() for ids in edges.content if len(ids))
-    return EdgeList(edges.origin, sources.num_edges, *sizes, (sources, targets), glimpse=glimpse)
+def _counted(edges: EdgeList, num_sources: int, num_targets: int) -> EdgeList:
+    """With the settled numbers of nodes, and a glimpse of the edges."""
+    edges = replace(edges, num_sources=num_sources, num_targets=num_targets)
+    if not isinstance(edges.content, tuple):
+        return edges
+    (sources, targets), step = edges.content, edges.num_edges // _GLIMPSED_EDGES + 1
+    glimpses = (end.ids[::step].cpu().numpy().tobytes() for end in edges.content if end.num_edges)
+    content = replace(sources, num_nodes=num_sources), replace(targets, num_nodes=num_targets)
+    return replace(edges, content=content, glimpse=b"".join(glimpses))

@@ -64,7 +64,7 @@ def own_copy(tensor: Tensor) -> Tensor:
         return tensor.to(_CPU, torch.int64, copy=True).contiguous()
 
 
-def read_times(value: Any, name: str, length: int, per: str) -> Tensor:
+def read_times(value: object, name: str, length: int, per: str) -> Tensor:
     times = as_tensor(value, name)
     if not is_integer(times):
         raise TypeError(
@@ -74,7 +74,7 @@ def read_times(value: Any, name: str, length: int, per: str) -> Tensor:
     return times if times.dtype == torch.int64 else times.long()
 
 
-def read_weights(value: Any, name: str, length: int, per: str) -> Tensor:
+def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
     weights = as_tensor(value, name)
     if not weights.is_floating_point():
         raise TypeError(f"{name} must hold floats, not {weights.dtype}: call .float()")

@@ -1,7 +1,6 @@
 """What the layers above ask of a back end. Both give the same results, bit for bit."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,86 +9,80 @@ from torch import Tensor
 
 from gpusample.core.capacity import Capacity
 from gpusample.core.graph import Graph, Relation
-from gpusample.core.plan import Mirror, Plan, Step
+from gpusample.core.plan import Plan
 from gpusample.core.seeds import Group, Seeds
-from gpusample.core.subgraph import Column, Subgraph
+from gpusample.core.subgraph import IdArray, Subgraph
 
-# The kinds of Job.
-GATHER = 0  # out[i] = source[column[i]], for rows of any size
-IDS = 1  # out[i] = column[i], or source[column[i]] from an int32 table, as int32 or int64
+# The operations of a Job.
+GATHER = 0  # out[i] = source[index[i]], for rows of any size
+IDS = 1  # out[i] = index[i], or table[index[i]] from an int32 table, as int32 or int64
 FILL = 2  # out[i] = the low bytes of `source`
 
 # How an output is padded: (real rows, padded rows) up to the end of each level, flattened.
 # Each level starts with its real rows. Empty if there is no padding.
 Layout = tuple[int, ...]
+Extent = tuple[int, Layout]  # the rows of an output, padding included, and their layout
 MOST_LEVELS = 30
 
 
 class Job(NamedTuple):
-    """One output of a batch. `i` counts real rows, and padding rows are zero."""
+    """How one output is written, for any batch. `i` counts real rows, and padding rows are zero.
 
-    kind: int
-    out: int  # address
-    rows: int  # padding included
+    What differs from batch to batch is named by its number among the arguments of a `Write`.
+    """
+
+    operation: int
     row_bytes: int
-    column: Column
-    source: int = 0
-    layout: Layout = ()
-    # For the ends of edges: local ids move to where this layout puts their nodes, and the padding
-    # of level h is spread over the padding nodes of level h + shift (or of the last level).
-    nodes: Layout = ()
+    output: int = 0
+    extent: int = 0
+    array: int = 0  # the index
+    source: int = 0  # an address, or a value
+    table: int | None = None  # an array
+    half: int = 0  # 1 writes the second row of an output of shape [2, rows]
+    # For the ends of padded edges, an extent: local ids move to where it puts their nodes, and the
+    # padding of level h is spread over the padding nodes of level h + shift (or of the last level).
+    nodes: int | None = None
     shift: int = 0
     # Addresses for GATHER: each row's int32 place in a cache or -1, the cache, and a hit counter.
     cache: tuple[int, int, int] = (0, 0, 0)
     remote: bool = False  # whether a GPU reads `source` across the bus
+    alignment: int = 16  # the output's address is a multiple of this number's lowest set bit
+
+
+# Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
+Write = Callable[[Sequence[int], Sequence[IdArray], Sequence[Extent]], None]
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
-    """All that is the same for every batch of a loader."""
+class Setup:
+    """All that sampling needs and that is the same for every batch."""
 
     graph: Graph
     plan: Plan
     seeds: Seeds
-    capacity: Capacity  # after a dry run of the hop loop on a full batch
-
-
-class Expander(Protocol):
-    """The operations of the hop loop, each applied to every batch of a group."""
-
-    def freeze(self) -> None:
-        """Makes the nodes found since the last call the frontier."""
-
-    def expand(self, step: Step) -> None:
-        """Appends the step's edges by frontier position, and new nodes as they first appear."""
-
-    def drop_edges(self) -> None: ...
-
-    def mirror(self, mirror: Mirror) -> None: ...
+    capacity: Capacity  # of a full batch
 
 
 class Sampled(Protocol):
     """A group whose sampling has been started."""
 
     def subgraph(self, batch: int) -> Subgraph:
-        """Waits for the group, and returns one of its batches, to be finished by the caller."""
+        """Waits for the group, and returns one of its batches, to be written out by the caller."""
 
     def release(self) -> None:
         """Gives the memory back once the work already asked for is done with it."""
 
 
-class Sampling(Expander, Protocol):
-    def close(self) -> Sampled: ...
-
-
 class Workspace(Protocol):
-    """Memory that is reused from group to group."""
+    """The memory that sampling reuses from group to group."""
 
-    def plant(self, group: Group) -> AbstractContextManager[Sampling]:
-        """Lists the group's seeds. The hop loop runs inside the returned context."""
+    def sample(self, group: Group) -> Sampled:
+        """Lists the group's seeds, and runs the plan on them."""
 
 
 class Backend(Protocol):
+    """The kernels of one device."""
+
     device: torch.device
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
@@ -100,7 +93,7 @@ class Backend(Protocol):
     ) -> None:
         """Writes edges `first`, `first + 1`, ... in order at `cursors[target]`, which advance."""
 
-    def workspace(self, task: Task, reads: Sequence[Tensor]) -> Workspace:
+    def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> Workspace:
         """`reads` are the tensors that its batches' jobs will read, which must outlive them."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
@@ -108,5 +101,5 @@ class Backend(Protocol):
     def address(self, tensor: Tensor) -> int:
         """Where this back end's code finds a contiguous tensor. Raises if it cannot reach it."""
 
-    def finish_batch(self, jobs: Sequence[Job]) -> None:
-        """Runs jobs, none empty and none reading another's output, on this thread or stream."""
+    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
+        """Prepares jobs that read no other's output. `levels` counts those of each extent."""

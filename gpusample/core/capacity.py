@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from gpusample.core import tuning
 from gpusample.core.graph import Shape
-from gpusample.core.plan import Mirror, Plan, Step
+from gpusample.core.plan import Draw, Mirror, Plan, Step
+from gpusample.core.seeds import Seeds
 
 LARGEST_BATCH = 2**31 - 2**20  # local ids and slots are 32-bit, with room for a grid's overshoot
 _DEGREE_SKEW = 4  # sampling favours nodes of high degree
@@ -29,7 +30,7 @@ def check_batch_size(count: int) -> None:
 
 
 class Capacity:
-    """Follows the hop loop like a workspace, but keeps bounds in place of nodes and edges.
+    """Bounds on the nodes and edges of a batch, which a plan runs on as it does on the real ones.
 
     Where a bound is loose it goes on with an estimate, and `bounded` becomes false.
     """
@@ -39,7 +40,6 @@ class Capacity:
         self.seeds, self.nodes = sum(seeds), list(seeds)
         self.edges = [0] * len(shape.ends)
         self.steps: list[tuple[Step, Bound]] = []
-        self.mirrored = 0  # the most edges that are sorted at once
         self.bounded = True
         self._found = list(seeds)
         self._frontier = [0] * len(seeds)
@@ -48,8 +48,15 @@ class Capacity:
         self._most = [size * copies + own for size, own in zip(shape.num_nodes, seeds, strict=True)]
         self._repeats = list(seeds)  # seeds may repeat, and each one is expanded
 
+    @classmethod
+    def of(cls, shape: Shape, plan: Plan, seeds: Seeds, inputs: int) -> "Capacity":
+        """That of a whole batch with so many inputs."""
+        plan.run(capacity := cls(shape, plan, seeds.by_type(inputs, len(shape.num_nodes))))
+        return capacity
+
     def bound(self, step: Step) -> Bound:
-        rows = self.nodes[step.target] if step.closed else self._frontier[step.target]
+        closed = step.draw is Draw.CLOSED
+        rows = self.nodes[step.target] if closed else self._frontier[step.target]
         degree = self._shape.max_degrees[step.relation]
         redraws = self._plan.replace and step.fanout >= 0 and degree > 0
         per_row = (
@@ -60,13 +67,13 @@ class Capacity:
         if per_row <= tuning.SHORT_ROW and slots <= tuning.SHORT_ROW_SLOTS and not exact:
             return Bound(rows, per_row, per_row, slots, False)
         if not (redraws or self._plan.disjoint):
-            repeats = self._repeats[step.target] if step.closed or self._hop == 0 else 0
+            repeats = self._repeats[step.target] if closed or self._hop == 0 else 0
             slots = min(slots, self._shape.num_edges[step.relation] + repeats * per_row)
         return Bound(rows, per_row, 0, slots, exact or slots > tuning.LONG_ROW_SLOTS)
 
     def add(self, step: Step, slots: int) -> None:
         self.edges[step.relation] += slots
-        if not step.closed:
+        if step.draw is not Draw.CLOSED:
             most = self._most[step.source]
             self.nodes[step.source] = min(self.nodes[step.source] + slots, most)
             self._found[step.source] = min(self._found[step.source] + slots, most)
@@ -96,7 +103,6 @@ class Capacity:
         self.edges[mirror.relation] = total
         if mirror.mutual:
             self.edges[mirror.partner] = total
-        self.mirrored = max(self.mirrored, total)
 
 
 def is_dense(num_nodes: int, batch_nodes: int, disjoint: bool) -> bool:

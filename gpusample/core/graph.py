@@ -55,5 +55,7 @@ class Shape:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """All relations of a graph, placed where a back end can read them."""
+
     shape: Shape
     relations: tuple[Relation, ...]

@@ -1,10 +1,25 @@
-"""What to sample, resolved down to numbered node types and relations."""
+"""The plan of a batch: a list of operations on numbered node types and relations."""
 
+import enum
 from dataclasses import dataclass
+from typing import Protocol
 
 # Bits of `Step.exclude`.
 TARGETS = 1
 REVERSES = 2
+
+
+class Draw(enum.Enum):
+    """How a step chooses among the edges into a node."""
+
+    UNIFORM = enum.auto()
+    WEIGHTED = enum.auto()
+    CLOSED = enum.auto()  # for every node of the batch, all edges from nodes that it has too
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """The start of a hop: the nodes found since the last one become the frontier."""
 
 
 @dataclass(frozen=True)
@@ -16,11 +31,15 @@ class Step:
     target: int
     fanout: int  # -1 takes all
     salt: int  # separates this step's random numbers from the others'
+    draw: Draw = Draw.UNIFORM
+    timed: bool = False  # whether a seed's time narrows the edges to draw from
     exclude: int = 0  # drop the batch's target links, their reverses, or both
-    edge_ids: bool = True  # whether anything reads them
-    ranged: bool = False  # whether time narrows the rows
-    weighted: bool = False
-    closed: bool = False  # keep only edges from nodes that the batch already has
+    edge_ids: bool = True  # whether the drawn edges keep theirs
+
+
+@dataclass(frozen=True)
+class DropEdges:
+    """Forget the edges drawn so far, and keep the nodes."""
 
 
 @dataclass(frozen=True)
@@ -33,18 +52,43 @@ class Mirror:
     edge_ids: bool = False
 
 
+Operation = Freeze | Step | DropEdges | Mirror
+
+
+class Expander(Protocol):
+    """What carries the operations out: a back end on batches, or `Capacity` on their bounds."""
+
+    def freeze(self) -> None: ...
+
+    def expand(self, step: Step) -> None:
+        """Appends the step's edges by frontier position, and new nodes as they first appear."""
+
+    def drop_edges(self) -> None: ...
+
+    def mirror(self, mirror: Mirror) -> None: ...
+
+
 @dataclass(frozen=True)
 class Plan:
-    hops: tuple[tuple[Step, ...], ...]
+    """The operations that turn seeds into a subgraph, and the options that all steps share."""
+
+    operations: tuple[Operation, ...]
+    keeps_hops: bool = True  # whether the edges of a batch end up grouped by hop
     replace: bool = False
     disjoint: bool = False
     newest: bool = False  # of the eligible edges, consider the `fanout` latest only
     window: int = -1  # how much older than its seed an edge may be; -1 for no limit
-    induced: tuple[Step, ...] | None = None  # closed steps whose edges replace the hops'
-    mirrors: tuple[Mirror, ...] | None = None
     exact: bool = False  # size every step by reading its count: less memory, more waiting
 
-    @property
-    def keeps_hops(self) -> bool:
-        """Whether the edges of a batch are still grouped by hop."""
-        return self.induced is None and self.mirrors is None
+    def run(self, expander: Expander) -> None:
+        """The hop loop. Every kind of sampling on every back end goes through it."""
+        for operation in self.operations:
+            match operation:
+                case Step():
+                    expander.expand(operation)
+                case Freeze():
+                    expander.freeze()
+                case DropEdges():
+                    expander.drop_edges()
+                case Mirror():
+                    expander.mirror(operation)

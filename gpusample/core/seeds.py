@@ -1,9 +1,10 @@
 """Where batches start: the inputs of a loader, and which of them make up each batch."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,22 +32,24 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Seeds:
-    """A batch lists, side after side, its inputs' nodes and then its negatives.
+    """The inputs that batches start from.
 
-    An entry's place in that list is its `owner` in disjoint batches. Negative j belongs to input
-    j mod P, where P is the number of inputs, and takes its time.
+    A batch lists, side after side, its inputs' nodes and then its negatives. An entry's place in
+    that list is its `owner` in disjoint batches.
     """
 
     count: int
     sides: tuple[Side, ...]
     times: Tensor | None = None
-    amount: float = 0  # negatives per input
-    triplets: bool = False
-    merged: bool = False  # the batch starts from the sorted distinct nodes of the list
-    excluded: bool = False  # whether any step needs the set of the batch's links
+    reports_times: bool = False  # whether a batch shows them
+    input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
 
     def negatives(self, inputs: int) -> int:
-        return math.ceil(inputs * self.amount)
+        return 0
+
+    def exclusion(self, relation: int) -> int:
+        """The `Step.exclude` of a relation."""
+        return 0
 
     def lengths(self, inputs: int) -> list[int]:
         """How many entries each side lists."""
@@ -59,19 +62,47 @@ class Seeds:
         return counts
 
     def tensors(self) -> list[Tensor | None]:
+        """Those that sampling reads. A saved state has their checksum, in this order."""
         pools = [side.pool for side in self.sides if side.pool]
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
         return [self.times, *(side.ids for side in self.sides), *arrays]
 
-    def to(self, device: torch.device) -> "Seeds":
-        def moved(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(moved, value))
-            if isinstance(value, Seeds | Side | Pool):
-                return type(value)(**{name: moved(item) for name, item in vars(value).items()})
-            return value.to(device) if isinstance(value, Tensor) else value
+    def to(self, device: torch.device) -> Self:
+        """With the tensors that sampling reads on a device."""
 
-        return moved(self)
+        def moved(*tensors: Tensor | None) -> list[Tensor | None]:
+            return [None if tensor is None else tensor.to(device) for tensor in tensors]
+
+        sides = []
+        for side in self.sides:
+            pool = side.pool
+            pool = pool and Pool(pool.size, *moved(pool.nodes, pool.times, pool.weights))
+            sides.append(Side(side.node_type, moved(side.ids)[0], pool))
+        return dataclasses.replace(self, sides=tuple(sides), times=moved(self.times)[0])
+
+
+class NodeSeeds(Seeds):
+    """Inputs that are nodes, which make the one side."""
+
+
+@dataclass(frozen=True, eq=False)
+class LinkSeeds(Seeds):
+    """Inputs that are links, whose sources and targets make the two sides.
+
+    Negative j belongs to input j mod P, where P is the number of inputs, and takes its time.
+    """
+
+    labels: Tensor | None = None
+    amount: float = 0  # negatives per input
+    triplets: bool = False
+    merged: bool = False  # the batch starts from the sorted distinct nodes of the list
+    exclude: tuple[int, ...] = ()  # by relation, as in Step
+
+    def negatives(self, inputs: int) -> int:
+        return math.ceil(inputs * self.amount)
+
+    def exclusion(self, relation: int) -> int:
+        return self.exclude[relation]
 
 
 @dataclass(frozen=True, eq=False)

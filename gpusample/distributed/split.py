@@ -16,9 +16,10 @@ from torch import Tensor
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.distributed.exchange import exchange_for, is_usable, timeout_of
-from gpusample.distributed.split_store import FillingCache, SplitStore
+from gpusample.distributed.split_store import SplitStore
 from gpusample.features.attributes import Attribute, dense_view
-from gpusample.features.stores import RowSource, Store
+from gpusample.features.cache import RowCache
+from gpusample.features.stores import Store, StoreMaker
 
 _SLICES_PER_CACHE = 4  # by default, the cache adds a quarter to what the average rank holds
 
@@ -32,7 +33,7 @@ class _Offer(NamedTuple):
     has_exchange: bool = False
 
 
-class SplitFeatures(RowSource):
+class SplitFeatures(StoreMaker):
     """A node attribute that is split over the ranks of `torch.distributed`.
 
     The whole attribute is the ranks' slices, concatenated in rank order. Batches are the same as
@@ -108,12 +109,12 @@ class SplitFeatures(RowSource):
             served, served_on = self._slice.on_host(backend, 0, heat, None), device
         else:
             served, served_on = self._slice.on_device(backend_for(wire), None), wire
-        hot = None
+        cache, at_hand = None, self._at_hand(device)
         if count := self._cached(device):
-            hot = FillingCache(self, heat(), self._at_hand(device), count, backend)
-        return SplitStore(
-            self._exchange, self._number, self._bounds, self._slice, served, served_on, backend, hot
-        )
+            (wanted := heat())[at_hand.start : at_hand.stop] = -1
+            cache = RowCache(wanted, count, tuple(self.shape[1:]), self.dtype, backend)
+        slices = self._exchange, self._number, self._bounds, self._slice
+        return SplitStore(*slices, served, served_on, backend, cache, caches_own=not at_hand)
 
     def _at_hand(self, device: torch.device) -> range:
         """The rows that a cache on `device` would bring no closer."""

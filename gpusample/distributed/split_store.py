@@ -1,65 +1,23 @@
 """The store that reads a split attribute: from its cache, and the rest from the rows' owners."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from gpusample.backends.protocol import Backend
 from gpusample.distributed.exchange import Exchange, Turn
 from gpusample.features.attributes import Attribute
-from gpusample.features.stores import DirectStore, Store, as_bytes, lend
-
-if TYPE_CHECKING:
-    from gpusample.distributed.split import SplitFeatures
+from gpusample.features.cache import RowCache
+from gpusample.features.stores import DirectStore, Store, lend
 
 _CPU = torch.device("cpu")
 
 
-class FillingCache:
-    """Like `HotRows`, but a row is kept when it first arrives, so set-up needs no other rank.
+class SplitStore(Store):
+    """A split attribute on one rank. Its cache keeps rows as they arrive, so needs no set-up.
 
-    `places` has a node's row in the cache; -1 if it gets none; and -2 - row until it has arrived.
+    The hit rate is that of each batch's distinct rows, short of those that the slice has at hand.
     """
 
-    def __init__(
-        self, whole: "SplitFeatures", heat: Tensor, at_hand: range, count: int, backend: Backend
-    ) -> None:
-        heat[at_hand.start : at_hand.stop] = -1
-        places = torch.full((len(heat),), -1, dtype=torch.int32, device=_CPU)
-        ids = heat.topk(count, sorted=False).indices
-        places[ids] = -2 - torch.arange(count, dtype=torch.int32, device=_CPU)
-        self.places = places.to(backend.device)
-        self.rows = backend.empty((count, *whole.shape[1:]), whole.dtype)
-        self.store = DirectStore(self.rows, backend, "cache")
-        self.holds_own = not at_hand
-        self.hits = self.reads = 0
-        self._awaited = count
-        self._written: torch.cuda.Event | None = None
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        if self._written is not None:  # the last read may have been on another stream
-            torch.cuda.current_stream(ids.device).wait_event(self._written)
-        lend(self.places, self.rows)
-        return self.places[ids]
-
-    def keep(self, ids: Tensor, places: Tensor, rows: Tensor) -> None:
-        """Takes in the hot ones among distinct rows that have just arrived."""
-        if not self._awaited or not len(new := (places < -1).nonzero().squeeze(1)):
-            return
-        slots = -2 - places[new]
-        as_bytes(self.rows)[slots] = as_bytes(rows)[new]
-        self.places[ids[new]] = slots
-        self._awaited -= len(new)
-        if ids.is_cuda:
-            self._written = torch.cuda.current_stream(ids.device).record_event()
-
-    def hit_rate(self) -> float | None:
-        """Among each batch's distinct rows, short of those that the slice has at hand."""
-        return self.hits / self.reads if self.reads else None
-
-
-class SplitStore(Store):
     def __init__(
         self,
         exchange: Exchange,
@@ -69,17 +27,20 @@ class SplitStore(Store):
         served: Store,
         served_on: torch.device,
         backend: Backend,
-        hot: FillingCache | None,
+        cache: RowCache | None,
+        caches_own: bool,
     ) -> None:
         """Rank r owns the rows from `bounds[r]` to `bounds[r + 1]`. `served` reads `own`."""
         assert own.rows is not None
-        self._exchange, self._number, self._backend, self.hot = exchange, number, backend, hot
+        self._exchange, self._number, self._backend, self.cache = exchange, number, backend, cache
         self._own, self._served, self._served_on = own, served, served_on
         self._tail, self._dtype = own.rows.shape[1:], own.rows.dtype
         self._wire = exchange.wire(backend.device)
         self._bounds = torch.tensor(bounds, device=backend.device)
         self._begin, self._end = bounds[exchange.rank : exchange.rank + 2]
-        self._position = -1, -1
+        self._position, self._caches_own = (-1, -1), caches_own
+        self._cached = DirectStore(cache.rows, backend, "cache") if cache else None
+        self._kept: torch.cuda.Event | None = None
         self.where = (
             f"{len(own.rows) / max(bounds[-1], 1):.0%} here ({served.where}), split over "
             f"{len(exchange.ranks)} ranks by {'NCCL' if self._wire.type == 'cuda' else 'gloo'}"
@@ -92,17 +53,21 @@ class SplitStore(Store):
         # Sorted ids come grouped by owner.
         ids, inverse = torch.unique(index.long(), return_inverse=True)
         found = self._backend.empty((len(ids), *self._tail), self._dtype)
-        if (hot := self.hot) is None:
+        if (cache := self.cache) is None or self._cached is None:
             self._fetch(ids, found)
         else:
-            places = hot.look_up(ids)
+            if self._kept is not None:  # the last read may have been on another stream
+                torch.cuda.current_stream(ids.device).wait_event(self._kept)
+            lend(*cache.tensors)
+            places = cache.places[ids]
             misses, hits = (mask.nonzero().squeeze(1) for mask in (places < 0, places >= 0))
             wanted, arrived = ids[misses], found[: len(misses)]
             asked = self._fetch(wanted, arrived)
-            hot.store.read_into(found[len(misses) :], places[hits])
-            hot.keep(wanted, places[misses], arrived)
-            hot.hits += len(hits)
-            hot.reads += len(ids) - (0 if hot.holds_own else asked[self._exchange.rank])
+            self._cached.read_into(found[len(misses) :], places[hits])
+            if cache.keep(wanted, places[misses], arrived) and ids.is_cuda:
+                self._kept = torch.cuda.current_stream(ids.device).record_event()
+            cache.hits += len(hits)
+            cache.reads += len(ids) - (0 if self._caches_own else asked[self._exchange.rank])
             moved = torch.empty_like(ids)
             moved[torch.cat([misses, hits])] = torch.arange(len(ids), device=ids.device)
             inverse = moved[inverse]

@@ -15,10 +15,8 @@ import torch
 
 from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
-from gpusample.core.plan import Plan
 from gpusample.core.seeds import Group
-from gpusample.engine.finish import Finisher
-from gpusample.engine.hops import sample
+from gpusample.engine.writer import BatchWriter
 
 T = TypeVar("T")
 
@@ -31,16 +29,16 @@ class Carry:
         self._early: dict[Group, Sampled] = {}
         weakref.finalize(self, _abandon, self._early, workspace).atexit = False
 
-    def start_early(self, plan: Plan, group: Group) -> None:
+    def start_early(self, group: Group) -> None:
         # If the group is ever asked for, it meets the error then.
         with contextlib.suppress(torch.OutOfMemoryError, OverflowError):
-            self._early[group] = sample(self.workspace, plan, group)
+            self._early[group] = self.workspace.sample(group)
 
-    def start(self, plan: Plan, group: Group) -> Sampled:
+    def start(self, group: Group) -> Sampled:
         """The group, which is sampled now unless it is the early one."""
         found = self._early.pop(group, None)
         _abandon(self._early, self.workspace)
-        return found or sample(self.workspace, plan, group)
+        return found or self.workspace.sample(group)
 
 
 def _abandon(early: dict[Group, Sampled], workspace: Workspace) -> None:
@@ -49,25 +47,25 @@ def _abandon(early: dict[Group, Sampled], workspace: Workspace) -> None:
         early.popitem()[1].release()
 
 
-_carries: "weakref.WeakKeyDictionary[Finisher, Carry]" = weakref.WeakKeyDictionary()
+_carries: "weakref.WeakKeyDictionary[BatchWriter, Carry]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _inherited: list[Carry] = []
 
 
-def leave(finisher: Finisher, workspace: Workspace, coming: Group | None) -> None:
+def leave(writer: BatchWriter, workspace: Workspace, coming: Group | None) -> None:
     """Keeps a workspace that its epoch is done with, and starts to sample `coming` in it."""
     left = Carry(workspace)
     if coming:
-        left.start_early(finisher.task.plan, coming)
+        left.start_early(coming)
     with _lock:
-        _carries[finisher] = left
+        _carries[writer] = left
         for oldest in list(_carries)[: max(len(_carries) - tuning.WARM_LOADERS, 0)]:
             del _carries[oldest]
 
 
-def take(finisher: Finisher) -> Carry | None:
+def take(writer: BatchWriter) -> Carry | None:
     with _lock:
-        return _carries.pop(finisher, None)
+        return _carries.pop(writer, None)
 
 
 def free_all() -> bool:

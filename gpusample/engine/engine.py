@@ -1,110 +1,114 @@
-"""A loader's graph, attributes and plan, in place on its device and ready to make batches."""
+"""The engine: a request's graph and attributes in place on its device, ready to make batches."""
 
 import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gpusample.adapter.batches import Assembler
-from gpusample.adapter.capacities import read_capacities
-from gpusample.adapter.fanouts import Fanouts
-from gpusample.adapter.levels import Levels
-from gpusample.adapter.options import make_plan
-from gpusample.backends.protocol import Task, Workspace
+from gpusample.backends.protocol import Setup, Workspace
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.capacity import Capacity
 from gpusample.core.graph import Graph
-from gpusample.core.plan import Plan
-from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import Group, Run
+from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, padding, prefetch
-from gpusample.engine.finish import Draft, Finisher
-from gpusample.engine.footprint import plan_memory
-from gpusample.engine.hops import dry_run, sample
-from gpusample.engine.report import step_down_message
+from gpusample.engine.footprint import plan_footprint
+from gpusample.engine.late import LateReader, Rewrite
+from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
+from gpusample.engine.writer import Batch, BatchWriter, Contents
 from gpusample.features.attributes import Attribute
-from gpusample.features.stores import DirectStore, RowSource, Store
-from gpusample.graph.relations import EdgeList, out_degrees, pinned_relation, relation_on
-from gpusample.loaders.settings import Settings
+from gpusample.features.stores import DirectStore, Store, StoreMaker
+from gpusample.graph.relations import out_degrees, pinned_relation, relation_on
 from gpusample.memory.placement import out_of_memory
 
 
 class Engine:
-    """Made anew whenever the fanouts or the attributes change.
+    """Makes the batches of one request: `batch` a single one, and a `Cursor` those of an epoch.
 
-    What has not changed is found again through `storage.sharing`, provided that the caller still
-    holds the old engine's part of it.
+        engine = Engine(request)
+        for batch in Cursor(engine, engine.begin(0)):
+            n_id, x = batch.parts[0]["n_id"], batch.attributes[0]["x"]
+
+    A request never changes. A new engine finds the CSR and the stores of any other that is alive.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        fanouts: Fanouts,
-        levels: Levels,
-        rewritten: bool,
-        old: Graph | None,
-    ) -> None:
-        """With `rewritten`, a transform may change the ids, so nothing is gathered ahead."""
-        self.settings, self.fanouts = settings, fanouts
-        self.backend = backend_for(settings.choice.device)
+    def __init__(self, request: Request, old: Graph | None = None) -> None:
+        """`old` is an earlier engine's graph, which is kept even if the user's has been edited."""
+        self.request, self.backend = request, backend_for(request.resources.choice.device)
         self._calls: Workspace | None = None
         self._foreseen: dict[int, Epoch] = {}
         self._lock = threading.Lock()
-        options, device = settings.options, self.backend.device
-        edge_ids = [
-            (options.edge_ids or bool(attributes)) and not options.loses_edge_ids(relation)
-            for relation, attributes in enumerate(levels.edges)
-        ]
-        edges = [
-            dataclasses.replace(e, edge_ids=ids)
-            for e, ids in zip(options.edges, edge_ids, strict=True)
-        ]
-        plan = make_plan(settings.structure, options, fanouts, edge_ids, settings.inputs.exclude)
+        device = self.backend.device
         if device.type == "cuda":
             carry.free_all()  # or the plan would count that memory as taken
-        self.memory = plan_memory(settings, plan, edges, levels)
-        placement = self.memory.placement
-        self.group = placement.group
+        self.footprint = plan_footprint(request)
+        self.group = self.footprint.placement.group  # batches that are sampled together
 
-        with self.explaining("to set up", self.memory.resident_bytes):
-            self.graph = self._place_graph(edges, old)
-            parts = (*levels.nodes, *levels.edges)
+        with self.explaining("to set up", self.footprint.resident_bytes):
+            self.graph = self._place_graph(old)
+            parts = request.kept_attributes()
             self.stores = {
                 a: self._place(a, n) for n, part in enumerate(parts) for a in part.values()
             }
-            stores = [{key: self.stores[a] for key, a in part.items()} for part in parts]
-            direct = [
-                {key: s for key, s in part.items() if isinstance(s, DirectStore) and not rewritten}
-                for part in stores
-            ]
-            self.late = [
-                {key: store for key, store in part.items() if key not in gathered}
-                for part, gathered in zip(stores, direct, strict=True)
-            ]
-            self.finisher = self._finisher(
-                dataclasses.replace(plan, exact=placement.exact), direct, edge_ids
-            )
+            plan, seeds = request.plan(self.footprint.placement.exact), request.seeds.to(device)
+            capacity = Capacity.of(self.graph.shape, plan, seeds, request.planned_size)
+            self.setup = Setup(self.graph, plan, seeds, capacity)
+            contents, late = self._divide(parts)
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
-            if settings.pad is not False:
-                self.finisher = dataclasses.replace(self.finisher, padding=self._padding())
+            contents = contents._replace(padding=self._padding())
+        self.writer = BatchWriter(self.backend, self.setup, contents)
+        self.complete = LateReader(request, late)
         self._watched = [
             (a, a.value._version)
             for a in self.stores
             if a.rows is not None and isinstance(a.value, Tensor) and not a.value.is_inference()
         ]
-        if placement.stepped_down:
-            warn_once(step_down_message(self.memory, device))
+
+    def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
+        """The one batch of `run`."""
+        with self._lock:
+            self._calls = self._calls or self.writer.new_workspace()
+            written = prefetch.make_one(self.writer, self._calls, Group(run, 0, 1))
+        return self.complete(written, rewrite, -1, -1)
+
+    def begin(self, number: int) -> Epoch:
+        """A new epoch, which the one before may have shuffled already."""
+        return self._foreseen.pop(number, None) or self.request.schedule.begin(number)
+
+    def groups(self, epoch: Epoch) -> Iterator[Group]:
+        """The rest of an epoch, cut into the batches that are sampled together."""
+        return prefetch.groups(epoch.remaining(), self.group)
+
+    def written(self, epoch: Epoch) -> prefetch.Batches:
+        """The rest of an epoch, made ahead and not yet complete."""
+        wanted, ahead = self.groups(epoch), self.request.resources.prefetch
+        if self.backend.device.type == "cpu":
+            threads = tuning.cpu_threads()
+            ahead = threads + 1 if ahead is None else ahead
+            return prefetch.on_threads(self.writer, wanted, ahead, threads)
+        placement = self.footprint.placement
+        crowded = placement.stepped_down or placement.exact or self.group < placement.group
+        foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
+        batches = prefetch.on_streams(self.writer, wanted, ahead != 0, foresee)
+        if any(store.job.remote for store in self.writer.stores):
+            depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
+            return prefetch.across_bus(batches, self.backend.bus, depth)  # type: ignore[attr-defined]
+        return batches
 
     def edited(self) -> list[Attribute]:
         """The attributes that torch has edited in place since they were read."""
         return [a for a, version in self._watched if a.value._version != version]
+
+    def reusable(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
+        """The stores to hold on to while an engine with other attributes is made."""
+        wanted = {id(a.value) for part in attributes for a in part.values()}
+        return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
     @contextlib.contextmanager
     def explaining(self, situation: str, resident: int = 0) -> Iterator[None]:
@@ -114,150 +118,86 @@ class Engine:
         except torch.OutOfMemoryError as error:
             if self.backend.device.type == "cpu":
                 raise
-            placement = self.memory.placement
+            placement = self.footprint.placement
             needed = resident + placement.workspace // placement.group + placement.batches
             raise out_of_memory(self.backend.device, None, needed, situation) from error
 
-    def _finisher(
-        self, plan: Plan, direct: list[dict[str, DirectStore]], edge_ids: list[bool]
-    ) -> Finisher:
-        settings, inputs = self.settings, self.settings.inputs
-        seeds, types = inputs.seeds.to(self.backend.device), len(settings.structure.node_types)
-        capacity = dry_run(self.graph.shape, plan, seeds, settings.planned_size)
-        return Finisher(
-            self.backend,
-            Task(self.graph, plan, seeds, capacity),
-            settings.structure.dtype,
-            direct[:types],
-            direct[types:],
-            edge_ids=[
-                ids and (settings.options.edge_ids or bool(late))
-                for ids, late in zip(edge_ids, self.late[types:], strict=True)
-            ],
-            input_ids=self._by_position("input_id", inputs.input_ids),
-            labels=self._by_position("edge_label", inputs.labels),
-            reports_times=inputs.reports_times,
-            padding=None,
-        )
+    def _foresee(self, number: int) -> Group | None:
+        """The first group of an epoch that has not begun, if the seed settles it."""
+        if not self.request.schedule.is_foreseeable:
+            return None
+        epoch = self.begin(number)
+        first = next(self.groups(epoch), None)
+        self._foreseen = {number: epoch}
+        return first
 
-    def _place_graph(self, edges: list[EdgeList], old: Graph | None) -> Graph:
-        shape, progress, placement = (
-            self.settings.structure.shape,
-            self.settings.progress,
-            self.memory.placement,
-        )
-        on_host = self.memory.graph_on_host or self.backend.device.type == "cpu"
-        relations = []
-        for number, edge_set in enumerate(edges):
+    def _place_graph(self, old: Graph | None) -> Graph:
+        shape, progress = self.request.shape, self.request.resources.progress
+        pinned, via_host = self.footprint.graph_on_host, self.footprint.placement.via_host
+        on_host, relations = pinned or self.backend.device.type == "cpu", []
+        for number, edges in enumerate(self.request.edge_lists()):
             kept = old and old.relations[number]
-            if (
-                kept
-                and kept.offsets.is_cpu == on_host
-                and (kept.edge_ids is not None or not edge_set.edge_ids)
-            ):
-                relations.append(kept)  # even if edge_index has been edited since
-            elif self.memory.graph_on_host:
-                relations.append(pinned_relation(self.backend, edge_set, shape, progress))
+            has_ids = kept and (kept.edge_ids is not None or not edges.edge_ids)
+            if kept and has_ids and kept.offsets.is_cpu == on_host:
+                relations.append(kept)
+            elif pinned:
+                relations.append(pinned_relation(self.backend, edges, shape, progress))
             else:
-                relations.append(
-                    relation_on(self.backend, edge_set, shape, progress, placement.via_host)
-                )
+                relations.append(relation_on(self.backend, edges, shape, progress, via_host))
         degrees = tuple(relation.max_degree for relation in relations)
         return Graph(dataclasses.replace(shape, max_degrees=degrees), tuple(relations))
 
     def _place(self, attribute: Attribute, part: int) -> Store:
         def heat() -> Tensor:
-            shape = self.graph.shape
-            leaving = [
-                r
-                for r, ends in zip(self.graph.relations, shape.ends, strict=True)
-                if ends[0] == part
-            ]
-            return out_degrees(leaving, shape.num_nodes[part])
+            pairs = zip(self.graph.relations, self.graph.shape.ends, strict=True)
+            leaving = [relation for relation, (source, _) in pairs if source == part]
+            return out_degrees(leaving, self.graph.shape.num_nodes[part])
 
-        if isinstance(attribute.value, RowSource):
+        progress = self.request.resources.progress
+        if isinstance(attribute.value, StoreMaker):
             return attribute.opened(self.backend, heat)
-        if (cached := self.memory.cached_rows(attribute)) is None:
-            return attribute.on_device(self.backend, self.settings.progress)
-        return attribute.on_host(self.backend, cached, heat, self.settings.progress)
+        if (cached := self.footprint.cached_rows(attribute)) is None:
+            return attribute.on_device(self.backend, progress)
+        return attribute.on_host(self.backend, cached, heat, progress)
+
+    def _divide(self, parts: list[dict[str, Attribute]]) -> tuple[Contents, list[dict[str, Store]]]:
+        """What the writer gathers, and by part the stores that are left to be read late."""
+        request, seeds = self.request, self.request.seeds
+        direct: list[dict[str, DirectStore]] = [{} for _ in parts]
+        late: list[dict[str, Store]] = [{} for _ in parts]
+        for part, attributes in enumerate(parts):
+            for key, attribute in attributes.items():
+                store = self.stores[attribute]
+                if isinstance(store, DirectStore) and not request.rewritten:
+                    direct[part][key] = store
+                else:
+                    late[part][key] = store
+        by_relation = zip(request.kept_edge_ids, late[len(request.shape.num_nodes) :], strict=True)
+        edge_ids = [kept and (request.edge_ids or bool(stores)) for kept, stores in by_relation]
+        input_ids = self._by_position("input_id", seeds.input_ids)
+        labels = self._by_position(
+            "edge_label", seeds.labels if isinstance(seeds, LinkSeeds) else None
+        )
+        return Contents(request.id_dtype, direct, edge_ids, input_ids, labels, None), late
 
     def _by_position(self, name: str, value: Tensor | None) -> DirectStore | None:
         if value is None:
             return None
-        store = Attribute.of(name, value).on_device(self.backend, self.settings.progress)
+        store = Attribute.of(name, value).on_device(self.backend, self.request.resources.progress)
         assert isinstance(store, DirectStore)
         return store
 
-    def _padding(self) -> padding.Padding:
-        settings, task = self.settings, self.finisher.task
-        levels, size = padding.count_levels(task.plan), settings.batch_size
-        assert size
-        if settings.pad is True:
-            trials, workspace = [], prefetch.new_workspace(self.finisher)
-            for group in prefetch.groups(
-                [(settings.schedule.trials(size, padding.TRIALS), 0)], self.group
-            ):
-                sampled = sample(workspace, task.plan, group)
-                batches = range(group.start, group.stop)
-                trials += [padding.level_sizes(sampled.subgraph(b), task.plan) for b in batches]
-                sampled.release()
-            capacities = padding.capacities_from(trials, task.graph.shape)
-        else:
-            capacities = read_capacities(settings.pad, settings.structure, levels)
-        return padding.Padding(capacities, min(size, task.seeds.count), task.graph.shape, task.plan)
-
-    def reusable(self, levels: Levels) -> tuple[Graph, list[Store]]:
-        """What to hold on to while an engine for `levels` is made."""
-        wanted = {id(a.value) for part in (*levels.nodes, *levels.edges) for a in part.values()}
-        return self.graph, [
-            store
-            for attribute, store in self.stores.items()
-            if id(attribute.value) in wanted and attribute.is_current()
-        ]
-
-    def assembler(self, levels: Levels, rewrite: Callable[[Any], Any] | None) -> Assembler:
-        settings = self.settings
-        return Assembler(
-            settings.structure,
-            levels,
-            settings.inputs,
-            self.late,
-            settings.options.edge_ids,
-            rewrite,
-        )
-
-    def begin(self, number: int) -> Epoch:
-        """A new epoch, which the one before may have shuffled already."""
-        return self._foreseen.pop(number, None) or self.settings.schedule.begin(number)
-
-    def _foresee(self, number: int) -> Group | None:
-        """The first group of an epoch that has not begun, if the seed settles it."""
-        if not self.settings.schedule.is_foreseeable:
+    def _padding(self) -> padding.Padding | None:
+        capacities, shape, by_hop = self.request.pad, self.graph.shape, self.setup.plan.keeps_hops
+        if capacities is False:
             return None
-        epoch = self.begin(number)
-        first = next(prefetch.groups(epoch.remaining(), self.group), None)
-        self._foreseen = {number: epoch}
-        return first
-
-    def drafts(self, epoch: Epoch) -> prefetch.Drafts:
-        """The rest of an epoch."""
-        wanted, ahead = prefetch.groups(epoch.remaining(), self.group), self.settings.prefetch
-        if self.backend.device.type == "cpu":
-            threads = tuning.cpu_threads()
-            return prefetch.on_threads(
-                self.finisher, wanted, threads + 1 if ahead is None else ahead, threads
-            )
-        placement = self.memory.placement
-        crowded = placement.stepped_down or self.group < placement.group
-        foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
-        drafts = prefetch.on_streams(self.finisher, wanted, ahead != 0, foresee)
-        if any(store.tensor.is_cpu for store in self.finisher.stores()):
-            depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
-            return prefetch.across_bus(drafts, self.backend.bus, depth)  # type: ignore[attr-defined]
-        return drafts
-
-    def draft(self, run: Run) -> Draft:
-        """The one batch of `run`."""
-        with self._lock:
-            self._calls = self._calls or prefetch.new_workspace(self.finisher)
-            return prefetch.make_one(self.finisher, self._calls, Group(run, 0, 1))
+        size = self.request.planned_size
+        if capacities is True:
+            trials, workspace = [], self.backend.workspace(self.setup, ())
+            run = self.request.schedule.trials(size, padding.TRIALS)
+            for group in prefetch.groups([(run, 0)], self.group):
+                sampled = workspace.sample(group)
+                trials += [sampled.subgraph(b).ends for b in range(group.start, group.stop)]
+                sampled.release()
+            capacities = padding.capacities_from(trials, shape, by_hop)
+        return padding.Padding(capacities, size, shape, by_hop)

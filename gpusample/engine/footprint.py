@@ -1,17 +1,14 @@
-"""A loader's memory plan: what it asks of the placement, and how the answer is shown."""
+"""A request's footprint on its device: the sizes of all that it needs, and where each went."""
 
-import dataclasses
+import functools
 from dataclasses import dataclass
 
-from gpusample.adapter.levels import Levels
-from gpusample.backends.cuda.sizing import workspace_bytes
 from gpusample.core import tuning
-from gpusample.core.plan import Plan
-from gpusample.engine.hops import dry_run
+from gpusample.core.capacity import Capacity
+from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
+from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute
-from gpusample.graph.relations import EdgeList
-from gpusample.loaders.settings import Settings
 from gpusample.memory.placement import Demand, Item, Placement, cache_bytes, place
 
 _HELD_BATCHES = 2  # a training loop still holds one batch while it asks for the next
@@ -20,7 +17,9 @@ _ROUNDING = 512  # torch's allocator, per array
 
 
 @dataclass(frozen=True, eq=False)
-class MemoryPlan:
+class Footprint:
+    """The graph, the inputs and the attributes as items, with their placement."""
+
     placement: Placement
     graph: Item
     inputs: Item
@@ -41,63 +40,65 @@ class MemoryPlan:
         return self.placement.hosted.get(self.items[attribute])
 
 
-def plan_memory(
-    settings: Settings, plan: Plan, edges: list[EdgeList], levels: Levels
-) -> MemoryPlan:
-    device, shape, seeds = settings.choice.device, settings.structure.shape, settings.inputs.seeds
+def plan_footprint(request: Request) -> Footprint:
+    """Decides from sizes alone, before anything is uploaded."""
+    device, shape, seeds = request.resources.choice.device, request.shape, request.seeds
+    edges = request.edge_lists()
     graph = Item(
-        sum(edge_set.size(shape) + 4 * _ROUNDING for edge_set in edges),
-        ready=all(edge_set.ready(shape, device) for edge_set in edges),
+        sum(own.size(shape) + 4 * _ROUNDING for own in edges),
+        ready=all(own.ready(shape, device) for own in edges),
     )
-    inputs = Item(_input_bytes(settings) + 12 * _ROUNDING, movable=False)
+    arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
+    inputs = Item(sum(getattr(a, "nbytes", 0) for a in arrays) + 12 * _ROUNDING, movable=False)
     items = {
         attribute: Item(
             size + _ROUNDING if (size := attribute.size(device)) else 0,
             ready=attribute.is_ready(device),
             movable=attribute.rows is not None,
             rows=len(attribute.rows)
-            if attribute.rows is not None and number < len(levels.nodes)
+            if attribute.rows is not None and part < len(shape.num_nodes)
             else 0,
             cached=attribute.cached_rows(device),
         )
-        for number, part in enumerate((*levels.nodes, *levels.edges))
-        for attribute in part.values()
+        for part, attributes in enumerate(request.kept_attributes())
+        for attribute in attributes.values()
     }
-    if device.type == "cpu":
-        return MemoryPlan(Placement(group=1), graph, inputs, items)
+    placement = Placement(group=1, exact=request.resources.exact)
+    if device.type == "cuda":
+        demand = _demand(request, max((own.scratch(shape) for own in edges), default=0))
+        placement = place(
+            device, request.resources.budget, graph, [inputs, *items.values()], demand
+        )
+    return Footprint(placement, graph, inputs, items)
 
-    size = settings.planned_size
-    plans = {exact: dataclasses.replace(plan, exact=exact) for exact in (False, True)}
-    capacities = {exact: dry_run(shape, plans[exact], seeds, size) for exact in plans}
-    listed, ahead = sum(seeds.lengths(size)), settings.prefetch != 0
+
+def _demand(request: Request, scratch: int) -> Demand:
+    from gpusample.backends.cuda import sizing  # imports CuPy
+
+    shape, seeds, schedule = request.shape, request.seeds, request.schedule
+    size, prefetch = request.planned_size, request.resources.prefetch
+    ahead = prefetch != 0
+    order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + _ROUNDING
+    orders = order * (1 + (ahead and schedule.is_foreseeable))
+    measure = functools.cache(lambda exact: sizing.measure(shape, request.plan(exact), seeds, size))
 
     def workspace(group: int, exact: bool) -> int:
-        order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1))
-        orders = 1 + (ahead and settings.schedule.is_foreseeable)
-        return orders * order + workspace_bytes(
-            shape, plans[exact], capacities[exact], listed, group, 1 + ahead
-        )
+        peak, held = measure(exact)
+        return orders + peak.of_group(group) + ahead * held.of_group(group)
 
-    counts = (*capacities[True].nodes, *capacities[True].edges)
-    ids = [_NODE_BYTES] * len(levels.nodes) + [_EDGE_BYTES] * len(levels.edges)
-    batch = _EDGE_BYTES * listed + sum(
+    capacity = Capacity.of(shape, request.plan(True), seeds, size)
+    ids = [_NODE_BYTES] * len(capacity.nodes) + [_EDGE_BYTES] * len(capacity.edges)
+    parts = zip((*capacity.nodes, *capacity.edges), ids, request.kept_attributes(), strict=True)
+    batch = _EDGE_BYTES * capacity.seeds + sum(
         count * (own + sum(a.row_bytes for a in part.values())) + (4 + len(part)) * _ROUNDING
-        for count, own, part in zip(counts, ids, (*levels.nodes, *levels.edges), strict=True)
+        for count, own, part in parts
     )
-    group = tuning.GROUP_SIZE if settings.prefetch is None else (settings.prefetch + 1) // 2
-    if settings.batch_size and settings.schedule.sampler is None:
-        group = min(group, len(settings.schedule))
-    demand = Demand(
-        group=max(group, 1),
+    group = tuning.GROUP_SIZE if prefetch is None else (prefetch + 1) // 2
+    if schedule.usual_size and schedule.sampler is None:
+        group = min(group, len(schedule))
+    return Demand(
+        group=0 if request.resources.exact else max(group, 1),
         workspace=workspace,
         batches=lambda remote: batch * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)),
-        scratch=max((edge_set.scratch(shape) for edge_set in edges), default=0),
+        scratch=scratch,
     )
-    placement = place(device, settings.budget, graph, [inputs, *items.values()], demand)
-    return MemoryPlan(placement, graph, inputs, items)
-
-
-def _input_bytes(settings: Settings) -> int:
-    inputs = settings.inputs
-    arrays = (*inputs.seeds.tensors(), inputs.input_ids, inputs.labels)
-    return sum(array.nbytes for array in arrays if array is not None)

@@ -19,10 +19,9 @@ from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on
 from gpusample.core.seeds import Group, Run
 from gpusample.engine import carry
-from gpusample.engine.finish import Draft, Finisher
-from gpusample.engine.hops import sample
+from gpusample.engine.writer import Batch, BatchWriter
 
-Drafts = Generator[Draft, None, None]
+Batches = Generator[Batch, None, None]
 _SIZE = operator.attrgetter("nbytes")
 HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
 
@@ -35,28 +34,24 @@ def groups(runs: Iterable[tuple[Run, int]], size: int) -> Iterator[Group]:
             yield Group(run, start, min(start + size, count))
 
 
-def new_workspace(finisher: Finisher) -> Workspace:
-    reads = [tensor for store in finisher.stores() for tensor in store.tensors]
-    return finisher.backend.workspace(finisher.task, reads)
-
-
-def make_one(finisher: Finisher, workspace: Workspace, group: Group) -> Draft:
-    sampled = sample(workspace, finisher.task.plan, group)
+def make_one(writer: BatchWriter, workspace: Workspace, group: Group) -> Batch:
+    sampled = workspace.sample(group)
     try:
-        return finisher(sampled.subgraph(group.start))
+        return writer(sampled.subgraph(group.start))
     finally:
         sampled.release()
 
 
-def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads: int) -> Drafts:
-    """Batches are made on the caller's thread until one proves large enough to hand over.
+def on_threads(writer: BatchWriter, wanted: Iterator[Group], ahead: int, threads: int) -> Batches:
+    """The CPU's batches, from a pool of threads.
 
-    That also compiles the Numba functions where Ctrl-C can reach them.
+    They are made on the caller's thread until one proves large enough to hand over. That also
+    compiles the Numba functions where Ctrl-C can reach them.
     """
-    workspace = new_workspace(finisher)
-    ready: deque[Draft] = deque()  # so that no local variable keeps a yielded batch alive
+    workspace = writer.new_workspace()
+    ready: deque[Batch] = deque()  # so that no local variable keeps a yielded batch alive
     for group in wanted:
-        ready.append(make_one(finisher, workspace, group))
+        ready.append(make_one(writer, workspace, group))
         if ahead and sum(map(_SIZE, ready[0].outputs)) >= tuning.THREADED_BATCH_BYTES:
             break
         yield ready.pop()
@@ -65,19 +60,19 @@ def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads:
 
     idle = deque([workspace])
 
-    def work(group: Group) -> Draft:
+    def work(group: Group) -> Batch:
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = new_workspace(finisher)
-        draft = make_one(finisher, workspace, group)
+            workspace = writer.new_workspace()
+        made = make_one(writer, workspace, group)
         idle.append(workspace)
-        return draft
+        return made
 
     cancelled = threading.Event()
     pool = ThreadPoolExecutor(min(threads, ahead), "gpusample", cancel_on, (cancelled,))
     try:
-        pending: deque[Future[Draft]] = deque(pool.submit(work, g) for g in islice(wanted, ahead))
+        pending: deque[Future[Batch]] = deque(pool.submit(work, g) for g in islice(wanted, ahead))
         yield ready.pop()
         while pending:
             pending.extend(pool.submit(work, group) for group in islice(wanted, 1))
@@ -88,12 +83,12 @@ def on_threads(finisher: Finisher, wanted: Iterator[Group], ahead: int, threads:
 
 
 def on_streams(
-    finisher: Finisher,
+    writer: BatchWriter,
     wanted: Iterator[Group],
     ahead: bool,
     foresee: Callable[[], Group | None] | None = None,
-) -> Drafts:
-    """The next group is sampled on a side stream while this one's batches are being used.
+) -> Batches:
+    """A GPU's batches. The next group is sampled on a side stream while this one's are used.
 
     Each batch is finished just in time on the current stream, so that its large outputs belong to
     the stream that uses them and can be reused at once.
@@ -101,24 +96,24 @@ def on_streams(
     With `ahead` and `foresee`, the workspace is left to the next epoch. If that function gives its
     first group, it is sampled behind this epoch's last.
     """
-    own = carry.take(finisher) or carry.Carry(new_workspace(finisher))
+    own = carry.take(writer) or carry.Carry(writer.new_workspace())
     started: deque[tuple[Group, Sampled]] = deque()
 
-    def finish(batch: int) -> Draft:
+    def finish(batch: int) -> Batch:
         group, sampled = started[0]
-        draft = finisher(sampled.subgraph(batch))
+        made = writer(sampled.subgraph(batch))
         if batch + 1 == group.stop:
             started.popleft()[1].release()
-        return draft
+        return made
 
     try:
         while True:
             for group in islice(wanted, 1 + ahead - len(started)):
-                started.append((group, own.start(finisher.task.plan, group)))
+                started.append((group, own.start(group)))
             if not started:
                 return
             if foresee and ahead and len(started) == 1:
-                carry.leave(finisher, own.workspace, foresee())
+                carry.leave(writer, own.workspace, foresee())
             for batch in range(started[0][0].start, started[0][0].stop):
                 yield finish(batch)
     finally:
@@ -126,27 +121,27 @@ def on_streams(
             sampled.release()
 
 
-def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
+def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int) -> Batches:
     """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model."""
-    ready: deque[tuple[Draft, torch.cuda.Event]] = deque()
+    ready: deque[tuple[Batch, torch.cuda.Event]] = deque()
     taken: deque[torch.cuda.Event] = deque()
 
     def make() -> bool:
         with on_stream(stream):
-            ready.extend((draft, stream.record_event()) for draft in islice(drafts, 1))
+            ready.extend((made, stream.record_event()) for made in islice(batches, 1))
         return len(ready) > 0
 
-    def hand_over() -> Draft:
-        draft, done = ready.popleft()
+    def hand_over() -> Batch:
+        made, done = ready.popleft()
         consumer = torch.cuda.current_stream(stream.device)
         done.synchronize()  # the caller may now edit the host's memory
-        for out in draft.outputs:
+        for out in made.outputs:
             out.record_stream(consumer)
         # The allocator holds outputs until the consumer has passed them, so keep close to it.
         taken.append(consumer.record_event())
         if len(taken) > depth:
             taken.popleft().synchronize()
-        return draft
+        return made
 
     try:
         stream.wait_stream(torch.cuda.current_stream(stream.device))
@@ -155,5 +150,5 @@ def across_bus(drafts: Drafts, stream: torch.cuda.Stream, depth: int) -> Drafts:
         while make():
             yield hand_over()
     finally:
-        drafts.close()
+        batches.close()
         stream.synchronize()

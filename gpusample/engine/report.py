@@ -1,18 +1,14 @@
-"""What a loader says about itself."""
-
-from typing import TYPE_CHECKING
+"""What an engine says about itself."""
 
 import torch
 
 from gpusample.core import tuning
 from gpusample.core.reporting import format_bytes
-from gpusample.engine.footprint import MemoryPlan
-
-if TYPE_CHECKING:
-    from gpusample.engine.engine import Engine
+from gpusample.engine.engine import Engine
 
 
-def step_down_message(memory: MemoryPlan, device: torch.device) -> str:
+def step_down_message(engine: Engine) -> str:
+    memory, device = engine.footprint, engine.backend.device
     placement = memory.placement
     hosted = [a.name for a, item in memory.items.items() if item in placement.hosted]
     hosted += ["the graph"] * memory.graph_on_host
@@ -24,9 +20,10 @@ def step_down_message(memory: MemoryPlan, device: torch.device) -> str:
     )
 
 
-def describe(engine: "Engine") -> str:
-    (device, reason), memory, shape = engine.settings.choice, engine.memory, engine.graph.shape
-    on_gpu, ahead = device.type == "cuda", engine.settings.prefetch
+def describe(engine: Engine) -> str:
+    resources = engine.request.resources
+    (device, reason), memory, shape = resources.choice, engine.footprint, engine.graph.shape
+    on_gpu, ahead = device.type == "cuda", resources.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
     work = f"{engine.group} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"
     lines = [
@@ -41,11 +38,11 @@ def describe(engine: "Engine") -> str:
     for attribute, store in engine.stores.items():
         size = attribute.size(device) if attribute.rows is None else attribute.rows.nbytes
         rows.append((attribute.name, store.where, size))
-        if hot := getattr(store, "hot", None):
-            rate = hot.hit_rate()
-            share = f"{len(hot.rows) / len(hot.places):.0%} of rows"
+        if cache := store.cache:
+            rate = cache.hit_rate()
+            share = f"{len(cache.rows) / len(cache.places):.0%} of rows"
             hits = "" if rate is None else f", hit rate {rate:.1%}"
-            size = hot.rows.nbytes + hot.places.nbytes
+            size = cache.rows.nbytes + cache.places.nbytes
             rows.append((f"{attribute.name} cache", f"{device}, {share}{hits}", size))
     if on_gpu:
         rows += [
@@ -59,6 +56,6 @@ def describe(engine: "Engine") -> str:
         lines.append(f"  {name:<{names}}  {where:<{places}}  {shown:>10}".rstrip())
     if on_gpu:
         lines.append(f"limit: {format_bytes(memory.placement.limit)} of device memory")
-    if padding := engine.finisher.padding:
+    if padding := engine.writer.padding:
         lines.append(f"padded to: {padding.capacities} (by node type, then by edge type)")
     return "\n".join(lines)

@@ -46,14 +46,21 @@ class Epoch:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """The order of a loader's inputs in each epoch, and how they are cut into batches."""
+
     count: int  # inputs
     batch_size: int | None  # None with a batch sampler
-    shuffle: bool
-    drop_last: bool
-    sampler: Iterable[Any] | None  # the user's sampler or batch sampler
-    generator: torch.Generator | None
-    seed: int | None
-    shard: tuple[int, int] | None  # rank and world size
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Iterable[Any] | None = None  # the user's sampler or batch sampler
+    generator: torch.Generator | None = None
+    seed: int | None = None
+    shard: tuple[int, int] | None = None  # rank and world size
+
+    @property
+    def usual_size(self) -> int | None:
+        """The batch size, or a batch sampler's if it tells."""
+        return self.batch_size or getattr(self.sampler, "batch_size", None)
 
     def __len__(self) -> int:
         size = self._share() if self.sampler is None else len(self.sampler)  # type: ignore[arg-type]
@@ -101,7 +108,7 @@ class Schedule:
         return self.seed is not None and self.sampler is None and not draws
 
     def begin(self, number: int) -> Epoch:
-        """Draws from torch's generators just as a DataLoader does, so that shuffles are equal.
+        """A new epoch. It draws from torch's generators as a DataLoader does, to shuffle alike.
 
         The key and, where possible, the recipe suit every rank, because trainers save the state of
         rank 0 and load it on all.

@@ -1,87 +1,232 @@
-"""Allocates a batch's outputs, and collects the jobs that fill them all at once."""
+"""Turns a sampled subgraph into tensors of its own.
 
-from typing import NamedTuple
+What is to be written is worked out once, so that a batch costs its allocations and one call.
+"""
+
+import operator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusample.backends.protocol import FILL, IDS, Backend, Job, Layout
-from gpusample.core.subgraph import ABSENT, Column
+from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
+from gpusample.core import subgraph as ids
+from gpusample.core.seeds import LinkSeeds
+from gpusample.core.subgraph import IdArray, Subgraph, array_number
+from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
 
+Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
+# The extents that follow those of the parts.
+_INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
-class Extent(NamedTuple):
-    rows: int  # padding included
-    layout: Layout = ()
+class Batch(NamedTuple):
+    """A batch as plain tensors. A part is a node type or a relation, and node types come first."""
 
-    @classmethod
-    def of(cls, real: int, padded: int) -> "Extent":
-        return cls(padded, () if real == padded else (real, padded))
+    parts: list[Fields]  # what sampling has made
+    attributes: list[Fields]  # by part
+    inputs: Fields  # what describes its seeds or links
+    size: int  # inputs
+    outputs: list[Tensor]  # all that the writer has allocated
 
 
-class Writer:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._allocate = backend, backend.empty
+class Contents(NamedTuple):
+    """What a batch is to hold, beyond what every batch does."""
+
+    id_dtype: torch.dtype
+    stores: list[dict[str, DirectStore]]  # by part
+    edge_ids: list[bool]  # by relation: whether `e_id` is written
+    input_ids: DirectStore | None  # by position; else the positions themselves
+    labels: DirectStore | None
+    padding: Padding | None
+
+
+class BatchWriter:
+    """Allocates a subgraph's outputs, and has the back end fill them all at once."""
+
+    def __init__(self, backend: Backend, setup: Setup, contents: Contents) -> None:
+        self.backend, self.setup, self.contents = backend, setup, contents
+        self.padding = padding = contents.padding
+        shape = setup.graph.shape
+        self._types, self._parts = len(shape.num_nodes), len(contents.stores)
+        self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
         self._jobs: list[Job] = []
-        self.outputs: list[Tensor] = []
+        self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
+        # A batch's dicts are its parts, their attributes, and its inputs. Each output has a key.
+        self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1)]
+        self._keys: list[tuple[int, str]] = []
+        self._counts: list[tuple[int, str]] = []  # the parts that report their levels' sizes
+        self._reads: list[tuple[DirectStore, int]] = []  # with their extents
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        out = self._allocate(shape, dtype)
-        self.outputs.append(out)
-        return out
+        for part in range(self._types):
+            self._add_nodes(part, contents)
+        for part in range(self._types, self._parts):
+            self._add_edges(part, contents)
+        self._add_inputs(contents)
+        levels = padding.levels if padding else [0] * self._parts
+        self._write = backend.writer(self._jobs, [*levels, *[int(bool(padding))] * _POSITIVES, 1])
 
-    def ids(
+    def __call__(self, subgraph: Subgraph) -> Batch:
+        size, arrays, ends = subgraph
+        extents: list[Extent]
+        if self.padding:
+            extents, ends = self.padding.fit(ends)
+            room = max(self.padding.inputs, size)
+            extents.append((room, (size, room)))
+        else:
+            extents, room = [(own[-1] if own else 0, ()) for own in ends], size
+            extents.append((size, ()))
+        if self._links:
+            arrays = self._locate_links(self._links, subgraph, room, extents)
+        for store, extent in self._reads:
+            store.note_read(extents[extent])
+
+        empty = self.backend.empty
+        outputs = [empty((*a, extents[e][0], *b), dtype) for a, e, b, dtype in self._shapes]
+        self._write([out.data_ptr() for out in outputs], arrays, extents)
+
+        dicts = [blank.copy() for blank in self._blanks]
+        for (place, key), out in zip(self._keys, outputs, strict=True):
+            dicts[place][key] = out
+        for part, key in self._counts:
+            dicts[part][key] = [*map(operator.sub, ends[part], (0, *ends[part]))]
+        inputs, links = dicts.pop(), self._links
+        if not links:
+            inputs["batch_size"] = size
+        elif links.triplets and links.amount != 1:
+            inputs["dst_neg_index"] = inputs["dst_neg_index"].view(room, int(links.amount))
+        return Batch(dicts[: self._parts], dicts[self._parts :], inputs, size, outputs)
+
+    @property
+    def stores(self) -> list[DirectStore]:
+        return [store for store, _ in self._reads]
+
+    def new_workspace(self) -> Workspace:
+        """One whose subgraphs this writer may write on any stream."""
+        return self.backend.workspace(self.setup, [t for s in self.stores for t in s.tensors])
+
+    def _locate_links(
+        self, links: LinkSeeds, subgraph: Subgraph, room: int, extents: list[Extent]
+    ) -> list[IdArray]:
+        """Appends the extents of links, and returns the arrays with two more at their end.
+
+        Those hold the local ids of the links' targets, and of the negatives among them.
+        """
+        size, (sources, targets) = subgraph.size, (side.node_type for side in links.sides)
+        negatives, more = links.negatives(size), links.negatives(room)
+        for real, rows in ((negatives, more), (size + negatives, room + more)):
+            extents.append((rows, (real, rows) if self.padding else ()))
+        extents.append((room + more, (size, room + more)))  # the negatives' labels are zeros too
+        address, width = subgraph.arrays[array_number(targets, ids.PLACES)]
+        address += width * links.lengths(size)[0] * (sources == targets)
+        return [*subgraph.arrays, (address, width), (address + width * size, width)]
+
+    def _add_nodes(self, part: int, contents: Contents) -> None:
+        node_ids, dtype = array_number(part, ids.NODE_IDS), contents.id_dtype
+        self._add_ids(part, "n_id", part, node_ids, dtype)
+        if self.setup.plan.disjoint:
+            owners = array_number(part, ids.OWNERS)
+            self._add_ids(part, "batch", part, owners, dtype, ids.OWNER_INPUTS)
+        self._add_rest(part, "node", node_ids, contents)
+
+    def _add_edges(self, part: int, contents: Contents) -> None:
+        relation, edge_ids = part - self._types, array_number(part, ids.EDGE_IDS)
+        ends = array_number(part, ids.SOURCES), array_number(part, ids.TARGETS)
+        nodes = self.setup.graph.shape.ends[relation] if self.padding else (None, None)
+        self._add_pairs(part, "edge_index", part, ends, contents.id_dtype, nodes)
+        if contents.edge_ids[relation]:
+            self._add_ids(part, "e_id", part, edge_ids)
+        self._add_rest(part, "edge", edge_ids, contents)
+
+    def _add_rest(self, part: int, noun: str, index: int, contents: Contents) -> None:
+        """A part's counts, mask and attributes."""
+        if self.setup.plan.keeps_hops:
+            self._counts.append((part, key := f"num_sampled_{noun}s"))
+            self._blanks[part][key] = None
+        if self.padding:
+            self._add_ones(part, f"pad_{noun}_mask", part)
+        for key, store in contents.stores[part].items():
+            self._add_rows(self._parts + part, key, part, index, store)
+
+    def _add_inputs(self, contents: Contents) -> None:
+        place, links, timed = 2 * self._parts, self._links, self.setup.seeds.reports_times
+        inputs, negatives, pairs, positives = (
+            self._parts + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
+        )
+        if contents.input_ids:
+            self._add_rows(place, "input_id", inputs, ids.POSITIONS, contents.input_ids)
+        else:
+            self._add_ids(place, "input_id", inputs, ids.POSITIONS)
+        if self.padding:
+            self._add_ones(place, "pad_input_mask", inputs)
+        if timed and (not links or links.triplets):
+            self._add_ids(place, "seed_time", inputs, ids.OWNER_TIMES)
+        if not links:
+            return
+        sources = array_number(links.sides[0].node_type, ids.PLACES)
+        targets = array_number(self._parts, 0)  # which `_locate_links` adds
+        if links.triplets:
+            self._add_ids(place, "src_index", inputs, sources)
+            self._add_ids(place, "dst_pos_index", inputs, targets)
+            self._add_ids(place, "dst_neg_index", negatives, targets + 1)
+            return
+        self._add_pairs(place, "edge_label_index", pairs, (sources, targets), torch.int64)
+        if contents.labels:
+            self._add_rows(place, "edge_label", positives, ids.POSITIONS, contents.labels)
+        elif links.amount:
+            self._add_ones(place, "edge_label", positives, torch.float32)
+        if timed:
+            self._add_ids(place, "edge_label_time", pairs, ids.OWNER_TIMES)
+        if self.padding:
+            self._add_ones(place, "pad_label_mask", pairs)
+
+    def _add(
         self,
-        column: Column,
-        extent: Extent,
-        dtype: torch.dtype = torch.int64,
-        table: Column = ABSENT,
-    ) -> Tensor:
-        """`column`, or `table[column]`."""
-        rows, layout = extent
-        out = self._empty((rows,), dtype)
-        if rows:
-            self._jobs.append(
-                Job(IDS, out.data_ptr(), rows, dtype.itemsize, column, table[0], layout)
-            )
-        return out
+        place: int,
+        key: str,
+        extent: int,
+        dtype: torch.dtype,
+        *jobs: Job,
+        tail: tuple[int, ...] = (),
+    ) -> None:
+        """One output of shape [rows, *tail], or [2, rows] if it takes two jobs."""
+        output = len(self._shapes)
+        self._jobs += (job._replace(output=output, extent=extent) for job in jobs if job.row_bytes)
+        self._shapes.append(((2,) * (len(jobs) - 1), extent, tail, dtype))
+        self._keys.append((place, key))
+        self._blanks[place][key] = None  # which settles the order of the keys
 
-    def pairs(
+    def _add_ids(
         self,
-        columns: tuple[Column, Column],
-        extent: Extent,
+        place: int,
+        key: str,
+        extent: int,
+        index: int,
         dtype: torch.dtype = torch.int64,
-        nodes: tuple[Layout, Layout] = ((), ()),
-    ) -> Tensor:
-        """An edge index. With `nodes`, its ids follow those layouts of its sources and targets."""
-        rows, layout = extent
-        out, size = self._empty((2, rows), dtype), dtype.itemsize
-        if rows:
-            start = out.data_ptr()
-            self._jobs.append(Job(IDS, start, rows, size, columns[0], 0, layout, nodes[0], 1))
-            self._jobs.append(
-                Job(IDS, start + rows * size, rows, size, columns[1], 0, layout, nodes[1])
-            )
-        return out
+        table: int | None = None,
+    ) -> None:
+        self._add(place, key, extent, dtype, Job(IDS, dtype.itemsize, array=index, table=table))
 
-    def rows(self, store: DirectStore, column: Column, extent: Extent) -> Tensor:
-        rows, layout = extent
-        out = self._empty((rows, *store.tail), store.dtype)
-        if rows and store.row_bytes:
-            self._jobs.append(store.job(out.data_ptr(), rows, column, layout))
-        return out
+    def _add_pairs(
+        self,
+        place: int,
+        key: str,
+        extent: int,
+        ends: tuple[int, int],
+        dtype: torch.dtype,
+        nodes: tuple[int | None, int | None] = (None, None),
+    ) -> None:
+        """An edge index. With `nodes`, its ids follow the padding of those two extents."""
+        sources = Job(IDS, dtype.itemsize, array=ends[0], nodes=nodes[0], shift=1)
+        targets = Job(IDS, dtype.itemsize, array=ends[1], nodes=nodes[1], half=1)
+        self._add(place, key, extent, dtype, sources, targets)
 
-    def ones(self, extent: Extent, dtype: torch.dtype = torch.bool) -> Tensor:
+    def _add_rows(self, place: int, key: str, extent: int, index: int, store: DirectStore) -> None:
+        self._add(place, key, extent, store.dtype, store.job._replace(array=index), tail=store.tail)
+        self._reads.append((store, extent))
+
+    def _add_ones(self, place: int, key: str, extent: int, dtype: torch.dtype = torch.bool) -> None:
         """One for each real row."""
-        rows, layout = extent
-        out = self._empty((rows,), dtype)
-        if rows:
-            self._jobs.append(
-                Job(FILL, out.data_ptr(), rows, dtype.itemsize, ABSENT, _ONES[dtype], layout)
-            )
-        return out
-
-    def flush(self) -> None:
-        self._backend.finish_batch(self._jobs)
+        self._add(place, key, extent, dtype, Job(FILL, dtype.itemsize, source=_ONES[dtype]))

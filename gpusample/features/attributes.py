@@ -14,7 +14,7 @@ from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
-from gpusample.features.stores import DirectStore, RowSource, Store, host_store
+from gpusample.features.stores import DirectStore, Store, StoreMaker, host_store
 from gpusample.memory import host
 from gpusample.memory.sharing import find, identity, shared
 
@@ -60,7 +60,7 @@ class Attribute:
     def row_bytes(self) -> int:
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
         dense = self.rows is not None or self.live or getattr(self.value, "requires_grad", False)
-        if not (dense or isinstance(self.value, RowSource)):
+        if not (dense or isinstance(self.value, StoreMaker)):
             return 0
         return math.prod(shape) // max(shape[self.axis], 1) * size
 
@@ -71,7 +71,7 @@ class Attribute:
         if self._is_sparse():
             entry = 8 * (self.value.dim() - 1) + self.value.itemsize
             return self.value._nnz() * entry + 8 * self.value.size(0)
-        return self.value.device_bytes(device) if isinstance(self.value, RowSource) else 0
+        return self.value.device_bytes(device) if isinstance(self.value, StoreMaker) else 0
 
     def is_ready(self, device: torch.device) -> bool:
         """Whether another loader already keeps it on `device`."""
@@ -81,7 +81,7 @@ class Attribute:
         return shared(self._key(backend.device), lambda: self._make(backend, progress))
 
     def opened(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
-        """The store of a RowSource."""
+        """The store of a StoreMaker."""
         store = shared(self._key(backend.device), lambda: self.value.open(backend, heat))
         store.keep = self.value
         return store
@@ -109,7 +109,7 @@ class Attribute:
     def cached_rows(self, device: torch.device) -> int | None:
         """The size of the cache that another loader keeps for it on `device`."""
         store = find((self._key(device), "host", True))
-        return store and len(store.hot.rows)
+        return store and len(store.cache.rows)
 
     def _key(self, device: torch.device) -> Hashable:
         return self.version, self.axis, device

@@ -1,4 +1,4 @@
-"""Stores for dense attributes: on the device, or on the host behind a cache of hot rows."""
+"""Stores for dense attributes: on the device, or on the host behind a cache of cache rows."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpusample.backends.protocol import GATHER, Backend, Job, Layout
+from gpusample.backends.protocol import GATHER, Backend, Extent, Job
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
-from gpusample.core.subgraph import Column
+from gpusample.features.cache import RowCache, as_bytes
 
 _CPU = torch.device("cpu")
 _BYTES_PER_THREAD = 2**22
@@ -22,6 +22,7 @@ class Store(ABC):
     """One attribute, from which the rows of a batch are read."""
 
     where: str  # for describe()
+    cache: RowCache | None = None
     keep: object = None  # the user's value, whose identity the store is shared by
 
     def announce(self, epoch: int, batch: int) -> None:  # noqa: B027
@@ -32,7 +33,7 @@ class Store(ABC):
         """`value[index]` on the loader's device, where `index` is too. Tensors come rows first."""
 
 
-class RowSource(ABC):
+class StoreMaker(ABC):
     """A per-node value that is no tensor, and makes its own store."""
 
     shape: tuple[int, ...]
@@ -47,51 +48,33 @@ class RowSource(ABC):
         """`heat()` gives each node's out-degree, on the host."""
 
 
-class HotRows:
-    """The `count` rows with the highest `heat`, copied to the device."""
-
-    def __init__(self, rows: "DirectStore", heat: Tensor, count: int, backend: Backend) -> None:
-        ids = heat.topk(count, sorted=False).indices.sort().values
-        places = torch.full((len(heat),), -1, dtype=torch.int32, device=_CPU)
-        places[ids] = torch.arange(count, dtype=torch.int32, device=_CPU)
-        self.places = places.to(backend.device)
-        self.rows = backend.empty((count, *rows.tail), rows.dtype)
-        step = tuning.CHUNK_BYTES // rows.row_bytes + 1
-        for begin in range(0, count, step):
-            self.rows[begin : begin + step] = rows.read(ids[begin : begin + step])
-        self.hits = torch.zeros(1, dtype=torch.int64, device=backend.device)
-        self.reads = 0
-        self.tensors = self.places, self.rows, self.hits
-
-    def hit_rate(self) -> float | None:
-        torch.cuda.synchronize(self.hits.device)
-        return int(self.hits) / self.reads if self.reads else None
-
-
 class DirectStore(Store):
     """Row-major memory that the back end's gather reads itself."""
 
-    def __init__(self, tensor: Tensor, backend: Backend, where: str, hot: HotRows | None = None):
-        self.tensor, self.where, self.hot, self._backend = tensor, where, hot, backend
+    def __init__(self, tensor: Tensor, backend: Backend, where: str, cache: RowCache | None = None):
+        self.tensor, self.where, self.cache, self._backend = tensor, where, cache, backend
         self.tail, self.dtype = tuple(tensor.shape[1:]), tensor.dtype
         self.row_bytes = math.prod(self.tail) * tensor.itemsize
-        self.tensors = (tensor, *(hot.tensors if hot else ()))
-        self._address, self._pointer = backend.address(tensor), tensor.data_ptr()
-        self._remote = tensor.device != backend.device
-        self._cache = (0, 0, 0)
-        if hot:
-            self._cache = hot.places.data_ptr(), hot.rows.data_ptr(), hot.hits.data_ptr()
+        self.tensors = (tensor, *(cache.tensors if cache else ()))
+        self._pointer = tensor.data_ptr()
+        self.job = Job(
+            GATHER,
+            self.row_bytes,
+            source=backend.address(tensor),
+            cache=cache.addresses if cache else (0, 0, 0),
+            remote=tensor.device != backend.device,
+        )
 
-    def job(self, out: int, rows: int, index: Column, layout: Layout = ()) -> Job:
+    def note_read(self, extent: Extent) -> None:
+        """To be called before `job` runs."""
         if self.tensor.data_ptr() != self._pointer:
             raise RuntimeError(
                 "an attribute's memory has moved in the middle of an epoch, as by share_memory_(). "
                 "Start the epoch again, or move it before making the loader."
             )
-        if self.hot:
-            self.hot.reads += layout[-2] if layout else rows
-        where = self._address, layout, (), 0, self._cache, self._remote
-        return Job(GATHER, out, rows, self.row_bytes, index, *where)
+        if self.cache:
+            rows, layout = extent
+            self.cache.reads += layout[-2] if layout else rows
 
     def read(self, index: Tensor) -> Tensor:
         out = self._backend.empty((len(index), *self.tail), self.dtype)
@@ -100,32 +83,33 @@ class DirectStore(Store):
 
     def read_into(self, out: Tensor, index: Tensor) -> None:
         if out.numel():
-            index = index.contiguous()
+            index, address, extent = index.contiguous(), out.data_ptr(), (len(index), ())
             lend(*self.tensors)
-            column = self._backend.address(index), index.itemsize
-            self._backend.finish_batch([self.job(out.data_ptr(), len(index), column)])
+            self.note_read(extent)
+            write = self._backend.writer([self.job._replace(alignment=address)], [0])
+            write([address], [(self._backend.address(index), index.itemsize)], [extent])
 
 
 class StagedStore(Store):
     """Host memory that a GPU cannot read, such as a file larger than RAM. The CPU fetches rows."""
 
     def __init__(
-        self, rows: DirectStore, backend: Backend, where: str, hot: HotRows | None
+        self, rows: DirectStore, backend: Backend, where: str, cache: RowCache | None
     ) -> None:
-        self._rows, self._backend, self.where, self.hot = rows, backend, where, hot
-        self._cached = hot and DirectStore(hot.rows, backend, where)
+        self._rows, self._backend, self.where, self.cache = rows, backend, where, cache
+        self._cached = cache and DirectStore(cache.rows, backend, where)
 
     def read(self, index: Tensor) -> Tensor:
-        if not (self.hot and self._cached and len(index)):
+        if not (self.cache and self._cached and len(index)):
             return self._fetch(index)
-        lend(*self.hot.tensors)
-        places = self.hot.places[index]
+        lend(*self.cache.tensors)
+        places = self.cache.places[index]
         out = self._cached.read(places.clamp(min=0))
         misses = (places < 0).nonzero().squeeze(1)
         if len(misses):
             as_bytes(out)[misses] = as_bytes(self._fetch(index[misses]))
-        self.hot.hits += len(index) - len(misses)
-        self.hot.reads += len(index)
+        self.cache.hits += len(index) - len(misses)
+        self.cache.reads += len(index)
         return out
 
     def _fetch(self, index: Tensor) -> Tensor:
@@ -143,11 +127,6 @@ class StagedStore(Store):
         return staged.to(self._backend.device, non_blocking=True)
 
 
-def as_bytes(rows: Tensor) -> Tensor:
-    """Contiguous rows, at least one, as a matrix of bytes, which any operator can move."""
-    return rows.view(-1).view(torch.uint8).view(len(rows), -1)
-
-
 def lend(*tensors: Tensor) -> None:
     """Keeps torch from reusing device memory before the current stream is done with it."""
     for tensor in tensors:
@@ -160,7 +139,10 @@ def host_store(
 ) -> Store:
     """A store for a GPU over a contiguous CPU tensor, which it reads directly if it is pinned."""
     on_cpu = DirectStore(tensor, backend_for(_CPU), "host")
-    hot = HotRows(on_cpu, heat(), cached, backend) if cached else None
+    cache = None
+    if cached:
+        cache = RowCache(heat(), cached, on_cpu.tail, on_cpu.dtype, backend)
+        cache.fill(on_cpu.read)
     if pin is None:
-        return StagedStore(on_cpu, backend, "host, staged", hot)
-    return DirectStore(tensor, backend, "host, pinned", hot)
+        return StagedStore(on_cpu, backend, "host, staged", cache)
+    return DirectStore(tensor, backend, "host, pinned", cache)

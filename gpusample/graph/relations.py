@@ -23,7 +23,7 @@ _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffer
 
 @dataclass(frozen=True, eq=False)
 class EdgeList:
-    """The user's edges of one type, and what sampling needs to know about them."""
+    """The edges of one type, of checked shape and on their way to a CSR, with what it must hold."""
 
     origin: object  # the user's object, by whose identity the CSR is shared
     num_edges: int

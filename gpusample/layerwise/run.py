@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.adapter.structure import data_device
 from gpusample.backends import gpus
-from gpusample.backends.select import choose_device
+from gpusample.backends.select import Choice, choose_device
 from gpusample.core.reporting import format_bytes, progress_bar
 from gpusample.engine import carry
+from gpusample.engine.engine import Engine
 from gpusample.layerwise import trial
 from gpusample.layerwise.blocks import CPU
 from gpusample.layerwise.hubs import hub_output
 from gpusample.layerwise.layers import FACTORS, GraphLayer, degree_factors
 from gpusample.layerwise.source import Source, blocks, neighborhoods, sample_rows
 from gpusample.layerwise.steps import device_of, evaluating, modules_of, read_steps
-from gpusample.loaders.node import GPUNeighborLoader
-from gpusample.loaders.settings import data_device
 from gpusample.memory.placement import parse_budget
 
 _USABLE = 0.8  # of a GPU's free memory; the rest covers fragmentation and libraries' scratch
@@ -58,7 +58,8 @@ def inference(
     """
     source, budget = Source(data, edge_attrs), parse_budget(memory_budget)
     steps, modules = read_steps(model, source.keys), modules_of(model)
-    device = choose_device(device_of(modules), data_device(source.data)).device
+    choice = choose_device(device_of(modules), data_device(source.data))
+    device = choice.device
     if device.type == "cuda":
         carry.free_all()  # or it would count as taken
     layers = [step.layer for step in steps if step.layer]
@@ -73,16 +74,17 @@ def inference(
         checked = trial.Trial(samples, device).check(steps, sample_rows(source.x, trial.NODES))
         if not source.num_nodes:
             return checked[-1].sample[:0].clone()
-        runner = _Runner(source, edges, checked, device, budget, progress)
+        runner = _Runner(source, edges, checked, choice, budget, progress)
         total = len(steps) * source.num_nodes + len(layers) * source.num_edges
         with progress_bar(progress, "Inference", total, "") as bar:
             return runner.run(bar.update)
 
 
 class _Runner:
-    """Of the device's memory, a layer's work and the loader's batches get up to a quarter each.
+    """The passes of one inference over all nodes.
 
-    The rest holds the graph, then the embeddings that fit, then the loader's copy of the inputs.
+    Of the device's memory, a layer's work and the engine's batches get up to a quarter each. The
+    rest holds the graph, then the embeddings that fit, then the engine's copy of the inputs.
     """
 
     def __init__(
@@ -90,12 +92,13 @@ class _Runner:
         source: Source,
         edges: dict[str, Any],
         steps: list[trial.Checked],
-        device: torch.device,
+        choice: Choice,
         budget: int | None,
         progress: bool | None,
     ) -> None:
-        self._source, self._edges, self._steps, self._device = source, edges, steps, device
-        self._progress = progress
+        self._source, self._edges, self._steps = source, edges, steps
+        self._choice, self._progress = choice, progress
+        self._device = device = choice.device
         free = 2**62 if device == CPU else int(gpus.free_bytes(device) * _USABLE)
         self._room = min(budget or free, free)
         self._work = min(self._room // 4, _MOST_WORK[device.type])
@@ -103,7 +106,7 @@ class _Runner:
         if min(map(self._limit, steps)) < _SMALLEST_BATCH:
             raise self._too_little()
 
-        self._anchor = self._loader({}, self._room // 2)  # keeps the CSR between passes
+        self._anchor = self._engine({}, self._room // 2)  # keeps the CSR between passes
         relation = neighborhoods(self._anchor).relation
         self._offsets = relation.offsets.cpu().numpy()
         arrays = [relation.offsets, relation.sources]
@@ -137,8 +140,8 @@ class _Runner:
         shape = (self._source.num_nodes, *sample.shape[1:])
         place = self._place(shape[0] * sample[0].nbytes)
         out = self._outputs[number] = torch.empty(shape, dtype=sample.dtype, device=place)
-        loader = self._loader(values, self._left(), batches, limit, -1 if layer else 0)
-        graph = neighborhoods(loader)
+        engine = self._engine(values, self._left(), batches, limit, -1 if layer else 0)
+        graph = neighborhoods(engine)
 
         def finish(nodes: range, rows: Tensor) -> None:
             span = slice(nodes.start, nodes.stop)
@@ -148,7 +151,7 @@ class _Runner:
             out[span] = rows
             advance(int(ends[nodes.stop] - ends[nodes.start]))
 
-        for nodes, block in zip(batches, blocks(loader, graph), strict=True):
+        for nodes, block in zip(batches, blocks(engine), strict=True):
             finish(nodes, layer(block) if layer else block.nodes["x"])
         for hub in hubs:
             assert layer
@@ -162,9 +165,9 @@ class _Runner:
         if key not in self._factors:
             size = _FACTOR_BYTES * self._source.num_nodes
             place = self._place(size)
-            loader = self._loader(values, self._left() - size * (place != CPU))
+            engine = self._engine(values, self._left() - size * (place != CPU))
             step = self._work // (2 * _ID_BYTES)
-            self._factors[key] = degree_factors(neighborhoods(loader), key[0], step, place).cpu()
+            self._factors[key] = degree_factors(neighborhoods(engine), key[0], step, place).cpu()
         return values | {FACTORS: self._factors[key]}
 
     def _limit(self, checked: trial.Checked) -> int:
@@ -172,32 +175,25 @@ class _Runner:
         return self._work // (_COPIES * checked.row_bytes + _ID_BYTES)
 
     def _left(self) -> int:
-        """What a loader may use, the graph included."""
+        """What an engine may use, the graph included."""
         held = sum(out.nbytes for out in self._outputs.values() if out.is_cuda)
         return self._room - self._work - held
 
     def _place(self, size: int) -> torch.device:
         return self._device if size <= self._left() - self._graph_bytes - self._work else CPU
 
-    def _loader(
+    def _engine(
         self,
         values: dict[str, Any],
         budget: int,
         batches: Sequence[range] = (),
         limit: int = 0,
         fanout: int = 0,
-    ) -> GPUNeighborLoader:
+    ) -> Engine:
         try:
-            return self._source.loader(
-                values,
-                batches,
-                limit,
-                fanout,
-                device=self._device,
-                edge_ids=bool(self._edges),
-                memory_budget=budget,
-                progress=self._progress and None,  # set-up gets a bar only if it is slow
-            )
+            progress = self._progress and None  # set-up gets a bar only if it is slow
+            options = self._choice, budget, progress, bool(self._edges)
+            return self._source.engine(values, batches, limit, fanout, *options)
         except torch.OutOfMemoryError as error:
             raise self._too_little() from error
 

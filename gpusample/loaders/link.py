@@ -7,16 +7,18 @@ from torch import Tensor
 from torch_geometric.loader import LinkNeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput
 
+from gpusample.adapter.arguments import Arguments, LinkArguments
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.links import read_link_inputs, read_negative_sampling
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
+from gpusample.core.seeds import LinkSeeds
 from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView, read_only
 
 
-class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
+class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
     """PyG's `LinkNeighborLoader`, with sampling, negatives and gathering on the device.
 
     A batch starts from the sorted distinct ends of its links and negatives, or with `disjoint`
@@ -70,8 +72,38 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
         custom_cls: Any = None,
         **kwargs: Any,
     ) -> None:
-        neg_sampling = read_negative_sampling(neg_sampling, neg_sampling_ratio)
-        self._construct(locals())
+        Arguments.__init__(
+            self,
+            data=data,
+            num_neighbors=num_neighbors,
+            replace=replace,
+            subgraph_type=subgraph_type,
+            disjoint=disjoint,
+            temporal_strategy=temporal_strategy,
+            time_attr=time_attr,
+            weight_attr=weight_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            is_sorted=is_sorted,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=neighbor_sampler,
+            directed=directed,
+            seed=seed,
+            prefetch=prefetch,
+            edge_ids=edge_ids,
+            progress=progress,
+            memory_budget=memory_budget,
+            pad=pad,
+            shard=shard,
+            time_window=time_window,
+            input_id=input_id,
+            custom_cls=custom_cls,
+        )
+        self.edge_label_index, self.edge_label = edge_label_index, edge_label
+        self.edge_label_time, self.exclude_edges = edge_label_time, exclude_edges
+        self.neg_sampling = read_negative_sampling(neg_sampling, neg_sampling_ratio)
+        self.neg_sampling_ratio = neg_sampling_ratio
+        self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
         return read_link_inputs(self, structure, options)
@@ -82,8 +114,9 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
 
     @property
     def input_data(self) -> Any:
-        inputs = self._settings.inputs
-        ends = (side.ids for side in inputs.seeds.sides)
-        fields = inputs.input_ids, *ends, inputs.labels, inputs.seeds.times, inputs.kind
+        seeds = self._settings.base.seeds
+        assert isinstance(seeds, LinkSeeds)
+        ends = (side.ids for side in seeds.sides)
+        fields = seeds.input_ids, *ends, seeds.labels, seeds.times, self._settings.input_type
         copies = (value.clone() if isinstance(value, Tensor) else value for value in fields)
         return read_only(EdgeSamplerInput(*copies))

@@ -7,6 +7,7 @@ import torch
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.sampler import NodeSamplerInput
 
+from gpusample.adapter.arguments import Arguments, NodeArguments
 from gpusample.adapter.inputs import Inputs, read_node_inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
@@ -15,7 +16,7 @@ from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView, read_only
 
 
-class GPUNeighborLoader(Loader, NeighborLoader):
+class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
     """PyG's `NeighborLoader`, with sampling and gathering on the device and no workers.
 
     A batch lists its seeds first, then each hop's new nodes in order of first appearance. Its
@@ -75,7 +76,35 @@ class GPUNeighborLoader(Loader, NeighborLoader):
         custom_cls: Any = None,
         **kwargs: Any,
     ) -> None:
-        self._construct(locals())
+        Arguments.__init__(
+            self,
+            data=data,
+            num_neighbors=num_neighbors,
+            replace=replace,
+            subgraph_type=subgraph_type,
+            disjoint=disjoint,
+            temporal_strategy=temporal_strategy,
+            time_attr=time_attr,
+            weight_attr=weight_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            is_sorted=is_sorted,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=neighbor_sampler,
+            directed=directed,
+            seed=seed,
+            prefetch=prefetch,
+            edge_ids=edge_ids,
+            progress=progress,
+            memory_budget=memory_budget,
+            pad=pad,
+            shard=shard,
+            time_window=time_window,
+            input_id=input_id,
+            custom_cls=custom_cls,
+        )
+        self.input_nodes, self.input_time = input_nodes, input_time
+        self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
         return read_node_inputs(self, structure, options)
@@ -86,8 +115,8 @@ class GPUNeighborLoader(Loader, NeighborLoader):
 
     @property
     def input_data(self) -> Any:
-        inputs = self._settings.inputs
-        nodes = inputs.seeds.sides[0].ids
-        nodes = torch.arange(inputs.seeds.count, device="cpu") if nodes is None else nodes.clone()
-        times = inputs.seeds.times if inputs.reports_times else None
-        return read_only(NodeSamplerInput(inputs.input_ids, nodes, times, inputs.kind))
+        seeds, input_type = self._settings.base.seeds, self._settings.input_type
+        nodes = seeds.sides[0].ids
+        nodes = torch.arange(seeds.count, device="cpu") if nodes is None else nodes.clone()
+        times = seeds.times if seeds.reports_times else None
+        return read_only(NodeSamplerInput(seeds.input_ids, nodes, times, input_type))

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput, NumNeighbors
 
+from gpusample.adapter.arguments import Arguments
+
 _OPTIONS = (
     *("num_neighbors", "replace", "subgraph_type", "disjoint", "directed"),
     *("temporal_strategy", "time_attr", "time_window", "weight_attr"),
@@ -11,10 +13,12 @@ _OPTIONS = (
 
 
 class SamplerView:
+    """What `loader.node_sampler` and `loader.link_sampler` are: the loader's own options."""
+
     __slots__ = ("_loader",)
     edge_permutation = None  # edge ids already are columns of the user's edge_index
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Arguments) -> None:
         self._loader = loader
 
     @property

@@ -1,66 +1,82 @@
-"""Everything about a loader that is settled at construction, checked."""
+"""Reads a loader's arguments, once, into the request that its engines are made from."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
+from gpusample.adapter.arguments import Arguments
+from gpusample.adapter.attributes import Attributes
+from gpusample.adapter.capacities import read_pad
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
-from gpusample.adapter.structure import Structure
+from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
+from gpusample.engine.request import Fanouts, Request, Resources
 from gpusample.engine.schedule import Schedule
-
-_UNKNOWN_BATCH_SIZE = 1024  # for a batch sampler that does not tell
+from gpusample.memory.placement import parse_budget
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
+    """Everything about a loader that is settled at construction, checked."""
+
     structure: Structure
-    options: Options
-    inputs: Inputs
-    schedule: Schedule
-    batch_size: int | None  # also a batch sampler's, if it tells
-    choice: Choice
-    prefetch: int | None
-    budget: int | None
-    pad: Any
-    progress: bool | None
+    input_type: OwnerType
+    replaced: set[tuple[OwnerType, str]]  # the attributes that a batch does not inherit
+    pad: object  # its capacities can be read only beside the fanouts
+    base: Request  # but for what may change between epochs
 
-    @property
-    def planned_size(self) -> int:
-        """The batch size that memory is planned for. Larger batches still work."""
-        return min(self.batch_size or _UNKNOWN_BATCH_SIZE, self.inputs.seeds.count)
-
-    @property
-    def replaced(self) -> set[tuple[Any, str]]:
-        """The types and keys of the attributes that a batch does not inherit."""
-        keys = {(self.inputs.kind, key) for key in self.inputs.replaced}
-        if self.options.disjoint:
-            keys |= {(kind, "batch") for kind in self.structure.node_types}
-        return keys
-
-    @property
-    def bare(self) -> list[int]:
-        """The relations whose edges have no attributes in a batch."""
-        return [r for r in range(len(self.structure.edges)) if self.options.loses_edge_ids(r)]
+    def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
+        sampling = dataclasses.replace(self.base.sampling, fanouts=fanouts)
+        pad = read_pad(self.pad, self.structure, sampling, self.base.schedule.usual_size)
+        return dataclasses.replace(
+            self.base, sampling=sampling, attributes=attributes.parts, pad=pad, rewritten=rewritten
+        )
 
 
-def read_prefetch(value: Any) -> int | None:
+def read_settings(
+    given: Arguments,
+    structure: Structure,
+    options: Options,
+    inputs: Inputs,
+    schedule: Schedule,
+    choice: Choice,
+) -> Settings:
+    prefetch, budget = _read_prefetch(given.prefetch), parse_budget(given.memory_budget)
+    base = Request(
+        structure.shape,
+        options.edges,
+        inputs.seeds,
+        schedule,
+        options.sampling,
+        Resources(choice, prefetch, budget, given.progress),
+        id_dtype=structure.dtype,
+        edge_ids=bool(given.edge_ids),
+    )
+    replaced = {(inputs.input_type, key) for key in inputs.replaced}
+    if options.sampling.disjoint:
+        replaced |= {(node_type, "batch") for node_type in structure.node_types}
+    pad = False if given.pad is None else given.pad
+    return Settings(structure, inputs.input_type, replaced, pad, base)
+
+
+def _read_prefetch(value: object) -> int | None:
     if value is None or value is True:
         return None
     return 0 if value is False else whole_number(value, "prefetch", 0, 2**15)
 
 
-def read_schedule(loader: Any, order: dict[str, Any], shuffle: bool) -> Schedule:
+def read_schedule(
+    given: Arguments, loader: DataLoader[Any], count: int, order: dict[str, Any], shuffle: bool
+) -> Schedule:
     """`order` holds the arguments that `loader` was made a DataLoader with."""
-    count, batch_size, drop_last = len(loader.dataset), loader.batch_size, loader.drop_last
+    batch_size, drop_last = loader.batch_size, loader.drop_last
     sampler = order.get("sampler") if order.get("batch_sampler") is None else loader.batch_sampler
-    shard = _read_shard(loader.shard)
+    shard = _read_shard(given.shard)
     if shard and sampler is not None:
         # Lightning's predict wraps the loader's own default sampler in a batch sampler.
         inner = getattr(sampler, "sampler", None)
@@ -72,19 +88,15 @@ def read_schedule(loader: Any, order: dict[str, Any], shuffle: bool) -> Schedule
                 "shard splits the inputs itself, so it cannot be used with a sampler. Under "
                 "Lightning, leave shard off or set use_distributed_sampler=False."
             )
-        batch_size, drop_last, shuffle = (
-            sampler.batch_size,
-            sampler.drop_last,
-            type(inner) is RandomSampler,
-        )
-        sampler = None
-    seed = None if loader.seed is None else whole_number(loader.seed, "seed", -(2**63), 2**64 - 1)
+        batch_size, drop_last = sampler.batch_size, sampler.drop_last
+        shuffle, sampler = type(inner) is RandomSampler, None
+    seed = None if given.seed is None else whole_number(given.seed, "seed", -(2**63), 2**64 - 1)
     return Schedule(
         count, batch_size, shuffle, bool(drop_last), sampler, loader.generator, seed, shard
     )
 
 
-def _read_shard(value: Any) -> tuple[int, int] | None:
+def _read_shard(value: object) -> tuple[int, int] | None:
     if value is False or value is None:
         return None
     if value is True:
@@ -100,10 +112,3 @@ def _read_shard(value: Any) -> tuple[int, int] | None:
         )
     world = whole_number(value[1], "shard's world size", 1)
     return whole_number(value[0], "shard's rank", 0, world - 1), world
-
-
-def data_device(data: Any) -> torch.device:
-    """The first GPU that holds any of the data, else the CPU."""
-    values = (value for store in data.stores for value in store.values())
-    on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
-    return next(on_gpu, torch.device("cpu"))

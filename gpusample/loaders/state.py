@@ -7,10 +7,15 @@ from torch import Tensor
 
 from gpusample.core import tuning
 from gpusample.core.keys import derive
+from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.engine import Engine
 from gpusample.engine.schedule import Epoch, Schedule
 
 VERSION = 1
+Fingerprint = dict[str, object]
+# The entries of a fingerprint that the first release did not have, each with the value that leaves
+# batches as they were. A state holds one only if it differs, so older states lack nothing.
+LATER_OPTIONS: Fingerprint = {}
 _RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "sampler_epoch", "positions", "bounds", "rank")
 _ODD = 0x2545F4914F6CDD1D
 
@@ -30,10 +35,13 @@ def _checksum(*arrays: Tensor | None) -> int:
     return total
 
 
-def fingerprint(engine: Engine) -> dict[str, Any]:
+def fingerprint(engine: Engine) -> Fingerprint:
     """All that decides which batches come. Keys are what an error message calls them."""
-    settings, plan = engine.settings, engine.finisher.task.plan
-    schedule, seeds, shape = settings.schedule, settings.inputs.seeds, engine.graph.shape
+    request, shape = engine.request, engine.graph.shape
+    schedule, seeds, sampling = request.schedule, request.seeds, request.sampling
+    triplets, amount = (
+        (seeds.triplets, seeds.amount) if isinstance(seeds, LinkSeeds) else (False, 0)
+    )
     rows = [
         array
         for relation in engine.graph.relations
@@ -49,7 +57,7 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
         "number of edges": sum(shape.num_edges),
         "number of inputs": seeds.count,
         "num_neighbors": str(
-            [hop[0] if len(set(hop)) == 1 else list(hop) for hop in engine.fanouts]
+            [hop[0] if len(set(hop)) == 1 else list(hop) for hop in sampling.fanouts]
         ),
         "batch_size": schedule.batch_size,
         "shuffle": schedule.shuffle,
@@ -58,13 +66,13 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
         "use of a generator": schedule.generator is not None,
         "seed": schedule.seed,
         "world size": schedule.world_size,
-        "replace": plan.replace,
-        "disjoint": plan.disjoint,
-        "subgraph_type": settings.options.subgraph_type,
-        "temporal_strategy": "last" if plan.newest else "uniform",
-        "time_window": None if plan.window < 0 else plan.window,
-        "neg_sampling": f"{'triplet' if seeds.triplets else 'binary'} {float(seeds.amount)}",
-        "exclude_edges": str(settings.inputs.exclude),
+        "replace": sampling.replace,
+        "disjoint": sampling.disjoint,
+        "subgraph_type": sampling.subgraph_type,
+        "temporal_strategy": "last" if sampling.newest else "uniform",
+        "time_window": None if sampling.window < 0 else sampling.window,
+        "neg_sampling": f"{'triplet' if triplets else 'binary'} {float(amount)}",
+        "exclude_edges": str([*map(seeds.exclusion, range(len(shape.ends)))]),
         "type of the inputs": str([side.node_type for side in seeds.sides]),
         "checksum of the inputs": _checksum(*seeds.tensors()),
         "checksum of the graph, with its times and weights": _checksum(*rows),
@@ -83,11 +91,15 @@ def _holders(schedule: Schedule) -> dict[str, Any]:
 
 
 def save(
-    schedule: Schedule, loader: dict[str, Any], next_epoch: int, epoch: Epoch | None
+    schedule: Schedule, loader: Fingerprint, next_epoch: int, epoch: Epoch | None
 ) -> dict[str, Any]:
     state: dict[str, Any] = {
         "version": VERSION,
-        "loader": dict(loader),
+        "loader": {
+            name: value
+            for name, value in loader.items()
+            if (name, value) not in LATER_OPTIONS.items()
+        },
         "epoch": next_epoch,
         "batch": 0,
     }
@@ -105,20 +117,23 @@ def save(
     return state
 
 
-def restore(schedule: Schedule, loader: dict[str, Any], state: Any) -> tuple[int, Epoch | None]:
+def restore(schedule: Schedule, loader: Fingerprint, state: Any) -> tuple[int, Epoch | None]:
     """The number of the next epoch, and that epoch itself if it has begun."""
     if not isinstance(state, dict) or not {"version", "loader", "epoch", "batch"} <= state.keys():
         raise ValueError("this is not the result of a gpusample loader's state_dict()")
-    if state["version"] != VERSION:
+    if state["version"] not in range(1, VERSION + 1):
         raise ValueError(
-            f"the state has version {state['version']}, and this gpusample reads version "
+            f"the state has version {state['version']}, and this gpusample reads up to version "
             f"{VERSION}: upgrade it"
         )
+    saved = LATER_OPTIONS | state["loader"]
+    for name in saved.keys() - loader.keys():
+        raise ValueError(f"the state sets {name}, which this gpusample does not have: upgrade it")
     for name, value in loader.items():
-        if state["loader"].get(name) != value:
+        if saved.get(name) != value:
             raise ValueError(
                 f"the state is from another graph or other options: its {name} is "
-                f"{state['loader'].get(name)}, and this loader's is {value}"
+                f"{saved.get(name)}, and this loader's is {value}"
             )
     epoch = None
     if "key" in state:

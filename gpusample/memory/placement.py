@@ -47,7 +47,7 @@ class Item:
 class Demand(NamedTuple):
     """What a loader needs besides its items."""
 
-    group: int  # the largest useful
+    group: int  # the largest useful; 0 asks for steps of exact size
     workspace: Callable[[int, bool], int]  # bytes, by group size and exact sizing
     batches: Callable[[bool], int]  # bytes, by whether any attribute is on the host
     scratch: int  # bytes to build the graph on the device

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.adapter.levels import ADJACENCY_VALUES, read_levels
+from gpusample.adapter.attributes import ADJACENCY_VALUES, read_attributes
 from gpusample.adapter.structure import label, read_structure, storages_of
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
 from gpusample.core.reporting import warn_once
@@ -56,7 +56,7 @@ def _split_of(store: Any) -> list[Tensor]:
 def contents_of(dataset: Dataset) -> Contents:
     data = dataset.data
     structure = read_structure(data)
-    levels = read_levels(data, structure, (), ())
+    levels = read_attributes(data, structure)
     node_stores, edge_stores = storages_of(levels.template)
 
     def values(kind: Any, sliced: dict[str, Attribute], stores: dict[Any, Any]) -> dict[str, Value]:
@@ -71,12 +71,12 @@ def contents_of(dataset: Dataset) -> Contents:
     nodes = {
         kind: Nodes(count, values(kind, sliced, node_stores))
         for kind, count, sliced in zip(
-            structure.node_types, structure.shape.num_nodes, levels.nodes, strict=True
+            structure.node_types, structure.shape.num_nodes, levels.parts, strict=False
         )
     }
     edges = {}
     for kind, found, sliced in zip(
-        structure.edge_types, structure.edges, levels.edges, strict=True
+        structure.edge_types, structure.edges, levels.parts[len(nodes) :], strict=True
     ):
         assert isinstance(found.content, tuple)
         edges[kind] = Edges(*found.content, values(kind, sliced, edge_stores))

@@ -5,7 +5,8 @@ import torch
 
 from gpusample.backends.protocol import GATHER, Job
 from gpusample.backends.select import backend_for
-from gpusample.features.stores import DirectStore, HotRows
+from gpusample.features.cache import RowCache
+from gpusample.features.stores import DirectStore
 
 WIDTHS = [1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 18, 20, 24, 30, 31, 32, 33, 40, 100, 1433, 4 * 1433]
 NODES = 50
@@ -21,7 +22,9 @@ def gather(store, index, layout, skip, device):
     backend, rows = backend_for(device), layout[-1] if layout else len(index)
     size, index = rows * store.row_bytes, index.to(device)
     out = torch.full((skip + size + 16,), 255, dtype=torch.uint8, device=device)
-    backend.finish_batch([store.job(out.data_ptr() + skip, rows, (index.data_ptr(), 8), layout)])
+    address = out.data_ptr() + skip
+    write = backend.writer([store.job._replace(alignment=address)], [len(layout) // 2])
+    write([address], [(index.data_ptr(), 8)], [(rows, layout)])
     before, found, after = out.cpu().split([skip, size, 16])
     assert (before == 255).all() and (after == 255).all()
     return found.view(rows, -1)
@@ -49,8 +52,10 @@ def test_every_width_and_alignment(cuda, tune, width):
 
 
 def behind_a_cache(rows, cached, device):
-    backend, cpu = backend_for(device), DirectStore(rows, backend_for(torch.device("cpu")), "")
-    hot = HotRows(cpu, -torch.arange(NODES), cached, backend) if cached else None
+    backend, hot = backend_for(device), None
+    if cached:
+        hot = RowCache(-torch.arange(NODES), cached, rows.shape[1:], rows.dtype, backend)
+        hot.fill(rows.__getitem__)
     return DirectStore(rows.pin_memory(), backend, "", hot)
 
 
@@ -67,7 +72,7 @@ def test_host_rows_behind_a_cache(cuda, tune, width, cached):
         layout = 2, 5, count, count + 7
         assert torch.equal(gather(store, index, layout, 0, cuda), padded(rows[index]))
         hits += 2 * int((index < cached).sum())
-    assert not cached or int(store.hot.hits) == hits
+    assert not cached or int(store.cache.kernel_hits) == hits
 
 
 def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, monkeypatch):
@@ -93,7 +98,8 @@ def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, mo
 )
 def test_a_thread_stores_the_widest_piece(virtual_gpu, row_bytes, out, piece):
     virtual_gpu()
-    from gpusample.backends.cuda.jobs import pack_jobs
+    from gpusample.backends.cuda.jobs import launches
 
-    ((tiles, _, _),) = pack_jobs([Job(GATHER, 512 + out, 2**14, row_bytes, (512, 4), 512)], 256)
+    (launch,) = launches([Job(GATHER, row_bytes, source=512, alignment=512 + out)], [0])
+    tiles, _ = launch.pack([512 + out], [(512, 4)], [(2**14, ())], 256)
     assert tiles == 16 * row_bytes // piece

@@ -13,7 +13,8 @@ import torch
 
 from gpusample import GPUNeighborLoader
 from gpusample.core.cancel import stop_if_cancelled
-from gpusample.engine.finish import Finisher
+from gpusample.engine.writer import BatchWriter
+from gpusample.loaders.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import random_graph
 from support.processes import run_python
@@ -63,7 +64,7 @@ def test_the_thread_count_changes_nothing(monkeypatch, threads):
 def test_threads_share_out_the_csr(monkeypatch):
     data = random_graph(5000, 2**21)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    relation = load("cpu", data)._engine.graph.relations[0]
+    relation = engine_of(load("cpu", data)).graph.relations[0]
     order = data.edge_index[1].argsort(stable=True)
     assert torch.equal(relation.edge_ids[::2].long(), order)
     assert torch.equal(relation.sources[::2].long(), data.edge_index[0, order])
@@ -114,14 +115,14 @@ def test_two_iterators_at_once(device):
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_an_error_reaches_the_caller_and_loses_nothing(device, monkeypatch, error):
-    expected, finish, calls = list(load("cpu")), Finisher.__call__, iter(range(100))
+    expected, finish, calls = list(load("cpu")), BatchWriter.__call__, iter(range(100))
 
     def fail_once(self, subgraph):
         if next(calls) == 5:
             raise error
         return finish(self, subgraph)
 
-    monkeypatch.setattr(Finisher, "__call__", fail_once)
+    monkeypatch.setattr(BatchWriter, "__call__", fail_once)
     iterator, batches = iter(load(device)), []
     with pytest.raises(error):
         batches.extend(iterator)
@@ -130,7 +131,7 @@ def test_an_error_reaches_the_caller_and_loses_nothing(device, monkeypatch, erro
 
 
 def test_closing_cancels_a_batch_under_way(monkeypatch):
-    finish, started, outcomes = Finisher.__call__, threading.Event(), []
+    finish, started, outcomes = BatchWriter.__call__, threading.Event(), []
 
     def endless(self, subgraph):
         while threading.current_thread() is not threading.main_thread():
@@ -142,7 +143,7 @@ def test_closing_cancels_a_batch_under_way(monkeypatch):
                 raise
         return finish(self, subgraph)
 
-    monkeypatch.setattr(Finisher, "__call__", endless)
+    monkeypatch.setattr(BatchWriter, "__call__", endless)
     iterator = iter(load("cpu"))
     next(iterator)
     started.wait()

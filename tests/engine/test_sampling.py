@@ -9,6 +9,7 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NumNeighbors
 
 from gpusample import GPUNeighborLoader
+from gpusample.loaders.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero, ring, star
 from support.reference import check_batch
@@ -133,7 +134,7 @@ def test_no_variant_changes_a_batch(device, tune, variant, mode, graph):
     loader, _ = load(graph(), [4, -1, 2], device, **MODES[mode])
     assert_same_epochs(loader, expected)
     if variant.startswith("wide"):
-        relation = loader._engine.graph.relations[0]
+        relation = engine_of(loader).graph.relations[0]
         assert relation.offsets.dtype == torch.int64
         assert (relation.sources.dtype == torch.int64) == (variant == "wide ids")
 
@@ -203,7 +204,7 @@ def test_tables_survive_their_base_running_out(device):
     data = random_graph()
     loader, expected = (GPUNeighborLoader(data, [3, 3], seed=0, device=d) for d in (device, "cpu"))
     assert_same(loader([0, 1]), expected([0, 1]))
-    workspace = loader._engine._calls
+    workspace = engine_of(loader)._calls
     if device.type == "cpu":
         workspace._tables = [table._replace(base=2**31 - 50) for table in workspace._tables]
     else:

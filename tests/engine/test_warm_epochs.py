@@ -206,14 +206,16 @@ def test_a_forked_child_does_not_wait_for_the_early_group(virtual_gpu):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, OverflowError])
 def test_an_error_of_the_next_epoch_spares_this_one(cuda, monkeypatch, error):
-    expected, loader, sample, calls = load("cpu"), load(cuda), carry.sample, iter(range(99))
+    from gpusample.backends.cuda.workspace import CudaWorkspace
+
+    expected, loader, sample, calls = load("cpu"), load(cuda), CudaWorkspace.sample, iter(range(99))
 
     def fail_early(*arguments):
         if next(calls) == 3:
             raise error
         return sample(*arguments)
 
-    monkeypatch.setattr(carry, "sample", fail_early)
+    monkeypatch.setattr(CudaWorkspace, "sample", fail_early)
     for _ in range(2):
         assert_same_epochs(loader, expected)
     assert "4 at a time" in loader.describe()

@@ -11,6 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 from gpusample import GPUNeighborLoader
+from gpusample.loaders.base import engine_of
 from support.compare import assert_same, assert_same_epochs, fields
 from support.graphs import random_graph, random_hetero, ring
 
@@ -189,7 +190,7 @@ def test_without_edge_ids(device, options):
     assert_same(sample(data, device, edge_ids=False, **options), expected, ignore=["e_id"])
     bare = Data(x=data.x, edge_index=data.edge_index)
     loader = GPUNeighborLoader(bare, [2], edge_ids=False, device=device)
-    assert loader._engine.graph.relations[0].sources.nbytes == 4 * 500
+    assert engine_of(loader).graph.relations[0].sources.nbytes == 4 * 500
 
 
 def test_a_batch_owns_its_memory(device):
@@ -225,8 +226,8 @@ def test_one_contiguous_copy_on_the_cpu():
     data = random_graph()
     data.x = data.x.T.contiguous().T
     one, other = (GPUNeighborLoader(data, [fanout], device="cpu") for fanout in (2, -1))
-    assert one._engine.graph.relations == other._engine.graph.relations
-    assert set(one._engine.stores.values()) == set(other._engine.stores.values())
+    assert engine_of(one).graph.relations == engine_of(other).graph.relations
+    assert set(engine_of(one).stores.values()) == set(engine_of(other).stores.values())
     lines = [line.split() for line in one.describe().splitlines()]
     assert ["x", "cpu,", "contiguous", "copy", "960", "B"] in lines
     assert ["y", "cpu,", "in", "place", "480", "B"] in lines

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.engine.finish import Finisher
+from gpusample.engine.writer import BatchWriter
 from support.compare import assert_same_epochs
 from support.graphs import WRITES, random_graph, random_hetero, ring
 from support.processes import run_python
@@ -108,11 +108,11 @@ def test_links_on_a_heterogeneous_graph(device):
 
 
 def test_earlier_batches_are_not_made_again(monkeypatch):
-    original, resumed, made, finish = load(seed=0), load(seed=0), [], Finisher.__call__
+    original, resumed, made, finish = load(seed=0), load(seed=0), [], BatchWriter.__call__
     list(itertools.islice(original, 5))
     resumed.load_state_dict(original.state_dict())
     monkeypatch.setattr(
-        Finisher, "__call__", lambda *arguments: made.append(1) or finish(*arguments)
+        BatchWriter, "__call__", lambda *arguments: made.append(1) or finish(*arguments)
     )
     assert len(list(resumed)) == len(made) == 2
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, prepare
+from gpusample.loaders.base import engine_of
 from gpusample.memory.placement import parse_budget
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB, graph, load, table
@@ -76,7 +77,7 @@ def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
     with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget"):
         while budget := int(budget * 0.85):
             loader = make(cuda, budget)
-            if (plan := (*table(loader).values(), loader._engine.group)) not in plans:
+            if (plan := (*table(loader).values(), engine_of(loader).group)) not in plans:
                 plans.add(plan)
                 assert_same_epochs(loader, expected)
             del loader
@@ -178,7 +179,7 @@ def test_the_hit_rate_is_that_of_the_most_linked_rows(virtual_gpu, tmp_path, sta
     batches = list(loader)
     assert_same_epochs(batches, load(data, "cpu"))
 
-    hot = next(store.hot for a, store in loader._engine.stores.items() if a.name == "x")
+    hot = next(store.cache for a, store in engine_of(loader).stores.items() if a.name == "x")
     cached, degrees = hot.places.cpu() >= 0, data.edge_index[0].bincount(minlength=2000)
     assert degrees[cached].min() >= degrees[~cached].max()
     rate = cached[torch.cat([batch.n_id.cpu() for batch in batches])].double().mean()
@@ -201,7 +202,7 @@ def test_pinned_in_place_once_and_until_the_last_loader_goes(virtual_gpu):
     gpu, data = virtual_gpu(), graph()
     first, second = (load(data, "cuda", memory_budget=900 * KIB) for _ in range(2))
     assert [pin[:2] for pin in gpu.pins] == [(data.x.data_ptr(), data.x.nbytes)]
-    assert set(first._engine.stores.values()) == set(second._engine.stores.values())
+    assert set(engine_of(first).stores.values()) == set(engine_of(second).stores.values())
     del first
     batch = next(iter(second))
     assert gpu.pins

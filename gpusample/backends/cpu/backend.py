@@ -1,5 +1,6 @@
 """The CPU back end."""
 
+import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from torch import Tensor
 from gpusample.backends.cpu import csr
 from gpusample.backends.cpu.finish import finish_batch
 from gpusample.backends.cpu.workspace import CpuWorkspace, as_array
-from gpusample.backends.protocol import Job, Task
+from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
 
@@ -21,6 +22,8 @@ _BLOCK_EDGES = 8192
 
 
 class CpuBackend:
+    """The Numba twins of the CUDA kernels."""
+
     device = torch.device("cpu")
 
     def __init__(self, low: int = 0, high: int = 2**63 - 1) -> None:
@@ -53,8 +56,8 @@ class CpuBackend:
         with ThreadPoolExecutor(threads, "gpusample") as pool:
             list(pool.map(place, splits[:-1], splits[1:]))
 
-    def workspace(self, task: Task, reads: Sequence[Tensor]) -> CpuWorkspace:
-        return CpuWorkspace(task)
+    def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> CpuWorkspace:
+        return CpuWorkspace(setup)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -68,5 +71,5 @@ class CpuBackend:
             raise ValueError(f"expected a contiguous CPU tensor, not one on {tensor.device}")
         return tensor.data_ptr()
 
-    def finish_batch(self, jobs: Sequence[Job]) -> None:
-        finish_batch(jobs)
+    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
+        return functools.partial(finish_batch, jobs)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpusample.backends.cpu.native import clear_bytes, copy_bytes, helper, jit, pointer, prefetch
-from gpusample.backends.protocol import GATHER, IDS, Job
+from gpusample.backends.protocol import GATHER, IDS, Extent, Job
 from gpusample.core.cancel import stop_if_cancelled
+from gpusample.core.subgraph import IdArray
 
 _LINE = 64
 _BYTES_AHEAD = 4096
@@ -49,7 +50,7 @@ def gather_rows(out: int, rows: int, size: int, index: int, width: int, source: 
 
 @jit
 def write_values(
-    kind: int,
+    operation: int,
     out: int,
     rows: int,
     size: int,
@@ -58,18 +59,18 @@ def write_values(
     source: int,
     nodes: np.ndarray,
 ) -> None:
-    if kind == IDS and not source and not len(nodes):
+    if operation == IDS and not source and not len(nodes):
         for row in range(rows):
             _write(out, size, row, _read(index, width, row))
         return
     for row in range(rows):
-        value = _read(index, width, row) if kind == IDS else source
+        value = _read(index, width, row) if operation == IDS else source
         if len(nodes):
             shift = 0
             for level in range(0, len(nodes) - 2, 2):
                 shift = nodes[level + 1] - nodes[level] if value >= nodes[level] else shift
             value += shift
-        elif kind == IDS:
+        elif operation == IDS:
             value = _read(source, 4, value)
         _write(out, size, row, value)
 
@@ -84,38 +85,51 @@ def write_padding(out: int, rows: int, size: int, first: int, spread: int) -> No
         _write(out, size, row, first + row * spread // rows)
 
 
-def finish_batch(jobs: Sequence[Job]) -> None:
+def finish_batch(
+    jobs: Sequence[Job],
+    outputs: Sequence[int],
+    arrays: Sequence[IdArray],
+    extents: Sequence[Extent],
+) -> None:
     stop_if_cancelled()
-    for job in jobs:
-        kind, out, rows, size, (index, width), source, layout, nodes, _, _, _ = job
-        if not (layout or nodes) and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
-            if kind == GATHER:
-                gather_rows(out, rows, size, index, width, source)
-            else:
-                write_values(kind, out, rows, size, index, width, source, _NO_LEVELS)
+    for operation, size, output, extent, array, source, table, half, ends, shift, *_ in jobs:
+        (rows, layout), (index, width) = extents[extent], arrays[array]
+        out = outputs[output] + half * rows * size
+        source = source if table is None else arrays[table][0]
+        if not rows:
             continue
-        layout = layout or (rows, rows)
+        if not layout and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
+            _write_rows(operation, out, rows, size, index, width, source, _NO_LEVELS)
+            continue
+        nodes, layout = () if ends is None else extents[ends][1], layout or (rows, rows)
+        levels, step = np.array(nodes, np.int64), _BYTES_PER_CALL // size + 1
         real_begin = begin = 0
         for level in range(len(layout) // 2):
             real_end, end = layout[2 * level : 2 * level + 2]
-            _write_rows(job, begin, real_begin, real_end - real_begin)
-            padding = begin + real_end - real_begin
-            spread = _padding_nodes(nodes, level + job.shift) if nodes else (0, 0)
-            write_padding(out + padding * size, end - padding, size, *spread)
+            for row in range(real_begin, real_end, step):
+                stop_if_cancelled()
+                to, count = out + (begin + row - real_begin) * size, min(step, real_end - row)
+                _write_rows(operation, to, count, size, index + row * width, width, source, levels)
+            if (padding := begin + real_end - real_begin) < end:
+                spread = _padding_nodes(nodes, level + shift) if nodes else (0, 0)
+                write_padding(out + padding * size, end - padding, size, *spread)
             real_begin, begin = real_end, end
 
 
-def _write_rows(job: Job, begin: int, real_begin: int, count: int) -> None:
-    kind, out, _, size, (index, width), source, _, nodes, _, _, _ = job
-    step = _BYTES_PER_CALL // size + 1
-    for done in range(0, count, step):
-        stop_if_cancelled()
-        to, at = out + (begin + done) * size, index + (real_begin + done) * width
-        if kind == GATHER:
-            gather_rows(to, min(step, count - done), size, at, width, source)
-        else:
-            levels = np.array(nodes) if nodes else _NO_LEVELS
-            write_values(kind, to, min(step, count - done), size, at, width, source, levels)
+def _write_rows(
+    operation: int,
+    out: int,
+    rows: int,
+    size: int,
+    index: int,
+    width: int,
+    source: int,
+    nodes: np.ndarray,
+) -> None:
+    if operation == GATHER:
+        gather_rows(out, rows, size, index, width, source)
+    else:
+        write_values(operation, out, rows, size, index, width, source, nodes)
 
 
 def _padding_nodes(layout: tuple[int, ...], level: int) -> tuple[int, int]:

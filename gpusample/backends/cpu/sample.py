@@ -26,7 +26,7 @@ _ROWS_AHEAD = 16
 _OLDEST = -(2**63)
 
 
-class Rows(NamedTuple):
+class Csr(NamedTuple):
     """A relation. Here and below, an array that does not apply is empty."""
 
     offsets: np.ndarray
@@ -73,7 +73,7 @@ def _takes_all(rule: Rule, size: int) -> bool:
 
 @helper
 def measure_rows(
-    rows: Rows,
+    rows: Csr,
     rule: Rule,
     frontier: Nodes,
     owner_times: np.ndarray,
@@ -160,7 +160,7 @@ def draw_weighted(
 
 @helper
 def _draw_row(
-    rows: Rows, rule: Rule, key: np.uint64, first: int, size: int, scratch: Scratch, at: int
+    rows: Csr, rule: Rule, key: np.uint64, first: int, size: int, scratch: Scratch, at: int
 ) -> int:
     """Writes a row's picks, counted from `first`, and returns how many there are."""
     if rule.weighted:
@@ -224,7 +224,7 @@ def emit_edges(
 
 @jit
 def sample_edges(
-    rows: Rows,
+    rows: Csr,
     rule: Rule,
     batch_key: np.uint64,
     frontier: Nodes,

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from gpusample.backends.cpu import sample, table
 from gpusample.backends.cpu.native import call
+from gpusample.backends.cpu.sample import Scratch
 from gpusample.backends.cpu.seeds import Pool, draw_negatives
-from gpusample.backends.protocol import Task
+from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.capacity import check_batch_size, is_dense
 from gpusample.core.keys import derive
-from gpusample.core.plan import Mirror, Step
-from gpusample.core.seeds import Group
-from gpusample.core.subgraph import ABSENT, Column, Edges, Nodes, Subgraph
+from gpusample.core.plan import Draw, Mirror, Step
+from gpusample.core.seeds import Group, LinkSeeds
+from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
 _FIRST_ROOM = 4096
@@ -31,7 +32,7 @@ def as_array(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> np.ndar
     return _NO_INT32 if dtype == torch.int32 else _NO_INT64
 
 
-def _column(array: np.ndarray) -> Column:
+def _id_array(array: np.ndarray) -> IdArray:
     return (ctypes.addressof(_BYTE.from_buffer(array)), array.itemsize) if len(array) else ABSENT
 
 
@@ -46,24 +47,24 @@ def _grown(array: np.ndarray, size: int, used: int) -> np.ndarray:
 
 
 class CpuWorkspace:
-    """Plays every role in the protocol: its groups have one batch, which it samples at once."""
+    """A workspace whose groups have one batch, so that it is its own expander and result too."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        shape, plan, seeds = task.graph.shape, task.plan, task.seeds
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        shape, plan, seeds = setup.graph.shape, setup.plan, setup.seeds
         self._dtypes = shape.id_dtype, shape.offset_dtype
         self._id_dtype = as_array(None, shape.id_dtype).dtype
         self._no_edge_ids = as_array(None, shape.offset_dtype)
-        self._rows = [
-            sample.Rows(
-                as_array(rows.offsets),
-                as_array(rows.sources),
-                as_array(rows.edge_ids, shape.offset_dtype),
-                as_array(rows.times),
-                as_array(rows.weights),
-                rows.stride,
+        self._csrs = [
+            sample.Csr(
+                as_array(csr.offsets),
+                as_array(csr.sources),
+                as_array(csr.edge_ids, shape.offset_dtype),
+                as_array(csr.times),
+                as_array(csr.weights),
+                csr.stride,
             )
-            for rows in task.graph.relations
+            for csr in setup.graph.relations
         ]
         self._rules = {
             step.salt: sample.Rule(
@@ -73,11 +74,11 @@ class CpuWorkspace:
                 plan.newest,
                 plan.window,
                 step.exclude,
-                step.weighted,
-                step.closed,
+                step.draw is Draw.WEIGHTED,
+                step.draw is Draw.CLOSED,
                 step.fanout <= tuning.SHORT_ROW,
             )
-            for step, _ in task.capacity.steps
+            for step, _ in setup.capacity.steps
         }
         self._side_ids = [as_array(side.ids) for side in seeds.sides]
         self._input_times = as_array(seeds.times)
@@ -93,7 +94,7 @@ class CpuWorkspace:
             )
             for _ in shape.num_nodes
         ]
-        with_ids = {step.relation for step, _ in task.capacity.steps if step.edge_ids}
+        with_ids = {step.relation for step, _ in setup.capacity.steps if step.edge_ids}
         self._edges = [
             sample.Edges(
                 np.empty(_FIRST_ROOM, np.int32),
@@ -106,7 +107,7 @@ class CpuWorkspace:
             table.dense_table(size)
             if size and is_dense(size, most, plan.disjoint)
             else table.hash_table(_FIRST_ROOM, size)
-            for size, most in zip(shape.num_nodes, task.capacity.nodes, strict=True)
+            for size, most in zip(shape.num_nodes, setup.capacity.nodes, strict=True)
         ]
         self._scratch = self._new_scratch(_FIRST_ROOM)
         self._known = [0] * len(shape.num_nodes)
@@ -115,7 +116,7 @@ class CpuWorkspace:
         self._owner_times, self._owner_inputs = _NO_INT64, _NO_INT32
         self._places: list[np.ndarray] = [_NO_INT32] * len(shape.num_nodes)
 
-    def plant(self, group: Group) -> "CpuWorkspace":
+    def sample(self, group: Group) -> "CpuWorkspace":
         run, batch, _ = group
         self._tables = [
             table.emptied(old, used if self._whole else 2**31)
@@ -125,29 +126,27 @@ class CpuWorkspace:
         self._key = np.uint64(derive(run.key, run.first + batch))
         self._positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
         self._known, self._drawn = [0] * len(self._nodes), [0] * len(self._edges)
-        self._node_levels = [self._known.copy()]
-        self._edge_levels: list[list[int]] = []
-        for kind, ids, owners in self._list_seeds() if len(self._positions) else ():
-            self._room_for_nodes(kind, len(ids))
-            nodes = self._nodes[kind]
+        self._node_ends = [self._known.copy()]
+        self._edge_ends: list[list[int]] = []
+        for node_type, ids, owners in self._list_seeds() if len(self._positions) else ():
+            self._room_for_nodes(node_type, len(ids))
+            nodes = self._nodes[node_type]
             nodes.ids[: len(ids)], nodes.owners[: len(owners)] = ids, owners
-            self._known[kind] = len(ids)
-            call(table.enroll_nodes, self._dtypes, self._tables[kind], *nodes, len(ids))
+            self._known[node_type] = len(ids)
+            call(table.enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
+        self._setup.plan.run(self)
+        self.freeze()
+        self._whole = True
         return self
-
-    def __enter__(self) -> "CpuWorkspace":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        return None
 
     def _list_seeds(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """Each seeded node type with its first nodes and their owners."""
-        seeds, positions, size = self._task.seeds, self._positions, len(self._positions)
+        seeds, positions, size = self._setup.seeds, self._positions, len(self._positions)
         times = self._input_times[positions] if len(self._input_times) else _NO_INT64
         lists = [ids[positions] if len(ids) else positions for ids in self._side_ids]
-        if seeds.excluded:
-            sources = self._task.graph.shape.num_nodes[seeds.sides[0].node_type]
+        links = seeds if isinstance(seeds, LinkSeeds) else None
+        if links and any(links.exclude):
+            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
             self._links = table.hash_table(size, sources)
             table.enroll_nodes(self._links, *lists, size)
         for side, pool in enumerate(self._pools):
@@ -155,36 +154,36 @@ class CpuWorkspace:
                 negatives = np.empty(seeds.negatives(size), np.int64)
                 draw_negatives(pool, self._key, side, times, negatives)
                 lists[side] = np.concatenate((lists[side], negatives))
-        if self._task.plan.disjoint:
+        if self._setup.plan.disjoint:
             inputs = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
             self._owner_inputs = np.concatenate(inputs)
             self._owner_times = times[self._owner_inputs] if len(times) else _NO_INT64
 
-        kinds = [side.node_type for side in seeds.sides]
-        if len(kinds) == 2 and kinds[0] == kinds[1]:
-            kinds, lists = kinds[:1], [np.concatenate(lists)]
+        node_types = [side.node_type for side in seeds.sides]
+        if len(node_types) == 2 and node_types[0] == node_types[1]:
+            node_types, lists = node_types[:1], [np.concatenate(lists)]
         listed, first_owner = [], 0
-        for kind, ids in zip(kinds, lists, strict=True):
+        for node_type, ids in zip(node_types, lists, strict=True):
             owners = _NO_INT32
-            if seeds.merged:
-                ids, self._places[kind] = np.unique(ids, return_inverse=True)
-            elif self._task.plan.disjoint:
-                places = self._places[kind] = np.arange(len(ids), dtype=np.int32)
+            if links and links.merged:
+                ids, self._places[node_type] = np.unique(ids, return_inverse=True)
+            elif self._setup.plan.disjoint:
+                places = self._places[node_type] = np.arange(len(ids), dtype=np.int32)
                 owners, first_owner = places + first_owner, len(ids)
-                if seeds.triplets and kind == kinds[-1]:
+                if links and links.triplets and node_type == node_types[-1]:
                     block = places[-seeds.negatives(size) :]
                     block[:] = block.reshape(-1, size).T.flatten()
-            listed.append((kind, ids, owners))
+            listed.append((node_type, ids, owners))
         return listed
 
     def freeze(self) -> None:
-        self._node_levels.append(list(self._known))
-        self._edge_levels.append(list(self._drawn))
+        self._node_ends.append(list(self._known))
+        self._edge_ends.append(list(self._drawn))
 
     def expand(self, step: Step) -> None:
         relation, source, target = step.relation, step.source, step.target
-        begin, end = self._node_levels[-2][target], self._node_levels[-1][target]
-        if step.closed:
+        begin, end = self._node_ends[-2][target], self._node_ends[-1][target]
+        if step.draw is Draw.CLOSED:
             begin, end = 0, self._known[target]
         row = begin
         while row < end:
@@ -192,7 +191,7 @@ class CpuWorkspace:
             row, self._known[source], self._drawn[relation], wanted = call(
                 sample.sample_edges,
                 self._dtypes,
-                self._rows[relation],
+                self._csrs[relation],
                 self._rules[step.salt],
                 self._key,
                 self._nodes[target],
@@ -215,17 +214,19 @@ class CpuWorkspace:
                     self._scratch = self._new_scratch(2 * wanted)
 
     @staticmethod
-    def _new_scratch(slots: int) -> sample.Scratch:
+    def _new_scratch(slots: int) -> Scratch:
         sizes = 2 * sample.BLOCK_ROWS, slots, 4 * slots
-        return sample.Scratch(*(np.empty(size, np.int64) for size in sizes))
+        return Scratch(*(np.empty(size, np.int64) for size in sizes))
 
-    def _room_for_nodes(self, kind: int, size: int) -> None:
-        known, old = self._known[kind], self._tables[kind]
-        if size > len(self._nodes[kind].ids):
-            self._nodes[kind] = sample.Nodes(*(_grown(a, size, known) for a in self._nodes[kind]))
+    def _room_for_nodes(self, node_type: int, size: int) -> None:
+        known, old = self._known[node_type], self._tables[node_type]
+        if size > len(self._nodes[node_type].ids):
+            self._nodes[node_type] = sample.Nodes(
+                *(_grown(a, size, known) for a in self._nodes[node_type])
+            )
         if not len(old.dense) and not table.has_room.py_func(old, size):
-            self._tables[kind] = table.hash_table(2 * size, old.key_range)
-            table.enroll_nodes(self._tables[kind], *self._nodes[kind], known)
+            self._tables[node_type] = table.hash_table(2 * size, old.key_range)
+            table.enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
     def _room_for_edges(self, relation: int, size: int) -> None:
         drawn = self._drawn[relation]
@@ -253,30 +254,16 @@ class CpuWorkspace:
             buffer[: len(array)] = array
         self._drawn[relation] = len(arrays[0])
 
-    def close(self) -> "CpuWorkspace":
-        self.freeze()
-        self._whole = True
-        return self
-
     def subgraph(self, batch: int) -> Subgraph:
-        levels = self._node_levels[1:]
-        hops = self._edge_levels[1:] if self._task.plan.keeps_hops else self._edge_levels[-1:]
-        return Subgraph(
-            len(self._positions),
-            _column(self._positions),
-            _column(self._owner_times),
-            _column(self._owner_inputs),
-            [
-                Nodes(
-                    [level[kind] for level in levels], *map(_column, (*nodes, self._places[kind]))
-                )
-                for kind, nodes in enumerate(self._nodes)
-            ],
-            [
-                Edges([level[relation] for level in hops], *map(_column, edges))
-                for relation, edges in enumerate(self._edges)
-            ],
-        )
+        arrays = [self._positions, self._owner_times, self._owner_inputs]
+        for nodes, places in zip(self._nodes, self._places, strict=True):
+            arrays += *nodes, places
+        for edges in self._edges:
+            arrays += edges
+        hops = self._edge_ends[1:] if self._setup.plan.keeps_hops else self._edge_ends[-1:]
+        ends = [[after[n] for after in self._node_ends[1:]] for n in range(len(self._nodes))]
+        ends += ([after[n] for after in hops] for n in range(len(self._edges)))
+        return Subgraph(len(self._positions), [*map(_id_array, arrays)], ends)
 
     def release(self) -> None:
-        """Nothing to do: the jobs have run by the time the next batch is planted."""
+        """Nothing to do: the jobs have run by the time the next batch is sampled."""

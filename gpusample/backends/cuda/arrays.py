@@ -9,6 +9,7 @@ from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.core import tuning
 from gpusample.core.capacity import check_batch_size, hash_size
+from gpusample.core.plan import Step
 
 _SCAN_WORDS_PER_THREAD = 8
 _Arrays = TypeVar("_Arrays", structs.Nodes, structs.Edges)
@@ -20,7 +21,7 @@ def whole_words(slots: int) -> int:
 
 
 class Arrays:
-    """Allocates, on the current stream, arrays with one row per batch, and launches over them."""
+    """The allocator and launcher of one group. Each array has one row for each batch."""
 
     def __init__(
         self, launcher: Launcher, key: int, first: int, batches: int, columns: int, grows: bool
@@ -42,11 +43,11 @@ class Arrays:
     def over(self, kernel: str, items: int, *arguments: object) -> None:
         self.launcher.over(kernel, items, self.batches, self.group, *arguments)
 
-    def over_rows(self, kernel: str, items: int, rows: structs.Rows, *arguments: object) -> None:
+    def over_graph(self, kernel: str, items: int, csr: structs.Csr, *arguments: object) -> None:
         """For a kernel that reads the graph, which may lie across the bus."""
-        if rows.offsets.is_cpu:
+        if csr.offsets.is_cpu:
             items = min(items, max(tuning.BUS_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
-        self.over(kernel, items, rows, *arguments)
+        self.over(kernel, items, csr, *arguments)
 
     def _room(self, width: int, dtype: torch.dtype) -> Tensor:
         """A copy takes the unused end along, and compute-sanitizer wants it written."""
@@ -86,9 +87,22 @@ class Arrays:
 
     def merge(self, slots: structs.Slots, keys: Tensor) -> tuple[Tensor, Tensor, int]:
         """Sorts keys and ranks the distinct ones. Returns keys, order and their count's column."""
-        keys, order = torch.sort(keys, dim=1, stable=True)
+        keys, order = self.sort(keys, slots.width)
         self.over("mark_changes", slots.width, slots, keys)
         return keys, order, self.scan(slots, 0, 0)[0]
+
+    def sort(self, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        ordered, order = torch.sort(keys, dim=1, stable=True)
+        return ordered, order
+
+    def row_ends(self, draws: Tensor, width: int) -> Tensor:
+        """Each batch's running total of its `width` draws."""
+        ends = draws.view(-1).cumsum(0).view(-1, width)  # along rows, torch gives each one block
+        return ends.sub_(ends[:, :1] - draws[:, :1])
+
+    def read_slots(self, step: Step, row_ends: Tensor) -> int:
+        """The most slots that any batch has in a step. The host waits for it."""
+        return int(row_ends[:, -1].max())
 
     def keys(self, slots: structs.Slots) -> Tensor:
         """Room for keys to merge. Those left unwritten sort last."""

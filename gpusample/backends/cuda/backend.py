@@ -6,15 +6,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda.jobs import pack_jobs
+from gpusample.backends.cuda.jobs import launches
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.workspace import CudaWorkspace
-from gpusample.backends.protocol import Job, Task
+from gpusample.backends.protocol import Extent, Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
+from gpusample.core.subgraph import IdArray
 
 
 class CudaBackend:
+    """The launches of one GPU, and the two streams that all its loaders share."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._launcher = functools.cache(functools.partial(Launcher, device))
@@ -22,7 +25,7 @@ class CudaBackend:
         self.address = self._plain.address
         # One for all loaders, since torch's allocator keeps a separate pool for each stream. Its
         # small kernels take priority, so that they do not queue behind a model's large ones.
-        self._side = torch.cuda.Stream(device, priority=-1)
+        self.side = torch.cuda.Stream(device, priority=-1)
         self.bus = torch.cuda.Stream(device)  # finishes the batches that read host memory
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
@@ -51,20 +54,32 @@ class CudaBackend:
         )
         self.count_ids(targets, cursors)
 
-    def workspace(self, task: Task, reads: Sequence[Tensor]) -> CudaWorkspace:
-        shape = task.graph.shape
+    def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> CudaWorkspace:
+        shape = setup.graph.shape
         launcher = self._launcher(shape.id_dtype, shape.offset_dtype)
-        return CudaWorkspace(launcher, self._side, task, reads)
+        return CudaWorkspace(launcher, self.side, setup, reads)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
 
-    def finish_batch(self, jobs: Sequence[Job]) -> None:
-        launch, threads = self._plain.launch, tuning.BLOCK_SIZE
-        if remote := [job for job in jobs if job.remote]:
-            jobs = [job for job in jobs if not job.remote or any(job.cache)]
-        for tiles, _, packed in pack_jobs(jobs, threads):
-            launch("finish_batch", (tiles, 1), threads, packed)
-        if remote:
-            for _, count, packed in pack_jobs(remote, threads):
-                launch("fetch_rows", (tuning.BUS_BLOCKS, 1), threads, packed, count)
+    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
+        local = [*launches([job for job in jobs if not job.remote or any(job.cache)], levels)]
+        remote, launch = (
+            [*launches([job for job in jobs if job.remote], levels)],
+            self._plain.launch,
+        )
+
+        def write(
+            outputs: Sequence[int], arrays: Sequence[IdArray], extents: Sequence[Extent]
+        ) -> None:
+            threads = tuning.BLOCK_SIZE
+            for own in local:
+                tiles, packed = own.pack(outputs, arrays, extents, threads)
+                if tiles:
+                    launch("finish_batch", (tiles, 1), threads, packed)
+            for own in remote:
+                tiles, packed = own.pack(outputs, arrays, extents, threads)
+                if tiles:
+                    launch("fetch_rows", (tuning.BUS_BLOCKS, 1), threads, packed, len(own.jobs))
+
+        return write

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpusample.backends.gpus import current_handle
 from gpusample.core.seeds import Group
-from gpusample.core.subgraph import ABSENT, Column, Edges, Nodes, Subgraph
-
-# The columns of `counts` that hold a node type's or relation's ends, then its three arrays.
-Part = tuple[Any, ...]
+from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
 
 
 class Lender:
-    """Tells torch's allocator about each stream that reads the loader's attributes."""
+    """The streams that read a loader's attributes, of which it tells torch's allocator."""
 
     def __init__(self, side: torch.cuda.Stream, reads: Sequence[Tensor]) -> None:
         self.side = side
@@ -34,7 +30,7 @@ class Lender:
         return handle
 
 
-def _columns(array: Tensor | None, batches: int) -> Iterable[Column]:
+def _by_batch(array: Tensor | None, batches: int) -> Iterable[IdArray]:
     """Each batch's row of an array."""
     if array is None or not (step := array.shape[1] * array.itemsize):
         return repeat(ABSENT, batches)
@@ -43,19 +39,20 @@ def _columns(array: Tensor | None, batches: int) -> Iterable[Column]:
 
 
 class CudaSampled:
-    """Made on the sampling stream, right behind the group's last kernel."""
+    """A group on its way, made on the sampling stream right behind its last kernel."""
 
     def __init__(
         self,
         group: Group,
         counts: Tensor,
-        seeds: tuple[Tensor, Tensor | None, Tensor | None],
-        nodes: list[Part],
-        edges: list[Part],
+        positions: Tensor,
+        arrays: list[Tensor | None],
+        ends: list[list[int]],
         lender: Lender,
     ) -> None:
-        self._group, self._lender = group, lender
-        self._memory: Any = (seeds, nodes, edges)
+        """`ends` names columns of `counts`."""
+        self._group, self._lender, self._ends = group, lender, ends
+        self._first, self._arrays = positions.data_ptr(), [*arrays, positions]
         self._pinned = torch.empty(counts.shape, dtype=counts.dtype, device="cpu", pin_memory=True)
         self._pinned.copy_(counts, non_blocking=True)
         self._done = lender.side.record_event()
@@ -70,28 +67,13 @@ class CudaSampled:
         return self._subgraphs[batch - self._group.start]
 
     def _read(self) -> list[Subgraph]:
-        """All at once, which leaves the loops to C."""
+        """The subgraphs of all batches, made at once, which leaves the loops to C."""
         (run, start, stop), counts = self._group, self._pinned.numpy()
-        (positions, *owners), nodes, edges = self._memory
-        size, first = stop - start, positions.data_ptr()
-
-        def by_batch(kind: Any, parts: list[Part]) -> Iterable[Any]:
-            each = [
-                map(kind, counts[:, ends].tolist(), *(_columns(array, size) for array in arrays))
-                for ends, *arrays in parts
-            ]
-            return zip(*each, strict=True) if each else repeat(())
-
-        return [
-            *map(
-                Subgraph,
-                map(run.size, range(start, stop)),
-                [(first + 8 * begin, 8) for begin in run.bounds[start:stop]],
-                *(_columns(array, size) for array in owners),
-                by_batch(Nodes, nodes),
-                by_batch(Edges, edges),
-            )
-        ]
+        positions = [(self._first + 8 * begin, 8) for begin in run.bounds[start:stop]]
+        arrays = (_by_batch(array, stop - start) for array in self._arrays[:-1])
+        ends = zip(*(counts[:, columns].tolist() for columns in self._ends), strict=True)
+        sizes = map(run.size, range(start, stop))
+        return [*map(Subgraph, sizes, zip(positions, *arrays, strict=True), ends)]
 
     def release(self) -> None:
         """The sampling stream, which will reuse the memory, waits for the streams that read it.
@@ -103,4 +85,4 @@ class CudaSampled:
             self._done.synchronize()  # the graph may be freed next
         for handle in self._readers:
             self._lender.side.wait_stream(self._lender.streams[handle])
-        self._memory = None
+        self._arrays = []

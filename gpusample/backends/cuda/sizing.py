@@ -1,44 +1,101 @@
-"""The device memory that a workspace takes. This follows the allocations in sampling.py."""
+"""The device memory that a workspace takes, found by running the plan on arrays that only count."""
 
-from gpusample.core import tuning
-from gpusample.core.capacity import Capacity, hash_size, is_dense
-from gpusample.core.graph import Shape
-from gpusample.core.plan import Plan
+import weakref
+from typing import Any, NamedTuple, cast
 
-_CELL = 16
-_SORTED_KEY = 48  # a key, its sorted copy and its origin, and as much again inside torch.sort
-_SEED = 16 + _SORTED_KEY + 3 * _CELL
-_ROUNDING = 512  # torch's allocator, per array
+import torch
+from torch import Tensor
+
+from gpusample.backends.cuda import structs
+from gpusample.backends.cuda.arrays import Arrays
+from gpusample.backends.cuda.sampling import CudaSampling, count_columns
+from gpusample.backends.cuda.tables import dense_tables
+from gpusample.backends.protocol import Setup
+from gpusample.core.capacity import Capacity
+from gpusample.core.graph import Graph, Relation, Shape
+from gpusample.core.plan import Plan, Step
+from gpusample.core.seeds import Seeds
+
+ROUNDING = 512  # torch's allocator, per array
+_SORT_SCRATCH = 3  # times the keys' bytes, inside torch.sort
 
 
-def workspace_bytes(
-    shape: Shape, plan: Plan, capacity: Capacity, seeds: int, group: int, live: int
-) -> int:
-    """For `group` batches of `seeds` listed seeds, with the results of `live` groups held."""
-    node, offset = shape.id_dtype.itemsize, shape.offset_dtype.itemsize
-    edges = [(8 + offset * step.edge_ids) * bound.slots for step, bound in capacity.steps]
-    results = sum(capacity.nodes) * (node + 4 * plan.disjoint) + sum(edges) + seeds * _SEED
-    if plan.mirrors:
-        results += sum(capacity.edges) * (8 + offset)
-    grows = not (capacity.bounded and plan.keeps_hops)  # then old and new arrays coexist
+class Usage(NamedTuple):
+    """Some arrays: the bytes of one batch's share of them, and how many they are."""
 
-    tables = 0
-    for kind in {step.source for step, bound in capacity.steps if bound.slots}:
-        size, most = shape.num_nodes[kind], capacity.nodes[kind]
-        table = 4 * size if is_dense(size, most, plan.disjoint) else _CELL * hash_size(most)
-        claims = seeds + 32 + sum(b.slots + 32 for step, b in capacity.steps if step.source == kind)
-        claims *= 1 if capacity.bounded else tuning.CLAIMS_GROWTH
-        front = min(4 << claims.bit_length(), table // tuning.FRONT_RATIO)
-        tables += table + front + claims // 2  # the last are the claims' marks
+    share: int
+    arrays: int
 
-    scratch = capacity.mirrored * _SORTED_KEY
-    for step, bound in capacity.steps:
-        used = bound.slots * (node + offset * (step.edge_ids + step.weighted))
-        if step.ranged or not bound.stride:
-            used += bound.rows * (2 * offset + 16)
-        if step.fanout > tuning.SHORT_ROW and not (plan.replace or step.weighted):
-            used += _CELL * hash_size(bound.slots)
-        scratch = max(scratch, used)
+    def of_group(self, batches: int) -> int:
+        return batches * self.share + ROUNDING * self.arrays
 
-    arrays = live * (8 + 2 * len(shape.num_nodes) + 3 * len(shape.ends)) + 12
-    return group * ((live + grows) * results + tables + scratch) + arrays * _ROUNDING
+
+class _Uncreated:
+    """Stands in for an array of one batch."""
+
+    is_cpu = False
+
+    def __len__(self) -> int:
+        return 1
+
+    def fill_(self, value: int) -> None:
+        return None
+
+
+class _Idle(NamedTuple):
+    """Stands in for a launcher."""
+
+    id_dtype: torch.dtype
+    offset_dtype: torch.dtype
+
+    def launch(self, *arguments: object) -> None:
+        return None
+
+    def over(self, *arguments: object) -> None:
+        return None
+
+
+class _CountedArrays(Arrays):
+    """Notes the most that is alive at once. A step that reads its size back gets the estimate."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.alive, self.peak = dict[int, int](), Usage(0, 0)
+        self._estimates = {step.salt: bound.slots for step, bound in setup.capacity.steps}
+        idle: Any = _Idle(setup.graph.shape.id_dtype, setup.graph.shape.offset_dtype)
+        super().__init__(idle, 0, 0, 1, count_columns(setup), False)
+
+    def usage(self) -> Usage:
+        return Usage(sum(self.alive.values()), len(self.alive))
+
+    def empty(self, width: int, dtype: torch.dtype) -> Tensor:
+        array = _Uncreated()
+        self.alive[id(array)] = width * dtype.itemsize
+        weakref.finalize(array, self.alive.pop, id(array))
+        self.peak = Usage(*map(max, self.peak, self.usage()))
+        return cast("Tensor", array)
+
+    def full(self, width: int, dtype: torch.dtype, value: int) -> Tensor:
+        return self.empty(width, dtype)
+
+    def sort(self, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        ordered, order, _ = (self.empty(n * width, torch.int64) for n in (1, 1, _SORT_SCRATCH))
+        return ordered, order
+
+    def row_ends(self, draws: Tensor, width: int) -> Tensor:
+        return self.empty(width, torch.int64)
+
+    def read_slots(self, step: Step, row_ends: Tensor) -> int:
+        return self._estimates[step.salt]
+
+
+def measure(shape: Shape, plan: Plan, seeds: Seeds, size: int) -> tuple[Usage, Usage]:
+    """For batches of `size` inputs: the peak while a group is sampled, and what it then holds."""
+    absent = cast("Tensor", _Uncreated())
+    relations = tuple(Relation(absent, absent, None, 1, most) for most in shape.max_degrees)
+    setup = Setup(Graph(shape, relations), plan, seeds, Capacity.of(shape, plan, seeds, size))
+    arrays, inputs = _CountedArrays(setup), structs.Inputs(absent, absent, None)
+    sampling = CudaSampling(setup, arrays, dense_tables(setup), size, inputs)
+    plan.run(sampling)
+    _held = sampling.results()
+    del sampling
+    return arrays.peak, arrays.usage()

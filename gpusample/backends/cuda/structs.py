@@ -51,7 +51,7 @@ class Table(NamedTuple):
     front_mask: int = 0
 
 
-class Rows(NamedTuple):
+class Csr(NamedTuple):
     offsets: Tensor
     sources: Tensor
     edge_ids: Array

@@ -4,7 +4,9 @@ import torch
 
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
+from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
+from gpusample.core.capacity import is_dense
 
 _FRONT_KEYS = 2**30  # as in table.cuh
 
@@ -33,6 +35,16 @@ class DenseTables:
             base = 2**32 - 1
         self._table = self._table._replace(words=words, base=base - values)
         return self._table
+
+
+def dense_tables(setup: Setup) -> dict[int, DenseTables]:
+    """Those of the node types that get no hash table."""
+    sizes = enumerate(zip(setup.graph.shape.num_nodes, setup.capacity.nodes, strict=True))
+    return {
+        n: DenseTables(size)
+        for n, (size, most) in sizes
+        if is_dense(size, most, setup.plan.disjoint)
+    }
 
 
 class Claims:

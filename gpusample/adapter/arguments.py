@@ -1,0 +1,53 @@
+"""The loaders' arguments as the user has given them, not yet checked.
+
+A loader inherits these attributes, because scripts read them and Lightning rebuilds a loader from
+them. A new one needs a default here, which is what a loader from an older pickle will have.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Arguments:
+    """Those of both loaders."""
+
+    data: Any
+    num_neighbors: Any
+    replace: bool
+    subgraph_type: object
+    disjoint: bool
+    temporal_strategy: str
+    time_attr: str | None
+    weight_attr: str | None
+    transform: Callable[[Any], Any] | None
+    transform_sampler_output: Callable[[Any], Any] | None
+    is_sorted: bool
+    filter_per_worker: bool | None
+    neighbor_sampler: object
+    directed: bool
+    seed: int | None
+    prefetch: int | None
+    edge_ids: bool
+    progress: bool | None
+    memory_budget: int | str | None
+    pad: object
+    shard: object
+    time_window: int | None
+    input_id: object
+    custom_cls: type | None
+
+
+class NodeArguments(Arguments):
+    input_nodes: object
+    input_time: object
+
+
+class LinkArguments(Arguments):
+    edge_label_index: object
+    edge_label: object
+    edge_label_time: object
+    neg_sampling: Any  # PyG's NegativeSampling, or None
+    neg_sampling_ratio: float | None
+    exclude_edges: str | None

@@ -1,0 +1,94 @@
+"""A place in an epoch, from which its remaining batches come."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from gpusample.core.reporting import warn_once
+from gpusample.engine import carry
+from gpusample.engine.engine import Engine
+from gpusample.engine.late import Rewrite
+from gpusample.engine.prefetch import Batches
+from gpusample.engine.schedule import Epoch
+from gpusample.engine.writer import Batch
+
+T = TypeVar("T")
+
+
+def _as_it_is(batch: Batch) -> Any:
+    return batch
+
+
+class Cursor(Generic[T]):
+    """An iterator over the rest of an epoch, which counts in `epoch` the batches that it yields.
+
+    After an error, the next `next` starts again from the batch that failed.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        epoch: Epoch,
+        convert: Callable[[Batch], T] = _as_it_is,
+        rewrite: Rewrite | None = None,
+    ) -> None:
+        """A batch passes `rewrite` before its late attributes are read, and `convert` after."""
+        self.engine, self.epoch, self._convert, self._rewrite = engine, epoch, convert, rewrite
+        self._written: Batches | None = None
+        self._process = os.getpid()
+        self.is_over = False
+
+    def __iter__(self) -> "Cursor[T]":
+        return self
+
+    def __next__(self) -> T:
+        if self.is_over:
+            raise StopIteration
+        if self._process != os.getpid():  # a fork copies no threads
+            self._process, self._written = os.getpid(), None
+        engine = self.engine
+        while True:
+            try:
+                return carry.making_room(self._make)
+            except torch.OutOfMemoryError:
+                if engine.group == 1:
+                    with engine.explaining("to go on with the epoch"):
+                        raise
+            engine.group //= 2
+            warn_once(
+                f"{engine.backend.device} ran out of memory, so gpusample samples fewer batches at "
+                "a time from now on. The batches are the same."
+            )
+
+    def close(self) -> None:
+        """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
+        written, self._written = self._written, None
+        if written is not None:
+            written.close()
+
+    def _make(self) -> T:
+        engine, epoch, schedule = self.engine, self.epoch, self.engine.request.schedule
+        if self._written is None:
+            self._written = engine.written(epoch)
+        try:
+            batch = next(self._written, None)
+            if batch is not None:
+                if schedule.shard:
+                    own = batch.size - schedule.repeats(epoch.batch, batch.size)
+                    batch.inputs["num_own_inputs"] = own
+                made = self._convert(
+                    engine.complete(batch, self._rewrite, epoch.number, epoch.batch)
+                )
+        except BaseException:
+            self.close()
+            raise
+        if batch is None:
+            self.is_over, epoch.length = True, epoch.batch
+            raise StopIteration
+        epoch.batch += 1
+        if epoch.batch == epoch.length:  # the caller may never ask again
+            self.close()
+            self.is_over = True
+        return made

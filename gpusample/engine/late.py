@@ -1,0 +1,68 @@
+"""The attributes that are read when a batch is handed over, and not with the rest of it.
+
+Those are the ones that no kernel can gather, or that must be as current as possible.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.engine.request import Request
+from gpusample.engine.writer import Batch
+from gpusample.features.cache import as_bytes
+from gpusample.features.stores import Store
+
+Rewrite = Callable[[Batch], Batch]
+
+
+class LateReader:
+    """Completes a batch that the writer has made."""
+
+    def __init__(self, request: Request, late: list[dict[str, Store]]) -> None:
+        """`late` has the stores that the writer leaves out, by part."""
+        types = len(request.shape.num_nodes)
+        self._reads = [
+            (
+                part,
+                key,
+                store,
+                *(("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types],
+            )
+            for part, stores in enumerate(late)
+            for key, store in stores.items()
+        ]
+        self._axes = [
+            (part, key, attribute.axis)
+            for part, attributes in enumerate(request.kept_attributes())
+            for key, attribute in attributes.items()
+            if attribute.axis
+        ]
+        self._unshown = () if request.edge_ids else range(types, len(late))
+
+    def __call__(self, batch: Batch, rewrite: Rewrite | None, epoch: int, number: int) -> Batch:
+        """`epoch` and `number` name the batch. Both are -1 outside an epoch."""
+        if rewrite:
+            batch = rewrite(batch)
+        for part, key, store, index_key, mask_key in self._reads:
+            store.announce(epoch, number)
+            if (index := batch.parts[part].get(index_key)) is not None:
+                rows = store.read(index)
+                batch.attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        for part, key, axis in self._axes:
+            if isinstance(rows := batch.attributes[part].get(key), Tensor):
+                batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
+        for part in self._unshown:
+            batch.parts[part].pop("e_id", None)
+        return batch
+
+
+def _cleared(rows: Any, real: Tensor | None) -> Any:
+    """Zeroes the padding of dense rows, as the gather does."""
+    if real is None or type(rows) is not Tensor or rows.layout != torch.strided or not rows.numel():
+        return rows
+    if rows.requires_grad or not rows.is_contiguous():
+        return rows.masked_fill(~real.view(-1, *[1] * (rows.dim() - 1)), 0)
+    as_bytes(rows).masked_fill_(~real[:, None], 0)
+    return rows

@@ -1,0 +1,128 @@
+"""What a client asks of the engine, and the plan that follows from it."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from gpusample.backends.select import Choice
+from gpusample.core.graph import Shape
+from gpusample.core.plan import Draw, DropEdges, Freeze, Mirror, Operation, Plan, Step
+from gpusample.core.seeds import Seeds
+from gpusample.engine.padding import Sizes
+from gpusample.engine.schedule import Schedule
+from gpusample.features.attributes import Attribute
+from gpusample.graph.relations import EdgeList
+
+Fanouts = tuple[tuple[int, ...], ...]  # by hop, then by relation
+_FIRST_SALT = 2  # the two sides of a link come first
+_UNKNOWN_BATCH_SIZE = 1024  # for a batch sampler that does not tell
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options that decide which subgraph a batch's seeds get."""
+
+    fanouts: Fanouts = ()
+    replace: bool = False
+    disjoint: bool = False
+    newest: bool = False  # as in Plan
+    window: int = -1
+    subgraph_type: str = "directional"  # or "induced" or "bidirectional"
+    mirrors: tuple[Mirror, ...] = ()  # for "bidirectional"
+
+    @property
+    def keeps_hops(self) -> bool:
+        return self.subgraph_type == "directional"
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        """How many a padded batch has, of nodes and of edges."""
+        return (len(self.fanouts) + 1, len(self.fanouts)) if self.keeps_hops else (1, 1)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Where and how batches are made. None of it changes them."""
+
+    choice: Choice
+    prefetch: int | None = None
+    budget: int | None = None
+    progress: bool | None = None
+    exact: bool = False  # as in Plan; else only where memory is short
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A graph, its seeds and what to make of them, all checked."""
+
+    shape: Shape
+    edges: tuple[EdgeList, ...]
+    seeds: Seeds
+    schedule: Schedule
+    sampling: Sampling
+    resources: Resources
+    attributes: tuple[dict[str, Attribute], ...] = ()  # by part
+    id_dtype: torch.dtype = torch.int64  # of `n_id` and `edge_index`
+    edge_ids: bool = True  # whether a batch shows `e_id`
+    pad: bool | Sizes = False  # True finds the capacities by trial
+    rewritten: bool = False  # the client may change a batch's ids, so no attribute is read ahead
+
+    @property
+    def planned_size(self) -> int:
+        """The batch size that memory is planned for. Larger batches still work."""
+        return min(self.schedule.usual_size or _UNKNOWN_BATCH_SIZE, self.seeds.count)
+
+    @functools.cached_property
+    def kept_edge_ids(self) -> tuple[bool, ...]:
+        """By relation, whether its edges keep their ids, in the CSR and through sampling.
+
+        They do if `e_id` or an attribute needs them. Edges that are merged with another type's
+        have neither, as in PyG.
+        """
+        merged = [mirror for mirror in self.sampling.mirrors if not mirror.edge_ids]
+        lost = {m.relation for m in merged} | {m.partner for m in merged if m.mutual}
+        by_relation = enumerate(self.attributes[len(self.shape.num_nodes) :])
+        return tuple(r not in lost and (self.edge_ids or bool(found)) for r, found in by_relation)
+
+    def edge_lists(self) -> list[EdgeList]:
+        pairs = zip(self.edges, self.kept_edge_ids, strict=True)
+        return [dataclasses.replace(edges, edge_ids=kept) for edges, kept in pairs]
+
+    def kept_attributes(self) -> list[dict[str, Attribute]]:
+        """By part, those that a batch can have."""
+        kept = (True,) * len(self.shape.num_nodes) + self.kept_edge_ids
+        return [part if k else {} for part, k in zip(self.attributes, kept, strict=True)]
+
+    def plan(self, exact: bool) -> Plan:
+        sampling, kept = self.sampling, self.kept_edge_ids
+        induced = sampling.subgraph_type == "induced"
+        operations: list[Operation] = []
+        for hop, fanouts in enumerate(sampling.fanouts):
+            operations += Freeze(), *self._steps(hop, fanouts, False, final=not induced)
+        if induced:
+            everything = (-1,) * len(self.edges)
+            operations += DropEdges(), *self._steps(len(sampling.fanouts), everything, True, True)
+        operations += (dataclasses.replace(m, edge_ids=kept[m.relation]) for m in sampling.mirrors)
+        shared = sampling.replace, sampling.disjoint, sampling.newest, sampling.window
+        return Plan(tuple(operations), sampling.keeps_hops, *shared, exact)
+
+    def _steps(self, hop: int, fanouts: tuple[int, ...], closed: bool, final: bool) -> list[Step]:
+        """One hop's steps. Their edges are `final` unless they will be dropped."""
+        steps = []
+        for relation, (edges, fanout) in enumerate(zip(self.edges, fanouts, strict=True)):
+            weighted = edges.weights is not None and fanout >= 0
+            step = Step(
+                relation,
+                *self.shape.ends[relation],
+                fanout,
+                salt=_FIRST_SALT + hop * len(self.edges) + relation,
+                draw=Draw.CLOSED if closed else Draw.WEIGHTED if weighted else Draw.UNIFORM,
+                timed=edges.times is not None,
+                exclude=self.seeds.exclusion(relation),
+                edge_ids=final and self.kept_edge_ids[relation],
+            )
+            if fanout and edges.num_edges:
+                steps.append(step)
+        return steps
