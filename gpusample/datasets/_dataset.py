@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.core.edge_types import is_reverse, reverse_of
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
@@ -38,9 +40,9 @@ class Dataset:
 
 def add_reverse_relations(data: HeteroData) -> None:
     """Give each relation (a, r, b) a twin (b, rev_r, a) that shares its edge attributes."""
-    for (source, relation, target), edges in data.edge_items():
-        reverse = (target, f"rev_{relation}", source)
-        if relation.startswith("rev_") or reverse in data.edge_types:
+    for edge_type, edges in data.edge_items():
+        reverse = reverse_of(edge_type)
+        if is_reverse(edge_type) or reverse in data.edge_types:
             continue
         data[reverse].update(edges.to_dict())
         data[reverse].edge_index = edges.edge_index.flip(0)

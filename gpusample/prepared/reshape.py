@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
+from gpusample.core.edge_types import reverse_of, twins
 from gpusample.graph.csr import End
 from gpusample.prepared import npy
 from gpusample.prepared.contents import SPLITS, Chain, Contents, Edges, Nodes, Value, widths
@@ -63,23 +63,18 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
 def undirected(contents: Contents, scratch: Scratch) -> Contents:
     """Reverses join their own edge type if both ends have one type, and a `rev_` type if not."""
     result = dict(contents.edges)
-    for kind, edges in contents.edges.items():
-        if kind is not None and _has_twin(kind, contents.edges):
+    edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
+    for edge_type, edges in contents.edges.items():
+        if edge_type is not None and twins(edge_type, edge_types):
             continue
-        if kind is None or kind[0] == kind[2]:
+        if edge_type is None or edge_type[0] == edge_type[2]:
             picks = _one_way(edges, scratch)
             values = {k: _selected(v, [None, picks], scratch) for k, v in edges.values.items()}
-            result[kind] = replace(edges, values=values, mirrored=picks)
+            result[edge_type] = replace(edges, values=values, mirrored=picks)
         else:
             values = {key: value for key, value in edges.values.items() if value.sliced}
-            result[kind[2], f"rev_{kind[1]}", kind[0]] = Edges(edges.targets, edges.sources, values)
+            result[reverse_of(edge_type)] = Edges(edges.targets, edges.sources, values)
     return replace(contents, edges=result)
-
-
-def _has_twin(kind: tuple[str, str, str], kinds: dict[Any, Edges]) -> bool:
-    source, name, target = kind
-    names = {f"rev_{name}", name.removeprefix("rev_")} - {name}
-    return any((target, twin, source) in kinds for twin in names)
 
 
 def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:
