@@ -1,107 +1,129 @@
-"""Graphs stored as plain arrays in one `.npz` file."""
+"""Graphs stored as named arrays: in one `.npz` file, or each on its own."""
 
+import contextlib
 import os
-import zipfile
-import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.core.edge_types import EdgeType
+from gpusample.datasets._arrays import check_numeric, convert, open_archive, reading, unpack
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._sink import Sink
+from gpusample.datasets._task import MASK_KEYS, with_task
+from gpusample.memory.host import from_numpy
 
 Arrays = dict[str, np.ndarray]
-_PARTS = ("train", "val", "test")
 
 
 def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dataset:
     """Read a graph from a file written by `numpy.savez` or `numpy.savez_compressed`.
 
     A homogeneous graph needs `edge_index`, and may have `num_nodes`, `x`, `y`, `train_mask`,
-    `val_mask` and `test_mask`. A heterogeneous graph puts the node type in front of these names
-    (`paper_num_nodes`, `paper_x`), and both node types in front of `edge_index`
-    (`paper_author_edge_index`, or `author_writes_paper_edge_index` to name the relation). Any other
-    array becomes an attribute as it is.
+    `val_mask` and `test_mask`, or ids such as `train_idx` in place of a mask. A heterogeneous graph
+    puts the node type in front of these names (`paper_num_nodes`, `paper_x`), and both node types
+    in front of `edge_index` (`paper_author_edge_index`, or `author_writes_paper_edge_index` to name
+    the relation). Any other array becomes an attribute as it is.
 
     Args:
         path: The file. Nothing in it is unpickled.
         reverse_relations: Add (b, rev_r, a) for each relation (a, r, b) of a heterogeneous graph.
     """
-    file = Path(path).expanduser()
-    try:
-        arrays = _read(file)
-        if "edge_index" in arrays:
-            return _homogeneous(file.stem, arrays)
-        dataset = _heterogeneous(file.stem, arrays)
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from error
-    if reverse_relations:
+    dataset = read_archive(Path(path).expanduser(), Sink(), None)
+    if reverse_relations and isinstance(dataset.data, HeteroData):
         add_reverse_relations(dataset.data)
     return dataset
 
 
-def _read(file: Path) -> Arrays:
+def read_archive(file: Path, sink: Sink, limit: int | None) -> Dataset:
+    """The graph in an `.npz` file. Features beyond `limit` rows may be left unread."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file; give the path of an .npz graph")
-    if not zipfile.is_zipfile(file):
-        raise ValueError("not an .npz archive, or cut short; write it with numpy.savez")
+    with _naming(file), open_archive(file) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
+        features = {"x"} if "edge_index" in keys else typed
+        arrays = {k: unpack(archive, k, sink, limit if k in features else None) for k in keys}
+        return with_task(file.stem, _graph(arrays, sink, limit))
+
+
+def read_folder(folder: Path, sink: Sink, limit: int | None) -> Dataset:
+    """The graph in a folder of `.npy` files."""
+    files = {file.stem: file for file in sorted(folder.glob("[!.]*.npy"))}
+    with _naming(folder):
+        return read_arrays(folder.resolve().name, files, sink, limit)
+
+
+def read_arrays(name: str, values: Mapping[str, object], sink: Sink, limit: int | None) -> Dataset:
+    """The graph in a dict of arrays, or of the paths of `.npy` files."""
     arrays = {}
-    with np.load(file, allow_pickle=False) as archive:
-        for key in archive.files:
-            try:
-                array = archive[key]
-            except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-                raise ValueError(f"cannot read {key!r} ({error}); save it again") from error
-            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-                raise ValueError(f"{key!r} is not an array of numbers; leave it out of the file")
-            arrays[key] = array
-    return arrays
+    for key, value in values.items():
+        with reading(key):
+            if isinstance(value, str | os.PathLike):
+                value = np.lib.format.open_memmap(Path(value).expanduser(), "r")
+            arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+            check_numeric(arrays[key].dtype)
+    return with_task(name, _graph(arrays, sink, limit))
 
 
-def _homogeneous(name: str, arrays: Arrays) -> Dataset:
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _prefixes(keys: list[str], suffix: str) -> list[str]:
+    return [key.removesuffix(suffix) for key in keys if key.endswith(suffix)]
+
+
+def _graph(arrays: Arrays, sink: Sink, limit: int | None) -> Data | HeteroData:
+    if "edge_index" not in arrays:
+        return _heterogeneous(arrays, sink, limit)
     edges = arrays.pop("edge_index")
     if "num_nodes" not in arrays:
-        rows = [len(arrays[key]) for key in ("x", "y") if key in arrays and arrays[key].ndim]
-        arrays["num_nodes"] = np.array(rows[0] if rows else int(edges.max(initial=0)) + 1)
+        counts = [len(arrays[key]) for key in ("x", "y") if key in arrays and arrays[key].ndim]
+        arrays["num_nodes"] = np.array(counts[0] if counts else int(edges.max(initial=0)) + 1)
     data = Data()
-    data.update(_node_attributes(arrays, ""))
-    data.edge_index = _edge_index(edges, "edge_index", data.num_nodes, data.num_nodes)
-    return _with_task(name, data, None)
+    data.update(_node_attributes(arrays, "", sink, limit))
+    data.edge_index = _edge_index(edges, "edge_index", (data.num_nodes, data.num_nodes), sink)
+    return data
 
 
-def _heterogeneous(name: str, arrays: Arrays) -> Dataset:
-    node_types = [key.removesuffix("_num_nodes") for key in arrays if key.endswith("_num_nodes")]
-    stems = [key.removesuffix("_edge_index") for key in arrays if key.endswith("_edge_index")]
+def _heterogeneous(arrays: Arrays, sink: Sink, limit: int | None) -> HeteroData:
+    keys = list(arrays)
+    node_types, stems = _prefixes(keys, "_num_nodes"), _prefixes(keys, "_edge_index")
     if not stems:
-        raise ValueError(f"no edges among the arrays {list(arrays)}; add one called 'edge_index'")
+        raise ValueError(f"no edges among the arrays {keys}; add one called 'edge_index'")
 
     # The longest prefix owns an array: `paper_author_weight` is no attribute of papers.
     owned: dict[str, Arrays] = {owner: {} for owner in ("", *node_types, *stems)}
     for key, array in arrays.items():
         owner = max((o for o in owned if key.startswith(f"{o}_")), key=len, default="")
         owned[owner][key.removeprefix(f"{owner}_")] = array
+    if len(labelled := [node_type for node_type in node_types if "y" in owned[node_type]]) > 1:
+        raise ValueError(f"the node types {labelled} all have a `y`; keep that name for one")
 
     data = HeteroData()
     for key, array in owned[""].items():
-        data[key] = _tensor(array)
+        data[key] = _tensor(key, array, sink)
     for node_type in node_types:
-        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_"))
+        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink, limit))
     for stem in stems:
-        source, relation, target = _edge_type(stem, node_types)
-        bounds = data[source].num_nodes, data[target].num_nodes
-        edges = data[source, relation, target]
-        edges.edge_index = _edge_index(owned[stem].pop("edge_index"), f"{stem}_edge_index", *bounds)
-        edges.update({key: _tensor(array) for key, array in owned[stem].items()})
-
-    labelled = [node_type for node_type in node_types if "y" in data[node_type]]
-    if len(labelled) > 1:
-        raise ValueError(f"the node types {labelled} all have a `y`; keep that name for one")
-    return _with_task(name, data, labelled[0] if labelled else None)
+        source, _, target = edge_type = _edge_type(stem, node_types)
+        bounds, edges = (data[source].num_nodes, data[target].num_nodes), data[edge_type]
+        ids = owned[stem].pop("edge_index")
+        edges.edge_index = _edge_index(ids, f"{stem}_edge_index", bounds, sink)
+        edges.update({key: _tensor(key, array, sink) for key, array in owned[stem].items()})
+    return data
 
 
-def _edge_type(stem: str, node_types: list[str]) -> tuple[str, str, str]:
+def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
+    """The edge type that a name such as `author_writes_paper` stands for."""
     longest_first = sorted(node_types, key=len, reverse=True)
     for source in longest_first:
         for target in longest_first:
@@ -114,56 +136,54 @@ def _edge_type(stem: str, node_types: list[str]) -> tuple[str, str, str]:
     )
 
 
-def _node_attributes(arrays: Arrays, prefix: str) -> dict[str, Tensor | int]:
+def _node_attributes(
+    arrays: Arrays, prefix: str, sink: Sink, limit: int | None
+) -> dict[str, Tensor | int]:
+    """One node type's arrays, checked and converted. `prefix` is how their names began."""
     count = arrays.pop("num_nodes")
     if count.size != 1 or count.dtype.kind not in "iu" or count.item() < 0:
         raise ValueError(f"'{prefix}num_nodes' must be one integer, 0 or more, not {count}")
     num_nodes = count.item()
 
-    def expect(key: str, ndim: int, kinds: str, what: str) -> None:
+    def expect(key: str, ndim: int, codes: str, what: str) -> None:
         array = arrays[key]
-        if array.ndim != ndim or len(array) != num_nodes or array.dtype.kind not in kinds:
+        if array.ndim != ndim or len(array) != num_nodes or array.dtype.kind not in codes:
             raise ValueError(
                 f"'{prefix}{key}' is {array.dtype} of shape {array.shape}; "
                 f"it must hold {what} for each of the {num_nodes} nodes"
             )
 
-    if "x" in arrays:
-        expect("x", 2, "biuf", "a row")
-        if arrays["x"].dtype != np.float16:
-            arrays["x"] = arrays["x"].astype(np.float32, copy=False)
-    if "y" in arrays:
-        if arrays["y"].shape == (num_nodes, 1):
-            arrays["y"] = arrays["y"][:, 0]
-        expect("y", 1, "biu", "one integer class")
-        arrays["y"] = arrays["y"].astype(np.int64, copy=False)
-    for part in _PARTS:
-        if f"{part}_mask" in arrays:
-            expect(f"{part}_mask", 1, "b", "one bool")
-    return {"num_nodes": num_nodes, **{key: _tensor(array) for key, array in arrays.items()}}
+    values: dict[str, Tensor | int] = {"num_nodes": num_nodes}
+    for key, array in arrays.items():
+        if key == "x":
+            expect(key, 2, "biuf", "a row")
+            half = array.dtype.type is np.float16
+            values[key] = _tensor(key, array, sink, np.float16 if half else np.float32, limit)
+        elif key == "y":
+            arrays[key] = array[:, 0] if array.shape == (num_nodes, 1) else array
+            expect(key, 1, "biu", "one integer class")
+            values[key] = _tensor(key, arrays[key], sink, np.int64)
+        else:
+            if key in MASK_KEYS:
+                expect(key, 1, "b", "one bool")
+            values[key] = _tensor(key, array, sink)
+    return values
 
 
-def _edge_index(array: np.ndarray, key: str, num_sources: int, num_targets: int) -> Tensor:
+def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
     if array.ndim != 2 or len(array) != 2 or array.dtype.kind not in "iu":
         raise ValueError(
             f"{key!r} is {array.dtype} of shape {array.shape}; "
             "it must be integers of shape (2, number of edges)"
         )
-    for row, bound in zip(array, (num_sources, num_targets), strict=True):
+    for row, bound in zip(array, bounds, strict=True):
         for node in (int(row.min()), int(row.max())) if row.size else ():
             if not 0 <= node < bound:
                 raise ValueError(f"{key!r} has the node id {node}; ids must be in [0, {bound})")
-    return _tensor(array.astype(np.int64, copy=False))
+    return _tensor(key, array, sink, np.int64)
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
-
-
-def _with_task(name: str, data: Data | HeteroData, target_type: str | None) -> Dataset:
-    nodes = (data if target_type is None else data[target_type]).to_dict()
-    no_mask = torch.zeros(0, dtype=torch.bool)
-    train, val, test = (nodes.get(f"{part}_mask", no_mask).nonzero()[:, 0] for part in _PARTS)
-    labels = nodes.get("y", ())
-    num_classes = max(int(labels.max()) + 1, 0) if len(labels) else 0
-    return Dataset(name, data, train, val, test, num_classes, target_type)
+def _tensor(
+    key: str, array: np.ndarray, sink: Sink, dtype: type | None = None, limit: int | None = None
+) -> Tensor:
+    return from_numpy(convert(key, array, np.dtype(dtype or array.dtype.name), sink, limit))

@@ -1,36 +1,37 @@
-"""OGB's node classification datasets, read by the `ogb` package with its hazards fenced off.
+"""OGB's node classification datasets: their folders, their caches and their conventions.
 
-Left to itself, that package prompts, deletes folders, downloads unasked, asks a server for its own
-latest version, and fails to load its cache with torch 2.6 and later.
+The `ogb` package supplies only its table of addresses. Left to itself, it prompts, deletes folders,
+downloads unasked, asks a server for its own latest version, and fails to load its cache with torch
+2.6 and later.
 """
 
-import contextlib
 import csv
 import importlib
 import os
-import pickle
 import sys
-import warnings
+import uuid
 import zlib
-from dataclasses import replace
 from pathlib import Path
+from pickle import PickleError
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
-from gpusample.prepared.contents import SPLITS
+from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, Fields, RawFiles
+from gpusample.datasets._sink import NO_ROOM, Sink
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"
 _CACHE = Path("processed", "geometric_data_processed.pt")
+_UNREADABLE = OSError, RuntimeError, ValueError, LookupError, EOFError, PickleError, zlib.error
 
 
 def ogb(
@@ -53,18 +54,51 @@ def ogb(
     """
     if name not in NAMES:
         raise ValueError(f"unknown OGB dataset {name!r}; choose one of {', '.join(NAMES)}")
-    package = _import_ogb()
-    folder = _find_folder(name, Path(root).expanduser(), _facts(package, name), download)
-    graph, split, num_classes = _read(package, name, folder)
-    parts = split["train"], split["valid"], split["test"]
-    dataset = from_fields(name, graph.to_dict(), parts, num_classes)
-    data = dataset.data.contiguous()  # CSV files load column-major, which makes row gathers slow
-    if dataset.target_type is None:
-        data.num_nodes = int(data.num_nodes)
-    elif reverse_relations:
-        add_reverse_relations(data)
-    # pandas lends read-only memory.
-    return replace(dataset, **{key: getattr(dataset, key).clone() for key in SPLITS})
+    dataset = read_ogb(name, Path(root), download, Sink(), None)
+    dataset.data.contiguous()  # ogb caches tables column-major, which makes row gathers slow
+    if reverse_relations and dataset.target_type is not None:
+        add_reverse_relations(dataset.data)
+    return dataset
+
+
+def read_ogb(name: str, root: Path, download: bool, sink: Sink, limit: int | None) -> Dataset:
+    """A dataset from its cache or its raw files. Nodes beyond `limit` may be left unread.
+
+    Only a read into memory writes the cache. Any other leaves OGB's folder as it is.
+    """
+    facts = _facts(name)
+    folder = _find_folder(name, root.expanduser(), facts, download)
+    files, cache = RawFiles(folder, facts, sink, limit), folder / _CACHE
+    try:
+        # Mapping the cache beats parsing text, but not unpacking an archive.
+        if cached := cache.exists() and (sink.in_memory or not files.archive.exists()):
+            with torch.serialization.safe_globals(_cached_classes()):
+                fields = torch.load(cache, mmap=not sink.in_memory, weights_only=True)[0].to_dict()
+        else:
+            fields = files.graph()
+        dataset = _dataset(name, fields, files.split(), int(facts["num classes"]))
+        if sink.in_memory and not cached:
+            _write_cache(cache, fields | files.unused(fields))
+        return dataset
+    except _UNREADABLE as error:
+        if getattr(error, "errno", None) in NO_ROOM:
+            raise
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise OSError(
+            f"cannot read {name} from {folder} ({reason}); if {_CACHE} is there, remove it; "
+            "if not, check that the folder is complete and writable, or download the dataset again"
+        ) from error
+
+
+def from_object(source: InMemoryDataset) -> Dataset:
+    """OGB's own `PygNodePropPredDataset` as a `Dataset`."""
+    parts = source.get_idx_split()
+    split = [parts[part] for part in PARTS]
+    if source.name in NAMES:
+        split = [ids[TARGET_TYPE] if isinstance(ids, dict) else ids for ids in split]
+        return _dataset(source.name, source[0].to_dict(), split, source.num_classes)
+    train, val, test = split  # with no conventions to apply
+    return Dataset(source.name, source[0], train, val, test, source.num_classes)
 
 
 def _import_ogb() -> ModuleType:
@@ -82,14 +116,14 @@ def _import_ogb() -> ModuleType:
         sys.modules.update(hidden)
 
 
-def _facts(package: ModuleType, name: str) -> dict[str, str]:
+def _facts(name: str) -> dict[str, str]:
     """The dataset's column in OGB's table of addresses and versions."""
-    with Path(package.__path__[0], "master.csv").open(newline="") as table:
+    with Path(_import_ogb().__path__[0], "master.csv").open(newline="") as table:
         return {row[""]: row[name] for row in csv.DictReader(table)}
 
 
 def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -> Path:
-    """Return only a folder that has its release file: ogb offers to delete any other."""
+    """The dataset's folder, which must have its release file to count as complete."""
     folder = root / name.replace("-", "_")
     if (preferred := folder.with_name(f"{folder.name}_pyg")).exists():
         folder = preferred
@@ -111,32 +145,15 @@ def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -
     return folder
 
 
-def _read(package: ModuleType, name: str, folder: Path) -> tuple[Data, dict[str, Any], int]:
-    class Reader(package.PygNodePropPredDataset):  # type: ignore[name-defined]
-        has_download = False  # even if the raw files were removed once the cache was made
-
-        def process(self) -> None:
-            try:
-                super().process()
-            except BaseException:
-                (folder / _CACHE).unlink(missing_ok=True)  # half written, by this very call
-                raise
-
+def _write_cache(cache: Path, fields: Fields) -> None:
+    """Saves what OGB's own class would, by one rename so that nobody finds half of it."""
+    cache.parent.mkdir(exist_ok=True)
+    partial = cache.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        with (
-            torch.serialization.safe_globals(_cached_classes()),
-            contextlib.redirect_stdout(sys.stderr),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            reader = Reader(name, str(folder.parent))
-            return reader[0], reader.get_idx_split(), reader.num_classes
-    except (OSError, RuntimeError, ValueError, EOFError, pickle.PickleError, zlib.error) as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise OSError(
-            f"cannot read {name} from {folder} ({reason}); if {_CACHE} is there, remove it so that "
-            "it is made again, and otherwise check that the folder is complete and writable"
-        ) from error
+        torch.save((Data(**fields), None), partial)
+        partial.replace(cache)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _cached_classes() -> list[Any]:
@@ -150,29 +167,28 @@ def _cached_classes() -> list[Any]:
     return [item for item in needed if item not in torch.serialization.get_safe_globals()]
 
 
-def from_fields(
-    name: str, graph: dict[str, Any], split: tuple[Any, Any, Any], num_classes: int
-) -> Dataset:
-    """`graph` has the fields of OGB's `Data`. Large ones keep their layout, to save a copy."""
-    if "num_nodes_dict" not in graph:
+def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -> Dataset:
+    """OGB's fields under our conventions. Large ones keep their layout, to save a copy."""
+    if "num_nodes_dict" not in fields:
         data, target = Data(), None
-        nodes, fields = data, dict(graph)
+        nodes, values = data, dict(fields)
     else:
-        data, target = HeteroData(), "paper"
-        for kind, count in graph["num_nodes_dict"].items():
-            data[kind].num_nodes = int(count)
-        for kind, edge_index in graph["edge_index_dict"].items():
-            data[kind].edge_index = edge_index
+        data, target = HeteroData(), TARGET_TYPE
+        for node_type, count in fields["num_nodes_dict"].items():
+            data[node_type].num_nodes = int(count)
+        for edge_type, edge_index in fields["edge_index_dict"].items():
+            data[edge_type].edge_index = edge_index
         nodes = data[target]
         keys = "x_dict", "y_dict", "node_year"
-        fields = {key.removesuffix("_dict"): graph[key][target] for key in keys}
-    nodes.x, nodes.y = fields.pop("x").float(), _column(fields.pop("y"))
-    if "node_year" in fields:
-        nodes.year = _column(fields.pop("node_year"))
-    nodes.update(fields)
-    train, val, test = (ids[target] if isinstance(ids, dict) else ids for ids in split)
+        values = {key.removesuffix("_dict"): fields[key][target] for key in keys}
+    nodes.x = values.pop("x").float()
+    for theirs, ours in ("y", "y"), ("node_year", "year"):
+        if theirs in values:
+            nodes[ours] = values.pop(theirs).reshape(-1).nan_to_num(-1).long()
+    nodes.update(values)
+    nodes.num_nodes = count = int(nodes.num_nodes)
+    for key in ("x", "y", "year"):
+        if key in nodes and len(nodes[key]) != count:
+            raise ValueError(f"{key} has {len(nodes[key]):,} entries for {count:,} nodes")
+    train, val, test = split
     return Dataset(name, data, train, val, test, num_classes, target)
-
-
-def _column(values: Tensor) -> Tensor:
-    return values.reshape(-1).nan_to_num(-1).long()

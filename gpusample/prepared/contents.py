@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Shape
 from gpusample.graph.csr import End, check_ids
 from gpusample.prepared import npy
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
+OwnerType = str | EdgeType | None  # a node or edge type; None in a homogeneous graph
 
 
 class Value(NamedTuple):
@@ -50,18 +52,23 @@ class Chain:
 
 @dataclass(frozen=True, eq=False)
 class Nodes:
+    """The nodes of one type, with their attributes."""
+
     count: int
     values: dict[str, Value]
 
 
 @dataclass(frozen=True, eq=False)
 class Edges:
+    """The edges of one type, with their attributes."""
+
     sources: End
     targets: End
     values: dict[str, Value]
     mirrored: Tensor | None = None  # the edges whose reverses follow the list
 
     def ends(self) -> tuple[Chain, Chain]:
+        """The sources and the targets, with the reverses after the list."""
         sides = itertools.permutations((self.sources, self.targets))
         count = 1 if self.mirrored is None else 2
         sources, targets = (Chain(((a, None), (b, self.mirrored))[:count]) for a, b in sides)
@@ -74,11 +81,11 @@ class Edges:
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """A homogeneous graph's one node type and one edge type are both called None."""
+    """All that a prepared graph holds. A homogeneous one's node type and edge type are None."""
 
     name: str
-    nodes: dict[Any, Nodes]
-    edges: dict[Any, Edges]
+    nodes: dict[str | None, Nodes]
+    edges: dict[EdgeType | None, Edges]
     values: dict[str, Value]
     id_dtype: torch.dtype  # of a batch's ids
     splits: dict[str, Tensor]

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpusample.datasets._sink import NO_ROOM
 from gpusample.prepared import manifest
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -47,7 +47,7 @@ def claimed(folder: Path) -> Iterator[Path]:
                         with contextlib.suppress(OSError):  # another run has moved in
                             folder.rmdir()
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         raise OSError(
             error.errno,

@@ -2,17 +2,19 @@
 
 import copy
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
+from gpusample.prepared.contents import OwnerType
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
 _PASSED_ON = (
@@ -51,13 +53,14 @@ class _InFile(NamedTuple):
 
 
 class PreparedGraph(IndexedGraph):
-    """The fields of a `Dataset`, and attributes as on its `data`: `graph.x`, `graph["paper"].x`.
+    """A graph that is mapped from a folder, with its edges sorted for sampling.
 
-    `data` has no `edge_index`. Its tensors are mapped from files, and writes to them stay in this
-    process. A pickle holds the path and any attributes that have been changed.
+    It has the fields of a `Dataset`, and attributes as on its `data`: `graph.x`,
+    `graph["paper"].x`. `data` has no `edge_index`. Writes to its tensors stay in this process. A
+    pickle holds the path and any attributes that have been changed.
     """
 
-    data: Any
+    data: Data | HeteroData
     path: Path
     name: str
     train_idx: Tensor
@@ -71,12 +74,13 @@ class PreparedGraph(IndexedGraph):
     def __init__(self, path: Path, stored: reader.Stored) -> None:
         hetero = None not in stored.nodes
         data = HeteroData() if hetero else Data()
-        for kind, values in (*stored.nodes.items(), *stored.edges.items(), (None, stored.values)):
-            store = data.stores[0] if kind is None else _new_store(data, kind)
+        owners = (*stored.nodes.items(), *stored.edges.items(), (None, stored.values))
+        for owner_type, values in owners:
+            storage = _storage(data, owner_type)
             for key, value in values.items():
-                store[key] = value
-        for store in data.edge_stores:
-            vars(store)[EDGES_ELSEWHERE] = True
+                storage[key] = value
+        for storage in data.edge_stores:
+            vars(storage)[EDGES_ELSEWHERE] = True
         vars(self).update(vars(IndexedGraph(data, stored.relations, stored.id_dtype)))
         vars(self).update(stored.task, path=path, _checksum=stored.checksum)
         tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
@@ -100,7 +104,7 @@ class PreparedGraph(IndexedGraph):
                 return getattr(self.data, key)
         raise AttributeError(f"the prepared graph has no attribute {key!r}")
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         if key in vars(self):
             vars(self)[key] = value
         else:
@@ -109,20 +113,20 @@ class PreparedGraph(IndexedGraph):
     def __delattr__(self, key: str) -> None:
         delattr(self.data, key)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
         probe = copy.copy(self.data)  # asking a HeteroData for a type that it lacks adds the type
         probe[key]
         if len(probe.stores) > len(self.data.stores):
             raise KeyError(f"{key!r} is not among the graph's types, {self.data.metadata()}")
         return self.data[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.data[key] = value
 
     def __contains__(self, key: str) -> bool:
         return key in self.data
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+    def __iter__(self) -> Iterator[tuple[OwnerType, Any]]:
         return iter(self.data.to_dict().items())
 
     def __repr__(self) -> str:
@@ -157,10 +161,13 @@ class PreparedGraph(IndexedGraph):
             if isinstance(owner[key], _InFile):
                 owner[key] = self._mapped[owner[key].number][0]
 
-    def _slots(self) -> list[tuple[Any, str]]:
+    def _slots(self) -> list[tuple[MutableMapping[str, Any], str]]:
         """Everywhere that a stored tensor can be, in a fixed order."""
         return [(owner, key) for owner in (vars(self), *self.data.stores) for key in owner]
 
 
-def _new_store(data: HeteroData, kind: Any) -> Any:
-    return data.get_edge_store(*kind) if isinstance(kind, tuple) else data.get_node_store(kind)
+def _storage(data: Data | HeteroData, owner_type: OwnerType) -> BaseStorage:
+    """The storage of a type, which is added if it is new."""
+    if isinstance(owner_type, tuple):
+        return data.get_edge_store(*owner_type)
+    return data.stores[0] if owner_type is None else data.get_node_store(owner_type)

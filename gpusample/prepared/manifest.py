@@ -14,7 +14,8 @@ ARRAYS_FOLDER = re.compile(r"arrays-[0-9a-f]{8}")
 LOCK = ".gpusample-lock"
 _OPENING = f'{{\n "format": "{FORMAT}"'.encode()
 
-Manifest = dict[str, Any]
+Manifest = dict[str, Any]  # JSON, which anyone may have written
+Entry = dict[str, Any]  # one of its objects
 
 
 class ForeignManifest(ValueError):
@@ -28,7 +29,7 @@ def damaged(folder: Path, reason: str) -> ValueError:
 
 
 def checksum(manifest: Manifest) -> str:
-    """Leaves out where the arrays are, so that equal graphs have equal checksums."""
+    """The manifest's checksum. It leaves out where the arrays are, so equal graphs share it."""
     fields = {key: manifest[key] for key in manifest.keys() - {"checksum", "folder"}}
     return xxhash.xxh3_64_hexdigest(
         json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
@@ -41,7 +42,7 @@ def encode(fields: Manifest) -> bytes:
 
 
 def read(folder: Path) -> Manifest:
-    """Raises FileNotFoundError if there is none, and ValueError unless it is whole."""
+    """A folder's manifest. Raises FileNotFoundError if it has none, and ValueError if damaged."""
     file = folder / NAME
     text = file.read_bytes()
     try:

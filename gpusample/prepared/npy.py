@@ -37,7 +37,7 @@ def _carrier(dtype: torch.dtype) -> tuple[torch.dtype, np.dtype]:
 
 
 def header(dtype: torch.dtype, shape: Sequence[int]) -> bytes:
-    """Version 1.0. Its size does not depend on `shape[0]`, so it can be written last."""
+    """A version 1.0 header. Its size does not depend on `shape[0]`, so it can be written last."""
     fields = f"'descr': '{_carrier(dtype)[1].str}', 'fortran_order': False, 'shape': {(*shape,)}"
     text = f"{{{fields}, }}" + " " * (_LENGTH_DIGITS - len(str(shape[0])) if shape else 0)
     text += " " * (-(len(text) + 11) % _ALIGNMENT) + "\n"
@@ -65,19 +65,16 @@ def mapped(
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
-    """In row-major order, without a copy if they lie so on the host."""
+    """A tensor's bytes in row-major order, without a copy if they lie so on the host."""
     plain = tensor.cpu().resolve_conj().resolve_neg()
     return np.ravel(plain.view(_carrier(plain.dtype)[0]).numpy()).view(np.uint8)
-
-
-def rows_per_block(dtype: torch.dtype | np.dtype, shape: Sequence[int]) -> int:
-    return max(1, tuning.CHUNK_BYTES // 4 // max(1, math.prod(shape[1:]) * dtype.itemsize))
 
 
 def blocks(rows: Tensor, picks: Tensor | None = None, step: int = 0) -> Iterator[Tensor]:
     """`rows`, or `rows[picks]`, a part at a time."""
     rows = torch.atleast_1d(rows)
-    step = step or rows_per_block(rows.dtype, rows.shape)
+    row_bytes = max(1, math.prod(rows.shape[1:]) * rows.itemsize)
+    step = step or max(1, tuning.CHUNK_BYTES // 4 // row_bytes)
     if picks is None:
         yield from (rows[begin : begin + step] for begin in range(0, len(rows), step))
         return

@@ -10,11 +10,13 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.datasets._dataset import Dataset
-from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
+from gpusample.datasets._npz import read_archive, read_arrays, read_folder
+from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, from_object, read_ogb
 from gpusample.datasets._resolve import resolve
-from gpusample.prepared import from_arrays, from_ogb, manifest
+from gpusample.datasets._task import with_task
+from gpusample.prepared import manifest
 from gpusample.prepared.folder import claimed
-from gpusample.prepared.from_data import contents_of, with_task
+from gpusample.prepared.from_data import contents_of
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.scratch import Scratch
 
@@ -48,10 +50,7 @@ def prepare(
         download: Fetch an OGB dataset that is not there.
         progress: Show bars. None shows them on a terminal or in a notebook, after a second.
     """
-    from gpusample.prepared import (
-        reshape,
-        writer,  # these import Numba
-    )
+    from gpusample.prepared import reshape, writer  # these import Numba
 
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a folder's path, not {describe_value(path)}")
@@ -61,7 +60,7 @@ def prepare(
     folder = Path(path).expanduser()
     with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
         scratch = Scratch(arrays, progress)
-        dataset = _read(source, folder.absolute().name, Path(root), download, limit, scratch)
+        dataset = _read(source, folder.absolute().name, Path(root), download, scratch, limit)
         contents = contents_of(dataset)
         if limit is not None:
             contents = reshape.first_nodes(contents, limit, scratch)
@@ -72,8 +71,9 @@ def prepare(
 
 
 def _read(
-    source: Any, name: str, root: Path, download: bool, limit: int | None, scratch: Scratch
+    source: Any, name: str, root: Path, download: bool, scratch: Scratch, limit: int | None
 ) -> Dataset:
+    """Any source as a `Dataset`, whose large tensors are its own, mapped, or scratch files."""
     if isinstance(source, Dataset):
         return source
     if isinstance(source, Data | HeteroData):
@@ -82,10 +82,10 @@ def _read(
         if hasattr(source, "zip"):  # numpy.load's view of an .npz file reads arrays whole
             file = getattr(source.zip, "filename", None)
             if isinstance(file, str) and Path(file).is_file():
-                return from_arrays.from_archive(Path(file), limit, scratch)
-        return from_arrays.from_arrays(name, source, limit, scratch)
+                return read_archive(Path(file), scratch, limit)
+        return read_arrays(name, source, scratch, limit)
     if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
-        return from_ogb.from_object(source)
+        return from_object(source)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "source must be a Data, HeteroData or Dataset object, a dataset's name, the path of an "
@@ -95,13 +95,13 @@ def _read(
 
     word, path = os.fspath(source), Path(source).expanduser()
     if source in NAMES:
-        return from_ogb.from_ogb(word, root.expanduser(), download, limit, scratch)
+        return read_ogb(word, root, download, scratch, limit)
     if path.is_dir() and any(path.glob("*.npy")):
-        return from_arrays.from_folder(path, limit, scratch)
+        return read_folder(path, scratch, limit)
     if path.suffix == ".npy":
-        return from_arrays.from_arrays(path.stem, {"edge_index": path}, limit, scratch)
+        return read_arrays(path.stem, {"edge_index": path}, scratch, limit)
     if path.is_file():
-        return from_arrays.from_archive(path, limit, scratch)
+        return read_archive(path, scratch, limit)
     try:
         return resolve(word)
     except ValueError:

@@ -7,13 +7,13 @@ checksums.
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import progress_bar
 from gpusample.prepared import manifest, npy, scan
@@ -25,15 +25,15 @@ _ID_TYPES = (torch.int32, torch.int64)
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A homogeneous graph's one node type and one edge type are both called None."""
+    """A prepared graph as read. A homogeneous one's node type and edge type are None."""
 
     checksum: str
-    nodes: dict[Any, dict[str, Any]]  # attributes by type, with num_nodes
-    edges: dict[Any, dict[str, Any]]
-    values: dict[str, Any]
-    relations: dict[Any, Relation]
+    nodes: dict[str | None, dict[str, object]]  # attributes by type, with num_nodes
+    edges: dict[EdgeType | None, dict[str, object]]
+    values: dict[str, object]
+    relations: dict[EdgeType | None, Relation]
     id_dtype: torch.dtype
-    task: dict[str, Any]  # the fields of a Dataset, less `data`
+    task: dict[str, object]  # the fields of a Dataset, less `data`
 
 
 class _Fault(Exception):
@@ -41,6 +41,7 @@ class _Fault(Exception):
 
 
 def read(folder: Path, everything: bool, progress: bool | None) -> Stored:
+    """The graph in `folder`, checked. With `everything`, large attributes are read in full."""
     while True:
         fields = _manifest_of(folder)
         try:
@@ -73,7 +74,7 @@ def _manifest_of(folder: Path) -> manifest.Manifest:
 
 
 class _Files:
-    """Maps arrays as they are asked for, and remembers what to check in each."""
+    """A graph's array files, mapped as they are asked for, with what to check in each."""
 
     def __init__(self, folder: Path, fields: manifest.Manifest) -> None:
         self._folder, self._entries = folder / fields["folder"], fields["arrays"]
@@ -136,14 +137,14 @@ class _Files:
                         raise _Fault(f"{name} holds an id outside [0, {bound})")
 
 
-def _count(value: Any) -> int:
+def _count(value: object) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r} is not a count")
     return value
 
 
 def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
-    def attributes(owner: dict[str, Any]) -> dict[str, Any]:
+    def attributes(owner: manifest.Entry) -> dict[str, object]:
         return {key: _attribute(entry, files) for key, entry in owner["attributes"].items()}
 
     counts = {entry["type"]: _count(entry["count"]) for entry in fields["nodes"]}
@@ -151,14 +152,14 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
     edges, relations = {}, {}
     for entry in fields["edges"]:
         source, _, target = entry["type"] or (None,) * 3
-        kind = entry["type"] and tuple(entry["type"])
-        edges[kind] = attributes(entry)
-        relations[kind] = _relation(entry, counts[source], counts[target], files)
+        edge_type = entry["type"] and tuple(entry["type"])
+        edges[edge_type] = attributes(entry)
+        relations[edge_type] = _relation(entry, counts[source], counts[target], files)
     if None in counts and (list(counts), list(edges)) != ([None], [None]):
         raise ValueError("some types have names, and some have none")
 
     target_type = fields["target_type"]
-    task = {
+    task: dict[str, object] = {
         key: files.ids(fields["splits"][key], None, counts.get(target_type, 0)) for key in SPLITS
     }
     task |= {key: fields[key] for key in ("name", "num_classes", "target_type")}
@@ -166,14 +167,14 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
     return Stored(fields["checksum"], nodes, edges, attributes(fields), relations, id_dtype, task)
 
 
-def _attribute(entry: dict[str, Any], files: _Files) -> Any:
+def _attribute(entry: manifest.Entry, files: _Files) -> object:
     if "value" in entry:
         return entry["value"]
     tensor = files.open(entry["array"])
     return tensor.movedim(0, entry["axis"]) if entry["axis"] else tensor
 
 
-def _relation(entry: dict[str, Any], num_sources: int, num_targets: int, files: _Files) -> Relation:
+def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: _Files) -> Relation:
     count = _count(entry["count"])
     offsets = files.ids(entry["offsets"], (num_targets + 1,), count + 1)
     if "pairs" in entry:

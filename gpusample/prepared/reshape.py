@@ -11,9 +11,10 @@ from torch import Tensor
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
 from gpusample.core.edge_types import reverse_of, twins
+from gpusample.datasets._task import ID_KEYS
 from gpusample.graph.csr import End
 from gpusample.prepared import npy
-from gpusample.prepared.contents import SPLITS, Chain, Contents, Edges, Nodes, Value, widths
+from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.scratch import Scratch
 from gpusample.prepared.sorting import sort_edges
 
@@ -24,7 +25,7 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     """The first `limit` nodes of each type, and the edges among them."""
 
     def cut(key: str, value: Value) -> Value:
-        if key in SPLITS and isinstance(value.content, Tensor) and value.content.dim() == 1:
+        if key in ID_KEYS and isinstance(value.content, Tensor) and value.content.dim() == 1:
             return Value(value.content[value.content.long() < limit])
         return value._replace(content=value.content[:limit]) if value.sliced else value
 
@@ -34,16 +35,18 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     return replace(
         contents,
         nodes={
-            kind: Nodes(min(nodes.count, limit), cut_all(nodes.values))
-            for kind, nodes in contents.nodes.items()
+            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values))
+            for node_type, nodes in contents.nodes.items()
         },
-        edges={kind: _among(edges, limit, scratch) for kind, edges in contents.edges.items()},
+        edges={t: _among(edges, limit, scratch) for t, edges in contents.edges.items()},
         values=cut_all(contents.values),
         splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
     )
 
 
 def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
+    """The edges with both ends below `limit`."""
+
     def inside() -> Iterator[Tensor]:
         with scratch.bar("Selecting edges", edges.count) as bar:
             chunks = zip(edges.sources.chunks(_CPU), edges.targets.chunks(_CPU), strict=True)
@@ -61,7 +64,7 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
 
 
 def undirected(contents: Contents, scratch: Scratch) -> Contents:
-    """Reverses join their own edge type if both ends have one type, and a `rev_` type if not."""
+    """The graph with its missing reverse edges. Between two node types they get a `rev_` type."""
     result = dict(contents.edges)
     edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
     for edge_type, edges in contents.edges.items():
@@ -133,7 +136,10 @@ def _mark_paired(
     seen_in: np.ndarray,
     paired: np.ndarray,
 ) -> None:
-    """The sort is stable, so a row has its own edges first, and then the reversed ones."""
+    """Marks the edges whose reverse is in the list, among those reversed into rows [low, high).
+
+    The sort is stable, so a row has its own edges first, and then the reversed ones.
+    """
     count = len(paired)
     for row in range(low, high):
         for position in range(offsets[row], offsets[row + 1]):

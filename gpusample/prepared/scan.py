@@ -15,11 +15,15 @@ _LANES = 2048  # even, so that the two columns of an array of pairs stay apart
 
 
 class Block(NamedTuple):
+    """A stretch of an array that has one checksum."""
+
     content: np.ndarray  # bytes
     id_bytes: int = 0  # the width of its ids, if it holds any
 
 
 class Findings(NamedTuple):
+    """What a scan learns of one block."""
+
     checksum: str
     largest: tuple[int, int]  # at even and at odd positions, read as unsigned; -1 if none
 

@@ -7,38 +7,46 @@ import os
 import shutil
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.core.reporting import format_bytes, progress_bar
+from gpusample.core.reporting import format_bytes
+from gpusample.datasets._sink import Sink
+from gpusample.memory.host import from_numpy
 from gpusample.prepared import npy
 
 
-class Scratch:
-    """Each tensor that it returns is a whole `.npy` file, which can be kept by renaming it."""
+class Scratch(Sink):
+    """A folder of temporary arrays. Each is a whole `.npy` file, which can be kept by renaming."""
+
+    in_memory = False
 
     def __init__(self, folder: Path, progress: bool | None) -> None:
-        self.folder, self._progress = folder, progress
+        super().__init__(progress)
+        self.folder = folder
         self._numbers = itertools.count()
         # Holding the tensor keeps its address from being used again.
         self._files: dict[Hashable, tuple[Path, Tensor]] = {}
 
-    def bar(self, label: str, total: int, unit: str = "") -> Any:
-        return progress_bar(self._progress if total else False, label, total, unit)
-
     def need(self, size: int) -> None:
-        """Fails now, and not after an hour, if `size` more bytes cannot fit."""
         usage = shutil.disk_usage(self.folder)
         if usage.total and size > usage.free:
             sizes = f"{format_bytes(size)} more is needed, and {format_bytes(usage.free)} is free"
             raise OSError(errno.ENOSPC, sizes)
 
+    def collect(
+        self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int]
+    ) -> np.ndarray:
+        torch_type = torch.from_numpy(np.empty(0, dtype)).dtype
+        return self.write(map(from_numpy, parts), torch_type, shape).numpy()
+
     def write(
         self, parts: Iterable[Tensor], dtype: torch.dtype, shape: Sequence[int | None]
     ) -> Tensor:
-        """Joins `parts`. `shape[0]` may be None; rows beyond the parts take no room on disk."""
+        """A file of `parts` in a row. `shape[0]` may be None; any further rows take no room."""
         sizes = [size or 0 for size in shape]
         with self._create() as file:
             start = file.write(npy.header(dtype, sizes))
@@ -52,7 +60,7 @@ class Scratch:
             return self._register(file, npy.mapped(file, dtype, sizes, "never"))
 
     def reserve(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Zeros to write to. The space is taken now: a store that finds none is a SIGBUS."""
+        """Zeros to write to. The space is taken now: a write that finds none is a SIGBUS."""
         size = npy.file_size(dtype, shape)
         self.need(size)
         with self._create() as file:

@@ -12,7 +12,7 @@ from gpusample.graph.csr import Ids, count_rows, empty_relation, fill_rows
 from gpusample.memory.host import available_bytes
 from gpusample.prepared.scratch import Scratch
 
-# Linux starts to write pages back when a tenth of the available memory is dirty. Scattered stores
+# Linux starts to write pages back when a tenth of the available memory is dirty. Scattered writes
 # then dirty them again at once, and the sort runs at the pace of the disk's random writes.
 _DIRTY_SHARE = 0.09
 _LEAST_WINDOW = 2**26
@@ -30,7 +30,7 @@ def sort_edges(
     scratch: Scratch,
     label: str,
 ) -> tuple[Relation, list[Tensor]]:
-    """Also returns the files under it: the pairs, or the sources and the edge ids."""
+    """The CSR by target, and the files under it: the pairs, or the sources and the edge ids."""
     count = targets.num_edges
     files: list[Tensor] = []
     size = count * (dtypes[0].itemsize + dtypes[1].itemsize)

@@ -1,13 +1,13 @@
 """Writes a graph's arrays, and then the manifest that makes them count."""
 
 import re
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable
 
 from torch import Tensor
 
+from gpusample.datasets._sink import Bar, counted
 from gpusample.prepared import npy, scan
-from gpusample.prepared.contents import Contents, Value, widths
+from gpusample.prepared.contents import Contents, Edges, Nodes, OwnerType, Value, widths
 from gpusample.prepared.folder import publish, sync
 from gpusample.prepared.scratch import Scratch, view_key
 from gpusample.prepared.sorting import sort_edges
@@ -20,8 +20,9 @@ class _Arrays:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[Hashable, str] = {}
 
-    def add(self, tensor: Tensor, kind: Any, key: str) -> str:
-        owner = "-".join(kind) if isinstance(kind, tuple) else kind
+    def add(self, tensor: Tensor, owner_type: OwnerType, key: str) -> str:
+        """Notes a tensor to store, and returns the name of its file."""
+        owner = "-".join(owner_type) if isinstance(owner_type, tuple) else owner_type
         words = key if owner is None else f"{owner}.{key}"
         if view_key(tensor) not in self._names:
             stem = re.sub(r"[^a-z0-9_.-]|^\.", "_", words.lower())[:100] or "_"
@@ -31,29 +32,28 @@ class _Arrays:
             self.tensors[f"{stem}.npy"] = tensor
         return self._names[view_key(tensor)]
 
-    def describe(self, values: dict[str, Value], kind: Any) -> dict[str, Any]:
+    def describe(self, values: dict[str, Value], owner_type: OwnerType) -> dict[str, object]:
+        """Adds the tensors among some attributes, and returns the manifest's entries for all."""
         return {
-            key: {"array": self.add(value.content, kind, key), "axis": value.axis}
+            key: {"array": self.add(value.content, owner_type, key), "axis": value.axis}
             if isinstance(value.content, Tensor)
             else {"value": value.content}
             for key, value in values.items()
         }
 
+    def entry(self, owner_type: OwnerType, part: Nodes | Edges) -> dict[str, object]:
+        attributes = self.describe(part.values, owner_type)
+        return {"type": owner_type, "count": part.count, "attributes": attributes}
+
     def to_copy(self, scratch: Scratch) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values() if not scratch.holds(tensor))
 
 
-def write(contents: Contents, scratch: Scratch, options: dict[str, Any]) -> None:
-    """`options` are recorded for whoever wonders how the graph was made."""
+def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> None:
+    """Sorts and publishes a graph. `options` are recorded for whoever wonders how it was made."""
     arrays = _Arrays()
-    nodes = [
-        {"type": kind, "count": part.count, "attributes": arrays.describe(part.values, kind)}
-        for kind, part in contents.nodes.items()
-    ]
-    edges = [
-        {"type": kind, "count": part.count, "attributes": arrays.describe(part.values, kind)}
-        for kind, part in contents.edges.items()
-    ]
+    nodes = [arrays.entry(node_type, part) for node_type, part in contents.nodes.items()]
+    edges = [arrays.entry(edge_type, part) for edge_type, part in contents.edges.items()]
     fields = {
         "name": contents.name,
         "options": options,
@@ -69,12 +69,13 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, Any]) -> None
     counts = [part.count for part in contents.edges.values()]
     dtypes = widths([part.count for part in contents.nodes.values()], counts)
     scratch.need(arrays.to_copy(scratch) + sum(counts) * sum(dtype.itemsize for dtype in dtypes))
-    for entry, (kind, part) in zip(edges, contents.edges.items(), strict=True):
-        label = "Sorting edges" if kind is None else f"Sorting {' '.join(kind)}"
+    for entry, (edge_type, part) in zip(edges, contents.edges.items(), strict=True):
+        label = "Sorting edges" if edge_type is None else f"Sorting {' '.join(edge_type)}"
         relation, files = sort_edges(*part.ends(), dtypes, scratch, label)
         keys = ["pairs"] if relation.stride == 2 else ["sources", "edge_ids"]
-        entry["offsets"] = arrays.add(_filed(relation.offsets, scratch), kind, "offsets")
-        entry |= {key: arrays.add(file, kind, key) for key, file in zip(keys, files, strict=True)}
+        entry["offsets"] = arrays.add(_filed(relation.offsets, scratch), edge_type, "offsets")
+        for key, file in zip(keys, files, strict=True):
+            entry[key] = arrays.add(file, edge_type, key)
 
     with scratch.bar("Copying attributes", arrays.to_copy(scratch), "B") as bar:
         stored = {name: _filed(tensor, scratch, bar) for name, tensor in arrays.tensors.items()}
@@ -88,17 +89,16 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, Any]) -> None
     publish(scratch.folder, fields)
 
 
-def _filed(tensor: Tensor, scratch: Scratch, bar: Any = None) -> Tensor:
-    def parts() -> Iterator[Tensor]:
-        for block in npy.blocks(tensor):
-            yield block
-            if bar is not None:
-                bar.update(block.nbytes)
-
-    return tensor if scratch.holds(tensor) else scratch.write(parts(), tensor.dtype, tensor.shape)
+def _filed(tensor: Tensor, scratch: Scratch, bar: Bar | None = None) -> Tensor:
+    """`tensor` as a scratch file: itself, if it is one already."""
+    if scratch.holds(tensor):
+        return tensor
+    parts = npy.blocks(tensor) if bar is None else counted(npy.blocks(tensor), bar)
+    return scratch.write(parts, tensor.dtype, tensor.shape)
 
 
-def _seal(name: str, tensor: Tensor, scratch: Scratch, bar: Any) -> dict[str, Any]:
+def _seal(name: str, tensor: Tensor, scratch: Scratch, bar: Bar) -> dict[str, object]:
+    """Gets a file onto the disk, and returns its entry in the manifest."""
     sync(scratch.folder / name)
     content, step = npy.raw_bytes(tensor), scan.BLOCK_BYTES
     blocks = [scan.Block(content[at : at + step]) for at in range(0, len(content), step)]

@@ -1,0 +1,139 @@
+"""Arrays from `.npz` archives and CSV tables, read into a sink a chunk at a time.
+
+With a `limit`, only that many leading rows of the result are sure to be filled in.
+"""
+
+import contextlib
+import gzip
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpusample.core import tuning
+from gpusample.datasets._sink import Sink, counted
+
+
+@contextlib.contextmanager
+def reading(key: str) -> Iterator[None]:
+    """Turns a failure to read an array into an error that names it."""
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+        raise ValueError(
+            f"cannot read {key!r} ({error}); if {key!r} is not an array of numbers, leave it out, "
+            "and otherwise save it again"
+        ) from error
+
+
+def check_numeric(dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise ValueError(f"it holds {dtype}")
+
+
+def open_archive(file: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(file)
+    except zipfile.BadZipFile:
+        raise ValueError("not an .npz archive, or cut short; write it with numpy.savez") from None
+
+
+def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) -> np.ndarray:
+    """One array of an `.npz` archive."""
+    name = f"{key}.npy" if f"{key}.npy" in archive.namelist() else key
+    with reading(key), archive.open(name) as stream:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, transposed, dtype = read(stream)
+        check_numeric(dtype)
+        if transposed:
+            shape, limit = shape[::-1], None
+        wanted = shape if limit is None or not shape else (min(limit, shape[0]), *shape[1:])
+        size, step = math.prod(wanted) * dtype.itemsize, _chunk_length(dtype) * dtype.itemsize
+
+        def parts() -> Iterator[np.ndarray]:
+            for left in range(size, 0, -step):
+                if len(block := stream.read(min(step, left))) < min(step, left):
+                    raise ValueError("it is cut short")
+                yield np.frombuffer(block, dtype)
+
+        array = _collect(f"Unpacking {key}", parts(), size, dtype.newbyteorder("="), shape, sink)
+    return array.T if transposed else array
+
+
+def convert(
+    key: str, array: np.ndarray, dtype: np.dtype, sink: Sink, limit: int | None
+) -> np.ndarray:
+    """`array` as row-major `dtype`: itself, if it is that already."""
+    if array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    wanted = array if limit is None else array[:limit]
+    parts = np.nditer(
+        wanted,
+        ["external_loop", "buffered", "zerosize_ok"],
+        op_dtypes=[dtype],
+        order="C",
+        casting="unsafe",
+        buffersize=_chunk_length(dtype),
+    )
+    size = wanted.size * dtype.itemsize
+    return _collect(f"Converting {key}", map(np.asarray, parts), size, dtype, array.shape, sink)
+
+
+def read_table(
+    file: Path,
+    dtype: DTypeLike,
+    sink: Sink,
+    count: int | None = None,
+    limit: int | None = None,
+    columns: list[int] | None = None,
+) -> np.ndarray:
+    """A gzipped CSV table with no header. It must have `count` rows, if that is given."""
+    import pandas  # comes with ogb
+
+    with gzip.open(file) as lines:
+        first = lines.readline().strip()
+        count = bool(first) + sum(not line.isspace() for line in lines) if count is None else count
+    if first.endswith(b","):
+        raise ValueError(f"{file.name} has an empty last column")
+    width = first.count(b",") + 1
+    nrows = limit if limit is not None and limit < count else None
+    size, step = file.stat().st_size, max(1, tuning.CHUNK_EDGES // 4 // width)
+
+    def parts() -> Iterator[np.ndarray]:
+        found = done = 0
+        with file.open("rb") as raw, sink.bar(f"Reading {file.name}", size, "B") as bar:
+            for frame in pandas.read_csv(
+                raw, header=None, compression="gzip", dtype=dtype, chunksize=step, nrows=nrows
+            ):
+                bar.update(raw.tell() - done)
+                found, done = found + len(frame), raw.tell()
+                if found <= count:
+                    yield frame.to_numpy()[:, columns or slice(None)]
+        if found != (nrows or count):
+            raise ValueError(f"{file.name} has {found:,} rows, and should have {count:,}")
+
+    return sink.collect(parts(), np.dtype(dtype), (count, len(columns) if columns else width))
+
+
+def _chunk_length(dtype: np.dtype) -> int:
+    return max(1, tuning.CHUNK_BYTES // 4 // dtype.itemsize)
+
+
+def _collect(
+    label: str,
+    parts: Iterable[np.ndarray],
+    size: int,
+    dtype: np.dtype,
+    shape: tuple[int, ...],
+    sink: Sink,
+) -> np.ndarray:
+    """`sink.collect` with a progress bar, for parts of `size` bytes in all."""
+    sink.need(size)
+    with sink.bar(label, size, "B") as bar:
+        return sink.collect(counted(parts, bar), dtype, shape)

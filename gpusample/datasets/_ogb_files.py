@@ -1,0 +1,121 @@
+"""Parses the raw files of an OGB dataset."""
+
+import gzip
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpusample.core.edge_types import EdgeType
+from gpusample.datasets._arrays import open_archive, read_table, unpack
+from gpusample.datasets._sink import Sink
+
+PARTS = ("train", "valid", "test")
+TARGET_TYPE = "paper"  # of ogbn-mag, the one heterogeneous dataset
+Fields = dict[str, Any]  # the attributes of the `Data` that OGB's own class gives
+
+
+@dataclass(frozen=True)
+class RawFiles:
+    """A dataset's folder, read into `sink`. Nodes beyond `limit` may be left unread."""
+
+    folder: Path
+    facts: dict[str, str]  # the dataset's column in OGB's table
+    sink: Sink
+    limit: int | None
+
+    @property
+    def archive(self) -> Path:
+        """What a dataset has in place of tables, if it is too large for them."""
+        return self.folder / "raw" / "data.npz"
+
+    def graph(self) -> Fields:
+        if self.facts["binary"] == "True":
+            return self._binary()
+        return self._heterogeneous() if self.facts["is hetero"] == "True" else self._homogeneous()
+
+    def split(self) -> list[Tensor]:
+        node_type = TARGET_TYPE if self.facts["is hetero"] == "True" else ""
+        stems = (f"split/{self.facts['split']}/{node_type}/{part}" for part in PARTS)
+        return [self._table(stem, np.int64)[:, 0].contiguous() for stem in stems]
+
+    def unused(self, graph: Fields) -> Fields:
+        """What OGB's class gives besides `graph`, and so expects in its cache."""
+        tables = {
+            edge_type: self._table(f"{_stem(edge_type)}/edge_reltype", np.int64, ids.size(1))
+            for edge_type, ids in graph.get("edge_index_dict", {}).items()
+        }
+        return {"edge_reltype": tables} if tables else {}
+
+    def _binary(self) -> Fields:
+        def member(file: Path, key: str, limit: int | None = None) -> Tensor:
+            with open_archive(file) as archive:
+                return torch.from_numpy(unpack(archive, key, self.sink, limit))
+
+        return {
+            "num_nodes": int(member(self.archive, "num_nodes_list")[0]),
+            "edge_index": member(self.archive, "edge_index"),
+            "x": member(self.archive, "node_feat", self.limit),
+            "node_year": member(self.archive, "node_year", self.limit),
+            "y": _whole(member(self.archive.with_stem("node-label"), "node_label", self.limit)),
+        }
+
+    def _homogeneous(self) -> Fields:
+        count = int(self._table("raw/num-node-list", np.int64)[0, 0])
+        graph = {
+            "num_nodes": count,
+            "edge_index": self._edges("raw"),
+            "x": self._table("raw/node-feat", np.float32, count, self.limit),
+            "y": self._numbers("raw/node-label", count),
+        }
+        if self.facts["additional node files"] == "node_year":
+            graph["node_year"] = self._numbers("raw/node_year", count)
+        return graph
+
+    def _heterogeneous(self) -> Fields:
+        def words(stem: str) -> list[list[str]]:
+            with gzip.open(self.folder / f"raw/{stem}.csv.gz", "rt") as lines:
+                return [line.strip().split(",") for line in lines if line.strip()]
+
+        counts = {t: int(count) for t, count in sorted(zip(*words("num-node-dict"), strict=True))}
+        edge_types = sorted((a, name, b) for a, name, b in words("triplet-type-list"))
+        count, features = counts[TARGET_TYPE], f"raw/node-feat/{TARGET_TYPE}"
+        values = {
+            "x_dict": self._table(f"{features}/node-feat", np.float32, count, self.limit),
+            "node_year": self._numbers(f"{features}/node_year", count),
+            "y_dict": self._numbers(f"raw/node-label/{TARGET_TYPE}/node-label", count),
+        }
+        return {
+            "num_nodes_dict": counts,
+            "edge_index_dict": {t: self._edges(_stem(t)) for t in edge_types},
+            **{key: {TARGET_TYPE: value} for key, value in values.items()},
+        }
+
+    def _edges(self, stem: str) -> Tensor:
+        """An `edge_index`. Where OGB adds the reverses, each follows its edge."""
+        count = int(self._table(f"{stem}/num-edge-list", np.int64)[0, 0])
+        columns = [0, 1, 1, 0] if self.facts["add_inverse_edge"] == "True" else [0, 1]
+        file = self.folder / f"{stem}/edge.csv.gz"
+        pairs = read_table(file, np.int64, self.sink, count, columns=columns)
+        return torch.from_numpy(pairs).view(-1, 2).t()
+
+    def _numbers(self, stem: str, count: int) -> Tensor:
+        return _whole(self._table(stem, np.float64, count, self.limit))
+
+    def _table(
+        self, stem: str, dtype: type, count: int | None = None, limit: int | None = None
+    ) -> Tensor:
+        file = self.folder / f"{stem}.csv.gz"
+        return torch.from_numpy(read_table(file, dtype, self.sink, count, limit))
+
+
+def _stem(edge_type: EdgeType) -> str:
+    return f"raw/relations/{'___'.join(edge_type)}"
+
+
+def _whole(values: Tensor) -> Tensor:
+    """Whole numbers as OGB types them: int64, or float32 if some are missing."""
+    return values.float() if values.isnan().any() else values.long()

@@ -1,0 +1,51 @@
+"""Where readers put the arrays that they make."""
+
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from gpusample.core.reporting import progress_bar
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a sink's faults, and not its source's
+_Part = TypeVar("_Part", np.ndarray, Tensor)
+
+
+class Bar(Protocol):
+    def update(self, done: int, /) -> object: ...
+
+
+def counted(parts: Iterable[_Part], bar: Bar) -> Iterator[_Part]:
+    """The same parts, each of which advances `bar` by its bytes."""
+    for part in parts:
+        yield part
+        bar.update(part.nbytes)
+
+
+class Sink:
+    """A place for arrays that arrive in parts. This one is memory; `prepare` has one on disk."""
+
+    in_memory = True
+
+    def __init__(self, progress: bool | None = False) -> None:
+        self._progress = progress
+
+    def bar(self, label: str, total: int, unit: str = "") -> AbstractContextManager[Bar]:
+        return progress_bar(self._progress if total else False, label, total, unit)
+
+    def need(self, size: int) -> None:
+        """Fails now, and not after an hour, if `size` more bytes are known not to fit."""
+
+    def collect(
+        self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int]
+    ) -> np.ndarray:
+        """A row-major array that begins with the parts' elements. Any others are arbitrary."""
+        array = np.empty(shape, dtype)
+        flat, done = array.reshape(-1), 0
+        for part in parts:
+            flat[done : done + part.size] = part.reshape(-1)
+            done += part.size
+        return array
