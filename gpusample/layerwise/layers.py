@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import GCNConv, LGConv
+from torch_geometric.nn import GCNConv, LGConv, MessagePassing
 
 from gpusample.layerwise.blocks import Block, Neighborhoods
 
@@ -26,17 +26,19 @@ class RowLayer:
 
 @dataclass(frozen=True, eq=False)
 class GraphLayer:
+    """A layer that passes messages along edges, with what the trial has found out about it."""
+
     name: str
-    function: Any
+    function: Any  # the user's module or function
     keys: tuple[str, ...]  # the edge attributes that it is given
     bipartite: bool = False  # it takes (sources, targets), and so skips the sources' own outputs
     piecewise: bool = False  # `hubs.in_pieces` gives its result
 
     @property
     def loop_weight(self) -> float | None:
-        """Of the self-loops that it adds before it normalises by degree: 0 for none.
+        """The weight of the self-loops that it adds before it normalises by degree.
 
-        None if it does not normalise.
+        It is 0 if it adds none, and None if it does not normalise.
         """
         layer = self.function
         if not (isinstance(layer, GCNConv | LGConv) and layer.normalize):
@@ -50,7 +52,7 @@ class GraphLayer:
         """The layer, less the normalisation, which a block's degrees would get wrong."""
         return self.function if self.loop_weight is None else twin(self.function, normalize=False)
 
-    def __call__(self, block: Block, stand_in: Any = None) -> Tensor:
+    def __call__(self, block: Block, stand_in: Callable[..., Tensor] | None = None) -> Tensor:
         """The targets' rows. `stand_in` is called in place of `local`."""
         if self.loop_weight is not None:
             block = _normalised(block, self.loop_weight > 0)
@@ -59,7 +61,7 @@ class GraphLayer:
         return out[: block.size]
 
 
-def twin(module: Any, **changes: Any) -> Any:
+def twin(module: MessagePassing, **changes: object) -> MessagePassing:
     """A module with the same parameters and some other attributes, leaving the user's as it is."""
     other = copy.copy(module)
     other._modules = dict(module._modules)
@@ -92,6 +94,7 @@ def degree_factors(
 
 
 def _normalised(block: Block, with_loops: bool) -> Block:
+    """The block with the edge weights, and self-loops, that gcn_norm gives the whole graph."""
     scales, loops = block.nodes[FACTORS].unbind(1)
     block = block.without_loops() if with_loops else block
     edge_index, given = block.edge_index, block.edges.get("edge_weight")

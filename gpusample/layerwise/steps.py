@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +20,14 @@ _LISTS = (list, tuple, nn.ModuleList)
 
 @dataclass(eq=False)
 class Step:
+    """One pass over the graph: a layer that takes edges, and the row-wise ones after it."""
+
     layer: GraphLayer | None  # None for the layers before the first that passes messages
     after: list[RowLayer] = field(default_factory=list)
 
 
-def read_steps(model: Any, keys: Collection[str]) -> list[Step]:
-    """`keys` names the edge attributes on offer."""
+def read_steps(model: object, keys: Collection[str]) -> list[Step]:
+    """A model's steps, in order. `keys` names the edge attributes on offer."""
     steps: list[Step] = []
     for path, layer in _leaves(model, "model"):
         if _is_plain(layer, BasicGNN):
@@ -41,6 +43,7 @@ def read_steps(model: Any, keys: Collection[str]) -> list[Step]:
 
 
 def _leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The layers of a model, out of their wrappers and lists, each with how to name it."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         yield from _leaves(model.module, path)
     elif hasattr(model, "_orig_mod"):  # compiled: every batch would have another shape
@@ -57,9 +60,9 @@ def _leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _is_plain(model: Any, kind: Any) -> bool:
-    """Whether it can be taken apart."""
-    plain = isinstance(model, kind) and type(model).forward is kind.forward
+def _is_plain(model: Any, base: type[nn.Module]) -> bool:
+    """Whether `model` is a `base` with that class's own forward, and so can be taken apart."""
+    plain = isinstance(model, base) and type(model).forward is base.forward
     if plain and (model._forward_hooks or model._forward_pre_hooks):
         raise ValueError(
             f"the {type(model).__name__} has a forward hook, which inference would skip since it "
@@ -68,8 +71,8 @@ def _is_plain(model: Any, kind: Any) -> bool:
     return plain
 
 
-def _add_basic_gnn(steps: list[Step], path: str, model: Any, keys: Collection[str]) -> None:
-    """Follows `BasicGNN.forward`."""
+def _add_basic_gnn(steps: list[Step], path: str, model: BasicGNN, keys: Collection[str]) -> None:
+    """Appends the steps that `BasicGNN.forward` takes."""
     supported = {"edge_weight": model.supports_edge_weight, "edge_attr": model.supports_edge_attr}
     keys, first = [key for key in keys if supported.get(key)], len(steps)
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True)):
@@ -90,7 +93,7 @@ def _add_basic_gnn(steps: list[Step], path: str, model: Any, keys: Collection[st
         steps[-1].after.append(RowLayer(_name(f"{path}.lin", model.lin), model.lin))
 
 
-def _graph_layer(path: str, layer: Any, keys: Collection[str]) -> GraphLayer:
+def _graph_layer(path: str, layer: object, keys: Collection[str]) -> GraphLayer:
     taken = set(_parameters(layer))
     if getattr(layer, "edge_dim", 0) is None:
         taken.discard("edge_attr")
@@ -104,15 +107,15 @@ def _parameters(layer: Any) -> Collection[str]:
         return ()
 
 
-def _name(path: str, layer: Any) -> str:
+def _name(path: str, layer: object) -> str:
     return f"{path} ({getattr(layer, '__name__', type(layer).__name__)})"
 
 
-def modules_of(model: Any) -> list[nn.Module]:
+def modules_of(model: object) -> list[nn.Module]:
     """All modules of a model, with those that its functions are bound to or name."""
     if isinstance(model, nn.Module):
         return list(model.modules())
-    parts: Any = ()
+    parts: Iterable[object] = ()
     if isinstance(model, _LISTS):
         parts = model
     elif isinstance(model, functools.partial):

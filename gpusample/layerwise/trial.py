@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch_geometric.nn import MessagePassing
 
 from gpusample.adapter.values import describe_value
 from gpusample.core.graph import Relation
-from gpusample.layerwise.blocks import CPU, Neighborhoods
+from gpusample.layerwise.blocks import CPU, Neighborhoods, Reader
 from gpusample.layerwise.hubs import in_pieces
 from gpusample.layerwise.layers import FACTORS, GraphLayer, RowLayer, degree_factors
 from gpusample.layerwise.steps import Step, modules_of
@@ -32,6 +32,8 @@ _PIECE = 4  # leaves one edge for the hub's last piece, so that a use of its deg
 
 
 class Checked(NamedTuple):
+    """A step that has passed the trial, with what was measured on the way."""
+
     step: Step
     sample: Tensor  # rows like those of its output
     row_bytes: int  # of the widest tensor that it makes per node or edge
@@ -52,6 +54,8 @@ def _plain_arithmetic() -> Iterator[None]:
 
 
 class Trial:
+    """A small random graph, with a hub, on which layers are tried."""
+
     def __init__(self, edges: dict[str, Tensor], device: torch.device) -> None:
         """`edges` has `EDGES` rows of each edge attribute."""
         self._device, self._generator = device, torch.Generator().manual_seed(0)
@@ -68,7 +72,7 @@ class Trial:
 
     @_plain_arithmetic()
     def check(self, steps: list[Step], x: Tensor) -> list[Checked]:
-        """`x` has `NODES` rows of the features."""
+        """Tries the steps in order, and refuses any inexact one. `x` has `NODES` feature rows."""
         checked: list[Checked] = []
         for step in steps:
             layer, widths = step.layer, [_row_bytes(x)]
@@ -111,7 +115,7 @@ class Trial:
             return layer.function(x.clone(), self._edge_index, **edges)
 
         x, whole = self._whole(layer, run, like)
-        readers: Any = {key: rows.__getitem__ for key, rows in edges.items()}
+        readers: dict[str, Reader] = {key: rows.__getitem__ for key, rows in edges.items()}
         graph = Neighborhoods(self._relation, {"x": x.__getitem__}, readers, self._device)
         if layer.loop_weight is not None:
             factors = degree_factors(graph, layer.loop_weight, EDGES, self._device)
@@ -150,6 +154,7 @@ class Trial:
         return x, out
 
     def _is_local(self, run: Callable[[Tensor], Tensor], x: Tensor, whole: Tensor) -> bool:
+        """Whether NaNs outside the watched nodes' neighborhoods leave their output alone."""
         if not x.is_floating_point():
             return True
         poisoned = x.masked_fill(self._far.view(-1, *[1] * (x.dim() - 1)), math.nan)
@@ -157,7 +162,7 @@ class Trial:
         return _agrees(lambda: run(poisoned)[rows], whole[rows])
 
     def _random(self, like: Tensor, draw: Callable[..., Tensor]) -> Tensor:
-        """Integers keep their real values, since they may be indices."""
+        """Random values shaped as `like`. Integers keep their own, since they may be indices."""
         if like.is_floating_point():
             like = draw(like.shape, generator=self._generator, device=CPU).to(like.dtype)
         return like.to(self._device)
@@ -178,7 +183,7 @@ def _explaining(layer: GraphLayer | RowLayer, where: str) -> Iterator[None]:
 
 
 def _agrees(compute: Callable[[], Tensor], expected: Tensor) -> bool:
-    """To half the digits of the arithmetic in use. An error counts as disagreement."""
+    """Whether `compute` gives `expected`, to half the digits in use. An error is a no."""
     try:
         out = compute()
     except torch.OutOfMemoryError:
@@ -195,6 +200,7 @@ def _agrees(compute: Callable[[], Tensor], expected: Tensor) -> bool:
 
 
 def _precision(out: Tensor) -> float:
+    """The epsilon of the coarsest arithmetic that may have gone into `out`."""
     dtypes = [out.dtype]
     if torch.is_autocast_enabled(out.device.type):
         dtypes.append(torch.get_autocast_dtype(out.device.type))
@@ -210,7 +216,7 @@ def _precision(out: Tensor) -> float:
 def _watching(layer: GraphLayer | RowLayer, widths: list[int]) -> Iterator[None]:
     """Notes how wide the layer's inner tensors are, and undoes what a refused layer has cached."""
 
-    def note(module: object, inputs: tuple[Any, ...], out: Any) -> None:
+    def note(module: object, inputs: tuple[object, ...], out: object) -> None:
         widths.extend(_row_bytes(t) for t in (*inputs, out) if _has_rows(t))
 
     modules = modules_of(layer.function)
@@ -229,7 +235,7 @@ def _watching(layer: GraphLayer | RowLayer, widths: list[int]) -> Iterator[None]
             raise
 
 
-def _has_rows(value: object) -> bool:
+def _has_rows(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point()
 
 
