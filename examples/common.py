@@ -36,7 +36,7 @@ def roc_auc(positives, negatives):
     """The chance that a positive scores above a negative. A tie counts half."""
     ranked = negatives.sort().values
     below = sum(torch.searchsorted(ranked, positives, right=right) for right in (False, True))
-    return float(below.double().mean()) / (2 * len(negatives))
+    return float(below.double().mean() / (2 * len(negatives)))
 
 
 def train(loader, loss_of, optimizer):

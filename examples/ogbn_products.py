@@ -72,15 +72,15 @@ def loss_of(model, tensors, hops):
     return F.cross_entropy(out[: len(y)], y, ignore_index=NO_LABEL)
 
 
-def make_step(model, kind):
+def make_step(model, mode):
     """A function from `inputs_of(batch)` to the loss and the parameters' gradients."""
-    forward = torch.compile(loss_of, dynamic=False) if kind == "compile" else loss_of
+    forward = torch.compile(loss_of, dynamic=False) if mode == "compile" else loss_of
 
     def step(tensors, hops):
         loss = forward(model, tensors, hops)
         return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
-    return Replayed(step) if kind == "cuda-graph" else step
+    return Replayed(step) if mode == "cuda-graph" else step
 
 
 class Replayed:

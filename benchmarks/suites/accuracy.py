@@ -15,6 +15,7 @@ from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
+from examples.common import roc_auc
 from gpusample import datasets
 
 _SEEDS, _STEPS, _EVALUATIONS = 5, 150, 5
@@ -89,12 +90,6 @@ def _train(
 def _scores(out: Tensor, labels: Tensor) -> dict[str, float]:
     scores = {"accuracy": 100 * float((out.argmax(1) == labels).double().mean())}
     if out.size(1) == 2:
-        scores["ROC AUC"] = 100 * roc_auc(out[:, 1] - out[:, 0], labels == 1)
+        margins = out[:, 1] - out[:, 0]
+        scores["ROC AUC"] = 100 * roc_auc(margins[labels == 1], margins[labels != 1])
     return scores
-
-
-def roc_auc(scores: Tensor, positive: Tensor) -> float:
-    """How often a positive outscores a negative, with ties counting half."""
-    negatives, positives = scores[~positive].sort().values, scores[positive]
-    below, up_to = (torch.searchsorted(negatives, positives, right=r) for r in (False, True))
-    return float((below + up_to).double().mean() / 2 / len(negatives))

@@ -107,7 +107,8 @@ def test_accuracy_reads_a_graph_and_adds_roc_auc_for_two_classes(bench, tmp_path
 
 def test_roc_auc_counts_pairs():
     scores, positive = torch.tensor([1.0, 2, 2, 3, 0]), torch.tensor([0, 1, 0, 1, 1]).bool()
-    assert accuracy.roc_auc(scores, positive) == pytest.approx((1.5 + 2 + 0) / 6)
+    found = accuracy.roc_auc(scores[positive], scores[~positive])
+    assert found == pytest.approx((1.5 + 2 + 0) / 6)
 
 
 def test_soak_fails_only_if_memory_grows(bench, monkeypatch):
