@@ -9,14 +9,15 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import DTypeLike
+import torch
+from torch import Tensor
 
 from gpusample.core import tuning
-from gpusample.datasets._sink import Sink, counted
+from gpusample.datasets._sink import Sink
 
 
 @contextlib.contextmanager
@@ -62,7 +63,8 @@ def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) ->
                     raise ValueError("it is cut short")
                 yield np.frombuffer(block, dtype)
 
-        array = _collect(f"Unpacking {key}", parts(), size, dtype.newbyteorder("="), shape, sink)
+        counted = sink.counted(f"Unpacking {key}", parts(), size)
+        array = sink.collect(counted, dtype.newbyteorder("="), shape)
     return array.T if transposed else array
 
 
@@ -82,17 +84,18 @@ def convert(
         buffersize=_chunk_length(dtype),
     )
     size = wanted.size * dtype.itemsize
-    return _collect(f"Converting {key}", map(np.asarray, parts), size, dtype, array.shape, sink)
+    counted = sink.counted(f"Converting {key}", map(np.asarray, parts), size)
+    return sink.collect(counted, dtype, array.shape)
 
 
 def read_table(
     file: Path,
-    dtype: DTypeLike,
+    dtype: type,
     sink: Sink,
     count: int | None = None,
     limit: int | None = None,
     columns: list[int] | None = None,
-) -> np.ndarray:
+) -> Tensor:
     """A gzipped CSV table with no header. It must have `count` rows, if that is given."""
     import pandas  # comes with ogb
 
@@ -118,22 +121,9 @@ def read_table(
         if found != (nrows or count):
             raise ValueError(f"{file.name} has {found:,} rows, and should have {count:,}")
 
-    return sink.collect(parts(), np.dtype(dtype), (count, len(columns) if columns else width))
+    shape = count, len(columns) if columns else width
+    return torch.from_numpy(sink.collect(parts(), np.dtype(dtype), shape))
 
 
 def _chunk_length(dtype: np.dtype) -> int:
     return max(1, tuning.CHUNK_BYTES // 4 // dtype.itemsize)
-
-
-def _collect(
-    label: str,
-    parts: Iterable[np.ndarray],
-    size: int,
-    dtype: np.dtype,
-    shape: tuple[int, ...],
-    sink: Sink,
-) -> np.ndarray:
-    """`sink.collect` with a progress bar, for parts of `size` bytes in all."""
-    sink.need(size)
-    with sink.bar(label, size, "B") as bar:
-        return sink.collect(counted(parts, bar), dtype, shape)

@@ -25,7 +25,7 @@ from torch_geometric.data.storage import GlobalStorage
 
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
-from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, Fields, RawFiles
+from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
 from gpusample.datasets._sink import NO_ROOM, Sink
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
@@ -179,8 +179,7 @@ def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -
         for edge_type, edge_index in fields["edge_index_dict"].items():
             data[edge_type].edge_index = edge_index
         nodes = data[target]
-        keys = "x_dict", "y_dict", "node_year"
-        values = {key.removesuffix("_dict"): fields[key][target] for key in keys}
+        values = {key: fields[theirs][target] for key, theirs in TYPED_KEYS.items()}
     nodes.x = values.pop("x").float()
     for theirs, ours in ("y", "y"), ("node_year", "year"):
         if theirs in values:

@@ -1,5 +1,6 @@
 """Parses the raw files of an OGB dataset."""
 
+import functools
 import gzip
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from gpusample.datasets._sink import Sink
 
 PARTS = ("train", "valid", "test")
 TARGET_TYPE = "paper"  # of ogbn-mag, the one heterogeneous dataset
+TYPED_KEYS = {"x": "x_dict", "y": "y_dict", "node_year": "node_year"}  # and its names for fields
 Fields = dict[str, Any]  # the attributes of the `Data` that OGB's own class gives
 
 
@@ -35,7 +37,11 @@ class RawFiles:
     def graph(self) -> Fields:
         if self.facts["binary"] == "True":
             return self._binary()
-        return self._heterogeneous() if self.facts["is hetero"] == "True" else self._homogeneous()
+        if self.facts["is hetero"] == "True":
+            return self._heterogeneous()
+        count = int(self._table("raw/num-node-list", np.int64)[0, 0])
+        nodes = self._nodes("raw", "raw", count)
+        return {"num_nodes": count, "edge_index": self._edges("raw"), **nodes}
 
     def split(self) -> list[Tensor]:
         node_type = TARGET_TYPE if self.facts["is hetero"] == "True" else ""
@@ -63,18 +69,6 @@ class RawFiles:
             "y": _whole(member(self.archive.with_stem("node-label"), "node_label", self.limit)),
         }
 
-    def _homogeneous(self) -> Fields:
-        count = int(self._table("raw/num-node-list", np.int64)[0, 0])
-        graph = {
-            "num_nodes": count,
-            "edge_index": self._edges("raw"),
-            "x": self._table("raw/node-feat", np.float32, count, self.limit),
-            "y": self._numbers("raw/node-label", count),
-        }
-        if self.facts["additional node files"] == "node_year":
-            graph["node_year"] = self._numbers("raw/node_year", count)
-        return graph
-
     def _heterogeneous(self) -> Fields:
         def words(stem: str) -> list[list[str]]:
             with gzip.open(self.folder / f"raw/{stem}.csv.gz", "rt") as lines:
@@ -82,34 +76,33 @@ class RawFiles:
 
         counts = {t: int(count) for t, count in sorted(zip(*words("num-node-dict"), strict=True))}
         edge_types = sorted((a, name, b) for a, name, b in words("triplet-type-list"))
-        count, features = counts[TARGET_TYPE], f"raw/node-feat/{TARGET_TYPE}"
-        values = {
-            "x_dict": self._table(f"{features}/node-feat", np.float32, count, self.limit),
-            "node_year": self._numbers(f"{features}/node_year", count),
-            "y_dict": self._numbers(f"raw/node-label/{TARGET_TYPE}/node-label", count),
-        }
+        folders = f"raw/node-feat/{TARGET_TYPE}", f"raw/node-label/{TARGET_TYPE}"
+        nodes = self._nodes(*folders, counts[TARGET_TYPE])
         return {
             "num_nodes_dict": counts,
             "edge_index_dict": {t: self._edges(_stem(t)) for t in edge_types},
-            **{key: {TARGET_TYPE: value} for key, value in values.items()},
+            **{theirs: {TARGET_TYPE: nodes[key]} for key, theirs in TYPED_KEYS.items()},
         }
+
+    def _nodes(self, features: str, labels: str, count: int) -> Fields:
+        """One node type's attributes, from the folders of its features and of its labels."""
+        table = functools.partial(self._table, count=count, limit=self.limit)
+        nodes = {"x": table(f"{features}/node-feat", np.float32)}
+        if self.facts["additional node files"] == "node_year":
+            nodes["node_year"] = _whole(table(f"{features}/node_year", np.float64))
+        return nodes | {"y": _whole(table(f"{labels}/node-label", np.float64))}
 
     def _edges(self, stem: str) -> Tensor:
         """An `edge_index`. Where OGB adds the reverses, each follows its edge."""
         count = int(self._table(f"{stem}/num-edge-list", np.int64)[0, 0])
         columns = [0, 1, 1, 0] if self.facts["add_inverse_edge"] == "True" else [0, 1]
         file = self.folder / f"{stem}/edge.csv.gz"
-        pairs = read_table(file, np.int64, self.sink, count, columns=columns)
-        return torch.from_numpy(pairs).view(-1, 2).t()
-
-    def _numbers(self, stem: str, count: int) -> Tensor:
-        return _whole(self._table(stem, np.float64, count, self.limit))
+        return read_table(file, np.int64, self.sink, count, columns=columns).view(-1, 2).t()
 
     def _table(
         self, stem: str, dtype: type, count: int | None = None, limit: int | None = None
     ) -> Tensor:
-        file = self.folder / f"{stem}.csv.gz"
-        return torch.from_numpy(read_table(file, dtype, self.sink, count, limit))
+        return read_table(self.folder / f"{stem}.csv.gz", dtype, self.sink, count, limit)
 
 
 def _stem(edge_type: EdgeType) -> str:

@@ -3,26 +3,17 @@
 import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
-from torch import Tensor
 
 from gpusample.core.reporting import progress_bar
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a sink's faults, and not its source's
-_Part = TypeVar("_Part", np.ndarray, Tensor)
 
 
 class Bar(Protocol):
     def update(self, done: int, /) -> object: ...
-
-
-def counted(parts: Iterable[_Part], bar: Bar) -> Iterator[_Part]:
-    """The same parts, each of which advances `bar` by its bytes."""
-    for part in parts:
-        yield part
-        bar.update(part.nbytes)
 
 
 class Sink:
@@ -38,6 +29,14 @@ class Sink:
 
     def need(self, size: int) -> None:
         """Fails now, and not after an hour, if `size` more bytes are known not to fit."""
+
+    def counted(self, label: str, parts: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+        """The same parts, of `size` bytes in all, with a check for room and a progress bar."""
+        self.need(size)
+        with self.bar(label, size, "B") as bar:
+            for part in parts:
+                yield part
+                bar.update(part.nbytes)
 
     def collect(
         self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int]

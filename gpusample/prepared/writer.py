@@ -1,11 +1,11 @@
 """Writes a graph's arrays, and then the manifest that makes them count."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
-from gpusample.datasets._sink import Bar, counted
+from gpusample.datasets._sink import Bar
 from gpusample.prepared import npy, scan
 from gpusample.prepared.contents import Contents, Edges, Nodes, OwnerType, Value, widths
 from gpusample.prepared.folder import publish, sync
@@ -91,10 +91,14 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
 
 def _filed(tensor: Tensor, scratch: Scratch, bar: Bar | None = None) -> Tensor:
     """`tensor` as a scratch file: itself, if it is one already."""
-    if scratch.holds(tensor):
-        return tensor
-    parts = npy.blocks(tensor) if bar is None else counted(npy.blocks(tensor), bar)
-    return scratch.write(parts, tensor.dtype, tensor.shape)
+
+    def parts() -> Iterator[Tensor]:
+        for block in npy.blocks(tensor):
+            yield block
+            if bar is not None:
+                bar.update(block.nbytes)
+
+    return tensor if scratch.holds(tensor) else scratch.write(parts(), tensor.dtype, tensor.shape)
 
 
 def _seal(name: str, tensor: Tensor, scratch: Scratch, bar: Bar) -> dict[str, object]:
