@@ -126,4 +126,5 @@ def read_table(
 
 
 def _chunk_length(dtype: np.dtype) -> int:
-    return max(1, tuning.CHUNK_BYTES // 4 // dtype.itemsize)
+    """The elements in a chunk: few enough to stay in the cache between two copies."""
+    return max(1, min(2**20, tuning.CHUNK_BYTES // 4) // dtype.itemsize)
