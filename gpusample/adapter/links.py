@@ -12,6 +12,7 @@ from gpusample.adapter.inputs import Inputs, read_input_ids
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
 from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
+from gpusample.core.edge_types import reverse_of, running_back, twins
 from gpusample.core.graph import Relation
 from gpusample.core.plan import REVERSES, TARGETS
 from gpusample.core.seeds import LinkSeeds, Pool, Side
@@ -159,7 +160,7 @@ def _exclusions(
     if mode not in (None, "target", "target_and_reverse"):
         raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
     edge_types = structure.edge_types
-    reverses = _reverse_types(link_type, edge_types) if mode == "target_and_reverse" else set()
+    reverses = _reverse_types(link_type, structure) if mode == "target_and_reverse" else set()
     for mirror in (
         options.sampling.mirrors if mode else ()
     ):  # the mirror of a reverse is the target itself
@@ -172,19 +173,15 @@ def _exclusions(
     ]
 
 
-def _reverse_types(link_type: EdgeType, edge_types: tuple[Any, ...]) -> set[Any]:
+def _reverse_types(link_type: EdgeType, structure: Structure) -> set[EdgeType]:
     """A `rev_` twin, and the type itself if its ends match; else the only type running back."""
     if link_type is None:
         return {None}
-    source, name, target = link_type
-    opposite = {other for other in edge_types if other[::2] == (target, source)}
-    names = {f"rev_{name}", name.removeprefix("rev_")} - {name}
-    found = {other for other in opposite if other[1] in names} | (
-        {link_type} if source == target else set()
-    )
+    opposite = running_back(link_type, structure.named_edge_types)
+    found = twins(link_type, opposite) + running_back(link_type, [link_type])
     if not found and len(opposite) > 1:
         raise ValueError(
             f"exclude_edges cannot tell which of {sorted(opposite)} is the reverse of {link_type}: "
-            f"name that one 'rev_{name}'"
+            f"name that one {reverse_of(link_type)[1]!r}"
         )
-    return found or opposite
+    return {*(found or opposite)}

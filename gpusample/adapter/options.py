@@ -12,6 +12,7 @@ from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import is_per_edge, sliced_axis
 from gpusample.adapter.structure import Structure, label, storages_of
 from gpusample.adapter.values import read_times, read_weights, whole_number
+from gpusample.core.edge_types import is_reverse, reverse_of, running_back
 from gpusample.core.plan import Mirror
 from gpusample.core.reporting import warn_once
 from gpusample.engine.request import Sampling
@@ -116,18 +117,17 @@ def _pair_up(structure: Structure) -> tuple[Mirror, ...]:
     """Finds each edge type's reverse by PyG's rules."""
     if not structure.hetero:
         return (Mirror(0, 0, edge_ids=True),)
-    owners, mirrors = structure.named_edge_types, []
-    for relation, (source, name, target) in enumerate(owners):
-        twin = target, f"rev_{name}", source
-        opposite = [number for number, owner in enumerate(owners) if owner[::2] == (target, source)]
-        if name.startswith("rev_"):
+    edge_types, mirrors = structure.named_edge_types, []
+    for relation, edge_type in enumerate(edge_types):
+        opposite = running_back(edge_type, edge_types)
+        if is_reverse(edge_type):
             continue
-        if twin in owners:
-            mirrors.append(Mirror(relation, owners.index(twin), mutual=True))
-        elif source == target:
+        if reverse_of(edge_type) in edge_types:
+            mirrors.append(Mirror(relation, edge_types.index(reverse_of(edge_type)), mutual=True))
+        elif edge_type in opposite:
             mirrors.append(Mirror(relation, relation))
         elif len(opposite) == 1:
-            mirrors.append(Mirror(relation, opposite[0]))
+            mirrors.append(Mirror(relation, edge_types.index(opposite[0])))
         else:
-            warn_once(f"the edge type {owners[relation]} has no reverse type, so it stays one-way")
+            warn_once(f"the edge type {edge_type} has no reverse type, so it stays one-way")
     return tuple(mirrors)

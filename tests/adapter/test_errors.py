@@ -11,6 +11,7 @@ from torch_geometric.sampler import NegativeSampling
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.backends.select import choose_device
+from gpusample.engine.engine import Engine
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero, ring
 from support.processes import run_python
 from support.requirements import need
@@ -131,6 +132,7 @@ NODE_CASES = [
         ValueError,
         "must list 2 sizes",
     ),
+    ({"pad": True, "num_neighbors": [1] * 30}, ValueError, "pad takes at most 29 hops"),
     ({"pad": True, "batch_sampler": [[0]]}, ValueError, "pad needs the batch size"),
     ({"pad": True, "transform_sampler_output": id}, ValueError, "transform_sampler_output"),
 ]
@@ -180,7 +182,10 @@ LINK_CASES = [
     [pytest.param(GPUNeighborLoader, *case, id=case[2]) for case in NODE_CASES]
     + [pytest.param(GPULinkNeighborLoader, *case, id=case[2]) for case in LINK_CASES],
 )
-def test_bad_arguments(device, loader, arguments, error, message):
+def test_bad_arguments(device, loader, arguments, error, message, monkeypatch):
+    if not (error is IndexError and "data" in arguments):
+        # Only the graph's own ids are checked on their way to the device.
+        monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("it began to upload"))
     with pytest.raises(error, match=re.escape(message)):
         loader(**{"data": ring(), "num_neighbors": [2], "device": device} | arguments)
 

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.engine.writer import BatchWriter
+from gpusample.loaders import state as states
 from support.compare import assert_same_epochs
 from support.graphs import WRITES, random_graph, random_hetero, ring
 from support.processes import run_python
@@ -188,6 +189,25 @@ def test_damaged_and_newer_states_are_refused():
     ]:
         with pytest.raises((ValueError, IndexError), match=reason):
             loader.load_state_dict(bad)
+
+
+def test_states_across_a_release_that_adds_an_option(monkeypatch):
+    original, strategy, fingerprint = load(seed=0), ["uniform"], states.fingerprint
+    next(rest := iter(original))
+    old = original.state_dict()
+    with monkeypatch.context() as later:
+        later.setitem(states.LATER_OPTIONS, "strategy", "uniform")
+        later.setattr(states, "VERSION", 2)
+        later.setattr(states, "fingerprint", lambda e: fingerprint(e) | {"strategy": strategy[0]})
+        (resumed := load(seed=0)).load_state_dict(old)
+        assert resumed.state_dict()["loader"] == old["loader"]
+        assert_same_epochs(resumed, rest)
+        strategy[0] = "other"
+        with pytest.raises(ValueError, match="its strategy is uniform, and this loader's is other"):
+            load(seed=0).load_state_dict(old)
+        new = load(seed=0).state_dict() | {"version": 1}
+    with pytest.raises(ValueError, match="sets strategy, which this gpusample does not have"):
+        load(seed=0).load_state_dict(new)
 
 
 def test_an_endless_sampler_says_why_it_cannot_be_saved():
