@@ -188,8 +188,8 @@ def test_wrong_batches_are_not_timed(gpu, check, spoil):
 
 
 def test_the_kernel_cases_find_a_wrong_batch(gpu, spoil, monkeypatch, capsys):
-    first = next(kernel_cases._cases())
-    monkeypatch.setattr(kernel_cases, "_cases", lambda: [first])
+    first = next(kernel_cases.cases.cases())
+    monkeypatch.setattr(kernel_cases.cases, "cases", lambda: [first])
     spoil(lambda batch: batch.e_id[-1].add_(1))
     assert kernel_cases.main(["--compare"]) == 1
     assert f"{first.name}: FAILED" in capsys.readouterr().out

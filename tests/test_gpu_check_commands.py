@@ -23,8 +23,9 @@ def test():
 
 
 @pytest.fixture
-def run_tests(tmp_path):
+def run_tests(tmp_path, monkeypatch):
     """Runs a stage on test files that begin as given. Returns it, and who ran which file."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # that of this very run
 
     def run(name, **headers):
         (folder := tmp_path / "tests").mkdir()
@@ -59,7 +60,7 @@ def test_the_equality_stage_runs_no_other_file_and_can_fail(run_tests, monkeypat
     wrong = "import pytest\n@pytest.mark.real_gpu\ndef test_wrong(): assert 0"
     stage, ran = run_tests("equality", test_a="", test_links=wrong)
     assert stage.remark == "exit status 1; 1 failed, 1 passed" and ran == [["test_links", "alone"]]
-    assert all((processes.CHECKOUT / "tests" / n).exists() for n in pytest_plugin.EQUALITY_TESTS)
+    assert all(any((processes.CHECKOUT / "tests").rglob(n)) for n in pytest_plugin.EQUALITY_TESTS)
 
 
 @pytest.mark.parametrize("tool", commands.SANITIZERS)
