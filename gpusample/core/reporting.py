@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from typing import Any
+from typing import NoReturn
 
 from tqdm.auto import tqdm
 
@@ -11,8 +11,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _said: set[str] = set()
 
 
-def progress_bar(wanted: bool | None, label: str, total: int, unit: str) -> Any:
-    """With `wanted=None` the bar appears on a terminal or notebook, after a second of work."""
+def progress_bar(
+    wanted: bool | None, label: str, total: int, unit: str
+) -> "tqdm[NoReturn] | _NoBar":
+    """A bar. With `wanted=None` it appears on a terminal or notebook, after a second of work."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return (
         tqdm(
@@ -29,7 +31,7 @@ def progress_bar(wanted: bool | None, label: str, total: int, unit: str) -> Any:
 
 
 class _NoBar:
-    """Even a disabled tqdm starts a monitor thread and makes a multiprocessing lock."""
+    """No bar. Even a disabled tqdm starts a monitor thread and makes a multiprocessing lock."""
 
     def __enter__(self) -> "_NoBar":
         return self

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from datetime import timedelta
 from numbers import Integral
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ class SplitFeatures(StoreMaker):
     def __repr__(self) -> str:
         return f"SplitFeatures({list(self.shape)}, ranks={len(self._exchange.ranks)})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SplitFeatures":
+    def __deepcopy__(self, memo: dict[int, object]) -> "SplitFeatures":
         return self  # it never changes
 
     def __reduce__(self) -> NoReturn:
@@ -127,7 +127,7 @@ class SplitFeatures(StoreMaker):
         return wanted if math.prod(self.shape) else 0
 
 
-def _read_group(group: Any) -> "dist.ProcessGroup":
+def _read_group(group: object) -> "dist.ProcessGroup":
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "SplitFeatures needs a process group: call torch.distributed.init_process_group first"

@@ -52,7 +52,7 @@ class Schedule:
     batch_size: int | None  # None with a batch sampler
     shuffle: bool = False
     drop_last: bool = False
-    sampler: Iterable[Any] | None = None  # the user's sampler or batch sampler
+    sampler: Iterable[object] | None = None  # the user's sampler or batch sampler
     generator: torch.Generator | None = None
     seed: int | None = None
     shard: tuple[int, int] | None = None  # rank and world size
@@ -164,7 +164,7 @@ class Schedule:
         run = Run(derive(key, self.rank), 0, positions, bounds)
         return Epoch(number, key, iter([run]), len(run), recipe)
 
-    def call(self, positions: Any, epoch: int, number: int) -> Run:
+    def call(self, positions: object, epoch: int, number: int) -> Run:
         """A single batch outside any epoch: the `number`th call since `epoch` was next."""
         checked = self.checked(positions, "the call")
         return Run(
@@ -183,7 +183,7 @@ class Schedule:
         positions = torch.cat([order[start : start + size] for start in starts])
         return Run(key, 0, positions, [trial * size for trial in range(count + 1)])
 
-    def checked(self, positions: Any, origin: str) -> Tensor:
+    def checked(self, positions: object, origin: str) -> Tensor:
         try:
             tensor = torch.as_tensor(positions, device=_CPU)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -228,14 +228,14 @@ class Schedule:
         bounds = list(range(0, size + 1, self.batch_size))
         return bounds if self.drop_last or bounds[-1] == size else [*bounds, size]
 
-    def _listed(self, items: list[Any]) -> tuple[Tensor, list[int]]:
+    def _listed(self, items: list[object]) -> tuple[Tensor, list[int]]:
         if self.batch_size:
             return self.checked(items, "the sampler"), self._cut(len(items))
         batches = [self.checked(batch, "the batch sampler") for batch in items]
         positions = torch.cat(batches) if batches else self.checked([], "the batch sampler")
         return positions, [0, *itertools.accumulate(map(len, batches))]
 
-    def _endless_runs(self, key: int, items: Iterator[Any]) -> Iterator[Run]:
+    def _endless_runs(self, key: int, items: Iterator[object]) -> Iterator[Run]:
         for first in itertools.count(0, _BATCHES_PER_RUN):
             taken = list(itertools.islice(items, _BATCHES_PER_RUN * (self.batch_size or 1)))
             if not taken:

@@ -155,13 +155,11 @@ def blocks(engine: Engine) -> Iterator[Block]:
 
 def neighborhoods(engine: Engine) -> Neighborhoods:
     """The engine's own CSR and stores, wherever it has put them."""
-    nodes: dict[str, Reader]
-    edges: dict[str, Reader]
-    nodes, edges = (
+    readers: list[dict[str, Reader]] = [
         {key: functools.partial(_read, engine.stores[attribute]) for key, attribute in part.items()}
         for part in engine.request.attributes
-    )
-    return Neighborhoods(engine.graph.relations[0], nodes, edges, engine.backend.device)
+    ]
+    return Neighborhoods(engine.graph.relations[0], readers[0], readers[1], engine.backend.device)
 
 
 def _read(store: Store, ids: Tensor) -> Tensor:

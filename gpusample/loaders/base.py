@@ -55,7 +55,7 @@ class _Current(NamedTuple):
     assemble: Assembler
     rewrite: Rewrite | None
 
-    def cursor(self, epoch: Epoch) -> Cursor[Any]:
+    def cursor(self, epoch: Epoch) -> Cursor[object]:
         return Cursor(self.engine, epoch, self.assemble, self.rewrite)
 
 
@@ -155,7 +155,7 @@ class Loader(Arguments, DataLoader):
         assemble = Assembler(structure, attributes.template, settings.input_type)
         return _Current(self._engine, assemble, rewrite)
 
-    def _begin(self) -> Cursor[Any]:
+    def _begin(self) -> Cursor[object]:
         size = getattr(self.batch_sampler, "batch_size", None)
         if self.batch_size and size != self.batch_size:
             raise ValueError(
@@ -170,7 +170,7 @@ class Loader(Arguments, DataLoader):
         self._epoch, self._calls = epoch.number + 1, 0
         return current.cursor(epoch)
 
-    def _follow(self, cursor: Cursor[Any]) -> Cursor[Any]:
+    def _follow(self, cursor: Cursor[object]) -> Cursor[object]:
         """The same place in an epoch whose attributes have been edited.
 
         No copy can keep up with such edits, so those attributes are from now on read as PyG does.

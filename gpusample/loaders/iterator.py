@@ -9,9 +9,9 @@ from gpusample.engine.cursor import Cursor
 class _Loader(Protocol):
     def __len__(self) -> int: ...
 
-    def _begin(self) -> Cursor[Any]: ...
+    def _begin(self) -> Cursor[object]: ...
 
-    def _follow(self, cursor: Cursor[Any]) -> Cursor[Any]: ...
+    def _follow(self, cursor: Cursor[object]) -> Cursor[object]: ...
 
 
 class BatchIterator:
@@ -20,9 +20,9 @@ class BatchIterator:
     The epoch begins at the first `next`, so making an iterator, as Lightning does, skips none.
     """
 
-    def __init__(self, loader: _Loader, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, loader: _Loader, transform: Callable[[object], object]) -> None:
         self._loader, self._transform = loader, transform
-        self._cursor: Cursor[Any] | None = None
+        self._cursor: Cursor[object] | None = None
         self._over = False
 
     def __iter__(self) -> "BatchIterator":

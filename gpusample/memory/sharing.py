@@ -14,7 +14,7 @@ _lock = threading.RLock()
 
 
 def identity(value: object) -> Hashable:
-    """Changes if a value is replaced or edited through torch. Valid while the value is alive."""
+    """A key that changes if a value is replaced or edited through torch, valid while it lives."""
     if not isinstance(value, Tensor):
         return id(value)
     # Inference tensors count no edits, and values with a gradient are never copied.
@@ -28,7 +28,7 @@ def find(key: Hashable) -> Any:
 
 
 def shared(key: Hashable, make: Callable[[], T]) -> T:
-    """What `make` returns must keep alive every value whose identity is in `key`."""
+    """The one copy under `key`. It must keep alive every value whose identity is in that."""
     with _lock:
         if (found := _copies.get(key)) is None:
             with torch.inference_mode(False), torch.no_grad():

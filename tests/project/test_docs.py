@@ -54,6 +54,14 @@ def test_snippets_run(page, names):
         exec(compile(snippet, page.name, "exec"), names)
 
 
+def test_the_messages_to_look_up_are_real():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "gpusample").rglob("*.py"))
+    joined = re.sub(r'"\n\s*f?"', "", source)
+    page = (ROOT / "docs" / "troubleshooting.md").read_text("utf-8")
+    quoted = re.findall(r"^\| `(.*?)` \|", page, re.M)
+    assert len(quoted) > 10 and [text for text in quoted if text not in joined] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

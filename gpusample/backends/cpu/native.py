@@ -1,15 +1,18 @@
 """Numba's set-up for this package, and the machine instructions that Python has no name for."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext as Target
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 # Numba's cache notices edits to a function's own file only, not to the files of those it calls.
@@ -18,10 +21,12 @@ _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 # Compiled code never allocates, so it needs no reference counts, which are atomic and slow.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 _BYTES = ir.IntType(8).as_pointer()
-_variants: dict[tuple[Any, Hashable], Callable[..., Any]] = {}
+Values = Sequence[ir.Value]
+Lowering = tuple[object, Callable[..., object]]  # an intrinsic's signature, and its code generator
+_variants: dict[tuple[Dispatcher, Hashable], Callable[..., Any]] = {}
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit(function: Callable[..., object]) -> Dispatcher:
     """Compiles an entry point on first use: serial, without the GIL, cached if there is room."""
     function.__qualname__ += f"_{_VERSION}"
     try:
@@ -30,7 +35,7 @@ def jit(function: Callable[..., Any]) -> Any:
         return numba.njit(**_OPTIONS)(function)
 
 
-def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
+def call(function: Dispatcher, variant: Hashable, *arguments: object) -> Any:
     """Calls an entry point. Calls with an equal `variant` must have arguments of the same types.
 
     Numba otherwise works out the types each time, which for named tuples takes 10 microseconds.
@@ -40,17 +45,17 @@ def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
     return code(*arguments)
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., object]) -> Dispatcher:
     """Compiles a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
     return numba.njit(**options, **_OPTIONS)(function)
 
 
 @intrinsic
-def prefetch(context: Any, address: Any) -> Any:
+def prefetch(context: object, address: types.Type) -> Lowering:
     """Starts loading the cache line at an address, which need not be valid."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -61,8 +66,8 @@ def prefetch(context: Any, address: Any) -> Any:
 
 
 @intrinsic
-def copy_bytes(context: Any, to: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def copy_bytes(context: object, to: types.Type, source: types.Type, size: types.Type) -> Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
         to, source = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
         cgutils.raw_memcpy(builder, to, source, arguments[2], 1)
 
@@ -70,27 +75,27 @@ def copy_bytes(context: Any, to: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
-def clear_bytes(context: Any, to: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def clear_bytes(context: object, to: types.Type, size: types.Type) -> Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
         cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTES), arguments[1], 0)
 
     return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
-def pointer(context: Any, address: Any, dtype: Any) -> Any:
+def pointer(context: object, address: types.Type, dtype: types.Type) -> Lowering:
     """An address as a pointer to a NumPy scalar type, which can be indexed."""
     kind = types.CPointer(dtype.dtype)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
         return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
     return kind(types.int64, dtype), generate
 
 
 @intrinsic
-def multiply_high(context: Any, a: Any, b: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def multiply_high(context: object, a: types.Type, b: types.Type) -> Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
         wide = ir.IntType(128)
         product = builder.mul(*(builder.zext(value, wide) for value in arguments))
         return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))

@@ -29,6 +29,7 @@ class Arrays:
         """`grows` says that nodes and edges may be copied into larger arrays."""
         self.launcher, self.batches, self._grows = launcher, batches, grows
         self.group = structs.Group(key, first, self.full(columns, torch.int32, 0), columns)
+        self._group = launcher.pack(self.group)
         self._columns = iter(range(1, columns))
 
     def new_column(self) -> int:
@@ -41,7 +42,7 @@ class Arrays:
         return torch.full((self.batches, width), value, dtype=dtype, device=self.launcher.device)
 
     def over(self, kernel: str, items: int, *arguments: object) -> None:
-        self.launcher.over(kernel, items, self.batches, self.group, *arguments)
+        self.launcher.over(kernel, items, self.batches, self._group, *arguments)
 
     def over_graph(self, kernel: str, items: int, csr: structs.Csr, *arguments: object) -> None:
         """For a kernel that reads the graph, which may lie across the bus."""
@@ -77,11 +78,11 @@ class Arrays:
         marks = self.full(width // 8, torch.int32, 0)
         return slots._replace(width=width, marks=marks, mark_width=width // 32)
 
-    def scan(self, slots: structs.Slots, edges: int, nodes: int) -> tuple[int, int]:
-        """Ranks the marks. Takes and returns the columns of the edge and node counts."""
+    def scan(self, slots: object, width: int, edges: int, nodes: int) -> tuple[int, int]:
+        """Ranks the marks of `width` slots. Takes and returns the columns of the two counts."""
         new_edges, new_nodes = self.new_column(), self.new_column()
-        warps = -(-slots.width // (32 * 32 * _SCAN_WORDS_PER_THREAD))
-        arguments = (self.group, slots, edges, new_edges, nodes, new_nodes)
+        warps = -(-width // (32 * 32 * _SCAN_WORDS_PER_THREAD))
+        arguments = (self._group, slots, edges, new_edges, nodes, new_nodes)
         self.launcher.launch("scan_marks", (1, self.batches), 32 * min(warps, 32), *arguments)
         return new_edges, new_nodes
 
@@ -89,7 +90,7 @@ class Arrays:
         """Sorts keys and ranks the distinct ones. Returns keys, order and their count's column."""
         keys, order = self.sort(keys, slots.width)
         self.over("mark_changes", slots.width, slots, keys)
-        return keys, order, self.scan(slots, 0, 0)[0]
+        return keys, order, self.scan(slots, slots.width, 0, 0)[0]
 
     def sort(self, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
         ordered, order = torch.sort(keys, dim=1, stable=True)

@@ -20,7 +20,7 @@ _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
 _BLOCKS_PER_PROCESSOR = 16  # beyond that a block loops, so a loose capacity costs no empty blocks
 _BLOCK_SIZES = range(32, 1025, 32)
 _REMEMBERED = 64  # values of an integer parameter, since a NumPy scalar is slow to make
-_Check = Callable[[Any], Any]
+_Check = Callable[[object], object]
 
 
 class _StreamHandle:
@@ -53,18 +53,19 @@ class Launcher:
         self._dtypes = {"Id": ids, "Offset": offsets, "uint4": torch.int32}
         self._dtypes |= dict.fromkeys(("i32", "u32"), torch.int32)
         self._dtypes |= dict.fromkeys(("i64", "u64"), torch.int64)
-        self._modules: dict[str, Any] = {}
-        self._kernels: dict[str, tuple[Any, list[_Check]]] = {}
-        self._streams: dict[int, Any] = {}
+        self._modules: dict[str, cupy.RawModule] = {}
+        self._kernels: dict[str, tuple[cupy.RawKernel, list[_Check]]] = {}
+        self._streams: dict[int, cupy.cuda.Stream] = {}
+        self._packers: dict[str, Callable[[object], bytes]] = {}
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._most_blocks = _BLOCKS_PER_PROCESSOR * processors
 
-    def over(self, name: str, items: int, batches: int, *arguments: Any) -> None:
+    def over(self, name: str, items: int, batches: int, *arguments: object) -> None:
         """Launches a kernel that loops over up to `items` in each of `batches`."""
         blocks = min(max(1, -(-items // tuning.BLOCK_SIZE)), self._most_blocks)
         self.launch(name, (blocks, batches), tuning.BLOCK_SIZE, *arguments)
 
-    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Any) -> None:
+    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: object) -> None:
         """Enqueues a kernel on torch's current stream of this device."""
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self.device):
@@ -79,6 +80,13 @@ class Launcher:
         if (stream := self._streams.get(handle)) is None:
             stream = self._streams[handle] = cupy.cuda.Stream.from_external(_StreamHandle(handle))
         kernel(grid, (threads,), packed, stream=stream)
+
+    def pack(self, value: tuple[object, ...]) -> Packed:
+        """Checks a struct once for several launches. The caller keeps its tensors alive."""
+        name = type(value).__name__
+        if name not in self._packers:
+            self._packers[name] = self._packer(name, name)
+        return Packed(name, self._packers[name](value))
 
     def address(self, tensor: Tensor) -> int:
         """The pointer through which this device's kernels reach a tensor."""
@@ -95,7 +103,7 @@ class Launcher:
                 return found.devicePointer
         raise ValueError(f"a kernel on {self.device} cannot reach a tensor on {tensor.device}")
 
-    def _load(self, name: str) -> tuple[Any, list[_Check]]:
+    def _load(self, name: str) -> tuple[cupy.RawKernel, list[_Check]]:
         module, parameters = sources.kernels()[name]
         if module not in self._modules:
             options = sources.options(self.id_dtype.itemsize, self.offset_dtype.itemsize)
@@ -117,47 +125,49 @@ class Launcher:
         if field.pointer:
             return self._member(label, field)
         if field.type in _CODES:
-            check, kind = self._member(label, field), np.dtype(_CODES[field.type]).type
-            return functools.lru_cache(_REMEMBERED, typed=True)(lambda value: kind(check(value)))
-        members = sources.structs()[field.type]
-        layout = struct.Struct(struct_format(field.type))
-        opaque = np.dtype([("bytes", f"V{layout.size}")])
-        if any(member.length for member in members):
+            check, scalar = self._member(label, field), np.dtype(_CODES[field.type]).type
+            return functools.lru_cache(_REMEMBERED, typed=True)(lambda value: scalar(check(value)))
+        size, pack = struct.calcsize(struct_format(field.type)), self._packer(label, field.type)
+        opaque = np.dtype([("bytes", f"V{size}")])
 
-            def check_packed(value: Any) -> Any:
-                if not isinstance(value, Packed) or value.struct != field.type:
-                    raise TypeError(f"{label} must be a packed {field.type}, not {value!r}")
-                if len(value.content) != layout.size:
-                    raise ValueError(f"{label} has {len(value.content)} bytes, not {layout.size}")
-                return np.frombuffer(value.content, opaque)
+        def check_struct(value: object) -> np.ndarray:
+            content = (
+                value.content if type(value) is Packed and value.struct == field.type else None
+            )
+            if len(content := content or pack(value)) != size:
+                raise ValueError(f"{label} has {len(content)} bytes, not {size}")
+            return np.frombuffer(content, opaque)
 
-            return check_packed
-        names = tuple(member.name for member in members)
-        checks = [self._member(f"{label}.{member.name}", member) for member in members]
-        pointers = [(at, checks[at]) for at, member in enumerate(members) if member.pointer]
-        twin = getattr(structs, field.type)
-        if twin._fields != names:
-            raise TypeError(f"{field.type} is {names} in the source, but {twin._fields} in Python")
+        return check_struct
 
-        def check_struct(value: Any) -> Any:
+    def _packer(self, label: str, name: str) -> Callable[[Any], bytes]:
+        """A function that checks the Python twin of a struct, and lays it out."""
+        members, layout = sources.structs()[name], struct.Struct(struct_format(name))
+        names, twin = tuple(member.name for member in members), getattr(structs, name, None)
+        if twin and twin._fields != names:
+            raise TypeError(f"{name} is {names} in the source, but {twin._fields} in Python")
+        checks = [self._member(f"{label}.{member.name}", member) for member in members if twin]
+        pointers = [(at, check) for at, check in enumerate(checks) if members[at].pointer]
+        wanted = f"{name}{names}" if twin else f"packed {name}"  # one that holds arrays has no twin
+
+        def pack(value: Any) -> bytes:
             if type(value) is not twin:
-                raise TypeError(f"{label} must be a {field.type}{names}, not {value!r}")
+                raise TypeError(f"{label} must be a {wanted}, not {value!r}")
             values = list(value)
             for at, check in pointers:
                 values[at] = 0 if values[at] is None else check(values[at])
             try:  # packing checks the integers, but does not name the wrong one
-                content = layout.pack(*values)
+                return layout.pack(*values)
             except struct.error:
-                content = layout.pack(*map(operator.call, checks, value))
-            return np.frombuffer(content, opaque)
+                return layout.pack(*map(operator.call, checks, value))
 
-        return check_struct
+        return pack
 
     def _member(self, label: str, field: sources.Field) -> _Check:
         if field.pointer:
             dtype = self._dtypes[field.type]
 
-            def check_pointer(value: Any) -> int:
+            def check_pointer(value: object) -> int:
                 if value is None:
                     return 0
                 if not isinstance(value, Tensor) or value.dtype != dtype:
@@ -172,7 +182,7 @@ class Launcher:
         limits = np.iinfo(_CODES[field.type])
         low, high = limits.min, limits.max
 
-        def check_integer(value: Any) -> int:
+        def check_integer(value: object) -> int:
             if not isinstance(value, int):
                 raise TypeError(f"{label} must be an int, not {type(value).__name__}")
             if not low <= value <= high:

@@ -1,5 +1,7 @@
 """The hop loop's operations as launches over a group. The host sees bounds, never sizes."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from gpusample.core.plan import Draw, Mirror, Step
 from gpusample.core.seeds import LinkSeeds
 
 _NO_TABLE = structs.Table()
+_CSR_FIELDS = operator.attrgetter(*structs.Csr._fields)
 
 
 def count_columns(setup: Setup) -> int:
@@ -134,7 +137,7 @@ class CudaSampling:
         if not bound.slots:
             return
         relation = self._setup.graph.relations[step.relation]
-        csr = structs.Csr(*(getattr(relation, name) for name in structs.Csr._fields))
+        csr = structs.Csr(*_CSR_FIELDS(relation))
         slots, rule, count = self._lay_out(step, bound, csr)
         if not count:
             return
@@ -145,21 +148,16 @@ class CudaSampling:
         nodes = self._nodes[step.source] = arrays.nodes(
             bounds.nodes[step.source], self._setup.plan.disjoint, self._nodes[step.source]
         )
-        edges, frontier = self._room_for_edges(step), self._nodes[step.target]
-        claims = self._room_for_claims(step.source, had, width)
-        slots = claims.number(
-            slots._replace(
-                sources=arrays.empty(width, arrays.launcher.id_dtype),
-                edge_ids=arrays.empty(width, arrays.launcher.offset_dtype)
-                if step.edge_ids
-                else None,
-                width=width,
-            )
-        )
-        common = csr, frontier, slots, rule
-        picks, firsts = None, _NO_TABLE
+        edges, claims = self._room_for_edges(step), self._room_for_claims(step.source, had, width)
+        launcher = arrays.launcher
+        sources = arrays.empty(width, launcher.id_dtype)
+        edge_ids = arrays.empty(width, launcher.offset_dtype) if step.edge_ids else None
+        numbered = structs.Slots(*slots[:5], sources, edge_ids, width, *claims.take(width))
+        frontier, packed = launcher.pack(self._nodes[step.target]), launcher.pack(numbered)
+
+        common, picks, firsts = (csr, frontier, packed, rule), None, _NO_TABLE
         if step.draw is Draw.WEIGHTED:
-            picks = arrays.empty(slots.width, arrays.launcher.offset_dtype)
+            picks = arrays.empty(width, launcher.offset_dtype)
             arrays.over_graph("draw_weighted", bound.rows, *common, picks)
         elif not rule.replace and tuning.SHORT_ROW < step.fanout < relation.max_degree:
             firsts = arrays.hash_table(count, relation.max_degree)
@@ -167,9 +165,9 @@ class CudaSampling:
         drawing, closed = (picks, firsts, self._links, step.exclude), step.draw is Draw.CLOSED
         arrays.over_graph("sample_edges", count, *common, *drawing, claims.table, closed)
         self._drawn[step.relation], self._known[step.source] = arrays.scan(
-            slots, self._drawn[step.relation], self._known[step.source]
+            packed, width, self._drawn[step.relation], self._known[step.source]
         )
-        arrays.over("emit_edges", count, frontier, slots, nodes, edges, claims.table)
+        arrays.over("emit_edges", count, frontier, packed, nodes, edges, claims.table)
 
     def _lay_out(
         self, step: Step, bound: Bound, csr: structs.Csr
@@ -234,11 +232,16 @@ class CudaSampling:
             table = arrays.hash_table(most_keys, self._setup.graph.shape.num_nodes[node_type])
         owners = self._owners if self._setup.plan.disjoint else 1
         table = with_front(arrays, table, owners, marked.width)
+        claims = self._claims[node_type] = Claims(arrays, table, marked, most_keys, known)
         if self._known[node_type]:
             arrays.over(
-                "enroll_nodes", had, self._nodes[node_type], self._known[node_type], table, marked
+                "enroll_nodes",
+                had,
+                self._nodes[node_type],
+                self._known[node_type],
+                claims.table,
+                marked,
             )
-        claims = self._claims[node_type] = Claims(table, marked, most_keys, known)
         return claims
 
     def drop_edges(self) -> None:

@@ -48,6 +48,9 @@ class _Idle(NamedTuple):
     id_dtype: torch.dtype
     offset_dtype: torch.dtype
 
+    def pack(self, value: object) -> None:
+        return None
+
     def launch(self, *arguments: object) -> None:
         return None
 

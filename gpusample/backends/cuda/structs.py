@@ -93,7 +93,7 @@ class Listing(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A struct that holds arrays, already laid out. Its addresses came from `Launcher.address`."""
+    """A struct that is already laid out. Its addresses came from `Launcher.address`."""
 
     struct: str
     content: bytes | bytearray

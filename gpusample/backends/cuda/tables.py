@@ -50,15 +50,17 @@ def dense_tables(setup: Setup) -> dict[int, DenseTables]:
 class Claims:
     """One node type's table in one group, with the marks of all the claims that it has room for."""
 
-    def __init__(self, table: structs.Table, marked: structs.Slots, keys: int, known: int) -> None:
+    def __init__(
+        self, arrays: Arrays, table: structs.Table, marked: structs.Slots, keys: int, known: int
+    ) -> None:
         """The table can hold `keys` nodes, and the first `known` claims are local ids."""
-        self.table, self.marked, self._keys, self._next = table, marked, keys, known
+        self.table, self._tensors = arrays.launcher.pack(table), table
+        self._marked, self._keys, self._next = marked, keys, known
 
     def has_room(self, width: int, keys: int) -> bool:
-        return self._next + width <= self.marked.width and keys <= self._keys
+        return self._next + width <= self._marked.width and keys <= self._keys
 
-    def number(self, slots: structs.Slots) -> structs.Slots:
-        """Gives a step's slots the next claims."""
-        first, marked = self._next, self.marked
-        self._next += slots.width
-        return slots._replace(marks=marked.marks, mark_width=marked.mark_width, first_claim=first)
+    def take(self, width: int) -> tuple[structs.Array, int, int]:
+        """The next `width` claims, as the last three fields of a step's `Slots`."""
+        self._next += width
+        return self._marked.marks, self._marked.mark_width, self._next - width
