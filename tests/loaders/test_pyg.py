@@ -1,4 +1,4 @@
-"""Field-for-field comparison with PyG's own loaders. It runs where pyg-lib is installed.
+"""Field-for-field comparison with PyG's own loaders. It needs pyg-lib, as in .ci/oldest.
 
 Fanouts are deterministic: -1, 0, larger than any degree, or the newest edges. PyG sorts small
 graphs unstably, so the edges are sorted beforehand.
@@ -14,8 +14,9 @@ from torch_geometric.sampler import NegativeSampling
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from support.compare import assert_same, assert_same_epochs, fields
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero
+from support.requirements import pyg_extension
 
-pytest.importorskip("pyg_lib")
+pyg_extension("pyg_lib")
 
 SEEDS = torch.tensor([3, 0, 8, 1, 20, 2, 39, 5, 11])
 MODES = {
@@ -110,7 +111,7 @@ def test_link_batches(device, mode, kind, negatives):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("hetero", [False, True])
 def test_induced(device, hetero, seed):
-    pytest.importorskip("torch_sparse")
+    pyg_extension("torch_sparse")
     data = presorted(hetero, seed)
     options = {"input_nodes": ("paper", SEEDS) if hetero else SEEDS, "subgraph_type": "induced"}
     ours = GPUNeighborLoader(data, [-1], device=device, **options)([0, 4, 6])
@@ -132,7 +133,7 @@ def test_fanouts_by_edge_type(device):
 
 
 def test_adj_t(device):
-    sparse_tensor = pytest.importorskip("torch_sparse").SparseTensor
+    sparse_tensor = pyg_extension("torch_sparse").SparseTensor
     data = random_graph()
     matrix = sparse_tensor.from_edge_index(data.edge_index.flip(0), data.w, (60, 60)).coalesce()
     data = type(data)(x=data.x, adj_t=matrix)
