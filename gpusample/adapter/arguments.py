@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Arguments:
-    """Those of both loaders."""
+    """The arguments that both loaders take."""
 
     data: Any
     num_neighbors: Any
@@ -40,11 +40,15 @@ class Arguments:
 
 
 class NodeArguments(Arguments):
+    """The node loader's arguments."""
+
     input_nodes: object
     input_time: object
 
 
 class LinkArguments(Arguments):
+    """The link loader's arguments."""
+
     edge_label_index: object
     edge_label: object
     edge_label_time: object

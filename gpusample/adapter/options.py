@@ -92,7 +92,7 @@ def _read_times(
             f"time_attr={key!r} is not an attribute of the graph, which has {sorted(data.keys())}"
         )
     if nodes and edges:
-        raise ValueError(f"time_attr={key!r} is on node types and on edge types: keep one owner")
+        raise ValueError(f"time_attr={key!r} is on node types and on edge types: keep one kind")
     return nodes, edges
 
 

@@ -21,6 +21,8 @@ class _CannotCompile(Exception):
 
 
 class Choice(NamedTuple):
+    """The device to use, and why."""
+
     device: torch.device
     reason: str
 

@@ -34,7 +34,7 @@ class Turn(NamedTuple):
 
 
 class Exchange:
-    """Shared by the attributes that are split over one group, since NCCL groups cost GPU memory.
+    """The process groups over which ranks swap rows. Attributes share them, to save GPU memory.
 
     Ranks meet over gloo first. It raises if one is missing, where NCCL would end the process.
     """

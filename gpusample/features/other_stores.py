@@ -11,7 +11,7 @@ from gpusample.features.stores import Store, lend
 
 
 class TorchStore(Store):
-    """Left where it is and indexed by torch, so that gradients flow and values are current."""
+    """A value that torch indexes where it lies, so that gradients flow and it is current."""
 
     where = "in place, indexed by torch"
 

@@ -14,6 +14,8 @@ Reader = Callable[[Tensor], Tensor]
 
 
 class Block(NamedTuple):
+    """Some target nodes with their in-edges, and the attributes of both."""
+
     nodes: dict[str, Tensor]  # the targets come first, and every node appears once
     edge_index: Tensor
     edges: dict[str, Tensor]

@@ -26,6 +26,8 @@ _frozen: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
 class Allocation(NamedTuple):
+    """A whole block of host memory."""
+
     owner: UntypedStorage  # keeps it alive
     begin: int
     end: int
@@ -36,6 +38,8 @@ class Allocation(NamedTuple):
 
 
 class Mapping(NamedTuple):
+    """A file or shared memory in this process's address space."""
+
     begin: int
     end: int
     private: bool  # writes go to a copy of their page

@@ -86,6 +86,8 @@ def pin(tensor: Tensor, backend: Backend, own: bool = False) -> object | None:
 
 
 class Pinned(NamedTuple):
+    """A tensor's bytes on the host, with the pin that lets a GPU read them."""
+
     tensor: Tensor
     pin: object | None  # None if it could not be pinned
     copied: bool = False

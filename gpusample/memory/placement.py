@@ -55,6 +55,8 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    """What goes to the host, how many batches are sampled together, and the bytes for that."""
+
     group: int
     exact: bool = False
     hosted: dict[Item, int] = field(default_factory=dict)  # with the number of cached rows

@@ -55,13 +55,13 @@ def test_a_kernel_cannot_read_a_range_that_has_lost_its_memory(make, change, los
 
 def test_a_later_tensor_at_a_stale_address_cannot_be_uploaded():
     with pytest.raises(StreamError, match="without cudaHostUnregister"), VirtualGPU():
-        first = owned()
+        first, out = owned(), longs()  # made later, `out` could itself land at that address
         # As if the allocator had given the address out again. Its bytes are never looked at.
         later = torch.from_numpy(np.ctypeslib.as_array(LONGS.from_address(register(first))))
         first.share_memory_()
         assert later.is_pinned()
         with pytest.raises(VirtualGPUError, match="a copy would use stale pages"):
-            longs().copy_(later)
+            out.copy_(later)
 
 
 def test_unregistering_after_the_move_is_too_late():

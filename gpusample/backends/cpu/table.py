@@ -10,7 +10,7 @@ from gpusample.core.capacity import hash_size
 
 
 class Table(NamedTuple):
-    """Entries hold `base + local id`. Raising `base` empties the table without touching it."""
+    """A map from nodes to `base + local id`. Raising `base` empties it without touching it."""
 
     dense: np.ndarray  # uint32 per node, or empty
     cells: np.ndarray  # else int64 pairs of key and entry
