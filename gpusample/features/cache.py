@@ -18,9 +18,9 @@ class RowCache:
     def __init__(
         self, heat: Tensor, count: int, tail: tuple[int, ...], dtype: torch.dtype, backend: Backend
     ) -> None:
-        self._awaited = heat.topk(count, sorted=False).indices.sort().values
+        ids = heat.topk(count, sorted=False).indices.sort().values
         places = torch.full((len(heat),), -1, dtype=torch.int32, device="cpu")
-        places[self._awaited] = -2 - torch.arange(count, dtype=torch.int32, device="cpu")
+        places[ids] = -2 - torch.arange(count, dtype=torch.int32, device="cpu")
         self.places, self.rows = places.to(backend.device), backend.empty((count, *tail), dtype)
         self.kernel_hits = torch.zeros(1, dtype=torch.int64, device=backend.device)
         self.hits = self.reads = 0  # counted on the host
@@ -30,9 +30,10 @@ class RowCache:
 
     def fill(self, read: Callable[[Tensor], Tensor]) -> None:
         """Writes all rows at once. `read` gives those of some nodes, on the host."""
+        ids = (self.places.cpu() < -1).nonzero().squeeze(1)  # rising, as their rows are
         step = tuning.CHUNK_BYTES // self.rows[0].nbytes + 1
         for begin in range(0, len(self.rows), step):
-            self.rows[begin : begin + step] = read(self._awaited[begin : begin + step])
+            self.rows[begin : begin + step] = read(ids[begin : begin + step])
         self.places.neg_().sub_(2)  # which leaves -1 as it is
         self._missing = 0
 
