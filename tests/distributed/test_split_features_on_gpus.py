@@ -49,6 +49,18 @@ def test_on_virtual_gpus(launch, needs_compiler, backend):
     assert launch(on_virtual_gpus, 2, backend) == [None] * 2
 
 
+def leaving_tensors_to_gloo(rank, world):
+    with VirtualGPU():
+        for _ in range(2000):
+            dist.all_to_all_single(torch.empty(8, pin_memory=True), torch.zeros(8), async_op=True)
+        dist.all_to_all_single(last := torch.empty(8), torch.ones(8))
+    return last.tolist()
+
+
+def test_the_virtual_gpu_lets_gloos_threads_free_memory(launch, needs_compiler):
+    assert launch(leaving_tensors_to_gloo, 1) == [[1.0] * 8]
+
+
 def on_an_unset_device(rank, world):
     """Under NCCL, torch sends objects through the current GPU."""
     gather, current = dist.all_gather_object, []

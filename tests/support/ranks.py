@@ -3,6 +3,7 @@
 Importing torch and PyG takes seconds, so one fresh process does that and forks all the ranks.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -97,7 +98,8 @@ def _fork_ranks(function, world, args, folder, timeout, backend):
         if process.is_alive():
             process.kill()
             process.join()
-            outcomes.append(pickle.dumps(("it hung", None)))
+            stacks = (folder / f"{rank}.stacks").read_text()
+            outcomes.append(pickle.dumps((f"it hung\n{stacks}", None)))
         elif process.exitcode:
             outcomes.append(pickle.dumps((None, process.exitcode)))
         else:
@@ -107,6 +109,8 @@ def _fork_ranks(function, world, args, folder, timeout, backend):
 
 def _be_rank(rank, function, world, args, folder, timeout, backend, start):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+    stacks = os.open(folder / f"{rank}.stacks", os.O_CREAT | os.O_WRONLY)
+    faulthandler.dump_traceback_later(DEADLINE - 5, file=stacks)
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)
