@@ -1,40 +1,5 @@
 // Drawing one step's edges. Work follows the sample: no kernel here walks a row it does not take.
-#include "group.cuh"
-#include "table.cuh"
-
-struct Csr {
-  const Offset* offsets;
-  const Id* sources;
-  const Offset* edge_ids;
-  const i64* times;
-  const u64* weights;
-  i32 stride;
-};
-
-struct Rule {
-  i64 salt;
-  i32 fanout;
-  i32 replace;
-  Offset* ranges;  // by row: its first eligible position and how many there are; or null for all
-};
-
-struct Range {
-  Offset first;
-  Offset size;
-};
-
-constexpr int EXCLUDE_TARGETS = 1, EXCLUDE_REVERSES = 2;
-
-INLINE Range whole_row(const Csr& csr, Id node) {
-  const Offset first = csr.offsets[node];
-  return {first, csr.offsets[(i64)node + 1] - first};
-}
-
-INLINE Range range_of(const Csr& csr, const Rule& rule, const Slots& slots, u32 row, Id node) {
-  if (!rule.ranges) return whole_row(csr, node);
-  const Offset* range = own(rule.ranges, 2 * slots.rows) + 2 * (i64)row;
-  return {range[0], range[1]};
-}
+#include "rows.cuh"
 
 INLINE bool takes_all(const Rule& rule, Offset size) {
   return rule.fanout < 0 || (!rule.replace && size <= rule.fanout);
@@ -64,6 +29,18 @@ KERNEL measure_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
     out[0] = range.first;
     out[1] = range.size;
     if (draws) own(draws, slots.rows)[row] = count_draws(rule, range.size);
+  }
+}
+
+// One thread per entry of each batch's `size` counts, given their running total over all batches.
+// Writes the batch's own, cut off at `room`, and in the column `need` what it would have reached.
+KERNEL pack_rows(Group group, const i64* all_totals, i64 size, i64 room, i32 need, i64* ends) {
+  const i64* totals = own(all_totals, size);
+  const i64 before = blockIdx.y ? totals[-1] : 0;
+  FOR_EACH(i, (u32)size) {
+    const i64 end = totals[i] - before;
+    own(ends, size)[i] = min(end, room);
+    if (i == size - 1) count(group, need) = (i32)min(end, (i64)0x7fffffff);
   }
 }
 
@@ -109,10 +86,60 @@ KERNEL claim_draws(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
   }
 }
 
+// A weighted pick in a search tree of a row's picks. Each splits the weight around it at random, so
+// the tree needs no balancing: its depth follows the logarithm of the row's total.
+struct Pick {
+  i64 position;
+  u64 lower_weight;  // of the picks in its lower branch
+  i32 lower;         // or 0 for none
+  i32 higher;
+};
+
+// The same picks as the sorted list of draw_weighted gives, in O(log) steps each.
+INLINE u32 draw_many(const u64* sums, Offset size, u64 key, u32 room, Pick* tree, Offset* picks) {
+  u64 left = sums[size] - sums[0];
+  u32 taken = 0;
+  for (; left && taken < room; ++taken) {
+    u64 point = draw_below(key, taken, left);
+    for (i32 at = taken ? 0 : -1; at >= 0;) {
+      const Pick pick = tree[at];
+      const bool past = sums[pick.position] - sums[0] <= point + pick.lower_weight;
+      if (past) point += pick.lower_weight + (sums[pick.position + 1] - sums[pick.position]);
+      at = past ? pick.higher : pick.lower;
+      if (!at) break;
+    }
+    const i64 position = find_weighted(sums, size, point);
+    const u64 weight = sums[position + 1] - sums[position];
+    tree[taken] = {position, 0, 0, 0};
+    for (i32 at = 0; at != (i32)taken;) {
+      const bool past = tree[at].position < position;
+      i32& branch = past ? tree[at].higher : tree[at].lower;
+      if (!past) tree[at].lower_weight += weight;
+      at = branch = branch ? branch : taken;
+    }
+    left -= weight;
+  }
+  // Rotations bring the lowest pick to the top, which lists them in order without a stack.
+  i32 at = 0;
+  for (u32 listed = 0; listed < taken;) {
+    const i32 lower = tree[at].lower;
+    if (lower) {
+      tree[at].lower = tree[lower].higher;
+      tree[lower].higher = at;
+      at = lower;
+    } else {
+      picks[listed++] = (Offset)tree[at].position;
+      at = tree[at].higher;
+    }
+  }
+  return taken;
+}
+
 // One thread per row, because each draw depends on the ones before. Without replacement the picks
-// are kept sorted, and a draw from the weight that is left skips their intervals.
+// are kept sorted, and a draw from the weight that is left skips their intervals. A large fanout
+// gets `trees`, of one Pick for each slot.
 KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
-                     Offset* all_picks) {
+                     Offset* all_picks, i64* trees) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   FOR_EACH(row, size) {
     const Id node = own(frontier.ids, frontier.width)[begin + row];
@@ -124,8 +151,11 @@ KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rul
     u64 left = sums[range.size] - sums[0];
     u32 taken = 0;
     if (takes_all(rule, range.size)) {
-      for (Offset pick = 0; pick < range.size; ++pick)
+      for (Offset pick = 0; pick < range.size && taken < room; ++pick)
         if (sums[pick + 1] != sums[pick]) picks[taken++] = pick;
+      left = 0;
+    } else if (trees) {
+      taken = draw_many(sums, range.size, key, room, own((Pick*)trees, slots.width) + first, picks);
       left = 0;
     }
     for (; left && taken < room; ++taken) {
@@ -158,10 +188,10 @@ INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, co
 // The smallest claim on a source wins it: that of an earlier step, or else of the slot where it
 // first appears. The atomic tells a slot which claim led before it, and the slot settles which of
 // the two has lost, so no second pass reads the table. A race leaves open only to whom a slot has
-// lost. A closed step claims nothing, and keeps the edges whose source the batch already has.
+// lost. An induced step claims nothing, and keeps the edges whose source the batch already has.
 KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
                     const Offset* picks, Table firsts, Table links, i32 exclude, Table table,
-                    i32 closed) {
+                    i32 induced) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
   const u64 key = step_key(group, rule.salt);
@@ -180,18 +210,16 @@ KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
         const i64 position = (i64)(range.first + pick) * csr.stride;
         source = csr.sources[position];
         if (slots.edge_ids) id = csr.edge_ids[position];
-        if (((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, node, source))) ||
-            ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, node))))
-          source = -1;
+        if (is_excluded(links, exclude, source, node)) source = -1;
       }
     }
     const u32 mine = slots.first_claim + slot;
     bool is_edge = false, leads = false;
     if (source >= 0) {
       const u64 wanted = key_of(table, owner, source);
-      const u32 other = closed ? look_up(table, wanted) : claim(table, wanted, mine);
-      is_edge = !closed || other < mine;
-      leads = !closed && other > mine;
+      const u32 other = induced ? look_up(table, wanted) : claim(table, wanted, mine);
+      is_edge = !induced || other < mine;
+      leads = !induced && other > mine;
       if (other < mine) source = ~(Id)other;
       else if (other - slots.first_claim < total) unmark_node(slots, other);
     }

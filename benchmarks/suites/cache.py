@@ -112,5 +112,5 @@ def _tier(loader: Any) -> str:
         f", {len(store.cache.rows) / len(store.cache.places):.0%} cached" if store.cache else ""
     )
     graph = "host" if engine.footprint.graph_on_host else loader.device
-    group = "prefetch=0" if loader.prefetch == 0 else f"groups of {engine.group}"
+    group = "prefetch=0" if loader.prefetch == 0 else f"groups of {engine.room.group_size}"
     return f"graph on {graph}; x on {store.where}{cached}; {group}"

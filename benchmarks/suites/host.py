@@ -16,6 +16,7 @@ from benchmarks.report import Report
 from benchmarks.timing import Contender, epochs, race
 from benchmarks.workload import Workload
 from gpusample import datasets
+from gpusample.core import tuning
 from gpusample.engine import prefetch
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import BatchWriter
@@ -77,7 +78,8 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         self.group.counts.add_(torch.arange(self.group.columns, dtype=torch.int32))
 
     def written(epoch: Epoch) -> prefetch.Batches:
-        return prefetch.on_streams(writer, prefetch.groups(epoch.remaining(), 16), True, _nothing)
+        engine.room.group_size = tuning.GROUP_SIZE
+        return prefetch.on_streams(writer, engine.groups(epoch), True, _nothing)
 
     engine = engine_of(loader)
     with (

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+ROUNDING = 512  # torch's allocator gives each array a multiple of so many bytes
+
 
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:

@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gpusample.core.capacity import Capacity
+from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation
 from gpusample.core.plan import Plan
+from gpusample.core.room import Room
 from gpusample.core.seeds import Group, Seeds
 from gpusample.core.subgraph import IdArray, Subgraph
 
@@ -60,7 +61,8 @@ class Setup:
     graph: Graph
     plan: Plan
     seeds: Seeds
-    capacity: Capacity  # of a full batch
+    capacity: Capacity  # of a full batch, as planned
+    room: Room
 
 
 class Sampled(Protocol):
@@ -68,6 +70,9 @@ class Sampled(Protocol):
 
     def subgraph(self, batch: int) -> Subgraph:
         """Waits for the group, and returns one of its batches, to be written out by the caller."""
+
+    def needs(self) -> SlotCounts:
+        """Waits for the group, and returns the most slots that it needs in steps that had fewer."""
 
     def release(self) -> None:
         """Gives the memory back once the work already asked for is done with it."""

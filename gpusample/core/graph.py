@@ -25,6 +25,8 @@ class Relation:
     max_degree: int
     times: Tensor | None = None  # int64, by position
     weights: Tensor | None = None  # int64 prefix sums from 0, modulo 2**64; one more than edges
+    # A long row's positions in order of source, then of position. Other rows hold -1.
+    by_source: Tensor | None = None
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
 
     @property

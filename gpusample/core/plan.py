@@ -14,7 +14,7 @@ class Draw(enum.Enum):
 
     UNIFORM = enum.auto()
     WEIGHTED = enum.auto()
-    CLOSED = enum.auto()  # for every node of the batch, all edges from nodes that it has too
+    INDUCED = enum.auto()  # for every node of the batch, all edges from nodes that it has too
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Step:
 
 @dataclass(frozen=True)
 class DropEdges:
-    """Forget the edges drawn so far, and keep the nodes."""
+    """An operation that forgets the edges drawn so far, and keeps the nodes."""
 
 
 @dataclass(frozen=True)
 class Mirror:
-    """Merge the reversed edges of `partner` into `relation`, ordered by (target, source)."""
+    """An operation that merges `partner`'s reversed edges into `relation`, by (target, source)."""
 
     relation: int
     partner: int
@@ -78,7 +78,10 @@ class Plan:
     disjoint: bool = False
     newest: bool = False  # of the eligible edges, consider the `fanout` latest only
     window: int = -1  # how much older than its seed an edge may be; -1 for no limit
-    exact: bool = False  # size every step by reading its count: less memory, more waiting
+
+    @property
+    def steps(self) -> list[Step]:
+        return [operation for operation in self.operations if isinstance(operation, Step)]
 
     def run(self, expander: Expander) -> None:
         """The hop loop. Every kind of sampling on every back end goes through it."""

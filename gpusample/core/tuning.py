@@ -17,11 +17,13 @@ WIDE_OFFSETS_FROM = 2**31  # edge count from which offsets and edge ids do
 DENSE_TABLE_NODES = 2**22  # a node table is an array up to this many nodes,
 DENSE_TABLE_RATIO = 8  # or up to this many times a batch's nodes; beyond both it is a hash table
 FRONT_RATIO = 2  # a GPU's node table gets a front if it is this many times as large, or more
-CLAIMS_GROWTH = 4  # where sizes are read back, a table is made for this many times the claims
 
 SHORT_ROW = 64  # up to this fanout, rows have a fixed stride and Floyd's draws need no table
-SHORT_ROW_SLOTS = 2**25  # a step with a larger bound reads its true size back from the device
+SHORT_ROW_SLOTS = 2**25  # a step with a larger bound gets the room that trial batches need
 LONG_ROW_SLOTS = 2**20  # the same for larger fanouts and -1, whose bounds are loose
+ROOM_MARGIN = 1.5  # a measured step gets this many times the slots that it has needed,
+ROOM_SPARE = 64  # and so many more
+SCANNED_ROW = 256  # disjoint induced batches search longer rows for their nodes
 
 CHUNK_EDGES = 2**23  # edges handled at a time during set-up
 CHUNK_BYTES = 2**27  # attribute bytes copied at a time

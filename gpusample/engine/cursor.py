@@ -4,10 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import torch
-
-from gpusample.core.reporting import warn_once
-from gpusample.engine import carry
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
 from gpusample.engine.prefetch import Batches
@@ -48,19 +44,7 @@ class Cursor(Generic[T]):
             raise StopIteration
         if self._process != os.getpid():  # a fork copies no threads
             self._process, self._written = os.getpid(), None
-        engine = self.engine
-        while True:
-            try:
-                return carry.making_room(self._make)
-            except torch.OutOfMemoryError:
-                if engine.group == 1:
-                    with engine.explaining("to go on with the epoch"):
-                        raise
-            engine.group //= 2
-            warn_once(
-                f"{engine.backend.device} ran out of memory, so gpusample samples fewer batches at "
-                "a time from now on. The batches are the same."
-            )
+        return self.engine.making_room(self._make, "to go on with the epoch")
 
     def close(self) -> None:
         """Ends the work ahead, and drops what it has made. The next `next` begins it again."""

@@ -1,34 +1,35 @@
 """The engine: a request's graph and attributes in place on its device, ready to make batches."""
 
-import contextlib
-import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from gpusample.backends.protocol import Setup, Workspace
+from gpusample.backends.protocol import Workspace
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
-from gpusample.core.capacity import Capacity
 from gpusample.core.graph import Graph
+from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
-from gpusample.engine import carry, padding, prefetch
-from gpusample.engine.footprint import plan_footprint
+from gpusample.engine import carry, prefetch
+from gpusample.engine.footprint import Planner
 from gpusample.engine.late import LateReader, Rewrite
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
+from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
 from gpusample.features.attributes import Attribute
 from gpusample.features.stores import DirectStore, Store, StoreMaker
-from gpusample.graph.relations import out_degrees, pinned_relation, relation_on
-from gpusample.memory.placement import out_of_memory
+from gpusample.graph.relations import out_degrees
+
+T = TypeVar("T")
 
 
 class Engine:
-    """Makes the batches of one request: `batch` a single one, and a `Cursor` those of an epoch.
+    """A request's graph and attributes on its device, which give single batches and epochs.
 
         engine = Engine(request)
         for batch in Cursor(engine, engine.begin(0)):
@@ -40,29 +41,25 @@ class Engine:
     def __init__(self, request: Request, old: Graph | None = None) -> None:
         """`old` is an earlier engine's graph, which is kept even if the user's has been edited."""
         self.request, self.backend = request, backend_for(request.resources.choice.device)
-        self._calls: Workspace | None = None
+        self._workspace: Workspace | None = None  # for single batches
         self._foreseen: dict[int, Epoch] = {}
         self._lock = threading.Lock()
         device = self.backend.device
         if device.type == "cuda":
             carry.free_all()  # or the plan would count that memory as taken
-        self.footprint = plan_footprint(request)
-        self.group = self.footprint.placement.group  # batches that are sampled together
+        self._planner = Planner(request)
+        self.setup, self.footprint, padding = settle(request, self.backend, self._planner, old)
+        self.graph, self.room = self.setup.graph, self.setup.room
 
-        with self.explaining("to set up", self.footprint.resident_bytes):
-            self.graph = self._place_graph(old)
+        with self._planner.explaining(self.footprint, "to set up", resident=True):
             parts = request.kept_attributes()
             self.stores = {
                 a: self._place(a, n) for n, part in enumerate(parts) for a in part.values()
             }
-            plan, seeds = request.plan(self.footprint.placement.exact), request.seeds.to(device)
-            capacity = Capacity.of(self.graph.shape, plan, seeds, request.planned_size)
-            self.setup = Setup(self.graph, plan, seeds, capacity)
             contents, late = self._divide(parts)
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
-            contents = contents._replace(padding=self._padding())
-        self.writer = BatchWriter(self.backend, self.setup, contents)
+        self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
         self.complete = LateReader(request, late)
         self._watched = [
             (a, a.value._version)
@@ -73,8 +70,8 @@ class Engine:
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
         with self._lock:
-            self._calls = self._calls or self.writer.new_workspace()
-            written = prefetch.make_one(self.writer, self._calls, Group(run, 0, 1))
+            self._workspace = self._workspace or self.writer.new_workspace()
+            written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
         return self.complete(written, rewrite, -1, -1)
 
     def begin(self, number: int) -> Epoch:
@@ -83,7 +80,10 @@ class Engine:
 
     def groups(self, epoch: Epoch) -> Iterator[Group]:
         """The rest of an epoch, cut into the batches that are sampled together."""
-        return prefetch.groups(epoch.remaining(), self.group)
+        for run, start in epoch.remaining():
+            while start < len(run):
+                yield (group := Group(run, start, min(start + self.room.group_size, len(run))))
+                start = group.stop
 
     def written(self, epoch: Epoch) -> prefetch.Batches:
         """The rest of an epoch, made ahead and not yet complete."""
@@ -93,7 +93,7 @@ class Engine:
             ahead = threads + 1 if ahead is None else ahead
             return prefetch.on_threads(self.writer, wanted, ahead, threads)
         placement = self.footprint.placement
-        crowded = placement.stepped_down or placement.exact or self.group < placement.group
+        crowded = placement.stepped_down or self.room.has_shrunk or self.request.known_limits
         foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
         batches = prefetch.on_streams(self.writer, wanted, ahead != 0, foresee)
         if any(store.job.remote for store in self.writer.stores):
@@ -110,17 +110,20 @@ class Engine:
         wanted = {id(a.value) for part in attributes for a in part.values()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
-    @contextlib.contextmanager
-    def explaining(self, situation: str, resident: int = 0) -> Iterator[None]:
-        """Replaces torch's out-of-memory error by one that says what is needed and what to do."""
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            if self.backend.device.type == "cpu":
-                raise
-            placement = self.footprint.placement
-            needed = resident + placement.workspace // placement.group + placement.batches
-            raise out_of_memory(self.backend.device, None, needed, situation) from error
+    def making_room(self, work: Callable[[], T], situation: str) -> T:
+        """Calls `work` again with a smaller workspace, for as long as it runs out of memory."""
+        while True:
+            try:
+                return carry.making_room(work)
+            except torch.OutOfMemoryError:
+                device, salts = self.backend.device, [step.salt for step in self.setup.plan.steps]
+                if device.type == "cpu" or not self.room.shrink(salts):
+                    with self._planner.explaining(self.footprint, situation):
+                        raise
+            warn_once(
+                f"{device} ran out of memory, so gpusample samples fewer batches at a time from "
+                "now on. The batches are the same."
+            )
 
     def _foresee(self, number: int) -> Group | None:
         """The first group of an epoch that has not begun, if the seed settles it."""
@@ -130,22 +133,6 @@ class Engine:
         first = next(self.groups(epoch), None)
         self._foreseen = {number: epoch}
         return first
-
-    def _place_graph(self, old: Graph | None) -> Graph:
-        shape, progress = self.request.shape, self.request.resources.progress
-        pinned, via_host = self.footprint.graph_on_host, self.footprint.placement.via_host
-        on_host, relations = pinned or self.backend.device.type == "cpu", []
-        for number, edges in enumerate(self.request.edge_lists()):
-            kept = old and old.relations[number]
-            has_ids = kept and (kept.edge_ids is not None or not edges.edge_ids)
-            if kept and has_ids and kept.offsets.is_cpu == on_host:
-                relations.append(kept)
-            elif pinned:
-                relations.append(pinned_relation(self.backend, edges, shape, progress))
-            else:
-                relations.append(relation_on(self.backend, edges, shape, progress, via_host))
-        degrees = tuple(relation.max_degree for relation in relations)
-        return Graph(dataclasses.replace(shape, max_degrees=degrees), tuple(relations))
 
     def _place(self, attribute: Attribute, part: int) -> Store:
         def heat() -> Tensor:
@@ -186,18 +173,3 @@ class Engine:
         store = Attribute.of(name, value).on_device(self.backend, self.request.resources.progress)
         assert isinstance(store, DirectStore)
         return store
-
-    def _padding(self) -> padding.Padding | None:
-        capacities, shape, by_hop = self.request.pad, self.graph.shape, self.setup.plan.keeps_hops
-        if capacities is False:
-            return None
-        size = self.request.planned_size
-        if capacities is True:
-            trials, workspace = [], self.backend.workspace(self.setup, ())
-            run = self.request.schedule.trials(size, padding.TRIALS)
-            for group in prefetch.groups([(run, 0)], self.group):
-                sampled = workspace.sample(group)
-                trials += [sampled.subgraph(b).ends for b in range(group.start, group.stop)]
-                sampled.release()
-            capacities = padding.capacities_from(trials, shape, by_hop)
-        return padding.Padding(capacities, size, shape, by_hop)

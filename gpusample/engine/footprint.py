@@ -1,26 +1,43 @@
-"""A request's footprint on its device: the sizes of all that it needs, and where each went."""
+"""The memory plan of a request: the sizes of all that it needs, and where each goes."""
 
-import functools
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
+
+from gpusample.backends import gpus
+from gpusample.backends.gpus import ROUNDING
 from gpusample.core import tuning
-from gpusample.core.capacity import Capacity
+from gpusample.core.capacity import SlotCounts
+from gpusample.core.room import Room, with_margin
 from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute
-from gpusample.memory.placement import Demand, Item, Placement, cache_bytes, place
+from gpusample.memory import placement
+from gpusample.memory.placement import Demand, Item, Placement
 
 _HELD_BATCHES = 2  # a training loop still holds one batch while it asks for the next
 _NODE_BYTES, _EDGE_BYTES = 17, 25  # of a batch's ids and masks
-_ROUNDING = 512  # torch's allocator, per array
+_ROWS_MARGIN = 1.25  # over the largest trial batch
+
+
+class BatchSize(NamedTuple):
+    """The size of batch that a plan is for."""
+
+    limits: SlotCounts  # of the steps that do not get all that they could fill
+    rows: Sequence[int] | None = None  # of the outputs, by part; None for all that could be drawn
+    tight: bool = False  # whether it leaves no margin
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """The graph, the inputs and the attributes as items, with their placement."""
+    """A memory plan: the graph, the inputs and the attributes as items, and their placement."""
 
     placement: Placement
+    batch: BatchSize
     graph: Item
     inputs: Item
     items: dict[Attribute, Item]
@@ -33,72 +50,148 @@ class Footprint:
     def resident_bytes(self) -> int:
         """What is on the device besides the workspace and the batches."""
         hosted, items = self.placement.hosted, (self.graph, self.inputs, *self.items.values())
-        return sum(cache_bytes(i, hosted[i]) if i in hosted else i.size for i in items)
+        return sum(placement.cache_bytes(i, hosted[i]) if i in hosted else i.size for i in items)
 
     def cached_rows(self, attribute: Attribute) -> int | None:
         """How many rows of a host attribute the GPU caches. None if all of it is on the device."""
         return self.placement.hosted.get(self.items[attribute])
 
 
-def plan_footprint(request: Request) -> Footprint:
-    """Decides from sizes alone, before anything is uploaded."""
-    device, shape, seeds = request.resources.choice.device, request.shape, request.seeds
-    edges = request.edge_lists()
-    graph = Item(
-        sum(own.size(shape) + 4 * _ROUNDING for own in edges),
-        ready=all(own.ready(shape, device) for own in edges),
-    )
-    arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
-    inputs = Item(sum(getattr(a, "nbytes", 0) for a in arrays) + 12 * _ROUNDING, movable=False)
-    items = {
-        attribute: Item(
-            size + _ROUNDING if (size := attribute.size(device)) else 0,
-            ready=attribute.is_ready(device),
-            movable=attribute.rows is not None,
-            rows=len(attribute.rows)
-            if attribute.rows is not None and part < len(shape.num_nodes)
-            else 0,
-            cached=attribute.cached_rows(device),
+class Planner:
+    """The source of a request's memory plans, all for the memory that was free when it was made."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._device = request, request.resources.choice.device
+        device, shape, seeds = self._device, request.shape, request.seeds
+        edges = request.edge_lists()
+        index = sum(shape.num_edges) * shape.offset_dtype.itemsize * request.sampling.by_source
+        self._graph = Item(
+            sum(own.size(shape) + 4 * ROUNDING for own in edges) + index,
+            ready=all(own.ready(shape, device) for own in edges) and not index,
         )
-        for part, attributes in enumerate(request.kept_attributes())
-        for attribute in attributes.values()
-    }
-    placement = Placement(group=1, exact=request.resources.exact)
-    if device.type == "cuda":
-        demand = _demand(request, max((own.scratch(shape) for own in edges), default=0))
-        placement = place(
-            device, request.resources.budget, graph, [inputs, *items.values()], demand
+        self._scratch = max((own.scratch(shape) for own in edges), default=0)
+        arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
+        size = sum(getattr(array, "nbytes", 0) for array in arrays) + 12 * ROUNDING
+        self._inputs = Item(size, movable=False)
+        self._items = {
+            attribute: Item(
+                size + ROUNDING if (size := attribute.size(device)) else 0,
+                ready=attribute.is_ready(device),
+                movable=attribute.rows is not None,
+                rows=len(attribute.rows)
+                if attribute.rows is not None and part < len(shape.num_nodes)
+                else 0,
+                cached=attribute.cached_rows(device),
+            )
+            for part, attributes in enumerate(request.kept_attributes())
+            for attribute in attributes.values()
+        }
+        self._free = gpus.free_bytes(device) if device.type == "cuda" else 0
+
+    def by_bounds(self) -> Footprint | None:
+        """The plan for the largest batch that could be drawn, if that costs nothing."""
+        request, batch = self._request, BatchSize(self._request.known_limits)
+        if self._device.type == "cpu" or batch.limits:
+            return self.plan(batch)
+        if request.pad is not False or request.capacity({}).loose:
+            return None
+        found = self._fitting(batch)
+        ample = found and not found.placement.hosted and found.placement.group_size == self._group()
+        return found if ample else None
+
+    def measured(self, needs: SlotCounts, rows: Sequence[int]) -> Footprint:
+        """The plan for batches like some with these needs and rows, with a margin if that fits."""
+        tight = self.plan(BatchSize(needs, rows, tight=True))
+        limits, most = with_margin(needs), rows
+        if self._request.pad is False:
+            capacity = self._request.capacity(limits)
+            bounds = zip(rows, (*capacity.nodes, *capacity.edges), strict=True)
+            most = [min(int(count * _ROWS_MARGIN), bound) for count, bound in bounds]
+        ample = self._fitting(BatchSize(limits, most))
+        costs_nothing = ample and len(ample.placement.hosted) <= len(tight.placement.hosted)
+        return ample if ample and costs_nothing else tight
+
+    def plan(self, batch: BatchSize) -> Footprint:
+        """The fastest plan for a size of batch. Raises if there is none."""
+        found, resources = Placement(group_size=1), self._request.resources
+        if self._device.type == "cuda":
+            others, demand = [self._inputs, *self._items.values()], self._demand(batch)
+            placed = placement.place(self._free, resources.budget, self._graph, others, demand)
+            if placed is None:
+                situation = "with the graph and its attributes in host memory"
+                raise self._error(placement.least(others, demand), situation, resources.budget)
+            found = placed
+        return Footprint(found, batch, self._graph, self._inputs, self._items)
+
+    def room(self, footprint: Footprint) -> Room:
+        """The room to start with, which may grow into the memory that the plan leaves unused."""
+        placed, batch = footprint.placement, footprint.batch
+
+        def fits(limits: SlotCounts, group_size: int) -> bool:
+            try:
+                size = self._demand(BatchSize(limits)).workspace(group_size)
+            except OverflowError:
+                return False
+            most = max(tuning.GROUP_BYTES, placed.workspace) if group_size > 1 else size
+            return size <= min(placed.workspace + placed.spare, most)
+
+        return Room(batch.limits, placed.group_size, fits, batch.tight)
+
+    @contextlib.contextmanager
+    def explaining(self, plan: Footprint, situation: str, resident: bool = False) -> Iterator[None]:
+        """Replaces torch's out-of-memory error by one that says what is needed and what to do."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self._device.type == "cpu":
+                raise
+            placed = plan.placement
+            needed = placed.workspace // placed.group_size + placed.batches
+            raise self._error(needed + resident * plan.resident_bytes, situation, None) from error
+
+    def _error(self, needed: int, situation: str, budget: int | None) -> torch.OutOfMemoryError:
+        """The error for a lack of memory, with only the advice that would help this request."""
+        request = self._request
+        mends = ["lower batch_size or num_neighbors"]
+        mends += ["lower the capacities in pad"] * (not isinstance(request.pad, bool))
+        attributes = request.kept_attributes()[len(request.shape.num_nodes) :]
+        needless = any(k and not a for k, a in zip(request.kept_edge_ids, attributes, strict=True))
+        mends += ["set edge_ids=False"] * needless
+        return placement.out_of_memory(self._device, budget, needed, situation, mends)
+
+    def _fitting(self, batch: BatchSize) -> Footprint | None:
+        try:
+            return self.plan(batch)
+        except (torch.OutOfMemoryError, OverflowError):
+            return None
+
+    def _group(self) -> int:
+        """The largest useful size of a group."""
+        prefetch, schedule = self._request.resources.prefetch, self._request.schedule
+        size = tuning.GROUP_SIZE if prefetch is None else (prefetch + 1) // 2
+        if schedule.usual_size and schedule.sampler is None:
+            size = min(size, len(schedule))
+        return max(size, 1)
+
+    def _demand(self, batch: BatchSize) -> Demand:
+        from gpusample.backends.cuda import sizing  # imports CuPy
+
+        request = self._request
+        seeds, size, ahead = request.seeds, request.planned_size, request.resources.prefetch != 0
+        order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + ROUNDING
+        orders = order * (1 + (ahead and request.schedule.is_foreseeable))
+        peak, held = sizing.measure(request.shape, request.plan, seeds, size, batch.limits)
+
+        capacity = request.capacity(batch.limits)
+        rows = (*capacity.nodes, *capacity.edges) if batch.rows is None else batch.rows
+        ids = [_NODE_BYTES] * len(capacity.nodes) + [_EDGE_BYTES] * len(capacity.edges)
+        outputs = _EDGE_BYTES * sum(capacity.seeds) + sum(
+            count * (own + sum(a.row_bytes for a in part.values())) + (4 + len(part)) * ROUNDING
+            for count, own, part in zip(rows, ids, request.kept_attributes(), strict=True)
         )
-    return Footprint(placement, graph, inputs, items)
-
-
-def _demand(request: Request, scratch: int) -> Demand:
-    from gpusample.backends.cuda import sizing  # imports CuPy
-
-    shape, seeds, schedule = request.shape, request.seeds, request.schedule
-    size, prefetch = request.planned_size, request.resources.prefetch
-    ahead = prefetch != 0
-    order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + _ROUNDING
-    orders = order * (1 + (ahead and schedule.is_foreseeable))
-    measure = functools.cache(lambda exact: sizing.measure(shape, request.plan(exact), seeds, size))
-
-    def workspace(group: int, exact: bool) -> int:
-        peak, held = measure(exact)
-        return orders + peak.of_group(group) + ahead * held.of_group(group)
-
-    capacity = Capacity.of(shape, request.plan(True), seeds, size)
-    ids = [_NODE_BYTES] * len(capacity.nodes) + [_EDGE_BYTES] * len(capacity.edges)
-    parts = zip((*capacity.nodes, *capacity.edges), ids, request.kept_attributes(), strict=True)
-    batch = _EDGE_BYTES * capacity.seeds + sum(
-        count * (own + sum(a.row_bytes for a in part.values())) + (4 + len(part)) * _ROUNDING
-        for count, own, part in parts
-    )
-    group = tuning.GROUP_SIZE if prefetch is None else (prefetch + 1) // 2
-    if schedule.usual_size and schedule.sampler is None:
-        group = min(group, len(schedule))
-    return Demand(
-        group=0 if request.resources.exact else max(group, 1),
-        workspace=workspace,
-        batches=lambda remote: batch * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)),
-        scratch=scratch,
-    )
+        return Demand(
+            group_size=self._group(),
+            workspace=lambda group: orders + peak.of_group(group) + ahead * held.of_group(group),
+            batches=lambda remote: outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)),
+            scratch=self._scratch,
+        )

@@ -61,6 +61,10 @@ class Padding:
             padded = _accumulated(capacities)
         return extents, padded
 
+    def rows(self, ends: Sequence[list[int]]) -> list[int]:
+        """By part, the rows that a subgraph is padded to."""
+        return [rows for rows, _ in self.fit(ends)[0]]
+
     def _extents(self, ends: Sequence[list[int]], padded: Sizes) -> list[Extent] | None:
         extents = []
         for own, limits, spare in zip(ends, padded, self._spare, strict=True):

@@ -7,7 +7,7 @@ short of what it has left to the next epoch.
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
@@ -17,21 +17,13 @@ from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on
-from gpusample.core.seeds import Group, Run
+from gpusample.core.seeds import Group
 from gpusample.engine import carry
 from gpusample.engine.writer import Batch, BatchWriter
 
 Batches = Generator[Batch, None, None]
 _SIZE = operator.attrgetter("nbytes")
 HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
-
-
-def groups(runs: Iterable[tuple[Run, int]], size: int) -> Iterator[Group]:
-    """Cuts up runs, each given with the first of its batches that is still wanted."""
-    for run, first in runs:
-        count = len(run)
-        for start in range(first, count, size):
-            yield Group(run, start, min(start + size, count))
 
 
 def make_one(writer: BatchWriter, workspace: Workspace, group: Group) -> Batch:

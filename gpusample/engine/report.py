@@ -13,7 +13,8 @@ def step_down_message(engine: Engine) -> str:
     hosted = [a.name for a, item in memory.items.items() if item in placement.hosted]
     hosted += ["the graph"] * memory.graph_on_host
     steps = [f"keeps {', '.join(hosted)} in host memory"] if hosted else []
-    steps.append(f"samples {placement.group} batch{'es' * (placement.group > 1)} at a time")
+    size = placement.group_size
+    steps.append(f"samples {size} batch{'es' * (size > 1)} at a time")
     return (
         f"gpusample has too little memory on {device}, so it {' and '.join(steps)}. Batches are "
         "the same, but slower; loader.describe() shows the plan."
@@ -25,7 +26,8 @@ def describe(engine: Engine) -> str:
     (device, reason), memory, shape = resources.choice, engine.footprint, engine.graph.shape
     on_gpu, ahead = device.type == "cuda", resources.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
-    work = f"{engine.group} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"
+    size = engine.room.group_size
+    work = f"{size} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"
     lines = [
         f"back end: {backend} ({reason})",
         f"graph: {sum(shape.num_nodes):,} nodes, {sum(shape.num_edges):,} edges; batches are made "
@@ -47,7 +49,11 @@ def describe(engine: Engine) -> str:
     if on_gpu:
         rows += [
             ("inputs", str(device), memory.inputs.size),
-            ("workspace", str(device), memory.placement.workspace),
+            (
+                "workspace",
+                f"{device}{', measured' * bool(memory.batch.limits)}",
+                memory.placement.workspace,
+            ),
             ("batches", f"{device}, while iterating", memory.placement.batches),
         ]
     names, places = max(len(row[0]) for row in rows), max(len(row[1]) for row in rows)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from gpusample.backends.select import Choice
+from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Shape
 from gpusample.core.plan import Draw, DropEdges, Freeze, Mirror, Operation, Plan, Step
 from gpusample.core.seeds import Seeds
@@ -27,14 +28,19 @@ class Sampling:
     fanouts: Fanouts = ()
     replace: bool = False
     disjoint: bool = False
-    newest: bool = False  # as in Plan
-    window: int = -1
+    newest: bool = False  # whether only the latest edges are drawn from
+    window: int = -1  # how much older than its seed an edge may be; -1 for no limit
     subgraph_type: str = "directional"  # or "induced" or "bidirectional"
     mirrors: tuple[Mirror, ...] = ()  # for "bidirectional"
 
     @property
     def keeps_hops(self) -> bool:
         return self.subgraph_type == "directional"
+
+    @property
+    def by_source(self) -> bool:
+        """Whether it searches the graph's long rows by source."""
+        return self.subgraph_type == "induced" and self.disjoint
 
     @property
     def levels(self) -> tuple[int, int]:
@@ -50,7 +56,7 @@ class Resources:
     prefetch: int | None = None
     budget: int | None = None
     progress: bool | None = None
-    exact: bool = False  # as in Plan; else only where memory is short
+    most_edges: int | None = None  # of one step in any batch, if the client knows
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,20 +101,40 @@ class Request:
         kept = (True,) * len(self.shape.num_nodes) + self.kept_edge_ids
         return [part if k else {} for part, k in zip(self.attributes, kept, strict=True)]
 
-    def plan(self, exact: bool) -> Plan:
+    @property
+    def known_limits(self) -> SlotCounts:
+        """The slots that steps are known to need at most, without a trial."""
+        most, sizes = self.resources.most_edges, self.shape.num_edges
+        return (
+            {} if most is None else {s.salt: min(most, sizes[s.relation]) for s in self.plan.steps}
+        )
+
+    def capacity(self, limits: SlotCounts) -> Capacity:
+        """That of a batch of the planned size, whatever the graph's degrees."""
+        return Capacity.of(self.shape, self.plan, self.seeds, self.planned_size, limits)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
         sampling, kept = self.sampling, self.kept_edge_ids
         induced = sampling.subgraph_type == "induced"
         operations: list[Operation] = []
         for hop, fanouts in enumerate(sampling.fanouts):
-            operations += Freeze(), *self._steps(hop, fanouts, False, final=not induced)
+            operations += Freeze(), *self._steps(hop, fanouts, final=not induced)
         if induced:
             everything = (-1,) * len(self.edges)
-            operations += DropEdges(), *self._steps(len(sampling.fanouts), everything, True, True)
+            last = self._steps(len(sampling.fanouts), everything, final=True)
+            operations += DropEdges(), *(dataclasses.replace(s, draw=Draw.INDUCED) for s in last)
         operations += (dataclasses.replace(m, edge_ids=kept[m.relation]) for m in sampling.mirrors)
-        shared = sampling.replace, sampling.disjoint, sampling.newest, sampling.window
-        return Plan(tuple(operations), sampling.keeps_hops, *shared, exact)
+        return Plan(
+            tuple(operations),
+            keeps_hops=sampling.keeps_hops,
+            replace=sampling.replace,
+            disjoint=sampling.disjoint,
+            newest=sampling.newest,
+            window=sampling.window,
+        )
 
-    def _steps(self, hop: int, fanouts: tuple[int, ...], closed: bool, final: bool) -> list[Step]:
+    def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:
         """One hop's steps. Their edges are `final` unless they will be dropped."""
         steps = []
         for relation, (edges, fanout) in enumerate(zip(self.edges, fanouts, strict=True)):
@@ -118,7 +144,7 @@ class Request:
                 *self.shape.ends[relation],
                 fanout,
                 salt=_FIRST_SALT + hop * len(self.edges) + relation,
-                draw=Draw.CLOSED if closed else Draw.WEIGHTED if weighted else Draw.UNIFORM,
+                draw=Draw.WEIGHTED if weighted else Draw.UNIFORM,
                 timed=edges.times is not None,
                 exclude=self.seeds.exclusion(relation),
                 edge_ids=final and self.kept_edge_ids[relation],

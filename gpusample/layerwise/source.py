@@ -96,7 +96,7 @@ class Source:
             Schedule(self.num_nodes, None, sampler=sampler, seed=0),
             Sampling(fanouts=((fanout,),)),
             # Each batch is sized by its edges, not by its nodes times the largest degree.
-            Resources(choice, _PREFETCH, budget, progress, exact=True),
+            Resources(choice, _PREFETCH, budget, progress, most_edges=limit),
             attributes,
             edge_ids=edge_ids,
         )

@@ -20,7 +20,7 @@ from gpusample.adapter.structure import Structure, data_device, read_structure, 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Device, choose_device
 from gpusample.core.reporting import warn_once
-from gpusample.engine import carry, report
+from gpusample.engine import report
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
@@ -212,8 +212,7 @@ class Loader(Arguments, DataLoader):
         epoch = worker.seed if worker else self._epoch
         run = self._schedule.call(index, epoch, self._calls)
         self._calls += 1
-        with engine.explaining("for this batch"):
-            return carry.making_room(lambda: assemble(engine.batch(run, rewrite)))
+        return engine.making_room(lambda: assemble(engine.batch(run, rewrite)), "for this batch")
 
     def filter_fn(self, batch: Any) -> Any:
         return batch if self.transform is None else self.transform(batch)

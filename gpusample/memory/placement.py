@@ -1,4 +1,4 @@
-"""Decides what lives on the GPU, from sizes alone, before anything is uploaded."""
+"""Decides from sizes alone what lives on the GPU."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from gpusample.core.reporting import format_bytes
 _HEADROOM_SHARE, _MOST_HEADROOM = 0.25, 8 * 2**30  # of free memory, left to the model
 _GROUP_BESIDE_CACHE = 4  # the bus is the limit then, so memory does more good as cache
 _SMALLEST_CACHED_ROW = 32  # bytes; a cache costs 4 per row for its map
-_CACHE_ROUNDING = 3 * 512
+_CACHE_ROUNDING = 3 * gpus.ROUNDING
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -47,8 +47,8 @@ class Item:
 class Demand(NamedTuple):
     """What a loader needs besides its items."""
 
-    group: int  # the largest useful; 0 asks for steps of exact size
-    workspace: Callable[[int, bool], int]  # bytes, by group size and exact sizing
+    group_size: int  # the largest useful
+    workspace: Callable[[int], int]  # bytes, by group size
     batches: Callable[[bool], int]  # bytes, by whether any attribute is on the host
     scratch: int  # bytes to build the graph on the device
 
@@ -57,17 +57,19 @@ class Demand(NamedTuple):
 class Placement:
     """What goes to the host, how many batches are sampled together, and the bytes for that."""
 
-    group: int
-    exact: bool = False
+    group_size: int
     hosted: dict[Item, int] = field(default_factory=dict)  # with the number of cached rows
     via_host: bool = False  # the graph is built on the host and then uploaded
     workspace: int = 0
     batches: int = 0
+    spare: int = 0  # what the workspace may grow by
     limit: int = 0
     stepped_down: bool = False
 
 
-class _Room(NamedTuple):
+class _Allowance(NamedTuple):
+    """The bytes that a plan may take."""
+
     budget: float  # for all that the loader uses
     free: int  # for what it does not share
 
@@ -77,47 +79,43 @@ class _Room(NamedTuple):
 
 
 def place(
-    device: torch.device, budget: int | None, graph: Item, others: Sequence[Item], demand: Demand
-) -> Placement:
+    free: int, budget: int | None, graph: Item, others: Sequence[Item], demand: Demand
+) -> Placement | None:
     """The fastest arrangement that fits, with headroom for the model if there is no budget."""
-    free = gpus.free_bytes(device)
     headroom = int(min(free * _HEADROOM_SHARE, _MOST_HEADROOM))
-    rooms = [_Room(float("inf"), free - headroom), _Room(float("inf"), free)]
-    sizings = [*_sizings(demand)]
-    for room in rooms if budget is None else [_Room(budget, free)]:
+    unlimited = [_Allowance(float("inf"), free - headroom), _Allowance(float("inf"), free)]
+    halves = (demand.group_size >> shift for shift in range(demand.group_size.bit_length()))
+    sizes = [size for size in halves if size == 1 or demand.workspace(size) <= tuning.GROUP_BYTES]
+    for allowed in unlimited if budget is None else [_Allowance(budget, free)]:
         for hosted in _evictions(graph, others):
             kept = [item for item in (graph, *others) if item not in hosted]
             remote = [item for item in hosted if item is not graph]
             batches = demand.batches(bool(remote))
-            for group, exact in sizings:
-                if group > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, remote)):
+            for size in sizes:
+                if size > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, remote)):
                     continue
-                workspace = demand.workspace(group, exact)
-                if room.left(kept, workspace + batches) < 0:
+                workspace = demand.workspace(size)
+                if (left := allowed.left(kept, workspace + batches)) < 0:
                     continue
+                cached = _share_cache(hosted, allowed, kept, workspace + batches)
                 return Placement(
-                    group,
-                    exact,
-                    _share_cache(hosted, room, kept, workspace + batches),
-                    via_host=room.left([graph], demand.scratch) < 0,
+                    size,
+                    cached,
+                    via_host=allowed.left([graph], demand.scratch) < 0,
                     workspace=workspace,
                     batches=batches,
-                    limit=int(min(room.budget, room.free)),
-                    stepped_down=bool(hosted) or (group, exact) != sizings[0],
+                    spare=max(left - sum(map(cache_bytes, cached, cached.values())), 0),
+                    limit=int(min(allowed)),
+                    stepped_down=bool(hosted) or size != sizes[0],
                 )
-    least = min(demand.workspace(*sizing) for sizing in sizings) + demand.batches(True)
-    least += sum(item.size for item in others if not item.movable)
-    raise out_of_memory(device, budget, least, "with the graph and its attributes in host memory")
+    return None
 
 
-def _sizings(demand: Demand) -> Iterator[tuple[int, bool]]:
-    """Group sizes and ways of sizing steps, fastest first."""
-    group = demand.group
-    while group:
-        if demand.workspace(group, False) <= tuning.GROUP_BYTES:
-            yield group, False
-        group //= 2
-    yield 1, True
+def least(others: Sequence[Item], demand: Demand) -> int:
+    """The bytes of the smallest arrangement."""
+    fixed = sum(item.size for item in others if not item.movable)
+    movable = sum(item.size for item in others if item.movable)
+    return fixed + demand.workspace(1) + min(demand.batches(True), demand.batches(False) + movable)
 
 
 def _evictions(graph: Item, others: Sequence[Item]) -> Iterator[list[Item]]:
@@ -137,16 +135,18 @@ def cache_bytes(item: Item, cached: int) -> int:
     return cached and cached * (item.size // item.rows) + 4 * item.rows + _CACHE_ROUNDING
 
 
-def _share_cache(hosted: list[Item], room: _Room, kept: list[Item], extra: int) -> dict[Item, int]:
+def _share_cache(
+    hosted: list[Item], allowed: _Allowance, kept: list[Item], extra: int
+) -> dict[Item, int]:
     """Spends what is left on caches, each in proportion to its attribute."""
     cached = dict.fromkeys(hosted, 0)
     for item in hosted:
         if item.cached:  # it can be shared as it is, or not at all
             existing = Item(cache_bytes(item, item.cached), ready=True)
-            if room.left([*kept, existing], extra) >= 0:
+            if allowed.left([*kept, existing], extra) >= 0:
                 cached[item], kept = item.cached, [*kept, existing]
     wanting = [item for item in hosted if _is_cacheable(item) and not item.cached]
-    left = room.left(kept, extra) - sum(cache_bytes(item, 1) for item in wanting)
+    left = allowed.left(kept, extra) - sum(cache_bytes(item, 1) for item in wanting)
     total = sum(item.size for item in wanting)
     for item in wanting:
         cached[item] = min(max(0, left * item.rows // total), item.rows, 2**31 - 1)
@@ -154,15 +154,16 @@ def _share_cache(hosted: list[Item], room: _Room, kept: list[Item], extra: int) 
 
 
 def out_of_memory(
-    device: torch.device, budget: int | None, needed: int, situation: str
+    device: torch.device, budget: int | None, needed: int, situation: str, mends: list[str]
 ) -> torch.OutOfMemoryError:
+    """`mends` are the changes that would make the need smaller."""
     free = gpus.free_bytes(device)
     lines = [
         f"gpusample needs about {format_bytes(needed)} ({needed:,} bytes) on {device} "
         f"({torch.cuda.get_device_name(device)}) {situation}, and {format_bytes(free)} "
         f"({free:,} bytes) are free."
     ]
-    mends = ["lower batch_size or num_neighbors", "set edge_ids=False", "use device='cpu'"]
+    mends = [*mends, "use device='cpu'"]
     if (fraction := gpus.memory_fraction(device.index)) < 1:
         lines.append(f"torch's per_process_memory_fraction allows {fraction:.1%} of the GPU.")
     if budget is not None and budget < needed:

@@ -204,7 +204,7 @@ def test_tables_survive_their_base_running_out(device):
     data = random_graph()
     loader, expected = (GPUNeighborLoader(data, [3, 3], seed=0, device=d) for d in (device, "cpu"))
     assert_same(loader([0, 1]), expected([0, 1]))
-    workspace = engine_of(loader)._calls
+    workspace = engine_of(loader)._workspace
     if device.type == "cpu":
         workspace._tables = [table._replace(base=2**31 - 50) for table in workspace._tables]
     else:

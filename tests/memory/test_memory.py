@@ -77,7 +77,7 @@ def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
     with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget"):
         while budget := int(budget * 0.85):
             loader = make(cuda, budget)
-            if (plan := (*table(loader).values(), engine_of(loader).group)) not in plans:
+            if (plan := (*table(loader).values(), engine_of(loader).room.group_size)) not in plans:
                 plans.add(plan)
                 assert_same_epochs(loader, expected)
             del loader

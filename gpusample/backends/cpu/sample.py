@@ -8,15 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusample.backends.cpu.common import (
-    count_up_to,
-    derive,
-    draw_below,
-    find_weighted,
-    weight_between,
-)
+from gpusample.backends.cpu.common import count_up_to, derive, draw_below
+from gpusample.backends.cpu.induce import Members, probe_row, probes_pay
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
+from gpusample.backends.cpu.rows import Csr, Rule, takes_all
 from gpusample.backends.cpu.table import Table, claim, has_room, warm
+from gpusample.backends.cpu.weighted import draw_weighted
 from gpusample.core.plan import REVERSES, TARGETS
 
 BLOCK_ROWS = 512
@@ -26,49 +23,27 @@ _ROWS_AHEAD = 16
 _OLDEST = -(2**63)
 
 
-class Csr(NamedTuple):
-    """A relation. Here and below, an array that does not apply is empty."""
-
-    offsets: np.ndarray
-    sources: np.ndarray
-    edge_ids: np.ndarray
-    times: np.ndarray
-    weights: np.ndarray
-    stride: int
-
-
-class Rule(NamedTuple):
-    salt: int
-    fanout: int
-    replace: bool
-    newest: bool
-    window: int
-    exclude: int
-    weighted: bool
-    closed: bool
-    short: bool  # the fanout is small enough to search the earlier picks
-
-
 class Nodes(NamedTuple):
+    """A batch's nodes of one type. Here and below, an array that does not apply is empty."""
+
     ids: np.ndarray
     owners: np.ndarray
 
 
 class Edges(NamedTuple):
+    """A batch's edges of one relation."""
+
     sources: np.ndarray
     targets: np.ndarray
     ids: np.ndarray
 
 
 class Scratch(NamedTuple):
+    """The arrays that the passes over one block share."""
+
     ranges: np.ndarray  # first position and size of each row of a block
     picks: np.ndarray  # positions, and then the sources at them
     seen: np.ndarray  # four times as long
-
-
-@helper
-def _takes_all(rule: Rule, size: int) -> bool:
-    return rule.fanout < 0 or (not rule.replace and size <= rule.fanout)
 
 
 @helper
@@ -97,9 +72,27 @@ def measure_rows(
                 start = max(start, stop - rule.fanout)
             first, size = first + start, stop - start
         ranges[2 * count], ranges[2 * count + 1] = first, size
-        slots += size if size == 0 or _takes_all(rule, size) else rule.fanout
+        slots += size if size == 0 or takes_all(rule, size) else rule.fanout
         count += 1
     return count, slots
+
+
+@jit
+def count_slots(
+    rows: Csr,
+    rule: Rule,
+    frontier: Nodes,
+    owner_times: np.ndarray,
+    row: int,
+    end: int,
+    ranges: np.ndarray,
+) -> int:
+    """How many a step needs, found without drawing them."""
+    total = 0
+    while row < end:
+        count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, ranges)
+        row, total = row + count, total + slots
+    return total
 
 
 @helper
@@ -131,41 +124,13 @@ def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: Scratch, at: in
 
 
 @helper
-def draw_weighted(
-    sums: np.ndarray, first: int, size: int, rule: Rule, key: np.uint64, picks: np.ndarray, at: int
-) -> int:
-    end = at
-    if _takes_all(rule, size):
-        for pick in range(size):
-            if sums[first + pick + 1] != sums[first + pick]:
-                picks[end] = pick
-                end += 1
-        return end - at
-    left = weight_between(sums, first, first + size)
-    while left and end - at < rule.fanout:
-        point = draw_below(key, end - at, left)
-        place = end if rule.replace else at
-        while place < end and weight_between(sums, first, first + picks[place]) <= point:
-            point += weight_between(sums, first + picks[place], first + picks[place] + 1)
-            place += 1
-        pick = find_weighted(sums, first, size, point)
-        for later in range(end, place, -1):
-            picks[later] = picks[later - 1]
-        picks[place] = pick
-        end += 1
-        if not rule.replace:
-            left -= weight_between(sums, first + pick, first + pick + 1)
-    return end - at
-
-
-@helper
 def _draw_row(
     rows: Csr, rule: Rule, key: np.uint64, first: int, size: int, scratch: Scratch, at: int
 ) -> int:
     """Writes a row's picks, counted from `first`, and returns how many there are."""
     if rule.weighted:
-        return draw_weighted(rows.weights, first, size, rule, key, scratch.picks, at)
-    if size == 0 or _takes_all(rule, size):
+        return draw_weighted(rows.weights, first, size, rule, key, scratch.picks, at, scratch.seen)
+    if size == 0 or takes_all(rule, size):
         for draw in range(size):
             scratch.picks[at + draw] = draw
         return size
@@ -206,7 +171,7 @@ def emit_edges(
         if rule.exclude and _is_excluded(links, rule.exclude, source, frontier.ids[target]):
             continue
         owner = frontier.owners[target] if len(nodes.owners) else 0
-        local = claim(table, owner * table.key_range + source, -1 if rule.closed else known)
+        local = claim(table, owner * table.key_range + source, -1 if rule.induced else known)
         if local < 0:
             continue
         nodes.ids[known] = source  # overwritten unless it is new, which spares a branch
@@ -238,6 +203,7 @@ def sample_edges(
     known: int,
     edges: Edges,
     drawn: int,
+    members: Members,
     scratch: Scratch,
 ) -> tuple[int, int, int, int]:
     """Expands the frontier [begin, end) from `row` on, until done, out of room or out of time.
@@ -247,16 +213,21 @@ def sample_edges(
     key, picks, work = derive(batch_key, rule.salt), scratch.picks, 0
     while row < end and work < _SLOTS_PER_CALL:
         count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, scratch.ranges)
-        room = min(len(picks), len(nodes.ids) - known, len(edges.sources) - drawn)
-        if slots > room or not has_room(table, known + slots):
+        most = known + (1 if rule.induced else slots)  # nodes, with the one that is overwritten
+        room = min(len(picks), len(edges.sources) - drawn)
+        if slots > room or most > len(nodes.ids) or not has_room(table, most):
             return row, known, drawn, max(slots, 1)
 
         at = 0
         for number in range(count):
             first, size = scratch.ranges[2 * number], scratch.ranges[2 * number + 1]
-            taken = _draw_row(
-                rows, rule, derive(key, row + number - begin), first, size, scratch, at
-            )
+            owner = frontier.owners[row + number] if len(members.ends) else 0
+            if len(members.ends) and probes_pay(rows, members, owner, first, size):
+                node = frontier.ids[row + number]
+                taken = probe_row(rows, members, owner, node, first, size, picks, at)
+            else:
+                row_key = derive(key, row + number - begin)
+                taken = _draw_row(rows, rule, row_key, first, size, scratch, at)
             for slot in range(at, at + taken):
                 picks[slot] = (first + picks[slot]) * rows.stride
                 prefetch_item(rows.sources, picks[slot])
@@ -275,5 +246,5 @@ def sample_edges(
             rule, frontier, picks, at, links, table, nodes, known, edges, drawn
         )
         row += count
-        work += count + slots
+        work += count + at
     return row, known, drawn, 0

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cpu import sample, table
+from gpusample.backends.cpu import induce, sample, table
 from gpusample.backends.cpu.native import call
 from gpusample.backends.cpu.sample import Scratch
 from gpusample.backends.cpu.seeds import Pool, draw_negatives
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.cancel import stop_if_cancelled
-from gpusample.core.capacity import check_batch_size, is_dense
+from gpusample.core.capacity import LARGEST_BATCH, SlotCounts, check_batch_size, is_dense
 from gpusample.core.keys import derive
 from gpusample.core.plan import Draw, Mirror, Step
 from gpusample.core.seeds import Group, LinkSeeds
-from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
+from gpusample.core.subgraph import ABSENT, IdArray, Subgraph, Tally
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
+_NO_MEMBERS = induce.Members(_NO_INT64, _NO_INT64)
 _FIRST_ROOM = 4096
 _BYTE: Any = ctypes.c_char  # a view through it gives an address sooner than NumPy does
 
@@ -62,6 +63,7 @@ class CpuWorkspace:
                 as_array(csr.edge_ids, shape.offset_dtype),
                 as_array(csr.times),
                 as_array(csr.weights),
+                as_array(csr.by_source, shape.offset_dtype),
                 csr.stride,
             )
             for csr in setup.graph.relations
@@ -75,9 +77,13 @@ class CpuWorkspace:
                 plan.window,
                 step.exclude,
                 step.draw is Draw.WEIGHTED,
-                step.draw is Draw.CLOSED,
+                step.draw is Draw.INDUCED,
                 step.fanout <= tuning.SHORT_ROW,
             )
+            for step, _ in setup.capacity.steps
+        }
+        self._most_draws = {  # from one row
+            step.salt: step.fanout if step.fanout >= 0 else shape.max_degrees[step.relation]
             for step, _ in setup.capacity.steps
         }
         self._side_ids = [as_array(side.ids) for side in seeds.sides]
@@ -125,9 +131,8 @@ class CpuWorkspace:
         self._whole = False
         self._key = np.uint64(derive(run.key, run.first + batch))
         self._positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
-        self._known, self._drawn = [0] * len(self._nodes), [0] * len(self._edges)
-        self._node_ends = [self._known.copy()]
-        self._edge_ends: list[list[int]] = []
+        self._tally = tally = Tally(len(self._nodes), len(self._edges))
+        self._known, self._drawn = tally.nodes, tally.edges
         for node_type, ids, owners in self._list_seeds() if len(self._positions) else ():
             self._room_for_nodes(node_type, len(ids))
             nodes = self._nodes[node_type]
@@ -135,7 +140,6 @@ class CpuWorkspace:
             self._known[node_type] = len(ids)
             call(table.enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
         self._setup.plan.run(self)
-        self.freeze()
         self._whole = True
         return self
 
@@ -177,22 +181,24 @@ class CpuWorkspace:
         return listed
 
     def freeze(self) -> None:
-        self._node_ends.append(list(self._known))
-        self._edge_ends.append(list(self._drawn))
+        self._tally.freeze()
 
     def expand(self, step: Step) -> None:
         relation, source, target = step.relation, step.source, step.target
-        begin, end = self._node_ends[-2][target], self._node_ends[-1][target]
-        if step.draw is Draw.CLOSED:
-            begin, end = 0, self._known[target]
+        csr, rule = self._csrs[relation], self._rules[step.salt]
+        begin, end = self._tally.rows(step)
+        members = self._members(source) if rule.induced and len(csr.by_source) else _NO_MEMBERS
+        if not rule.induced and (end - begin) * self._most_draws[step.salt] > LARGEST_BATCH:
+            rows = csr, rule, self._nodes[target], self._owner_times, begin, end
+            check_batch_size(sample.count_slots(*rows, self._scratch.ranges))
         row = begin
         while row < end:
             stop_if_cancelled()
             row, self._known[source], self._drawn[relation], wanted = call(
                 sample.sample_edges,
                 self._dtypes,
-                self._csrs[relation],
-                self._rules[step.salt],
+                csr,
+                rule,
                 self._key,
                 self._nodes[target],
                 self._owner_times,
@@ -205,13 +211,19 @@ class CpuWorkspace:
                 self._known[source],
                 self._edges[relation],
                 self._drawn[relation],
+                members,
                 self._scratch,
             )
             if wanted:
-                self._room_for_nodes(source, self._known[source] + wanted)
+                self._room_for_nodes(source, self._known[source] + (1 if rule.induced else wanted))
                 self._room_for_edges(relation, self._drawn[relation] + wanted)
                 if wanted > len(self._scratch.picks):
                     self._scratch = self._new_scratch(2 * wanted)
+
+    def _members(self, node_type: int) -> induce.Members:
+        ids, owners = (array[: self._known[node_type]] for array in self._nodes[node_type])
+        ends = np.cumsum(np.bincount(owners + 1, minlength=len(self._owner_inputs) + 1))
+        return induce.Members(ids[np.argsort(owners)].astype(np.int64), ends)
 
     @staticmethod
     def _new_scratch(slots: int) -> Scratch:
@@ -235,7 +247,7 @@ class CpuWorkspace:
         )
 
     def drop_edges(self) -> None:
-        self._drawn = [0] * len(self._edges)
+        self._tally.drop_edges()
 
     def mirror(self, mirror: Mirror) -> None:
         edges, size = self._edges[mirror.relation], self._drawn[mirror.relation]
@@ -260,10 +272,11 @@ class CpuWorkspace:
             arrays += *nodes, places
         for edges in self._edges:
             arrays += edges
-        hops = self._edge_ends[1:] if self._setup.plan.keeps_hops else self._edge_ends[-1:]
-        ends = [[after[n] for after in self._node_ends[1:]] for n in range(len(self._nodes))]
-        ends += ([after[n] for after in hops] for n in range(len(self._edges)))
+        ends = self._tally.ends(self._setup.plan.keeps_hops)
         return Subgraph(len(self._positions), [*map(_id_array, arrays)], ends)
+
+    def needs(self) -> SlotCounts:
+        return {}  # its buffers grow as they fill
 
     def release(self) -> None:
         """Nothing to do: the jobs have run by the time the next batch is sampled."""

@@ -1,6 +1,6 @@
 """The device arrays of a group of batches, and the columns that hold their sizes."""
 
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from gpusample.core.capacity import check_batch_size, hash_size
 from gpusample.core.plan import Step
 
 _SCAN_WORDS_PER_THREAD = 8
-_Arrays = TypeVar("_Arrays", structs.Nodes, structs.Edges)
 
 
 def whole_words(slots: int) -> int:
@@ -20,17 +19,25 @@ def whole_words(slots: int) -> int:
     return -(-slots // 32) * 32
 
 
+class Need(NamedTuple):
+    """The column in which a step records how many slots it needs, and how many it has."""
+
+    salt: int
+    column: int
+    slots: int
+
+
 class Arrays:
     """The allocator and launcher of one group. Each array has one row for each batch."""
 
     def __init__(
-        self, launcher: Launcher, key: int, first: int, batches: int, columns: int, grows: bool
+        self, launcher: Launcher, key: int, first: int, batches: int, columns: int
     ) -> None:
-        """`grows` says that nodes and edges may be copied into larger arrays."""
-        self.launcher, self.batches, self._grows = launcher, batches, grows
+        self.launcher, self.batches = launcher, batches
         self.group = structs.Group(key, first, self.full(columns, torch.int32, 0), columns)
         self._group = launcher.pack(self.group)
         self._columns = iter(range(1, columns))
+        self.needs: list[Need] = []
 
     def new_column(self) -> int:
         return next(self._columns)
@@ -41,40 +48,30 @@ class Arrays:
     def full(self, width: int, dtype: torch.dtype, value: int) -> Tensor:
         return torch.full((self.batches, width), value, dtype=dtype, device=self.launcher.device)
 
-    def over(self, kernel: str, items: int, *arguments: object) -> None:
+    def launch(self, kernel: str, items: int, *arguments: object) -> None:
+        """Runs a kernel that loops over up to `items` in each batch."""
         self.launcher.over(kernel, items, self.batches, self._group, *arguments)
 
-    def over_graph(self, kernel: str, items: int, csr: structs.Csr, *arguments: object) -> None:
+    def launch_on_graph(self, kernel: str, items: int, csr: structs.Csr, *others: object) -> None:
         """For a kernel that reads the graph, which may lie across the bus."""
         if csr.offsets.is_cpu:
             items = min(items, max(tuning.BUS_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
-        self.over(kernel, items, csr, *arguments)
+        self.launch(kernel, items, csr, *others)
 
-    def _room(self, width: int, dtype: torch.dtype) -> Tensor:
-        """A copy takes the unused end along, and compute-sanitizer wants it written."""
-        return self.full(width, dtype, 0) if self._grows else self.empty(width, dtype)
-
-    def nodes(self, width: int, owners: bool, old: structs.Nodes | None = None) -> structs.Nodes:
-        """Room for `width` nodes, with those of `old` kept."""
-        if old is not None and old.width >= width:
-            return old
+    def nodes(self, width: int, owners: bool) -> structs.Nodes:
         check_batch_size(width)
-        ids = self._room(width, self.launcher.id_dtype)
-        return _copied(
-            structs.Nodes(ids, self._room(width, torch.int32) if owners else None, width), old
-        )
+        ids = self.empty(width, self.launcher.id_dtype)
+        return structs.Nodes(ids, self.empty(width, torch.int32) if owners else None, width)
 
-    def edges(self, width: int, ids: bool, old: structs.Edges | None = None) -> structs.Edges:
-        if old is not None and old.width >= width:
-            return old
+    def edges(self, width: int, ids: bool) -> structs.Edges:
         check_batch_size(width)
-        ends = self._room(width, torch.int32), self._room(width, torch.int32)
-        edge_ids = self._room(width, self.launcher.offset_dtype) if ids else None
-        return _copied(structs.Edges(*ends, edge_ids, width), old)
+        ends = self.empty(width, torch.int32), self.empty(width, torch.int32)
+        edge_ids = self.empty(width, self.launcher.offset_dtype) if ids else None
+        return structs.Edges(*ends, edge_ids, width)
 
     def marked(self, slots: structs.Slots, count: int) -> structs.Slots:
         """`slots` with a width and marks for `count` of them."""
-        width = whole_words(count)
+        check_batch_size(width := whole_words(count))
         marks = self.full(width // 8, torch.int32, 0)
         return slots._replace(width=width, marks=marks, mark_width=width // 32)
 
@@ -89,34 +86,28 @@ class Arrays:
     def merge(self, slots: structs.Slots, keys: Tensor) -> tuple[Tensor, Tensor, int]:
         """Sorts keys and ranks the distinct ones. Returns keys, order and their count's column."""
         keys, order = self.sort(keys, slots.width)
-        self.over("mark_changes", slots.width, slots, keys)
+        self.launch("mark_changes", slots.width, slots, keys)
         return keys, order, self.scan(slots, slots.width, 0, 0)[0]
 
     def sort(self, keys: Tensor, width: int) -> tuple[Tensor, Tensor]:
         ordered, order = torch.sort(keys, dim=1, stable=True)
         return ordered, order
 
-    def row_ends(self, draws: Tensor, width: int) -> Tensor:
-        """Each batch's running total of its `width` draws."""
-        ends = draws.view(-1).cumsum(0).view(-1, width)  # along rows, torch gives each one block
-        return ends.sub_(ends[:, :1] - draws[:, :1])
+    def pack(self, step: Step, counts: Tensor, width: int, slots: int) -> Tensor:
+        """Turns each batch's `width` counts into running totals, cut off at the step's `slots`."""
+        self.needs.append(need := Need(step.salt, self.new_column(), slots))
+        totals = self.running_total(counts, width)
+        self.launch("pack_rows", width, totals, width, slots, need.column, counts)
+        return counts
 
-    def read_slots(self, step: Step, row_ends: Tensor) -> int:
-        """The most slots that any batch has in a step. The host waits for it."""
-        return int(row_ends[:, -1].max())
+    def running_total(self, counts: Tensor, width: int) -> Tensor:
+        return counts.view(-1).cumsum(0)  # along rows, torch would give each only one block
 
-    def keys(self, slots: structs.Slots) -> Tensor:
-        """Room for keys to merge. Those left unwritten sort last."""
-        return self.full(slots.width, torch.int64, 2**63 - 1)
+    def keys(self, width: int) -> Tensor:
+        """Room for keys to sort. Those left unwritten come last."""
+        return self.full(width, torch.int64, 2**63 - 1)
 
     def hash_table(self, keys: int, key_range: int) -> structs.Table:
         cells = hash_size(keys)
         words = self.full(4 * cells, torch.int32, -1)
         return structs.Table(words, 4 * cells, key_range, cells - 1, 0)
-
-
-def _copied(new: _Arrays, old: _Arrays | None) -> _Arrays:
-    for wider, narrower in zip(new, old or (), strict=False):
-        if isinstance(wider, Tensor) and isinstance(narrower, Tensor) and narrower.numel():
-            wider[:, : narrower.size(1)] = narrower
-    return new

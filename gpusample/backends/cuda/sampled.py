@@ -1,18 +1,25 @@
 """Hands a group from the sampling stream to the streams that finish its batches, and back."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.backends.cuda.arrays import Need
 from gpusample.backends.gpus import current_handle
+from gpusample.core.capacity import SlotCounts
+from gpusample.core.room import larger
 from gpusample.core.seeds import Group
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
 
+_NO_NEEDS: SlotCounts = {}
 
-class Lender:
-    """The streams that read a loader's attributes, of which it tells torch's allocator."""
+
+class Readers:
+    """A record of the streams that read a loader's attributes, kept for torch's allocator too."""
 
     def __init__(self, side: torch.cuda.Stream, reads: Sequence[Tensor]) -> None:
         self.side = side
@@ -39,7 +46,7 @@ def _by_batch(array: Tensor | None, batches: int) -> Iterable[IdArray]:
 
 
 class CudaSampled:
-    """A group on its way, made on the sampling stream right behind its last kernel."""
+    """A GPU's `Sampled`, made on the sampling stream right behind the group's last kernel."""
 
     def __init__(
         self,
@@ -48,23 +55,58 @@ class CudaSampled:
         positions: Tensor,
         arrays: list[Tensor | None],
         ends: list[list[int]],
-        lender: Lender,
+        needs: list[Need],
+        readers: Readers,
+        again: Callable[[Group, SlotCounts], "CudaSampled"],
     ) -> None:
-        """`ends` names columns of `counts`."""
-        self._group, self._lender, self._ends = group, lender, ends
+        """`ends` and `needs` name columns of `counts`. `again` samples a batch that needs more."""
+        self._needs, self._again = needs, again
+        self._outgrown: dict[int, dict[int, int]] = {}  # by batch: what it needs
+        self._redrawn: CudaSampled | None = None
+        self._group, self._readers, self._ends = group, readers, ends
         self._first, self._arrays = positions.data_ptr(), [*arrays, positions]
         self._pinned = torch.empty(counts.shape, dtype=counts.dtype, device="cpu", pin_memory=True)
         self._pinned.copy_(counts, non_blocking=True)
-        self._done = lender.side.record_event()
+        self._done = readers.side.record_event()
         self._subgraphs: list[Subgraph] = []
-        self._readers: set[int] = set()
+        self._handles: set[int] = set()
 
     def subgraph(self, batch: int) -> Subgraph:
         if not self._subgraphs:
-            self._done.synchronize()  # which also orders every stream's later work behind the group
-            self._subgraphs = self._read()
-        self._readers.add(self._lender.current())
-        return self._subgraphs[batch - self._group.start]
+            self._wait()
+        if self._redrawn:
+            self._release_redrawn()
+        if batch not in self._outgrown:
+            self._handles.add(self._readers.current())
+            return self._subgraphs[batch - self._group.start]
+        # A step that is cut short hides what later ones need, so this can take a round a hop.
+        short = self
+        while needs := short._outgrown.get(batch):
+            self._release_redrawn()
+            short = self._redrawn = short._again(Group(self._group.run, batch, batch + 1), needs)
+            short._wait()
+        return short.subgraph(batch)
+
+    def needs(self) -> SlotCounts:
+        if not self._subgraphs:
+            self._wait()
+        return functools.reduce(larger, self._outgrown.values(), _NO_NEEDS)
+
+    def _wait(self) -> None:
+        self._done.synchronize()  # which also orders every stream's later work behind the group
+        if self._needs:
+            _, columns, slots = zip(*self._needs, strict=True)
+            counts = self._pinned.numpy()[:, columns]
+            for row, at in np.argwhere(counts > slots).tolist():
+                needs = self._outgrown.setdefault(self._group.start + row, {})
+                salt = self._needs[at].salt
+                needs[salt] = max(needs.get(salt, 0), int(counts[row, at]))
+        self._subgraphs = self._read()
+
+    def _release_redrawn(self) -> None:
+        redrawn, self._redrawn = self._redrawn, None
+        if redrawn:
+            redrawn.release()
 
     def _read(self) -> list[Subgraph]:
         """The subgraphs of all batches, made at once, which leaves the loops to C."""
@@ -81,8 +123,9 @@ class CudaSampled:
         `record_stream` would do as well, but then nothing would keep a host that runs ahead of
         the GPU from sampling group after group into new memory.
         """
+        self._release_redrawn()
         if not self._subgraphs:
             self._done.synchronize()  # the graph may be freed next
-        for handle in self._readers:
-            self._lender.side.wait_stream(self._lender.streams[handle])
+        for handle in self._handles:
+            self._readers.side.wait_stream(self._readers.streams[handle])
         self._arrays = []

@@ -10,13 +10,14 @@ from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
 from gpusample.backends.cuda.sampling import CudaSampling, count_columns
 from gpusample.backends.cuda.tables import dense_tables
+from gpusample.backends.gpus import ROUNDING
 from gpusample.backends.protocol import Setup
-from gpusample.core.capacity import Capacity
+from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation, Shape
-from gpusample.core.plan import Plan, Step
+from gpusample.core.plan import Plan
+from gpusample.core.room import Room
 from gpusample.core.seeds import Seeds
 
-ROUNDING = 512  # torch's allocator, per array
 _SORT_SCRATCH = 3  # times the keys' bytes, inside torch.sort
 
 
@@ -59,23 +60,23 @@ class _Idle(NamedTuple):
 
 
 class _CountedArrays(Arrays):
-    """Notes the most that is alive at once. A step that reads its size back gets the estimate."""
+    """Arrays that only note the most bytes that are alive at once."""
 
     def __init__(self, setup: Setup) -> None:
-        self.alive, self.peak = dict[int, int](), Usage(0, 0)
-        self._estimates = {step.salt: bound.slots for step, bound in setup.capacity.steps}
+        self.bytes = self.count = 0
+        self.peak = Usage(0, 0)
         idle: Any = _Idle(setup.graph.shape.id_dtype, setup.graph.shape.offset_dtype)
-        super().__init__(idle, 0, 0, 1, count_columns(setup), False)
-
-    def usage(self) -> Usage:
-        return Usage(sum(self.alive.values()), len(self.alive))
+        super().__init__(idle, 0, 0, 1, count_columns(setup))
 
     def empty(self, width: int, dtype: torch.dtype) -> Tensor:
-        array = _Uncreated()
-        self.alive[id(array)] = width * dtype.itemsize
-        weakref.finalize(array, self.alive.pop, id(array))
-        self.peak = Usage(*map(max, self.peak, self.usage()))
+        array, size = _Uncreated(), width * dtype.itemsize
+        self._add(size, 1)
+        weakref.finalize(array, self._add, -size, -1)
         return cast("Tensor", array)
+
+    def _add(self, size: int, count: int) -> None:
+        self.bytes, self.count = self.bytes + size, self.count + count
+        self.peak = Usage(max(self.peak.share, self.bytes), max(self.peak.arrays, self.count))
 
     def full(self, width: int, dtype: torch.dtype, value: int) -> Tensor:
         return self.empty(width, dtype)
@@ -84,21 +85,21 @@ class _CountedArrays(Arrays):
         ordered, order, _ = (self.empty(n * width, torch.int64) for n in (1, 1, _SORT_SCRATCH))
         return ordered, order
 
-    def row_ends(self, draws: Tensor, width: int) -> Tensor:
+    def running_total(self, counts: Tensor, width: int) -> Tensor:
         return self.empty(width, torch.int64)
 
-    def read_slots(self, step: Step, row_ends: Tensor) -> int:
-        return self._estimates[step.salt]
 
-
-def measure(shape: Shape, plan: Plan, seeds: Seeds, size: int) -> tuple[Usage, Usage]:
+def measure(
+    shape: Shape, plan: Plan, seeds: Seeds, size: int, limits: SlotCounts
+) -> tuple[Usage, Usage]:
     """For batches of `size` inputs: the peak while a group is sampled, and what it then holds."""
     absent = cast("Tensor", _Uncreated())
     relations = tuple(Relation(absent, absent, None, 1, most) for most in shape.max_degrees)
-    setup = Setup(Graph(shape, relations), plan, seeds, Capacity.of(shape, plan, seeds, size))
+    capacity = Capacity.of(shape, plan, seeds, size, limits)
+    setup = Setup(Graph(shape, relations), plan, seeds, capacity, Room(limits))
     arrays, inputs = _CountedArrays(setup), structs.Inputs(absent, absent, None)
-    sampling = CudaSampling(setup, arrays, dense_tables(setup), size, inputs)
+    sampling = CudaSampling(setup, capacity, arrays, dense_tables(setup), size, inputs)
     plan.run(sampling)
     _held = sampling.results()
     del sampling
-    return arrays.peak, arrays.usage()
+    return arrays.peak, Usage(arrays.bytes, arrays.count)

@@ -1,4 +1,4 @@
-"""The kernels' structs, where their fields are explained. The launcher checks that they match."""
+"""Twins of the kernels' structs, which are explained there. The launcher checks that they match."""
 
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ class Csr(NamedTuple):
     edge_ids: Array
     times: Array
     weights: Array
+    by_source: Array
     stride: int
 
 
@@ -65,6 +66,20 @@ class Rule(NamedTuple):
     fanout: int
     replace: int
     ranges: Array
+
+
+class Members(NamedTuple):
+    keys: Tensor
+    locals: Tensor
+    width: int
+    key_range: int
+    spans: Array = None
+
+
+class Finds(NamedTuple):
+    ends: Tensor
+    firsts: Tensor
+    sources: Tensor
 
 
 class Inputs(NamedTuple):

@@ -51,16 +51,14 @@ class Claims:
     """One node type's table in one group, with the marks of all the claims that it has room for."""
 
     def __init__(
-        self, arrays: Arrays, table: structs.Table, marked: structs.Slots, keys: int, known: int
+        self, arrays: Arrays, table: structs.Table, marked: structs.Slots, known: int
     ) -> None:
-        """The table can hold `keys` nodes, and the first `known` claims are local ids."""
+        """The first `known` claims are the seeds' local ids."""
         self.table, self._tensors = arrays.launcher.pack(table), table
-        self._marked, self._keys, self._next = marked, keys, known
+        self._marked, self._next = marked, known
 
-    def has_room(self, width: int, keys: int) -> bool:
-        return self._next + width <= self._marked.width and keys <= self._keys
-
-    def take(self, width: int) -> tuple[structs.Array, int, int]:
-        """The next `width` claims, as the last three fields of a step's `Slots`."""
-        self._next += width
-        return self._marked.marks, self._marked.mark_width, self._next - width
+    def take(self, slots: structs.Slots) -> structs.Slots:
+        """A step's slots, with the next claims and their marks."""
+        marked, first = self._marked, self._next
+        self._next += slots.width
+        return slots._replace(marks=marked.marks, mark_width=marked.mark_width, first_claim=first)

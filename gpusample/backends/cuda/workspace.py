@@ -1,6 +1,8 @@
 """What a loader keeps on the device from group to group."""
 
+import functools
 import itertools
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -9,44 +11,52 @@ from torch import Tensor
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
 from gpusample.backends.cuda.launcher import Launcher
-from gpusample.backends.cuda.sampled import CudaSampled, Lender
+from gpusample.backends.cuda.sampled import CudaSampled, Readers
 from gpusample.backends.cuda.sampling import CudaSampling, count_columns
 from gpusample.backends.cuda.tables import dense_tables
 from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Setup
+from gpusample.core.capacity import Capacity, SlotCounts
+from gpusample.core.room import larger
 from gpusample.core.seeds import Group, Run
 
 
 class CudaWorkspace:
-    """The dense node tables and the epoch's order, allocated and written on the sampling stream."""
+    """A GPU's workspace: the dense node tables and the epoch's order, on the sampling stream."""
 
     def __init__(
         self, launcher: Launcher, side: torch.cuda.Stream, setup: Setup, reads: Sequence[Tensor]
     ) -> None:
-        self._launcher, self._setup, self._lender = launcher, setup, Lender(side, reads)
+        self._launcher, self._setup, self._readers = launcher, setup, Readers(side, reads)
         self._dense, self._columns = dense_tables(setup), count_columns(setup)
         self._uploaded: tuple[Run, Tensor, Tensor] | None = None
+        self._lock = threading.Lock()  # the next epoch may have it while this one draws again
 
     def sample(self, group: Group) -> CudaSampled:
+        self._setup.room.batches += group.stop - group.start
+        return self._sample(group, self._setup.room.limits)
+
+    def _sample(self, group: Group, limits: SlotCounts) -> CudaSampled:
         (run, start, stop), setup, size = group, self._setup, group.largest()
-        with on_stream(self._lender.side):
+        capacity = Capacity.of(setup.graph.shape, setup.plan, setup.seeds, size, limits)
+        with self._lock, on_stream(self._readers.side):
             try:
                 batches, positions = self._upload(run)
                 inputs = structs.Inputs(batches[3 * start :], positions, setup.seeds.times)
-                layout = stop - start, self._columns, self._may_grow(size)
+                layout = stop - start, self._columns
                 arrays = Arrays(self._launcher, run.key, run.first + start, *layout)
-                sampling = CudaSampling(setup, arrays, self._dense, size, inputs)
+                sampling = CudaSampling(setup, capacity, arrays, self._dense, size, inputs)
                 setup.plan.run(sampling)
-                results = arrays.group.counts, positions, *sampling.results()
-                return CudaSampled(group, *results, self._lender)
+                results = arrays.group.counts, positions, *sampling.results(), arrays.needs
+                again = functools.partial(self._again, limits)
+                return CudaSampled(group, *results, self._readers, again)
             except BaseException:
-                self._lender.side.synchronize()  # the graph may be freed next
+                self._readers.side.synchronize()  # the graph may be freed next
                 raise
 
-    def _may_grow(self, size: int) -> bool:
-        planned = self._setup.capacity
-        larger = sum(self._setup.seeds.lengths(size)) > planned.seeds
-        return larger or not (planned.bounded and self._setup.plan.keeps_hops)
+    def _again(self, limits: SlotCounts, group: Group, needs: SlotCounts) -> CudaSampled:
+        """Samples a batch that has outgrown `limits`, with at least what it is known to need."""
+        return self._sample(group, larger(larger(limits, needs), self._setup.room.grow(needs)))
 
     def _upload(self, run: Run) -> tuple[Tensor, Tensor]:
         """Each batch's start, size and number of negatives, and the positions: one copy a run."""

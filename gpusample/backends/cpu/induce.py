@@ -1,0 +1,75 @@
+"""Finds the edges from an owner's nodes in a long row without reading it, as induce.cu does."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusample.backends.cpu.native import helper
+from gpusample.backends.cpu.rows import Csr
+
+_PROBE_COST = 16  # of a search in a row, against a look into the node table
+
+
+class Members(NamedTuple):
+    """A disjoint batch's nodes of one type. Owner i has `ids[ends[i]:ends[i + 1]]`."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+
+
+@helper
+def probes_pay(rows: Csr, members: Members, owner: int, first: int, size: int) -> bool:
+    count = members.ends[owner + 1] - members.ends[owner]
+    return size > _PROBE_COST * count and rows.by_source[first] >= 0
+
+
+@helper
+def probe_row(
+    rows: Csr,
+    members: Members,
+    owner: int,
+    node: int,
+    first: int,
+    size: int,
+    picks: np.ndarray,
+    at: int,
+) -> int:
+    """Writes the edges in the range, counted from `first` and in order. Returns how many."""
+    end, stop = at, np.int64(rows.offsets[node + 1])
+    for member in range(members.ends[owner], members.ends[owner + 1]):
+        source, low, high = members.ids[member], np.int64(rows.offsets[node]), stop
+        while low < high:
+            middle = (low + high) >> 1
+            position = rows.by_source[middle]
+            found = rows.sources[position * rows.stride]
+            if found < source or (found == source and position < first):
+                low = middle + 1
+            else:
+                high = middle
+        while low < stop:
+            position = rows.by_source[low]
+            if rows.sources[position * rows.stride] != source or position >= first + size:
+                break
+            picks[end] = position - first
+            end, low = end + 1, low + 1
+    _heapsort(picks, at, end - at)
+    return end - at
+
+
+@helper
+def _heapsort(values: np.ndarray, first: int, size: int) -> None:
+    """NumPy's sort would allocate, which compiled code here cannot."""
+    unordered = size // 2
+    while size > 1:
+        if unordered:
+            unordered -= 1
+        else:
+            size -= 1
+            values[first], values[first + size] = values[first + size], values[first]
+        parent, child = first + unordered, first + 2 * unordered + 1
+        while child < first + size:
+            child += child + 1 < first + size and values[child] < values[child + 1]
+            if values[parent] >= values[child]:
+                break
+            values[parent], values[child] = values[child], values[parent]
+            parent, child = child, 2 * child - first + 1

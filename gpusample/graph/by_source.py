@@ -1,0 +1,49 @@
+"""An index of long rows by source, in which the edges between two nodes are a binary search."""
+
+import dataclasses
+
+import torch
+
+from gpusample.backends.protocol import Backend
+from gpusample.core import tuning
+from gpusample.core.graph import Relation
+from gpusample.memory import host
+from gpusample.memory.sharing import shared
+
+_CPU = torch.device("cpu")
+
+
+def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> Relation:
+    """The relation with its `by_source`, if it has a long row, where the back end can read it."""
+    if relation.by_source is not None or relation.max_degree <= tuning.SCANNED_ROW:
+        return relation
+
+    def make() -> Relation:
+        index = _index(relation, _CPU if via_host else relation.offsets.device)
+        pin = index.device == backend.device or host.pin(index, backend, own=True)
+        if pin is None:  # the rows are then read whole
+            return relation
+        return dataclasses.replace(relation, by_source=index, keep=(relation, pin))
+
+    return shared(("by source", id(relation), backend.device), make)
+
+
+def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
+    """Sorts some long rows at a time, on the `worker`."""
+    offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
+    index = torch.full((relation.num_edges,), -1, dtype=offsets.dtype, device=sources.device)
+    long = (offsets.diff() > tuning.SCANNED_ROW).nonzero().view(-1)
+    firsts, degrees = offsets[long].long(), (offsets[long + 1] - offsets[long]).long()
+    step = max(tuning.CHUNK_EDGES // 4, 1)
+    counts = torch.unique_consecutive(firsts // step, return_counts=True)[1].tolist()
+    for begins, sizes in zip(firsts.split(counts), degrees.split(counts), strict=True):
+        rows = torch.repeat_interleave(sizes)
+        first, end = int(begins[0]), int(begins[-1] + sizes[-1])
+        places = torch.arange(len(rows), device=worker)
+        places += (begins - first - sizes.cumsum(0) + sizes)[rows]
+        order = sources[first:end].to(worker)[places].argsort(stable=True)
+        order = order[rows[order].argsort(stable=True)]
+        piece = torch.full((end - first,), -1, dtype=index.dtype, device=worker)
+        piece[places] = (places[order] + first).to(index.dtype)
+        index[first:end] = piece
+    return index

@@ -1,0 +1,45 @@
+// The graph's rows, and the part of each that a step may draw from.
+#pragma once
+#include "group.cuh"
+#include "table.cuh"
+
+struct Csr {
+  const Offset* offsets;
+  const Id* sources;
+  const Offset* edge_ids;
+  const i64* times;
+  const u64* weights;
+  const Offset* by_source;
+  i32 stride;
+};
+
+// What a step draws from each row.
+struct Rule {
+  i64 salt;
+  i32 fanout;
+  i32 replace;
+  Offset* ranges;  // by row: its first eligible position and how many there are; or null for all
+};
+
+struct Range {
+  Offset first;
+  Offset size;
+};
+
+constexpr int EXCLUDE_TARGETS = 1, EXCLUDE_REVERSES = 2;
+
+INLINE Range whole_row(const Csr& csr, Id node) {
+  const Offset first = csr.offsets[node];
+  return {first, csr.offsets[(i64)node + 1] - first};
+}
+
+INLINE Range range_of(const Csr& csr, const Rule& rule, const Slots& slots, u32 row, Id node) {
+  if (!rule.ranges) return whole_row(csr, node);
+  const Offset* range = own(rule.ranges, 2 * slots.rows) + 2 * (i64)row;
+  return {range[0], range[1]};
+}
+
+INLINE bool is_excluded(const Table& links, i32 exclude, Id source, Id target) {
+  return ((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, target, source))) ||
+         ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, target)));
+}
