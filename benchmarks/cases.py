@@ -61,6 +61,11 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     yield Case("weighted", data, [3, 2], nodes | {"weight_attr": "weight", "disjoint": True})
     for kind in ("induced", "bidirectional"):
         yield Case(kind, data, [2, 2], nodes | {"subgraph_type": kind})
+    owners = {"subgraph_type": "induced", "disjoint": True}
+    yield Case("induced-by-owner", data, [2, 1], nodes | owners, {"SCANNED_ROW": 16})
+    yield Case("weighted-long", data, [9], nodes | {"weight_attr": "weight"}, {"SHORT_ROW": 2})
+    cramped = {"LONG_ROW_SLOTS": 0, "ROOM_MARGIN": 0, "ROOM_SPARE": 40}
+    yield Case("drawn-again", data, [-1], nodes, cramped)
     negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
     yield Case("links", data, [3, 2], links | negatives)
     yield Case("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})

@@ -118,7 +118,7 @@ class Planner:
             others, demand = [self._inputs, *self._items.values()], self._demand(batch)
             placed = placement.place(self._free, resources.budget, self._graph, others, demand)
             if placed is None:
-                situation = "with the graph and its attributes in host memory"
+                situation = "at the least, with all that it can leave in host memory"
                 raise self._error(placement.least(others, demand), situation, resources.budget)
             found = placed
         return Footprint(found, batch, self._graph, self._inputs, self._items)

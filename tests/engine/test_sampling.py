@@ -40,8 +40,8 @@ VARIANTS = {
     "wide ids": {"WIDE_IDS_FROM": 0},
     "hash table": {"DENSE_TABLE_NODES": 0, "DENSE_TABLE_RATIO": 0},
     "long rows": {"SHORT_ROW": 1},
-    "exact sizes": {"SHORT_ROW_SLOTS": 0, "LONG_ROW_SLOTS": 0},
-    "exact, hashed": {
+    "measured": {"SHORT_ROW_SLOTS": 0, "LONG_ROW_SLOTS": 0},
+    "measured, hashed": {
         "SHORT_ROW": 0,
         "LONG_ROW_SLOTS": 0,
         "DENSE_TABLE_NODES": 0,

@@ -126,3 +126,13 @@ def test_mirroring_over_several_blocks(cuda):
         for device in (cuda, "cpu")
     )
     assert_same_epochs(on_gpu, on_cpu)
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+@pytest.mark.parametrize("kind", ["directional", "bidirectional", "induced"])
+def test_no_hops(device, kind, disjoint):
+    options = {"subgraph_type": kind, "disjoint": disjoint, "device": device}
+    (batch,) = GPUNeighborLoader(ring(), [], [1, 2, 4], batch_size=3, **options)
+    assert batch.n_id.tolist() == [1, 2, 4]
+    among_seeds = [[1, 0], [0, 1]] if kind == "induced" and not disjoint else [[], []]
+    assert batch.edge_index.tolist() == among_seeds

@@ -73,9 +73,9 @@ def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
             return GPULinkNeighborLoader(data, [1], sampler=range(8), **settings)
         return GPUNeighborLoader(data, [1, 1], ("paper", range(8)), **settings)
 
-    expected, plans, budget = list(make("cpu")), set(), 2000 * KIB
+    expected, plans, budget = list(make("cpu")), set(), 500 * KIB
     with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget"):
-        while budget := int(budget * 0.85):
+        while budget := int(budget * 0.93):
             loader = make(cuda, budget)
             if (plan := (*table(loader).values(), engine_of(loader).room.group_size)) not in plans:
                 plans.add(plan)
