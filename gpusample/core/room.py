@@ -41,6 +41,8 @@ class Room:
 
         A rare giant changes nothing if making room for its like would take smaller groups.
         """
+        if larger(self.limits, needs) == self.limits:  # it was sampled before the room grew
+            return self.limits
         self.redraws += 1
         limits = larger(self.limits, needs if self._tight else with_margin(needs))
         often = self.redraws > _TOLERATED + self.batches // _TOLERATED

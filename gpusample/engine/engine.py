@@ -111,19 +111,27 @@ class Engine:
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
     def making_room(self, work: Callable[[], T], situation: str) -> T:
-        """Calls `work` again with a smaller workspace, for as long as it runs out of memory."""
+        """Calls `work` again with a smaller workspace, for as long as it runs out of memory.
+
+        If even the smallest does not help, later batches keep the one that they had.
+        """
+        room, device, before = self.room, self.backend.device, None
         while True:
             try:
-                return carry.making_room(work)
+                made = carry.making_room(work)
+                break
             except torch.OutOfMemoryError:
-                device, salts = self.backend.device, [step.salt for step in self.setup.plan.steps]
-                if device.type == "cpu" or not self.room.shrink(salts):
+                before = before or vars(room).copy()
+                if device.type == "cpu" or not room.shrink([s.salt for s in self.setup.plan.steps]):
+                    vars(room).update(before)
                     with self._planner.explaining(self.footprint, situation):
                         raise
+        if before:
             warn_once(
                 f"{device} ran out of memory, so gpusample samples fewer batches at a time from "
                 "now on. The batches are the same."
             )
+        return made
 
     def _foresee(self, number: int) -> Group | None:
         """The first group of an epoch that has not begun, if the seed settles it."""

@@ -1,6 +1,7 @@
 """The memory plan of a request: the sizes of all that it needs, and where each goes."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute
+from gpusample.graph import by_source
 from gpusample.memory import placement
 from gpusample.memory.placement import Demand, Item, Placement
 
@@ -65,9 +67,10 @@ class Planner:
         device, shape, seeds = self._device, request.shape, request.seeds
         edges = request.edge_lists()
         index = sum(shape.num_edges) * shape.offset_dtype.itemsize * request.sampling.by_source
+        shared = [relation for own in edges if (relation := own.ready(shape, device))]
         self._graph = Item(
             sum(own.size(shape) + 4 * ROUNDING for own in edges) + index,
-            ready=all(own.ready(shape, device) for own in edges) and not index,
+            ready=len(shared) == len(edges),
         )
         self._scratch = max((own.scratch(shape) for own in edges), default=0)
         arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
@@ -87,6 +90,8 @@ class Planner:
             for attribute in attributes.values()
         }
         self._free = gpus.free_bytes(device) if device.type == "cuda" else 0
+        if index and self._graph.ready:
+            self._free -= sum(by_source.missing_bytes(relation, device) for relation in shared)
 
     def by_bounds(self) -> Footprint | None:
         """The plan for the largest batch that could be drawn, if that costs nothing."""
@@ -145,6 +150,7 @@ class Planner:
         except torch.OutOfMemoryError as error:
             if self._device.type == "cpu":
                 raise
+            traceback.clear_frames(error.__traceback__)  # they hold what the attempt allocated
             placed = plan.placement
             needed = placed.workspace // placed.group_size + placed.batches
             raise self._error(needed + resident * plan.resident_bytes, situation, None) from error

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -75,10 +76,15 @@ class Request:
     pad: bool | Sizes = False  # True finds the capacities by trial
     rewritten: bool = False  # the client may change a batch's ids, so no attribute is read ahead
 
-    @property
+    @functools.cached_property
     def planned_size(self) -> int:
         """The batch size that memory is planned for. Larger batches still work."""
-        return min(self.schedule.usual_size or _UNKNOWN_BATCH_SIZE, self.seeds.count)
+        schedule, size, most = self.schedule, self.schedule.usual_size, self.seeds.count
+        if self.pad is False:  # else the size shows in the batches
+            if not size and isinstance(schedule.sampler, list | tuple):
+                size = max(map(operator.length_hint, schedule.sampler), default=0)
+            most = -(-most // schedule.world_size)
+        return min(size or _UNKNOWN_BATCH_SIZE, most)
 
     @functools.cached_property
     def kept_edge_ids(self) -> tuple[bool, ...]:

@@ -6,20 +6,24 @@ Trials need the graph, so this also puts that in place.
 import dataclasses
 
 import torch
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from gpusample.backends.protocol import Backend, Setup
 from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation
+from gpusample.core.reporting import warn_once
 from gpusample.core.room import larger
 from gpusample.core.seeds import Group
 from gpusample.engine import padding
 from gpusample.engine.footprint import BatchSize, Footprint, Planner
 from gpusample.engine.padding import Padding, Sizes
 from gpusample.engine.request import Request
+from gpusample.engine.schedule import Schedule
 from gpusample.graph.by_source import with_source_index
 from gpusample.graph.relations import EdgeList, pinned_relation, relation_on
 
 _TRIALS = 8  # for the memory plan alone
+_EVEN_SAMPLERS = SequentialSampler, RandomSampler, DistributedSampler
 
 
 def settle(
@@ -35,10 +39,25 @@ def settle(
             pad = _padding(request, ends)
             footprint = planner.measured(needs, _most_rows(request, pad, ends))
         except (torch.OutOfMemoryError, OverflowError):
-            if request.schedule.sampler is None or request.pad is True:
+            if request.pad is True or _are_typical(request.schedule):
                 raise
-            footprint = planner.plan(least)  # the user's sampler may never make such a batch
+            footprint = planner.plan(least)
+            if request.resources.budget is not None:
+                warn_once(
+                    f"trial batches of {request.planned_size:,} inputs do not fit. If the "
+                    "sampler's batches are as large, the loader will exceed memory_budget."
+                )
     return site.setup(footprint), footprint, pad
+
+
+def _are_typical(schedule: Schedule) -> bool:
+    """Whether trial batches are like the real ones. A user's sampler may never make their like."""
+    if schedule.sampler is None:
+        return True
+    inner = schedule.samplers[-1]
+    if not schedule.usual_size or type(inner) not in _EVEN_SAMPLERS:
+        return False
+    return len(inner) >= schedule.count // schedule.world_size
 
 
 def _padding(request: Request, trials: list[Sizes]) -> Padding | None:

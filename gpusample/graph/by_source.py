@@ -1,6 +1,7 @@
 """An index of long rows by source, in which the edges between two nodes are a binary search."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
 
@@ -8,14 +9,14 @@ from gpusample.backends.protocol import Backend
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.memory import host
-from gpusample.memory.sharing import shared
+from gpusample.memory.sharing import find, shared
 
 _CPU = torch.device("cpu")
 
 
 def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> Relation:
     """The relation with its `by_source`, if it has a long row, where the back end can read it."""
-    if relation.by_source is not None or relation.max_degree <= tuning.SCANNED_ROW:
+    if not _lacks_index(relation):
         return relation
 
     def make() -> Relation:
@@ -25,7 +26,21 @@ def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> R
             return relation
         return dataclasses.replace(relation, by_source=index, keep=(relation, pin))
 
-    return shared(("by source", id(relation), backend.device), make)
+    return shared(_key(relation, backend.device), make)
+
+
+def missing_bytes(relation: Relation, device: torch.device) -> int:
+    """What `with_source_index` would add to a relation that is on the device already."""
+    missing = _lacks_index(relation) and find(_key(relation, device)) is None
+    return missing * relation.num_edges * relation.offsets.itemsize
+
+
+def _lacks_index(relation: Relation) -> bool:
+    return relation.by_source is None and relation.max_degree > tuning.SCANNED_ROW
+
+
+def _key(relation: Relation, device: torch.device) -> Hashable:
+    return "by source", id(relation), device
 
 
 def _index(relation: Relation, worker: torch.device) -> torch.Tensor:

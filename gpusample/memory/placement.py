@@ -158,10 +158,12 @@ def out_of_memory(
 ) -> torch.OutOfMemoryError:
     """`mends` are the changes that would make the need smaller."""
     free = gpus.free_bytes(device)
+    amount = f"about {format_bytes(needed)} ({needed:,} bytes)"
+    if budget is None and needed <= free:  # as for an outsize batch
+        amount, needed = f"more than the {format_bytes(needed)} that it planned for", free + 1
     lines = [
-        f"gpusample needs about {format_bytes(needed)} ({needed:,} bytes) on {device} "
-        f"({torch.cuda.get_device_name(device)}) {situation}, and {format_bytes(free)} "
-        f"({free:,} bytes) are free."
+        f"gpusample needs {amount} on {device} ({torch.cuda.get_device_name(device)}) "
+        f"{situation}, and {format_bytes(free)} ({free:,} bytes) are free."
     ]
     mends = [*mends, "use device='cpu'"]
     if (fraction := gpus.memory_fraction(device.index)) < 1:

@@ -51,3 +51,10 @@ def test_shrinking_ends_with_no_slots_in_advance():
     while room.shrink([1, 2]):
         seen.append((room.group_size, room.limits))
     assert seen == [(2, {1: 10}), (1, {1: 10}), (1, {1: 0, 2: 0})]
+
+
+def test_batches_from_before_it_grew_do_not_count_again():
+    room = Room({1: 10}, 4, up_to(100))
+    room.grow({1: 12})
+    for _ in range(32):
+        assert (room.grow({1: 20}), room.group_size) == ({1: 24}, 4)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DistributedSampler, RandomSampler
 from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
@@ -120,9 +121,48 @@ def test_only_a_real_need_is_refused(virtual_gpu, tune):
     # Trials may meet the hub, but this sampler's batches do not.
     loader = GPUNeighborLoader(data, [-1], [0, 1, 2], sampler=[1, 2], device="cuda")
     assert [batch.n_id.tolist() for batch in loader] == [[1], [2]]
-    with pytest.raises(torch.OutOfMemoryError, match="for this batch"):
+    room = vars(engine_of(loader).room).copy()
+    with pytest.raises(torch.OutOfMemoryError, match=r"more than .* planned .* for this batch"):
         loader([0])
     assert loader([2]).n_id.tolist() == [2]
+    for name in ("group_size", "limits", "has_shrunk"):  # a failure does not slow later epochs
+        assert getattr(engine_of(loader).room, name) == room[name]
+
+
+def test_a_sampler_does_not_silently_lift_the_budget(cuda):
+    def load(**order):
+        return GPUNeighborLoader(
+            star(20_000), [-1], [0, 1], device=cuda, memory_budget=2**18, **order
+        )
+
+    for sampler in (DistributedSampler(range(2), 2, 0), RandomSampler(range(2))):
+        with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget"):
+            load(sampler=sampler)
+    with pytest.warns(UserWarning, match="will exceed memory_budget"):
+        load(sampler=[1])
+
+
+@pytest.mark.parametrize(
+    ("order", "size"),
+    [
+        ({"batch_sampler": [[0], [1, 2, 3]]}, 3),
+        ({"batch_sampler": torch.arange(2000).split(1500)}, 1500),
+        ({"batch_size": 2000, "shard": (0, 8)}, 250),
+    ],
+)
+def test_the_plan_is_for_batches_of_the_real_size(order, size):
+    loader = GPUNeighborLoader(random_graph(2000), [1], device="cpu", **order)
+    assert engine_of(loader).request.planned_size == size
+
+
+def test_a_second_loader_shares_the_index_in_its_plan_too(virtual_gpu):
+    gpu, data = virtual_gpu(check=False), star(20_000)
+    options = {"subgraph_type": "induced", "disjoint": True, "device": "cuda"}
+    first = GPUNeighborLoader(data, [1], [1], **options)
+    gpu.occupy(0, torch.cuda.mem_get_info()[0] - 200 * KIB)  # less than the graph
+    assert engine_of(GPUNeighborLoader(data, [1], [2], **options)).graph.relations == (
+        engine_of(first).graph.relations
+    )
 
 
 @pytest.mark.parametrize(("budget", "fits"), [(800 * KIB, False), (12_000 * KIB, True)])

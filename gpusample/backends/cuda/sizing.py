@@ -18,7 +18,9 @@ from gpusample.core.plan import Plan
 from gpusample.core.room import Room
 from gpusample.core.seeds import Seeds
 
-_SORT_SCRATCH = 3  # times the keys' bytes, inside torch.sort
+# Times the keys' bytes. torch sorts a group's rows as one, with two arrays of (row, place), the
+# sorted keys, and CUB's second buffers for both.
+_SORT_SCRATCH = 5
 
 
 class Usage(NamedTuple):
