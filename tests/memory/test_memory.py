@@ -63,6 +63,7 @@ def test_each_tier_keeps_to_its_budget(cuda, tier):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:trial batches")
 def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
     data = random_hetero()
     data["paper"].x, data[WRITES].edge_attr = torch.randn(40, 60), torch.randn(120, 300)
