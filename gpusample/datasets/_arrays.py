@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gpusample.core import tuning
 from gpusample.datasets._sink import Sink
+from gpusample.memory.host import from_numpy
 
 
 @contextlib.contextmanager
@@ -69,11 +70,12 @@ def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) ->
 
 
 def convert(
-    key: str, array: np.ndarray, dtype: np.dtype, sink: Sink, limit: int | None
-) -> np.ndarray:
-    """`array` as row-major `dtype`: itself, if it is that already."""
+    key: str, array: np.ndarray, sink: Sink, to: type | None = None, limit: int | None = None
+) -> Tensor:
+    """`array` as a row-major tensor of the type `to` or its own, with a copy only if needed."""
+    dtype = np.dtype(to or array.dtype.name)
     if array.dtype == dtype and array.flags.c_contiguous:
-        return array
+        return from_numpy(array)
     wanted = array if limit is None else array[:limit]
     parts = np.nditer(
         wanted,
@@ -85,7 +87,7 @@ def convert(
     )
     size = wanted.size * dtype.itemsize
     counted = sink.counted(f"Converting {key}", map(np.asarray, parts), size)
-    return sink.collect(counted, dtype, array.shape)
+    return from_numpy(sink.collect(counted, dtype, array.shape))
 
 
 def read_table(

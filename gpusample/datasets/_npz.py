@@ -14,7 +14,6 @@ from gpusample.datasets._arrays import check_numeric, convert, open_archive, rea
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._sink import Sink
 from gpusample.datasets._task import MASK_KEYS, with_task
-from gpusample.memory.host import from_numpy
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,32 +31,32 @@ def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dat
         path: The file. Nothing in it is unpickled.
         reverse_relations: Add (b, rev_r, a) for each relation (a, r, b) of a heterogeneous graph.
     """
-    dataset = read_archive(Path(path).expanduser(), Sink(), None)
+    dataset = read_archive(Path(path).expanduser(), Sink())
     if reverse_relations and isinstance(dataset.data, HeteroData):
         add_reverse_relations(dataset.data)
     return dataset
 
 
-def read_archive(file: Path, sink: Sink, limit: int | None) -> Dataset:
-    """The graph in an `.npz` file. Features beyond `limit` rows may be left unread."""
+def read_archive(file: Path, sink: Sink) -> Dataset:
+    """The graph in an `.npz` file."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file; give the path of an .npz graph")
     with _naming(file), open_archive(file) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
         features = {"x"} if "edge_index" in keys else typed
-        arrays = {k: unpack(archive, k, sink, limit if k in features else None) for k in keys}
-        return with_task(file.stem, _graph(arrays, sink, limit))
+        arrays = {k: unpack(archive, k, sink, sink.limit if k in features else None) for k in keys}
+        return with_task(file.stem, _graph(arrays, sink))
 
 
-def read_folder(folder: Path, sink: Sink, limit: int | None) -> Dataset:
+def read_folder(folder: Path, sink: Sink) -> Dataset:
     """The graph in a folder of `.npy` files."""
     files = {file.stem: file for file in sorted(folder.glob("[!.]*.npy"))}
     with _naming(folder):
-        return read_arrays(folder.resolve().name, files, sink, limit)
+        return read_arrays(folder.resolve().name, files, sink)
 
 
-def read_arrays(name: str, values: Mapping[str, object], sink: Sink, limit: int | None) -> Dataset:
+def read_arrays(name: str, values: Mapping[str, object], sink: Sink) -> Dataset:
     """The graph in a dict of arrays, or of the paths of `.npy` files."""
     arrays = {}
     for key, value in values.items():
@@ -66,7 +65,7 @@ def read_arrays(name: str, values: Mapping[str, object], sink: Sink, limit: int 
                 value = np.lib.format.open_memmap(Path(value).expanduser(), "r")
             arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             check_numeric(arrays[key].dtype)
-    return with_task(name, _graph(arrays, sink, limit))
+    return with_task(name, _graph(arrays, sink))
 
 
 @contextlib.contextmanager
@@ -81,20 +80,20 @@ def _prefixes(keys: list[str], suffix: str) -> list[str]:
     return [key.removesuffix(suffix) for key in keys if key.endswith(suffix)]
 
 
-def _graph(arrays: Arrays, sink: Sink, limit: int | None) -> Data | HeteroData:
+def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
     if "edge_index" not in arrays:
-        return _heterogeneous(arrays, sink, limit)
+        return _heterogeneous(arrays, sink)
     edges = arrays.pop("edge_index")
     if "num_nodes" not in arrays:
         counts = [len(arrays[key]) for key in ("x", "y") if key in arrays and arrays[key].ndim]
         arrays["num_nodes"] = np.array(counts[0] if counts else int(edges.max(initial=0)) + 1)
     data = Data()
-    data.update(_node_attributes(arrays, "", sink, limit))
+    data.update(_node_attributes(arrays, "", sink))
     data.edge_index = _edge_index(edges, "edge_index", (data.num_nodes, data.num_nodes), sink)
     return data
 
 
-def _heterogeneous(arrays: Arrays, sink: Sink, limit: int | None) -> HeteroData:
+def _heterogeneous(arrays: Arrays, sink: Sink) -> HeteroData:
     keys = list(arrays)
     node_types, stems = _prefixes(keys, "_num_nodes"), _prefixes(keys, "_edge_index")
     if not stems:
@@ -110,15 +109,15 @@ def _heterogeneous(arrays: Arrays, sink: Sink, limit: int | None) -> HeteroData:
 
     data = HeteroData()
     for key, array in owned[""].items():
-        data[key] = _tensor(key, array, sink)
+        data[key] = convert(key, array, sink)
     for node_type in node_types:
-        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink, limit))
+        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink))
     for stem in stems:
         source, _, target = edge_type = _edge_type(stem, node_types)
         bounds, edges = (data[source].num_nodes, data[target].num_nodes), data[edge_type]
         ids = owned[stem].pop("edge_index")
         edges.edge_index = _edge_index(ids, f"{stem}_edge_index", bounds, sink)
-        edges.update({key: _tensor(key, array, sink) for key, array in owned[stem].items()})
+        edges.update({key: convert(key, array, sink) for key, array in owned[stem].items()})
     return data
 
 
@@ -136,9 +135,7 @@ def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
     )
 
 
-def _node_attributes(
-    arrays: Arrays, prefix: str, sink: Sink, limit: int | None
-) -> dict[str, Tensor | int]:
+def _node_attributes(arrays: Arrays, prefix: str, sink: Sink) -> dict[str, Tensor | int]:
     """One node type's arrays, checked and converted. `prefix` is how their names began."""
     count = arrays.pop("num_nodes")
     if count.size != 1 or count.dtype.kind not in "iu" or count.item() < 0:
@@ -158,15 +155,15 @@ def _node_attributes(
         if key == "x":
             expect(key, 2, "biuf", "a row")
             half = array.dtype.type is np.float16
-            values[key] = _tensor(key, array, sink, np.float16 if half else np.float32, limit)
+            values[key] = convert(key, array, sink, np.float16 if half else np.float32, sink.limit)
         elif key == "y":
             arrays[key] = array[:, 0] if array.shape == (num_nodes, 1) else array
             expect(key, 1, "biu", "one integer class")
-            values[key] = _tensor(key, arrays[key], sink, np.int64)
+            values[key] = convert(key, arrays[key], sink, np.int64)
         else:
             if key in MASK_KEYS:
                 expect(key, 1, "b", "one bool")
-            values[key] = _tensor(key, array, sink)
+            values[key] = convert(key, array, sink)
     return values
 
 
@@ -180,10 +177,4 @@ def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink
         for node in (int(row.min()), int(row.max())) if row.size else ():
             if not 0 <= node < bound:
                 raise ValueError(f"{key!r} has the node id {node}; ids must be in [0, {bound})")
-    return _tensor(key, array, sink, np.int64)
-
-
-def _tensor(
-    key: str, array: np.ndarray, sink: Sink, dtype: type | None = None, limit: int | None = None
-) -> Tensor:
-    return from_numpy(convert(key, array, np.dtype(dtype or array.dtype.name), sink, limit))
+    return convert(key, array, sink, np.int64)

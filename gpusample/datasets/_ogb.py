@@ -54,21 +54,21 @@ def ogb(
     """
     if name not in NAMES:
         raise ValueError(f"unknown OGB dataset {name!r}; choose one of {', '.join(NAMES)}")
-    dataset = read_ogb(name, Path(root), download, Sink(), None)
+    dataset = read_ogb(name, Path(root), download, Sink())
     dataset.data.contiguous()  # ogb caches tables column-major, which makes row gathers slow
     if reverse_relations and dataset.target_type is not None:
         add_reverse_relations(dataset.data)
     return dataset
 
 
-def read_ogb(name: str, root: Path, download: bool, sink: Sink, limit: int | None) -> Dataset:
-    """A dataset from its cache or its raw files. Nodes beyond `limit` may be left unread.
+def read_ogb(name: str, root: Path, download: bool, sink: Sink) -> Dataset:
+    """A dataset from its cache or its raw files.
 
     Only a read into memory writes the cache. Any other leaves OGB's folder as it is.
     """
     facts = _facts(name)
     folder = _find_folder(name, root.expanduser(), facts, download)
-    files, cache = RawFiles(folder, facts, sink, limit), folder / _CACHE
+    files, cache = RawFiles(folder, facts, sink), folder / _CACHE
     try:
         # Mapping the cache beats parsing text, but not unpacking an archive.
         if cached := cache.exists() and (sink.in_memory or not files.archive.exists()):

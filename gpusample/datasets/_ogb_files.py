@@ -22,12 +22,11 @@ Fields = dict[str, Any]  # the attributes of the `Data` that OGB's own class giv
 
 @dataclass(frozen=True)
 class RawFiles:
-    """A dataset's folder, read into `sink`. Nodes beyond `limit` may be left unread."""
+    """A dataset's folder, read into `sink`."""
 
     folder: Path
     facts: dict[str, str]  # the dataset's column in OGB's table
     sink: Sink
-    limit: int | None
 
     @property
     def archive(self) -> Path:
@@ -61,12 +60,15 @@ class RawFiles:
             with open_archive(file) as archive:
                 return torch.from_numpy(unpack(archive, key, self.sink, limit))
 
+        limit = self.sink.limit
         return {
             "num_nodes": int(member(self.archive, "num_nodes_list")[0]),
             "edge_index": member(self.archive, "edge_index"),
-            "x": member(self.archive, "node_feat", self.limit),
-            "node_year": member(self.archive, "node_year", self.limit),
-            "y": _whole(member(self.archive.with_stem("node-label"), "node_label", self.limit)),
+            "x": member(self.archive, "node_feat", limit),
+            "node_year": member(self.archive, "node_year", limit),
+            "y": _whole(
+                member(self.archive.with_stem("node-label"), "node_label", limit)
+            ),
         }
 
     def _heterogeneous(self) -> Fields:
@@ -86,7 +88,7 @@ class RawFiles:
 
     def _nodes(self, features: str, labels: str, count: int) -> Fields:
         """One node type's attributes, from the folders of its features and of its labels."""
-        table = functools.partial(self._table, count=count, limit=self.limit)
+        table = functools.partial(self._table, count=count, limit=self.sink.limit)
         nodes = {"x": table(f"{features}/node-feat", np.float32)}
         if self.facts["additional node files"] == "node_year":
             nodes["node_year"] = _whole(table(f"{features}/node_year", np.float64))

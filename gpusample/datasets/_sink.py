@@ -17,12 +17,15 @@ class Bar(Protocol):
 
 
 class Sink:
-    """A place for arrays that arrive in parts. This one is memory; `prepare` has one on disk."""
+    """A place for arrays that arrive in parts. This one is memory; `prepare` has one on disk.
+
+    With a `limit`, only that many nodes are wanted, and readers may leave the rest unread.
+    """
 
     in_memory = True
 
-    def __init__(self, progress: bool | None = False) -> None:
-        self._progress = progress
+    def __init__(self, progress: bool | None = False, limit: int | None = None) -> None:
+        self._progress, self.limit = progress, limit
 
     def bar(self, label: str, total: int, unit: str = "") -> AbstractContextManager[Bar]:
         return progress_bar(self._progress if total else False, label, total, unit)

@@ -59,8 +59,8 @@ def prepare(
     limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
     folder = Path(path).expanduser()
     with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
-        scratch = Scratch(arrays, progress)
-        dataset = _read(source, folder.absolute().name, Path(root), download, scratch, limit)
+        scratch = Scratch(arrays, progress, limit)
+        dataset = _read(source, folder.absolute().name, Path(root), download, scratch)
         contents = contents_of(dataset)
         if limit is not None:
             contents = reshape.first_nodes(contents, limit, scratch)
@@ -70,9 +70,7 @@ def prepare(
         return load(folder, progress=progress)  # before another run can replace it
 
 
-def _read(
-    source: Any, name: str, root: Path, download: bool, scratch: Scratch, limit: int | None
-) -> Dataset:
+def _read(source: Any, name: str, root: Path, download: bool, scratch: Scratch) -> Dataset:
     """Any source as a `Dataset`, whose large tensors are its own, mapped, or scratch files."""
     if isinstance(source, Dataset):
         return source
@@ -82,8 +80,8 @@ def _read(
         if hasattr(source, "zip"):  # numpy.load's view of an .npz file reads arrays whole
             file = getattr(source.zip, "filename", None)
             if isinstance(file, str) and Path(file).is_file():
-                return read_archive(Path(file), scratch, limit)
-        return read_arrays(name, source, scratch, limit)
+                return read_archive(Path(file), scratch)
+        return read_arrays(name, source, scratch)
     if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
         return from_object(source)
     if not isinstance(source, str | os.PathLike):
@@ -95,13 +93,13 @@ def _read(
 
     word, path = os.fspath(source), Path(source).expanduser()
     if source in NAMES:
-        return read_ogb(word, root, download, scratch, limit)
+        return read_ogb(word, root, download, scratch)
     if path.is_dir() and any(path.glob("*.npy")):
-        return read_folder(path, scratch, limit)
+        return read_folder(path, scratch)
     if path.suffix == ".npy":
-        return read_arrays(path.stem, {"edge_index": path}, scratch, limit)
+        return read_arrays(path.stem, {"edge_index": path}, scratch)
     if path.is_file():
-        return read_archive(path, scratch, limit)
+        return read_archive(path, scratch)
     try:
         return resolve(word)
     except ValueError:

@@ -24,8 +24,8 @@ class Scratch(Sink):
 
     in_memory = False
 
-    def __init__(self, folder: Path, progress: bool | None) -> None:
-        super().__init__(progress)
+    def __init__(self, folder: Path, progress: bool | None, limit: int | None) -> None:
+        super().__init__(progress, limit)
         self.folder = folder
         self._numbers = itertools.count()
         # Holding the tensor keeps its address from being used again.
