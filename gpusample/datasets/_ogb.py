@@ -6,15 +6,14 @@ downloads unasked, asks a server for its own latest version, and fails to load i
 """
 
 import csv
-import importlib
+import importlib.util
 import os
-import sys
 import uuid
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from pickle import PickleError
-from types import ModuleType
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -32,6 +31,7 @@ NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"
 _CACHE = Path("processed", "geometric_data_processed.pt")
 _UNREADABLE = OSError, RuntimeError, ValueError, LookupError, EOFError, PickleError, zlib.error
+_Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch lists them
 
 
 def ogb(
@@ -101,24 +101,12 @@ def from_object(source: InMemoryDataset) -> Dataset:
     return Dataset(source.name, source[0], train, val, test, source.num_classes)
 
 
-def _import_ogb() -> ModuleType:
-    # If `outdated` imports, ogb starts a thread that goes online and can keep Python from exiting.
-    hidden = {key: sys.modules[key] for key in sys.modules.keys() & {"outdated"}}
-    sys.modules["outdated"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("ogb.nodeproppred")
-    except ImportError as error:
-        raise ImportError(
-            f"OGB datasets need the ogb package ({error}); run `pip install ogb`"
-        ) from error
-    finally:
-        del sys.modules["outdated"]
-        sys.modules.update(hidden)
-
-
 def _facts(name: str) -> dict[str, str]:
     """The dataset's column in OGB's table of addresses and versions."""
-    with Path(_import_ogb().__path__[0], "master.csv").open(newline="") as table:
+    # Importing ogb starts a thread that goes online and can keep Python from exiting.
+    if not (package := importlib.util.find_spec("ogb")) or not package.origin:
+        raise ImportError("OGB datasets need the ogb package; run `pip install ogb`")
+    with (Path(package.origin).parent / "nodeproppred/master.csv").open(newline="") as table:
         return {row[""]: row[name] for row in csv.DictReader(table)}
 
 
@@ -156,11 +144,11 @@ def _write_cache(cache: Path, fields: Fields) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _cached_classes() -> list[Any]:
+def _cached_classes() -> list[_Allowed]:
     """What `torch.load` must be allowed to unpickle, less what the caller already allows."""
-    needed: list[Any] = [DataEdgeAttr, DataTensorAttr, GlobalStorage]
+    needed: list[_Allowed] = [DataEdgeAttr, DataTensorAttr, GlobalStorage]
     # papers100M's `num_nodes` is a NumPy scalar, whose maker moved in NumPy 2.
-    scalar = np.int64(0).__reduce__()[0]
+    scalar = cast(Callable[..., object], np.int64(0).__reduce__()[0])
     needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     needed += [np.dtype, np.dtypes.Int64DType]
     # `safe_globals` withdraws its whole list on exit, even entries that were there before.

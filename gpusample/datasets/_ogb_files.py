@@ -66,9 +66,7 @@ class RawFiles:
             "edge_index": member(self.archive, "edge_index"),
             "x": member(self.archive, "node_feat", limit),
             "node_year": member(self.archive, "node_year", limit),
-            "y": _whole(
-                member(self.archive.with_stem("node-label"), "node_label", limit)
-            ),
+            "y": _whole(member(self.archive.with_stem("node-label"), "node_label", limit)),
         }
 
     def _heterogeneous(self) -> Fields:

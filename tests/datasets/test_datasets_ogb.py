@@ -158,21 +158,20 @@ def test_unknown_name():
 
 
 def test_without_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ogb.nodeproppred", None)
+    monkeypatch.setitem(sys.modules, "ogb", None)
     with pytest.raises(ImportError, match="pip install ogb"):
         datasets.ogb("ogbn-arxiv", tmp_path)
 
 
-def test_ogb_is_imported_late_and_checks_no_version(tmp_path):
+def test_ogb_is_not_imported_and_so_checks_no_version(tmp_path):
     write_folder(tmp_path, "ogbn-arxiv")
     script = """
-import sys, types
-sys.modules["outdated"] = stand_in = types.ModuleType("outdated")
-stand_in.check_outdated = lambda *_: print("asked for the latest version")
+import sys
+sys.modules["outdated"] = None  # so that a failure stays offline too
 from gpusample import datasets
+for source in ("raw files", "cache"):
+    datasets.ogb("ogbn-arxiv", sys.argv[1])
 assert "ogb" not in sys.modules
-datasets.ogb("ogbn-arxiv", sys.argv[1])
-assert sys.modules["outdated"] is stand_in
 """
     checkout = Path(__file__).parents[2]
     command = [sys.executable, "-c", script, tmp_path]

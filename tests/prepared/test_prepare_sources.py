@@ -13,7 +13,7 @@ from gpusample.cli import main
 from gpusample.core import tuning
 from gpusample.datasets import _ogb
 from support.compare import assert_same
-from support.ogb_folders import files, offline, write_folder  # noqa: F401
+from support.ogb_folders import files, offline, their_class, write_folder  # noqa: F401
 from support.prepared_folders import as_data
 
 RNG = np.random.default_rng(0)
@@ -85,7 +85,7 @@ def test_ogb_from_raw_files_from_its_cache_and_from_its_class(tmp_path, name):
     assert files(folder) == before
 
     with torch.serialization.safe_globals(_ogb._cached_classes()):
-        check_same(_ogb._import_ogb().PygNodePropPredDataset(name, "root"), expected)
+        check_same(their_class()(name, "root"), expected)
     shutil.rmtree(folder / "raw")
     check_same(name, expected, root="root")
 

@@ -9,7 +9,7 @@ import torch
 from gpusample import datasets, prepare
 from gpusample.datasets import _ogb
 from support.compare import assert_same
-from support.ogb_folders import files, offline, write_folder  # noqa: F401
+from support.ogb_folders import files, offline, their_class, write_folder  # noqa: F401
 
 PLAIN = {"edge_index": [[0, 1], [1, 2]], "y": [0, 1, 0]}
 TYPED = {"a_num_nodes": 3, "b_num_nodes": 3, "a_b_edge_index": PLAIN["edge_index"]}
@@ -92,8 +92,7 @@ def test_ogb_finds_in_our_cache_what_it_would_have_written(tmp_path, name):
     datasets.ogb(name, tmp_path / "ours")
     with torch.serialization.safe_globals(_ogb._cached_classes()):
         ours, theirs = (
-            _ogb._import_ogb().PygNodePropPredDataset(name, str(tmp_path / root))[0].to_dict()
-            for root in ("ours", "theirs")
+            their_class()(name, str(tmp_path / root))[0].to_dict() for root in ("ours", "theirs")
         )
     counts = [int(fields.pop("num_nodes", 0)) for fields in (ours, theirs)]
     assert counts[0] == counts[1]

@@ -1,6 +1,8 @@
 """OGB's datasets as five-node folders in its layout, and a fixture that keeps tests offline."""
 
 import gzip
+import importlib
+import sys
 
 import numpy as np
 import pytest
@@ -72,12 +74,17 @@ def files(folder):
     return {path for path in folder.rglob("*") if path.is_file()}
 
 
+def their_class():
+    """OGB's own dataset class. Call this only under the `offline` fixture."""
+    return importlib.import_module("ogb.nodeproppred").PygNodePropPredDataset
+
+
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """No test here may prompt, or reach the address in OGB's table."""
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("prompted"))
     monkeypatch.setattr(_ogb, "download_folder", lambda *_: pytest.fail("downloaded"))
-    _ogb._import_ogb()
+    monkeypatch.setitem(sys.modules, "outdated", None)  # or importing ogb goes online
     monkeypatch.setattr(
         "ogb.nodeproppred.dataset_pyg.decide_download", lambda *_: pytest.fail("ogb downloaded")
     )
