@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.data.storage import BaseStorage
 
-from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
+from gpusample.adapter.indexed import IndexedGraph
+from gpusample.adapter.structure import OwnerType
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
-from gpusample.prepared.contents import OwnerType
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
 _PASSED_ON = (
@@ -72,17 +71,8 @@ class PreparedGraph(IndexedGraph):
     _mapped: list[tuple[Tensor, Hashable]]
 
     def __init__(self, path: Path, stored: reader.Stored) -> None:
-        hetero = None not in stored.nodes
-        data = HeteroData() if hetero else Data()
-        owners = (*stored.nodes.items(), *stored.edges.items(), (None, stored.values))
-        for owner_type, values in owners:
-            storage = _storage(data, owner_type)
-            for key, value in values.items():
-                storage[key] = value
-        for storage in data.edge_stores:
-            vars(storage)[EDGES_ELSEWHERE] = True
-        vars(self).update(vars(IndexedGraph(data, stored.relations, stored.id_dtype)))
-        vars(self).update(stored.task, path=path, _checksum=stored.checksum)
+        vars(self).update(vars(stored.indexed), **vars(stored.dataset))
+        vars(self).update(path=path, _checksum=stored.checksum)
         tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
         vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
 
@@ -141,7 +131,7 @@ class PreparedGraph(IndexedGraph):
         vars(twin).update(vars(self), data=copy.copy(self.data))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         twin = copy.copy(self)
         numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
         for owner, key in twin._slots():
@@ -164,10 +154,3 @@ class PreparedGraph(IndexedGraph):
     def _slots(self) -> list[tuple[MutableMapping[str, Any], str]]:
         """Everywhere that a stored tensor can be, in a fixed order."""
         return [(owner, key) for owner in (vars(self), *self.data.stores) for key in owner]
-
-
-def _storage(data: Data | HeteroData, owner_type: OwnerType) -> BaseStorage:
-    """The storage of a type, which is added if it is new."""
-    if isinstance(owner_type, tuple):
-        return data.get_edge_store(*owner_type)
-    return data.stores[0] if owner_type is None else data.get_node_store(owner_type)

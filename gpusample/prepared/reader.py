@@ -5,17 +5,21 @@ checksums.
 """
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
+from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
+from gpusample.adapter.structure import OwnerType
 from gpusample.core import tuning
-from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import progress_bar
+from gpusample.datasets._dataset import Dataset
 from gpusample.prepared import manifest, npy, scan
 from gpusample.prepared.contents import SPLITS
 
@@ -23,17 +27,12 @@ SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
 _ID_TYPES = (torch.int32, torch.int64)
 
 
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """A prepared graph as read. A homogeneous one's node type and edge type are None."""
+class Stored(NamedTuple):
+    """A prepared graph as read. `dataset` and `indexed` share their `data`, which has no edges."""
 
+    dataset: Dataset
+    indexed: IndexedGraph
     checksum: str
-    nodes: dict[str | None, dict[str, object]]  # attributes by type, with num_nodes
-    edges: dict[EdgeType | None, dict[str, object]]
-    values: dict[str, object]
-    relations: dict[EdgeType | None, Relation]
-    id_dtype: torch.dtype
-    task: dict[str, object]  # the fields of a Dataset, less `data`
 
 
 class _Fault(Exception):
@@ -144,27 +143,31 @@ def _count(value: object) -> int:
 
 
 def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
-    def attributes(owner: manifest.Entry) -> dict[str, object]:
-        return {key: _attribute(entry, files) for key, entry in owner["attributes"].items()}
-
     counts = {entry["type"]: _count(entry["count"]) for entry in fields["nodes"]}
-    nodes = {e["type"]: attributes(e) | {"num_nodes": counts[e["type"]]} for e in fields["nodes"]}
-    edges, relations = {}, {}
-    for entry in fields["edges"]:
-        source, _, target = entry["type"] or (None,) * 3
-        edge_type = entry["type"] and tuple(entry["type"])
-        edges[edge_type] = attributes(entry)
-        relations[edge_type] = _relation(entry, counts[source], counts[target], files)
+    edges = {entry["type"] and tuple(entry["type"]): entry for entry in fields["edges"]}
     if None in counts and (list(counts), list(edges)) != ([None], [None]):
         raise ValueError("some types have names, and some have none")
+    data = Data() if None in counts else HeteroData()
 
-    target_type = fields["target_type"]
-    task: dict[str, object] = {
-        key: files.ids(fields["splits"][key], None, counts.get(target_type, 0)) for key in SPLITS
-    }
-    task |= {key: fields[key] for key in ("name", "num_classes", "target_type")}
+    def fill(owner_type: OwnerType, entry: manifest.Entry) -> BaseStorage:
+        storage = data.stores[0] if owner_type is None else data[owner_type]
+        storage.update({key: _attribute(own, files) for key, own in entry["attributes"].items()})
+        return storage
+
+    for entry in fields["nodes"]:
+        fill(entry["type"], entry).num_nodes = entry["count"]
+    relations = {}
+    for edge_type, entry in edges.items():
+        source, _, target = edge_type or (None,) * 3
+        vars(fill(edge_type, entry))[EDGES_ELSEWHERE] = True
+        relations[edge_type] = _relation(entry, counts[source], counts[target], files)
+    fill(None, fields)
+
+    target = fields["target_type"]
+    train, val, test = (files.ids(fields["splits"][k], None, counts.get(target, 0)) for k in SPLITS)
+    dataset = Dataset(fields["name"], data, train, val, test, fields["num_classes"], target)
     id_dtype = {npy.dtype_name(dtype): dtype for dtype in _ID_TYPES}[fields["id_dtype"]]
-    return Stored(fields["checksum"], nodes, edges, attributes(fields), relations, id_dtype, task)
+    return Stored(dataset, IndexedGraph(data, relations, id_dtype), fields["checksum"])
 
 
 def _attribute(entry: manifest.Entry, files: _Files) -> object:
