@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ class Exchange:
         self.rank = dist.get_rank(self._gloo)
 
     def _new_group(self, backend: str) -> "dist.ProcessGroup":
-        group: Any = dist.new_group(
+        group: dist.ProcessGroup = dist.new_group(
             self.ranks, self.timeout, backend, use_local_synchronization=self._partial
         )
         return group

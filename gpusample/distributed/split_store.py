@@ -9,8 +9,6 @@ from gpusample.features.attributes import Attribute
 from gpusample.features.cache import RowCache
 from gpusample.features.stores import DirectStore, Store, lend
 
-_CPU = torch.device("cpu")
-
 
 class SplitStore(Store):
     """A split attribute on one rank. Its cache keeps rows as they arrive, so needs no set-up.
@@ -79,7 +77,9 @@ class SplitStore(Store):
         lend(self._bounds)
         asked = torch.searchsorted(ids, self._bounds).diff().tolist()
         turn = Turn(self._number, *self._position, wire.type == "cuda", not self._own.is_current())
-        arrived = out if out.device == wire else self._staging(out)
+        arrived = out
+        if out.device != wire:
+            arrived = torch.empty(out.shape, dtype=out.dtype, device="cpu", pin_memory=True)
         with exchange.meeting(turn, asked) as owed:
             requests = torch.empty(self._total(owed), dtype=torch.int64, device=wire)
             exchange.swap(turn, ids.to(wire), asked, requests, owed)
@@ -88,10 +88,6 @@ class SplitStore(Store):
         if arrived is not out:
             out.copy_(arrived, non_blocking=True)
         return asked
-
-    @staticmethod
-    def _staging(like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=like.dtype, device=_CPU, pin_memory=True)
 
     def _total(self, owed: list[int]) -> int:
         for rank, count in zip(self._exchange.ranks, owed, strict=True):

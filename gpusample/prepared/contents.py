@@ -1,9 +1,8 @@
 """A graph on its way to disk. Its tensors are the source's own, or scratch files."""
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,43 +10,43 @@ from torch import Tensor
 from gpusample.core import tuning
 from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Shape
-from gpusample.graph.csr import End, check_ids
+from gpusample.graph.csr import End, Ids
 from gpusample.prepared import npy
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
-OwnerType = str | EdgeType | None  # a node or edge type; None in a homogeneous graph
 
 
 class Value(NamedTuple):
     """An attribute: a tensor, or something that JSON can hold."""
 
-    content: Any
+    content: object
     sliced: bool = False  # whether it has an entry for each node or edge, along its first axis
     axis: int = 0  # where that axis belongs
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """One end of the edges of several lists in a row: of each, all or those picked."""
+    """One end of a list's edges, and then of their reverses: of all, or of those picked."""
 
-    parts: tuple[tuple[End, Tensor | None], ...]
+    end: End
+    opposite: End
+    picks: Tensor | None
 
     @property
     def num_nodes(self) -> int:
-        return self.parts[0][0].num_nodes
+        return self.end.num_nodes
 
     @property
     def num_edges(self) -> int:
-        return sum(len(end.ids if picks is None else picks) for end, picks in self.parts)
+        return self.end.num_edges + len(self.opposite.ids if self.picks is None else self.picks)
 
     def chunks(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-        first = 0
-        for end, picks in self.parts:
-            for block in npy.blocks(end.ids, picks, tuning.CHUNK_EDGES):
-                chunk = block.to(device).long().contiguous()
-                check_ids(chunk, end.num_nodes, end.label, end.node_type)
+        yield from self.end.chunks(device)
+        first = self.end.num_edges
+        for block in npy.blocks(self.opposite.ids, self.picks, tuning.CHUNK_EDGES):
+            for _, chunk in replace(self.opposite, ids=block).chunks(device):
                 yield first, chunk
-                first += len(chunk)
+            first += len(block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +66,12 @@ class Edges:
     values: dict[str, Value]
     mirrored: Tensor | None = None  # the edges whose reverses follow the list
 
-    def ends(self) -> tuple[Chain, Chain]:
+    def ends(self) -> tuple[Ids, Ids]:
         """The sources and the targets, with the reverses after the list."""
-        sides = itertools.permutations((self.sources, self.targets))
-        count = 1 if self.mirrored is None else 2
-        sources, targets = (Chain(((a, None), (b, self.mirrored))[:count]) for a, b in sides)
-        return sources, targets
+        sources, targets, picks = self.sources, self.targets, self.mirrored
+        if picks is None:
+            return sources, targets
+        return Chain(sources, targets, picks), Chain(targets, sources, picks)
 
     @property
     def count(self) -> int:

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter.attributes import ADJACENCY_VALUES, read_attributes
-from gpusample.adapter.structure import label, read_structure, storages_of
+from gpusample.adapter.structure import OwnerType, label, read_structure, storages_of
 from gpusample.adapter.values import describe_value
 from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._task import node_ids
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.graph.csr import check_ids
-from gpusample.prepared.contents import SPLITS, Contents, Edges, Nodes, OwnerType, Value
+from gpusample.prepared.contents import SPLITS, Contents, Edges, Nodes, Value
 
 
 def contents_of(dataset: Dataset) -> Contents:
@@ -22,35 +22,27 @@ def contents_of(dataset: Dataset) -> Contents:
     structure = read_structure(dataset.data)
     attributes = read_attributes(dataset.data, structure)
     node_storages, edge_storages = storages_of(attributes.template)
+    storages, parts = node_storages | edge_storages, iter(attributes.parts)
 
     def whole(storage: Mapping[str, object], owner_type: OwnerType) -> dict[str, Value]:
         keys = [key for key in storage if key not in ("num_nodes", "num_edges")]
         return {key: Value(_storable(storage[key], label(key, owner_type))) for key in keys}
 
-    def values(
-        storage: Mapping[str, object], owner_type: OwnerType, sliced: dict[str, Attribute]
-    ) -> dict[str, Value]:
-        found = {} if owner_type is None else whole(storage, owner_type)
+    def values(owner_type: OwnerType, sliced: dict[str, Attribute]) -> dict[str, Value]:
+        found = {} if owner_type is None else whole(storages.get(owner_type, {}), owner_type)
         if ADJACENCY_VALUES in sliced:
             if "edge_weight" in sliced:
                 name = label("edge_weight", owner_type)
                 raise ValueError(f"the adjacency matrix has values, and so has {name}: keep one")
             sliced["edge_weight"] = sliced.pop(ADJACENCY_VALUES)
-        for key, attribute in sliced.items():
-            found[key] = _sliced(key, owner_type, attribute, label(key, owner_type))
-        return found
+        return found | {key: _sliced(key, owner_type, own) for key, own in sliced.items()}
 
     nodes, edges = {}, {}
-    for node_type, count, sliced in zip(
-        structure.node_types, structure.shape.num_nodes, attributes.parts, strict=False
-    ):
-        nodes[node_type] = Nodes(count, values(node_storages.get(node_type, {}), node_type, sliced))
-    for edge_type, edge_list, sliced in zip(
-        structure.edge_types, structure.edges, attributes.parts[len(nodes) :], strict=True
-    ):
+    for node_type, count in zip(structure.node_types, structure.shape.num_nodes, strict=True):
+        nodes[node_type] = Nodes(count, values(node_type, next(parts)))
+    for edge_type, edge_list in zip(structure.edge_types, structure.edges, strict=True):
         assert isinstance(edge_list.content, tuple)
-        storage = edge_storages.get(edge_type, {})
-        edges[edge_type] = Edges(*edge_list.content, values(storage, edge_type, sliced))
+        edges[edge_type] = Edges(*edge_list.content, values(edge_type, next(parts)))
 
     target = dataset.target_type
     splits = {key: node_ids(getattr(dataset, key), key) for key in SPLITS}
@@ -63,8 +55,9 @@ def contents_of(dataset: Dataset) -> Contents:
     return Contents(str(dataset.name), nodes, edges, rest, structure.dtype, *task)
 
 
-def _sliced(key: str, owner_type: OwnerType, attribute: Attribute, name: str) -> Value:
+def _sliced(key: str, owner_type: OwnerType, attribute: Attribute) -> Value:
     """An attribute with an entry for each node or edge, with that axis first."""
+    name = label(key, owner_type)
     content = _storable(attribute.value, name)
     if not isinstance(content, Tensor):
         return Value(content, True)

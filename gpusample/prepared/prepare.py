@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.datasets._dataset import Dataset
@@ -20,9 +20,11 @@ from gpusample.prepared.from_data import contents_of
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.scratch import Scratch
 
+Source: TypeAlias = Data | HeteroData | Dataset | InMemoryDataset | Mapping | str | os.PathLike
+
 
 def prepare(
-    source: Any,
+    source: Source,
     path: str | os.PathLike[str],
     *,
     undirected: bool = False,
@@ -70,21 +72,21 @@ def prepare(
         return load(folder, progress=progress)  # before another run can replace it
 
 
-def _read(source: Any, name: str, root: Path, download: bool, scratch: Scratch) -> Dataset:
+def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratch) -> Dataset:
     """Any source as a `Dataset`, whose large tensors are its own, mapped, or scratch files."""
     if isinstance(source, Dataset):
         return source
     if isinstance(source, Data | HeteroData):
         return with_task(name, source)
     if isinstance(source, Mapping):
-        if hasattr(source, "zip"):  # numpy.load's view of an .npz file reads arrays whole
-            file = getattr(source.zip, "filename", None)
-            if isinstance(file, str) and Path(file).is_file():
-                return read_archive(Path(file), scratch)
+        # numpy.load's view of an .npz file reads arrays whole.
+        file = getattr(getattr(source, "zip", None), "filename", None)
+        if isinstance(file, str) and Path(file).is_file():
+            return read_archive(Path(file), scratch)
         return read_arrays(name, source, scratch)
-    if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
-        return from_object(source)
     if not isinstance(source, str | os.PathLike):
+        if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
+            return from_object(source)
         raise TypeError(
             "source must be a Data, HeteroData or Dataset object, a dataset's name, the path of an "
             ".npz file or of a folder of .npy files, or a dict of arrays such as "

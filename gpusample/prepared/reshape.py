@@ -25,9 +25,12 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     """The first `limit` nodes of each type, and the edges among them."""
 
     def cut(key: str, value: Value) -> Value:
-        if key in ID_KEYS and isinstance(value.content, Tensor) and value.content.dim() == 1:
-            return Value(value.content[value.content.long() < limit])
-        return value._replace(content=value.content[:limit]) if value.sliced else value
+        rows = value.content
+        if key in ID_KEYS and isinstance(rows, Tensor) and rows.dim() == 1:
+            return Value(rows[rows.long() < limit])
+        if value.sliced and isinstance(rows, Tensor | list):
+            return value._replace(content=rows[:limit])
+        return value
 
     def cut_all(values: dict[str, Value]) -> dict[str, Value]:
         return {key: cut(key, value) for key, value in values.items()}
@@ -55,7 +58,7 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
                 bar.update(len(sources))
 
     def cut(end: End) -> End:
-        ids = _selected(Value(end.ids, True), [picks], scratch).content
+        ids = _copied(end.ids, [picks], scratch)
         return replace(end, ids=ids, num_nodes=min(end.num_nodes, limit))
 
     picks = scratch.write(inside(), torch.int64, [None])
@@ -83,11 +86,15 @@ def undirected(contents: Contents, scratch: Scratch) -> Contents:
 def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:
     """The entries that each selection picks, one after another. None picks all."""
     rows = value.content
-    if not value.sliced:
-        return value
-    if not isinstance(rows, Tensor):
+    if value.sliced and isinstance(rows, Tensor):
+        return value._replace(content=_copied(rows, selections, scratch))
+    if value.sliced and isinstance(rows, list):
         numbers = [range(len(rows)) if picks is None else picks.tolist() for picks in selections]
         return value._replace(content=[rows[number] for number in itertools.chain(*numbers)])
+    return value
+
+
+def _copied(rows: Tensor, selections: list[Tensor | None], scratch: Scratch) -> Tensor:
     count = sum(len(rows if picks is None else picks) for picks in selections)
 
     def parts() -> Iterator[Tensor]:
@@ -96,15 +103,14 @@ def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -
                 yield block
                 bar.update(len(block))
 
-    return value._replace(content=scratch.write(parts(), rows.dtype, (count, *rows.shape[1:])))
+    return scratch.write(parts(), rows.dtype, (count, *rows.shape[1:]))
 
 
 def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
     """The numbers of the edges whose reverse is not in the list, in order."""
     count, num_nodes = edges.count, edges.targets.num_nodes
-    forward, backward = (edges.sources, None), (edges.targets, None)
     dtypes = widths([num_nodes], [2 * count])
-    both = Chain((forward, backward)), Chain((backward, forward))
+    both = Chain(edges.sources, edges.targets, None), Chain(edges.targets, edges.sources, None)
     relation, files = sort_edges(*both, dtypes, scratch, "Pairing edges")
     assert relation.edge_ids is not None
     arrays = relation.offsets.numpy(), relation.sources.numpy(), relation.edge_ids.numpy()
@@ -117,7 +123,7 @@ def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
             _mark_paired(*arrays, relation.stride, low, high, seen_in, paired.numpy())
             bar.update(int(arrays[0][high] - arrays[0][low]))
     for file in (*files, paired):
-        scratch.discard(file)
+        scratch.release(file).unlink()
     del relation, files, arrays
 
     starts = range(0, count, tuning.CHUNK_EDGES)

@@ -78,13 +78,8 @@ class Scratch(Sink):
         return view_key(tensor) in self._files
 
     def release(self, tensor: Tensor) -> Path:
-        """Hands over the file of a tensor that this holds."""
+        """Hands over the file of a tensor that this holds. The mapping outlives an unlink."""
         return self._files.pop(view_key(tensor))[0]
-
-    def discard(self, tensor: Tensor) -> None:
-        """Frees the file under a tensor, if it is one of these, once the tensor is gone too."""
-        if self.holds(tensor):
-            self.release(tensor).unlink()
 
     def clear(self) -> None:
         while self._files:

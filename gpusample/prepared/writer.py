@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
+from gpusample.adapter.structure import OwnerType
 from gpusample.datasets._sink import Bar
 from gpusample.prepared import npy, scan
-from gpusample.prepared.contents import Contents, Edges, Nodes, OwnerType, Value, widths
+from gpusample.prepared.contents import Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.folder import publish, sync
 from gpusample.prepared.scratch import Scratch, view_key
 from gpusample.prepared.sorting import sort_edges
@@ -73,8 +74,8 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
         label = "Sorting edges" if edge_type is None else f"Sorting {' '.join(edge_type)}"
         relation, files = sort_edges(*part.ends(), dtypes, scratch, label)
         keys = ["pairs"] if relation.stride == 2 else ["sources", "edge_ids"]
-        entry["offsets"] = arrays.add(_filed(relation.offsets, scratch), edge_type, "offsets")
-        for key, file in zip(keys, files, strict=True):
+        offsets = scratch.write([relation.offsets], dtypes[1], relation.offsets.shape)
+        for key, file in zip(("offsets", *keys), (offsets, *files), strict=True):
             entry[key] = arrays.add(file, edge_type, key)
 
     with scratch.bar("Copying attributes", arrays.to_copy(scratch), "B") as bar:
@@ -89,14 +90,13 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
     publish(scratch.folder, fields)
 
 
-def _filed(tensor: Tensor, scratch: Scratch, bar: Bar | None = None) -> Tensor:
+def _filed(tensor: Tensor, scratch: Scratch, bar: Bar) -> Tensor:
     """`tensor` as a scratch file: itself, if it is one already."""
 
     def parts() -> Iterator[Tensor]:
         for block in npy.blocks(tensor):
             yield block
-            if bar is not None:
-                bar.update(block.nbytes)
+            bar.update(block.nbytes)
 
     return tensor if scratch.holds(tensor) else scratch.write(parts(), tensor.dtype, tensor.shape)
 
