@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from gpusample import datasets
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
 
+_BAD_INPUT = ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError
+
 
 class CommandError(Exception):
     """A failure that the user can act on, so it is shown without a traceback."""
@@ -17,7 +19,7 @@ def user_input() -> Iterator[None]:
     """Wrap only calls that check what the user gave: elsewhere, these errors are our bugs."""
     try:
         yield
-    except (ValueError, IndexError, OSError, ImportError, RuntimeError, MemoryError) as error:
+    except _BAD_INPUT as error:
         raise CommandError(str(error) or type(error).__name__) from error
 
 

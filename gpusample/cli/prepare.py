@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from gpusample.cli.options import CommandError, add_ogb_options, at_least, show, user_input
+from gpusample.cli.options import add_ogb_options, at_least, show, user_input
 from gpusample.datasets._ogb import NAMES
 from gpusample.prepared.prepare import prepare
 
@@ -37,11 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     began = time.perf_counter()
     keys = "undirected", "limit_nodes", "root", "download", "progress"
-    try:
-        with user_input():
-            graph = prepare(args.source, args.path, **{key: vars(args)[key] for key in keys})
-    except TypeError as error:  # an array of the wrong type
-        raise CommandError(str(error)) from error
+    with user_input():
+        graph = prepare(args.source, args.path, **{key: vars(args)[key] for key in keys})
     show("Graph", graph)
     show("Time", f"{time.perf_counter() - began:.1f} s")
     show("Open it with", f"gpusample.load({args.path!r})")

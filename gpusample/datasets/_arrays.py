@@ -1,4 +1,4 @@
-"""Arrays from `.npz` archives and CSV tables, read into a sink a chunk at a time.
+"""Arrays from NumPy's files and CSV tables, read into a sink a chunk at a time.
 
 With a `limit`, only that many leading rows of the result are sure to be filled in.
 """
@@ -11,14 +11,20 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.datasets._kinds import SAVE, wrong_kind
 from gpusample.datasets._sink import Sink
 from gpusample.memory.host import from_numpy
+
+_MAGIC = np.lib.format.MAGIC_PREFIX
+# zipfile's RuntimeError is for a password, or for a compression that it lacks.
+_DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
 
 
 @contextlib.contextmanager
@@ -26,7 +32,7 @@ def reading(key: str) -> Iterator[None]:
     """Turns a failure to read an array into an error that names it."""
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except _DAMAGE as error:
         raise ValueError(
             f"cannot read {key!r} ({error}); if {key!r} is not an array of numbers, leave it out, "
             "and otherwise save it again"
@@ -42,17 +48,52 @@ def open_archive(file: Path) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(file)
     except zipfile.BadZipFile:
-        raise ValueError("not an .npz archive, or cut short; write it with numpy.savez") from None
+        fault = "it is cut short or damaged; write or copy it again"
+        raise wrong_kind(file, "an .npz archive", fault) from None
+
+
+def array_keys(file: Path, archive: zipfile.ZipFile) -> list[str]:
+    """The names of an archive's arrays. It must hold nothing else."""
+    for name in archive.namelist():
+        if not name.endswith(".npy"):
+            with reading(name), archive.open(name) as stream:
+                is_array = stream.read(len(_MAGIC)) == _MAGIC
+            if not is_array:
+                fault = f"it is a zip archive in which {name!r} is no array; unpack it, or {SAVE}"
+                raise wrong_kind(file, "an .npz archive", fault)
+    return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def map_array(file: Path, key: str) -> np.ndarray:
+    """The array in an `.npy` file, mapped."""
+    with file.open("rb") as stream:
+        if stream.read(len(_MAGIC)) != _MAGIC:
+            fault = "it is a zip archive; if it is from numpy.savez, end its name in .npz"
+            raise ValueError(f"{file.name} is {wrong_kind(file, 'an .npy file', fault)}")
+        with reading(key):
+            shape, _, dtype = _header(stream)
+            if file.stat().st_size < stream.tell() + math.prod(shape) * dtype.itemsize:
+                raise ValueError("it is cut short")
+            return np.lib.format.open_memmap(file, "r")
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An array's shape, whether it is column-major, and its type, which must be a number's."""
+    stream.seek(0)
+    if (start := stream.read(len(_MAGIC) + 2))[:-2] != _MAGIC:
+        raise ValueError("it is not from numpy.save, or is cut short")
+    old = start[-2:] == b"\1\0"
+    read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, transposed, dtype = read(stream)
+    check_numeric(dtype)
+    return shape, transposed, dtype
 
 
 def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) -> np.ndarray:
     """One array of an `.npz` archive."""
     name = f"{key}.npy" if f"{key}.npy" in archive.namelist() else key
     with reading(key), archive.open(name) as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, transposed, dtype = read(stream)
-        check_numeric(dtype)
+        shape, transposed, dtype = _header(stream)
         if transposed:
             shape, limit = shape[::-1], None
         wanted = shape if limit is None or not shape else (min(limit, shape[0]), *shape[1:])

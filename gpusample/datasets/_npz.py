@@ -10,8 +10,17 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.edge_types import EdgeType
-from gpusample.datasets._arrays import check_numeric, convert, open_archive, reading, unpack
+from gpusample.datasets._arrays import (
+    array_keys,
+    check_numeric,
+    convert,
+    map_array,
+    open_archive,
+    reading,
+    unpack,
+)
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._kinds import SAVE
 from gpusample.datasets._sink import Sink
 from gpusample.datasets._task import MASK_KEYS, with_task
 
@@ -42,7 +51,12 @@ def read_archive(file: Path, sink: Sink) -> Dataset:
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file; give the path of an .npz graph")
     with _naming(file), open_archive(file) as archive:
-        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        keys = array_keys(file, archive)
+        if "format" in keys and "shape" in keys and not _prefixes(keys, "edge_index"):
+            raise ValueError(
+                "it is a sparse matrix; read it with scipy.sparse.load_npz, take "
+                f"numpy.stack(matrix.nonzero()) for the edges, and {SAVE}"
+            )
         typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
         features = {"x"} if "edge_index" in keys else typed
         arrays = {k: unpack(archive, k, sink, sink.limit if k in features else None) for k in keys}
@@ -60,9 +74,9 @@ def read_arrays(name: str, values: Mapping[str, object], sink: Sink) -> Dataset:
     """The graph in a dict of arrays, or of the paths of `.npy` files."""
     arrays = {}
     for key, value in values.items():
+        if isinstance(value, str | os.PathLike):
+            value = map_array(Path(value).expanduser(), key)
         with reading(key):
-            if isinstance(value, str | os.PathLike):
-                value = np.lib.format.open_memmap(Path(value).expanduser(), "r")
             arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             check_numeric(arrays[key].dtype)
     return with_task(name, _graph(arrays, sink))
