@@ -139,15 +139,22 @@ def read_table(
     limit: int | None = None,
     columns: list[int] | None = None,
 ) -> Tensor:
-    """A gzipped CSV table with no header. It must have `count` rows, if that is given."""
+    """A gzipped CSV table with no header. It must have `count` rows, if that is given.
+
+    `columns` are those to return, in that order. The table must have no others.
+    """
     import pandas  # comes with ogb
 
     with gzip.open(file) as lines:
-        first = lines.readline().strip()
-        count = bool(first) + sum(not line.isspace() for line in lines) if count is None else count
+        rows = filter(None, map(bytes.strip, lines))
+        if not (first := next(rows, None)):
+            raise ValueError(f"{file.name} is empty")
+        count = 1 + sum(1 for _ in rows) if count is None else count
     if first.endswith(b","):
         raise ValueError(f"{file.name} has an empty last column")
     width = first.count(b",") + 1
+    if columns and width != max(columns) + 1:
+        raise ValueError(f"{file.name} has {width} columns, and should have {max(columns) + 1}")
     nrows = limit if limit is not None and limit < count else None
     size, step = file.stat().st_size, max(1, tuning.CHUNK_EDGES // 4 // width)
 
@@ -159,6 +166,8 @@ def read_table(
             ):
                 bar.update(raw.tell() - done)
                 found, done = found + len(frame), raw.tell()
+                if width > 1 and frame[width - 1].isna().any():  # pandas fills a short row so
+                    raise ValueError(f"{file.name} has a row that lacks its last number")
                 if found <= count:
                     yield frame.to_numpy()[:, columns or slice(None)]
         if found != (nrows or count):

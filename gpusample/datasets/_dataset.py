@@ -7,6 +7,8 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.edge_types import is_reverse, reverse_of
 
+SPLITS = ("train_idx", "val_idx", "test_idx")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.edge_types import EdgeType
+from gpusample.core.reporting import warn_once
 from gpusample.datasets._arrays import (
     array_keys,
     check_numeric,
@@ -22,7 +23,7 @@ from gpusample.datasets._arrays import (
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._kinds import SAVE
 from gpusample.datasets._sink import Sink
-from gpusample.datasets._task import MASK_KEYS, with_task
+from gpusample.datasets._task import ID_KEYS, MASK_KEYS, with_task
 
 Arrays = dict[str, np.ndarray]
 
@@ -97,10 +98,12 @@ def _prefixes(keys: list[str], suffix: str) -> list[str]:
 def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
     if "edge_index" not in arrays:
         return _heterogeneous(arrays, sink)
-    edges = arrays.pop("edge_index")
+    edges = _take_edges(arrays, "")
     if "num_nodes" not in arrays:
         counts = [len(arrays[key]) for key in ("x", "y") if key in arrays and arrays[key].ndim]
-        arrays["num_nodes"] = np.array(counts[0] if counts else int(edges.max(initial=0)) + 1)
+        if not counts:
+            counts = [int(edges.max(initial=0)) + 1 if edges.size else 0]
+        arrays["num_nodes"] = np.array(counts[0])
     data = Data()
     data.update(_node_attributes(arrays, "", sink))
     data.edge_index = _edge_index(edges, "edge_index", (data.num_nodes, data.num_nodes), sink)
@@ -123,13 +126,17 @@ def _heterogeneous(arrays: Arrays, sink: Sink) -> HeteroData:
 
     data = HeteroData()
     for key, array in owned[""].items():
+        if key in node_types:
+            raise ValueError(f"{key!r} is the name of an array and of a node type; rename one")
         data[key] = convert(key, array, sink)
     for node_type in node_types:
         data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink))
     for stem in stems:
         source, _, target = edge_type = _edge_type(stem, node_types)
+        if edge_type in data.edge_types:
+            raise ValueError(f"'{stem}_edge_index' is a second array for {edge_type}; rename one")
         bounds, edges = (data[source].num_nodes, data[target].num_nodes), data[edge_type]
-        ids = owned[stem].pop("edge_index")
+        ids = _take_edges(owned[stem], f"{stem}_")
         edges.edge_index = _edge_index(ids, f"{stem}_edge_index", bounds, sink)
         edges.update({key: convert(key, array, sink) for key, array in owned[stem].items()})
     return data
@@ -175,18 +182,28 @@ def _node_attributes(arrays: Arrays, prefix: str, sink: Sink) -> dict[str, Tenso
             expect(key, 1, "biu", "one integer class")
             values[key] = convert(key, arrays[key], sink, np.int64)
         else:
-            if key in MASK_KEYS:
+            if key in MASK_KEYS or (key in ID_KEYS and array.dtype == bool):
                 expect(key, 1, "b", "one bool")
             values[key] = convert(key, array, sink)
     return values
 
 
-def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
+def _take_edges(arrays: Arrays, prefix: str) -> np.ndarray:
+    """Takes out a relation's edges, and any count that contradicts them."""
+    array = arrays.pop("edge_index")
     if array.ndim != 2 or len(array) != 2 or array.dtype.kind not in "iu":
         raise ValueError(
-            f"{key!r} is {array.dtype} of shape {array.shape}; "
+            f"'{prefix}edge_index' is {array.dtype} of shape {array.shape}; "
             "it must be integers of shape (2, number of edges)"
         )
+    count = array.shape[1]
+    if (stated := arrays.get("num_edges", np.array(count))).ravel().tolist() != [count]:
+        warn_once(f"'{prefix}num_edges' is {stated}, but there are {count} edges: it is left out")
+        del arrays["num_edges"]
+    return array
+
+
+def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
     for row, bound in zip(array, bounds, strict=True):
         for node in (int(row.min()), int(row.max())) if row.size else ():
             if not 0 <= node < bound:

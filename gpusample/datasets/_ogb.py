@@ -22,15 +22,20 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 
-from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.adapter.structure import read_structure
+from gpusample.datasets._dataset import SPLITS, Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
 from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
 from gpusample.datasets._sink import NO_ROOM, Sink
+from gpusample.graph.csr import check_ids
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"
 _CACHE = Path("processed", "geometric_data_processed.pt")
-_UNREADABLE = OSError, RuntimeError, ValueError, LookupError, EOFError, PickleError, zlib.error
+_UNREADABLE = (
+    *(OSError, EOFError, PickleError, zlib.error),
+    *(RuntimeError, ValueError, TypeError, LookupError),
+)
 _Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch lists them
 
 
@@ -72,11 +77,11 @@ def read_ogb(name: str, root: Path, download: bool, sink: Sink) -> Dataset:
     try:
         # Mapping the cache beats parsing text, but not unpacking an archive.
         if cached := cache.exists() and (sink.in_memory or not files.archive.exists()):
-            with torch.serialization.safe_globals(_cached_classes()):
-                fields = torch.load(cache, mmap=not sink.in_memory, weights_only=True)[0].to_dict()
+            fields = _read_cache(cache, mapped=not sink.in_memory)
         else:
             fields = files.graph()
         dataset = _dataset(name, fields, files.split(), int(facts["num classes"]))
+        _check_ids(dataset, edges=sink.in_memory)  # `prepare` checks edges as it sorts them
         if sink.in_memory and not cached:
             _write_cache(cache, fields | files.unused(fields))
         return dataset
@@ -133,6 +138,15 @@ def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -
     return folder
 
 
+def _read_cache(cache: Path, mapped: bool) -> Fields:
+    with torch.serialization.safe_globals(_cached_classes()):
+        saved = torch.load(cache, mmap=mapped, weights_only=True)
+    match saved:
+        case (Data() as data, *_) if "edge_index" in data or "edge_index_dict" in data:
+            return dict(data.to_dict())
+    raise ValueError("its cache holds no graph with edges")
+
+
 def _write_cache(cache: Path, fields: Fields) -> None:
     """Saves what OGB's own class would, by one rename so that nobody finds half of it."""
     cache.parent.mkdir(exist_ok=True)
@@ -177,5 +191,19 @@ def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -
     for key in ("x", "y", "year"):
         if key in nodes and len(nodes[key]) != count:
             raise ValueError(f"{key} has {len(nodes[key]):,} entries for {count:,} nodes")
+    if nodes.x.dim() != 2:
+        raise ValueError(f"x has shape {list(nodes.x.shape)}, and not a row for each node")
     train, val, test = split
     return Dataset(name, data, train, val, test, num_classes, target)
+
+
+def _check_ids(dataset: Dataset, edges: bool) -> None:
+    """Checks the split and the type of the edges, and with `edges` their ids too."""
+    structure, target = read_structure(dataset.data), dataset.target_type
+    count = structure.shape.num_nodes[structure.node_type(target, "target_type")]
+    for key in SPLITS:
+        check_ids(getattr(dataset, key), count, key, target)
+    for edge_list in structure.edges if edges else ():
+        assert isinstance(edge_list.content, tuple)
+        for end in edge_list.content:
+            check_ids(end.ids, end.num_nodes, end.label, end.node_type)

@@ -38,14 +38,14 @@ class RawFiles:
             return self._binary()
         if self.facts["is hetero"] == "True":
             return self._heterogeneous()
-        count = int(self._table("raw/num-node-list", np.int64)[0, 0])
+        count = int(self._integers("raw/num-node-list", 1))
         nodes = self._nodes("raw", "raw", count)
         return {"num_nodes": count, "edge_index": self._edges("raw"), **nodes}
 
     def split(self) -> list[Tensor]:
         node_type = TARGET_TYPE if self.facts["is hetero"] == "True" else ""
         stems = (f"split/{self.facts['split']}/{node_type}/{part}" for part in PARTS)
-        return [self._table(stem, np.int64)[:, 0].contiguous() for stem in stems]
+        return [self._integers(stem) for stem in stems]
 
     def unused(self, graph: Fields) -> Fields:
         """What OGB's class gives besides `graph`, and so expects in its cache."""
@@ -60,10 +60,12 @@ class RawFiles:
             with open_archive(file) as archive:
                 return torch.from_numpy(unpack(archive, key, self.sink, limit))
 
-        limit = self.sink.limit
+        limit, edge_index = self.sink.limit, member(self.archive, "edge_index")
+        if edge_index.shape != (shape := (2, int(member(self.archive, "num_edges_list")[0]))):
+            raise ValueError(f"edge_index has shape {(*edge_index.shape,)}, and not {shape}")
         return {
             "num_nodes": int(member(self.archive, "num_nodes_list")[0]),
-            "edge_index": member(self.archive, "edge_index"),
+            "edge_index": edge_index,
             "x": member(self.archive, "node_feat", limit),
             "node_year": member(self.archive, "node_year", limit),
             "y": _whole(member(self.archive.with_stem("node-label"), "node_label", limit)),
@@ -94,10 +96,15 @@ class RawFiles:
 
     def _edges(self, stem: str) -> Tensor:
         """An `edge_index`. Where OGB adds the reverses, each follows its edge."""
-        count = int(self._table(f"{stem}/num-edge-list", np.int64)[0, 0])
+        count = int(self._integers(f"{stem}/num-edge-list", 1))
         columns = [0, 1, 1, 0] if self.facts["add_inverse_edge"] == "True" else [0, 1]
         file = self.folder / f"{stem}/edge.csv.gz"
         return read_table(file, np.int64, self.sink, count, columns=columns).view(-1, 2).t()
+
+    def _integers(self, stem: str, count: int | None = None) -> Tensor:
+        """A table of one column."""
+        file = self.folder / f"{stem}.csv.gz"
+        return read_table(file, np.int64, self.sink, count, columns=[0]).view(-1)
 
     def _table(
         self, stem: str, dtype: type, count: int | None = None, limit: int | None = None
@@ -111,4 +118,6 @@ def _stem(edge_type: EdgeType) -> str:
 
 def _whole(values: Tensor) -> Tensor:
     """Whole numbers as OGB types them: int64, or float32 if some are missing."""
+    if values.is_floating_point() and values.frac().nan_to_num_().any():
+        raise ValueError("a label or a year is not a whole number")
     return values.float() if values.isnan().any() else values.long()

@@ -13,8 +13,6 @@ from gpusample.core.graph import Shape
 from gpusample.graph.csr import End, Ids
 from gpusample.prepared import npy
 
-SPLITS = ("train_idx", "val_idx", "test_idx")
-
 
 class Value(NamedTuple):
     """An attribute: a tensor, or something that JSON can hold."""

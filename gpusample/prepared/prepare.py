@@ -103,7 +103,7 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
     if path.is_file():
         return read_archive(path, scratch)
     try:
-        return resolve(word)
+        return resolve(word, root, download=download)
     except ValueError:
         if not path.is_dir():
             raise

@@ -19,9 +19,8 @@ from gpusample.adapter.structure import OwnerType
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import progress_bar
-from gpusample.datasets._dataset import Dataset
+from gpusample.datasets._dataset import SPLITS, Dataset
 from gpusample.prepared import manifest, npy, scan
-from gpusample.prepared.contents import SPLITS
 
 SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
 _ID_TYPES = (torch.int32, torch.int64)

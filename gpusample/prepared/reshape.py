@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.adapter.values import is_integer
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
 from gpusample.core.edge_types import reverse_of, twins
@@ -26,7 +27,7 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
 
     def cut(key: str, value: Value) -> Value:
         rows = value.content
-        if key in ID_KEYS and isinstance(rows, Tensor) and rows.dim() == 1:
+        if key in ID_KEYS and isinstance(rows, Tensor) and rows.dim() == 1 and is_integer(rows):
             return Value(rows[rows.long() < limit])
         if value.sliced and isinstance(rows, Tensor | list):
             return value._replace(content=rows[:limit])

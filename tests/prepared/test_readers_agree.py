@@ -1,10 +1,12 @@
 """`datasets` and `prepare` find the same task in the same files, and refuse the same faults."""
 
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch_geometric.data import Data
 
 from gpusample import datasets, prepare
 from gpusample.datasets import _ogb
@@ -45,6 +47,7 @@ def read_arrays(read, tmp_path):
         (TYPED | {"a_y": [0, 1, 0], "a_val_idx": [0], "b_val_idx": [1]}, [[], [0], []], 2, "a"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:test_idx is empty")
 def test_the_task_in_an_archive(read_arrays, arrays, split, num_classes, target_type):
     graph = read_arrays(arrays)
     found = graph.train_idx, graph.val_idx, graph.test_idx
@@ -58,6 +61,10 @@ def test_the_task_in_an_archive(read_arrays, arrays, split, num_classes, target_
     [
         ({"train_idx": [3]}, IndexError, "train_idx holds the id 3"),
         ({"train_idx": [[0, 1]]}, TypeError, "train_idx must be a list of node ids"),
+        ({"train_idx": [True]}, ValueError, "'train_idx' .* each of the 3 nodes"),
+        ({"num_classes": 2.5}, ValueError, "num_classes must be one whole number"),
+        ({"num_classes": -1}, ValueError, "num_classes must be one whole number"),
+        ({"num_classes": [2, 3]}, ValueError, "num_classes must be one whole number"),
         ({"valid_mask": [True]}, ValueError, "'valid_mask' .* each of the 3 nodes"),
     ],
 )
@@ -67,12 +74,92 @@ def test_a_split_that_does_not_fit(read_arrays, arrays, error, message):
 
 
 @pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (PLAIN | {"idx_train": [0]}, "train_idx is empty, and data.idx_train is not read"),
+        (PLAIN | {"validation_mask": LAST}, "val_idx is empty, and data.validation_mask"),
+        (TYPED | {"a_y": [0, 1, 0], "test_idx": [0]}, "data.test_idx .* of one node type"),
+        (TYPED | {"a_y": [0, 1, 0], "b_test_idx": [0]}, r"data\['b'\].test_idx"),
+        (TYPED | {"a_val_idx": [0], "b_val_idx": [0]}, "val_idx is empty"),
+    ],
+)
+def test_a_split_that_is_not_read_is_named(read_arrays, arrays, message):
+    with pytest.warns(UserWarning, match=message):
+        read_arrays(arrays)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_is_no_lost_split_gets_no_warning(read_arrays):
+    others = {"train_pos_edge_index": [[0], [1]], "test_loss": 1, "val_ids": [1], "num_edges": 2}
+    read_arrays(PLAIN | others | {"val_idx": [0], "test_mask": [False] * 3, "num_classes": 2.0})
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (TYPED | {"a_to_b_edge_index": [[0], [0]]}, r"second array for \('a', 'to', 'b'\)"),
+        (TYPED | {"a": [1]}, "'a' is the name of an array and of a node type"),
+        ({"edge_index": [[np.inf], [0]]}, "'edge_index' is float64"),
+    ],
+)
+def test_arrays_that_make_no_graph(read_arrays, arrays, message):
+    with pytest.raises(ValueError, match=message):
+        read_arrays(arrays)
+
+
+@pytest.mark.parametrize("arrays", [PLAIN | {"num_edges": 7}, TYPED | {"a_b_num_edges": 7}])
+def test_a_wrong_count_of_edges(read_arrays, arrays):
+    with pytest.warns(UserWarning, match="num_edges' is 7, but there are 2 edges"):
+        assert " 2 edges" in repr(read_arrays(arrays))
+
+
+def test_no_edges_imply_no_nodes(read_arrays):
+    assert read_arrays({"edge_index": np.zeros((2, 0), np.uint8)}).data.num_nodes == 0
+
+
+def masked(**masks):
+    return Data(x=torch.ones(3, 1), edge_index=torch.tensor(PLAIN["edge_index"]), **masks)
+
+
+@pytest.mark.parametrize("mask", [LAST, np.array(LAST), torch.tensor([0, 0, 1])])
+def test_the_masks_of_a_data_object(tmp_path, mask):
+    assert prepare(masked(train_mask=mask), tmp_path).train_idx.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (torch.tensor([True, True]), "has 2 entries"),
+        (torch.tensor([0, 1, 2]), "numbers other than 0 and 1"),
+        (torch.ones(3, 2, dtype=torch.bool), "keep one column"),
+        ("all", "no dense tensor"),
+    ],
+)
+def test_a_mask_that_selects_no_nodes(tmp_path, mask, message):
+    with pytest.warns(UserWarning, match=f"train_idx is empty, because its mask .*{message}"):
+        assert not len(prepare(masked(train_mask=mask), tmp_path).train_idx)
+
+
+def test_a_mask_under_the_name_of_ids_is_cut_with_the_nodes(tmp_path):
+    graph = prepare(PLAIN | {"train_idx": FIRST}, tmp_path, limit_nodes=2)
+    assert graph.train_idx.tolist() == [0] and graph.data.train_idx.tolist() == FIRST[:2]
+
+
+@pytest.mark.parametrize(
     ("table", "old", "new", "message"),
     [
         ("node-label", b"\n", b",\n", "node-label.csv.gz has an empty last column"),
         ("node-feat", b"\n", b",\n", "node-feat.csv.gz has an empty last column"),
         ("node-label", b"\n", b",0\n", "y has 10 entries for 5 nodes"),
         ("node-label", b"3\n", b"3\n3\n", "has 6 rows, and should have 5"),
+        ("node-feat", b"0.75,1.0,1.25", b"0.75,1.0", "row that lacks its last number"),
+        ("node-label", b"3\n", b"2.5\n", "not a whole number"),
+        ("edge", b"\n", b",1\n", "edge.csv.gz has 3 columns, and should have 2"),
+        ("num-node-list", b"\n", b"\n5\n", "has 2 rows, and should have 1"),
+        ("../split/time/train", b"0\n", b"0,", "train.csv.gz has 2 columns, and should have 1"),
+        ("../split/time/train", b"3", b"5", "train_idx holds the id 5"),
+        ("../split/time/test", b"2", b"-1", "test_idx holds the id -1"),
+        ("../split/time/test", b"2", b"", "test.csv.gz is empty"),
         ("node_year", b"2001\n", b"", "has 4 rows, and should have 5"),
     ],
 )
@@ -83,6 +170,41 @@ def test_an_ogb_table_of_the_wrong_shape(read, tmp_path, table, old, new, messag
     with pytest.raises(OSError, match=message):
         read("ogbn-arxiv")
     assert files(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"edge_index": [[0, 1], [1, 2], [4, 0]]}, r"shape \(3, 2\), and not \(2, 3\)"),
+        ({"edge_index": [[0, 1], [1, 2]]}, r"shape \(2, 2\), and not \(2, 3\)"),
+        ({"edge_index": np.ones((2, 3))}, "must hold integers"),
+        ({"edge_index": [[0, 1, 2], [1, 2, 5]]}, "edge_index holds the id 5"),
+        ({"node_feat": np.ones(5)}, "not a row for each node"),
+    ],
+)
+def test_an_ogb_archive_with_a_wrong_array(read, tmp_path, arrays, message):
+    folder = write_folder(tmp_path, "ogbn-papers100M")
+    file, before = folder / "raw/data.npz", files(folder)
+    with np.load(file) as good:
+        arrays = dict(good) | arrays
+    np.savez(file, **arrays)
+    with pytest.raises((OSError, IndexError), match=message):
+        read("ogbn-papers100M")
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize("saved", [torch.ones(3), 5, (Data(x=torch.ones(5, 1)), None)])
+def test_an_ogb_cache_of_something_else(read, tmp_path, saved):
+    cache = write_folder(tmp_path, "ogbn-arxiv") / _ogb._CACHE
+    cache.parent.mkdir()
+    torch.save(saved, cache)
+    with pytest.raises(OSError, match=r"holds no graph.*remove it"):
+        read("ogbn-arxiv")
+
+
+def test_a_name_given_as_a_path_is_looked_for_under_the_root(read, tmp_path):
+    write_folder(tmp_path, "ogbn-arxiv")
+    assert read(Path("ogbn-arxiv")).num_classes == 40
 
 
 @pytest.mark.parametrize("name", _ogb.NAMES)
