@@ -145,14 +145,13 @@ def read_table(
     """
     import pandas  # comes with ogb
 
-    with gzip.open(file) as lines:
-        rows = filter(None, map(bytes.strip, lines))
-        if not (first := next(rows, None)):
-            raise ValueError(f"{file.name} is empty")
-        count = 1 + sum(1 for _ in rows) if count is None else count
-    if first.endswith(b","):
+    if not (first := next(_lines(file), None)):
+        raise ValueError(f"{file.name} is empty")
+    count = sum(1 for _ in _lines(file)) if count is None else count
+    trailing = all(line.endswith(b",") for line in _lines(file))
+    if trailing and not columns:  # with no known width, it may stand for missing numbers
         raise ValueError(f"{file.name} has an empty last column")
-    width = first.count(b",") + 1
+    width = first.count(b",") + 1 - trailing
     if columns and width != max(columns) + 1:
         raise ValueError(f"{file.name} has {width} columns, and should have {max(columns) + 1}")
     nrows = limit if limit is not None and limit < count else None
@@ -160,21 +159,34 @@ def read_table(
 
     def parts() -> Iterator[np.ndarray]:
         found = done = 0
+        types, checked = dict.fromkeys(range(width), dtype) if trailing else dtype, width == 1
         with file.open("rb") as raw, sink.bar(f"Reading {file.name}", size, "B") as bar:
             for frame in pandas.read_csv(
-                raw, header=None, compression="gzip", dtype=dtype, chunksize=step, nrows=nrows
+                raw, header=None, compression="gzip", dtype=types, chunksize=step, nrows=nrows
             ):
                 bar.update(raw.tell() - done)
                 found, done = found + len(frame), raw.tell()
-                if width > 1 and frame[width - 1].isna().any():  # pandas fills a short row so
-                    raise ValueError(f"{file.name} has a row that lacks its last number")
+                if not checked and (checked := frame[width - 1].isna().any()):
+                    _check_widths(file, width)  # pandas fills a short row with NaN
                 if found <= count:
-                    yield frame.to_numpy()[:, columns or slice(None)]
+                    yield frame.iloc[:, :width].to_numpy()[:, columns or slice(None)]
         if found != (nrows or count):
             raise ValueError(f"{file.name} has {found:,} rows, and should have {count:,}")
 
     shape = count, len(columns) if columns else width
     return torch.from_numpy(sink.collect(parts(), np.dtype(dtype), shape))
+
+
+def _lines(file: Path) -> Iterator[bytes]:
+    """The lines of a gzipped file that are not blank."""
+    with gzip.open(file) as lines:
+        yield from filter(None, map(bytes.strip, lines))
+
+
+def _check_widths(file: Path, width: int) -> None:
+    for row, line in enumerate(_lines(file), 1):
+        if (found := line.count(b",") + 1) < width:
+            raise ValueError(f"row {row:,} of {file.name} has {found} columns, and not {width}")
 
 
 def _chunk_length(dtype: np.dtype) -> int:

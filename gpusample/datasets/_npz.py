@@ -23,7 +23,7 @@ from gpusample.datasets._arrays import (
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._kinds import SAVE
 from gpusample.datasets._sink import Sink
-from gpusample.datasets._task import ID_KEYS, MASK_KEYS, with_task
+from gpusample.datasets._task import with_task
 
 Arrays = dict[str, np.ndarray]
 
@@ -105,7 +105,7 @@ def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
             counts = [int(edges.max(initial=0)) + 1 if edges.size else 0]
         arrays["num_nodes"] = np.array(counts[0])
     data = Data()
-    data.update(_node_attributes(arrays, "", sink))
+    data.update(_node_attributes(arrays, "", sink, edges.shape[1]))
     data.edge_index = _edge_index(edges, "edge_index", (data.num_nodes, data.num_nodes), sink)
     return data
 
@@ -156,7 +156,9 @@ def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
     )
 
 
-def _node_attributes(arrays: Arrays, prefix: str, sink: Sink) -> dict[str, Tensor | int]:
+def _node_attributes(
+    arrays: Arrays, prefix: str, sink: Sink, num_edges: int | None = None
+) -> dict[str, Tensor | int]:
     """One node type's arrays, checked and converted. `prefix` is how their names began."""
     count = arrays.pop("num_nodes")
     if count.size != 1 or count.dtype.kind not in "iu" or count.item() < 0:
@@ -165,11 +167,17 @@ def _node_attributes(arrays: Arrays, prefix: str, sink: Sink) -> dict[str, Tenso
 
     def expect(key: str, ndim: int, codes: str, what: str) -> None:
         array = arrays[key]
-        if array.ndim != ndim or len(array) != num_nodes or array.dtype.kind not in codes:
+        rank = 1 if ndim == 1 and array.shape[1:] == (1,) else array.ndim
+        if rank != ndim or len(array) != num_nodes or array.dtype.kind not in codes:
             raise ValueError(
                 f"'{prefix}{key}' is {array.dtype} of shape {array.shape}; "
                 f"it must hold {what} for each of the {num_nodes} nodes"
             )
+
+    masks = ["train_mask", "val_mask", "test_mask"]
+    valid = arrays.get("valid_mask", np.array(0))  # may say which edges or features are valid
+    if valid.ndim == 1 and len(valid) != num_edges and not {"val_mask", "val_idx"} & arrays.keys():
+        masks.append("valid_mask")
 
     values: dict[str, Tensor | int] = {"num_nodes": num_nodes}
     for key, array in arrays.items():
@@ -178,12 +186,12 @@ def _node_attributes(arrays: Arrays, prefix: str, sink: Sink) -> dict[str, Tenso
             half = array.dtype.type is np.float16
             values[key] = convert(key, array, sink, np.float16 if half else np.float32, sink.limit)
         elif key == "y":
-            arrays[key] = array[:, 0] if array.shape == (num_nodes, 1) else array
             expect(key, 1, "biu", "one integer class")
-            values[key] = convert(key, arrays[key], sink, np.int64)
+            values[key] = convert(key, array.reshape(-1), sink, np.int64)
         else:
-            if key in MASK_KEYS or (key in ID_KEYS and array.dtype == bool):
-                expect(key, 1, "b", "one bool")
+            if key in masks:
+                binary = ((array == 0) | (array == 1)).all()
+                expect(key, 1, "biuf" if binary else "b", "one bool, or a 0 or 1,")
             values[key] = convert(key, array, sink)
     return values
 

@@ -1,7 +1,6 @@
 """From a word on a command line to a dataset."""
 
 import os
-from pathlib import Path
 
 from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._npz import npz
@@ -34,7 +33,7 @@ def resolve(
         return products_twin(_scale(word))
     if word in NAMES:
         return ogb(word, root, download=download, reverse_relations=reverse_relations)
-    if word.endswith(".npz") or Path(word).is_file():
+    if word.endswith(".npz") or os.path.isfile(os.path.expanduser(word)):
         return npz(word, reverse_relations=reverse_relations)
     raise ValueError(
         f"unknown dataset {word!r}; give the path of an .npz file or one of synthetic, "

@@ -6,16 +6,14 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.structure import label
-from gpusample.adapter.values import as_tensor, describe_value, is_integer
+from gpusample.adapter.values import describe_value, is_integer
 from gpusample.core.reporting import warn_once
-from gpusample.datasets._dataset import Dataset
+from gpusample.datasets._dataset import SPLITS, Dataset
+from gpusample.datasets._split import FAULTS, FORMS, SPELLINGS, WORDS, selected
 from gpusample.features.attributes import dense_view
-from gpusample.graph.csr import check_ids
 
-_PARTS = (("train",), ("val", "valid"), ("test",))  # of a split, each with the names it goes by
-ID_KEYS = tuple(f"{name}_idx" for names in _PARTS for name in names)
-MASK_KEYS = tuple(f"{name}_mask" for names in _PARTS for name in names)
-_SELECTIONS = {"idx", "mask", "ids", "index", "indices", "nid", "nodes"}  # in others' names for one
+_SURE_KEYS = (*SPLITS, "valid_idx")  # which have no other use, so that a fault in one is an error
+Readings = dict[str, Tensor | Exception]  # for each attribute, its ids, or why it has none
 
 
 def with_task(name: str, data: Data | HeteroData) -> Dataset:
@@ -23,86 +21,91 @@ def with_task(name: str, data: Data | HeteroData) -> Dataset:
 
     The target type is the only one with labels and a split; or else with labels; or with a split.
     """
-    storages = dict(data.node_items()) if isinstance(data, HeteroData) else {None: data.stores[0]}
-    splits = {t: [_part(storage, names) for names in _PARTS] for t, storage in storages.items()}
+    whole = data.stores[0]
+    storages = dict(data.node_items()) if isinstance(data, HeteroData) else {None: whole}
+    found = {
+        node_type: {part: _readings(storage, part, storage, node_type) for part in WORDS}
+        for node_type, storage in storages.items()
+    }
     labelled = {node_type for node_type, storage in storages.items() if "y" in storage}
-    divided = {node_type for node_type, split in splits.items() if any(map(len, split))}
+    divided = {node_type for node_type in found if any(map(_selects, found[node_type].values()))}
     choices = labelled & divided, labelled, divided
     target = next((types.pop() for types in choices if len(types) == 1), None)
 
-    storage = storages.get(target, BaseStorage())
-    train, val, test = split = splits.get(target) or [_part(storage, names) for names in _PARTS]
-    for names, ids in zip(_PARTS, split, strict=True):
-        if not len(ids):
-            _warn_of_unread(data, storage, names)
-        elif "num_nodes" in storage:
-            check_ids(ids, storage["num_nodes"], f"{names[0]}_idx", target)
-    stated = storage.get("num_classes", data.stores[0].get("num_classes"))
-    count = _count_classes(dense_view(storage.get("y"))) if stated is None else _stated(stated)
+    nodes, split = storages.get(target, BaseStorage()), []
+    for part in WORDS:
+        readings = found.get(target, {}).get(part, {})
+        untyped = not readings and target is not None  # such as `train_idx` beside `paper_y`
+        if untyped:
+            readings = _readings(whole, part, nodes, target)
+        if not readings:
+            _warn_of_unread(data, part)
+        split.append(_choose(part, readings, () if untyped else _SURE_KEYS))
+    train, val, test = split
+    count = _count_classes(nodes.get("num_classes", whole.get("num_classes")), nodes.get("y"))
     return Dataset(name, data, train, val, test, count, target)
 
 
-def node_ids(value: object, name: str) -> Tensor:
-    """Ids or a mask, as int64 ids on the host."""
-    ids = as_tensor(value, name).cpu()
-    if ids.dim() != 1 or not (is_integer(ids) or ids.dtype == torch.bool or not len(ids)):
-        raise TypeError(f"{name} must be a list of node ids or a mask, not {describe_value(ids)}")
-    return ids.nonzero()[:, 0] if ids.dtype == torch.bool else ids.long()
+def _readings(storage: BaseStorage, part: str, nodes: BaseStorage, owner: str | None) -> Readings:
+    """What each attribute that is named like a part of the split selects among `nodes`."""
+    count = nodes.num_nodes if "num_nodes" in nodes or "x" in nodes else None
+    bare = any(word in storage for word in WORDS["train"])  # alone, `valid` means something else
+    readings: Readings = {}
+    for key in SPELLINGS[part]:
+        if key in storage and (bare or "_" in key):
+            try:
+                readings[key] = selected(key, storage[key], count, owner)
+            except FAULTS as fault:
+                readings[key] = fault
+    return readings
 
 
-def _part(storage: BaseStorage, names: tuple[str, ...]) -> Tensor:
-    """The ids of one part of a split, from the first `_idx` or `_mask` attribute that it has."""
-    for key in (f"{name}_{form}" for name in names for form in ("idx", "mask")):
-        if (value := storage.get(key)) is None:
-            continue
-        listed = key in ID_KEYS or isinstance(value, list | tuple)
-        given = as_tensor(value, key) if listed else dense_view(value)
-        if given is None:
-            fault: str | None = "is no dense tensor: make it one"
-        elif key in ID_KEYS and given.dtype != torch.bool:
-            return node_ids(given, key)
-        elif not (fault := _mask_fault(given, storage)):
-            return node_ids(given.bool(), key)
-        warn_once(f"{names[0]}_idx is empty, because its mask {fault}")
-        break
-    return torch.empty(0, dtype=torch.int64, device="cpu")
+def _selects(readings: Readings) -> bool:
+    """Whether they give any nodes, or are surely meant to."""
+    return any(len(r) if isinstance(r, Tensor) else k in _SURE_KEYS for k, r in readings.items())
 
 
-def _mask_fault(mask: Tensor, storage: BaseStorage) -> str | None:
-    """Why it cannot select nodes. It may have another use, such as selecting edges."""
-    if mask.dim() != 1:
-        return f"has shape {list(mask.shape)}: keep one column"
-    if ("num_nodes" in storage or "x" in storage) and len(mask) != storage.num_nodes:
-        return f"has {len(mask)} entries: give it one for each of the {storage.num_nodes} nodes"
-    if is_integer(mask) and (mask.long() != mask.bool()).any():
-        return "holds numbers other than 0 and 1: if they are ids, end its name in _idx"
-    return None
+def _choose(part: str, readings: Readings, sure: tuple[str, ...]) -> Tensor:
+    """The ids of the first attribute that fits. With none, a fault in a `sure` one is raised."""
+    fitting = {key: ids for key, ids in readings.items() if isinstance(ids, Tensor)}
+    chosen = next(iter(fitting), None)
+    for key, fault in readings.items():
+        if isinstance(fault, Tensor):
+            break
+        if chosen is None and key in sure:
+            raise fault
+        result = "is empty" if chosen is None else f"comes from {chosen}"
+        warn_once(f"{part}_idx {result}, because {fault}")
+    if chosen is None:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    mask = fitting.get(f"{part}_mask")
+    if mask is not None and chosen == f"{part}_idx" and not mask.equal(fitting[chosen].unique()):
+        warn_once(f"{part}_idx and {part}_mask select different nodes: the split is {part}_idx")
+    return fitting[chosen]
 
 
-def _warn_of_unread(data: Data | HeteroData, read: BaseStorage, names: tuple[str, ...]) -> None:
-    """Names what looks like an empty part of the split, but has another name or owner."""
+def _warn_of_unread(data: Data | HeteroData, part: str) -> None:
+    """Names what looks like a missing part of the split, but has another name or owner."""
     hetero = isinstance(data, HeteroData)
-    spellings = {*names, "validation"} if "val" in names else set(names)
     for owner, storage in [(None, data.stores[0]), *(data.node_items() if hetero else ())]:
         for key in storage:
-            words, seen = set(key.split("_")), storage is read and key in ID_KEYS + MASK_KEYS
-            if words & spellings and words & _SELECTIONS and "edge" not in words and not seen:
+            words = set(key.lower().split("_"))
+            if words & {*WORDS[part]} and words & {*FORMS} and "edge" not in words:
                 where = " of one node type: the one with a y, if any has" if hetero else ""
                 warn_once(
-                    f"{names[0]}_idx is empty, and {label(key, owner)} is not read for it. It "
-                    f"comes from the {names[0]}_idx or {names[0]}_mask{where}."
+                    f"{part}_idx is empty, and {label(key, owner)} is not read for it. It "
+                    f"comes from the {part}_idx or {part}_mask{where}."
                 )
 
 
-def _stated(num_classes: object) -> int:
-    count = torch.as_tensor(num_classes)
-    if count.numel() != 1 or count.item() < 0 or count.item() % 1:
-        raise ValueError(f"num_classes must be one whole number, 0 or more, not {count.tolist()}")
-    return int(count.item())
-
-
-def _count_classes(y: Tensor | None) -> int:
-    """The highest label plus 1, or 0 unless `y` holds one class for each node."""
+def _count_classes(stated: object, labels: object) -> int:
+    """The stated count; or the highest label plus 1, if there is one class for each node; or 0."""
+    if stated is not None:
+        count = torch.as_tensor(stated)
+        if count.numel() == 1 and count.item() >= 0 and not count.item() % 1:
+            return int(count.item())
+        warn_once(f"num_classes is {describe_value(stated)}, which is no count: y gives it instead")
+    y = dense_view(labels)
     if y is None or not y.numel() or y.shape[1:] not in ((), (1,)):
         return 0
     return max(0, int(y.long().max()) + 1) if is_integer(y) or y.dtype == torch.bool else 0

@@ -11,7 +11,7 @@ from gpusample.adapter.attributes import ADJACENCY_VALUES, read_attributes
 from gpusample.adapter.structure import OwnerType, label, read_structure, storages_of
 from gpusample.adapter.values import describe_value
 from gpusample.datasets._dataset import SPLITS, Dataset
-from gpusample.datasets._task import node_ids
+from gpusample.datasets._split import node_ids
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.graph.csr import check_ids
 from gpusample.prepared.contents import Contents, Edges, Nodes, Value

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.adapter.values import is_integer
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
 from gpusample.core.edge_types import reverse_of, twins
-from gpusample.datasets._task import ID_KEYS
+from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
 from gpusample.prepared import npy
 from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
@@ -25,25 +24,26 @@ _CPU = torch.device("cpu")
 def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     """The first `limit` nodes of each type, and the edges among them."""
 
-    def cut(key: str, value: Value) -> Value:
+    def cut(key: str, value: Value, count: int) -> Value:
         rows = value.content
-        if key in ID_KEYS and isinstance(rows, Tensor) and rows.dim() == 1 and is_integer(rows):
-            return Value(rows[rows.long() < limit])
+        if isinstance(rows, Tensor) and lists_ids(key, rows, count):
+            return Value(rows[rows.long().reshape(-1) < limit])
         if value.sliced and isinstance(rows, Tensor | list):
             return value._replace(content=rows[:limit])
         return value
 
-    def cut_all(values: dict[str, Value]) -> dict[str, Value]:
-        return {key: cut(key, value) for key, value in values.items()}
+    def cut_all(values: dict[str, Value], count: int) -> dict[str, Value]:
+        return {key: cut(key, value, count) for key, value in values.items()}
 
+    target = contents.nodes.get(contents.target_type)
     return replace(
         contents,
         nodes={
-            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values))
+            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values, nodes.count))
             for node_type, nodes in contents.nodes.items()
         },
         edges={t: _among(edges, limit, scratch) for t, edges in contents.edges.items()},
-        values=cut_all(contents.values),
+        values=cut_all(contents.values, target.count if target else 0),
         splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
     )
 
