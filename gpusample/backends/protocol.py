@@ -86,7 +86,7 @@ class Workspace(Protocol):
 
 
 class Backend(Protocol):
-    """The kernels of one device."""
+    """One device's code for building a CSR, sampling it and writing batches."""
 
     device: torch.device
 
@@ -107,4 +107,4 @@ class Backend(Protocol):
         """Where this back end's code finds a contiguous tensor. Raises if it cannot reach it."""
 
     def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
-        """Prepares jobs that read no other's output. `levels` counts those of each extent."""
+        """The function that runs `jobs`, which are independent. `levels` counts each extent's."""

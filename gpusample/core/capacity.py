@@ -29,7 +29,7 @@ def check_batch_size(count: int) -> None:
 
 
 class Capacity:
-    """Bounds on the nodes and edges of a batch, which a plan runs on as it does on the real ones.
+    """Bounds on the nodes and edges of a batch, which `Plan.run` expands as it does a batch.
 
     A step gets the slots that it could possibly fill, or fewer if `limits` says so. Those are few
     enough to allocate, or else the step gets none, and `loose` becomes true.

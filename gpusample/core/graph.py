@@ -10,7 +10,7 @@ from gpusample.core import tuning
 
 @dataclass(frozen=True, eq=False)
 class Relation:
-    """The edges of one type, as CSR by destination.
+    """The edges of one type, as CSR by target.
 
     Position `p` of a row holds the edge from `sources[p * stride]`, which is column
     `edge_ids[p * stride]` of the user's `edge_index`. With a stride of 2 the two arrays are

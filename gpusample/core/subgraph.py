@@ -11,8 +11,8 @@ ABSENT = (0, 0)
 
 # The first of a subgraph's arrays: each input's position, and each owner's time and input.
 POSITIONS, OWNER_TIMES, OWNER_INPUTS = range(3)
-# Each part then has three. Owners are for disjoint batches. Places are the local ids of the listed
-# seeds, with triplets' negatives input by input.
+# Then three for each node type, and three for each relation. Owners are for disjoint batches.
+# Places are the local ids of the listed seeds, with triplets' negatives input by input.
 NODE_IDS, OWNERS, PLACES = SOURCES, TARGETS, EDGE_IDS = range(3)
 
 

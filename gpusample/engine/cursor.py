@@ -1,4 +1,4 @@
-"""A place in an epoch, from which its remaining batches come."""
+"""An iterator over an engine's batches, from any point of an epoch."""
 
 import os
 from collections.abc import Callable
@@ -55,7 +55,7 @@ class Cursor(Generic[T]):
     def _make(self) -> T:
         engine, epoch, schedule = self.engine, self.epoch, self.engine.request.schedule
         if self._written is None:
-            self._written = engine.written(epoch)
+            self._written = engine.write_ahead(epoch)
         try:
             batch = next(self._written, None)
             if batch is not None:
@@ -63,7 +63,7 @@ class Cursor(Generic[T]):
                     own = batch.size - schedule.repeats(epoch.batch, batch.size)
                     batch.inputs["num_own_inputs"] = own
                 made = self._convert(
-                    engine.complete(batch, self._rewrite, epoch.number, epoch.batch)
+                    engine.read_late(batch, self._rewrite, epoch.number, epoch.batch)
                 )
         except BaseException:
             self.close()

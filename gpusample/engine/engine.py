@@ -54,13 +54,13 @@ class Engine:
         with self._planner.explaining(self.footprint, "to set up", resident=True):
             parts = request.kept_attributes()
             self.stores = {
-                a: self._place(a, n) for n, part in enumerate(parts) for a in part.values()
+                a: self._store(a, n) for n, part in enumerate(parts) for a in part.values()
             }
             contents, late = self._divide(parts)
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
-        self.complete = LateReader(request, late)
+        self.read_late = LateReader(request, late)
         self._watched = [
             (a, a.value._version)
             for a in self.stores
@@ -72,7 +72,7 @@ class Engine:
         with self._lock:
             self._workspace = self._workspace or self.writer.new_workspace()
             written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
-        return self.complete(written, rewrite, -1, -1)
+        return self.read_late(written, rewrite, -1, -1)
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""
@@ -85,8 +85,8 @@ class Engine:
                 yield (group := Group(run, start, min(start + self.room.group_size, len(run))))
                 start = group.stop
 
-    def written(self, epoch: Epoch) -> prefetch.Batches:
-        """The rest of an epoch, made ahead and not yet complete."""
+    def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
+        """The rest of an epoch, sampled and written ahead. Each batch still needs `read_late`."""
         wanted, ahead = self.groups(epoch), self.request.resources.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
@@ -106,7 +106,7 @@ class Engine:
         return [a for a, version in self._watched if a.value._version != version]
 
     def reusable(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
-        """The stores to hold on to while an engine with other attributes is made."""
+        """The stores that an engine with these attributes will share, if they are kept alive."""
         wanted = {id(a.value) for part in attributes for a in part.values()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
@@ -134,7 +134,7 @@ class Engine:
         self._foreseen = {number: epoch}
         return first
 
-    def _place(self, attribute: Attribute, part: int) -> Store:
+    def _store(self, attribute: Attribute, part: int) -> Store:
         def heat() -> Tensor:
             pairs = zip(self.graph.relations, self.graph.shape.ends, strict=True)
             leaving = [relation for relation, (source, _) in pairs if source == part]

@@ -25,7 +25,7 @@ _ROWS_MARGIN = 1.25  # over the largest trial batch
 
 
 class BatchSize(NamedTuple):
-    """The size of batch that a plan is for."""
+    """The size of batch that a memory plan is for."""
 
     limits: SlotCounts  # of the steps that do not get all that they could fill
     rows: Sequence[int] | None = None  # of the outputs, by part; None for all that could be drawn

@@ -18,7 +18,7 @@ Rewrite = Callable[[Batch], Batch]
 
 
 class LateReader:
-    """Completes a batch that the writer has made."""
+    """The last stage of a batch: it adds the attributes that the writer has left out."""
 
     def __init__(self, request: Request, late: list[dict[str, Store]]) -> None:
         """`late` has the stores that the writer leaves out, by part."""

@@ -59,7 +59,7 @@ def _most_rows(request: Request, pad: Padding | None, trials: list[Sizes]) -> li
 
 
 class _Site:
-    """The graph and the seeds on a back end, where the latest plan wants them."""
+    """The graph and the seeds on a back end, where the latest memory plan wants them."""
 
     def __init__(
         self, request: Request, backend: Backend, planner: Planner, old: Graph | None

@@ -18,7 +18,7 @@ from gpusample.features.stores import DirectStore
 
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
-# The extents that follow those of the parts.
+# Extents are numbered: one for each part, and then these.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
@@ -44,7 +44,7 @@ class Contents(NamedTuple):
 
 
 class BatchWriter:
-    """Allocates a subgraph's outputs, and has the back end fill them all at once."""
+    """A function from a `Subgraph` to a `Batch`, whose tensors the back end fills all at once."""
 
     def __init__(self, backend: Backend, setup: Setup, contents: Contents) -> None:
         self.backend, self.setup, self.contents = backend, setup, contents
@@ -54,7 +54,7 @@ class BatchWriter:
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
-        # A batch's dicts are its parts, their attributes, and its inputs. Each output has a key.
+        # An output's `place` numbers its dict: each part's, each part's attributes', the inputs'.
         self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1)]
         self._keys: list[tuple[int, str]] = []
         self._counts: list[tuple[int, str]] = []  # the parts that report their levels' sizes

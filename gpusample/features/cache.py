@@ -10,7 +10,7 @@ from gpusample.core import tuning
 
 
 class RowCache:
-    """Room for the `count` rows with the highest `heat`, which `fill` or `keep` then writes.
+    """A copy of an attribute's `count` rows of highest `heat`, written by `fill` or `keep`.
 
     `places` has a node's row in the cache; -1 if it gets none; and -2 - row until that is written.
     """

@@ -1,4 +1,4 @@
-"""Stores for dense attributes: on the device, or on the host behind a cache of cache rows."""
+"""Stores for dense attributes: on the device, or on the host behind a cache of hot rows."""
 
 import math
 from abc import ABC, abstractmethod

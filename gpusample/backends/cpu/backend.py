@@ -22,7 +22,7 @@ _BLOCK_EDGES = 8192
 
 
 class CpuBackend:
-    """The Numba twins of the CUDA kernels."""
+    """The `Backend` of the CPU, made of the Numba twins of the CUDA kernels."""
 
     device = torch.device("cpu")
 

@@ -15,6 +15,8 @@ from gpusample.backends.cpu.native import jit
 
 
 class Pool(NamedTuple):
+    """The `Pool` of core/seeds.py, with an empty array for each that it lacks."""
+
     size: int
     nodes: np.ndarray
     times: np.ndarray

@@ -16,7 +16,7 @@ from gpusample.core.subgraph import IdArray
 
 
 class CudaBackend:
-    """The launches of one GPU, and the two streams that all its loaders share."""
+    """The `Backend` of one GPU, with the two streams that all its loaders share."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -8,9 +8,7 @@ from gpusample.backends.cuda.arrays import Arrays
 from gpusample.core.capacity import Bound
 from gpusample.core.plan import Step
 
-Rows = tuple[
-    structs.Csr, structs.Nodes, structs.Slots, structs.Rule
-]  # as a step's kernels take them
+Rows = tuple[structs.Csr, structs.Nodes, structs.Slots, structs.Rule]  # a kernel's first arguments
 
 
 def sort_members(

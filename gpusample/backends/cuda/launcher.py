@@ -45,7 +45,7 @@ def struct_format(name: str) -> str:
 
 
 class Launcher:
-    """Compiles and launches the kernels for one device and one width of ids and offsets."""
+    """The kernels of one device and one width of ids and offsets, compiled on first launch."""
 
     def __init__(self, device: torch.device, ids: torch.dtype, offsets: torch.dtype) -> None:
         self.device, self._index = device, device.index

@@ -27,8 +27,8 @@ def count_columns(setup: Setup) -> int:
     return 1 + 3 * len(setup.seeds.sides) + 3 * len(setup.capacity.steps) + 3 * mirrors
 
 
-class CudaSampling:
-    """The `Expander` of a GPU, for one group. It knows counts by their columns only."""
+class CudaExpander:
+    """The `Expander` of a GPU, for one group. It knows sizes only by their columns."""
 
     def __init__(
         self,
@@ -208,7 +208,7 @@ class CudaSampling:
         return self._edges[step.relation]
 
     def _claims_of(self, node_type: int) -> Claims:
-        """They begin with the type's first step, when it has only its seeds."""
+        """A node type's table of claims, made at its first step, when it has only its seeds."""
         if claims := self._claims.get(node_type):
             return claims
         arrays, nodes, seeds = self._arrays, self._nodes[node_type], self._capacity.seeds[node_type]

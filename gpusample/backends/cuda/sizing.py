@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
-from gpusample.backends.cuda.sampling import CudaSampling, count_columns
+from gpusample.backends.cuda.sampling import CudaExpander, count_columns
 from gpusample.backends.cuda.tables import dense_tables
 from gpusample.backends.gpus import ROUNDING
 from gpusample.backends.protocol import Setup
@@ -98,8 +98,8 @@ def measure(
     capacity = Capacity.of(shape, plan, seeds, size, limits)
     setup = Setup(Graph(shape, relations), plan, seeds, capacity, Room(limits))
     arrays, inputs = _CountedArrays(setup), structs.Inputs(absent, absent, None)
-    sampling = CudaSampling(setup, capacity, arrays, dense_tables(setup), size, inputs)
-    plan.run(sampling)
-    _held = sampling.results()
-    del sampling
+    expander = CudaExpander(setup, capacity, arrays, dense_tables(setup), size, inputs)
+    plan.run(expander)
+    _held = expander.results()
+    del expander
     return arrays.peak, Usage(arrays.bytes, arrays.count)

@@ -12,7 +12,7 @@ from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.sampled import CudaSampled, Readers
-from gpusample.backends.cuda.sampling import CudaSampling, count_columns
+from gpusample.backends.cuda.sampling import CudaExpander, count_columns
 from gpusample.backends.cuda.tables import dense_tables
 from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Setup
@@ -45,9 +45,9 @@ class CudaWorkspace:
                 inputs = structs.Inputs(batches[3 * start :], positions, setup.seeds.times)
                 layout = stop - start, self._columns
                 arrays = Arrays(self._launcher, run.key, run.first + start, *layout)
-                sampling = CudaSampling(setup, capacity, arrays, self._dense, size, inputs)
-                setup.plan.run(sampling)
-                results = arrays.group.counts, positions, *sampling.results(), arrays.needs
+                expander = CudaExpander(setup, capacity, arrays, self._dense, size, inputs)
+                setup.plan.run(expander)
+                results = arrays.group.counts, positions, *expander.results(), arrays.needs
                 again = functools.partial(self._again, limits)
                 return CudaSampled(group, *results, self._readers, again)
             except BaseException:
