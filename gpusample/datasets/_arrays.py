@@ -1,10 +1,9 @@
-"""Arrays from NumPy's files and CSV tables, read into a sink a chunk at a time.
+"""Arrays from NumPy's files, read into a sink a chunk at a time.
 
 With a `limit`, only that many leading rows of the result are sure to be filled in.
 """
 
 import contextlib
-import gzip
 import math
 import tokenize
 import zipfile
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpusample.core import tuning
@@ -129,64 +127,6 @@ def convert(
     size = wanted.size * dtype.itemsize
     counted = sink.counted(f"Converting {key}", map(np.asarray, parts), size)
     return from_numpy(sink.collect(counted, dtype, array.shape))
-
-
-def read_table(
-    file: Path,
-    dtype: type,
-    sink: Sink,
-    count: int | None = None,
-    limit: int | None = None,
-    columns: list[int] | None = None,
-) -> Tensor:
-    """A gzipped CSV table with no header. It must have `count` rows, if that is given.
-
-    `columns` are those to return, in that order. The table must have no others.
-    """
-    import pandas  # comes with ogb
-
-    if not (first := next(_lines(file), None)):
-        raise ValueError(f"{file.name} is empty")
-    count = sum(1 for _ in _lines(file)) if count is None else count
-    trailing = all(line.endswith(b",") for line in _lines(file))
-    if trailing and not columns:  # with no known width, it may stand for missing numbers
-        raise ValueError(f"{file.name} has an empty last column")
-    width = first.count(b",") + 1 - trailing
-    if columns and width != max(columns) + 1:
-        raise ValueError(f"{file.name} has {width} columns, and should have {max(columns) + 1}")
-    nrows = limit if limit is not None and limit < count else None
-    size, step = file.stat().st_size, max(1, tuning.CHUNK_EDGES // 4 // width)
-
-    def parts() -> Iterator[np.ndarray]:
-        found = done = 0
-        types, checked = dict.fromkeys(range(width), dtype) if trailing else dtype, width == 1
-        with file.open("rb") as raw, sink.bar(f"Reading {file.name}", size, "B") as bar:
-            for frame in pandas.read_csv(
-                raw, header=None, compression="gzip", dtype=types, chunksize=step, nrows=nrows
-            ):
-                bar.update(raw.tell() - done)
-                found, done = found + len(frame), raw.tell()
-                if not checked and (checked := frame[width - 1].isna().any()):
-                    _check_widths(file, width)  # pandas fills a short row with NaN
-                if found <= count:
-                    yield frame.iloc[:, :width].to_numpy()[:, columns or slice(None)]
-        if found != (nrows or count):
-            raise ValueError(f"{file.name} has {found:,} rows, and should have {count:,}")
-
-    shape = count, len(columns) if columns else width
-    return torch.from_numpy(sink.collect(parts(), np.dtype(dtype), shape))
-
-
-def _lines(file: Path) -> Iterator[bytes]:
-    """The lines of a gzipped file that are not blank."""
-    with gzip.open(file) as lines:
-        yield from filter(None, map(bytes.strip, lines))
-
-
-def _check_widths(file: Path, width: int) -> None:
-    for row, line in enumerate(_lines(file), 1):
-        if (found := line.count(b",") + 1) < width:
-            raise ValueError(f"row {row:,} of {file.name} has {found} columns, and not {width}")
 
 
 def _chunk_length(dtype: np.dtype) -> int:

@@ -1,7 +1,6 @@
 """Parses the raw files of an OGB dataset."""
 
 import functools
-import gzip
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gpusample.core.edge_types import EdgeType
-from gpusample.datasets._arrays import open_archive, read_table, unpack
+from gpusample.datasets._arrays import open_archive, unpack
 from gpusample.datasets._sink import Sink
+from gpusample.datasets._tables import naming, read_table, read_words
 
 PARTS = ("train", "valid", "test")
 TARGET_TYPE = "paper"  # of ogbn-mag, the one heterogeneous dataset
@@ -72,12 +72,8 @@ class RawFiles:
         }
 
     def _heterogeneous(self) -> Fields:
-        def words(stem: str) -> list[list[str]]:
-            with gzip.open(self.folder / f"raw/{stem}.csv.gz", "rt") as lines:
-                return [line.strip().split(",") for line in lines if line.strip()]
-
-        counts = {t: int(count) for t, count in sorted(zip(*words("num-node-dict"), strict=True))}
-        edge_types = sorted((a, name, b) for a, name, b in words("triplet-type-list"))
+        counts = self._node_counts()
+        edge_types = self._edge_types(counts)
         folders = f"raw/node-feat/{TARGET_TYPE}", f"raw/node-label/{TARGET_TYPE}"
         nodes = self._nodes(*folders, counts[TARGET_TYPE])
         return {
@@ -85,6 +81,21 @@ class RawFiles:
             "edge_index_dict": {t: self._edges(_stem(t)) for t in edge_types},
             **{theirs: {TARGET_TYPE: nodes[key]} for key, theirs in TYPED_KEYS.items()},
         }
+
+    def _node_counts(self) -> dict[str, int]:
+        rows = read_words(file := self.folder / "raw/num-node-dict.csv.gz")
+        with naming(file):
+            if len(rows) != 2 or len(rows[0]) != len(rows[1]) or TARGET_TYPE not in rows[0]:
+                raise ValueError(f"it needs a row of types with {TARGET_TYPE!r}, and one of counts")
+            counts = _whole(torch.from_numpy(np.array(rows[1], float))).tolist()
+            return dict(sorted(zip(rows[0], map(int, counts), strict=True)))
+
+    def _edge_types(self, counts: dict[str, int]) -> list[EdgeType]:
+        rows = read_words(file := self.folder / "raw/triplet-type-list.csv.gz")
+        for row in rows or [[]]:
+            if len(row) < 3 or not {row[0], row[2]} <= counts.keys():
+                raise ValueError(f"{file.name}: {row} does not join two of the types {[*counts]}")
+        return sorted((source, name, target) for source, name, target, *_ in rows)
 
     def _nodes(self, features: str, labels: str, count: int) -> Fields:
         """One node type's attributes, from the folders of its features and of its labels."""
@@ -118,6 +129,6 @@ def _stem(edge_type: EdgeType) -> str:
 
 def _whole(values: Tensor) -> Tensor:
     """Whole numbers as OGB types them: int64, or float32 if some are missing."""
-    if values.is_floating_point() and values.frac().nan_to_num_().any():
-        raise ValueError("a label or a year is not a whole number")
+    if values.is_floating_point() and (values.frac().nan_to_num_().any() or values.isinf().any()):
+        raise ValueError("a label, a year or a count is not a whole number")
     return values.float() if values.isnan().any() else values.long()

@@ -1,6 +1,7 @@
 """`datasets` and `prepare` find the same task in the same files, and refuse the same faults."""
 
 import gzip
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch_geometric.data import Data
 from gpusample import datasets, prepare
 from gpusample.datasets import _ogb
 from support.compare import assert_same
-from support.ogb_folders import files, offline, their_class, write_folder  # noqa: F401
+from support.ogb_folders import SPLIT, files, offline, their_class, write_folder  # noqa: F401
 
 PLAIN = {"edge_index": [[0, 1], [1, 2]], "y": [0, 1, 0]}
 TYPED = {"a_num_nodes": 3, "b_num_nodes": 3, "a_b_edge_index": PLAIN["edge_index"]}
@@ -41,6 +42,20 @@ def read_arrays(read, tmp_path):
         (PLAIN | {"train_mask": FIRST, "valid_mask": LAST}, [[0], [2], []], 2, None),
         (PLAIN | {"valid_idx": [1]}, [[], [1], []], 2, None),
         (PLAIN | {"val_mask": FIRST, "valid_mask": LAST}, [[], [0], []], 2, None),
+        (PLAIN | {"idx_train": [0], "validation_mask": LAST}, [[0], [2], []], 2, None),
+        (PLAIN | {"train_ids": [1], "mask_val": LAST, "test_index": [0]}, [[1], [2], [0]], 2, None),
+        (PLAIN | {"train": [2, 1], "valid": FIRST, "test": [0, 1, 0]}, [[2, 1], [0], [1]], 2, None),
+        (PLAIN | {"valid": FIRST}, [[], [], []], 2, None),
+        (PLAIN | {"train_idx": [[2], [0]], "val_idx": [1.0]}, [[2, 0], [1], []], 2, None),
+        (
+            PLAIN | {"train_mask": [0, 1, 1], "val_mask": [[1.0], [0], [0]]},
+            [[1, 2], [0], []],
+            2,
+            None,
+        ),
+        (PLAIN | {"val_mask": FIRST, "valid_mask": [[7]]}, [[], [0], []], 2, None),
+        (TYPED | {"a_y": [0, 1, 0], "test_idx": [0], "val_mask": LAST}, [[], [2], [0]], 2, "a"),
+        (TYPED | {"a_y": [0, 1, 0], "a_val_idx": [0], "b_val_idx": [9]}, [[], [0], []], 2, "a"),
         (PLAIN | {"num_classes": 7}, [[], [], []], 7, None),
         (TYPED | {"b_train_idx": [1]}, [[1], [], []], 0, "b"),
         (TYPED | {"a_y": [0, 1, 0], "b_test_mask": LAST}, [[], [], []], 2, "a"),
@@ -62,9 +77,10 @@ def test_the_task_in_an_archive(read_arrays, arrays, split, num_classes, target_
         ({"train_idx": [3]}, IndexError, "train_idx holds the id 3"),
         ({"train_idx": [[0, 1]]}, TypeError, "train_idx must be a list of node ids"),
         ({"train_idx": [True]}, ValueError, "'train_idx' .* each of the 3 nodes"),
-        ({"num_classes": 2.5}, ValueError, "num_classes must be one whole number"),
-        ({"num_classes": -1}, ValueError, "num_classes must be one whole number"),
-        ({"num_classes": [2, 3]}, ValueError, "num_classes must be one whole number"),
+        ({"train_idx": [np.nan]}, TypeError, "train_idx must be a list of node ids"),
+        ({"train_idx": np.float16([2048])}, TypeError, "may have rounded"),
+        ({"valid_idx": [-1]}, IndexError, "valid_idx holds the id -1"),
+        ({"test_mask": [0, 0.5, 1]}, ValueError, "'test_mask' .* a 0 or 1"),
         ({"valid_mask": [True]}, ValueError, "'valid_mask' .* each of the 3 nodes"),
     ],
 )
@@ -76,9 +92,13 @@ def test_a_split_that_does_not_fit(read_arrays, arrays, error, message):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        (PLAIN | {"idx_train": [0]}, "train_idx is empty, and data.idx_train is not read"),
-        (PLAIN | {"validation_mask": LAST}, "val_idx is empty, and data.validation_mask"),
-        (TYPED | {"a_y": [0, 1, 0], "test_idx": [0]}, "data.test_idx .* of one node type"),
+        (PLAIN | {"train_idx_0": [0]}, "train_idx is empty, and data.train_idx_0 is not read"),
+        (PLAIN | {"train_nid": [7]}, "train_idx is empty, because train_nid holds the id 7"),
+        (PLAIN | {"train_masks": np.ones((3, 2), bool)}, "keep one column of 'train_masks'"),
+        (PLAIN | {"valid_mask": [True, True]}, "val_idx is empty, because 'valid_mask' has 2"),
+        (PLAIN | {"train_idx": [[0, 1]], "train_mask": LAST}, "train_idx comes from train_mask"),
+        (PLAIN | {"train_idx": [0], "train_mask": LAST}, "select different nodes"),
+        (TYPED | {"test_idx": [0]}, "data.test_idx .* of one node type"),
         (TYPED | {"a_y": [0, 1, 0], "b_test_idx": [0]}, r"data\['b'\].test_idx"),
         (TYPED | {"a_val_idx": [0], "b_val_idx": [0]}, "val_idx is empty"),
     ],
@@ -86,6 +106,12 @@ def test_a_split_that_does_not_fit(read_arrays, arrays, error, message):
 def test_a_split_that_is_not_read_is_named(read_arrays, arrays, message):
     with pytest.warns(UserWarning, match=message):
         read_arrays(arrays)
+
+
+@pytest.mark.parametrize("stated", [2.5, -1, [2, 3]])
+def test_a_class_count_that_is_none(read_arrays, stated):
+    with pytest.warns(UserWarning, match="num_classes is .* no count"):
+        assert read_arrays(PLAIN | {"num_classes": stated}).num_classes == 2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -132,17 +158,79 @@ def test_the_masks_of_a_data_object(tmp_path, mask):
         (torch.tensor([True, True]), "has 2 entries"),
         (torch.tensor([0, 1, 2]), "numbers other than 0 and 1"),
         (torch.ones(3, 2, dtype=torch.bool), "keep one column"),
-        ("all", "no dense tensor"),
+        ("all", "train_mask must be a"),
     ],
 )
 def test_a_mask_that_selects_no_nodes(tmp_path, mask, message):
-    with pytest.warns(UserWarning, match=f"train_idx is empty, because its mask .*{message}"):
+    with pytest.warns(UserWarning, match=f"train_idx is empty, because .*{message}"):
         assert not len(prepare(masked(train_mask=mask), tmp_path).train_idx)
 
 
-def test_a_mask_under_the_name_of_ids_is_cut_with_the_nodes(tmp_path):
-    graph = prepare(PLAIN | {"train_idx": FIRST}, tmp_path, limit_nodes=2)
-    assert graph.train_idx.tolist() == [0] and graph.data.train_idx.tolist() == FIRST[:2]
+@pytest.mark.parametrize(
+    ("key", "given", "kept"),
+    [
+        ("train_idx", FIRST, FIRST[:2]),
+        ("train_idx", [[2], [0], [2]], [[0]]),
+        ("idx_train", [2, 0, 2, 2], [0]),
+        ("train", [1, 0, 0], [1, 0]),
+    ],
+)
+def test_a_split_is_cut_with_the_nodes(tmp_path, key, given, kept):
+    graph = prepare(PLAIN | {key: given}, tmp_path, limit_nodes=2)
+    assert graph.train_idx.tolist() == [0] and graph.data[key].tolist() == kept
+
+
+def edit(folder, table, old, new):
+    file = folder / f"raw/{table}.csv.gz"
+    text = gzip.decompress(file.read_bytes())
+    assert old in text
+    file.write_bytes(gzip.compress(text.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "old", "new"),
+    [
+        ("ogbn-arxiv", "edge", b"\n", b"\r"),
+        ("ogbn-arxiv", "edge", b"\n", b",\r\n"),
+        ("ogbn-arxiv", "../split/time/train", b"\n", b",\n\n"),
+        ("ogbn-mag", "num-node-dict", b"author,paper\n7", b'\xef\xbb\xbf"author", paper,\n7.0'),
+        ("ogbn-mag", "triplet-type-list", b"paper\n", b'"paper",\n,,\n'),
+    ],
+)
+def test_an_ogb_table_as_a_spreadsheet_saves_it(read, tmp_path, name, table, old, new):
+    write_folder(tmp_path / "clean", name)
+    edit(write_folder(tmp_path, name), table, old, new)
+    clean = prepare(name, tmp_path / "expected", root=tmp_path / "clean")
+    if isinstance(found := read(name), datasets.Dataset):
+        found = prepare(found, tmp_path / "graph")
+    assert found.train_idx.tolist() == SPLIT["train"]
+    assert array_checksums(tmp_path / "graph") == array_checksums(tmp_path / "expected")
+    assert repr(found.data) == repr(clean.data)
+
+
+def array_checksums(folder):
+    return sorted(zlib.crc32(file.read_bytes()) for file in folder.rglob("*.npy"))
+
+
+@pytest.mark.parametrize("missing", [b"", b"nan"])
+def test_an_ogb_table_may_lack_a_feature(read, tmp_path, missing):
+    edit(write_folder(tmp_path, "ogbn-arxiv"), "node-feat", b",0.5\n", b",%s\n" % missing)
+    assert read("ogbn-arxiv").data.x.isnan().nonzero().tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("table", "old", "new", "message"),
+    [
+        ("num-node-dict", b"7,5", b"7", "num-node-dict.csv.gz: it needs a row of types"),
+        ("num-node-dict", b"7,5", b"7.5,5", "num-node-dict.csv.gz: .* not a whole number"),
+        ("num-node-dict", b"author", b"writer", "does not join two of the types"),
+        ("triplet-type-list", b"writes,", b"", "triplet-type-list.csv.gz: .* does not join"),
+    ],
+)
+def test_wrong_types_in_an_ogb_folder(read, tmp_path, table, old, new, message):
+    edit(write_folder(tmp_path, "ogbn-mag"), table, old, new)
+    with pytest.raises(OSError, match=message):
+        read("ogbn-mag")
 
 
 @pytest.mark.parametrize(
@@ -152,7 +240,9 @@ def test_a_mask_under_the_name_of_ids_is_cut_with_the_nodes(tmp_path):
         ("node-feat", b"\n", b",\n", "node-feat.csv.gz has an empty last column"),
         ("node-label", b"\n", b",0\n", "y has 10 entries for 5 nodes"),
         ("node-label", b"3\n", b"3\n3\n", "has 6 rows, and should have 5"),
-        ("node-feat", b"0.75,1.0,1.25", b"0.75,1.0", "row that lacks its last number"),
+        ("node-feat", b"0.75,1.0,1.25", b"0.75,1.0", "node-feat.csv.gz: row 2 has 2 columns"),
+        ("node-label", b"3\n", b"inf\n", "not a whole number"),
+        ("edge", b"4,0", b"4,x", "edge.csv.gz: .*'x'"),
         ("node-label", b"3\n", b"2.5\n", "not a whole number"),
         ("edge", b"\n", b",1\n", "edge.csv.gz has 3 columns, and should have 2"),
         ("num-node-list", b"\n", b"\n5\n", "has 2 rows, and should have 1"),
@@ -165,8 +255,8 @@ def test_a_mask_under_the_name_of_ids_is_cut_with_the_nodes(tmp_path):
 )
 def test_an_ogb_table_of_the_wrong_shape(read, tmp_path, table, old, new, message):
     folder = write_folder(tmp_path, "ogbn-arxiv")
-    file, before = folder / f"raw/{table}.csv.gz", files(folder)
-    file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes()).replace(old, new)))
+    before = files(folder)
+    edit(folder, table, old, new)
     with pytest.raises(OSError, match=message):
         read("ogbn-arxiv")
     assert files(folder) == before
