@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.datasets._dataset import Dataset
@@ -20,9 +20,11 @@ from gpusample.prepared.from_data import contents_of
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.scratch import Scratch
 
+Source: TypeAlias = Data | HeteroData | Dataset | InMemoryDataset | Mapping | str | os.PathLike
+
 
 def prepare(
-    source: Any,
+    source: Source,
     path: str | os.PathLike[str],
     *,
     undirected: bool = False,
@@ -59,8 +61,8 @@ def prepare(
     limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
     folder = Path(path).expanduser()
     with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
-        scratch = Scratch(arrays, progress)
-        dataset = _read(source, folder.absolute().name, Path(root), download, scratch, limit)
+        scratch = Scratch(arrays, progress, limit)
+        dataset = _read(source, folder.absolute().name, Path(root), download, scratch)
         contents = contents_of(dataset)
         if limit is not None:
             contents = reshape.first_nodes(contents, limit, scratch)
@@ -70,23 +72,21 @@ def prepare(
         return load(folder, progress=progress)  # before another run can replace it
 
 
-def _read(
-    source: Any, name: str, root: Path, download: bool, scratch: Scratch, limit: int | None
-) -> Dataset:
+def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratch) -> Dataset:
     """Any source as a `Dataset`, whose large tensors are its own, mapped, or scratch files."""
     if isinstance(source, Dataset):
         return source
     if isinstance(source, Data | HeteroData):
         return with_task(name, source)
     if isinstance(source, Mapping):
-        if hasattr(source, "zip"):  # numpy.load's view of an .npz file reads arrays whole
-            file = getattr(source.zip, "filename", None)
-            if isinstance(file, str) and Path(file).is_file():
-                return read_archive(Path(file), scratch, limit)
-        return read_arrays(name, source, scratch, limit)
-    if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
-        return from_object(source)
+        # numpy.load's view of an .npz file reads arrays whole.
+        file = getattr(getattr(source, "zip", None), "filename", None)
+        if isinstance(file, str) and Path(file).is_file():
+            return read_archive(Path(file), scratch)
+        return read_arrays(name, source, scratch)
     if not isinstance(source, str | os.PathLike):
+        if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
+            return from_object(source)
         raise TypeError(
             "source must be a Data, HeteroData or Dataset object, a dataset's name, the path of an "
             ".npz file or of a folder of .npy files, or a dict of arrays such as "
@@ -95,15 +95,15 @@ def _read(
 
     word, path = os.fspath(source), Path(source).expanduser()
     if source in NAMES:
-        return read_ogb(word, root, download, scratch, limit)
+        return read_ogb(word, root, download, scratch)
     if path.is_dir() and any(path.glob("*.npy")):
-        return read_folder(path, scratch, limit)
+        return read_folder(path, scratch)
     if path.suffix == ".npy":
-        return read_arrays(path.stem, {"edge_index": path}, scratch, limit)
+        return read_arrays(path.stem, {"edge_index": path}, scratch)
     if path.is_file():
-        return read_archive(path, scratch, limit)
+        return read_archive(path, scratch)
     try:
-        return resolve(word)
+        return resolve(word, root, download=download)
     except ValueError:
         if not path.is_dir():
             raise
