@@ -10,11 +10,20 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.edge_types import EdgeType
-from gpusample.datasets._arrays import check_numeric, convert, open_archive, reading, unpack
+from gpusample.core.reporting import warn_once
+from gpusample.datasets._arrays import (
+    array_keys,
+    check_numeric,
+    convert,
+    map_array,
+    open_archive,
+    reading,
+    unpack,
+)
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._kinds import SAVE
 from gpusample.datasets._sink import Sink
-from gpusample.datasets._task import MASK_KEYS, with_task
-from gpusample.memory.host import from_numpy
+from gpusample.datasets._task import with_task
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,41 +41,46 @@ def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dat
         path: The file. Nothing in it is unpickled.
         reverse_relations: Add (b, rev_r, a) for each relation (a, r, b) of a heterogeneous graph.
     """
-    dataset = read_archive(Path(path).expanduser(), Sink(), None)
+    dataset = read_archive(Path(path).expanduser(), Sink())
     if reverse_relations and isinstance(dataset.data, HeteroData):
         add_reverse_relations(dataset.data)
     return dataset
 
 
-def read_archive(file: Path, sink: Sink, limit: int | None) -> Dataset:
-    """The graph in an `.npz` file. Features beyond `limit` rows may be left unread."""
+def read_archive(file: Path, sink: Sink) -> Dataset:
+    """The graph in an `.npz` file."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file; give the path of an .npz graph")
     with _naming(file), open_archive(file) as archive:
-        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        keys = array_keys(file, archive)
+        if "format" in keys and "shape" in keys and not _prefixes(keys, "edge_index"):
+            raise ValueError(
+                "it is a sparse matrix; read it with scipy.sparse.load_npz, take "
+                f"numpy.stack(matrix.nonzero()) for the edges, and {SAVE}"
+            )
         typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
         features = {"x"} if "edge_index" in keys else typed
-        arrays = {k: unpack(archive, k, sink, limit if k in features else None) for k in keys}
-        return with_task(file.stem, _graph(arrays, sink, limit))
+        arrays = {k: unpack(archive, k, sink, sink.limit if k in features else None) for k in keys}
+        return with_task(file.stem, _graph(arrays, sink))
 
 
-def read_folder(folder: Path, sink: Sink, limit: int | None) -> Dataset:
+def read_folder(folder: Path, sink: Sink) -> Dataset:
     """The graph in a folder of `.npy` files."""
     files = {file.stem: file for file in sorted(folder.glob("[!.]*.npy"))}
     with _naming(folder):
-        return read_arrays(folder.resolve().name, files, sink, limit)
+        return read_arrays(folder.resolve().name, files, sink)
 
 
-def read_arrays(name: str, values: Mapping[str, object], sink: Sink, limit: int | None) -> Dataset:
+def read_arrays(name: str, values: Mapping[str, object], sink: Sink) -> Dataset:
     """The graph in a dict of arrays, or of the paths of `.npy` files."""
     arrays = {}
     for key, value in values.items():
+        if isinstance(value, str | os.PathLike):
+            value = map_array(Path(value).expanduser(), key)
         with reading(key):
-            if isinstance(value, str | os.PathLike):
-                value = np.lib.format.open_memmap(Path(value).expanduser(), "r")
             arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             check_numeric(arrays[key].dtype)
-    return with_task(name, _graph(arrays, sink, limit))
+    return with_task(name, _graph(arrays, sink))
 
 
 @contextlib.contextmanager
@@ -81,20 +95,22 @@ def _prefixes(keys: list[str], suffix: str) -> list[str]:
     return [key.removesuffix(suffix) for key in keys if key.endswith(suffix)]
 
 
-def _graph(arrays: Arrays, sink: Sink, limit: int | None) -> Data | HeteroData:
+def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
     if "edge_index" not in arrays:
-        return _heterogeneous(arrays, sink, limit)
-    edges = arrays.pop("edge_index")
+        return _heterogeneous(arrays, sink)
+    edges = _take_edges(arrays, "")
     if "num_nodes" not in arrays:
         counts = [len(arrays[key]) for key in ("x", "y") if key in arrays and arrays[key].ndim]
-        arrays["num_nodes"] = np.array(counts[0] if counts else int(edges.max(initial=0)) + 1)
+        if not counts:
+            counts = [int(edges.max(initial=0)) + 1 if edges.size else 0]
+        arrays["num_nodes"] = np.array(counts[0])
     data = Data()
-    data.update(_node_attributes(arrays, "", sink, limit))
+    data.update(_node_attributes(arrays, "", sink, edges.shape[1]))
     data.edge_index = _edge_index(edges, "edge_index", (data.num_nodes, data.num_nodes), sink)
     return data
 
 
-def _heterogeneous(arrays: Arrays, sink: Sink, limit: int | None) -> HeteroData:
+def _heterogeneous(arrays: Arrays, sink: Sink) -> HeteroData:
     keys = list(arrays)
     node_types, stems = _prefixes(keys, "_num_nodes"), _prefixes(keys, "_edge_index")
     if not stems:
@@ -110,15 +126,19 @@ def _heterogeneous(arrays: Arrays, sink: Sink, limit: int | None) -> HeteroData:
 
     data = HeteroData()
     for key, array in owned[""].items():
-        data[key] = _tensor(key, array, sink)
+        if key in node_types:
+            raise ValueError(f"{key!r} is the name of an array and of a node type; rename one")
+        data[key] = convert(key, array, sink)
     for node_type in node_types:
-        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink, limit))
+        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink))
     for stem in stems:
         source, _, target = edge_type = _edge_type(stem, node_types)
+        if edge_type in data.edge_types:
+            raise ValueError(f"'{stem}_edge_index' is a second array for {edge_type}; rename one")
         bounds, edges = (data[source].num_nodes, data[target].num_nodes), data[edge_type]
-        ids = owned[stem].pop("edge_index")
+        ids = _take_edges(owned[stem], f"{stem}_")
         edges.edge_index = _edge_index(ids, f"{stem}_edge_index", bounds, sink)
-        edges.update({key: _tensor(key, array, sink) for key, array in owned[stem].items()})
+        edges.update({key: convert(key, array, sink) for key, array in owned[stem].items()})
     return data
 
 
@@ -137,7 +157,7 @@ def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
 
 
 def _node_attributes(
-    arrays: Arrays, prefix: str, sink: Sink, limit: int | None
+    arrays: Arrays, prefix: str, sink: Sink, num_edges: int | None = None
 ) -> dict[str, Tensor | int]:
     """One node type's arrays, checked and converted. `prefix` is how their names began."""
     count = arrays.pop("num_nodes")
@@ -147,43 +167,53 @@ def _node_attributes(
 
     def expect(key: str, ndim: int, codes: str, what: str) -> None:
         array = arrays[key]
-        if array.ndim != ndim or len(array) != num_nodes or array.dtype.kind not in codes:
+        rank = 1 if ndim == 1 and array.shape[1:] == (1,) else array.ndim
+        if rank != ndim or len(array) != num_nodes or array.dtype.kind not in codes:
             raise ValueError(
                 f"'{prefix}{key}' is {array.dtype} of shape {array.shape}; "
                 f"it must hold {what} for each of the {num_nodes} nodes"
             )
+
+    masks = ["train_mask", "val_mask", "test_mask"]
+    valid = arrays.get("valid_mask", np.array(0))  # may say which edges or features are valid
+    if valid.ndim == 1 and len(valid) != num_edges and not {"val_mask", "val_idx"} & arrays.keys():
+        masks.append("valid_mask")
 
     values: dict[str, Tensor | int] = {"num_nodes": num_nodes}
     for key, array in arrays.items():
         if key == "x":
             expect(key, 2, "biuf", "a row")
             half = array.dtype.type is np.float16
-            values[key] = _tensor(key, array, sink, np.float16 if half else np.float32, limit)
+            values[key] = convert(key, array, sink, np.float16 if half else np.float32, sink.limit)
         elif key == "y":
-            arrays[key] = array[:, 0] if array.shape == (num_nodes, 1) else array
             expect(key, 1, "biu", "one integer class")
-            values[key] = _tensor(key, arrays[key], sink, np.int64)
+            values[key] = convert(key, array.reshape(-1), sink, np.int64)
         else:
-            if key in MASK_KEYS:
-                expect(key, 1, "b", "one bool")
-            values[key] = _tensor(key, array, sink)
+            if key in masks:
+                binary = ((array == 0) | (array == 1)).all()
+                expect(key, 1, "biuf" if binary else "b", "one bool, or a 0 or 1,")
+            values[key] = convert(key, array, sink)
     return values
 
 
-def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
+def _take_edges(arrays: Arrays, prefix: str) -> np.ndarray:
+    """Takes out a relation's edges, and any count that contradicts them."""
+    array = arrays.pop("edge_index")
     if array.ndim != 2 or len(array) != 2 or array.dtype.kind not in "iu":
         raise ValueError(
-            f"{key!r} is {array.dtype} of shape {array.shape}; "
+            f"'{prefix}edge_index' is {array.dtype} of shape {array.shape}; "
             "it must be integers of shape (2, number of edges)"
         )
+    count = array.shape[1]
+    if (stated := arrays.get("num_edges", np.array(count))).ravel().tolist() != [count]:
+        warn_once(f"'{prefix}num_edges' is {stated}, but there are {count} edges: it is left out")
+        del arrays["num_edges"]
+    return array
+
+
+def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
     for row, bound in zip(array, bounds, strict=True):
         for node in (int(row.min()), int(row.max())) if row.size else ():
             if not 0 <= node < bound:
                 raise ValueError(f"{key!r} has the node id {node}; ids must be in [0, {bound})")
-    return _tensor(key, array, sink, np.int64)
-
-
-def _tensor(
-    key: str, array: np.ndarray, sink: Sink, dtype: type | None = None, limit: int | None = None
-) -> Tensor:
-    return from_numpy(convert(key, array, np.dtype(dtype or array.dtype.name), sink, limit))
+    return convert(key, array, sink, np.int64)
