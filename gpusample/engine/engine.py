@@ -87,7 +87,7 @@ class Engine:
 
     def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
         """The rest of an epoch, sampled and written ahead. Each batch still needs `read_late`."""
-        wanted, ahead = self.groups(epoch), self.request.resources.prefetch
+        wanted, ahead = self.groups(epoch), self.footprint.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
             ahead = threads + 1 if ahead is None else ahead

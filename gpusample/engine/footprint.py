@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class Footprint:
     graph: Item
     inputs: Item
     items: dict[Attribute, Item]
+    prefetch: int | None  # the request's, or 0 if no memory is left for working ahead
 
     @property
     def graph_on_host(self) -> bool:
@@ -101,7 +102,8 @@ class Planner:
         if request.pad is not False or request.capacity({}).loose:
             return None
         found = self._fitting(batch)
-        ample = found and not found.placement.hosted and found.placement.group_size == self._group()
+        placed = found and found.placement
+        ample = placed and not placed.stepped_down and placed.group_size == self._group()
         return found if ample else None
 
     def measured(self, needs: SlotCounts, rows: Sequence[int]) -> Footprint:
@@ -113,20 +115,23 @@ class Planner:
             bounds = zip(rows, (*capacity.nodes, *capacity.edges), strict=True)
             most = [min(int(count * _ROWS_MARGIN), bound) for count, bound in bounds]
         ample = self._fitting(BatchSize(limits, most))
-        costs_nothing = ample and len(ample.placement.hosted) <= len(tight.placement.hosted)
-        return ample if ample and costs_nothing else tight
+        if not ample or ample.prefetch != tight.prefetch:
+            return tight
+        return ample if len(ample.placement.hosted) <= len(tight.placement.hosted) else tight
 
     def plan(self, batch: BatchSize) -> Footprint:
         """The fastest plan for a size of batch. Raises if there is none."""
-        found, resources = Placement(group_size=1), self._request.resources
-        if self._device.type == "cuda":
-            others, demand = [self._inputs, *self._items.values()], self._demand(batch)
-            placed = placement.place(self._free, resources.budget, self._graph, others, demand)
-            if placed is None:
-                situation = "at the least, with all that it can leave in host memory"
-                raise self._error(placement.least(others, demand), situation, resources.budget)
-            found = placed
-        return Footprint(found, batch, self._graph, self._inputs, self._items)
+        resources, items = self._request.resources, (self._graph, self._inputs, self._items)
+        if self._device.type == "cpu":
+            return Footprint(Placement(group_size=1), batch, *items, resources.prefetch)
+        others = [self._inputs, *self._items.values()]
+        for prefetch in dict.fromkeys((resources.prefetch, 0)):
+            demand = self._demand(batch, prefetch)
+            if placed := placement.place(self._free, resources.budget, self._graph, others, demand):
+                lowered = placed.stepped_down or prefetch != resources.prefetch
+                return Footprint(replace(placed, stepped_down=lowered), batch, *items, prefetch)
+        situation = "at the least, with all that it can leave in host memory"
+        raise self._error(placement.least(others, demand), situation, resources.budget)
 
     def room(self, footprint: Footprint) -> Room:
         """The room to start with, which may grow into the memory that the plan leaves unused."""
@@ -134,7 +139,7 @@ class Planner:
 
         def fits(limits: SlotCounts, group_size: int) -> bool:
             try:
-                size = self._demand(BatchSize(limits)).workspace(group_size)
+                size = self._demand(BatchSize(limits), footprint.prefetch).workspace(group_size)
             except OverflowError:
                 return False
             most = max(tuning.GROUP_BYTES, placed.workspace) if group_size > 1 else size
@@ -179,11 +184,11 @@ class Planner:
             size = min(size, len(schedule))
         return max(size, 1)
 
-    def _demand(self, batch: BatchSize) -> Demand:
+    def _demand(self, batch: BatchSize, prefetch: int | None) -> Demand:
         from gpusample.backends.cuda import sizing  # imports CuPy
 
         request = self._request
-        seeds, size, ahead = request.seeds, request.planned_size, request.resources.prefetch != 0
+        seeds, size, ahead = request.seeds, request.planned_size, prefetch != 0
         order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + ROUNDING
         orders = order * (1 + (ahead and request.schedule.is_foreseeable))
         peak, held = sizing.measure(request.shape, request.plan, seeds, size, batch.limits)
@@ -196,7 +201,7 @@ class Planner:
             for count, own, part in zip(rows, ids, request.kept_attributes(), strict=True)
         )
         return Demand(
-            group_size=self._group(),
+            group_size=self._group() if ahead else 1,
             workspace=lambda group: orders + peak.of_group(group) + ahead * held.of_group(group),
             batches=lambda remote: outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)),
             scratch=self._scratch,

@@ -14,7 +14,8 @@ def step_down_message(engine: Engine) -> str:
     hosted += ["the graph"] * memory.graph_on_host
     steps = [f"keeps {', '.join(hosted)} in host memory"] if hosted else []
     size = placement.group_size
-    steps.append(f"samples {size} batch{'es' * (size > 1)} at a time")
+    pace = "when it is asked for" if memory.prefetch == 0 else "at a time"
+    steps.append(f"samples {size} batch{'es' * (size > 1)} {pace}")
     return (
         f"gpusample has too little memory on {device}, so it {' and '.join(steps)}. Batches are "
         "the same, but slower; loader.describe() shows the plan."
@@ -22,9 +23,9 @@ def step_down_message(engine: Engine) -> str:
 
 
 def describe(engine: Engine) -> str:
-    resources = engine.request.resources
-    (device, reason), memory, shape = resources.choice, engine.footprint, engine.graph.shape
-    on_gpu, ahead = device.type == "cuda", resources.prefetch
+    device, reason = engine.request.resources.choice
+    memory, shape = engine.footprint, engine.graph.shape
+    on_gpu, ahead = device.type == "cuda", memory.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
     size = engine.room.group_size
     work = f"{size} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"

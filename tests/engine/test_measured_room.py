@@ -181,6 +181,20 @@ def test_explicit_padding_is_in_the_plan(cuda, budget, fits):
     assert 2 * 5008 * KIB < torch.cuda.max_memory_allocated() - before <= budget
 
 
+def test_working_ahead_is_the_last_thing_to_go(cuda):
+    data = Data(x=torch.randn(2000, 256), edge_index=random_graph(2000).edge_index)
+    pad = {"num_sampled_nodes": [8, 200], "num_sampled_edges": [16]}
+    options = {"pad": pad, "memory_budget": 500 * KIB, "batch_size": 4, "seed": 0}
+    expected = list(GPUNeighborLoader(data, [2], range(20), device="cpu", **options))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with pytest.warns(UserWarning, match="1 batch when it is asked for"):
+        loader = GPUNeighborLoader(data, [2], range(20), device=cuda, **options)
+    for batch, wanted in zip(loader, expected, strict=True):
+        assert_same(batch, wanted)
+    assert torch.cuda.max_memory_allocated() - before <= 500 * KIB
+
+
 @pytest.mark.parametrize(
     ("edge_ids", "attributes", "advised"),
     [(True, False, True), (False, False, False), (True, True, False)],
