@@ -4,17 +4,21 @@ A loader inherits these attributes, because scripts read them and Lightning rebu
 them. A new one needs a default here, which is what a loader from an older pickle will have.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
+
+from torch_geometric.sampler import NegativeSampling
+
+P = ParamSpec("P")
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class Arguments:
     """The arguments that both loaders take."""
 
     data: Any
-    num_neighbors: Any
+    num_neighbors: object
     replace: bool
     subgraph_type: object
     disjoint: bool
@@ -52,6 +56,26 @@ class LinkArguments(Arguments):
     edge_label_index: object
     edge_label: object
     edge_label_time: object
-    neg_sampling: Any  # PyG's NegativeSampling, or None
+    neg_sampling: NegativeSampling | None
     neg_sampling_ratio: float | None
     exclude_edges: str | None
+
+
+def keeping(kind: type[Arguments]) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Has a constructor first assign each attribute that `kind` declares, from its namesake."""
+    names = [*inspect.get_annotations(Arguments), *inspect.get_annotations(kind)]
+
+    def decorate(init: Callable[P, None]) -> Callable[P, None]:
+        signature = inspect.signature(init)
+
+        @functools.wraps(init)
+        def keep(*args: P.args, **kwargs: P.kwargs) -> None:
+            call = signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            for name in names:
+                setattr(call.arguments["self"], name, call.arguments[name])
+            init(*args, **kwargs)
+
+        return keep
+
+    return decorate

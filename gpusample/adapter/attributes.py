@@ -3,13 +3,20 @@
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import TensorFrame
 
-from gpusample.adapter.structure import STRUCTURE_KEYS, OwnerType, Structure, label, storages_of
+from gpusample.adapter.structure import (
+    STRUCTURE_KEYS,
+    GraphData,
+    OwnerType,
+    Structure,
+    label,
+    storages_of,
+)
 from gpusample.core.reporting import warn_once
 from gpusample.features.attributes import Attribute
 from gpusample.features.stores import StoreMaker
@@ -24,14 +31,14 @@ class Attributes:
     """The user's data, divided into what is sliced for each batch and what is passed on."""
 
     parts: tuple[dict[str, Attribute], ...]  # by node type, then by relation
-    template: Any  # a shallow copy of the data with all the rest
+    template: GraphData  # a shallow copy of the data with all the rest
 
     def signature(self) -> object:
         """Equal as long as the same values are sliced, unedited."""
         return [{key: a.version for key, a in part.items()} for part in self.parts]
 
 
-def sliced_axis(data: Any, storage: Any, key: str) -> tuple[int, int] | None:
+def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, int] | None:
     """The size of an attribute along the axis that PyG would slice, and that axis."""
     value = storage[key]
     if isinstance(value, list | tuple | TensorFrame):
@@ -57,7 +64,7 @@ def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
 
 
 def read_attributes(
-    data: Any,
+    data: GraphData,
     structure: Structure,
     replaced: Collection[tuple[OwnerType, str]] = (),
     live: Collection[str] = (),

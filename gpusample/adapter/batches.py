@@ -1,13 +1,12 @@
 """Turns the engine's batch into the `Data` or `HeteroData` object that a loader yields."""
 
 import copy
-from typing import Any
 
 from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.attributes import ADJACENCY_VALUES
-from gpusample.adapter.structure import OwnerType, Structure, storages_of
+from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of
 from gpusample.engine.writer import Batch, Fields
 
 # The ends of a link's type whose storages get a field of triplets.
@@ -22,7 +21,7 @@ _TRIPLET_SIDES = {
 class Assembler:
     """Puts a batch's tensors into a shallow copy of what the data has besides its attributes."""
 
-    def __init__(self, structure: Structure, template: Any, input_type: OwnerType) -> None:
+    def __init__(self, structure: Structure, template: GraphData, input_type: OwnerType) -> None:
         self._structure, self._template, self._input_type = structure, template, input_type
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
@@ -46,7 +45,7 @@ class Assembler:
             if form or not structure.has_edge_index[relation]
         ]
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> GraphData:
         for relation in self._matrices:
             self._add_matrix(batch, relation)
         entries: dict[OwnerType, Fields]
@@ -83,8 +82,10 @@ class Assembler:
             attributes[form.key] = form.build(edge_index, values, (sources, targets))
 
     @staticmethod
-    def _add_links(inputs: Fields, edge_type: tuple[str, ...], entries: dict[Any, Fields]) -> None:
+    def _add_links(
+        inputs: Fields, edge_type: tuple[str, str, str], entries: dict[OwnerType, Fields]
+    ) -> None:
         for key, value in inputs.items():
-            ends: list[object] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
+            ends: list[OwnerType] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
             for owner in ends or [edge_type]:
                 entries[owner][key] = value

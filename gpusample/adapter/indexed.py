@@ -1,9 +1,9 @@
 """A graph whose CSR exists already, which loaders take in place of a `Data` object."""
 
-from typing import Any
-
 import torch
+from torch_geometric.data import Data, HeteroData
 
+from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Relation
 
 EDGES_ELSEWHERE = "_edges_elsewhere"  # marks a store of `data`, so that it is not taken for a graph
@@ -18,6 +18,9 @@ class IndexedGraph:
     """
 
     def __init__(
-        self, data: Any, relations: dict[Any, Relation], id_dtype: torch.dtype = torch.int64
+        self,
+        data: Data | HeteroData,
+        relations: dict[EdgeType | None, Relation],
+        id_dtype: torch.dtype = torch.int64,
     ) -> None:
         self.data, self._relations, self._id_dtype = data, relations, id_dtype

@@ -23,8 +23,7 @@ from gpusample.graph.relations import edge_ends
 _LABEL_KEYS = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
 
 
-def read_negative_sampling(value: Any, ratio: float | None) -> Any:
-    """As PyG's `NegativeSampling`, or None."""
+def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampling | None:
     if ratio is not None and ratio != 0:
         value = "binary", ratio
     try:
@@ -125,7 +124,7 @@ def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> tup
 
 
 def _pool(
-    negatives: Any, side: str, node_type: int, structure: Structure, options: Options
+    negatives: NegativeSampling, side: str, node_type: int, structure: Structure, options: Options
 ) -> Pool:
     size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
     weights = getattr(negatives, f"{side}_weight")
@@ -136,7 +135,7 @@ def _pool(
     return negative_pool(size, options.node_times.get(node_type), weights)
 
 
-def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:
+def _read_labels(value: object, count: int, negatives: NegativeSampling | None) -> Tensor | None:
     if value is None:
         return None
     if negatives is not None and negatives.is_triplet():

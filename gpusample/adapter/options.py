@@ -3,14 +3,13 @@
 import dataclasses
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch_geometric.sampler.base import SubgraphType
 
 from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import is_per_edge, sliced_axis
-from gpusample.adapter.structure import Structure, label, storages_of
+from gpusample.adapter.structure import GraphData, Structure, label, storages_of
 from gpusample.adapter.values import read_times, read_weights, whole_number
 from gpusample.core.edge_types import is_reverse, reverse_of, running_back
 from gpusample.core.plan import Mirror
@@ -29,13 +28,13 @@ class Options:
     temporal: bool
 
 
-def read_options(given: Arguments, data: Any, structure: Structure) -> Options:
+def read_options(given: Arguments, data: GraphData, structure: Structure) -> Options:
     known = [member.value for member in SubgraphType]
     subgraph_type = getattr(given.subgraph_type, "value", given.subgraph_type)
     if subgraph_type not in known:
         raise ValueError(f"subgraph_type={given.subgraph_type!r} is not one of {known}")
     if not given.directed:
-        warnings.warn("directed=False is deprecated: use subgraph_type='induced'", stacklevel=5)
+        warnings.warn("directed=False is deprecated: use subgraph_type='induced'", stacklevel=6)
         subgraph_type = "induced"
     if given.temporal_strategy not in ("uniform", "last"):
         raise ValueError(
@@ -68,7 +67,7 @@ def read_options(given: Arguments, data: Any, structure: Structure) -> Options:
 
 
 def _read_times(
-    key: str, data: Any, structure: Structure
+    key: str, data: GraphData, structure: Structure
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     node_storages, edge_storages = storages_of(data)
     shape = structure.shape
@@ -96,7 +95,7 @@ def _read_times(
     return nodes, edges
 
 
-def _read_weights(key: str, data: Any, structure: Structure) -> dict[int, Tensor]:
+def _read_weights(key: str, data: GraphData, structure: Structure) -> dict[int, Tensor]:
     storages = storages_of(data)[1]
     weights = {
         number: read_weights(

@@ -7,12 +7,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from torch_geometric.data import Data
+
 DATA_ATTRIBUTES = ("_store",)  # of a Data object
 STORAGE_ATTRIBUTES = ("_mapping", "_parent", "_cached_attr")  # the last once it is asked for levels
 ORIGINAL_EDGES = "_orig_edge_index"  # the key under which PyG's loaders keep one-way edges
 
 
-def copy_data(data: Any) -> tuple[Any, dict[str, Any]]:
+def copy_data(data: Data) -> tuple[Data, dict[str, Any]]:
     """`copy.copy` of a plain `Data` object, and the copy's `entries`."""
     old = data._store
     twin, storage = object.__new__(type(data)), object.__new__(type(old))

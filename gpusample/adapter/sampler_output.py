@@ -81,7 +81,7 @@ def _metadata_keys(seeds: Seeds) -> tuple[str, ...]:
     return "input_id", "edge_label_index", "edge_label", "edge_label_time"
 
 
-def _checked(ids: Any, total: int, key: str, device: torch.device) -> torch.Tensor:
+def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.Tensor:
     """These ids go to the gather, which trusts them."""
     if not isinstance(ids, torch.Tensor) or ids.dim() != 1 or not is_integer(ids):
         raise TypeError(

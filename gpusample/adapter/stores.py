@@ -1,10 +1,11 @@
 """Reads a (FeatureStore, GraphStore) pair into a `Data` or `HeteroData` object, once."""
 
 import copy
-from typing import Any
 
 import torch
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
+
+from gpusample.adapter.structure import GraphData, NodeType
 
 
 def is_store_pair(value: object) -> bool:
@@ -14,7 +15,7 @@ def is_store_pair(value: object) -> bool:
     )
 
 
-def read_stores(features: Any, graph: Any, custom_cls: Any) -> Any:
+def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | None) -> GraphData:
     edge_attrs = graph.get_all_edge_attrs()
     tensor_attrs = [copy.copy(attr) for attr in features.get_all_tensor_attrs()]
     hetero = any(attr.edge_type is not None for attr in edge_attrs) or (
@@ -22,7 +23,7 @@ def read_stores(features: Any, graph: Any, custom_cls: Any) -> Any:
     )
     data = (custom_cls or (HeteroData if hetero else Data))()
 
-    sizes: dict[Any, int] = {}
+    sizes: dict[NodeType, int] = {}
     for attr in edge_attrs:
         ends = (attr.edge_type[0], attr.edge_type[-1]) if hetero else (None, None)
         for node_type, size in zip(ends, attr.size or (), strict=False):

@@ -3,11 +3,12 @@
 import itertools
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
@@ -23,6 +24,8 @@ _GLIMPSED_EDGES = 4096
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
 OwnerType = NodeType | EdgeType  # whichever an attribute belongs to
+GraphData: TypeAlias = Data | HeteroData
+Storages: TypeAlias = dict[OwnerType, BaseStorage]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,25 +63,25 @@ def label(key: str, owner: OwnerType) -> str:
     return f"data.{key}" if owner is None else f"data[{owner!r}].{key}"
 
 
-def unwrapped(graph: Any) -> Any:
+def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
-def storages_of(data: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def storages_of(data: GraphData) -> tuple[Storages, Storages]:
     """PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
     return {None: data.stores[0]}, {None: data.stores[0]}
 
 
-def data_device(data: Any) -> torch.device:
+def data_device(data: GraphData) -> torch.device:
     """The first GPU that holds any of the data, else the CPU."""
     values = (value for storage in data.stores for value in storage.values())
     on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
     return next(on_gpu, torch.device("cpu"))
 
 
-def read_structure(graph: Any) -> Structure:
+def read_structure(graph: GraphData | IndexedGraph) -> Structure:
     data = unwrapped(graph)
     if not isinstance(data, Data | HeteroData):
         raise TypeError(
@@ -132,7 +135,7 @@ def ends_of(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 
 
-def _read_edges(storage: Any, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
+def _read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
     """The edges of one type, with the numbers of nodes that a matrix tells and otherwise 0."""
     key = next((key for key in ("adj_t", "edge_index", "adj") if key in storage), None)
     if key is None and vars(storage).get(EDGES_ELSEWHERE):
@@ -148,7 +151,7 @@ def _read_edges(storage: Any, edge_type: EdgeType) -> tuple[EdgeList, Adjacency 
     return EdgeList(value, sources.num_edges, 0, 0, (sources, targets)), adjacency
 
 
-def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
+def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
     pairs = as_tensor(value, name)
     if not is_integer(pairs) and pairs.numel():
         raise TypeError(f"{name} must hold integers, not {pairs.dtype}: call .long()")
@@ -157,11 +160,11 @@ def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
     return pairs[0], pairs[1]
 
 
-def _count_nodes(storage: Any, ends: list[End]) -> int:
+def _count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
     """What PyG says; where it cannot tell, what the edges imply."""
     values = () if storage is None else storage.to_dict().values()
     makers = [value for value in values if isinstance(value, StoreMaker)]
-    if makers and "num_nodes" not in storage:
+    if makers and "num_nodes" not in (storage or ()):
         return makers[0].shape[0]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unable to accurately infer")

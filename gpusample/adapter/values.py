@@ -1,7 +1,7 @@
 """Checks on the plain arguments that several parts of the adapter take."""
 
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ def describe_value(value: object) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
-def whole_number(value: Any, name: str, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be an integer, not {describe_value(value)}")
     number = operator.index(value)
     if not least <= number <= most:
@@ -28,7 +28,7 @@ def whole_number(value: Any, name: str, least: int, most: int = 2**63 - 1) -> in
     return number
 
 
-def as_tensor(value: Any, name: str) -> Tensor:
+def as_tensor(value: object, name: str) -> Tensor:
     """A plain tensor, without a copy where `value` is an array already."""
     if isinstance(value, Tensor) and value.requires_grad:
         value = value.detach()

@@ -16,7 +16,7 @@ from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options, read_options
 from gpusample.adapter.sampler_output import transformed
 from gpusample.adapter.stores import is_store_pair, read_stores
-from gpusample.adapter.structure import Structure, data_device, read_structure, unwrapped
+from gpusample.adapter.structure import GraphData, Structure, data_device, read_structure, unwrapped
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Device, choose_device
 from gpusample.core.reporting import warn_once
@@ -200,7 +200,7 @@ class Loader(Arguments, DataLoader):
         """PyG's ZipLoader calls this, and then `filter_fn` unless it set `filter_per_worker`."""
         return self(index) if self.filter_per_worker else self._one(index)
 
-    def _one(self, index: object) -> Any:
+    def _one(self, index: object) -> GraphData:
         worker = get_worker_info()
         if worker and self.device.type == "cuda":
             raise RuntimeError(
@@ -260,7 +260,7 @@ class Loader(Arguments, DataLoader):
             self.load_state_dict(pending)
 
     @contextlib.contextmanager
-    def _without_workers(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+    def _without_workers(self, *args: object, **kwargs: object) -> Iterator[None]:
         """Does nothing: there are no workers to configure."""
         yield
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.loader import LinkNeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.adapter.arguments import Arguments, LinkArguments
+from gpusample.adapter.arguments import LinkArguments, keeping
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.links import read_link_inputs, read_negative_sampling
 from gpusample.adapter.options import Options
@@ -36,6 +37,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
             "target_and_reverse" their reverses too, also in the reverse edge type.
     """
 
+    @keeping(LinkArguments)
     def __init__(
         self,
         data: Any,
@@ -44,7 +46,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         edge_label: Any = None,
         edge_label_time: Any = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         neg_sampling: Any = None,
@@ -55,7 +57,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: SamplerView | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -69,40 +71,10 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         time_window: int | None = None,
         exclude_edges: str | None = None,
         input_id: Any = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         **kwargs: Any,
     ) -> None:
-        Arguments.__init__(
-            self,
-            data=data,
-            num_neighbors=num_neighbors,
-            replace=replace,
-            subgraph_type=subgraph_type,
-            disjoint=disjoint,
-            temporal_strategy=temporal_strategy,
-            time_attr=time_attr,
-            weight_attr=weight_attr,
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            is_sorted=is_sorted,
-            filter_per_worker=filter_per_worker,
-            neighbor_sampler=neighbor_sampler,
-            directed=directed,
-            seed=seed,
-            prefetch=prefetch,
-            edge_ids=edge_ids,
-            progress=progress,
-            memory_budget=memory_budget,
-            pad=pad,
-            shard=shard,
-            time_window=time_window,
-            input_id=input_id,
-            custom_cls=custom_cls,
-        )
-        self.edge_label_index, self.edge_label = edge_label_index, edge_label
-        self.edge_label_time, self.exclude_edges = edge_label_time, exclude_edges
         self.neg_sampling = read_negative_sampling(neg_sampling, neg_sampling_ratio)
-        self.neg_sampling_ratio = neg_sampling_ratio
         self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
@@ -113,7 +85,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         return SamplerView(self)
 
     @property
-    def input_data(self) -> Any:
+    def input_data(self) -> EdgeSamplerInput:
         seeds = self._settings.base.seeds
         assert isinstance(seeds, LinkSeeds)
         ends = (side.ids for side in seeds.sides)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.sampler import NodeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.adapter.arguments import Arguments, NodeArguments
+from gpusample.adapter.arguments import NodeArguments, keeping
 from gpusample.adapter.inputs import Inputs, read_node_inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
@@ -44,6 +45,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         time_window: With `time_attr`, only edges at most this much older than the seed.
     """
 
+    @keeping(NodeArguments)
     def __init__(
         self,
         data: Any,
@@ -51,7 +53,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         input_nodes: Any = None,
         input_time: Any = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
@@ -60,7 +62,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: SamplerView | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -73,37 +75,9 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
         input_id: Any = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         **kwargs: Any,
     ) -> None:
-        Arguments.__init__(
-            self,
-            data=data,
-            num_neighbors=num_neighbors,
-            replace=replace,
-            subgraph_type=subgraph_type,
-            disjoint=disjoint,
-            temporal_strategy=temporal_strategy,
-            time_attr=time_attr,
-            weight_attr=weight_attr,
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            is_sorted=is_sorted,
-            filter_per_worker=filter_per_worker,
-            neighbor_sampler=neighbor_sampler,
-            directed=directed,
-            seed=seed,
-            prefetch=prefetch,
-            edge_ids=edge_ids,
-            progress=progress,
-            memory_budget=memory_budget,
-            pad=pad,
-            shard=shard,
-            time_window=time_window,
-            input_id=input_id,
-            custom_cls=custom_cls,
-        )
-        self.input_nodes, self.input_time = input_nodes, input_time
         self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
@@ -114,7 +88,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         return SamplerView(self)
 
     @property
-    def input_data(self) -> Any:
+    def input_data(self) -> NodeSamplerInput:
         seeds, input_type = self._settings.base.seeds, self._settings.input_type
         nodes = seeds.sides[0].ids
         nodes = torch.arange(seeds.count, device="cpu") if nodes is None else nodes.clone()

@@ -22,14 +22,14 @@ class SamplerView:
         self._loader = loader
 
     @property
-    def num_neighbors(self) -> Any:
-        value = self._loader.num_neighbors
+    def num_neighbors(self) -> NumNeighbors:
+        value: Any = self._loader.num_neighbors
         if isinstance(value, NumNeighbors):
             return value
         return NumNeighbors(value if isinstance(value, dict) else [int(fanout) for fanout in value])
 
     @num_neighbors.setter
-    def num_neighbors(self, value: Any) -> None:
+    def num_neighbors(self, value: object) -> None:
         self._loader.num_neighbors = value
 
     def __getattr__(self, name: str) -> Any:
@@ -43,7 +43,7 @@ class SamplerView:
         return getattr(self._loader, name)
 
     @staticmethod
-    def options_of(sampler: object) -> dict[str, Any]:
+    def options_of(sampler: object) -> dict[str, object]:
         """The arguments that `neighbor_sampler=` stands for."""
         if not isinstance(sampler, SamplerView):
             raise TypeError(
@@ -54,7 +54,7 @@ class SamplerView:
 
 
 class _ReadOnly:
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(
             f"input_data.{name} cannot be assigned: make a new loader, which will share the graph"
         )

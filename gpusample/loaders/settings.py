@@ -71,7 +71,7 @@ def _read_prefetch(value: object) -> int | None:
 
 
 def read_schedule(
-    given: Arguments, loader: DataLoader[Any], count: int, order: dict[str, Any], shuffle: bool
+    given: Arguments, loader: DataLoader[int], count: int, order: dict[str, Any], shuffle: bool
 ) -> Schedule:
     """`order` holds the arguments that `loader` was made a DataLoader with."""
     batch_size, drop_last = loader.batch_size, loader.drop_last

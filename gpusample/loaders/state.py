@@ -117,7 +117,7 @@ def save(
     return state
 
 
-def restore(schedule: Schedule, loader: Fingerprint, state: Any) -> tuple[int, Epoch | None]:
+def restore(schedule: Schedule, loader: Fingerprint, state: object) -> tuple[int, Epoch | None]:
     """The number of the next epoch, and that epoch itself if it has begun."""
     if not isinstance(state, dict) or not {"version", "loader", "epoch", "batch"} <= state.keys():
         raise ValueError("this is not the result of a gpusample loader's state_dict()")
