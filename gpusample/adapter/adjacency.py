@@ -16,6 +16,7 @@ class Adjacency(NamedTuple):
     key: str  # "adj_t", whose rows are targets, or "adj"
     layout: Any  # a torch layout, or torch-sparse's class
     values: Tensor | None
+    reordered: bool = False  # whether it stores its edges in another order than they are numbered
 
     def build(self, edge_index: Tensor, values: Tensor | None, sizes: tuple[int, int]) -> Any:
         """`sizes` counts sources and targets. Torch's layouts add up repeated edges."""
@@ -39,6 +40,7 @@ def read_adjacency(
 ) -> tuple[Adjacency, Tensor, Tensor, tuple[int, int]]:
     """The form, sources, targets and their counts. Edges are numbered in row-major order."""
     layout: Any
+    reordered = False
     if hasattr(matrix, "sparse_sizes"):  # torch-sparse's, which need not be installed
         rows, columns, values = matrix.coo()
         layout, sizes = type(matrix), tuple(matrix.sparse_sizes())
@@ -48,9 +50,13 @@ def read_adjacency(
         entries = matrix.to_sparse_coo().coalesce()
         (rows, columns), values = entries.indices(), entries.values()
         layout, sizes = matrix.layout, tuple(matrix.shape[:2])
+        if layout == torch.sparse_coo:
+            reordered = not torch.equal(matrix._indices(), entries.indices())
+        elif layout == torch.sparse_csc:
+            reordered = not torch.equal(matrix.row_indices().long(), rows)
     else:
         raise TypeError(
             f"{name} must be a sparse COO, CSR or CSC matrix, not {describe_value(matrix)}"
         )
-    form = Adjacency(key, layout, values)
+    form = Adjacency(key, layout, values, reordered)
     return (form, columns, rows, sizes[::-1]) if key == "adj_t" else (form, rows, columns, sizes)

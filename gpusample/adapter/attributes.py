@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import TensorFrame
 
+from gpusample.adapter.levels import Levels
 from gpusample.adapter.structure import (
     STRUCTURE_KEYS,
     GraphData,
@@ -23,7 +26,7 @@ from gpusample.features.stores import StoreMaker
 
 ADJACENCY_VALUES = "_adjacency_values"
 _COUNTS = ("num_nodes", "num_edges")
-_STALE = ("num_sampled_nodes", "num_sampled_edges", "pad_node_mask", "pad_edge_mask")
+_STALE = ("num_sampled_nodes", "num_sampled_edges")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,66 +54,82 @@ def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, i
     return (value.shape[axis], axis % value.ndim) if isinstance(axis, int) else None
 
 
-def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
-    """Whether an attribute of so many entries is per edge, and not per node."""
-    if size != num_edges or size != num_nodes:
-        return size == num_edges
-    if not ("edge" in key or "node" in key or key in ("x", "y", "pos", "n_id") or "mask" in key):
-        warn_once(
-            f"data.{key} is taken to be per node, but the graph has as many edges as nodes. If it "
-            "is per edge, put 'edge' in its name."
-        )
-    return "edge" in key
+class Reserved(NamedTuple):
+    """The names, each with its type, that mean something else in a batch."""
+
+    replaced: Collection[tuple[OwnerType, str]] = ()  # never inherited
+    stale: Collection[tuple[OwnerType, str]] = ()  # inherited only if they are sliced
 
 
 def read_attributes(
     data: GraphData,
     structure: Structure,
-    replaced: Collection[tuple[OwnerType, str]] = (),
+    reserved: Reserved = Reserved(),  # noqa: B008
     live: Collection[str] = (),
+    levels: Levels | None = None,
 ) -> Attributes:
-    """Divides the data. `replaced` is left out, and the attributes in `live` are never copied."""
-    template = copy.copy(data)
+    """Divides the data. The attributes in `live` are never copied. `levels` knows earlier reads."""
+    template, levels = copy.copy(data), levels or Levels(structure)
     node_storages, edge_storages = storages_of(template)
-    shape = structure.shape
-    nodes: list[dict[str, Attribute]] = [{} for _ in structure.node_types]
-    edges: list[dict[str, Attribute]] = [{} for _ in structure.edge_types]
+    nodes: dict[OwnerType, dict[str, Attribute]] = {owner: {} for owner in structure.node_types}
+    edges: dict[OwnerType, dict[str, Attribute]] = {owner: {} for owner in structure.edge_types}
+    num_nodes = dict(zip(nodes, structure.shape.num_nodes, strict=True))
+    num_edges = dict(zip(edges, structure.shape.num_edges, strict=True))
+    for edge_type in structure.edge_types:
+        if edge_type in edge_storages:
+            levels.follow_edges(edge_type, edge_storages[edge_type])
 
+    present = set()
     for owner, storage in (node_storages | edge_storages).items():
-        num_nodes = num_edges = -1
-        if owner in structure.node_types:
-            num_nodes = shape.num_nodes[structure.node_types.index(owner)]
-        if owner in structure.edge_types:
-            num_edges = shape.num_edges[structure.edge_types.index(owner)]
-            shown = getattr(storage.get("edge_index"), "shape", (2, num_edges))[-1]
-            if shown != num_edges and not structure.adjacencies[structure.edge_types.index(owner)]:
-                warn_once(
-                    f"{label('edge_index', owner)} has changed size since the loader was made, "
-                    "which goes on sampling the old edges. Make a new loader."
-                )
+        counts = num_nodes.get(owner, -1), num_edges.get(owner, -1)
         for key in [key for key in storage if key not in _COUNTS]:
-            if (
-                (owner, key) in replaced
-                or key in _STALE
-                or (num_edges >= 0 and key in STRUCTURE_KEYS)
-            ):
+            name, value = (owner, key), storage[key]
+            if name in reserved.replaced or key in _STALE:
+                del storage[key]
+                continue
+            if counts == (-1, -1):
+                warn_once(f"the type {owner!r} is newer than the loader, which does not sample it")
+            if owner in edge_storages and _is_structure(storage, key):
                 del storage[key]
                 continue
             size, axis = sliced_axis(template, storage, key) or (None, 0)
-            if isinstance(storage[key], StoreMaker) and size != num_nodes:
+            if isinstance(value, StoreMaker) and size != counts[0]:
                 raise ValueError(f"{label(key, owner)} has {size} rows, and not one per node")
-            if size is None or size not in (num_nodes, num_edges):
-                continue
-            name = label(key, owner).removeprefix("data.")
-            attribute = Attribute.of(name, storage.pop(key), axis, name in live)
-            if is_per_edge(key, size, num_nodes, num_edges):
-                edges[structure.edge_types.index(owner)][key] = attribute
+            if size is None:
+                _warn_if_unsliced(value, label(key, owner), counts)
+                level = "graph"
             else:
-                nodes[structure.node_types.index(owner)][key] = attribute
+                level = levels(owner, storage, key, size, counts)
+                present.add(name)
+            if level != "graph":
+                title = label(key, owner).removeprefix("data.")
+                part = (edges if level == "edge" else nodes)[owner]
+                part[key] = Attribute.of(title, storage.pop(key), axis, title in live)
+            elif name in reserved.stale:
+                del storage[key]
+    levels.forget_all_but(present)
 
-    for attributes, owner, form in zip(
-        edges, structure.edge_types, structure.adjacencies, strict=True
-    ):
-        if form and form.values is not None:
-            attributes[ADJACENCY_VALUES] = Attribute.of(label(form.key, owner), form.values)
-    return Attributes((*nodes, *edges), template)
+    for owner, form, values in zip(edges, structure.adjacencies, levels.values, strict=True):
+        if form and form.reordered and edges[owner]:
+            warn_once(
+                f"{label(form.key, owner)} does not store its edges row by row, which is the order "
+                f"that {sorted(edges[owner])} are taken to have. If they have another, use edge_index."
+            )
+        if form and values is not None:
+            edges[owner][ADJACENCY_VALUES] = Attribute.of(label(form.key, owner), values)
+    return Attributes((*nodes.values(), *edges.values()), template)
+
+
+def _is_structure(storage: BaseStorage, key: str) -> bool:
+    """A dense `adj` is no graph that could be sampled, but an attribute like any other."""
+    dense = getattr(storage[key], "layout", None) == torch.strided
+    return key in STRUCTURE_KEYS and not (key == "adj" and dense)
+
+
+def _warn_if_unsliced(value: object, name: str, counts: tuple[int, int]) -> None:
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and shape and shape[0] in counts and shape[0] > 1:
+        warn_once(
+            f"{name} is a {type(value).__name__} that cannot be sliced, so each batch gets all of "
+            "it. If it is per node or per edge, make it a dense tensor."
+        )

@@ -6,7 +6,8 @@ from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.attributes import ADJACENCY_VALUES
-from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of
+from gpusample.adapter.inputs import Inputs
+from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
 from gpusample.engine.writer import Batch, Fields
 
 # The ends of a link's type whose storages get a field of triplets.
@@ -21,12 +22,13 @@ _TRIPLET_SIDES = {
 class Assembler:
     """Puts a batch's tensors into a shallow copy of what the data has besides its attributes."""
 
-    def __init__(self, structure: Structure, template: GraphData, input_type: OwnerType) -> None:
+    def __init__(self, structure: Structure, template: GraphData, inputs: Inputs) -> None:
+        input_type, self._columns = inputs.input_type, inputs.columns
         self._structure, self._template, self._input_type = structure, template, input_type
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
             for owner in (*self._owners, input_type):
-                template[owner].keys()  # makes the storage if there is none
+                typed_storage(template, owner)
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
         types, storages = len(structure.node_types), nodes | edges
@@ -66,6 +68,8 @@ class Assembler:
         for relation in self._matrices:
             if not self._structure.has_edge_index[relation]:
                 del entries[self._structure.edge_types[relation]]["edge_index"]
+        for key in self._columns:
+            batch.inputs[key] = batch.inputs[key].view(-1, 1)
         if isinstance(self._input_type, tuple):
             self._add_links(batch.inputs, self._input_type, entries)
         else:

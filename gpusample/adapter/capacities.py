@@ -3,7 +3,7 @@
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.protocol import MOST_LEVELS
-from gpusample.core.capacity import LARGEST_BATCH
+from gpusample.core.limits import LARGEST_BATCH
 from gpusample.engine.padding import Sizes
 from gpusample.engine.request import Sampling
 

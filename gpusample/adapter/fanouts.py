@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-from torch import Tensor
 from torch_geometric.sampler import NumNeighbors
 
-from gpusample.adapter.structure import Structure
+from gpusample.adapter.structure import EdgeType, Structure
 from gpusample.adapter.values import describe_value, whole_number
+from gpusample.core.limits import LARGEST_FANOUT, MOST_HOPS, check_limit
 from gpusample.engine.request import Fanouts
 
 
@@ -21,10 +20,11 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
     if not structure.hetero:
         raise TypeError("num_neighbors is a dict, but the graph has no edge types: pass a list")
 
-    known = {"__".join(edge_type or ()): edge_type for edge_type in structure.edge_types}
+    joined = {"__".join(edge_type): edge_type for edge_type in structure.named_edge_types}
+    known: dict[object, EdgeType] = {own: own for own in structure.edge_types} | joined  # type: ignore[assignment, operator]
     lists = {}
     for key, fanouts in value.items():
-        if isinstance(key, tuple):
+        if isinstance(key, tuple) and key not in known:
             key = "__".join(map(str, (key[0], "to", key[1]) if len(key) == 2 else key))
         if key not in known:
             raise ValueError(
@@ -50,9 +50,12 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
 
 
 def _read_list(value: object, name: str) -> list[int]:
-    fanouts = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+    fanouts = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(fanouts, list | tuple | range):
         raise TypeError(
             f"{name} must list one fanout per hop, as in [15, 10], not {describe_value(value)}"
         )
-    return [whole_number(fanout, f"each fanout in {name}", -1, 2**31 - 1) for fanout in fanouts]
+    check_limit(len(fanouts), MOST_HOPS, f"{name} has", "hops", "list one fanout for each layer")
+    return [
+        whole_number(fanout, f"each fanout in {name}", -1, LARGEST_FANOUT) for fanout in fanouts
+    ]

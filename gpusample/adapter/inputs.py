@@ -10,12 +10,14 @@ from gpusample.adapter.arguments import NodeArguments
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import NodeType, OwnerType, Structure
 from gpusample.adapter.values import (
+    as_integers,
     as_tensor,
     check_length,
     describe_value,
+    flat,
     is_integer,
     own_copy,
-    read_times,
+    read_input_times,
 )
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import NodeSeeds, Seeds, Side
@@ -29,14 +31,22 @@ class Inputs:
     seeds: Seeds
     input_type: OwnerType  # the node or edge type whose storage describes a batch's inputs
     replaced: tuple[str, ...]  # keys of that storage that a batch does not inherit
+    stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
+    columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
+    named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them; states have it
 
 
 def read_input_ids(value: object, count: int) -> Tensor | None:
     if value is None:
         return None
     input_ids = as_tensor(value, "input_id")
-    check_length(input_ids, "input_id", count, "input")
+    check_length(flat(input_ids), "input_id", count, "input")
     return input_ids
+
+
+def columns_of(times: object, *fields: str) -> tuple[str, ...]:
+    """The fields that show these times, if they are a column: PyG hands it on as one."""
+    return fields if times is not None and as_tensor(times, fields[0]).dim() == 2 else ()
 
 
 def read_node_inputs(given: NodeArguments, structure: Structure, options: Options) -> Inputs:
@@ -54,7 +64,7 @@ def read_node_inputs(given: NodeArguments, structure: Structure, options: Option
     if given.input_time is not None:
         if not options.temporal:
             raise ValueError("'input_time' is set while 'time_attr' is not set")
-        times = own_copy(read_times(given.input_time, "input_time", count, "seed"))
+        times = read_input_times(given.input_time, "input_time", count, "seed")
     elif number in options.node_times:
         times = own_copy(options.node_times[number])
         times = times if ids is None else times[ids]
@@ -69,7 +79,8 @@ def read_node_inputs(given: NodeArguments, structure: Structure, options: Option
         )
     timed = given.input_time is not None
     seeds = NodeSeeds(count, (Side(number, ids),), times, timed, input_ids)
-    return Inputs(seeds, name, ("input_id", "batch_size", *["seed_time"] * timed))
+    written = ("input_id", "batch_size", *["seed_time"] * timed)
+    return Inputs(seeds, name, written, columns=columns_of(given.input_time, "seed_time"))
 
 
 def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
@@ -88,8 +99,12 @@ def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
 def _read_nodes(value: object, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     nodes = as_tensor(value, "input_nodes").cpu()
-    if nodes.shape[1:] == (1,) and not nodes.is_floating_point():  # as from mask.nonzero()
-        nodes = nodes[:, 0]
+    if nodes.is_floating_point() and len(flat(nodes).shape) == 1:
+        # With an entry for each node, floats may as well be features or a mask.
+        per_node = len(nodes) == num_nodes > 1 and (nodes.dim() > 1 or nodes.max() <= 1)
+        nodes = nodes if per_node else as_integers(value, "input_nodes").cpu()
+    if not nodes.is_floating_point():
+        nodes = flat(nodes)  # as from mask.nonzero()
     if nodes.dtype == torch.uint8 and nodes.shape == (num_nodes,) and bool((nodes <= 1).all()):
         nodes = nodes.bool()
     if nodes.dtype == torch.bool:

@@ -3,24 +3,33 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from gpusample.adapter.arguments import LinkArguments
-from gpusample.adapter.inputs import Inputs, read_input_ids
+from gpusample.adapter.inputs import Inputs, columns_of, read_input_ids
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
-from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
+from gpusample.adapter.values import (
+    as_integers,
+    as_tensor,
+    flat,
+    own_copy,
+    read_input_times,
+    read_weights,
+)
 from gpusample.core.edge_types import reverse_of, running_back, twins
 from gpusample.core.graph import Relation
-from gpusample.core.plan import REVERSES, TARGETS
+from gpusample.core.plan import REVERSES, TARGETS, Mirror
 from gpusample.core.seeds import LinkSeeds, Pool, Side
 from gpusample.graph.csr import check_ids
 from gpusample.graph.refine import negative_pool
 from gpusample.graph.relations import edge_ends
 
-_LABEL_KEYS = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
+_LABEL_KEYS = ("edge_label", "edge_label_time")
+_FLIPPED = {0: 0, TARGETS: REVERSES, REVERSES: TARGETS, TARGETS | REVERSES: TARGETS | REVERSES}
 
 
 def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampling | None:
@@ -28,7 +37,10 @@ def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampli
         value = "binary", ratio
     try:
         negatives = NegativeSampling.cast(value)
-    except (TypeError, ValueError) as error:
+        if negatives is not None:  # its fields may have been assigned since it checked them
+            checked = NegativeSampling(negatives.mode, negatives.amount)
+            negatives.mode, negatives.amount = checked.mode, checked.amount
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"neg_sampling={value!r} is not valid: {error}") from None
     if negatives is not None and not math.isfinite(negatives.amount):
         raise ValueError(f"neg_sampling's amount must be finite, not {negatives.amount}")
@@ -49,7 +61,7 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
     times = None
     if options.temporal:
-        times = own_copy(read_times(given.edge_label_time, "edge_label_time", count, "link"))
+        times = read_input_times(given.edge_label_time, "edge_label_time", count, "link")
 
     negatives = given.neg_sampling
     triplets = negatives is not None and negatives.is_triplet()
@@ -68,12 +80,16 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         reports_times=options.temporal,
         input_ids=read_input_ids(given.input_id, count),
         labels=labels,
-        amount=0 if negatives is None else negatives.amount,
+        amount=0 if negatives is None else np.asarray(negatives.amount).item(),
         triplets=triplets,
         merged=not options.sampling.disjoint,
-        exclude=tuple(exclude),
+        exclude=_through_mirrors(exclude, options.sampling.mirrors),
     )
-    return Inputs(seeds, link_type, _LABEL_KEYS)
+    # Beside a batch's edge_label_index, any other labels would be taken for its own.
+    replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
+    columns = columns_of(given.edge_label_time, "seed_time" if triplets else "edge_label_time")
+    written = ("input_id", "edge_label_index", *replaced)
+    return Inputs(seeds, link_type, written, stale, columns, tuple(exclude))
 
 
 def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
@@ -113,7 +129,9 @@ def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
 
 def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> tuple[Tensor, Tensor]:
     if pairs is not None:
-        return read_pairs(pairs, "edge_label_index")
+        links = as_tensor(pairs, "edge_label_index")
+        whole = as_integers(pairs, "edge_label_index") if links.dim() == 2 else links
+        return read_pairs(whole, "edge_label_index")
     if link_type not in structure.edge_types:
         raise ValueError(
             f"edge_label_index names the edge type {link_type}, but the graph has "
@@ -129,7 +147,7 @@ def _pool(
     size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
     weights = getattr(negatives, f"{side}_weight")
     if weights is not None:
-        weights = read_weights(weights, name, size, "node")
+        weights = read_weights(flat(as_tensor(weights, name)), name, size, "node")
         if not bool(weights.any()):
             raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
     return negative_pool(size, options.node_times.get(node_type), weights)
@@ -170,6 +188,19 @@ def _exclusions(
         TARGETS * (mode is not None and other == link_type) + REVERSES * (other in reverses)
         for other in edge_types
     ]
+
+
+def _through_mirrors(exclude: list[int], mirrors: tuple[Mirror, ...]) -> tuple[int, ...]:
+    """What each relation must not draw, so that none has what it excludes once all are merged.
+
+    A merge may hand on what an earlier one has brought, so they are followed from the last.
+    """
+    needed = list(exclude)
+    for mirror in reversed(mirrors):
+        if mirror.mutual:
+            needed[mirror.relation] |= _FLIPPED[needed[mirror.partner]]
+        needed[mirror.partner] |= _FLIPPED[needed[mirror.relation]]
+    return tuple(needed)
 
 
 def _reverse_types(link_type: EdgeType, structure: Structure) -> set[EdgeType]:

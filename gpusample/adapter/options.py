@@ -1,14 +1,14 @@
 """Reads the arguments that say how to sample."""
 
 import dataclasses
-import warnings
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch_geometric.sampler.base import SubgraphType
 
 from gpusample.adapter.arguments import Arguments
-from gpusample.adapter.attributes import is_per_edge, sliced_axis
+from gpusample.adapter.attributes import sliced_axis
+from gpusample.adapter.levels import is_per_edge
 from gpusample.adapter.structure import GraphData, Structure, label, storages_of
 from gpusample.adapter.values import read_times, read_weights, whole_number
 from gpusample.core.edge_types import is_reverse, reverse_of, running_back
@@ -34,7 +34,7 @@ def read_options(given: Arguments, data: GraphData, structure: Structure) -> Opt
     if subgraph_type not in known:
         raise ValueError(f"subgraph_type={given.subgraph_type!r} is not one of {known}")
     if not given.directed:
-        warnings.warn("directed=False is deprecated: use subgraph_type='induced'", stacklevel=6)
+        warn_once("directed=False is deprecated: use subgraph_type='induced'")
         subgraph_type = "induced"
     if given.temporal_strategy not in ("uniform", "last"):
         raise ValueError(

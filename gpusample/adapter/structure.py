@@ -14,6 +14,7 @@ from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
 from gpusample.core.graph import Shape
+from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.features.stores import StoreMaker
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList
@@ -74,6 +75,13 @@ def storages_of(data: GraphData) -> tuple[Storages, Storages]:
     return {None: data.stores[0]}, {None: data.stores[0]}
 
 
+def typed_storage(data: GraphData, owner: OwnerType) -> BaseStorage:
+    """A type's storage, added if it is new. `data[name]` may find a relation of that name."""
+    if isinstance(owner, tuple):
+        return data.get_edge_store(*owner)
+    return data.stores[0] if owner is None else data.get_node_store(owner)
+
+
 def data_device(data: GraphData) -> torch.device:
     """The first GPU that holds any of the data, else the CPU."""
     values = (value for storage in data.stores for value in storage.values())
@@ -100,18 +108,21 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
     adjacencies: dict[EdgeType, Adjacency | None] = dict.fromkeys(ready)
     for edge_type, storage in edge_storages.items():
         if edge_type not in ready:
-            found[edge_type], adjacencies[edge_type] = _read_edges(storage, edge_type)
+            found[edge_type], adjacencies[edge_type] = read_edges(storage, edge_type)
     ends = [*map(ends_of, found)]
     node_types = tuple(dict.fromkeys([*node_storages, *itertools.chain(*ends)]))
 
     listed = [e.content for e in found.values() if isinstance(e.content, tuple)]
     counts = {
-        name: _count_nodes(
+        name: count_nodes(
             data if name is None else node_storages.get(name),
             [end for end in itertools.chain(*listed) if end.node_type == name],
         )
         for name in node_types
     }
+    for name, count in counts.items():
+        cause = f"{label('num_nodes', name)}, or else the largest id in edge_index, gives"
+        check_limit(count, MOST_NODES, cause, "nodes", "number the nodes from 0 without gaps")
     edges = tuple(
         _counted(own, counts[source], counts[target])
         for own, (source, target) in zip(found.values(), ends, strict=True)
@@ -135,9 +146,14 @@ def ends_of(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 
 
-def _read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
+def edge_source(storage: BaseStorage) -> str | None:
+    """The key of what numbers a type's edges."""
+    return next((key for key in STRUCTURE_KEYS if key in storage), None)
+
+
+def read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
     """The edges of one type, with the numbers of nodes that a matrix tells and otherwise 0."""
-    key = next((key for key in ("adj_t", "edge_index", "adj") if key in storage), None)
+    key = edge_source(storage)
     if key is None and vars(storage).get(EDGES_ELSEWHERE):
         raise ValueError("the data of a prepared graph has no edges: pass graph, not graph.data")
     value = torch.empty((2, 0), dtype=torch.int64, device="cpu") if key is None else storage[key]
@@ -147,8 +163,43 @@ def _read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Ad
     else:
         pairs = [*read_pairs(value, name)]
         sizes = value.sparse_size() if hasattr(value, "sparse_size") else (0, 0)
+        if key and "adj_t" in storage:
+            adjacency, sizes = _matched(storage["adj_t"], pairs, edge_type)
     sources, targets = map(End, pairs, [n or 0 for n in sizes], (name, name), ends_of(edge_type))
     return EdgeList(value, sources.num_edges, 0, 0, (sources, targets)), adjacency
+
+
+def _matched(
+    matrix: object, pairs: list[Tensor], edge_type: EdgeType
+) -> tuple[Adjacency, tuple[int, int]]:
+    """An `adj_t` beside an edge list, with its values in the list's order, and its sizes."""
+    form, *ends, sizes = read_adjacency("adj_t", matrix, name := label("adj_t", edge_type))
+    own, listed = torch.stack(ends), torch.stack(pairs).to(ends[0].device, torch.int64)
+    values = form.values
+    if not torch.equal(own, listed):
+        order = listed[0].argsort(stable=True)
+        order = order[listed[1, order].argsort(stable=True)]
+        if not torch.equal(own, listed[:, order]):
+            raise ValueError(
+                f"{name} and {label('edge_index', edge_type)} hold different edges, "
+                f"{own.size(1)} and {listed.size(1)}: delete the one that is not to be sampled"
+            )
+        values = None if values is None else values[order.argsort()]
+    return form._replace(values=values, reordered=False), sizes
+
+
+def same_edges(old: EdgeList, new: EdgeList) -> bool:
+    """Whether `new` has the edges that `old` had when it was read."""
+    if not (isinstance(old.content, tuple) and isinstance(new.content, tuple)):
+        return False
+    return (
+        old.num_edges == new.num_edges
+        and all(
+            torch.equal(before.ids.long(), now.ids.to(before.ids.device, torch.int64))
+            for before, now in zip(old.content, new.content, strict=True)
+        )
+        and _counted(old, old.num_sources, old.num_targets).glimpse == old.glimpse
+    )
 
 
 def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
@@ -160,7 +211,7 @@ def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
     return pairs[0], pairs[1]
 
 
-def _count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
+def count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
     """What PyG says; where it cannot tell, what the edges imply."""
     values = () if storage is None else storage.to_dict().values()
     makers = [value for value in values if isinstance(value, StoreMaker)]

@@ -1,15 +1,20 @@
 """Checks on the plain arguments that several parts of the adapter take."""
 
+import math
 import operator
 from typing import SupportsIndex
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
+from gpusample.core.reporting import format_bytes
 from gpusample.features.attributes import dense_view
+from gpusample.memory import host
 
 _CPU = torch.device("cpu")
+_SURE_ROOM = 2**30  # bytes that are not worth asking the system about
 
 
 def describe_value(value: object) -> str:
@@ -20,38 +25,77 @@ def describe_value(value: object) -> str:
 
 
 def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or np.ndim(value):  # type: ignore[arg-type]
         raise TypeError(f"{name} must be an integer, not {describe_value(value)}")
     number = operator.index(value)
     if not least <= number <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {number}")
+        end = "upward" if number < least and most == 2**63 - 1 else f"to {most}"
+        raise ValueError(f"{name} must be from {least} {end}, not {number}")
     return number
+
+
+def check_room(size: int, cause: str, mend: str, device: torch.device = _CPU) -> None:
+    """Refuses what needs `size` bytes at the least, if the host and `device` together lack them."""
+    if size < _SURE_ROOM:
+        return
+    room = host.available_bytes() + psutil.swap_memory().free
+    if device.type == "cuda":
+        room += torch.cuda.mem_get_info(device)[1]
+    if size > room:
+        raise MemoryError(
+            f"{cause} needs at least {format_bytes(size)}, and this machine has "
+            f"{format_bytes(room)} to give: {mend}"
+        )
 
 
 def as_tensor(value: object, name: str) -> Tensor:
     """A plain tensor, without a copy where `value` is an array already."""
-    if isinstance(value, Tensor) and value.requires_grad:
-        value = value.detach()
-    if isinstance(value, range):
-        return torch.arange(len(value), device=_CPU) * value.step + value.start
+    if isinstance(value, Tensor):
+        value = value.detach() if value.requires_grad else value
+    elif isinstance(value, range):
+        check_room(8 * len(value), f"{name}, being {value},", "shorten it")
+        return torch.arange(len(value), device=_CPU).mul_(value.step).add_(value.start)
+    elif hasattr(value, "__array__"):  # NumPy's and pandas' containers, by position
+        array = np.asarray(value)
+        value = array.tolist() if array.dtype == object else array
     if isinstance(value, list | tuple):
         if not value:
             return torch.empty(0, dtype=torch.int64, device=_CPU)
-        if all(isinstance(item, Tensor) for item in value):
-            return torch.stack(list(value))
         try:
-            return (
-                torch.tensor(value, device=_CPU)
-                if np.isscalar(value[0])
-                else as_tensor(np.array(value), name)
-            )
-        except (TypeError, ValueError, RuntimeError) as error:
+            if all(isinstance(item, Tensor) for item in value):
+                return torch.stack(list(value))
+            if np.isscalar(value[0]):
+                return torch.tensor(value, device=_CPU)
+            value = np.array(value)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise TypeError(f"{name} is not an array of numbers: {error}") from None
     if (tensor := dense_view(value)) is None:
         raise TypeError(
             f"{name} must be a dense tensor, array or list, not {describe_value(value)}"
         )
     return tensor
+
+
+def as_integers(value: object, name: str) -> Tensor:
+    """As `as_tensor`, with whole floats made integers. Any others are left for the caller."""
+    tensor = as_tensor(value, name)
+    if not tensor.is_floating_point():
+        return tensor
+    if not isinstance(value, Tensor | np.ndarray) and tensor.is_cpu:
+        array = np.asarray(value)  # torch rounds Python's floats to 32 bits
+        tensor = as_tensor(array.astype(float) if array.dtype == object else array, name)
+    exact = 2 / torch.finfo(tensor.dtype).eps  # a larger one may have been rounded
+    whole = (tensor == tensor.round()) & (tensor.abs() < exact)
+    return tensor.long() if bool(whole.all()) else tensor
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A column of shape [n, 1] as a list, and anything else as it is."""
+    return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
 
 
 def is_integer(tensor: Tensor) -> bool:
@@ -72,6 +116,10 @@ def read_times(value: object, name: str, length: int, per: str) -> Tensor:
         )
     check_length(times, name, length, per)
     return times if times.dtype == torch.int64 else times.long()
+
+
+def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
+    return own_copy(read_times(flat(as_integers(value, name)), name, length, per))
 
 
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from gpusample.core import tuning
 from gpusample.core.graph import Shape
+from gpusample.core.limits import LARGEST_BATCH
 from gpusample.core.plan import Draw, Mirror, Plan, Step
 from gpusample.core.seeds import Seeds
 
-LARGEST_BATCH = 2**31 - 2**20  # local ids and slots are 32-bit, with room for a grid's overshoot
 _DEGREE_SKEW = 4  # sampling favours nodes of high degree
 
 

@@ -37,17 +37,29 @@ class Cursor(Generic[T]):
         """A batch passes `rewrite` before its late attributes are read, and `convert` after."""
         self.engine, self.epoch, self._convert, self._rewrite = engine, epoch, convert, rewrite
         self._written: Batches | None = None
+        self._next = epoch.batch  # the batch that `_written` gives next
         self._process = os.getpid()
-        self.is_over = False
 
     def __iter__(self) -> "Cursor[T]":
         return self
 
+    @property
+    def is_over(self) -> bool:
+        return self.epoch.batch == self.epoch.length
+
     def __next__(self) -> T:
+        made = self.make()
+        self.epoch.batch += 1
+        return made
+
+    def make(self) -> T:
+        """The epoch's next batch, not yet counted. Until it is, each call makes that one again."""
         if self.is_over:
             raise StopIteration
         if self._process != os.getpid():  # a fork copies no threads
             self._process, self._written = os.getpid(), None
+        if self._next != self.epoch.batch:
+            self.close()
         engine = self.engine
         while True:
             try:
@@ -73,6 +85,7 @@ class Cursor(Generic[T]):
         if self._written is None:
             self._written = engine.written(epoch)
         try:
+            self._next = epoch.batch + 1
             batch = next(self._written, None)
             if batch is not None:
                 if schedule.shard:
@@ -84,11 +97,10 @@ class Cursor(Generic[T]):
         except BaseException:
             self.close()
             raise
-        if batch is None:
-            self.is_over, epoch.length = True, epoch.batch
-            raise StopIteration
-        epoch.batch += 1
-        if epoch.batch == epoch.length:  # the caller may never ask again
+        if batch is None or self._next == epoch.length:  # the caller may never ask again
             self.close()
-            self.is_over = True
+        if batch is None:
+            epoch.check_end()
+            epoch.length = epoch.batch
+            raise StopIteration
         return made

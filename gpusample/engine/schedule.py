@@ -2,22 +2,31 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from gpusample.core.keys import derive
 from gpusample.core.seeds import Run
+from gpusample.engine.stream import Stream
 
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
-_BATCHES_PER_RUN = 64  # from a sampler that may never end
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
 _CPU = torch.device("cpu")
+
+
+def length_of(sampler: Any) -> int | None:
+    """None if it has none, as with a batch sampler over a sampler that has none."""
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 @dataclass(eq=False)
@@ -42,6 +51,11 @@ class Epoch:
                 self._runs.popleft()
             self._runs.append(run)
             yield run, max(start - run.first, 0)
+
+    def check_end(self) -> None:
+        """Raises the error that stopped the sampler here, if one did. The epoch can then go on."""
+        if isinstance(self.source, Stream):
+            self.source.raise_error()
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +133,11 @@ class Schedule:
         if self._distributed is not None:
             recipe["sampler_epoch"] = self._distributed.epoch
         elif self.sampler is not None:
-            if not isinstance(self.sampler, Sized) or len(self.sampler) > _LONGEST_LISTED:
-                runs = self._endless_runs(derive(key, self.rank), iter(self.sampler))
+            if (length := length_of(self.sampler)) is None or length > _LONGEST_LISTED:
+                items, own = iter(self.sampler), derive(key, self.rank)
+                runs = Stream(own, items, self.batch_size, self.drop_last, self.checked)
                 return Epoch(number, key, runs, None, None)
-            recipe["positions"], recipe["bounds"] = self._listed(list(self.sampler))
+            recipe["positions"], recipe["bounds"] = self._listed(self.sampler)
             recipe["rank"] = self.rank
         elif self.shuffle and self.generator is not None and not self.shard:
             recipe["shuffle_state"], generator = self.generator.get_state(), self.generator
@@ -143,7 +158,7 @@ class Schedule:
             if self._distributed is None or self.sampler is None:
                 raise ValueError("the state is from a loader with a DistributedSampler")
             self._distributed.set_epoch(recipe["sampler_epoch"])
-            positions, bounds = self._listed(list(self.sampler))
+            positions, bounds = self._listed(self.sampler)
         elif "positions" in recipe:
             if recipe["rank"] != self.rank:
                 raise ValueError(
@@ -185,10 +200,16 @@ class Schedule:
 
     def checked(self, positions: object, origin: str) -> Tensor:
         try:
+            if hasattr(positions, "__array__") and not isinstance(positions, Tensor):
+                positions = np.array(positions)  # torch would read a pandas Series by its labels
             tensor = torch.as_tensor(positions, device=_CPU)
+            if tensor.is_floating_point() and not isinstance(positions, Tensor):
+                tensor = torch.as_tensor(positions, dtype=torch.float64, device=_CPU)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{origin} must give integer positions: {error}") from None
-        odd = tensor.is_floating_point() or tensor.dtype == torch.bool
+        odd = tensor.dtype == torch.bool or (
+            tensor.is_floating_point() and bool(tensor.frac().any())
+        )
         if tensor.dim() != 1 or (odd and len(tensor)):
             raise TypeError(
                 f"{origin} must give a flat list of integer positions, not {tensor.dtype} of "
@@ -228,16 +249,11 @@ class Schedule:
         bounds = list(range(0, size + 1, self.batch_size))
         return bounds if self.drop_last or bounds[-1] == size else [*bounds, size]
 
-    def _listed(self, items: list[object]) -> tuple[Tensor, list[int]]:
+    def _listed(self, sampler: Iterable[object]) -> tuple[Tensor, list[int]]:
         if self.batch_size:
-            return self.checked(items, "the sampler"), self._cut(len(items))
-        batches = [self.checked(batch, "the batch sampler") for batch in items]
+            positions = self.checked(list(sampler), "the sampler")
+            return positions, self._cut(len(positions))
+        # Each is copied as it comes, since a batch sampler may fill the same list again.
+        batches = [self.checked(batch, "the batch sampler") for batch in sampler]
         positions = torch.cat(batches) if batches else self.checked([], "the batch sampler")
         return positions, [0, *itertools.accumulate(map(len, batches))]
-
-    def _endless_runs(self, key: int, items: Iterator[object]) -> Iterator[Run]:
-        for first in itertools.count(0, _BATCHES_PER_RUN):
-            taken = list(itertools.islice(items, _BATCHES_PER_RUN * (self.batch_size or 1)))
-            if not taken:
-                return
-            yield Run(key, first, *self._listed(taken))

@@ -1,0 +1,140 @@
+"""Whether each attribute is per node, per edge or for the whole graph: decided once, then held."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+from torch import Tensor
+from torch_geometric.data.storage import BaseStorage
+
+from gpusample.adapter.structure import (
+    EdgeType,
+    OwnerType,
+    Structure,
+    count_nodes,
+    edge_source,
+    label,
+    read_edges,
+    same_edges,
+)
+from gpusample.core.reporting import warn_once
+from gpusample.memory.sharing import identity
+
+Level = Literal["node", "edge", "graph"]
+_NODE_NAMES = ("x", "y", "pos", "n_id")
+_EDGE_NAMES = ("edge_attr", "edge_weight", "edge_type", "edge_time", "e_id")
+_LISTS = ("index", "idx", "edge_label", "face")  # names of what is long and has no level
+_NEAR = 0.9
+_NEW_LOADER = "Make a new loader, or assign loader.data a copy.copy of the data."
+
+
+def is_node_name(key: str) -> bool:
+    return "edge" not in key and ("node" in key or "mask" in key or key in _NODE_NAMES)
+
+
+def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
+    """Whether an attribute of so many entries is per edge, and not per node."""
+    if size != num_edges or size != num_nodes:
+        return size == num_edges
+    if not ("edge" in key or is_node_name(key)):
+        warn_once(
+            f"data.{key} is taken to be per node, but the graph has as many edges as nodes. If it "
+            "is per edge, put 'edge' in its name."
+        )
+    return "edge" in key
+
+
+def level_of(key: str, size: int, num_nodes: int, num_edges: int) -> Level:
+    """By PyG's rule. A count is -1 where the storage has no such level."""
+    if size not in (num_nodes, num_edges):
+        return "graph"
+    return "edge" if is_per_edge(key, size, num_nodes, num_edges) else "node"
+
+
+class Levels:
+    """What has been decided about one graph's attributes, and the check that it still holds."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        # The level of each attribute, with its identity and size when it was last seen.
+        self._known: dict[tuple[OwnerType, str], tuple[Level, Hashable, int]] = {}
+        self._sources = [identity(edges.origin) for edges in structure.edges]
+        self._counts = list(structure.shape.num_edges)  # of the data's own edges, as they are now
+        self._replaced: set[OwnerType] = set()  # the types whose edges are no longer those sampled
+        self.values: list[Tensor | None] = [form and form.values for form in structure.adjacencies]
+
+    def follow_edges(self, owner: EdgeType, storage: BaseStorage) -> None:
+        """Notices other edges than those that are sampled, and a matrix's new values."""
+        relation, key = self._structure.edge_types.index(owner), edge_source(storage)
+        if key is None or identity(storage[key]) == self._sources[relation]:
+            return
+        edges, form = read_edges(storage, owner)
+        self._sources[relation], self._counts[relation] = identity(storage[key]), edges.num_edges
+        if same_edges(self._structure.edges[relation], edges):
+            self._replaced.discard(owner)
+            if form and self._structure.adjacencies[relation]:
+                self.values[relation] = form.values
+            return
+        self._replaced.add(owner)
+        how = " size" * (edges.num_edges != self._structure.shape.num_edges[relation])
+        warn_once(
+            f"{label(key, owner)} has changed{how} since the loader was made, which goes on "
+            f"sampling the old edges. {_NEW_LOADER}"
+        )
+
+    def forget_all_but(self, present: set[tuple[OwnerType, str]]) -> None:
+        for name in self._known.keys() - present:
+            del self._known[name]
+
+    def __call__(
+        self, owner: OwnerType, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
+    ) -> Level:
+        """`storage` is the user's own, and `counts` are the nodes and edges that it had."""
+        value = storage[key]
+        version, name = identity(value), label(key, owner)
+        was, old_version, old_size = self._known.get((owner, key), (None, None, 0))
+        if was and (version, size) == (old_version, old_size):
+            return was
+        level = level_of(key, size, *counts)
+        if was in ("node", "edge") and level != was:
+            raise ValueError(
+                f"{name} had one entry for each of the loader's {old_size} {was}s, and now has "
+                f"{size}, so it cannot be sliced for a batch. {_NEW_LOADER}"
+            )
+        if was == "graph" and isinstance(value, list) and version == old_version:
+            level = was  # a list that is appended to passes every length
+        elif was == "graph" and level != was and old_size > 1:
+            warn_once(f"{name} was passed on whole, and is from now on taken to be per {level}")
+        if owner in self._replaced and size == self._count_now(owner) and level != "node":
+            raise ValueError(
+                f"{name} has been set for edges that have changed since the loader was made, so it "
+                f"does not fit those that are sampled. {_NEW_LOADER}"
+            )
+        if level == "graph" and was is None:
+            self._check_graph_level(name, storage, key, size, counts)
+        self._known[owner, key] = level, version, size
+        return level
+
+    def _count_now(self, owner: OwnerType) -> int:
+        return self._counts[self._structure.edge_types.index(owner)]
+
+    def _check_graph_level(
+        self, name: str, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
+    ) -> None:
+        num_nodes, num_edges = counts
+        if size <= 1 or any(word in key for word in _LISTS):
+            return
+        if num_nodes >= 0 and "num_nodes" in storage and size == count_nodes(storage, []):
+            raise ValueError(
+                f"{name} has one entry for each of {size} nodes, but num_nodes was {num_nodes} "
+                f"when the loader was made. {_NEW_LOADER}"
+            )
+        long = 0 < _NEAR * (num_nodes if num_nodes >= 0 else num_edges) <= size
+        near = _NEAR * num_edges <= size <= num_edges / _NEAR
+        named = (num_nodes > 0 and is_node_name(key)) or (num_edges > 0 and key in _EDGE_NAMES)
+        if long or near or named:
+            pairs = zip(counts, ("nodes", "edges"), strict=True)
+            sizes = " and ".join(f"{count} {noun}" for count, noun in pairs if count >= 0)
+            warn_once(
+                f"{name} has {size} entries for {sizes}, so each batch gets all of it, unsliced. "
+                "If it is meant to be per node or per edge, correct its length."
+            )
