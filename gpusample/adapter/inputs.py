@@ -20,6 +20,7 @@ from gpusample.adapter.values import (
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
+from gpusample.memory.sharing import snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,8 @@ def read_node_inputs(given: NodeArguments, structure: Structure, options: Option
             raise ValueError("'input_time' is set while 'time_attr' is not set")
         times = own_copy(read_times(given.input_time, "input_time", count, "seed"))
     elif number in options.node_times:
-        times = own_copy(options.node_times[number])
-        times = times if ids is None else times[ids]
+        own = options.node_times[number]
+        times = snapshot(own) if ids is None else own_copy(own[ids.to(own.device)])
     elif options.temporal:
         whose = "the seeds" if name is None else f"seeds of type {name!r}"
         raise ValueError(f"{whose} have no {given.time_attr!r} of their own: pass input_time")

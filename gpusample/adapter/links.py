@@ -13,7 +13,6 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
 from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
 from gpusample.core.edge_types import reverse_of, running_back, twins
-from gpusample.core.graph import Relation
 from gpusample.core.plan import REVERSES, TARGETS
 from gpusample.core.seeds import LinkSeeds, Pool, Side
 from gpusample.graph.csr import check_ids
@@ -40,8 +39,8 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
     link_type, pairs = _split_type(given.edge_label_index, structure)
     names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
-    ends = [own_copy(ids) for ids in _read_links(pairs, link_type, structure)]
-    for ids, node_type, name in zip(ends, types, names, strict=True):
+    ends = _read_links(pairs, link_type, structure)
+    for ids, node_type, name in zip(ends, types, names, strict=True) if pairs is not None else ():
         check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
     count = len(ends[0])
 
@@ -112,16 +111,15 @@ def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
     return matches[0], pairs
 
 
-def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> tuple[Tensor, Tensor]:
+def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> list[Tensor]:
     if pairs is not None:
-        return read_pairs(pairs, "edge_label_index")
+        return [*map(own_copy, read_pairs(pairs, "edge_label_index"))]
     if link_type not in structure.edge_types:
         raise ValueError(
             f"edge_label_index names the edge type {link_type}, but the graph has "
             f"{list(structure.edge_types)}: correct it, or pass (edge type, links)"
         )
-    content = structure.edges[structure.edge_types.index(link_type)].content
-    return edge_ends(content) if isinstance(content, Relation) else (content[0].ids, content[1].ids)
+    return edge_ends(structure.edges[structure.edge_types.index(link_type)])
 
 
 def _pool(
@@ -131,9 +129,10 @@ def _pool(
     weights = getattr(negatives, f"{side}_weight")
     if weights is not None:
         weights = read_weights(weights, name, size, "node")
-        if not bool(weights.any()):
-            raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
-    return negative_pool(size, options.node_times.get(node_type), weights)
+    pool = negative_pool(size, options.node_times.get(node_type), weights)
+    if pool.weights is not None and not pool.weights[-1]:
+        raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
+    return pool
 
 
 def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:

@@ -18,7 +18,6 @@ from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList
 
 STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
-_GLIMPSED_EDGES = 4096
 # A homogeneous graph's one node type and one edge type are both called None.
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
@@ -172,11 +171,10 @@ def _count_nodes(storage: Any, ends: list[End]) -> int:
 
 
 def _counted(edges: EdgeList, num_sources: int, num_targets: int) -> EdgeList:
-    """With the settled numbers of nodes, and a glimpse of the edges."""
+    """With the settled numbers of nodes."""
     edges = replace(edges, num_sources=num_sources, num_targets=num_targets)
     if not isinstance(edges.content, tuple):
         return edges
-    (sources, targets), step = edges.content, edges.num_edges // _GLIMPSED_EDGES + 1
-    glimpses = (end.ids[::step].cpu().numpy().tobytes() for end in edges.content if end.num_edges)
+    sources, targets = edges.content
     content = replace(sources, num_nodes=num_sources), replace(targets, num_nodes=num_targets)
-    return replace(edges, content=content, glimpse=b"".join(glimpses))
+    return replace(edges, content=content)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusample.features.attributes import dense_view
+from gpusample.memory.sharing import read_once
 
 _CPU = torch.device("cpu")
 
@@ -64,6 +65,7 @@ def own_copy(tensor: Tensor) -> Tensor:
         return tensor.to(_CPU, torch.int64, copy=True).contiguous()
 
 
+@read_once
 def read_times(value: object, name: str, length: int, per: str) -> Tensor:
     times = as_tensor(value, name)
     if not is_integer(times):
@@ -74,6 +76,7 @@ def read_times(value: object, name: str, length: int, per: str) -> Tensor:
     return times if times.dtype == torch.int64 else times.long()
 
 
+@read_once
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
     weights = as_tensor(value, name)
     if not weights.is_floating_point():

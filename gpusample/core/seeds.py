@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -67,11 +68,11 @@ class Seeds:
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
         return [self.times, *(side.ids for side in self.sides), *arrays]
 
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device, move: Callable[[Tensor, torch.device], Tensor]) -> Self:
         """With the tensors that sampling reads on a device."""
 
         def moved(*tensors: Tensor | None) -> list[Tensor | None]:
-            return [None if tensor is None else tensor.to(device) for tensor in tensors]
+            return [None if tensor is None else move(tensor, device) for tensor in tensors]
 
         sides = []
         for side in self.sides:

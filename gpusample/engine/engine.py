@@ -25,6 +25,7 @@ from gpusample.features.attributes import Attribute
 from gpusample.features.stores import DirectStore, Store, StoreMaker
 from gpusample.graph.relations import out_degrees, pinned_relation, relation_on
 from gpusample.memory.placement import out_of_memory
+from gpusample.memory.sharing import moved
 
 
 class Engine:
@@ -55,7 +56,8 @@ class Engine:
             self.stores = {
                 a: self._place(a, n) for n, part in enumerate(parts) for a in part.values()
             }
-            plan, seeds = request.plan(self.footprint.placement.exact), request.seeds.to(device)
+            plan = request.plan(self.footprint.placement.exact)
+            seeds = request.seeds.to(device, moved)
             capacity = Capacity.of(self.graph.shape, plan, seeds, request.planned_size)
             self.setup = Setup(self.graph, plan, seeds, capacity)
             contents, late = self._divide(parts)

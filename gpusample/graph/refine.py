@@ -1,9 +1,11 @@
-"""Adds times and weights to a CSR. Integer torch operations, so every device agrees."""
+"""Adds times and weights to a CSR. Integer torch operations, so every device agrees.
+
+Both go through the edges a piece at a time, and need little room besides their results.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,29 +16,18 @@ from gpusample.core.graph import Relation
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Pool
 from gpusample.graph.csr import Advance, empty_relation
+from gpusample.memory.sharing import derived
 
 _ROW_BITS = 62  # a row's weights add up to less than 2**62
+_SHARE_BITS = 32  # a weight with a smaller share of its row is not drawn precisely
+_CPU_PIECE = 2**17  # edges, whose temporaries stay in the cache
 
 
-class _Piece(NamedTuple):
-    """Whole rows: their positions, their degrees, and each position's row among them."""
-
-    span: slice
-    degrees: Tensor
-    rows: Tensor
-
-
-def _pieces(relation: Relation, advance: Advance) -> Iterator[_Piece]:
-    offsets, step = relation.offsets, max(1, tuning.CHUNK_EDGES // 4)
-    marks = torch.arange(0, relation.num_edges, step, dtype=offsets.dtype, device=offsets.device)
-    cuts = sorted({*torch.searchsorted(offsets, marks).tolist(), len(offsets) - 1})
-    for low, high in itertools.pairwise(cuts):
-        begin, end = int(offsets[low]), int(offsets[high])
-        if end > begin:
-            degrees = offsets[low : high + 1].diff().long()
-            rows = torch.repeat_interleave(degrees, output_size=end - begin)
-            yield _Piece(slice(begin, end), degrees, rows)
-            advance(end - begin)
+def _marks(offsets: Tensor) -> Tensor:
+    """The positions at which pieces begin, and the last one's end."""
+    step, edges = max(1, tuning.CHUNK_EDGES // 4), int(offsets[-1])
+    step = min(step, _CPU_PIECE) if offsets.is_cpu else step
+    return offsets.new_tensor([*range(0, edges, step), edges])
 
 
 def _view(array: Tensor | None, relation: Relation) -> Tensor:
@@ -51,72 +42,111 @@ def sort_by_time(
     edge_ids: bool,
     backend: Backend,
     advance: Advance,
+    in_place: bool,
 ) -> Relation:
-    """A copy with each row stably sorted by `times`, which are the edges' or their sources'."""
-    edges, times = relation.num_edges, times.to(backend.device)
-    result = empty_relation(
-        relation.offsets, edges, relation.sources.dtype, edge_ids, backend.empty
-    )
+    """With each row stably sorted by `times`, which are the edges' or their sources'."""
+    offsets, edges, times = relation.offsets, relation.num_edges, times.to(backend.device)
+    result = relation
+    if not in_place or edge_ids != (relation.edge_ids is not None):
+        result = empty_relation(offsets, edges, relation.sources.dtype, edge_ids, backend.empty)
     ordered = backend.empty((edges,), torch.int64)
     keys = _view(relation.sources if of_nodes else relation.edge_ids, relation)
-    for span, _, rows in _pieces(relation, advance):
-        values = times[keys[span]]
-        order = values.argsort(stable=True)
-        order = order[rows[order].argsort(stable=True)]
-        ordered[span] = values[order]
+    # A row that a mark falls in is a piece of its own, so a hub is sorted once and not twice.
+    after = torch.searchsorted(offsets, _marks(offsets), right=True).tolist()
+    cuts = sorted({min(cut, len(offsets) - 1) for row in after for cut in (row - 1, row)})
+    for low, high in itertools.pairwise(cuts):
+        span = slice(int(offsets[low]), int(offsets[high]))
+        ordered[span], order = times[keys[span]].sort(stable=True)
+        if high - low > 1:
+            degrees = offsets[low : high + 1].diff()
+            rows = torch.repeat_interleave(degrees, output_size=len(order))
+            by_row = rows[order].argsort(stable=True)
+            ordered[span], order = ordered[span][by_row], order[by_row]
         _view(result.sources, result)[span] = _view(relation.sources, relation)[span][order]
         if edge_ids:
             _view(result.edge_ids, result)[span] = _view(relation.edge_ids, relation)[span][order]
-    return dataclasses.replace(result, times=ordered)
+        advance(len(order))
+    return dataclasses.replace(result, times=ordered, keep=())
 
 
 def add_weights(
     relation: Relation, weights: Tensor, backend: Backend, advance: Advance
 ) -> Relation:
     """The same rows, with the prefix sums of their edges' `weights`."""
-    weights = weights.to(backend.device)
-    sums = backend.empty((relation.num_edges + 1,), torch.int64).zero_()
-    for span, degrees, rows in _pieces(relation, advance):
-        fixed = _fixed_point(weights[_view(relation.edge_ids, relation)[span]], degrees, rows)
-        sums[span.start + 1 : span.stop + 1] = fixed.cumsum(0) + sums[span.start]
+    weights, ids = weights.to(backend.device), _view(relation.edge_ids, relation)
+    sums = backend.empty((relation.num_edges + 1,), torch.int64)
+    _sum_up(sums, relation.offsets, lambda span: weights[ids[span]], advance)
     return dataclasses.replace(relation, weights=sums)
 
 
 def negative_pool(size: int, times: Tensor | None, weights: Tensor | None) -> Pool:
-    """A pool on the host, of nodes with the given times and weights."""
-    nodes = sums = None
+    """A pool on the host, of nodes with the given times and weights. Loaders share its arrays."""
+    nodes = ordered = sums = None
     if times is not None:
-        times, nodes = times.cpu().sort(stable=True)
+        ordered, nodes = derived("pool", [times], lambda: times.cpu().sort(stable=True))
+
+    def sum_up() -> list[Tensor]:
+        assert weights is not None
+        found, out = weights.cpu(), torch.empty(size + 1, dtype=torch.int64, device="cpu")
+        offsets = out.new_tensor([0, size])
+        _sum_up(out, offsets, lambda s: found[s if nodes is None else nodes[s]], lambda _: None)
+        return [out]
+
     if weights is not None:
-        weights = weights.cpu() if nodes is None else weights.cpu()[nodes]
-        sums = torch.zeros(size + 1, dtype=torch.int64, device="cpu")
-        sums[1:] = _fixed_point(weights, sums.new_tensor([size]), sums[1:]).cumsum(0)
-    return Pool(size, nodes, times, sums)
+        (sums,) = derived("pool's weights", [weights, times], sum_up)
+    return Pool(size, nodes, ordered, sums)
 
 
-def _fixed_point(weights: Tensor, degrees: Tensor, rows: Tensor) -> Tensor:
-    """Scales each row by a power of two to fill 62 bits. No positive weight becomes zero.
+def _pieces(offsets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Some positions, the rows that reach into them, and each position's row among those."""
+    marks = _marks(offsets)
+    lows = (torch.searchsorted(offsets, marks[:-1], right=True) - 1).tolist()
+    highs = torch.searchsorted(offsets, marks[1:]).tolist()
+    for (begin, end), low, high in zip(
+        itertools.pairwise(marks.tolist()), lows, highs, strict=True
+    ):
+        sizes = offsets[low : high + 1].clamp(begin, end).diff().long()
+        rows = torch.repeat_interleave(sizes, output_size=end - begin)
+        yield slice(begin, end), slice(low, high), rows
 
-    It reads the floats' bits, since a GPU may flush denormals and round differently.
+
+def _sum_up(
+    sums: Tensor, offsets: Tensor, read: Callable[[slice], Tensor], advance: Advance
+) -> None:
+    """Writes the prefix sums of the weights that `read` gives by position, in fixed point.
+
+    Each row is scaled by a power of two to fill 62 bits, and no positive weight becomes zero. It
+    reads the floats' bits, since a GPU may flush denormals and round differently.
     """
-    if weights.dtype == torch.float64:
-        fraction, bits = 52, weights.view(torch.int64) & (2**63 - 1)
-    else:
-        fraction, bits = 23, weights.float().view(torch.int32).long() & (2**31 - 1)
-    exponents = bits >> fraction
-    mantissas = (bits & (2**fraction - 1)) | ((exponents > 0).long() << fraction)
-    exponents = exponents.clamp(min=1)
+    values, fraction, has_tiny = sums[1:], 0, False
+    sums[:1] = 0
+    largest = torch.ones(len(offsets) - 1, dtype=torch.int32, device=sums.device)  # exponents
+    for span, own, rows in _pieces(offsets):
+        weights = read(span)
+        if weights.dtype == torch.float64:
+            fraction, values[span] = 52, weights.view(torch.int64) & (2**63 - 1)
+        else:
+            fraction, values[span] = 23, weights.float().view(torch.int32) & (2**31 - 1)
+        largest[own].scatter_reduce_(0, rows, (values[span] >> fraction).int(), "amax")
+        advance(len(rows))
 
-    largest = torch.zeros_like(degrees).scatter_reduce(0, rows, exponents, "amax")
-    powers = 1 << torch.arange(_ROW_BITS, device=degrees.device)
-    scales = largest + torch.searchsorted(powers, degrees)
-    fixed = (mantissas << (_ROW_BITS - 1 - fraction)) >> (scales[rows] - exponents).clamp(max=63)
-    fixed = torch.maximum(fixed, (mantissas > 0).long())
+    powers = 1 << torch.arange(_ROW_BITS, device=sums.device)
+    for span, own, rows in _pieces(offsets):
+        degrees = offsets[own.start : own.stop + 1].diff().long()
+        scales = largest[own] + torch.searchsorted(powers, degrees)
+        exponents = (values[span] >> fraction).clamp_(min=1)
+        mantissas = values[span] - ((exponents - 1) << fraction)
+        shifts = (scales[rows] - exponents).clamp_(max=63)
+        fixed = (mantissas << (_ROW_BITS - 1 - fraction)) >> shifts
+        fixed = torch.maximum(fixed, mantissas.clamp_(max=1))
+        has_tiny = has_tiny or bool(((fixed > 0) & (fixed < 2 ** (_ROW_BITS - _SHARE_BITS))).any())
+        values[span] = fixed.cumsum_(0).add_(sums[span.start])
 
-    totals = torch.zeros_like(degrees).index_add(0, rows, fixed)
-    if bool(((fixed > 0) & (fixed < totals[rows] >> 32)).any()):
-        warn_once(
-            "some weights are under 2**-32 of the total they compete with, and may be drawn more "
-            "often than they should. Set them to zero if they should never be drawn."
-        )
-    return fixed
+    for span, own, rows in _pieces(offsets) if has_tiny else ():
+        totals = sums[offsets[own.start : own.stop + 1]].diff()
+        fixed = sums[span.start : span.stop + 1].diff()
+        if bool(((fixed > 0) & (fixed < totals[rows] >> _SHARE_BITS)).any()):
+            return warn_once(
+                "some weights are under 2**-32 of the total they compete with, and may be drawn "
+                "more often than they should. Set them to zero if they should never be drawn."
+            )

@@ -15,7 +15,8 @@ from gpusample.core.reporting import progress_bar
 from gpusample.graph import refine
 from gpusample.graph.csr import Advance, End, build_csr, empty_relation
 from gpusample.memory import host
-from gpusample.memory.sharing import find, identity, shared
+from gpusample.memory.sharing import derived, find, identity, shared
+from gpusample.memory.stamps import stamp
 
 _CPU = torch.device("cpu")
 _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffers
@@ -30,16 +31,22 @@ class EdgeList:
     num_sources: int
     num_targets: int
     content: tuple[End, End] | Relation  # sources and targets, or a checked CSR on the host
-    times: Tensor | None = None
+    times: Tensor | None = None  # shared by identity, like the weights: see `sharing.derived`
     node_times: bool = False
     weights: Tensor | None = None
     edge_ids: bool = True
-    glimpse: bytes = b""  # some of the edges, since torch does not count edits through NumPy
+    version: Hashable = None  # the origin's stamp when the edges were read
+
+    def __post_init__(self) -> None:
+        if self.version is None:
+            ends = [] if isinstance(self.content, Relation) else [end.ids for end in self.content]
+            version = stamp(self.origin, ends) if ends else id(self.origin)
+            object.__setattr__(self, "version", version)
 
     def key(self, shape: Shape, device: torch.device) -> Hashable:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids
-        return identity(self.origin), self.glimpse, sizes, extras, device
+        return self.version, sizes, extras, device
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
         """Another loader's copy. One with edge ids also serves those who need none."""
@@ -87,7 +94,13 @@ def pinned_relation(
     relation = relation_on(backend_for(_CPU), edges, shape, progress)
     pins = _pins(relation, backend)
     if None in pins:  # a file that cannot be pinned, so copy it into RAM
-        relation = _converted(relation, shape, edges.edge_ids, backend_for(_CPU))
+        mapped = relation
+
+        def copy() -> Relation:
+            in_ram = _converted(mapped, shape, edges.edge_ids, backend_for(_CPU))
+            return dataclasses.replace(in_ram, keep=(edges,))
+
+        relation = shared((edges.key(shape, _CPU), "in RAM"), copy)
         pins = _pins(relation, backend)
     if None in pins:
         raise MemoryError(
@@ -103,38 +116,34 @@ def _pins(relation: Relation, backend: Backend) -> list[object | None]:
 
 
 def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) -> Relation:
-    weighted = edges.weights is not None
-    ids = edges.edge_ids or weighted or (edges.times is not None and not edges.node_times)
-    plain = dataclasses.replace(edges, times=None, node_times=False, weights=None, edge_ids=ids)
-
-    def make() -> Relation:
-        if not isinstance(edges.content, Relation):
-            dtypes = shape.id_dtype, shape.offset_dtype
-            relation = build_csr(*edges.content, dtypes, ids, backend, advance)
-        elif backend.device == _CPU and _has_widths(edges.content, shape):
-            relation = edges.content
-        else:
-            relation = _converted(edges.content, shape, ids, backend)
-        return dataclasses.replace(relation, keep=(plain,))
-
-    if edges.times is None and not weighted:
-        return make()
-    relation = plain.ready(shape, backend.device) or shared(plain.key(shape, backend.device), make)
-    if edges.times is None:
-        relation = dataclasses.replace(relation, keep=(relation,))  # others can go on sharing it
-    else:
-        ids = edges.edge_ids or weighted
-        relation = refine.sort_by_time(
-            relation, edges.times, edges.node_times, ids, backend, advance
-        )
+    """Adds the weights, or else the times, to a relation without them, which may be ready."""
     if edges.weights is not None:
-        relation = refine.add_weights(relation, edges.weights, backend, advance)
-        if not edges.edge_ids:
-            sources = relation.sources[:: relation.stride].contiguous()
-            relation = dataclasses.replace(
-                relation, sources=sources, edge_ids=None, stride=1, keep=()
-            )
-    return relation
+        plainer = dataclasses.replace(edges, weights=None, edge_ids=True)
+
+        def make() -> Relation:
+            return dataclasses.replace(_build(plainer, shape, backend, advance), keep=(plainer,))
+
+        rows = shared(plainer.key(shape, backend.device), make)
+        relation = refine.add_weights(rows, edges.weights, backend, advance)
+        if edges.edge_ids:
+            return dataclasses.replace(relation, keep=(rows,))  # others can go on sharing them
+        sources = rows.sources[:: rows.stride].contiguous()
+        return dataclasses.replace(relation, sources=sources, edge_ids=None, stride=1, keep=())
+    if edges.times is not None:
+        ids = edges.edge_ids or not edges.node_times
+        plainer = dataclasses.replace(edges, times=None, node_times=False, edge_ids=ids)
+        found = plainer.ready(shape, backend.device)
+        rows = found or _build(plainer, shape, backend, advance)
+        own = not found and rows is not edges.content
+        return refine.sort_by_time(
+            rows, edges.times, edges.node_times, edges.edge_ids, backend, advance, in_place=own
+        )
+    if not isinstance(edges.content, Relation):
+        dtypes = shape.id_dtype, shape.offset_dtype
+        return build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
+    if backend.device == _CPU and _has_widths(edges.content, shape):
+        return edges.content
+    return _converted(edges.content, shape, edges.edge_ids, backend)
 
 
 def _has_widths(relation: Relation, shape: Shape) -> bool:
@@ -177,11 +186,22 @@ def out_degrees(relations: list[Relation], num_nodes: int) -> Tensor:
     return counts
 
 
-def edge_ends(relation: Relation) -> tuple[Tensor, Tensor]:
-    """The sources and targets of a host relation's edges, in the order of their ids."""
-    assert relation.edge_ids is not None
-    order = relation.edge_ids[:: relation.stride]
-    ends = torch.empty((2, len(order)), dtype=relation.sources.dtype, device=_CPU)
-    ends[0, order] = relation.sources[:: relation.stride]
-    ends[1, order] = torch.repeat_interleave(relation.offsets.diff()).to(ends.dtype)
-    return ends[0], ends[1]
+def edge_ends(edges: EdgeList) -> list[Tensor]:
+    """The sources and targets in the order of their ids: checked, shared int64 on the host."""
+    content = edges.content
+
+    def read() -> Tensor:
+        ends = torch.empty((2, edges.num_edges), dtype=torch.int64, device=_CPU)
+        if isinstance(content, Relation):
+            assert content.edge_ids is not None
+            order = content.edge_ids[:: content.stride]
+            ends[0, order] = content.sources[:: content.stride].long()
+            ends[1, order] = torch.repeat_interleave(content.offsets.diff().long())
+        else:
+            for row, end in zip(ends, content, strict=True):
+                for first, chunk in end.chunks(_CPU):
+                    row[first : first + len(chunk)] = chunk
+        return ends
+
+    sizes = edges.num_sources, edges.num_targets
+    return derived(("ends", edges.version, sizes), [], read, keep=edges.origin)

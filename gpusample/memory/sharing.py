@@ -1,15 +1,20 @@
 """One copy of anything derived from the user's tensors, for as long as some loader uses it."""
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gpusample.memory.stamps import stamp
+
 T = TypeVar("T")
+_Reader = Callable[[object, str, int, str], Tensor]
 _copies: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_derived: dict[Hashable, tuple[Sequence["weakref.ref[Tensor]"], object]] = {}
 _lock = threading.RLock()
 
 
@@ -34,3 +39,52 @@ def shared(key: Hashable, make: Callable[[], T]) -> T:
             with torch.inference_mode(False), torch.no_grad():
                 found = _copies[key] = make()
         return found
+
+
+def derived(
+    purpose: Hashable,
+    sources: Sequence[object],
+    make: Callable[[], Iterable[Tensor]],
+    keep: object = None,
+) -> list[Tensor]:
+    """The tensors that `make` gives for `sources`. Nobody may edit them.
+
+    They are the same objects for as long as all of them live and no source is edited, so what is
+    made from them in turn can be shared by their identity. `keep` lives as long, as any value
+    must whose identity is in `purpose`.
+    """
+    key = purpose, *map(stamp, sources)
+    with _lock:
+        references, _ = _derived.get(key, ((), ()))
+        found = [tensor for reference in references if (tensor := reference()) is not None]
+        for tensor in found:
+            tensor._fix_weakref()  # torch asks for this after following a weak reference
+        if not found or len(found) < len(references):
+            with torch.inference_mode(False), torch.no_grad():
+                found = [tensor.detach() for tensor in make()]  # no source then keeps itself alive
+            forget = _derived.pop
+            references = [weakref.ref(tensor, lambda _: forget(key, None)) for tensor in found]
+            _derived[key] = references, (sources, keep)
+        return found
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A shared, contiguous copy on the host, safe from later edits."""
+    return derived("copy", [tensor], lambda: [tensor.to("cpu", copy=True).contiguous()])[0]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, shared, for a tensor that nobody edits."""
+    if tensor.device == device:
+        return tensor
+    return derived(device, [tensor], lambda: [tensor.to(device)])[0]
+
+
+def read_once(read: _Reader) -> _Reader:
+    """Shares what `read(value, name, length, per)` checks and converts. Errors use the strings."""
+
+    @functools.wraps(read)
+    def once(value: object, name: str, length: int, per: str) -> Tensor:
+        return derived((read, length), [value], lambda: [read(value, name, length, per)])[0]
+
+    return once

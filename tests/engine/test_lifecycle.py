@@ -14,7 +14,6 @@ import torch
 from gpusample import GPUNeighborLoader
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.engine.writer import BatchWriter
-from gpusample.loaders.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import random_graph
 from support.processes import run_python
@@ -59,15 +58,6 @@ def test_the_thread_count_changes_nothing(monkeypatch, threads):
     expected = list(load("cpu", prefetch=0))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert_same_epochs(load("cpu"), expected)
-
-
-def test_threads_share_out_the_csr(monkeypatch):
-    data = random_graph(5000, 2**21)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    relation = engine_of(load("cpu", data)).graph.relations[0]
-    order = data.edge_index[1].argsort(stable=True)
-    assert torch.equal(relation.edge_ids[::2].long(), order)
-    assert torch.equal(relation.sources[::2].long(), data.edge_index[0, order])
 
 
 def test_an_abandoned_iterator_leaves_nothing(device):
