@@ -12,6 +12,7 @@ from torch import Tensor
 from gpusample.core.reporting import format_bytes
 from gpusample.features.attributes import dense_view
 from gpusample.memory import host
+from gpusample.memory.sharing import read_once
 
 _CPU = torch.device("cpu")
 _SURE_ROOM = 2**30  # bytes that are not worth asking the system about
@@ -108,6 +109,7 @@ def own_copy(tensor: Tensor) -> Tensor:
         return tensor.to(_CPU, torch.int64, copy=True).contiguous()
 
 
+@read_once
 def read_times(value: object, name: str, length: int, per: str) -> Tensor:
     times = as_tensor(value, name)
     if not is_integer(times):
@@ -122,6 +124,7 @@ def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
     return own_copy(read_times(flat(as_integers(value, name)), name, length, per))
 
 
+@read_once
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
     weights = as_tensor(value, name)
     if not weights.is_floating_point():
