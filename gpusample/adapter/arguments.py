@@ -7,7 +7,7 @@ them. A new one needs a default here, which is what a loader from an older pickl
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ClassVar, ParamSpec
 
 from torch_geometric.sampler import NegativeSampling
 
@@ -16,6 +16,8 @@ P = ParamSpec("P")
 
 class Arguments:
     """The arguments that both loaders take."""
+
+    _arguments: ClassVar[frozenset[str]]  # the names of all, which `keeping` finds
 
     data: Any
     num_neighbors: object
@@ -63,7 +65,9 @@ class LinkArguments(Arguments):
 
 def keeping(kind: type[Arguments]) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Has a constructor first assign each attribute that `kind` declares, from its namesake."""
-    names = [*inspect.get_annotations(Arguments), *inspect.get_annotations(kind)]
+    declared = *inspect.get_annotations(Arguments), *inspect.get_annotations(kind)
+    names = [name for name in declared if not name.startswith("_")]
+    kind._arguments = frozenset(names)
 
     def decorate(init: Callable[P, None]) -> Callable[P, None]:
         signature = inspect.signature(init)

@@ -93,6 +93,8 @@ def read_attributes(
                 del storage[key]
                 continue
             size, axis = sliced_axis(template, storage, key) or (None, 0)
+            if levels.by_rows and axis:
+                size, axis = len(value), 0
             if isinstance(value, StoreMaker) and size != counts[0]:
                 raise ValueError(f"{label(key, owner)} has {size} rows, and not one per node")
             if size is None:

@@ -20,8 +20,9 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
     if not structure.hetero:
         raise TypeError("num_neighbors is a dict, but the graph has no edge types: pass a list")
 
-    joined = {"__".join(edge_type): edge_type for edge_type in structure.named_edge_types}
-    known: dict[object, EdgeType] = {own: own for own in structure.edge_types} | joined  # type: ignore[assignment, operator]
+    known: dict[object, EdgeType] = {
+        name: own for own in structure.named_edge_types for name in (own, "__".join(own))
+    }
     lists = {}
     for key, fanouts in value.items():
         if isinstance(key, tuple) and key not in known:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
 from gpusample.adapter.arguments import NodeArguments
 from gpusample.adapter.options import Options
@@ -20,7 +21,7 @@ from gpusample.adapter.values import (
     read_input_times,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import NodeSeeds, Seeds, Side
+from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
 from gpusample.memory.sharing import snapshot
 
@@ -35,6 +36,17 @@ class Inputs:
     stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
     columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
     named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them; states have it
+
+    def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
+        """As the `input_data` of PyG's loaders."""
+        seeds, ids = self.seeds, [side.ids for side in self.seeds.sides]
+        if isinstance(seeds, LinkSeeds):
+            return EdgeSamplerInput(
+                seeds.input_ids, *ids, seeds.labels, seeds.times, self.input_type
+            )
+        nodes = torch.arange(seeds.count, device="cpu") if ids[0] is None else ids[0]
+        times = seeds.times if seeds.reports_times else None
+        return NodeSamplerInput(seeds.input_ids, nodes, times, self.input_type)
 
 
 def read_input_ids(value: object, count: int) -> Tensor | None:
@@ -99,6 +111,10 @@ def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
 
 def _read_nodes(value: object, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
+    if isinstance(value, range) and value:  # before it is listed
+        check_ids(
+            as_tensor([value[0], value[-1]], "input_nodes"), num_nodes, "input_nodes", node_type
+        )
     nodes = as_tensor(value, "input_nodes").cpu()
     if nodes.is_floating_point() and len(flat(nodes).shape) == 1:
         # With an entry for each node, floats may as well be features or a mask.

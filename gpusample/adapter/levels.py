@@ -3,10 +3,12 @@
 from collections.abc import Hashable
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.structure import (
+    STRUCTURE_KEYS,
     EdgeType,
     OwnerType,
     Structure,
@@ -16,6 +18,7 @@ from gpusample.adapter.structure import (
     read_edges,
     same_edges,
 )
+from gpusample.adapter.values import as_tensor, same_values
 from gpusample.core.reporting import warn_once
 from gpusample.memory.sharing import identity
 
@@ -24,7 +27,7 @@ _NODE_NAMES = ("x", "y", "pos", "n_id")
 _EDGE_NAMES = ("edge_attr", "edge_weight", "edge_type", "edge_time", "e_id")
 _LISTS = ("index", "idx", "edge_label", "face")  # names of what is long and has no level
 _NEAR = 0.9
-_NEW_LOADER = "Make a new loader, or assign loader.data a copy.copy of the data."
+_NEW_LOADER = "To read the data anew, assign it to loader.data."
 
 
 def is_node_name(key: str) -> bool:
@@ -50,36 +53,70 @@ def level_of(key: str, size: int, num_nodes: int, num_edges: int) -> Level:
     return "edge" if is_per_edge(key, size, num_nodes, num_edges) else "node"
 
 
+def _is_list(key: str) -> bool:
+    return any(word in key for word in _LISTS)
+
+
+class _Seen:
+    """A value, and what tells whether it has been edited in place through torch."""
+
+    def __init__(self, value: object, parts: list[Tensor]) -> None:
+        """A sparse matrix is judged by the `parts` that hold its edges, and not by its values."""
+        self.value = value
+        dense = getattr(value, "layout", None) == torch.strided
+        tensors = [value] if isinstance(value, Tensor) and dense else parts
+        self._versions = [(t, t._version) for t in tensors if not t.is_inference()]
+
+    def is_edited(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions)
+
+
 class Levels:
     """What has been decided about one graph's attributes, and the check that it still holds."""
 
-    def __init__(self, structure: Structure) -> None:
-        self._structure = structure
+    def __init__(self, structure: Structure, by_rows: bool = False) -> None:
+        """`by_rows` is for data from a feature store, whose entries lie along the first axis."""
+        self.structure, self.by_rows = structure, by_rows
         # The level of each attribute, with its identity and size when it was last seen.
         self._known: dict[tuple[OwnerType, str], tuple[Level, Hashable, int]] = {}
-        self._sources = [identity(edges.origin) for edges in structure.edges]
+        self._origins = [
+            _Seen(
+                edges.origin,
+                [e.ids for e in edges.content] if isinstance(edges.content, tuple) else [],
+            )
+            for edges in structure.edges
+        ]
+        self._sources: dict[EdgeType, tuple[Hashable, list[object]]] = {}  # as last seen
+        self._watched: dict[str | None, dict[OwnerType, _Seen]] = {}
         self._counts = list(structure.shape.num_edges)  # of the data's own edges, as they are now
         self._replaced: set[OwnerType] = set()  # the types whose edges are no longer those sampled
         self.values: list[Tensor | None] = [form and form.values for form in structure.adjacencies]
 
     def follow_edges(self, owner: EdgeType, storage: BaseStorage) -> None:
         """Notices other edges than those that are sampled, and a matrix's new values."""
-        relation, key = self._structure.edge_types.index(owner), edge_source(storage)
-        if key is None or identity(storage[key]) == self._sources[relation]:
+        relation, key = self.structure.edge_types.index(owner), edge_source(storage)
+        held = [storage[name] for name in STRUCTURE_KEYS if name in storage]
+        source = tuple(map(identity, held)), held  # which keeps the identities valid
+        if self._sources.setdefault(owner, source)[0] == source[0] or key is None:
             return
         edges, form = read_edges(storage, owner)
-        self._sources[relation], self._counts[relation] = identity(storage[key]), edges.num_edges
-        if same_edges(self._structure.edges[relation], edges):
+        self._sources[owner], self._counts[relation] = source, edges.num_edges
+        old = self.structure.edges[relation]
+        if not self._origins[relation].is_edited() and same_edges(old, edges):
             self._replaced.discard(owner)
-            if form and self._structure.adjacencies[relation]:
+            if form and self.structure.adjacencies[relation]:
                 self.values[relation] = form.values
             return
         self._replaced.add(owner)
-        how = " size" * (edges.num_edges != self._structure.shape.num_edges[relation])
+        how = " size" * (edges.num_edges != self.structure.shape.num_edges[relation])
         warn_once(
             f"{label(key, owner)} has changed{how} since the loader was made, which goes on "
             f"sampling the old edges. {_NEW_LOADER}"
         )
+
+    def watch(self, *keys: str | None) -> None:
+        """Names the attributes that sampling has just read, and will not read again."""
+        self._watched = {key: {} for key in keys}
 
     def forget_all_but(self, present: set[tuple[OwnerType, str]]) -> None:
         for name in self._known.keys() - present:
@@ -91,11 +128,15 @@ class Levels:
         """`storage` is the user's own, and `counts` are the nodes and edges that it had."""
         value = storage[key]
         version, name = identity(value), label(key, owner)
+        if key in self._watched:
+            self._check_watched(self._watched[key], owner, name, value)
         was, old_version, old_size = self._known.get((owner, key), (None, None, 0))
         if was and (version, size) == (old_version, old_size):
             return was
         level = level_of(key, size, *counts)
-        if was in ("node", "edge") and level != was:
+        if was in ("node", "edge") and level == "graph" and _is_list(key):
+            warn_once(f"{name} was taken to be per {was}, and is from now on passed on whole")
+        elif was in ("node", "edge") and level != was:
             raise ValueError(
                 f"{name} had one entry for each of the loader's {old_size} {was}s, and now has "
                 f"{size}, so it cannot be sliced for a batch. {_NEW_LOADER}"
@@ -109,19 +150,34 @@ class Levels:
                 f"{name} has been set for edges that have changed since the loader was made, so it "
                 f"does not fit those that are sampled. {_NEW_LOADER}"
             )
-        if level == "graph" and was is None:
+        if level == "graph" and (was is None or old_size <= 1):
             self._check_graph_level(name, storage, key, size, counts)
         self._known[owner, key] = level, version, size
         return level
 
+    @staticmethod
+    def _check_watched(
+        seen: dict[OwnerType, _Seen], owner: OwnerType, name: str, value: object
+    ) -> None:
+        if owner not in seen or seen[owner].is_edited() or seen[owner].value is not value:
+            old, seen[owner] = seen.get(owner), _Seen(value, [])
+            if old and (
+                old.is_edited()
+                or not same_values(as_tensor(old.value, name), as_tensor(value, name))
+            ):
+                warn_once(
+                    f"{name} has changed since the loader was made, which goes on sampling by the "
+                    f"old values. {_NEW_LOADER}"
+                )
+
     def _count_now(self, owner: OwnerType) -> int:
-        return self._counts[self._structure.edge_types.index(owner)]
+        return self._counts[self.structure.edge_types.index(owner)]
 
     def _check_graph_level(
         self, name: str, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
     ) -> None:
         num_nodes, num_edges = counts
-        if size <= 1 or any(word in key for word in _LISTS):
+        if size <= 1 or _is_list(key):
             return
         if num_nodes >= 0 and "num_nodes" in storage and size == count_nodes(storage, []):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""The node types and edges of the user's graph, numbered. They are fixed at construction."""
+"""The node types and edges of the user's graph, numbered."""
 
 import itertools
 import warnings
@@ -12,7 +12,7 @@ from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
-from gpusample.adapter.values import as_tensor, describe_value, is_integer
+from gpusample.adapter.values import as_tensor, describe_value, is_integer, same_values
 from gpusample.core.graph import Shape
 from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.features.stores import StoreMaker
@@ -188,17 +188,18 @@ def _matched(
 
 
 def same_edges(old: EdgeList, new: EdgeList) -> bool:
-    """Whether `new` has the edges that `old` had when it was read."""
+    """Whether two lists have the same edges, as they are now."""
     if not (isinstance(old.content, tuple) and isinstance(new.content, tuple)):
         return False
-    return (
-        old.num_edges == new.num_edges
-        and all(
-            torch.equal(before.ids.long(), now.ids.to(before.ids.device, torch.int64))
-            for before, now in zip(old.content, new.content, strict=True)
-        )
-        and _counted(old, old.num_sources, old.num_targets).glimpse == old.glimpse
-    )
+    pairs = zip(old.content, new.content, strict=True)
+    return all(same_values(before.ids, now.ids) for before, now in pairs)
+
+
+def brings_edges(graph: object, old: Structure) -> bool:
+    """Whether data that takes the place of `old`'s is a graph, and not attributes alone."""
+    if not isinstance(graph, Data | HeteroData) or isinstance(graph, HeteroData) != old.hetero:
+        return True
+    return not any(old.shape.num_edges) or any(map(edge_source, storages_of(graph)[1].values()))
 
 
 def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:

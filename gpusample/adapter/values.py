@@ -34,8 +34,9 @@ def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) ->
         raise TypeError(f"{name} must be an integer, not {describe_value(value)}")
     number = operator.index(value)
     if not least <= number <= most:
-        end = "upward" if number < least and most == 2**63 - 1 else f"to {most}"
-        raise ValueError(f"{name} must be from {least} {end}, not {number}")
+        open_ended = number < least and most == 2**63 - 1
+        allowed = f"at least {least}" if open_ended else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {allowed}, not {number}")
     return number
 
 
@@ -97,6 +98,11 @@ def as_integers(value: object, name: str) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """A column of shape [n, 1] as a list, and anything else as it is."""
     return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    """Whatever their devices and dtypes."""
+    return one.shape == other.shape and bool((one == other.to(one.device)).all())
 
 
 def is_integer(tensor: Tensor) -> bool:

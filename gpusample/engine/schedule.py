@@ -1,6 +1,7 @@
 """Which inputs make up each batch of an epoch: shuffling, samplers, shards and resuming."""
 
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from gpusample.core.keys import derive
 from gpusample.core.seeds import Run
@@ -19,6 +27,15 @@ from gpusample.engine.stream import Stream
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
 _CPU = torch.device("cpu")
+# Torch's samplers, with the attributes that decide what they give. Weights may well change.
+_SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
+    BatchSampler: ("batch_size", "drop_last"),
+    DistributedSampler: ("shuffle", "seed", "drop_last", "dataset"),
+    RandomSampler: ("replacement", "num_samples", "data_source"),
+    SequentialSampler: ("data_source",),
+    SubsetRandomSampler: ("indices",),
+    WeightedRandomSampler: ("replacement", "num_samples"),
+}
 
 
 def length_of(sampler: Any) -> int | None:
@@ -39,17 +56,17 @@ class Epoch:
     length: int | None  # in batches
     recipe: dict[str, Any] | None  # what else is needed to make it again; None if nothing will do
     batch: int = 0  # the next one to be yielded
-    _runs: deque[Run] = field(default_factory=deque)
+    runs: deque[Run] = field(default_factory=deque)  # those that are known; `source` has the rest
 
     def remaining(self) -> Iterator[tuple[Run, int]]:
         """The runs with batches still to be yielded, each with the first such."""
         start = self.batch
-        for run in list(self._runs):
+        for run in list(self.runs):
             yield run, max(start - run.first, 0)
         for run in self.source:
-            while self._runs and self._runs[0].first + len(self._runs[0]) <= self.batch:
-                self._runs.popleft()
-            self._runs.append(run)
+            while self.runs and self.runs[0].first + len(self.runs[0]) <= self.batch:
+                self.runs.popleft()
+            self.runs.append(run)
             yield run, max(start - run.first, 0)
 
     def check_end(self) -> None:
@@ -115,6 +132,24 @@ class Schedule:
         plain = [DistributedSampler.__iter__], [BatchSampler.__iter__, DistributedSampler.__iter__]
         return self.samplers[-1] if kinds in plain else None
 
+    def sampler_options(self) -> dict[str, object]:
+        """What is known to decide the samplers' order, on any rank, by a message's name for it."""
+        options: dict[str, object] = {}
+        for title, sampler in zip(("sampler", "inner sampler"), self.samplers, strict=False):
+            order = getattr(type(sampler), "__iter__", None)
+            kind = next((known for known in _SAMPLER_OPTIONS if known.__iter__ is order), None)
+            options[title] = kind.__name__ if kind else "none of torch's"
+            for name in _SAMPLER_OPTIONS[kind] if kind else ():
+                value = getattr(sampler, name, None)
+                if name == "indices":
+                    ids = self.checked(value, "the sampler").sort().values
+                    options[f"checksum of the {title}'s indices"] = zlib.crc32(ids.numpy().data)
+                elif name in ("dataset", "data_source"):
+                    options[f"{title}'s number of inputs"] = length_of(value)
+                elif name != "seed" or sampler.shuffle:
+                    options[f"{title}'s {name}"] = np.asarray(value).tolist()
+        return options
+
     @property
     def is_foreseeable(self) -> bool:
         """Whether an epoch follows from its number, so that beginning it early changes nothing."""
@@ -132,11 +167,10 @@ class Schedule:
         generator = None
         if self._distributed is not None:
             recipe["sampler_epoch"] = self._distributed.epoch
+            recipe["sampler_options"] = self.sampler_options()
         elif self.sampler is not None:
             if (length := length_of(self.sampler)) is None or length > _LONGEST_LISTED:
-                items, own = iter(self.sampler), derive(key, self.rank)
-                runs = Stream(own, items, self.batch_size, self.drop_last, self.checked)
-                return Epoch(number, key, runs, None, None)
+                return Epoch(number, key, self._stream(derive(key, self.rank)), None, None)
             recipe["positions"], recipe["bounds"] = self._listed(self.sampler)
             recipe["rank"] = self.rank
         elif self.shuffle and self.generator is not None and not self.shard:
@@ -177,7 +211,7 @@ class Schedule:
             positions = self._order(generator)
             bounds = self._cut(len(positions))
         run = Run(derive(key, self.rank), 0, positions, bounds)
-        return Epoch(number, key, iter([run]), len(run), recipe)
+        return Epoch(number, key, iter(()), len(run), recipe, runs=deque([run]))
 
     def call(self, positions: object, epoch: int, number: int) -> Run:
         """A single batch outside any epoch: the `number`th call since `epoch` was next."""
@@ -223,6 +257,14 @@ class Schedule:
                 f"{self.count} inputs. Positions index the list of inputs; they are not node ids."
             )
         return tensor
+
+    def _stream(self, key: int) -> Stream:
+        """A BatchSampler is gone round, since an error inside it would end it."""
+        sampler: Any = self.sampler
+        cut = self.batch_size, self.drop_last
+        if type(sampler) is BatchSampler and self.batch_size is None:
+            sampler, cut = sampler.sampler, (sampler.batch_size, sampler.drop_last)
+        return Stream(key, iter(sampler), *cut, self.checked)
 
     def _key(self, *path: int) -> int:
         return self._draw(self.generator) if self.seed is None else derive(self.seed, *path)

@@ -2,41 +2,49 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import itertools
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from gpusample.adapter.arguments import Arguments
-from gpusample.adapter.attributes import read_attributes
-from gpusample.adapter.batches import Assembler
 from gpusample.adapter.fanouts import read_fanouts
+from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Inputs
+from gpusample.adapter.levels import Levels
 from gpusample.adapter.options import Options, read_options
-from gpusample.adapter.sampler_output import transformed
 from gpusample.adapter.stores import is_store_pair, read_stores
-from gpusample.adapter.structure import GraphData, Structure, data_device, read_structure, unwrapped
-from gpusample.adapter.values import describe_value, whole_number
-from gpusample.backends.select import Device, choose_device
-from gpusample.core.reporting import warn_once
-from gpusample.engine import report
-from gpusample.engine.cursor import Cursor
-from gpusample.engine.engine import Engine
-from gpusample.engine.late import Rewrite
-from gpusample.engine.schedule import Epoch, Schedule
-from gpusample.loaders import state
-from gpusample.loaders.iterator import BatchIterator
-from gpusample.loaders.sampler import SamplerView
-from gpusample.loaders.settings import read_schedule, read_settings
-
-_SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
-_IDLE_OPTIONS = (
-    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
-    *("multiprocessing_context", "pin_memory", "pin_memory_device", "in_order"),
-    *("dataset", "collate_fn"),  # PyG discards these too
+from gpusample.adapter.structure import (
+    GraphData,
+    Structure,
+    brings_edges,
+    data_device,
+    read_structure,
+    unwrapped,
 )
-_RUNTIME = ("_source", "_settings", "_engine", "_signature", "_fingerprint", "_current", "_resumed")
+from gpusample.adapter.values import describe_value, whole_number
+from gpusample.backends.select import Choice, Device, choose_device
+from gpusample.engine import report
+from gpusample.engine.engine import Engine
+from gpusample.engine.schedule import Epoch, Schedule
+from gpusample.loaders import order, state
+from gpusample.loaders.iterator import BatchIterator, Pass
+from gpusample.loaders.sampler import SamplerView, Shown
+from gpusample.loaders.settings import Settings, read_schedule, read_settings
+from gpusample.loaders.source import Current, Source
+
+_RUNTIME = (
+    *("_source", "_choice", "_assigned", "_contents", "_shown", "_filtered", "_lock"),
+    *("_current", "_resumed", "_begun_as"),
+)
+_TRANSFORMS = ("transform", "transform_sampler_output")
+# The arguments that are read at each use, or never. Assigning any other sets the loader up again.
+_UNSETTLED = (*_TRANSFORMS, "num_neighbors", "filter_per_worker", "is_sorted", "neighbor_sampler")
+_ORDERING = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}
 
 
 class _EpochNote:
@@ -48,141 +56,202 @@ class _EpochNote:
         self.epoch = epoch
 
 
-class _Current(NamedTuple):
-    """The engine for the data as it is now, and what turns its batches into PyG's."""
+class _Ordering:
+    """An attribute of torch's DataLoader that follows the arguments which it is made from."""
 
-    engine: Engine
-    assemble: Assembler
-    rewrite: Rewrite | None
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def cursor(self, epoch: Epoch) -> Cursor[object]:
-        return Cursor(self.engine, epoch, self.assemble, self.rewrite)
+    def __get__(self, loader: "Loader | None", owner: type) -> Any:
+        if loader is None or self._name not in vars(loader):
+            raise AttributeError(self._name)
+        if not _ORDERING.isdisjoint(vars(loader).get("_assigned", ())):
+            loader._settled()
+        return vars(loader)[self._name]
+
+    def __set__(self, loader: "Loader", value: object) -> None:
+        vars(loader)[self._name] = value
 
 
 class Loader(Arguments, DataLoader):
-    """A DataLoader whose batches come from an engine. Its attributes' names are in pickles."""
+    """A DataLoader whose batches come from an engine. Its attributes' names are in pickles.
+
+    Assigned arguments are noted, and read together at the next use, since one may need another.
+    What follows from them is written through `vars`: Lightning records every other assignment,
+    and repeats it on the loaders that it makes from this one.
+    """
 
     device: torch.device
+    dataset, sampler, batch_sampler = _Ordering(), _Ordering(), _Ordering()
+    _source: Source
+    _choice: Choice
+    _assigned: set[str]
+    _contents: list[object]  # what `_editable` gave at the set-up
+    _begun_as: tuple[Schedule, state.Fingerprint] | None  # if an epoch has outlived its arguments
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
         raise NotImplementedError
 
+    def _editable(self) -> list[object]:
+        """A record of the arguments that can be changed without being assigned."""
+        batches = self._order.get("batch_sampler") if self.shard else None
+        cuts = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
+        return [repr(self.pad), repr(self.shard), cuts]
+
     def _start(self, device: Device, others: dict[str, Any]) -> None:
         """Ends a subclass's constructor. `others` are the arguments of torch's DataLoader."""
-        for name in others.keys() - {*_SCHEDULE_OPTIONS, *_IDLE_OPTIONS}:
+        for name in others.keys() - {*order.SCHEDULE_OPTIONS, *order.IDLE_OPTIONS}:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
-        if self.neighbor_sampler is not None:
-            for name, value in SamplerView.options_of(self.neighbor_sampler).items():
-                setattr(self, name, value)
-            self.neighbor_sampler = None
+        vars(self).update(self._implied("neighbor_sampler", self.neighbor_sampler))
         self._device_asked = device
-        self._order = {name: others[name] for name in _SCHEDULE_OPTIONS if name in others}
+        self._order = {name: others[name] for name in order.SCHEDULE_OPTIONS if name in others}
         self._epoch = self._calls = 0
         self._note = _EpochNote()
         self._live: set[str] = set()
-        if type(self).collate_fn is not Loader.collate_fn:
-            raise TypeError(
-                f"{type(self).__name__} overrides collate_fn, which iterating would not call: "
-                "batches are made ahead, several at a time. Override filter_fn or pass transform."
-            )
-        for name in ("transform", "transform_sampler_output"):
-            if not ((function := getattr(self, name)) is None or callable(function)):
-                raise TypeError(f"{name} must be a function, not {describe_value(function)}")
-        self._set_up()
+        self._check_collate_fn(type(self).collate_fn is not Loader.collate_fn)
+        self._open()
 
-    def _set_up(self) -> None:
+    def _open(self) -> None:
         """Checks the arguments, and then makes the first engine."""
-        self._source = None
-        if is_store_pair(self.data):
-            self._source = read_stores(self.data[0], self.data[1], self.custom_cls)
-        graph = self.data if self._source is None else self._source
-        structure = read_structure(graph)
-        options = read_options(self, unwrapped(graph), structure)
-        inputs = self._read_inputs(structure, options)
-        schedule = self._set_up_order(inputs.seeds.count)
-        choice = choose_device(self._device_asked, data_device(unwrapped(graph)))
-        self.device = choice.device
-        self._settings = read_settings(self, structure, options, inputs, schedule, choice)
-        self._engine: Engine | None = None
-        self._signature: object = None
-        self._fingerprint: state.Fingerprint | None = None
+        for name in (*_TRANSFORMS, "filter_per_worker"):
+            vars(self).update(self._implied(name, getattr(self, name)))
         self._current: Epoch | None = None
         self._resumed: Epoch | None = None
+        self._filtered = weakref.WeakValueDictionary[int, object]()
+        self._lock, self._shown, self._begun_as = threading.RLock(), Shown(), None
+        self._set_up(None, ())
+        self._assigned = set()
         self._refresh()
 
-    def _set_up_order(self, count: int) -> Schedule:
-        """Makes this a DataLoader over the positions of `count` inputs."""
-        order = dict(self._order)
-        if order.get("batch_sampler") is None:
-            order["batch_size"] = whole_number(order.get("batch_size", 1), "batch_size", 1)
-        shuffle = bool(order.get("shuffle"))
-        order["shuffle"] = shuffle and count > 0  # torch refuses to shuffle nothing
-        if "dataset" not in vars(self):  # as it is when unpickled
-            DataLoader.__init__(self, range(count), **order)  # type: ignore[arg-type]
-            del vars(self)["collate_fn"]  # it would hide the method
-        schedule = read_schedule(self, self, len(self.dataset), order, shuffle)  # type: ignore[arg-type]
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if name.startswith("_") or "_assigned" not in own:
+            return super().__setattr__(name, value)
+        implied = self._implied(name, value)
+        super().__setattr__(name, value)
+        own.update(implied)
+        names = {name, *implied} & {*self._arguments, "device", "shuffle", "generator"}
+        self._assigned.update(names.difference(_UNSETTLED))
+        if "num_neighbors" in names:
+            self._shown.forget_fanouts()
+        return None
+
+    def _implied(self, name: str, value: Any) -> dict[str, Any]:
+        """The attributes that change when one is assigned. It checks what can be checked alone."""
+        if name in _TRANSFORMS and not (value is None or callable(value)):
+            raise TypeError(f"{name} must be a function, not {describe_value(value)}")
+        if name == "filter_per_worker" and value is None:
+            return {name: True}
+        if name == "neighbor_sampler" and value is not None:
+            return SamplerView.options_of(value) | {name: None}
+        if name in ("node_sampler", "link_sampler", "input_data") and hasattr(type(self), name):
+            raise AttributeError(
+                f"{name} cannot be assigned, since it only shows the loader's arguments: assign "
+                "those, such as num_neighbors or input_nodes"
+            )
+        if name == "subgraph_type":
+            return {"directed": True}
+        if name in ("shuffle", "generator"):
+            return {"_order": self._order | {name: value}}
+        if name == "device":
+            choice = choose_device(value, data_device(unwrapped(self._source.graph)))
+            return {"_device_asked": value, "_choice": choice, name: choice.device}
+        return {}
+
+    def _settled(self) -> Source:
+        """The source for the arguments as they are now. If they are refused, nothing changes."""
+        with self._lock:
+            self._shown.take_edits(self)
+            if self._assigned or self._contents != self._editable():
+                assigned, old = set(self._assigned), self._source
+                if self._unfinished() and old.has_own_engine and not self._begun_as:
+                    vars(self)["_begun_as"] = old.settings.base.schedule, old.fingerprint()
+                try:
+                    self._assigned.clear()
+                    self._set_up(old, assigned)
+                except BaseException:
+                    self._assigned.update(assigned)
+                    raise
+            return self._source
+
+    def _set_up(self, old: Source | None, assigned: Collection[str]) -> None:
+        graph, levels = self._read_data(old, assigned)
+        structure = levels.structure
+        options = read_options(self, unwrapped(graph), structure)
+        inputs = self._read_inputs(structure, options)
+        order.lay_out(self, self._order, inputs.seeds.count, assigned)
+        schedule = read_schedule(self, self, inputs.seeds.count, self._order)
         if schedule.sampler is None:
-            self.sampler.set_epoch = self._note  # type: ignore[attr-defined]
-        return schedule
+            self.sampler.set_epoch = self._note
+        choice = self._choice if old else None
+        choice = choice or choose_device(self._device_asked, data_device(unwrapped(graph)))
+        settings = read_settings(self, structure, options, inputs, schedule, choice)
+        levels.watch(self.time_attr, self.weight_attr)
+        moves = "device" in assigned or "memory_budget" in assigned
+        source = Source(
+            graph, settings, levels, self._live, None if moves or not old else old.engine
+        )
+        self._shown.forget_inputs()
+        vars(self).update(
+            _source=source, _choice=choice, _contents=self._editable(), device=choice.device
+        )
+
+    def _read_data(
+        self, old: Source | None, assigned: Collection[str]
+    ) -> tuple[GraphData | IndexedGraph, Levels]:
+        """The graph, with what is known of it. Its edges stay until `data` brings others."""
+        graph, stored = self.data, is_store_pair(self.data)
+        if old and "data" not in assigned and not (stored and "custom_cls" in assigned):
+            return old.graph, old.levels
+        if stored:
+            graph = read_stores(graph[0], graph[1], self.custom_cls)
+        elif old and not brings_edges(graph, old.levels.structure):
+            return graph, old.levels
+        return graph, Levels(read_structure(graph), by_rows=stored)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._settled().settings
 
     @property
     def _schedule(self) -> Schedule:
         return self._settings.base.schedule
 
-    def _refresh(self) -> _Current:
-        """Takes in any change to the attributes or the fanouts, by making a new engine."""
-        settings, transform = self._settings, self.transform_sampler_output
-        structure = settings.structure
-        if transform is not None and settings.pad is not False:
-            raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
-        data = unwrapped(self.data if self._source is None else self._source)
-        fanouts = read_fanouts(self.num_neighbors, structure)
-        attributes = read_attributes(data, structure, settings.replaced, self._live)
-        signature = fanouts, transform is None, attributes.signature()
-        if self._engine is None or signature != self._signature:
-            request = settings.request(fanouts, attributes, rewritten=transform is not None)
-            # Stores of replaced attributes go first, so that their memory is free for the plan.
-            old = self._engine.graph if self._engine else None
-            kept = self._engine and self._engine.reusable(attributes.parts)
-            self._engine = self._fingerprint = None
-            self._engine, self._signature = Engine(request, old), signature
-            del kept
-            if self._engine.footprint.placement.stepped_down:
-                warn_once(report.step_down_message(self._engine))
-        rewrite = None
-        if transform is not None:
-            rewrite = functools.partial(transformed, transform, structure, settings.base.seeds)
-        assemble = Assembler(structure, attributes.template, settings.input_type)
-        return _Current(self._engine, assemble, rewrite)
+    def _refresh(self) -> Current:
+        """Takes in any change to the arguments or the attributes."""
+        source = self._settled()
+        fanouts = read_fanouts(self.num_neighbors, source.settings.structure)
+        return source.refresh(fanouts, self.transform_sampler_output)
 
-    def _begin(self) -> Cursor[object]:
-        size = getattr(self.batch_sampler, "batch_size", None)
-        if self.batch_size and size != self.batch_size:
-            raise ValueError(
-                f"batch_sampler.batch_size has been set to {size}: make a new loader, which shares "
-                "this one's graph, or pass a batch_sampler of your own"
+    def _check_collate_fn(self, overridden: bool) -> None:
+        if overridden:
+            raise TypeError(
+                f"{type(self).__name__} overrides collate_fn, which iterating would not call: "
+                "batches are made ahead, several at a time. Override filter_fn or pass transform."
             )
-        current = self._refresh()
-        if self._note.epoch is not None:
-            self.set_epoch(self._note.epoch)
-        epoch = self._resumed or current.engine.begin(self._epoch)
-        self._current, self._resumed = epoch, None
-        self._epoch, self._calls = epoch.number + 1, 0
-        return current.cursor(epoch)
 
-    def _follow(self, cursor: Cursor[object]) -> Cursor[object]:
-        """The same place in an epoch whose attributes have been edited.
+    def _check_own_collate_fn(self) -> None:
+        """One that has been assigned is called only by a loader around this one."""
+        own = Loader.collate_fn
+        self._check_collate_fn(getattr(self.collate_fn, "__func__", None) is not own)
 
-        No copy can keep up with such edits, so those attributes are from now on read as PyG does.
-        """
-        for attribute in cursor.engine.edited():
-            self._live.add(attribute.name)
-            if attribute.value.device != self.device:
-                warn_once(
-                    f"{attribute.name} is edited during an epoch, so each batch now fetches it "
-                    f"from {attribute.value.device}, which is slow. Keep it on {self.device}."
-                )
-        return self._refresh().cursor(cursor.epoch)
+    def _begin(self) -> Pass:
+        with self._lock:
+            self._check_own_collate_fn()
+            current, source = self._refresh(), self._source
+            order.check_samplers(self, self._order)
+            if self._note.epoch is not None:
+                self.set_epoch(self._note.epoch)
+            if self._resumed and self._begun_as:  # refused if the batches would be others
+                self.load_state_dict(self.state_dict())
+            epoch = self._resumed or current.engine.begin(self._epoch)
+            if self._schedule.sampler is not None:  # or its batches were checked with the job
+                for run, _ in itertools.islice(epoch.remaining(), 1):
+                    source.check_size(current.engine.request, run)
+            self._current, self._resumed, self._begun_as = epoch, None, None
+            self._epoch, self._calls = epoch.number + 1, 0
+        follow = functools.partial(source.follow, self.transform_sampler_output)
+        return Pass(current.cursor(epoch), follow)
 
     def __iter__(self) -> BatchIterator:  # type: ignore[override]
         return BatchIterator(self, self.filter_fn)
@@ -194,11 +263,17 @@ class Loader(Arguments, DataLoader):
 
     def __call__(self, index: object) -> Any:
         """One batch from the inputs at the given positions, outside any epoch."""
+        self._check_own_collate_fn()
         return self.filter_fn(self._one(index))
 
     def collate_fn(self, index: object) -> Any:  # type: ignore[override]
-        """PyG's ZipLoader calls this, and then `filter_fn` unless it set `filter_per_worker`."""
-        return self(index) if self.filter_per_worker else self._one(index)
+        """What loaders around this one call, and then `filter_fn` unless `filter_per_worker`."""
+        if not self.filter_per_worker:
+            return self._one(index)
+        batch = self.filter_fn(self._one(index))
+        with contextlib.suppress(TypeError):  # such as a tuple, which has no weak references
+            self._filtered[id(batch)] = batch
+        return batch
 
     def _one(self, index: object) -> GraphData:
         worker = get_worker_info()
@@ -207,15 +282,19 @@ class Loader(Arguments, DataLoader):
                 "a GPU loader cannot be called from a worker process, and needs none: give "
                 "num_workers=0 to the loader around it"
             )
-        engine, assemble, rewrite = self._refresh()
-        # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
-        epoch = worker.seed if worker else self._epoch
-        run = self._schedule.call(index, epoch, self._calls)
-        self._calls += 1
+        with self._lock:
+            engine, assemble, rewrite = self._refresh()
+            # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
+            epoch = worker.seed if worker else self._epoch
+            run = engine.request.schedule.call(index, epoch, self._calls)
+            self._source.check_size(engine.request, run)
+            self._calls += 1
         return engine.making_room(lambda: assemble(engine.batch(run, rewrite)), "for this batch")
 
     def filter_fn(self, batch: Any) -> Any:
-        return batch if self.transform is None else self.transform(batch)
+        """Applies `transform`, unless `collate_fn` has just done so."""
+        done = self._filtered.pop(id(batch), None) is not None
+        return batch if done or self.transform is None else self.transform(batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next pass, and later ones count on from it. A sampler is told too."""
@@ -223,7 +302,7 @@ class Loader(Arguments, DataLoader):
         self._current = self._note.epoch = None
         if self._resumed and self._resumed.number != self._epoch:
             self._resumed = None
-        for sampler in self._schedule.samplers:
+        for sampler in self._source.settings.base.schedule.samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
@@ -231,30 +310,34 @@ class Loader(Arguments, DataLoader):
         """The back end and why it was chosen, and what lives where."""
         return report.describe(engine_of(self))
 
+    def _unfinished(self) -> Epoch | None:
+        epoch = self._resumed or self._current
+        return epoch if epoch and epoch.batch != epoch.length else None
+
     def state_dict(self) -> dict[str, Any]:
         """Where the latest pass has got to, counting only the batches that it has yielded."""
-        epoch = self._resumed or self._current
-        return state.save(self._schedule, self._identity(), self._epoch, epoch)
+        with self._lock:
+            identity, epoch = self._identity(), self._unfinished()
+            return state.save(*(epoch and self._begun_as) or identity, self._epoch, epoch)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Makes the next pass continue from a state of a loader with the same graph and options."""
-        schedule = self._schedule
-        self._epoch, self._resumed = state.restore(schedule, self._identity(), state_dict)
-        self._current, self._calls = None, 0
+        with self._lock:
+            self._epoch, self._resumed = state.restore(*self._identity(), state_dict)
+            self._current, self._calls, self._begun_as = None, 0, None
 
-    def _identity(self) -> state.Fingerprint:
-        engine = engine_of(self)
-        self._fingerprint = self._fingerprint or state.fingerprint(engine)
-        return self._fingerprint
+    def _identity(self) -> tuple[Schedule, state.Fingerprint]:
+        return engine_of(self).request.schedule, self._source.fingerprint()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._settled()
         kept = {name: value for name, value in vars(self).items() if name not in _RUNTIME}
         return kept | {"_pending": self.state_dict() if self._resumed else None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
         pending = vars(self).pop("_pending")
-        self._set_up()
+        self._open()
         if pending:
             self.load_state_dict(pending)
 

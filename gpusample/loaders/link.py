@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch_geometric.loader import LinkNeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
@@ -14,9 +13,9 @@ from gpusample.adapter.links import read_link_inputs, read_negative_sampling
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
-from gpusample.core.seeds import LinkSeeds
 from gpusample.loaders.base import Loader
-from gpusample.loaders.sampler import SamplerView, read_only
+from gpusample.loaders.sampler import SamplerView
+from gpusample.memory.sharing import identity
 
 
 class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
@@ -78,7 +77,23 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
+        negatives, ratio = read_negative_sampling(self.neg_sampling, None), self.neg_sampling_ratio
+        if negatives is None or not (negatives.is_binary() and negatives.amount == ratio):
+            vars(self)["neg_sampling_ratio"] = None  # it would win in a loader made from this one
+        vars(self)["neg_sampling"] = negatives
         return read_link_inputs(self, structure, options)
+
+    def _implied(self, name: str, value: Any) -> dict[str, Any]:
+        if name == "neg_sampling":
+            return {name: read_negative_sampling(value, None), "neg_sampling_ratio": None}
+        if name == "neg_sampling_ratio" and (value or self.neg_sampling_ratio):
+            return {"neg_sampling": read_negative_sampling(None, value)}
+        return super()._implied(name, value)
+
+    def _editable(self) -> list[object]:
+        fields = vars(self.neg_sampling).values() if self.neg_sampling else ()
+        # Each value follows its identity, only to keep that valid: lists compare in order.
+        return [*super()._editable(), *([identity(value), value] for value in fields)]
 
     @property
     def link_sampler(self) -> SamplerView:
@@ -86,9 +101,4 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
 
     @property
     def input_data(self) -> EdgeSamplerInput:
-        seeds = self._settings.base.seeds
-        assert isinstance(seeds, LinkSeeds)
-        ends = (side.ids for side in seeds.sides)
-        fields = seeds.input_ids, *ends, seeds.labels, seeds.times, self._settings.input_type
-        copies = (value.clone() if isinstance(value, Tensor) else value for value in fields)
-        return read_only(EdgeSamplerInput(*copies))
+        return self._shown.inputs(self._settings.inputs.for_pyg)

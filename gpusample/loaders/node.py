@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
@@ -14,7 +13,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
-from gpusample.loaders.sampler import SamplerView, read_only
+from gpusample.loaders.sampler import SamplerView
 
 
 class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
@@ -89,8 +88,4 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
 
     @property
     def input_data(self) -> NodeSamplerInput:
-        seeds, input_type = self._settings.base.seeds, self._settings.input_type
-        nodes = seeds.sides[0].ids
-        nodes = torch.arange(seeds.count, device="cpu") if nodes is None else nodes.clone()
-        times = seeds.times if seeds.reports_times else None
-        return read_only(NodeSamplerInput(seeds.input_ids, nodes, times, input_type))
+        return self._shown.inputs(self._settings.inputs.for_pyg)

@@ -1,5 +1,6 @@
-"""Reads a loader's arguments, once, into the request that its engines are made from."""
+"""Reads a loader's arguments into the request that its engines are made from."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,11 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from gpusample.adapter.arguments import Arguments
-from gpusample.adapter.attributes import Attributes
+from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
-from gpusample.adapter.structure import OwnerType, Structure
+from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
 from gpusample.engine.request import Fanouts, Request, Resources
@@ -22,11 +23,11 @@ from gpusample.memory.placement import parse_budget
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """Everything about a loader that is settled at construction, checked."""
+    """Everything about a loader that follows from its arguments, checked."""
 
     structure: Structure
-    input_type: OwnerType
-    replaced: set[tuple[OwnerType, str]]  # the attributes that a batch does not inherit
+    inputs: Inputs
+    reserved: Reserved
     pad: object  # its capacities can be read only beside the fanouts
     base: Request  # but for what may change between epochs
 
@@ -60,8 +61,12 @@ def read_settings(
     replaced = {(inputs.input_type, key) for key in inputs.replaced}
     if options.sampling.disjoint:
         replaced |= {(node_type, "batch") for node_type in structure.node_types}
-    pad = False if given.pad is None else given.pad
-    return Settings(structure, inputs.input_type, replaced, pad, base)
+    stale = {(inputs.input_type, key) for key in inputs.stale}
+    pad = False if given.pad is None else copy.deepcopy(given.pad)
+    masks = {(owner, "pad_node_mask") for owner in structure.node_types}
+    masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
+    (stale if pad is False else replaced).update(masks)
+    return Settings(structure, inputs, Reserved(replaced, stale), pad, base)
 
 
 def _read_prefetch(value: object) -> int | None:
@@ -71,10 +76,10 @@ def _read_prefetch(value: object) -> int | None:
 
 
 def read_schedule(
-    given: Arguments, loader: DataLoader[int], count: int, order: dict[str, Any], shuffle: bool
+    given: Arguments, loader: DataLoader[int], count: int, order: dict[str, Any]
 ) -> Schedule:
     """`order` holds the arguments that `loader` was made a DataLoader with."""
-    batch_size, drop_last = loader.batch_size, loader.drop_last
+    batch_size, drop_last, shuffle = loader.batch_size, loader.drop_last, bool(order.get("shuffle"))
     sampler = order.get("sampler") if order.get("batch_sampler") is None else loader.batch_sampler
     shard = _read_shard(given.shard)
     if shard and sampler is not None:

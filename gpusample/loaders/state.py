@@ -16,7 +16,10 @@ Fingerprint = dict[str, object]
 # The entries of a fingerprint that the first release did not have, each with the value that leaves
 # batches as they were. A state holds one only if it differs, so older states lack nothing.
 LATER_OPTIONS: Fingerprint = {}
-_RECIPE_KEYS = ("shuffle_seed", "shuffle_state", "sampler_epoch", "positions", "bounds", "rank")
+_RECIPE_KEYS = (
+    *("shuffle_seed", "shuffle_state", "sampler_epoch", "sampler_options"),
+    *("positions", "bounds", "rank"),
+)
 _ODD = 0x2545F4914F6CDD1D
 
 
@@ -35,7 +38,7 @@ def _checksum(*arrays: Tensor | None) -> int:
     return total
 
 
-def fingerprint(engine: Engine) -> Fingerprint:
+def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
     """All that decides which batches come. Keys are what an error message calls them."""
     request, shape = engine.request, engine.graph.shape
     schedule, seeds, sampling = request.schedule, request.seeds, request.sampling
@@ -72,7 +75,7 @@ def fingerprint(engine: Engine) -> Fingerprint:
         "temporal_strategy": "last" if sampling.newest else "uniform",
         "time_window": None if sampling.window < 0 else sampling.window,
         "neg_sampling": f"{'triplet' if triplets else 'binary'} {float(amount)}",
-        "exclude_edges": str([*map(seeds.exclusion, range(len(shape.ends)))]),
+        "exclude_edges": str([*exclusions] or [0] * len(shape.ends)),
         "type of the inputs": str([side.node_type for side in seeds.sides]),
         "checksum of the inputs": _checksum(*seeds.tensors()),
         "checksum of the graph, with its times and weights": _checksum(*rows),
@@ -103,6 +106,8 @@ def save(
         "epoch": next_epoch,
         "batch": 0,
     }
+    if schedule.sampler is not None:
+        state["sampler_options"] = schedule.sampler_options()
     if epoch is not None and epoch.batch != epoch.length:
         if epoch.recipe is None:
             raise RuntimeError(
@@ -129,6 +134,8 @@ def restore(schedule: Schedule, loader: Fingerprint, state: object) -> tuple[int
     saved = LATER_OPTIONS | state["loader"]
     for name in saved.keys() - loader.keys():
         raise ValueError(f"the state sets {name}, which this gpusample does not have: upgrade it")
+    if "sampler_options" in state:  # which the first release did not record
+        saved, loader = saved | state["sampler_options"], loader | schedule.sampler_options()
     for name, value in loader.items():
         if saved.get(name) != value:
             raise ValueError(

@@ -1,0 +1,128 @@
+"""A loader's data as it was read under one set of arguments, and the engine that follows it."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpusample.adapter import sizes
+from gpusample.adapter.attributes import Attributes, read_attributes
+from gpusample.adapter.batches import Assembler
+from gpusample.adapter.indexed import IndexedGraph
+from gpusample.adapter.levels import Levels
+from gpusample.adapter.sampler_output import transformed
+from gpusample.adapter.structure import GraphData, unwrapped
+from gpusample.core.reporting import warn_once
+from gpusample.core.seeds import Run
+from gpusample.engine import report
+from gpusample.engine.cursor import Cursor
+from gpusample.engine.engine import Engine
+from gpusample.engine.late import Rewrite
+from gpusample.engine.request import Fanouts, Request
+from gpusample.engine.schedule import Epoch
+from gpusample.loaders import state
+from gpusample.loaders.settings import Settings
+
+Transform = Callable[[Any], Any] | None
+
+
+class Current(NamedTuple):
+    """The engine for the data as it is now, and what turns its batches into PyG's."""
+
+    engine: Engine
+    assemble: Assembler
+    rewrite: Rewrite | None
+
+    def cursor(self, epoch: Epoch) -> Cursor[object]:
+        return Cursor(self.engine, epoch, self.assemble, self.rewrite)
+
+
+class Source:
+    """Makes a new engine whenever the attributes or the fanouts have changed."""
+
+    def __init__(
+        self,
+        graph: GraphData | IndexedGraph,
+        settings: Settings,
+        levels: Levels,
+        live: set[str],
+        earlier: Engine | None = None,
+    ) -> None:
+        """`live` names the attributes that are never copied. `earlier` may have things to reuse."""
+        self.graph, self.settings, self.levels, self._live = graph, settings, levels, live
+        self.engine = earlier
+        self._signature: object = None
+        self._fingerprint: state.Fingerprint | None = None
+        self._checked_size = 0  # of the largest batch that has been held against the limits
+        self._lock = threading.RLock()
+
+    @property
+    def has_own_engine(self) -> bool:
+        return self.engine is not None and self._signature is not None
+
+    def refresh(self, fanouts: Fanouts, transform: Transform) -> Current:
+        """`transform` is the user's `transform_sampler_output`."""
+        settings, structure = self.settings, self.settings.structure
+        if transform is not None and settings.pad is not False:
+            raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
+        with self._lock:
+            data = unwrapped(self.graph)
+            attributes = read_attributes(
+                data, structure, settings.reserved, self._live, self.levels
+            )
+            signature = fanouts, transform is None, attributes.signature()
+            if self.engine is None or signature != self._signature:
+                request = settings.request(fanouts, attributes, rewritten=transform is not None)
+                self._replace_engine(request, attributes)
+                self._signature = signature
+            engine = self.engine
+        assert engine
+        rewrite = None
+        if transform is not None:
+            rewrite = functools.partial(transformed, transform, structure, settings.base.seeds)
+        return Current(engine, Assembler(structure, attributes.template, settings.inputs), rewrite)
+
+    def follow(self, transform: Transform, cursor: Cursor[object]) -> Cursor[object]:
+        """The same place in an epoch whose attributes have been edited.
+
+        No copy can keep up with such edits, so those attributes are from now on read as PyG does.
+        """
+        device = cursor.engine.backend.device
+        for attribute in cursor.engine.edited():
+            self._live.add(attribute.name)
+            if attribute.value.device != device:
+                warn_once(
+                    f"{attribute.name} is edited during an epoch, so each batch now fetches it "
+                    f"from {attribute.value.device}, which is slow. Keep it on {device}."
+                )
+        return self.refresh(cursor.engine.request.sampling.fanouts, transform).cursor(cursor.epoch)
+
+    def check_size(self, request: Request, run: Run) -> None:
+        """Holds a run's largest batch against the limits, unless one as large has passed."""
+        batch = max(range(len(run)), key=run.size, default=None)
+        if batch is not None and run.size(batch) > self._checked_size:
+            sizes.check_batch(request, run.positions[run.bounds[batch] : run.bounds[batch + 1]])
+            self._checked_size = run.size(batch)
+
+    def fingerprint(self) -> state.Fingerprint:
+        """That of the latest engine."""
+        with self._lock:
+            assert self.engine
+            exclusions = self.settings.inputs.named_exclusions
+            self._fingerprint = self._fingerprint or state.fingerprint(self.engine, exclusions)
+            return self._fingerprint
+
+    def _replace_engine(self, request: Request, attributes: Attributes) -> None:
+        sizes.check_job(request, self.settings.structure)
+        old, kept = None, list[object]()
+        if self.engine:  # the rest goes first, so that its memory is free for the plan
+            old = self.engine.graph if self.has_own_engine else None
+            versions = {edges.version for edges in request.edges}
+            pairs = zip(self.engine.graph.relations, self.engine.request.edges, strict=True)
+            kept += (relation for relation, edges in pairs if edges.version in versions)
+            kept += self.engine.reusable(attributes.parts)
+            del pairs
+        self.engine = self._fingerprint = None
+        self.engine, self._checked_size = Engine(request, old), 0
+        if self.engine.footprint.placement.stepped_down:
+            warn_once(report.step_down_message(self.engine))
