@@ -1,23 +1,28 @@
-"""Arrays from `.npz` archives and CSV tables, read into a sink a chunk at a time.
+"""Arrays from NumPy's files, read into a sink a chunk at a time.
 
 With a `limit`, only that many leading rows of the result are sure to be filled in.
 """
 
 import contextlib
-import gzip
 import math
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.datasets._kinds import SAVE, wrong_kind
 from gpusample.datasets._sink import Sink
+from gpusample.memory.host import from_numpy
+
+_MAGIC = np.lib.format.MAGIC_PREFIX
+# zipfile's RuntimeError is for a password, or for a compression that it lacks.
+_DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
 
 
 @contextlib.contextmanager
@@ -25,7 +30,7 @@ def reading(key: str) -> Iterator[None]:
     """Turns a failure to read an array into an error that names it."""
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except _DAMAGE as error:
         raise ValueError(
             f"cannot read {key!r} ({error}); if {key!r} is not an array of numbers, leave it out, "
             "and otherwise save it again"
@@ -41,17 +46,52 @@ def open_archive(file: Path) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(file)
     except zipfile.BadZipFile:
-        raise ValueError("not an .npz archive, or cut short; write it with numpy.savez") from None
+        fault = "it is cut short or damaged; write or copy it again"
+        raise wrong_kind(file, "an .npz archive", fault) from None
+
+
+def array_keys(file: Path, archive: zipfile.ZipFile) -> list[str]:
+    """The names of an archive's arrays. It must hold nothing else."""
+    for name in archive.namelist():
+        if not name.endswith(".npy"):
+            with reading(name), archive.open(name) as stream:
+                is_array = stream.read(len(_MAGIC)) == _MAGIC
+            if not is_array:
+                fault = f"it is a zip archive in which {name!r} is no array; unpack it, or {SAVE}"
+                raise wrong_kind(file, "an .npz archive", fault)
+    return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def map_array(file: Path, key: str) -> np.ndarray:
+    """The array in an `.npy` file, mapped."""
+    with file.open("rb") as stream:
+        if stream.read(len(_MAGIC)) != _MAGIC:
+            fault = "it is a zip archive; if it is from numpy.savez, end its name in .npz"
+            raise ValueError(f"{file.name} is {wrong_kind(file, 'an .npy file', fault)}")
+        with reading(key):
+            shape, _, dtype = _header(stream)
+            if file.stat().st_size < stream.tell() + math.prod(shape) * dtype.itemsize:
+                raise ValueError("it is cut short")
+            return np.lib.format.open_memmap(file, "r")
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An array's shape, whether it is column-major, and its type, which must be a number's."""
+    stream.seek(0)
+    if (start := stream.read(len(_MAGIC) + 2))[:-2] != _MAGIC:
+        raise ValueError("it is not from numpy.save, or is cut short")
+    old = start[-2:] == b"\1\0"
+    read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, transposed, dtype = read(stream)
+    check_numeric(dtype)
+    return shape, transposed, dtype
 
 
 def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) -> np.ndarray:
     """One array of an `.npz` archive."""
     name = f"{key}.npy" if f"{key}.npy" in archive.namelist() else key
     with reading(key), archive.open(name) as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, transposed, dtype = read(stream)
-        check_numeric(dtype)
+        shape, transposed, dtype = _header(stream)
         if transposed:
             shape, limit = shape[::-1], None
         wanted = shape if limit is None or not shape else (min(limit, shape[0]), *shape[1:])
@@ -69,11 +109,12 @@ def unpack(archive: zipfile.ZipFile, key: str, sink: Sink, limit: int | None) ->
 
 
 def convert(
-    key: str, array: np.ndarray, dtype: np.dtype, sink: Sink, limit: int | None
-) -> np.ndarray:
-    """`array` as row-major `dtype`: itself, if it is that already."""
+    key: str, array: np.ndarray, sink: Sink, to: type | None = None, limit: int | None = None
+) -> Tensor:
+    """`array` as a row-major tensor of the type `to` or its own, with a copy only if needed."""
+    dtype = np.dtype(to or array.dtype.name)
     if array.dtype == dtype and array.flags.c_contiguous:
-        return array
+        return from_numpy(array)
     wanted = array if limit is None else array[:limit]
     parts = np.nditer(
         wanted,
@@ -85,44 +126,7 @@ def convert(
     )
     size = wanted.size * dtype.itemsize
     counted = sink.counted(f"Converting {key}", map(np.asarray, parts), size)
-    return sink.collect(counted, dtype, array.shape)
-
-
-def read_table(
-    file: Path,
-    dtype: type,
-    sink: Sink,
-    count: int | None = None,
-    limit: int | None = None,
-    columns: list[int] | None = None,
-) -> Tensor:
-    """A gzipped CSV table with no header. It must have `count` rows, if that is given."""
-    import pandas  # comes with ogb
-
-    with gzip.open(file) as lines:
-        first = lines.readline().strip()
-        count = bool(first) + sum(not line.isspace() for line in lines) if count is None else count
-    if first.endswith(b","):
-        raise ValueError(f"{file.name} has an empty last column")
-    width = first.count(b",") + 1
-    nrows = limit if limit is not None and limit < count else None
-    size, step = file.stat().st_size, max(1, tuning.CHUNK_EDGES // 4 // width)
-
-    def parts() -> Iterator[np.ndarray]:
-        found = done = 0
-        with file.open("rb") as raw, sink.bar(f"Reading {file.name}", size, "B") as bar:
-            for frame in pandas.read_csv(
-                raw, header=None, compression="gzip", dtype=dtype, chunksize=step, nrows=nrows
-            ):
-                bar.update(raw.tell() - done)
-                found, done = found + len(frame), raw.tell()
-                if found <= count:
-                    yield frame.to_numpy()[:, columns or slice(None)]
-        if found != (nrows or count):
-            raise ValueError(f"{file.name} has {found:,} rows, and should have {count:,}")
-
-    shape = count, len(columns) if columns else width
-    return torch.from_numpy(sink.collect(parts(), np.dtype(dtype), shape))
+    return from_numpy(sink.collect(counted, dtype, array.shape))
 
 
 def _chunk_length(dtype: np.dtype) -> int:

@@ -6,15 +6,14 @@ downloads unasked, asks a server for its own latest version, and fails to load i
 """
 
 import csv
-import importlib
+import importlib.util
 import os
-import sys
 import uuid
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from pickle import PickleError
-from types import ModuleType
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,15 +22,21 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 
-from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.adapter.structure import read_structure
+from gpusample.datasets._dataset import SPLITS, Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
 from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
 from gpusample.datasets._sink import NO_ROOM, Sink
+from gpusample.graph.csr import check_ids
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
 DEFAULT_ROOT = "data"
 _CACHE = Path("processed", "geometric_data_processed.pt")
-_UNREADABLE = OSError, RuntimeError, ValueError, LookupError, EOFError, PickleError, zlib.error
+_UNREADABLE = (
+    *(OSError, EOFError, PickleError, zlib.error),
+    *(RuntimeError, ValueError, TypeError, LookupError),
+)
+_Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch lists them
 
 
 def ogb(
@@ -54,29 +59,29 @@ def ogb(
     """
     if name not in NAMES:
         raise ValueError(f"unknown OGB dataset {name!r}; choose one of {', '.join(NAMES)}")
-    dataset = read_ogb(name, Path(root), download, Sink(), None)
+    dataset = read_ogb(name, Path(root), download, Sink())
     dataset.data.contiguous()  # ogb caches tables column-major, which makes row gathers slow
     if reverse_relations and dataset.target_type is not None:
         add_reverse_relations(dataset.data)
     return dataset
 
 
-def read_ogb(name: str, root: Path, download: bool, sink: Sink, limit: int | None) -> Dataset:
-    """A dataset from its cache or its raw files. Nodes beyond `limit` may be left unread.
+def read_ogb(name: str, root: Path, download: bool, sink: Sink) -> Dataset:
+    """A dataset from its cache or its raw files.
 
     Only a read into memory writes the cache. Any other leaves OGB's folder as it is.
     """
     facts = _facts(name)
     folder = _find_folder(name, root.expanduser(), facts, download)
-    files, cache = RawFiles(folder, facts, sink, limit), folder / _CACHE
+    files, cache = RawFiles(folder, facts, sink), folder / _CACHE
     try:
         # Mapping the cache beats parsing text, but not unpacking an archive.
         if cached := cache.exists() and (sink.in_memory or not files.archive.exists()):
-            with torch.serialization.safe_globals(_cached_classes()):
-                fields = torch.load(cache, mmap=not sink.in_memory, weights_only=True)[0].to_dict()
+            fields = _read_cache(cache, mapped=not sink.in_memory)
         else:
             fields = files.graph()
         dataset = _dataset(name, fields, files.split(), int(facts["num classes"]))
+        _check_ids(dataset, edges=sink.in_memory)  # `prepare` checks edges as it sorts them
         if sink.in_memory and not cached:
             _write_cache(cache, fields | files.unused(fields))
         return dataset
@@ -101,24 +106,12 @@ def from_object(source: InMemoryDataset) -> Dataset:
     return Dataset(source.name, source[0], train, val, test, source.num_classes)
 
 
-def _import_ogb() -> ModuleType:
-    # If `outdated` imports, ogb starts a thread that goes online and can keep Python from exiting.
-    hidden = {key: sys.modules[key] for key in sys.modules.keys() & {"outdated"}}
-    sys.modules["outdated"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("ogb.nodeproppred")
-    except ImportError as error:
-        raise ImportError(
-            f"OGB datasets need the ogb package ({error}); run `pip install ogb`"
-        ) from error
-    finally:
-        del sys.modules["outdated"]
-        sys.modules.update(hidden)
-
-
 def _facts(name: str) -> dict[str, str]:
     """The dataset's column in OGB's table of addresses and versions."""
-    with Path(_import_ogb().__path__[0], "master.csv").open(newline="") as table:
+    # Importing ogb starts a thread that goes online and can keep Python from exiting.
+    if not (package := importlib.util.find_spec("ogb")) or not package.origin:
+        raise ImportError("OGB datasets need the ogb package; run `pip install ogb`")
+    with (Path(package.origin).parent / "nodeproppred/master.csv").open(newline="") as table:
         return {row[""]: row[name] for row in csv.DictReader(table)}
 
 
@@ -145,6 +138,15 @@ def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -
     return folder
 
 
+def _read_cache(cache: Path, mapped: bool) -> Fields:
+    with torch.serialization.safe_globals(_cached_classes()):
+        saved = torch.load(cache, mmap=mapped, weights_only=True)
+    match saved:
+        case (Data() as data, *_) if "edge_index" in data or "edge_index_dict" in data:
+            return dict(data.to_dict())
+    raise ValueError("its cache holds no graph with edges")
+
+
 def _write_cache(cache: Path, fields: Fields) -> None:
     """Saves what OGB's own class would, by one rename so that nobody finds half of it."""
     cache.parent.mkdir(exist_ok=True)
@@ -156,11 +158,11 @@ def _write_cache(cache: Path, fields: Fields) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _cached_classes() -> list[Any]:
+def _cached_classes() -> list[_Allowed]:
     """What `torch.load` must be allowed to unpickle, less what the caller already allows."""
-    needed: list[Any] = [DataEdgeAttr, DataTensorAttr, GlobalStorage]
+    needed: list[_Allowed] = [DataEdgeAttr, DataTensorAttr, GlobalStorage]
     # papers100M's `num_nodes` is a NumPy scalar, whose maker moved in NumPy 2.
-    scalar = np.int64(0).__reduce__()[0]
+    scalar = cast(Callable[..., object], np.int64(0).__reduce__()[0])
     needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     needed += [np.dtype, np.dtypes.Int64DType]
     # `safe_globals` withdraws its whole list on exit, even entries that were there before.
@@ -189,5 +191,19 @@ def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -
     for key in ("x", "y", "year"):
         if key in nodes and len(nodes[key]) != count:
             raise ValueError(f"{key} has {len(nodes[key]):,} entries for {count:,} nodes")
+    if nodes.x.dim() != 2:
+        raise ValueError(f"x has shape {list(nodes.x.shape)}, and not a row for each node")
     train, val, test = split
     return Dataset(name, data, train, val, test, num_classes, target)
+
+
+def _check_ids(dataset: Dataset, edges: bool) -> None:
+    """Checks the split and the type of the edges, and with `edges` their ids too."""
+    structure, target = read_structure(dataset.data), dataset.target_type
+    count = structure.shape.num_nodes[structure.node_type(target, "target_type")]
+    for key in SPLITS:
+        check_ids(getattr(dataset, key), count, key, target)
+    for edge_list in structure.edges if edges else ():
+        assert isinstance(edge_list.content, tuple)
+        for end in edge_list.content:
+            check_ids(end.ids, end.num_nodes, end.label, end.node_type)

@@ -1,7 +1,6 @@
 """Parses the raw files of an OGB dataset."""
 
 import functools
-import gzip
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gpusample.core.edge_types import EdgeType
-from gpusample.datasets._arrays import open_archive, read_table, unpack
+from gpusample.datasets._arrays import open_archive, unpack
 from gpusample.datasets._sink import Sink
+from gpusample.datasets._tables import naming, read_table, read_words
 
 PARTS = ("train", "valid", "test")
 TARGET_TYPE = "paper"  # of ogbn-mag, the one heterogeneous dataset
@@ -22,12 +22,11 @@ Fields = dict[str, Any]  # the attributes of the `Data` that OGB's own class giv
 
 @dataclass(frozen=True)
 class RawFiles:
-    """A dataset's folder, read into `sink`. Nodes beyond `limit` may be left unread."""
+    """A dataset's folder, read into `sink`."""
 
     folder: Path
     facts: dict[str, str]  # the dataset's column in OGB's table
     sink: Sink
-    limit: int | None
 
     @property
     def archive(self) -> Path:
@@ -39,14 +38,14 @@ class RawFiles:
             return self._binary()
         if self.facts["is hetero"] == "True":
             return self._heterogeneous()
-        count = int(self._table("raw/num-node-list", np.int64)[0, 0])
+        count = int(self._integers("raw/num-node-list", 1))
         nodes = self._nodes("raw", "raw", count)
         return {"num_nodes": count, "edge_index": self._edges("raw"), **nodes}
 
     def split(self) -> list[Tensor]:
         node_type = TARGET_TYPE if self.facts["is hetero"] == "True" else ""
         stems = (f"split/{self.facts['split']}/{node_type}/{part}" for part in PARTS)
-        return [self._table(stem, np.int64)[:, 0].contiguous() for stem in stems]
+        return [self._integers(stem) for stem in stems]
 
     def unused(self, graph: Fields) -> Fields:
         """What OGB's class gives besides `graph`, and so expects in its cache."""
@@ -61,21 +60,20 @@ class RawFiles:
             with open_archive(file) as archive:
                 return torch.from_numpy(unpack(archive, key, self.sink, limit))
 
+        limit, edge_index = self.sink.limit, member(self.archive, "edge_index")
+        if edge_index.shape != (shape := (2, int(member(self.archive, "num_edges_list")[0]))):
+            raise ValueError(f"edge_index has shape {(*edge_index.shape,)}, and not {shape}")
         return {
             "num_nodes": int(member(self.archive, "num_nodes_list")[0]),
-            "edge_index": member(self.archive, "edge_index"),
-            "x": member(self.archive, "node_feat", self.limit),
-            "node_year": member(self.archive, "node_year", self.limit),
-            "y": _whole(member(self.archive.with_stem("node-label"), "node_label", self.limit)),
+            "edge_index": edge_index,
+            "x": member(self.archive, "node_feat", limit),
+            "node_year": member(self.archive, "node_year", limit),
+            "y": _whole(member(self.archive.with_stem("node-label"), "node_label", limit)),
         }
 
     def _heterogeneous(self) -> Fields:
-        def words(stem: str) -> list[list[str]]:
-            with gzip.open(self.folder / f"raw/{stem}.csv.gz", "rt") as lines:
-                return [line.strip().split(",") for line in lines if line.strip()]
-
-        counts = {t: int(count) for t, count in sorted(zip(*words("num-node-dict"), strict=True))}
-        edge_types = sorted((a, name, b) for a, name, b in words("triplet-type-list"))
+        counts = self._node_counts()
+        edge_types = self._edge_types(counts)
         folders = f"raw/node-feat/{TARGET_TYPE}", f"raw/node-label/{TARGET_TYPE}"
         nodes = self._nodes(*folders, counts[TARGET_TYPE])
         return {
@@ -84,9 +82,24 @@ class RawFiles:
             **{theirs: {TARGET_TYPE: nodes[key]} for key, theirs in TYPED_KEYS.items()},
         }
 
+    def _node_counts(self) -> dict[str, int]:
+        rows = read_words(file := self.folder / "raw/num-node-dict.csv.gz")
+        with naming(file):
+            if len(rows) != 2 or len(rows[0]) != len(rows[1]) or TARGET_TYPE not in rows[0]:
+                raise ValueError(f"it needs a row of types with {TARGET_TYPE!r}, and one of counts")
+            counts = _whole(torch.from_numpy(np.array(rows[1], float))).tolist()
+            return dict(sorted(zip(rows[0], map(int, counts), strict=True)))
+
+    def _edge_types(self, counts: dict[str, int]) -> list[EdgeType]:
+        rows = read_words(file := self.folder / "raw/triplet-type-list.csv.gz")
+        for row in rows or [[]]:
+            if len(row) < 3 or not {row[0], row[2]} <= counts.keys():
+                raise ValueError(f"{file.name}: {row} does not join two of the types {[*counts]}")
+        return sorted((source, name, target) for source, name, target, *_ in rows)
+
     def _nodes(self, features: str, labels: str, count: int) -> Fields:
         """One node type's attributes, from the folders of its features and of its labels."""
-        table = functools.partial(self._table, count=count, limit=self.limit)
+        table = functools.partial(self._table, count=count, limit=self.sink.limit)
         nodes = {"x": table(f"{features}/node-feat", np.float32)}
         if self.facts["additional node files"] == "node_year":
             nodes["node_year"] = _whole(table(f"{features}/node_year", np.float64))
@@ -94,10 +107,15 @@ class RawFiles:
 
     def _edges(self, stem: str) -> Tensor:
         """An `edge_index`. Where OGB adds the reverses, each follows its edge."""
-        count = int(self._table(f"{stem}/num-edge-list", np.int64)[0, 0])
+        count = int(self._integers(f"{stem}/num-edge-list", 1))
         columns = [0, 1, 1, 0] if self.facts["add_inverse_edge"] == "True" else [0, 1]
         file = self.folder / f"{stem}/edge.csv.gz"
         return read_table(file, np.int64, self.sink, count, columns=columns).view(-1, 2).t()
+
+    def _integers(self, stem: str, count: int | None = None) -> Tensor:
+        """A table of one column."""
+        file = self.folder / f"{stem}.csv.gz"
+        return read_table(file, np.int64, self.sink, count, columns=[0]).view(-1)
 
     def _table(
         self, stem: str, dtype: type, count: int | None = None, limit: int | None = None
@@ -111,4 +129,6 @@ def _stem(edge_type: EdgeType) -> str:
 
 def _whole(values: Tensor) -> Tensor:
     """Whole numbers as OGB types them: int64, or float32 if some are missing."""
+    if values.is_floating_point() and (values.frac().nan_to_num_().any() or values.isinf().any()):
+        raise ValueError("a label, a year or a count is not a whole number")
     return values.float() if values.isnan().any() else values.long()

@@ -25,7 +25,7 @@ _ROWS_MARGIN = 1.25  # over the largest trial batch
 
 
 class BatchSize(NamedTuple):
-    """The size of batch that a plan is for."""
+    """The size of batch that a memory plan is for."""
 
     limits: SlotCounts  # of the steps that do not get all that they could fill
     rows: Sequence[int] | None = None  # of the outputs, by part; None for all that could be drawn
@@ -118,7 +118,7 @@ class Planner:
             others, demand = [self._inputs, *self._items.values()], self._demand(batch)
             placed = placement.place(self._free, resources.budget, self._graph, others, demand)
             if placed is None:
-                situation = "with the graph and its attributes in host memory"
+                situation = "at the least, with all that it can leave in host memory"
                 raise self._error(placement.least(others, demand), situation, resources.budget)
             found = placed
         return Footprint(found, batch, self._graph, self._inputs, self._items)

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
 from gpusample.core.edge_types import reverse_of, twins
-from gpusample.datasets._task import ID_KEYS
+from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
 from gpusample.prepared import npy
 from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
@@ -24,22 +24,26 @@ _CPU = torch.device("cpu")
 def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     """The first `limit` nodes of each type, and the edges among them."""
 
-    def cut(key: str, value: Value) -> Value:
-        if key in ID_KEYS and isinstance(value.content, Tensor) and value.content.dim() == 1:
-            return Value(value.content[value.content.long() < limit])
-        return value._replace(content=value.content[:limit]) if value.sliced else value
+    def cut(key: str, value: Value, count: int) -> Value:
+        rows = value.content
+        if isinstance(rows, Tensor) and lists_ids(key, rows, count):
+            return Value(rows[rows.long().reshape(-1) < limit])
+        if value.sliced and isinstance(rows, Tensor | list):
+            return value._replace(content=rows[:limit])
+        return value
 
-    def cut_all(values: dict[str, Value]) -> dict[str, Value]:
-        return {key: cut(key, value) for key, value in values.items()}
+    def cut_all(values: dict[str, Value], count: int) -> dict[str, Value]:
+        return {key: cut(key, value, count) for key, value in values.items()}
 
+    target = contents.nodes.get(contents.target_type)
     return replace(
         contents,
         nodes={
-            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values))
+            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values, nodes.count))
             for node_type, nodes in contents.nodes.items()
         },
         edges={t: _among(edges, limit, scratch) for t, edges in contents.edges.items()},
-        values=cut_all(contents.values),
+        values=cut_all(contents.values, target.count if target else 0),
         splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
     )
 
@@ -55,7 +59,7 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
                 bar.update(len(sources))
 
     def cut(end: End) -> End:
-        ids = _selected(Value(end.ids, True), [picks], scratch).content
+        ids = _copied(end.ids, [picks], scratch)
         return replace(end, ids=ids, num_nodes=min(end.num_nodes, limit))
 
     picks = scratch.write(inside(), torch.int64, [None])
@@ -83,11 +87,15 @@ def undirected(contents: Contents, scratch: Scratch) -> Contents:
 def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:
     """The entries that each selection picks, one after another. None picks all."""
     rows = value.content
-    if not value.sliced:
-        return value
-    if not isinstance(rows, Tensor):
+    if value.sliced and isinstance(rows, Tensor):
+        return value._replace(content=_copied(rows, selections, scratch))
+    if value.sliced and isinstance(rows, list):
         numbers = [range(len(rows)) if picks is None else picks.tolist() for picks in selections]
         return value._replace(content=[rows[number] for number in itertools.chain(*numbers)])
+    return value
+
+
+def _copied(rows: Tensor, selections: list[Tensor | None], scratch: Scratch) -> Tensor:
     count = sum(len(rows if picks is None else picks) for picks in selections)
 
     def parts() -> Iterator[Tensor]:
@@ -96,15 +104,14 @@ def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -
                 yield block
                 bar.update(len(block))
 
-    return value._replace(content=scratch.write(parts(), rows.dtype, (count, *rows.shape[1:])))
+    return scratch.write(parts(), rows.dtype, (count, *rows.shape[1:]))
 
 
 def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
     """The numbers of the edges whose reverse is not in the list, in order."""
     count, num_nodes = edges.count, edges.targets.num_nodes
-    forward, backward = (edges.sources, None), (edges.targets, None)
     dtypes = widths([num_nodes], [2 * count])
-    both = Chain((forward, backward)), Chain((backward, forward))
+    both = Chain(edges.sources, edges.targets, None), Chain(edges.targets, edges.sources, None)
     relation, files = sort_edges(*both, dtypes, scratch, "Pairing edges")
     assert relation.edge_ids is not None
     arrays = relation.offsets.numpy(), relation.sources.numpy(), relation.edge_ids.numpy()
@@ -117,7 +124,7 @@ def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
             _mark_paired(*arrays, relation.stride, low, high, seen_in, paired.numpy())
             bar.update(int(arrays[0][high] - arrays[0][low]))
     for file in (*files, paired):
-        scratch.discard(file)
+        scratch.release(file).unlink()
     del relation, files, arrays
 
     starts = range(0, count, tuning.CHUNK_EDGES)
