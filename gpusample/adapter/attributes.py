@@ -114,8 +114,8 @@ def read_attributes(
     for owner, form, values in zip(edges, structure.adjacencies, levels.values, strict=True):
         if form and form.reordered and edges[owner]:
             warn_once(
-                f"{label(form.key, owner)} does not store its edges row by row, which is the order "
-                f"that {sorted(edges[owner])} are taken to have. If they have another, use edge_index."
+                f"{label(form.key, owner)} does not store its edges row by row, the order that "
+                f"{sorted(edges[owner])} are taken to have. If they have another, use edge_index."
             )
         if form and values is not None:
             edges[owner][ADJACENCY_VALUES] = Attribute.of(label(form.key, owner), values)

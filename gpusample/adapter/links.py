@@ -145,7 +145,10 @@ def _pool(
     size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
     weights = getattr(negatives, f"{side}_weight")
     if weights is not None:
-        weights = read_weights(flat(as_tensor(weights, name)), name, size, "node")
+        column = np.shape(weights)[1:] == (1,)
+        weights = read_weights(
+            flat(as_tensor(weights, name)) if column else weights, name, size, "node"
+        )
     pool = negative_pool(size, options.node_times.get(node_type), weights)
     if pool.weights is not None and not pool.weights[-1]:
         raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")

@@ -87,9 +87,9 @@ def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | No
             )
         count = (num_edges if per_edge else num_nodes).get(table.owner)
         typed_storage(data, table.owner)[table.attr.attr_name] = _rows(table, count, per_edge)
-    for node_type, size in num_nodes.items():
-        if not (hetero and node_type is None):
-            typed_storage(data, node_type).num_nodes = size
+    for owner, size in num_nodes.items():
+        if not (hetero and owner is None):
+            typed_storage(data, owner).num_nodes = size
     return data
 
 

@@ -105,11 +105,12 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
             )
     found = {name: EdgeList(csr, csr.num_edges, 0, 0, csr) for name, csr in ready.items()}
     adjacencies: dict[EdgeType, Adjacency | None] = dict.fromkeys(ready)
-    for edge_type, storage in edge_storages.items():
-        if edge_type not in ready:
-            found[edge_type], adjacencies[edge_type] = read_edges(storage, edge_type)
+    for owner, storage in edge_storages.items():
+        if not isinstance(owner, str) and owner not in ready:
+            found[owner], adjacencies[owner] = read_edges(storage, owner)
     ends = [*map(ends_of, found)]
-    node_types = tuple(dict.fromkeys([*node_storages, *itertools.chain(*ends)]))
+    named = [owner for owner in node_storages if not isinstance(owner, tuple)]
+    node_types = tuple(dict.fromkeys([*named, *itertools.chain(*ends)]))
 
     listed = [e.content for e in found.values() if isinstance(e.content, tuple)]
     counts = {
@@ -165,7 +166,8 @@ def read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Adj
         if key and "adj_t" in storage:
             adjacency, sizes = _matched(storage["adj_t"], pairs, edge_type)
     sources, targets = map(End, pairs, [n or 0 for n in sizes], (name, name), ends_of(edge_type))
-    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets)), adjacency
+    beside = key == "edge_index" and adjacency is not None
+    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets), as_matrix=beside), adjacency
 
 
 def _matched(

@@ -73,6 +73,8 @@ def as_tensor(value: object, name: str) -> Tensor:
             if np.isscalar(value[0]):
                 return torch.tensor(value, device=_CPU)
             value = np.array(value)
+            if value.dtype == object:
+                value = np.array(value.tolist())
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise TypeError(f"{name} is not an array of numbers: {error}") from None
     if (tensor := dense_view(value)) is None:

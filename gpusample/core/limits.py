@@ -1,7 +1,7 @@
 """The largest job that gpusample takes. docs/api.md states the same figures."""
 
 MOST_NODES = 2**36  # of one type
-MOST_HOPS = 2**12
+MOST_HOPS = 2**16
 LARGEST_FANOUT = 2**31 - 1
 MOST_NEGATIVES = 2**28  # in one batch
 LARGEST_BATCH = 2**31 - 2**20  # local ids and slots are 32-bit, with room for a grid's overshoot

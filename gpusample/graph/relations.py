@@ -35,6 +35,7 @@ class EdgeList:
     node_times: bool = False
     weights: Tensor | None = None
     edge_ids: bool = True
+    as_matrix: bool = False  # whether a row lists its edges by source, and not by id
     version: Hashable = None  # the origin's stamp when the edges were read
 
     def __post_init__(self) -> None:
@@ -46,7 +47,7 @@ class EdgeList:
     def key(self, shape: Shape, device: torch.device) -> Hashable:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids
-        return self.version, sizes, extras, device
+        return self.version, sizes, extras, self.as_matrix, device
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
         """Another loader's copy. One with edge ids also serves those who need none."""
@@ -140,7 +141,15 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         )
     if not isinstance(edges.content, Relation):
         dtypes = shape.id_dtype, shape.offset_dtype
-        return build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
+        if not edges.as_matrix:
+            return build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
+        order = edges.content[0].ids.cpu().argsort(stable=True)
+        sources, targets = (dataclasses.replace(e, ids=e.ids.cpu()[order]) for e in edges.content)
+        relation = build_csr(sources, targets, dtypes, edges.edge_ids, backend, advance)
+        if relation.edge_ids is not None:
+            ids = relation.edge_ids[:: relation.stride]
+            ids.copy_(order[ids.cpu()])
+        return relation
     if backend.device == _CPU and _has_widths(edges.content, shape):
         return edges.content
     return _converted(edges.content, shape, edges.edge_ids, backend)

@@ -77,8 +77,6 @@ class Loader(Arguments, DataLoader):
     """A DataLoader whose batches come from an engine. Its attributes' names are in pickles.
 
     Assigned arguments are noted, and read together at the next use, since one may need another.
-    What follows from them is written through `vars`: Lightning records every other assignment,
-    and repeats it on the loaders that it makes from this one.
     """
 
     device: torch.device
@@ -102,7 +100,7 @@ class Loader(Arguments, DataLoader):
         """Ends a subclass's constructor. `others` are the arguments of torch's DataLoader."""
         for name in others.keys() - {*order.SCHEDULE_OPTIONS, *order.IDLE_OPTIONS}:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
-        vars(self).update(self._implied("neighbor_sampler", self.neighbor_sampler))
+        self._note_down(**self._implied("neighbor_sampler", self.neighbor_sampler))
         self._device_asked = device
         self._order = {name: others[name] for name in order.SCHEDULE_OPTIONS if name in others}
         self._epoch = self._calls = 0
@@ -114,7 +112,7 @@ class Loader(Arguments, DataLoader):
     def _open(self) -> None:
         """Checks the arguments, and then makes the first engine."""
         for name in (*_TRANSFORMS, "filter_per_worker"):
-            vars(self).update(self._implied(name, getattr(self, name)))
+            self._note_down(**self._implied(name, getattr(self, name)))
         self._current: Epoch | None = None
         self._resumed: Epoch | None = None
         self._filtered = weakref.WeakValueDictionary[int, object]()
@@ -124,17 +122,20 @@ class Loader(Arguments, DataLoader):
         self._refresh()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = vars(self)
-        if name.startswith("_") or "_assigned" not in own:
+        if name.startswith("_") or "_assigned" not in vars(self):
             return super().__setattr__(name, value)
         implied = self._implied(name, value)
         super().__setattr__(name, value)
-        own.update(implied)
+        self._note_down(**implied)
         names = {name, *implied} & {*self._arguments, "device", "shuffle", "generator"}
         self._assigned.update(names.difference(_UNSETTLED))
         if "num_neighbors" in names:
             self._shown.forget_fanouts()
         return None
+
+    def _note_down(self, **attributes: object) -> None:
+        """Sets attributes unseen. Lightning repeats assignments on the loaders that it rebuilds."""
+        vars(self).update(attributes)
 
     def _implied(self, name: str, value: Any) -> dict[str, Any]:
         """The attributes that change when one is assigned. It checks what can be checked alone."""
@@ -164,8 +165,8 @@ class Loader(Arguments, DataLoader):
             self._shown.take_edits(self)
             if self._assigned or self._contents != self._editable():
                 assigned, old = set(self._assigned), self._source
-                if self._unfinished() and old.has_own_engine and not self._begun_as:
-                    vars(self)["_begun_as"] = old.settings.base.schedule, old.fingerprint()
+                if self._unfinished() and not self._begun_as:
+                    self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
                 try:
                     self._assigned.clear()
                     self._set_up(old, assigned)
@@ -192,7 +193,7 @@ class Loader(Arguments, DataLoader):
             graph, settings, levels, self._live, None if moves or not old else old.engine
         )
         self._shown.forget_inputs()
-        vars(self).update(
+        self._note_down(
             _source=source, _choice=choice, _contents=self._editable(), device=choice.device
         )
 

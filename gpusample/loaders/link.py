@@ -79,8 +79,8 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
         negatives, ratio = read_negative_sampling(self.neg_sampling, None), self.neg_sampling_ratio
         if negatives is None or not (negatives.is_binary() and negatives.amount == ratio):
-            vars(self)["neg_sampling_ratio"] = None  # it would win in a loader made from this one
-        vars(self)["neg_sampling"] = negatives
+            ratio = None  # it would win in a loader made from this one
+        self._note_down(neg_sampling=negatives, neg_sampling_ratio=ratio)
         return read_link_inputs(self, structure, options)
 
     def _implied(self, name: str, value: Any) -> dict[str, Any]:

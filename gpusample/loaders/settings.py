@@ -13,7 +13,7 @@ from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
-from gpusample.adapter.structure import Structure
+from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
 from gpusample.engine.request import Fanouts, Request, Resources
@@ -63,7 +63,7 @@ def read_settings(
         replaced |= {(node_type, "batch") for node_type in structure.node_types}
     stale = {(inputs.input_type, key) for key in inputs.stale}
     pad = False if given.pad is None else copy.deepcopy(given.pad)
-    masks = {(owner, "pad_node_mask") for owner in structure.node_types}
+    masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
     masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
     (stale if pad is False else replaced).update(masks)
     return Settings(structure, inputs, Reserved(replaced, stale), pad, base)

@@ -52,13 +52,13 @@ class Source:
         self.graph, self.settings, self.levels, self._live = graph, settings, levels, live
         self.engine = earlier
         self._signature: object = None
-        self._fingerprint: state.Fingerprint | None = None
+        self._fingerprint: state.Fingerprint = {}
         self._checked_size = 0  # of the largest batch that has been held against the limits
         self._lock = threading.RLock()
 
     @property
-    def has_own_engine(self) -> bool:
-        return self.engine is not None and self._signature is not None
+    def _own_engine(self) -> Engine | None:
+        return None if self._signature is None else self.engine
 
     def refresh(self, fanouts: Fanouts, transform: Transform) -> Current:
         """`transform` is the user's `transform_sampler_output`."""
@@ -105,24 +105,23 @@ class Source:
             self._checked_size = run.size(batch)
 
     def fingerprint(self) -> state.Fingerprint:
-        """That of the latest engine."""
+        """That of the latest engine. It is empty if that is gone and was never asked for it."""
         with self._lock:
-            assert self.engine
-            exclusions = self.settings.inputs.named_exclusions
-            self._fingerprint = self._fingerprint or state.fingerprint(self.engine, exclusions)
+            if not self._fingerprint and (engine := self._own_engine):
+                self._fingerprint = state.fingerprint(engine, self.settings.inputs.named_exclusions)
             return self._fingerprint
 
     def _replace_engine(self, request: Request, attributes: Attributes) -> None:
         sizes.check_job(request, self.settings.structure)
         old, kept = None, list[object]()
         if self.engine:  # the rest goes first, so that its memory is free for the plan
-            old = self.engine.graph if self.has_own_engine else None
+            old = self.engine.graph if self._own_engine else None
             versions = {edges.version for edges in request.edges}
             pairs = zip(self.engine.graph.relations, self.engine.request.edges, strict=True)
             kept += (relation for relation, edges in pairs if edges.version in versions)
             kept += self.engine.reusable(attributes.parts)
             del pairs
-        self.engine = self._fingerprint = None
-        self.engine, self._checked_size = Engine(request, old), 0
+        self.engine = None
+        self.engine, self._fingerprint, self._checked_size = Engine(request, old), {}, 0
         if self.engine.footprint.placement.stepped_down:
             warn_once(report.step_down_message(self.engine))

@@ -198,10 +198,10 @@ def test_an_edit_is_never_missed(key, form, how):
 def test_edited_weights_are_checked_and_pooled_again():
     data, shares = random_graph(), torch.eye(60)[7].clone()
     options = {"neg_sampling": NegativeSampling("triplet", 1, None, shares), "weight_attr": "w"}
-    loaders = [GPULinkNeighborLoader(data, [], **options)]
+    batches = [(old := GPULinkNeighborLoader(data, [], **options))([0])]
     shares.copy_(shares.roll(1))
-    loaders.append(GPULinkNeighborLoader(data, [], **options))
-    assert [int(b.n_id[b.dst_neg_index]) for b in (load([0]) for load in loaders)] == [7, 8]
+    batches += GPULinkNeighborLoader(data, [], **options)([0]), old([0])
+    assert [int(b.n_id[b.dst_neg_index]) for b in batches] == [7, 8, 8]
     data.w[3] = -1
     with pytest.raises(ValueError, match="holds the weight -1"):
         GPULinkNeighborLoader(data, [], **options)

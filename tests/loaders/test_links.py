@@ -1,5 +1,6 @@
 """The link loader."""
 
+import itertools
 import math
 
 import pytest
@@ -247,3 +248,23 @@ def test_a_negative_when_no_node_old_enough_has_any_weight(device):
     options = {"edge_label_time": [5], "time_attr": "time", "neg_sampling": negatives}
     batch = GPULinkNeighborLoader(data, [], [[0], [2]], device=device, **options)([0])
     assert batch.n_id[batch.dst_neg_index].tolist() == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*no reverse type")
+@pytest.mark.parametrize("mode", ["target", "target_and_reverse"])
+def test_no_chain_of_mirrors_brings_a_target_back(mode):
+    """Two nodes, joined by each set of relations, in each order, with each link as the target."""
+    forward = [("user", name, "item") for name in ("rates", "buys")]
+    back = [("item", name, "user") for name in ("rev_rates", "sold_to")]
+    for kinds in (k for n in (3, 4) for k in itertools.permutations(forward + back, n)):
+        data = HeteroData(user={"num_nodes": 1}, item={"num_nodes": 1})
+        for kind in kinds:
+            data[kind].edge_index = torch.zeros(2, 1).long()
+        for kind in kinds:
+            options = {"subgraph_type": "bidirectional", "exclude_edges": mode, "device": "cpu"}
+            try:
+                batch = GPULinkNeighborLoader(data, [-1], kind, **options)([0])
+            except ValueError as error:
+                assert mode != "target" and "cannot tell which" in str(error)
+            else:
+                assert batch[kind].num_edges == 0, (kinds, kind)

@@ -4,9 +4,11 @@ Fanouts are deterministic: -1, 0, larger than any degree, or the newest edges. P
 graphs unstably, so the edges are sorted beforehand.
 """
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import ks_2samp
+from torch.utils.data import DataLoader
 from torch_geometric.data import HeteroData
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling
@@ -15,6 +17,7 @@ from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from support.compare import assert_same, assert_same_epochs, fields
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero
 from support.requirements import pyg_extension
+from support.stores import as_stores, namesakes
 
 pyg_extension("pyg_lib")
 
@@ -129,6 +132,53 @@ def test_fanouts_by_edge_type(device):
     expected = NeighborLoader(data, fanouts, "paper", batch_size=16, is_sorted=True)
     assert_same_epochs(
         GPUNeighborLoader(data, fanouts, "paper", batch_size=16, device=device), expected
+    )
+
+
+@pytest.mark.parametrize("graph", ["plain", "v", "editor"])
+def test_stores(device, graph):
+    """PyG slices all of a store's tensors by node, and sorts its edges unstably."""
+    options = {"input_nodes": graph, "batch_size": 2}
+    if graph == "plain":
+        data = random_graph(10, 30)
+        data = type(data)(x=data.x, edge_index=data.edge_index, edge_time=torch.arange(30))
+        options = {"input_time": torch.arange(10) + 9, "time_attr": "edge_time"}
+        options["input_nodes"] = torch.arange(10)
+    stores = as_stores(data if graph == "plain" else namesakes()[graph], shuffled=graph != "plain")
+    ours = GPUNeighborLoader(stores, [-1], device=device, **options)
+    for batches in zip(ours, NeighborLoader(stores, [-1], **options), strict=True):
+        actual, expected = map(fields, batches)
+        for name in (name for name in expected if name[1] in ("n_id", "e_id", "x")):
+            assert sorted(actual[name].tolist()) == sorted(expected[name].tolist())
+
+
+@pytest.mark.parametrize("nodes", [SEEDS.double(), SEEDS.numpy().astype(np.float32), [3.0, 0.0]])
+def test_whole_floats_and_a_column_of_times(device, nodes):
+    data, times = presorted(False, 0, "time"), torch.arange(len(nodes))[:, None] + 6
+    options = {"input_nodes": nodes, "input_time": times, "time_attr": "time", "batch_size": 4}
+    assert_same_epochs(
+        GPUNeighborLoader(data, [-1], device=device, **options),
+        NeighborLoader(data, [-1], is_sorted=True, **options),
+    )
+
+
+def test_assignments_and_a_rebuilt_data_loader(device):
+    data = presorted(False, 0)
+    data.edge_label, only = torch.arange(500), torch.eye(60)[7]
+    options = {"edge_label_index": data.edge_index[:, ::50], "batch_size": 4, "is_sorted": True}
+    options["transform"] = lambda batch: batch.update({"runs": batch.get("runs", 0) + 1})
+    ours = GPULinkNeighborLoader(data, [0], neg_sampling="binary", device=device, **options)
+    theirs = LinkNeighborLoader(data, [0], neg_sampling="binary", **options)
+    for loader in (ours, theirs):
+        loader.neg_sampling = NegativeSampling("triplet", 1, None, only)
+        loader.neg_sampling.amount = 2
+        loader.link_sampler.num_neighbors, loader.link_sampler.disjoint = [-1], True
+    assert_same_epochs(ours, theirs)
+    assert_same_epochs(
+        *(
+            DataLoader(own.dataset, batch_sampler=own.batch_sampler, collate_fn=own.collate_fn)
+            for own in (ours, theirs)
+        )
     )
 
 

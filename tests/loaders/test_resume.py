@@ -198,7 +198,7 @@ def test_states_across_a_release_that_adds_an_option(monkeypatch):
     with monkeypatch.context() as later:
         later.setitem(states.LATER_OPTIONS, "strategy", "uniform")
         later.setattr(states, "VERSION", 2)
-        later.setattr(states, "fingerprint", lambda e: fingerprint(e) | {"strategy": strategy[0]})
+        later.setattr(states, "fingerprint", lambda *a: fingerprint(*a) | {"strategy": strategy[0]})
         (resumed := load(seed=0)).load_state_dict(old)
         assert resumed.state_dict()["loader"] == old["loader"]
         assert_same_epochs(resumed, rest)

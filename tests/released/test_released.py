@@ -57,7 +57,9 @@ def test_the_same_state_is_saved_today(name):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(3)
         loader, _rest = stored.interrupted(*stored.STATES[name])
-    assert comparable(loader.state_dict()) == comparable(saved_state(name))
+    state = loader.state_dict()
+    state.pop("sampler_options", None)  # which the release did not record, and does not read
+    assert comparable(state) == comparable(saved_state(name))
 
 
 @pytest.mark.parametrize("name", PICKLES)

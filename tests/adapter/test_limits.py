@@ -1,0 +1,124 @@
+"""Input past a limit is refused before anything is indexed or sampled, and none below it is."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.adapter.tally import count_draws
+from gpusample.core import limits
+from gpusample.loaders import source
+from gpusample.loaders.base import engine_of
+from gpusample.memory import host
+from support.graphs import CITES, random_graph, random_hetero, ring, star
+
+HUGE = {"num_neighbors": [10**5, 10**5], "replace": True, "batch_size": 512}
+
+
+@pytest.fixture
+def no_engine(monkeypatch):
+    monkeypatch.setattr(source, "Engine", lambda *given: pytest.fail("an engine was made"))
+
+
+@pytest.fixture(scope="module")
+def wide():
+    return random_graph(40_000, 200_000).update({"time": torch.zeros(40_000).long()})
+
+
+def test_the_docs_state_each_limit():
+    text = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    figures = [value for name, value in vars(limits).items() if name.isupper()]
+    assert len(figures) == 5 and all(f"| {figure:,} " in text for figure in figures)
+
+
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
+def test_nodes(no_engine):
+    far, typed = torch.tensor([[0], [2**40]]), HeteroData()
+    typed["a", "to", "b"].edge_index = far
+    for data, seeds in [(Data(edge_index=far), [0]), (Data(num_nodes=2**40), None), (typed, "b")]:
+        with pytest.raises(
+            ValueError, match=r"num_nodes.* 1,099,511,627,77\d nodes, and the limit"
+        ):
+            GPUNeighborLoader(data, [1], seeds)
+    with pytest.raises(MemoryError, match="num_nodes is 68,719,476,736 needs at least"):
+        GPUNeighborLoader(Data(num_nodes=limits.MOST_NODES), [1], device="cpu")
+    with pytest.raises(IndexError, match="input_nodes holds the id 999999999,"):
+        GPUNeighborLoader(ring(), [1], range(10**9))
+
+
+def test_hops_and_fanouts(no_engine):
+    with pytest.raises(ValueError, match="num_neighbors has 1,000,000,000 hops, and the limit"):
+        GPUNeighborLoader(ring(), range(10**9))
+    with pytest.raises(ValueError, match="each fanout in num_neighbors must be from -1 to"):
+        GPUNeighborLoader(ring(), [2**31])
+
+
+@pytest.mark.parametrize("mode", ["binary", "triplet"])
+@pytest.mark.parametrize(("amount", "size"), [(10**9, 1), (10**8, 10), (1e300, 2)])
+def test_negatives(no_engine, mode, amount, size):
+    with pytest.raises(ValueError, match=r"neg_sampling's amount .* negatives, and the limit"):
+        GPULinkNeighborLoader(ring(), [1], neg_sampling=(mode, amount), batch_size=size)
+
+
+def test_a_batch_that_the_user_cuts_is_checked_when_it_comes():
+    many, options = [0] * 1000, {"neg_sampling": ("binary", 10**6), "device": "cpu"}
+    for cut in ([many], itertools.repeat(many)):
+        loader = GPULinkNeighborLoader(ring(), [], batch_sampler=cut, **options)
+        with pytest.raises(ValueError, match="a batch of 1,000 inputs"):
+            next(iter(loader))
+    with pytest.raises(ValueError, match="a batch of 1,000 inputs"):
+        loader(many)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"disjoint": True}, {"time_attr": "time"}, {"weight_attr": "w"}], ids=str
+)
+def test_draws_with_replacement(no_engine, wide, monkeypatch, options):
+    monkeypatch.setattr(host, "available_bytes", lambda: 2**50)
+    with pytest.raises(ValueError, match=r"replace=True, num_neighbors .* edges, and the limit"):
+        GPUNeighborLoader(wide, **HUGE | {"batch_size": 2048}, **options)
+
+
+def test_a_hub_and_links_with_replacement(no_engine):
+    hub = star(10**6)
+    hub.edge_index = torch.cat([hub.edge_index, hub.edge_index.flip(0)], 1)
+    with pytest.raises(ValueError, match="replace=True, num_neighbors"):
+        GPUNeighborLoader(hub, input_nodes=[0], **HUGE)
+    with pytest.raises(ValueError, match="replace=True, num_neighbors"):
+        GPULinkNeighborLoader(hub, **HUGE)
+
+
+def test_a_batch_within_the_limit_and_past_the_memory(no_engine, wide, monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: -(2**50))
+    with pytest.raises(MemoryError, match="lower batch_size or num_neighbors"):
+        GPUNeighborLoader(wide, [10**5], replace=True, batch_size=1024, device="cpu")
+
+
+def test_a_loose_bound_refuses_nothing():
+    batch = GPUNeighborLoader(ring(), [10**5, 10**5], replace=True, device="cpu")([0])
+    assert batch.num_sampled_edges == [10**5, 2 * 10**5]
+    options = {"input_time": [-1] * 60, "time_attr": "stamp", "device": "cpu"}
+    assert next(iter(GPUNeighborLoader(random_graph(), **HUGE, **options))).num_edges == 0
+    assert len(next(iter(GPUNeighborLoader(ring(), [-1] * 500, batch_size=2**60))).n_id) == 6
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"disjoint": True}, {"time_attr": "time", "time_window": 6}], ids=str
+)
+def test_the_count_is_that_of_the_batch_when_every_edge_is_hit(typed, options):
+    data, options = random_hetero() if typed else random_graph(), options | {"replace": True}
+    seeds, positions = torch.tensor([20, 9, 30]), torch.arange(3)
+    links, times = torch.stack([seeds, seeds + 1]), [12] * 3 if "time_attr" in options else None
+    for loader in (
+        GPUNeighborLoader(data, [900, -1, 7], ("paper", seeds) if typed else seeds, **options),
+        GPULinkNeighborLoader(
+            data, [900, 7], (CITES, links) if typed else links, None, times, **options
+        ),
+    ):
+        *_, counts = count_draws(engine_of(loader).request, positions)
+        batch = loader(positions)
+        assert counts == [store.num_edges for store in batch.edge_stores]
