@@ -1,5 +1,6 @@
 """Refuses a job that is known to be past the limits or the memory, before it allocates."""
 
+import itertools
 import math
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.request import Request
 
 _SEED_BYTES = 16  # the least that listing one and handing it over take
-_HUGE_FANOUT, _HUGE_BATCH = 2**7, 2**26  # below either, counting costs more than it can save
+_HUGE_FANOUT, _HUGE_BATCH = 2**8, 2**26  # below either, counting costs more than it can save
 _LOWER = "lower batch_size or num_neighbors"
 
 
@@ -72,7 +73,8 @@ def _may_be_huge(request: Request, count: int) -> bool:
     hops = [sum(map(abs, hop)) for hop in request.sampling.fanouts]
     most = math.log2(max(sum(request.seeds.lengths(count)), 1))
     most += sum(math.log2(max(hop, 1)) for hop in hops)
-    return max(hops, default=0) >= _HUGE_FANOUT and most >= math.log2(_HUGE_BATCH)
+    widest = max(itertools.chain(*request.sampling.fanouts), default=0)
+    return widest >= _HUGE_FANOUT and most >= math.log2(_HUGE_BATCH)
 
 
 def _check_edges(request: Request, positions: Tensor) -> None:

@@ -15,7 +15,7 @@ from gpusample.engine.request import Request
 from gpusample.graph.relations import EdgeList, edge_ends
 
 Ids = NDArray[np.int64]
-_MOST_EDGES = 2**19  # that are looked at in one hop. Past that, the counts fall short.
+_MOST_EDGES = 2**18  # that are looked at in one hop. Past that, the counts fall short.
 _MOST_HOPS = 16
 
 
@@ -38,7 +38,7 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
             negatives = chance.integers(side.pool.size, size=count)
             seen[side.node_type] = np.append(seen[side.node_type], negatives)
     if len(seeds.sides) > 1:
-        frontier = [np.unique(keys) for keys in frontier]
+        frontier = [_new(keys, keys[:0]) for keys in frontier]
     starts = [keys % nodes for keys in frontier]
     now = None if seeds.times is None else np.tile(seeds.times.numpy()[places], len(seeds.sides))
 
@@ -81,7 +81,14 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
         if last:
             return
         last = allowed < 0  # later hops would take the nodes that were missed for new ones
-        frontier = [np.setdiff1d(*pair) for pair in zip(found, seen, strict=True)]
+        frontier = [*map(_new, found, seen)]
+
+
+def _new(found: Ids, seen: Ids) -> Ids:
+    """`np.setdiff1d`, by sorts, which are faster than its hashing."""
+    found, seen = np.sort(found), np.sort(np.append(seen, -1))
+    known = seen[np.searchsorted(seen, found, "right") - 1] == found
+    return found[~known & (np.diff(found, prepend=-1) > 0)]
 
 
 def _edges_into(edges: EdgeList, targets: Ids, most: int) -> tuple[Ids, Ids, Ids, Ids]:

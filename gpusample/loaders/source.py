@@ -112,7 +112,9 @@ class Source:
             return self._fingerprint
 
     def _replace_engine(self, request: Request, attributes: Attributes) -> None:
-        sizes.check_job(request, self.settings.structure)
+        if not self._own_engine or self._own_engine.request.sampling != request.sampling:
+            sizes.check_job(request, self.settings.structure)
+            self._checked_size = request.planned_size * (request.schedule.sampler is None)
         old, kept = None, list[object]()
         if self.engine:  # the rest goes first, so that its memory is free for the plan
             old = self.engine.graph if self._own_engine else None
@@ -122,6 +124,6 @@ class Source:
             kept += self.engine.reusable(attributes.parts)
             del pairs
         self.engine = None
-        self.engine, self._fingerprint, self._checked_size = Engine(request, old), {}, 0
+        self.engine, self._fingerprint = Engine(request, old), {}
         if self.engine.footprint.placement.stepped_down:
             warn_once(report.step_down_message(self.engine))

@@ -140,11 +140,13 @@ def test_stores(device, graph):
     """PyG slices all of a store's tensors by node, and sorts its edges unstably."""
     options = {"input_nodes": graph, "batch_size": 2}
     if graph == "plain":
-        data = random_graph(10, 30)
-        data = type(data)(x=data.x, edge_index=data.edge_index, edge_time=torch.arange(30))
-        options = {"input_time": torch.arange(10) + 9, "time_attr": "edge_time"}
+        data = presorted(False, 0)
+        data = type(data)(x=data.x, edge_index=data.edge_index, edge_time=torch.arange(500))
+        stores = as_stores(data, layout="csc")
+        options = {"input_time": torch.arange(10) * 20 + 9, "time_attr": "edge_time"}
         options["input_nodes"] = torch.arange(10)
-    stores = as_stores(data if graph == "plain" else namesakes()[graph], shuffled=graph != "plain")
+    else:
+        stores = as_stores(namesakes()[graph], shuffled=True)
     ours = GPUNeighborLoader(stores, [-1], device=device, **options)
     for batches in zip(ours, NeighborLoader(stores, [-1], **options), strict=True):
         actual, expected = map(fields, batches)

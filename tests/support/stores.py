@@ -1,7 +1,9 @@
 """A FeatureStore and a GraphStore as users write them, and a graph put into the two."""
 
+import copy
+
 import torch
-from torch_geometric.data import EdgeAttr, FeatureStore, GraphStore, HeteroData, TensorAttr
+from torch_geometric.data import FeatureStore, GraphStore, HeteroData, TensorAttr
 
 from support.compare import fields
 
@@ -39,7 +41,7 @@ class Edges(GraphStore):
         self.lists = {}
 
     def _put_edge_index(self, edge_index, attr):
-        self.lists[attr.edge_type] = edge_index, attr.size
+        self.lists[attr.edge_type] = edge_index, attr
         return True
 
     def _get_edge_index(self, attr):
@@ -49,17 +51,22 @@ class Edges(GraphStore):
         return self.lists.pop(attr.edge_type, None) is not None
 
     def get_all_edge_attrs(self):
-        return [EdgeAttr(kind, "coo", False, size) for kind, (_, size) in self.lists.items()]
+        return [copy.copy(attr) for _, attr in self.lists.values()]
 
 
-def as_stores(data, shuffled=False, **options):
-    """With `shuffled`, each tensor's rows are put in the reverse order of their ids."""
+def as_stores(data, shuffled=False, layout="coo", **options):
+    """With `shuffled`, each tensor's rows are put in the reverse order of their ids.
+
+    For the layout "csc", the edges must be sorted by target.
+    """
     features, edges = Features(**options), Edges()
     sizes = {getattr(store, "_key", None): store.num_nodes for store in data.node_stores}
     for (kind, key), value in fields(data).items():
         if key == "edge_index":
             size = tuple(sizes[end] for end in (kind[::2] if kind else (None, None)))
-            edges.put_edge_index(tuple(value), edge_type=kind, layout="coo", size=size)
+            offsets = torch.searchsorted(value[1].contiguous(), torch.arange(size[1] + 1))
+            pair = value[0], offsets if layout == "csc" else value[1]
+            edges.put_edge_index(pair, edge_type=kind, layout=layout, size=size)
         elif key != "num_nodes":
             ids = torch.arange(len(value)).flip(0) if shuffled else None
             rows = value.flip(0) if shuffled else value
