@@ -60,11 +60,11 @@ def _is_list(key: str) -> bool:
 class _Seen:
     """A value, and what tells whether it has been edited in place through torch."""
 
-    def __init__(self, value: object, parts: list[Tensor]) -> None:
-        """A sparse matrix is judged by the `parts` that hold its edges, and not by its values."""
+    def __init__(self, value: object) -> None:
+        """Edits of a sparse matrix do not count: they change its values, or replace its indices."""
         self.value = value
         dense = getattr(value, "layout", None) == torch.strided
-        tensors = [value] if isinstance(value, Tensor) and dense else parts
+        tensors = [value] if isinstance(value, Tensor) and dense else []
         self._versions = [(t, t._version) for t in tensors if not t.is_inference()]
 
     def is_edited(self) -> bool:
@@ -79,13 +79,7 @@ class Levels:
         self.structure, self.by_rows = structure, by_rows
         # The level of each attribute, with its identity and size when it was last seen.
         self._known: dict[tuple[OwnerType, str], tuple[Level, Hashable, int]] = {}
-        self._origins = [
-            _Seen(
-                edges.origin,
-                [e.ids for e in edges.content] if isinstance(edges.content, tuple) else [],
-            )
-            for edges in structure.edges
-        ]
+        self._origins = [_Seen(edges.origin) for edges in structure.edges]
         self._sources: dict[EdgeType, tuple[Hashable, list[object]]] = {}  # as last seen
         self._watched: dict[str | None, dict[OwnerType, _Seen]] = {}
         self._counts = list(structure.shape.num_edges)  # of the data's own edges, as they are now
@@ -160,7 +154,7 @@ class Levels:
         seen: dict[OwnerType, _Seen], owner: OwnerType, name: str, value: object
     ) -> None:
         if owner not in seen or seen[owner].is_edited() or seen[owner].value is not value:
-            old, seen[owner] = seen.get(owner), _Seen(value, [])
+            old, seen[owner] = seen.get(owner), _Seen(value)
             if old and (
                 old.is_edited()
                 or not same_values(as_tensor(old.value, name), as_tensor(value, name))

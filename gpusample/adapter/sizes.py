@@ -83,6 +83,6 @@ def _check_edges(request: Request, positions: Tensor) -> None:
     size += request.sampling.keeps_hops * (2 * request.id_dtype.itemsize + 8 * request.edge_ids)
     device = request.resources.choice.device
     for counts in count_draws(request, positions):
-        limits.check_limit(max(counts), limits.LARGEST_BATCH, f"{cause} at least", "edges", _LOWER)
+        limits.check_limit(max(counts), limits.LARGEST_BATCH, f"{cause} of about", "edges", _LOWER)
         total = sum(counts)
-        check_room(total * size, f"{cause} of {total:,} edges or more, which", _LOWER, device)
+        check_room(total * size, f"{cause} of about {total:,} edges, which", _LOWER, device)

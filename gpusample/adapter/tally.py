@@ -16,6 +16,7 @@ from gpusample.graph.relations import EdgeList, edge_ends
 
 Ids = NDArray[np.int64]
 _MOST_EDGES = 2**18  # that are looked at in one hop. Past that, the counts fall short.
+_ENOUGH_ROWS = 2**13  # to stand for a larger frontier of a disjoint batch
 _MOST_HOPS = 16
 
 
@@ -42,7 +43,7 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
     starts = [keys % nodes for keys in frontier]
     now = None if seeds.times is None else np.tile(seeds.times.numpy()[places], len(seeds.sides))
 
-    counts, last = [0] * len(shape.ends), False
+    counts, last, scale = [0] * len(shape.ends), False, 1.0
     for fanouts in sampling.fanouts[:_MOST_HOPS]:
         seen = [np.append(*pair) for pair in zip(seen, frontier, strict=True)]
         found, allowed = [keys[:0] for keys in frontier], _MOST_EDGES
@@ -65,16 +66,18 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
             filled = np.count_nonzero(totals)
             if edges.times is None and edges.weights is None:  # also the rows that were cut off
                 filled = np.count_nonzero(degrees)
-            counts[relation] += int(filled) * fanout if fanout > 0 else int((weights > 0).sum())
+            draws = int(filled) * fanout if fanout > 0 else np.count_nonzero(weights)
+            counts[relation] += int(draws * scale)
             yield counts
 
-            hit = weights > 0
+            hit = (weights > 0) & (sources >= 0) & (sources < nodes)  # they are not yet checked
             if fanout > 0:
-                unseen = (degrees - np.bincount(rows, minlength=len(targets))) * weights.max(
-                    initial=0
-                )
-                shares = weights / ((totals + unseen)[rows] + ~hit)
-                hit &= chance.random(len(ids)) >= (1 - shares) ** fanout
+                cut_off = degrees - np.bincount(rows, minlength=len(targets))
+                totals = totals + cut_off * weights.max(initial=0)
+                odds = 1 - (1 - weights / np.where(weights > 0, totals[rows], 1)) ** fanout
+                if sampling.newest:  # k draws from the k newest edges find 1 - 1/e of them
+                    odds[degrees[rows] > fanout] *= 1 - np.exp(-1)
+                hit &= chance.random(len(ids)) < odds
             if seeds.exclusion(relation):
                 hit &= ~np.isin(sources, starts[source])
             found[source] = np.append(found[source], owners[rows[hit]] * nodes + sources[hit])
@@ -82,6 +85,11 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
             return
         last = allowed < 0  # later hops would take the nodes that were missed for new ones
         frontier = [*map(_new, found, seen)]
+        if sampling.disjoint and (size := sum(map(len, frontier))) > 2 * _ENOUGH_ROWS:
+            chosen = chance.random(len(places) * len(seeds.sides)) < _ENOUGH_ROWS / size
+            fewer = [keys[chosen[keys // nodes]] for keys in frontier]
+            if (left := sum(map(len, fewer))) > _ENOUGH_ROWS // 2:  # seeds grow independently
+                frontier, scale = fewer, scale * size / left
 
 
 def _new(found: Ids, seen: Ids) -> Ids:

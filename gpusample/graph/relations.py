@@ -144,11 +144,11 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         if not edges.as_matrix:
             return build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
         order = edges.content[0].ids.cpu().argsort(stable=True)
-        sources, targets = (dataclasses.replace(e, ids=e.ids.cpu()[order]) for e in edges.content)
-        relation = build_csr(sources, targets, dtypes, edges.edge_ids, backend, advance)
+        tails, heads = (dataclasses.replace(e, ids=e.ids.cpu()[order]) for e in edges.content)
+        relation = build_csr(tails, heads, dtypes, edges.edge_ids, backend, advance)
         if relation.edge_ids is not None:
-            ids = relation.edge_ids[:: relation.stride]
-            ids.copy_(order[ids.cpu()])
+            places = relation.edge_ids[:: relation.stride]
+            places.copy_(order[places.cpu()])
         return relation
     if backend.device == _CPU and _has_widths(edges.content, shape):
         return edges.content

@@ -82,6 +82,14 @@ def test_draws_with_replacement(no_engine, wide, monkeypatch, options):
         GPUNeighborLoader(wide, **HUGE | {"batch_size": 2048}, **options)
 
 
+def test_a_deep_disjoint_batch_is_counted_from_some_of_its_seeds(wide):
+    options = {"disjoint": True, "replace": True, "device": "cpu", "seed": 0}
+    loader, positions = GPUNeighborLoader(wide, [30, 30, 1, 1], **options), torch.arange(2000, 6000)
+    *_, (count,) = count_draws(engine_of(loader).request, positions)
+    first_two, last_two = torch.tensor(loader(positions).num_sampled_edges).view(2, 2).sum(1)
+    assert abs(count - first_two - last_two) < 0.1 * last_two
+
+
 def test_a_hub_and_links_with_replacement(no_engine):
     hub = star(10**6)
     hub.edge_index = torch.cat([hub.edge_index, hub.edge_index.flip(0)], 1)

@@ -125,6 +125,21 @@ def test_predict_rebuilds_the_loader_with_all_its_options(kind, hooked, options,
     assert same(batches, source.val_dataloader())
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_predict_keeps_assignments_and_nothing_that_followed_from_them(hooked, tmp_path):
+    class Assigning(Hooks):
+        def predict_dataloader(self):
+            loader = self.val_dataloader()
+            loader.neg_sampling, loader.link_sampler.disjoint = "triplet", True
+            loader.describe()
+            return loader
+
+    source = Assigning("link")
+    batches = trainer(tmp_path).predict(Model(), source if hooked else source.predict_dataloader())
+    assert same(batches, source.predict_dataloader())
+    assert all("batch" in batch and "src_index" in batch for batch in batches)
+
+
 @both_loaders
 def test_predict_keeps_shapes_fixed(kind, tmp_path):
     batches = trainer(tmp_path).predict(Model(), Hooks(kind, pad=True).val_dataloader())

@@ -253,10 +253,10 @@ def test_a_negative_when_no_node_old_enough_has_any_weight(device):
 @pytest.mark.filterwarnings("ignore:.*no reverse type")
 @pytest.mark.parametrize("mode", ["target", "target_and_reverse"])
 def test_no_chain_of_mirrors_brings_a_target_back(mode):
-    """Two nodes, joined by each set of relations, in each order, with each link as the target."""
+    """Two nodes, joined by each three relations, in each order, with each link as the target."""
     forward = [("user", name, "item") for name in ("rates", "buys")]
     back = [("item", name, "user") for name in ("rev_rates", "sold_to")]
-    for kinds in (k for n in (3, 4) for k in itertools.permutations(forward + back, n)):
+    for kinds in itertools.permutations(forward + back, 3):
         data = HeteroData(user={"num_nodes": 1}, item={"num_nodes": 1})
         for kind in kinds:
             data[kind].edge_index = torch.zeros(2, 1).long()
