@@ -57,7 +57,7 @@ def derived(
     with _lock:
         references, _ = _derived.get(key, ((), ()))
         found = [tensor for reference in references if (tensor := reference()) is not None]
-        for tensor in found:
+        for tensor in found:  # torch asks for this after following a weak reference
             tensor._fix_weakref()  # type: ignore[attr-defined]
         if not found or len(found) < len(references):
             with torch.inference_mode(False), torch.no_grad():
