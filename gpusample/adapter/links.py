@@ -3,33 +3,43 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from gpusample.adapter.arguments import LinkArguments
-from gpusample.adapter.inputs import Inputs, read_input_ids
+from gpusample.adapter.inputs import Inputs, columns_of, read_input_ids
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
-from gpusample.adapter.values import as_tensor, own_copy, read_times, read_weights
+from gpusample.adapter.values import (
+    as_integers,
+    as_tensor,
+    flat,
+    own_copy,
+    read_input_times,
+    read_weights,
+)
 from gpusample.core.edge_types import reverse_of, running_back, twins
-from gpusample.core.graph import Relation
-from gpusample.core.plan import REVERSES, TARGETS
+from gpusample.core.plan import REVERSES, TARGETS, Mirror
 from gpusample.core.seeds import LinkSeeds, Pool, Side
 from gpusample.graph.csr import check_ids
 from gpusample.graph.refine import negative_pool
 from gpusample.graph.relations import edge_ends
 
-_LABEL_KEYS = ("input_id", "edge_label_index", "edge_label", "edge_label_time")
+_LABEL_KEYS = ("edge_label", "edge_label_time")
+_FLIPPED = {0: 0, TARGETS: REVERSES, REVERSES: TARGETS, TARGETS | REVERSES: TARGETS | REVERSES}
 
 
-def read_negative_sampling(value: Any, ratio: float | None) -> Any:
-    """As PyG's `NegativeSampling`, or None."""
+def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampling | None:
     if ratio is not None and ratio != 0:
         value = "binary", ratio
     try:
         negatives = NegativeSampling.cast(value)
-    except (TypeError, ValueError) as error:
+        if negatives is not None:  # its fields may have been assigned since it checked them
+            checked = NegativeSampling(negatives.mode, negatives.amount)
+            negatives.mode, negatives.amount = checked.mode, checked.amount
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"neg_sampling={value!r} is not valid: {error}") from None
     if negatives is not None and not math.isfinite(negatives.amount):
         raise ValueError(f"neg_sampling's amount must be finite, not {negatives.amount}")
@@ -40,8 +50,8 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
     link_type, pairs = _split_type(given.edge_label_index, structure)
     names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
-    ends = [own_copy(ids) for ids in _read_links(pairs, link_type, structure)]
-    for ids, node_type, name in zip(ends, types, names, strict=True):
+    ends = _read_links(pairs, link_type, structure)
+    for ids, node_type, name in zip(ends, types, names, strict=True) if pairs is not None else ():
         check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
     count = len(ends[0])
 
@@ -50,7 +60,7 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
     times = None
     if options.temporal:
-        times = own_copy(read_times(given.edge_label_time, "edge_label_time", count, "link"))
+        times = read_input_times(given.edge_label_time, "edge_label_time", count, "link")
 
     negatives = given.neg_sampling
     triplets = negatives is not None and negatives.is_triplet()
@@ -69,12 +79,16 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         reports_times=options.temporal,
         input_ids=read_input_ids(given.input_id, count),
         labels=labels,
-        amount=0 if negatives is None else negatives.amount,
+        amount=0 if negatives is None else np.asarray(negatives.amount).item(),
         triplets=triplets,
         merged=not options.sampling.disjoint,
-        exclude=tuple(exclude),
+        exclude=_through_mirrors(exclude, options.sampling.mirrors),
     )
-    return Inputs(seeds, link_type, _LABEL_KEYS)
+    # Beside a batch's edge_label_index, any other labels would be taken for its own.
+    replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
+    columns = columns_of(given.edge_label_time, "seed_time" if triplets else "edge_label_time")
+    written = ("input_id", "edge_label_index", *replaced)
+    return Inputs(seeds, link_type, written, stale, columns, tuple(exclude))
 
 
 def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
@@ -112,31 +126,36 @@ def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:
     return matches[0], pairs
 
 
-def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> tuple[Tensor, Tensor]:
+def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> list[Tensor]:
     if pairs is not None:
-        return read_pairs(pairs, "edge_label_index")
+        links = as_tensor(pairs, "edge_label_index")
+        whole = as_integers(pairs, "edge_label_index") if links.dim() == 2 else links
+        return [*map(own_copy, read_pairs(whole, "edge_label_index"))]
     if link_type not in structure.edge_types:
         raise ValueError(
             f"edge_label_index names the edge type {link_type}, but the graph has "
             f"{list(structure.edge_types)}: correct it, or pass (edge type, links)"
         )
-    content = structure.edges[structure.edge_types.index(link_type)].content
-    return edge_ends(content) if isinstance(content, Relation) else (content[0].ids, content[1].ids)
+    return edge_ends(structure.edges[structure.edge_types.index(link_type)])
 
 
 def _pool(
-    negatives: Any, side: str, node_type: int, structure: Structure, options: Options
+    negatives: NegativeSampling, side: str, node_type: int, structure: Structure, options: Options
 ) -> Pool:
     size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
     weights = getattr(negatives, f"{side}_weight")
     if weights is not None:
-        weights = read_weights(weights, name, size, "node")
-        if not bool(weights.any()):
-            raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
-    return negative_pool(size, options.node_times.get(node_type), weights)
+        column = np.shape(weights)[1:] == (1,)
+        weights = read_weights(
+            flat(as_tensor(weights, name)) if column else weights, name, size, "node"
+        )
+    pool = negative_pool(size, options.node_times.get(node_type), weights)
+    if pool.weights is not None and not pool.weights[-1]:
+        raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
+    return pool
 
 
-def _read_labels(value: Any, count: int, negatives: Any) -> Tensor | None:
+def _read_labels(value: object, count: int, negatives: NegativeSampling | None) -> Tensor | None:
     if value is None:
         return None
     if negatives is not None and negatives.is_triplet():
@@ -171,6 +190,19 @@ def _exclusions(
         TARGETS * (mode is not None and other == link_type) + REVERSES * (other in reverses)
         for other in edge_types
     ]
+
+
+def _through_mirrors(exclude: list[int], mirrors: tuple[Mirror, ...]) -> tuple[int, ...]:
+    """What each relation must not draw, so that none has what it excludes once all are merged.
+
+    A merge may hand on what an earlier one has brought, so they are followed from the last.
+    """
+    needed = list(exclude)
+    for mirror in reversed(mirrors):
+        if mirror.mutual:
+            needed[mirror.relation] |= _FLIPPED[needed[mirror.partner]]
+        needed[mirror.partner] |= _FLIPPED[needed[mirror.relation]]
+    return tuple(needed)
 
 
 def _reverse_types(link_type: EdgeType, structure: Structure) -> set[EdgeType]:

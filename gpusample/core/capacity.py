@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gpusample.core import tuning
 from gpusample.core.graph import Shape
+from gpusample.core.limits import LARGEST_BATCH
 from gpusample.core.plan import Draw, Mirror, Plan, Step
 from gpusample.core.seeds import Seeds
 
-LARGEST_BATCH = 2**31 - 2**20  # local ids and slots are 32-bit, with room for a grid's overshoot
 SlotCounts = Mapping[int, int]  # a number of slots for some steps, by their salts
 
 

@@ -1,23 +1,49 @@
 """Which inputs make up each batch of an epoch: shuffling, samplers, shards and resuming."""
 
 import itertools
+import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from gpusample.core.keys import derive
 from gpusample.core.seeds import Run
+from gpusample.engine.stream import Stream
 
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
-_BATCHES_PER_RUN = 64  # from a sampler that may never end
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
 _CPU = torch.device("cpu")
+# Torch's samplers, with the attributes that decide what they give. Weights may well change.
+_SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
+    BatchSampler: ("batch_size", "drop_last"),
+    DistributedSampler: ("shuffle", "seed", "drop_last", "dataset"),
+    RandomSampler: ("replacement", "num_samples", "data_source"),
+    SequentialSampler: ("data_source",),
+    SubsetRandomSampler: ("indices",),
+    WeightedRandomSampler: ("replacement", "num_samples"),
+}
+
+
+def length_of(sampler: Any) -> int | None:
+    """None if it has none, as with a batch sampler over a sampler that has none."""
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 @dataclass(eq=False)
@@ -30,18 +56,23 @@ class Epoch:
     length: int | None  # in batches
     recipe: dict[str, Any] | None  # what else is needed to make it again; None if nothing will do
     batch: int = 0  # the next one to be yielded
-    _runs: deque[Run] = field(default_factory=deque)
+    runs: deque[Run] = field(default_factory=deque)  # those that are known; `source` has the rest
 
     def remaining(self) -> Iterator[tuple[Run, int]]:
         """The runs with batches still to be yielded, each with the first such."""
         start = self.batch
-        for run in list(self._runs):
+        for run in list(self.runs):
             yield run, max(start - run.first, 0)
         for run in self.source:
-            while self._runs and self._runs[0].first + len(self._runs[0]) <= self.batch:
-                self._runs.popleft()
-            self._runs.append(run)
+            while self.runs and self.runs[0].first + len(self.runs[0]) <= self.batch:
+                self.runs.popleft()
+            self.runs.append(run)
             yield run, max(start - run.first, 0)
+
+    def check_end(self) -> None:
+        """Raises the error that stopped the sampler here, if one did. The epoch can then go on."""
+        if isinstance(self.source, Stream):
+            self.source.raise_error()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +132,24 @@ class Schedule:
         plain = [DistributedSampler.__iter__], [BatchSampler.__iter__, DistributedSampler.__iter__]
         return self.samplers[-1] if kinds in plain else None
 
+    def sampler_options(self) -> dict[str, object]:
+        """What is known to decide the samplers' order, on any rank, by a message's name for it."""
+        options: dict[str, object] = {}
+        for title, sampler in zip(("sampler", "inner sampler"), self.samplers, strict=False):
+            order = getattr(type(sampler), "__iter__", None)
+            kind = next((known for known in _SAMPLER_OPTIONS if known.__iter__ is order), None)
+            options[title] = kind.__name__ if kind else "none of torch's"
+            for name in _SAMPLER_OPTIONS[kind] if kind else ():
+                value = getattr(sampler, name, None)
+                if name == "indices":
+                    ids = self.checked(value, "the sampler").sort().values
+                    options[f"checksum of the {title}'s indices"] = zlib.crc32(ids.numpy().data)
+                elif name in ("dataset", "data_source"):
+                    options[f"{title}'s number of inputs"] = length_of(value)
+                elif name != "seed" or sampler.shuffle:
+                    options[f"{title}'s {name}"] = np.asarray(value).tolist()
+        return options
+
     @property
     def is_foreseeable(self) -> bool:
         """Whether an epoch follows from its number, so that beginning it early changes nothing."""
@@ -118,11 +167,11 @@ class Schedule:
         generator = None
         if self._distributed is not None:
             recipe["sampler_epoch"] = self._distributed.epoch
+            recipe["sampler_options"] = self.sampler_options()
         elif self.sampler is not None:
-            if not isinstance(self.sampler, Sized) or len(self.sampler) > _LONGEST_LISTED:
-                runs = self._endless_runs(derive(key, self.rank), iter(self.sampler))
-                return Epoch(number, key, runs, None, None)
-            recipe["positions"], recipe["bounds"] = self._listed(list(self.sampler))
+            if (length := length_of(self.sampler)) is None or length > _LONGEST_LISTED:
+                return Epoch(number, key, self._stream(derive(key, self.rank)), None, None)
+            recipe["positions"], recipe["bounds"] = self._listed(self.sampler)
             recipe["rank"] = self.rank
         elif self.shuffle and self.generator is not None and not self.shard:
             recipe["shuffle_state"], generator = self.generator.get_state(), self.generator
@@ -143,7 +192,7 @@ class Schedule:
             if self._distributed is None or self.sampler is None:
                 raise ValueError("the state is from a loader with a DistributedSampler")
             self._distributed.set_epoch(recipe["sampler_epoch"])
-            positions, bounds = self._listed(list(self.sampler))
+            positions, bounds = self._listed(self.sampler)
         elif "positions" in recipe:
             if recipe["rank"] != self.rank:
                 raise ValueError(
@@ -162,7 +211,7 @@ class Schedule:
             positions = self._order(generator)
             bounds = self._cut(len(positions))
         run = Run(derive(key, self.rank), 0, positions, bounds)
-        return Epoch(number, key, iter([run]), len(run), recipe)
+        return Epoch(number, key, iter(()), len(run), recipe, runs=deque([run]))
 
     def call(self, positions: object, epoch: int, number: int) -> Run:
         """A single batch outside any epoch: the `number`th call since `epoch` was next."""
@@ -185,10 +234,16 @@ class Schedule:
 
     def checked(self, positions: object, origin: str) -> Tensor:
         try:
+            if hasattr(positions, "__array__") and not isinstance(positions, Tensor):
+                positions = np.array(positions)  # torch would read a pandas Series by its labels
             tensor = torch.as_tensor(positions, device=_CPU)
+            if tensor.is_floating_point() and not isinstance(positions, Tensor):
+                tensor = torch.as_tensor(positions, dtype=torch.float64, device=_CPU)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{origin} must give integer positions: {error}") from None
-        odd = tensor.is_floating_point() or tensor.dtype == torch.bool
+        odd = tensor.dtype == torch.bool or (
+            tensor.is_floating_point() and bool(tensor.frac().any())
+        )
         if tensor.dim() != 1 or (odd and len(tensor)):
             raise TypeError(
                 f"{origin} must give a flat list of integer positions, not {tensor.dtype} of "
@@ -202,6 +257,14 @@ class Schedule:
                 f"{self.count} inputs. Positions index the list of inputs; they are not node ids."
             )
         return tensor
+
+    def _stream(self, key: int) -> Stream:
+        """A BatchSampler is gone round, since an error inside it would end it."""
+        sampler: Any = self.sampler
+        cut = self.batch_size, self.drop_last
+        if type(sampler) is BatchSampler and self.batch_size is None:
+            sampler, cut = sampler.sampler, (sampler.batch_size, sampler.drop_last)
+        return Stream(key, iter(sampler), *cut, self.checked)
 
     def _key(self, *path: int) -> int:
         return self._draw(self.generator) if self.seed is None else derive(self.seed, *path)
@@ -228,16 +291,11 @@ class Schedule:
         bounds = list(range(0, size + 1, self.batch_size))
         return bounds if self.drop_last or bounds[-1] == size else [*bounds, size]
 
-    def _listed(self, items: list[object]) -> tuple[Tensor, list[int]]:
+    def _listed(self, sampler: Iterable[object]) -> tuple[Tensor, list[int]]:
         if self.batch_size:
-            return self.checked(items, "the sampler"), self._cut(len(items))
-        batches = [self.checked(batch, "the batch sampler") for batch in items]
+            positions = self.checked(list(sampler), "the sampler")
+            return positions, self._cut(len(positions))
+        # Each is copied as it comes, since a batch sampler may fill the same list again.
+        batches = [self.checked(batch, "the batch sampler") for batch in sampler]
         positions = torch.cat(batches) if batches else self.checked([], "the batch sampler")
         return positions, [0, *itertools.accumulate(map(len, batches))]
-
-    def _endless_runs(self, key: int, items: Iterator[object]) -> Iterator[Run]:
-        for first in itertools.count(0, _BATCHES_PER_RUN):
-            taken = list(itertools.islice(items, _BATCHES_PER_RUN * (self.batch_size or 1)))
-            if not taken:
-                return
-            yield Run(key, first, *self._listed(taken))

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch_geometric.loader import LinkNeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.adapter.arguments import Arguments, LinkArguments
+from gpusample.adapter.arguments import LinkArguments, keeping
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.links import read_link_inputs, read_negative_sampling
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
-from gpusample.core.seeds import LinkSeeds
 from gpusample.loaders.base import Loader
-from gpusample.loaders.sampler import SamplerView, read_only
+from gpusample.loaders.sampler import SamplerView
+from gpusample.memory.sharing import identity
 
 
 class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
@@ -36,6 +36,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
             "target_and_reverse" their reverses too, also in the reverse edge type.
     """
 
+    @keeping(LinkArguments)
     def __init__(
         self,
         data: Any,
@@ -44,7 +45,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         edge_label: Any = None,
         edge_label_time: Any = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         neg_sampling: Any = None,
@@ -55,7 +56,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: SamplerView | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -69,54 +70,35 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         time_window: int | None = None,
         exclude_edges: str | None = None,
         input_id: Any = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         **kwargs: Any,
     ) -> None:
-        Arguments.__init__(
-            self,
-            data=data,
-            num_neighbors=num_neighbors,
-            replace=replace,
-            subgraph_type=subgraph_type,
-            disjoint=disjoint,
-            temporal_strategy=temporal_strategy,
-            time_attr=time_attr,
-            weight_attr=weight_attr,
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            is_sorted=is_sorted,
-            filter_per_worker=filter_per_worker,
-            neighbor_sampler=neighbor_sampler,
-            directed=directed,
-            seed=seed,
-            prefetch=prefetch,
-            edge_ids=edge_ids,
-            progress=progress,
-            memory_budget=memory_budget,
-            pad=pad,
-            shard=shard,
-            time_window=time_window,
-            input_id=input_id,
-            custom_cls=custom_cls,
-        )
-        self.edge_label_index, self.edge_label = edge_label_index, edge_label
-        self.edge_label_time, self.exclude_edges = edge_label_time, exclude_edges
         self.neg_sampling = read_negative_sampling(neg_sampling, neg_sampling_ratio)
-        self.neg_sampling_ratio = neg_sampling_ratio
         self._start(device, kwargs)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
+        negatives, ratio = read_negative_sampling(self.neg_sampling, None), self.neg_sampling_ratio
+        if negatives is None or not (negatives.is_binary() and negatives.amount == ratio):
+            ratio = None  # it would win in a loader made from this one
+        self._note_down(neg_sampling=negatives, neg_sampling_ratio=ratio)
         return read_link_inputs(self, structure, options)
+
+    def _implied(self, name: str, value: Any) -> dict[str, Any]:
+        if name == "neg_sampling":
+            return {name: read_negative_sampling(value, None), "neg_sampling_ratio": None}
+        if name == "neg_sampling_ratio" and (value or self.neg_sampling_ratio):
+            return {"neg_sampling": read_negative_sampling(None, value)}
+        return super()._implied(name, value)
+
+    def _editable(self) -> list[object]:
+        fields = vars(self.neg_sampling).values() if self.neg_sampling else ()
+        # Each value follows its identity, only to keep that valid: lists compare in order.
+        return [*super()._editable(), *([identity(value), value] for value in fields)]
 
     @property
     def link_sampler(self) -> SamplerView:
         return SamplerView(self)
 
     @property
-    def input_data(self) -> Any:
-        seeds = self._settings.base.seeds
-        assert isinstance(seeds, LinkSeeds)
-        ends = (side.ids for side in seeds.sides)
-        fields = seeds.input_ids, *ends, seeds.labels, seeds.times, self._settings.input_type
-        copies = (value.clone() if isinstance(value, Tensor) else value for value in fields)
-        return read_only(EdgeSamplerInput(*copies))
+    def input_data(self) -> EdgeSamplerInput:
+        return self._shown.inputs(self._settings.inputs.for_pyg)
