@@ -20,7 +20,7 @@ _TRIPLET_SIDES = {
 
 
 class Assembler:
-    """Puts a batch's tensors into a shallow copy of what the data has besides its attributes."""
+    """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
     def __init__(self, structure: Structure, template: GraphData, inputs: Inputs) -> None:
         input_type, self._columns = inputs.input_type, inputs.columns

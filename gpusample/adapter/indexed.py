@@ -10,7 +10,7 @@ EDGES_ELSEWHERE = "_edges_elsewhere"  # marks a store of `data`, so that it is n
 
 
 class IndexedGraph:
-    """Attributes beside a ready CSR: `data` holds the first, and `relations` the second.
+    """A graph whose CSR exists already, with its attributes in `data`.
 
     The relations are by edge type, or under None. They lie on the host, have edge ids, and have
     been checked: kernels will trust them.

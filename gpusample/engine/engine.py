@@ -101,11 +101,11 @@ class Engine:
             return prefetch.across_bus(batches, self.backend.bus, depth)  # type: ignore[attr-defined]
         return batches
 
-    def edited(self) -> list[Attribute]:
+    def edited_attributes(self) -> list[Attribute]:
         """The attributes that torch has edited in place since they were read."""
         return [a for a, version in self._watched if a.value._version != version]
 
-    def reusable(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
+    def reusable_stores(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
         """The stores that an engine with these attributes will share, if they are kept alive."""
         wanted = {id(a.value) for part in attributes for a in part.values()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]

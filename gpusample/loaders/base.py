@@ -265,18 +265,18 @@ class Loader(Arguments, DataLoader):
     def __call__(self, index: object) -> Any:
         """One batch from the inputs at the given positions, outside any epoch."""
         self._check_own_collate_fn()
-        return self.filter_fn(self._one(index))
+        return self.filter_fn(self._one_batch(index))
 
     def collate_fn(self, index: object) -> Any:  # type: ignore[override]
         """What loaders around this one call, and then `filter_fn` unless `filter_per_worker`."""
         if not self.filter_per_worker:
-            return self._one(index)
-        batch = self.filter_fn(self._one(index))
+            return self._one_batch(index)
+        batch = self.filter_fn(self._one_batch(index))
         with contextlib.suppress(TypeError):  # such as a tuple, which has no weak references
             self._filtered[id(batch)] = batch
         return batch
 
-    def _one(self, index: object) -> GraphData:
+    def _one_batch(self, index: object) -> GraphData:
         worker = get_worker_info()
         if worker and self.device.type == "cuda":
             raise RuntimeError(

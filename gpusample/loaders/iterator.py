@@ -57,7 +57,7 @@ class BatchIterator:
         if self._over:
             raise StopIteration
         cursor, follow = self._pass = self._pass or self._loader._begin()
-        if cursor.engine.edited():
+        if cursor.engine.edited_attributes():
             cursor.close()  # what was made ahead has the old values
             self._pass = Pass(cursor := follow(cursor), follow)
         try:

@@ -38,7 +38,7 @@ class Current(NamedTuple):
 
 
 class Source:
-    """Makes a new engine whenever the attributes or the fanouts have changed."""
+    """The data under one set of arguments. Other attributes or fanouts get a new engine."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Source:
         No copy can keep up with such edits, so those attributes are from now on read as PyG does.
         """
         device = cursor.engine.backend.device
-        for attribute in cursor.engine.edited():
+        for attribute in cursor.engine.edited_attributes():
             self._live.add(attribute.name)
             if attribute.value.device != device:
                 warn_once(
@@ -121,7 +121,7 @@ class Source:
             versions = {edges.version for edges in request.edges}
             pairs = zip(self.engine.graph.relations, self.engine.request.edges, strict=True)
             kept += (relation for relation, edges in pairs if edges.version in versions)
-            kept += self.engine.reusable(attributes.parts)
+            kept += self.engine.reusable_stores(attributes.parts)
             del pairs
         self.engine = None
         self.engine, self._fingerprint = Engine(request, old), {}
