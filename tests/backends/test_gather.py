@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from gpusample import GPUNeighborLoader
+from gpusample.backends.cpu import finish
 from gpusample.backends.protocol import GATHER, Job
 from gpusample.backends.select import backend_for
 from gpusample.features.cache import RowCache
 from gpusample.features.stores import DirectStore
+from support.graphs import random_graph
 
 WIDTHS = [1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 18, 20, 24, 30, 31, 32, 33, 40, 100, 1433, 4 * 1433]
 NODES = 50
@@ -103,3 +106,19 @@ def test_a_thread_stores_the_widest_piece(virtual_gpu, row_bytes, out, piece):
     (launch,) = launches([Job(GATHER, row_bytes, source=512, alignment=512 + out)], [0])
     tiles, _ = launch.pack([512 + out], [(512, 4)], [(2**14, ())], 256)
     assert tiles == 16 * row_bytes // piece
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_many_narrow_attributes_share_a_call_on_the_cpu(monkeypatch, pad):
+    data, calls, gather = random_graph(300, 3000), [], finish.gather_rows
+    for size in range(1, 70):
+        data[f"a{size}"] = torch.randint(1, 256, (300, size), dtype=torch.uint8)
+    loader = GPUNeighborLoader(data, [4, 4], batch_size=20, pad=pad, device="cpu", seed=0)
+    monkeypatch.setattr(finish, "gather_rows", lambda *given: calls.append(gather(*given)))
+    batch = loader(range(20))
+    assert len(calls) == (3 + 2 if pad else 2)  # for the nodes and the edges, or their levels
+    monkeypatch.setattr(finish, "_BYTES_PER_CALL", 2**14)
+    for found in (batch, loader(range(20))):
+        real = found.pad_node_mask[:, None] if pad else 1
+        for size in range(1, 70):
+            assert torch.equal(found[f"a{size}"], data[f"a{size}"][found.n_id] * real)

@@ -1,6 +1,5 @@
 """The CPU back end."""
 
-import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cpu import csr
-from gpusample.backends.cpu.finish import finish_batch
+from gpusample.backends.cpu.finish import Finisher
 from gpusample.backends.cpu.workspace import CpuWorkspace, as_array
 from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
@@ -72,4 +71,4 @@ class CpuBackend:
         return tensor.data_ptr()
 
     def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
-        return functools.partial(finish_batch, jobs)
+        return Finisher(jobs)

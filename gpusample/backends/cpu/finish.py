@@ -1,16 +1,16 @@
 """Writes a batch's outputs, by address: the twin of finish.cu."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpusample.backends.cpu.native import clear_bytes, copy_bytes, helper, jit, pointer, prefetch
-from gpusample.backends.protocol import GATHER, IDS, Extent, Job
+from gpusample.backends.protocol import GATHER, IDS, Extent, Job, Layout
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.subgraph import IdArray
 
 _LINE = 64
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD, _ROWS_AHEAD = 4096, 64  # for wide rows, and for narrow ones
 _BYTES_PER_CALL = 2**28  # then Python gets a turn, and can be interrupted
 _NO_LEVELS = np.zeros(0, np.int64)
 
@@ -32,20 +32,44 @@ def _write(address: int, width: int, row: int, value: int) -> None:
         pointer(address, np.int8)[row] = np.int8(value)
 
 
-@jit
-def gather_rows(out: int, rows: int, size: int, index: int, width: int, source: int) -> None:
-    ahead = min(32, _BYTES_AHEAD // size + 1)
+@helper
+def _gather_narrow(out: int, rows: int, size: int, index: int, width: int, source: int) -> None:
+    """With a constant size, a row is one load and one store."""
     for row in range(rows):
-        coming = source + _read(index, width, min(row + ahead, rows - 1)) * size
-        for line in range(coming & -_LINE, coming + min(size, _BYTES_AHEAD), _LINE):
-            prefetch(line)
-        to, origin = out + row * size, source + _read(index, width, row) * size
-        if size == 8:  # a constant size becomes one instruction
-            copy_bytes(to, origin, 8)
+        prefetch(source + _read(index, width, min(row + _ROWS_AHEAD, rows - 1)) * size)
+        copy_bytes(out + row * size, source + _read(index, width, row) * size, size)
+
+
+@jit
+def gather_rows(outs: np.ndarray, rows: int, index: int, width: int, stores: np.ndarray) -> None:
+    """The same rows of several stores, each given as its output's number, row size and address."""
+    for store in range(len(stores)):
+        out, size, source = outs[stores[store, 0]], stores[store, 1], stores[store, 2]
+        if size == 1:
+            _gather_narrow(out, rows, 1, index, width, source)
+        elif size == 2:
+            _gather_narrow(out, rows, 2, index, width, source)
         elif size == 4:
-            copy_bytes(to, origin, 4)
+            _gather_narrow(out, rows, 4, index, width, source)
+        elif size == 8:
+            _gather_narrow(out, rows, 8, index, width, source)
+        elif size == 16:
+            _gather_narrow(out, rows, 16, index, width, source)
+        elif size < _LINE // 2:
+            _gather_narrow(out, rows, size, index, width, source)
         else:
-            copy_bytes(to, origin, size)
+            ahead = min(32, _BYTES_AHEAD // size + 1)
+            for row in range(rows):
+                coming = source + _read(index, width, min(row + ahead, rows - 1)) * size
+                for line in range(coming & -_LINE, coming + min(size, _BYTES_AHEAD), _LINE):
+                    prefetch(line)
+                copy_bytes(out + row * size, source + _read(index, width, row) * size, size)
+
+
+@jit
+def clear_rows(outs: np.ndarray, rows: int, stores: np.ndarray) -> None:
+    for store in range(len(stores)):
+        clear_bytes(outs[stores[store, 0]], rows * stores[store, 1])
 
 
 @jit
@@ -85,51 +109,73 @@ def write_padding(out: int, rows: int, size: int, first: int, spread: int) -> No
         _write(out, size, row, first + row * spread // rows)
 
 
-def finish_batch(
-    jobs: Sequence[Job],
-    outputs: Sequence[int],
-    arrays: Sequence[IdArray],
-    extents: Sequence[Extent],
-) -> None:
-    stop_if_cancelled()
-    for operation, size, output, extent, array, source, table, half, ends, shift, *_ in jobs:
-        (rows, layout), (index, width) = extents[extent], arrays[array]
-        out = outputs[output] + half * rows * size
-        source = source if table is None else arrays[table][0]
-        if not rows:
-            continue
-        if not layout and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
-            _write_rows(operation, out, rows, size, index, width, source, _NO_LEVELS)
-            continue
-        nodes, layout = () if ends is None else extents[ends][1], layout or (rows, rows)
-        levels, step = np.array(nodes, np.int64), _BYTES_PER_CALL // size + 1
-        real_begin = begin = 0
-        for level in range(len(layout) // 2):
-            real_end, end = layout[2 * level : 2 * level + 2]
-            for row in range(real_begin, real_end, step):
-                stop_if_cancelled()
-                to, count = out + (begin + row - real_begin) * size, min(step, real_end - row)
-                _write_rows(operation, to, count, size, index + row * width, width, source, levels)
-            if (padding := begin + real_end - real_begin) < end:
-                spread = _padding_nodes(nodes, level + shift) if nodes else (0, 0)
-                write_padding(out + padding * size, end - padding, size, *spread)
-            real_begin, begin = real_end, end
+class Finisher:
+    """Runs a batch's jobs. Gathers by the same index share a call, which gives up the GIL once."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._others = [job for job in jobs if job.operation != GATHER]
+        by_index: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        for job in jobs:
+            if job.operation == GATHER:
+                stores = by_index.setdefault((job.extent, job.array), [])
+                stores.append((job.output, job.row_bytes, job.source))
+        self._gathers = [
+            (*key, np.array(stores, np.int64), sum(size for _, size, _ in stores))
+            for key, stores in by_index.items()
+        ]
+
+    def __call__(
+        self, outputs: Sequence[int], arrays: Sequence[IdArray], extents: Sequence[Extent]
+    ) -> None:
+        stop_if_cancelled()
+        for job in self._others:
+            if extents[job.extent][0]:
+                _write_ids(job, outputs[job.output], arrays, extents)
+        outs = np.array(outputs, np.int64) if self._gathers else _NO_LEVELS
+        for extent, array, stores, size in self._gathers:
+            (rows, layout), (index, width) = extents[extent], arrays[array]
+            if not layout and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
+                gather_rows(outs, rows, index, width, stores)
+                continue
+            sizes = np.zeros_like(outs)
+            sizes[stores[:, 0]] = stores[:, 1]
+            for level, to, row, count in _stretches(layout or (rows, rows), size):
+                if level is None:
+                    gather_rows(outs + to * sizes, count, index + row * width, width, stores)
+                else:
+                    clear_rows(outs + to * sizes, count, stores)
 
 
-def _write_rows(
-    operation: int,
-    out: int,
-    rows: int,
-    size: int,
-    index: int,
-    width: int,
-    source: int,
-    nodes: np.ndarray,
-) -> None:
-    if operation == GATHER:
-        gather_rows(out, rows, size, index, width, source)
-    else:
-        write_values(operation, out, rows, size, index, width, source, nodes)
+def _write_ids(job: Job, out: int, arrays: Sequence[IdArray], extents: Sequence[Extent]) -> None:
+    """A job that is no gather."""
+    operation, size, _, extent, array, source, table, half, ends, shift, *_ = job
+    (rows, layout), (index, width) = extents[extent], arrays[array]
+    out += half * rows * size
+    source = source if table is None else arrays[table][0]
+    if not layout and rows * size <= _BYTES_PER_CALL:
+        return write_values(operation, out, rows, size, index, width, source, _NO_LEVELS)
+    nodes = () if ends is None else extents[ends][1]
+    levels = np.array(nodes, np.int64)
+    for level, to, row, count in _stretches(layout or (rows, rows), size):
+        if level is None:
+            at = index + row * width
+            write_values(operation, out + to * size, count, size, at, width, source, levels)
+        else:
+            spread = _padding_nodes(nodes, level + shift) if nodes else (0, 0)
+            write_padding(out + to * size, count, size, *spread)
+
+
+def _stretches(layout: Layout, size: int) -> Iterator[tuple[int | None, int, int, int]]:
+    """An output's rows: the level if they are padding, where they go and come from, how many."""
+    real_begin, begin, step = 0, 0, _BYTES_PER_CALL // size + 1
+    for level in range(len(layout) // 2):
+        real_end, end = layout[2 * level : 2 * level + 2]
+        for row in range(real_begin, real_end, step):
+            stop_if_cancelled()
+            yield None, begin + row - real_begin, row, min(step, real_end - row)
+        if (padding := begin + real_end - real_begin) < end:
+            yield level, padding, 0, end - padding
+        real_begin, begin = real_end, end
 
 
 def _padding_nodes(layout: tuple[int, ...], level: int) -> tuple[int, int]:
