@@ -35,9 +35,14 @@ def free_bytes(device: torch.device) -> int:
     return _usable(device.index, *torch.cuda.mem_get_info(device))
 
 
+def has_context(index: int) -> bool:
+    """Whether this process has used a GPU, or made it the current one."""
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+
+
 def memory_fraction(index: int) -> float:
     """The share of a GPU that torch may take. Asking where there is no context could make one."""
-    if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+    if has_context(index):
         with contextlib.suppress(RuntimeError), torch.cuda.device(index):  # a pluggable allocator
             return torch.cuda.get_per_process_memory_fraction(index)
     return 1.0

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from gpusample.backends import gpus
-from gpusample.backends.cuda import sources
+from gpusample.backends import gpus, ranks
+from gpusample.backends.cuda import cache, sources
 from gpusample.backends.protocol import Backend
 from gpusample.core.reporting import format_bytes, warn_once
 
@@ -54,6 +54,7 @@ def choose_device(device: Device, data_device: torch.device = _CPU) -> Choice:
         raise RuntimeError(f"{reason}, but torch {torch.__version__} finds no CUDA GPU")
     try:
         _require_cupy()
+        # "cuda" is what it is to torch, so that batches land where `model.to("cuda")` does.
         index = torch.cuda.current_device() if wanted.index is None else wanted.index
         if index >= torch.cuda.device_count():
             raise ValueError(f"{reason}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
@@ -69,12 +70,14 @@ def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
         return Choice(torch.device("cuda", index), f"it has most free memory, {format_bytes(free)}")
     if data_device.type == "cuda":
         return Choice(data_device, "the data is on it")
-    return Choice(torch.device("cuda", torch.cuda.current_device()), "it is the current GPU")
+    index, reason = ranks.default_gpu()
+    return Choice(torch.device("cuda", index), reason)
 
 
 def _require_cupy() -> None:
     if torch.version.cuda is None:
         raise _CannotCompile("this build of torch is not for CUDA, which the kernels need")
+    cache.before_import()
     try:
         import cupy
     except ImportError as error:
@@ -95,7 +98,7 @@ def _require_compiler(device: torch.device) -> None:
     code = sources.source(sources.kernels()["finish_batch"][0])
     with torch.cuda.device(device):
         try:
-            cupy.RawModule(code=code, options=sources.options(4, 4)).compile()
+            cache.compiled(cupy.RawModule(code=code, options=sources.options(4, 4)).compile)
         except Exception as error:  # CuPy, NVRTC and the driver each have their own
             if "out of memory" in str(error):
                 return  # a full GPU is for the memory plan to report

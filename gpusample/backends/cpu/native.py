@@ -15,6 +15,8 @@ from numba.core.base import BaseContext as Target
 from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
+from gpusample.backends.cpu.cache import use_cache
+
 # Numba's cache notices edits to a function's own file only, not to the files of those it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
@@ -27,12 +29,11 @@ _variants: dict[tuple[Dispatcher, Hashable], Callable[..., Any]] = {}
 
 
 def jit(function: Callable[..., object]) -> Dispatcher:
-    """Compiles an entry point on first use: serial, without the GIL, cached if there is room."""
+    """Compiles an entry point on first use: serial, without the GIL, cached if that works."""
     function.__qualname__ += f"_{_VERSION}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no writable cache folder
-        return numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    use_cache(dispatcher, function)
+    return dispatcher
 
 
 def call(function: Dispatcher, variant: Hashable, *arguments: object) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import sources, structs
+from gpusample.backends.cuda import cache, sources, structs
 from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.gpus import current_handle
 from gpusample.core import tuning
@@ -109,7 +109,7 @@ class Launcher:
             options = sources.options(self.id_dtype.itemsize, self.offset_dtype.itemsize)
             self._modules[module] = cupy.RawModule(code=sources.source(module), options=options)
         try:
-            kernel = self._modules[module].get_function(name)
+            kernel = cache.compiled(lambda: self._modules[module].get_function(name))
         except Exception as error:
             error.add_note(
                 f"gpusample could not compile {module}.cu. CuPy must be the build for torch's "
