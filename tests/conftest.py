@@ -1,6 +1,7 @@
 """The device fixtures: every test that takes `device` runs on each back end within reach."""
 
 import contextlib
+import functools
 import gc
 import shutil
 
@@ -13,7 +14,7 @@ from gpusample.core import reporting, tuning
 from support.requirements import need
 from virtual_gpu import VirtualGPU
 
-pytest.register_assert_rewrite("support.compare", "support.reference")
+pytest.register_assert_rewrite("support.compare", "support.reference", "support.combinations")
 
 HAS_REAL_GPU = torch.cuda.is_available()
 
@@ -26,6 +27,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    about = "the seeds of test_combinations.py: COUNT, or FIRST:END (default: %(default)s)"
+    parser.addoption("--combinations", default="60", metavar="SEEDS", help=about)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -77,11 +83,11 @@ def virtual_gpu(needs_compiler, monkeypatch):
         yield plug_in
 
 
-def _plug_in(request):
+def _plug_in(request, **options):
     if request.param == "cpu":
         return torch.device("cpu")
     if request.param == "virtual":
-        request.getfixturevalue("virtual_gpu")()
+        request.getfixturevalue("virtual_gpu")(**options)
     return torch.device("cuda", 0)
 
 
@@ -98,3 +104,9 @@ def device(request):
 @pytest.fixture(params=_GPUS)
 def cuda(request):
     return _plug_in(request)
+
+
+@pytest.fixture(params=_GPUS)
+def plug_in_cuda(request):
+    """Call it to get `cuda`. What a test does before that is not slowed by the virtual GPU."""
+    return functools.partial(_plug_in, request)

@@ -17,6 +17,7 @@ def check_batch(batch, data, fanouts, seed_times=None, excluded=(), **options):
     ends = {kind: (kind[0], kind[2]) if hetero else (None, None) for kind in edge_types}
     given, got = fields(data), fields(batch)
     disjoint = options.get("disjoint") or options.get("time_attr")
+    hops = len(next(iter(fanouts.values())) if isinstance(fanouts, dict) else fanouts)
     if not isinstance(fanouts, dict):
         fanouts = dict.fromkeys(edge_types, fanouts)
 
@@ -30,7 +31,7 @@ def check_batch(batch, data, fanouts, seed_times=None, excluded=(), **options):
         sizes[kind] = [len(ids)]
 
     edges, counts = {kind: [] for kind in edge_types}, {kind: [] for kind in edge_types}
-    for hop in range(len(fanouts[edge_types[0]])):
+    for hop in range(hops):
         frontiers = {k: range(len(nodes[k]) - sizes[k][-1], len(nodes[k])) for k in node_types}
         for kind, (source_type, target_type) in ends.items():
             sources, targets = given[kind, "edge_index"].tolist()
@@ -78,9 +79,9 @@ def _check_rows(got, given, kind, index, keys):
 def _in_time(edges, sources, now, given, kind, source_type, options):
     """The edges that a seed at `now` may see, and whether they are now ordered by time."""
     name = options.get("time_attr")
-    if name == "stamp" and (kind, name) in given:
+    if name in ("stamp", "edge_time") and (kind, name) in given:
         times = {edge: int(given[kind, name][edge]) for edge in edges}
-    elif name == "time" and (source_type, name) in given:
+    elif name in ("time", "node_time") and (source_type, name) in given:
         times = {edge: int(given[source_type, name][sources[edge]]) for edge in edges}
     else:
         return edges, False
