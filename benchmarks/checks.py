@@ -26,7 +26,7 @@ def check(batch: Any, workload: Workload) -> None:
     for kind in data.node_types if hetero else [None]:
         nodes, whole = part(batch, kind), part(data, kind)
         _expect(_distinct(nodes.n_id, _owners(nodes)), "a node is listed twice")
-        for key in {"x", "y"} & set(whole.keys()):
+        for key in {"x", "y", "a0"} & set(whole.keys()):
             same = key in nodes and torch.equal(nodes[key], whole[key][nodes.n_id])
             _expect(same, f"{key} is not the graph's {key}[n_id]")
     _check_seeds(part(batch, workload.seed_type), workload)
@@ -51,6 +51,15 @@ def check(batch: Any, workload: Workload) -> None:
         if key := workload.sampling.get("weight_attr"):
             chosen = (degrees[targets.n_id] > 4 * allowed)[columns]
             _check_weights(data[key], edges.e_id[chosen])
+
+
+def check_star(batch: Any, workload: Workload) -> None:
+    """Takes an induced batch of an undirected star, in which each leaf has two edges."""
+    ends = workload.data.edge_index[:, batch.e_id]
+    _expect(torch.equal(batch.n_id[batch.edge_index], ends), "an edge is not the graph's edge e_id")
+    _expect(_distinct(batch.e_id, batch.edge_index[1]), "an edge is listed twice")
+    _expect(batch.num_edges == 2 * int((batch.n_id > 0).sum()), "an induced edge is missing")
+    _check_seeds(batch, workload)
 
 
 def check_equal(batch: Any, expected: Any, label: str) -> None:

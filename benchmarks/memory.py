@@ -1,5 +1,7 @@
 """This process's own memory."""
 
+import ctypes
+import sys
 import threading
 
 import psutil
@@ -12,6 +14,12 @@ def anonymous_bytes() -> int:
     """Resident memory less mapped files, which the system can drop. Only Linux tells them apart."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
+
+
+def return_free_memory() -> None:
+    """Or what is allocated next could reuse it, and go unseen. Only glibc can be asked to."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Peak:

@@ -29,7 +29,7 @@ def read_pad(
             f"pad must be True, False or a dict with the keys {list(_KEYS)}, "
             f"not {describe_value(pad)}"
         )
-    shape, capacities = structure.shape, []
+    shape, capacities = sampling.mirrored(structure.shape), []
     parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
     for key, (owners, totals), count in zip(_KEYS, parts, sampling.levels, strict=True):
         given = pad[key] if structure.hetero else {None: pad[key]}

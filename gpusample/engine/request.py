@@ -47,6 +47,14 @@ class Sampling:
         """How many a padded batch has, of nodes and of edges."""
         return (len(self.fanouts) + 1, len(self.fanouts)) if self.keeps_hops else (1, 1)
 
+    def mirrored(self, shape: Shape) -> Shape:
+        """With the edges that relations get from their mirrors, which may fill an empty one."""
+        own, counts = shape.num_edges, list(shape.num_edges)
+        for mirror in self.mirrors:
+            counts[mirror.relation] += own[mirror.partner]
+            counts[mirror.partner] += own[mirror.relation] * mirror.mutual
+        return dataclasses.replace(shape, num_edges=tuple(counts))
+
 
 @dataclass(frozen=True)
 class Resources:

@@ -45,7 +45,7 @@ def settle(
 def _padding(request: Request, trials: list[Sizes]) -> Padding | None:
     if (capacities := request.pad) is False:
         return None
-    shape, by_hop = request.shape, request.sampling.keeps_hops
+    shape, by_hop = request.sampling.mirrored(request.shape), request.sampling.keeps_hops
     if capacities is True:
         capacities = padding.capacities_from(trials, shape, by_hop)
     return Padding(capacities, request.planned_size, shape, by_hop)

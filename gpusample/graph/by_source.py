@@ -7,6 +7,7 @@ import torch
 from gpusample.backends.protocol import Backend
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
+from gpusample.graph.refine import piece_edges
 from gpusample.memory import host
 from gpusample.memory.sharing import shared
 
@@ -34,14 +35,20 @@ def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
     index = torch.full((relation.num_edges,), -1, dtype=offsets.dtype, device=sources.device)
     long = (offsets.diff() > tuning.SCANNED_ROW).nonzero().view(-1)
     firsts, degrees = offsets[long].long(), (offsets[long + 1] - offsets[long]).long()
-    step = max(tuning.CHUNK_EDGES // 4, 1)
-    counts = torch.unique_consecutive(firsts // step, return_counts=True)[1].tolist()
+    # A row that runs from one piece into the next is sorted on its own, which takes less room.
+    step = piece_edges(worker)
+    pieces = firsts // step + (firsts + degrees) // step
+    counts = torch.unique_consecutive(pieces, return_counts=True)[1].tolist()
     for begins, sizes in zip(firsts.split(counts), degrees.split(counts), strict=True):
-        rows = torch.repeat_interleave(sizes)
         first, end = int(begins[0]), int(begins[-1] + sizes[-1])
+        own = sources[first:end].to(worker)
+        if len(sizes) == 1:
+            index[first:end] = own.argsort(stable=True).add_(first)
+            continue
+        rows = torch.repeat_interleave(sizes)
         places = torch.arange(len(rows), device=worker)
         places += (begins - first - sizes.cumsum(0) + sizes)[rows]
-        order = sources[first:end].to(worker)[places].argsort(stable=True)
+        order = own[places].argsort(stable=True)
         order = order[rows[order].argsort(stable=True)]
         piece = torch.full((end - first,), -1, dtype=index.dtype, device=worker)
         piece[places] = (places[order] + first).to(index.dtype)

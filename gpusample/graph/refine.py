@@ -23,10 +23,14 @@ _SHARE_BITS = 32  # a weight with a smaller share of its row is not drawn precis
 _CPU_PIECE = 2**17  # edges, whose temporaries stay in the cache
 
 
+def piece_edges(device: torch.device) -> int:
+    step = max(1, tuning.CHUNK_EDGES // 4)
+    return min(step, _CPU_PIECE) if device.type == "cpu" else step
+
+
 def _marks(offsets: Tensor) -> Tensor:
     """The positions at which pieces begin, and the last one's end."""
-    step, edges = max(1, tuning.CHUNK_EDGES // 4), int(offsets[-1])
-    step = min(step, _CPU_PIECE) if offsets.is_cpu else step
+    step, edges = piece_edges(offsets.device), int(offsets[-1])
     return offsets.new_tensor([*range(0, edges, step), edges])
 
 

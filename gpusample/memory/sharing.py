@@ -57,8 +57,8 @@ def derived(
     with _lock:
         references, _ = _derived.get(key, ((), ()))
         found = [tensor for reference in references if (tensor := reference()) is not None]
-        for tensor in found:
-            tensor._fix_weakref()  # torch asks for this after following a weak reference
+        for tensor in found:  # torch asks for this after following a weak reference
+            tensor._fix_weakref()  # type: ignore[attr-defined]
         if not found or len(found) < len(references):
             with torch.inference_mode(False), torch.no_grad():
                 found = [tensor.detach() for tensor in make()]  # no source then keeps itself alive

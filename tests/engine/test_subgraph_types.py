@@ -126,3 +126,17 @@ def test_mirroring_over_several_blocks(cuda):
         for device in (cuda, "cpu")
     )
     assert_same_epochs(on_gpu, on_cpu)
+
+
+@pytest.mark.parametrize("by_trial", [False, True])
+def test_padding_an_empty_type_that_gets_mirrors(device, by_trial):
+    data = random_hetero()
+    del data[CITES], data[HOSTS], data[WRITTEN], data["venue"]
+    data[WRITTEN].edge_index = torch.empty(2, 0, dtype=torch.int64)
+    sizes = {
+        "num_sampled_nodes": {"paper": [8], "author": [8]},
+        "num_sampled_edges": {WRITES: [8], WRITTEN: [8]},
+    }
+    options = {"subgraph_type": "bidirectional", "pad": by_trial or sizes, "device": device}
+    edges = GPUNeighborLoader(data, [2], ("paper", [0]), **options)([0])[WRITTEN]
+    assert edges.pad_edge_mask.tolist() == [True] * 2 + [False] * 6

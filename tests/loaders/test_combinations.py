@@ -5,6 +5,7 @@ with all of the case's options, which must also be PyG's, and the same on a GPU.
 """
 
 import copy
+import gc
 import importlib.util
 import inspect
 import os
@@ -19,7 +20,7 @@ from gpusample.core import tuning
 from support.combinations import rules
 from support.combinations.cases import TUNINGS, draw
 from support.combinations.graphs import EDGE_KEYS, FORMS, ends, storages
-from support.compare import assert_same, fields
+from support.compare import fields
 from support.reference import check_batch
 from support.requirements import pyg_extension
 
@@ -36,6 +37,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_combination(seed, plug_in_cuda, tune, tmp_path):
+    gc.freeze()  # or the collection after each case would walk all that Numba has compiled
     case = draw(seed)
     print(f"Run it again with --combinations={seed}:{seed + 1}\n{case}")  # shown if it fails
     plain = plain_batches(case)
@@ -48,9 +50,8 @@ def test_combination(seed, plug_in_cuda, tune, tmp_path):
     if case.certain and HAS_PYG:
         compare_with_pyg(case, plain)
 
-    on_gpu = gpu_batches(case, data, plug_in_cuda(seed=seed))
-    for batch, expected in zip(on_gpu, on_cpu, strict=True):
-        assert_same(batch, expected)
+    expected = [*map(exactly, on_cpu)]
+    assert [*map(exactly, gpu_batches(case, data, plug_in_cuda(seed=seed)))] == expected
 
 
 def test_the_cases_have_every_option():
@@ -113,12 +114,12 @@ def gpu_batches(case, data, device):
         data = copy.copy(data).to(device)
     if case.on_gpu != "least memory":
         return full_batches(case, data, device=device)
-    budget = 2**14
+    budget = 2**14 + case.seed % 64 * 2**8
     while True:
         try:
             return full_batches(case, data, device=device, memory_budget=budget)
         except torch.OutOfMemoryError:
-            budget = budget * 3 // 2
+            budget = 2 * budget
             assert budget < 2**28
 
 
@@ -146,6 +147,16 @@ def check_full_batch(case, batch, plain):
     assert listed_fields(found) == listed_fields(expected)
 
 
+def exactly(batch):
+    """Plain values, which are far quicker to compare than tensors under the virtual GPU."""
+    return {
+        name: (value.dtype, value.shape, value.to_dense().tolist())
+        if torch.is_tensor(value)
+        else value
+        for name, value in fields(batch).items()
+    }
+
+
 def listed_fields(batch, ignore=()):
     """Plain values, whatever the width of the ids. Only some forms of data store `num_nodes`."""
     return {
@@ -164,7 +175,7 @@ def compare_with_pyg(case, plain):
         times = nodes[ends(kind)[0]].get(key) if key == "node_time" else storage.get(key)
         times = targets if times is None else times[sources] if key == "node_time" else times
         order = times.argsort(stable=True)
-        storage.e_id = order = order[targets[order].argsort(stable=True)]
+        storage.edge_number = order = order[targets[order].argsort(stable=True)]
         storage.edge_index = storage.edge_index[:, order]
         storage.update({name: storage[name][order] for name in EDGE_KEYS if name in storage})
     loader = (LinkNeighborLoader if case.links else NeighborLoader)(
@@ -173,7 +184,11 @@ def compare_with_pyg(case, plain):
     ignore = ["num_own_inputs"]
     if case.subgraph_type == "bidirectional":  # of merged edges, PyG keeps any one
         ignore += "e_id", *EDGE_KEYS
+    if not edges:  # PyG then counts no hops
+        ignore.append("num_sampled_nodes")
     for batch in plain:
         theirs = fields(loader(rules.positions(case, batch)))
+        for kind in (kind for kind in edges if (kind, "e_id") in theirs):
+            theirs[kind, "e_id"] = theirs.pop((kind, "edge_number"))
         ours = rules.with_subgraph_type(case, batch)
         assert listed_fields(ours, ignore) == listed_fields(theirs, ignore)

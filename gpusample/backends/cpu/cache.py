@@ -51,4 +51,4 @@ class _Cache(FunctionCache):
 def use_cache(dispatcher: Dispatcher, function: Callable[..., Any]) -> None:
     """What `cache=True` does, if there is a writable folder."""
     with contextlib.suppress(RuntimeError, OSError):
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = _Cache(function)  # type: ignore[attr-defined]

@@ -43,7 +43,7 @@ class Scratch(NamedTuple):
 
     ranges: np.ndarray  # first position and size of each row of a block
     picks: np.ndarray  # positions, and then the sources at them
-    seen: np.ndarray  # four times as long
+    seen: np.ndarray  # six times as long
 
 
 @helper
@@ -224,7 +224,7 @@ def sample_edges(
             owner = frontier.owners[row + number] if len(members.ends) else 0
             if len(members.ends) and probes_pay(rows, members, owner, first, size):
                 node = frontier.ids[row + number]
-                taken = probe_row(rows, members, owner, node, first, size, picks, at)
+                taken = probe_row(rows, members, owner, node, first, size, picks, at, scratch.seen)
             else:
                 row_key = derive(key, row + number - begin)
                 taken = _draw_row(rows, rule, row_key, first, size, scratch, at)

@@ -3,11 +3,12 @@
 import numpy as np
 
 from gpusample.backends.cpu.common import draw_below, find_weighted, weight_between
-from gpusample.backends.cpu.native import helper
+from gpusample.backends.cpu.native import helper, prefetch_item
 from gpusample.backends.cpu.rows import Rule, takes_all
 
 # The words of a pick in a search tree, as in sample.cu's Pick. A branch is its first word's index.
 _POSITION, _LOWER_WEIGHT, _LOWER, _HIGHER, _WORDS = range(5)
+_DRAWS_AHEAD, _LOADED, _LINE = 4, 64, 8  # the last two in entries: of a bucket, and of a cache line
 
 
 @helper
@@ -30,7 +31,7 @@ def draw_weighted(
                 end += 1
         return end - at
     if not (rule.short or rule.replace):
-        return _list_tree(tree, _draw_many(sums, first, size, rule.fanout, key, tree), picks, at)
+        return _draw_many(sums, first, size, rule.fanout, key, picks, at, tree)
     left = weight_between(sums, first, first + size)
     while left and end - at < rule.fanout:
         point = draw_below(key, end - at, left)
@@ -50,41 +51,102 @@ def draw_weighted(
 
 @helper
 def _draw_many(
-    sums: np.ndarray, first: int, size: int, fanout: int, key: np.uint64, tree: np.ndarray
+    sums: np.ndarray,
+    first: int,
+    size: int,
+    fanout: int,
+    key: np.uint64,
+    picks: np.ndarray,
+    at: int,
+    tree: np.ndarray,
 ) -> int:
-    """Draws without replacement into a search tree, and returns the number of picks."""
+    """Draws without replacement. The picks are those of sample.cu, which has one search tree.
+
+    Here the row is cut into about as many buckets as picks, with a search tree for each. `tree`
+    holds a heap of the weight that is left in each lower half, the buckets' roots, and the picks.
+    """
+    buckets = 1
+    while 2 * buckets <= fanout:
+        buckets *= 2
+    width = (size + buckets - 1) // buckets
+    _plant(sums, first, size, buckets, width, tree)
     left, taken = weight_between(sums, first, first + size), 0
     while left and taken < fanout:
-        point, node, new = draw_below(key, taken, left), 0, taken * _WORDS
-        while taken:
-            position, lower = first + tree[node + _POSITION], tree[node + _LOWER_WEIGHT]
-            past = weight_between(sums, first, position) <= point + lower
-            point += (lower + weight_between(sums, position, position + 1)) * past
-            node = tree[node + _LOWER + past]
-            if not node:
-                break
-        pick = find_weighted(sums, first, size, point)
-        weight = weight_between(sums, first + pick, first + pick + 1)
-        tree[new + _POSITION] = pick
-        tree[new + _LOWER_WEIGHT] = tree[new + _LOWER] = tree[new + _HIGHER] = 0
-        while node != new:
-            past = tree[node + _POSITION] < pick
-            tree[node + _LOWER_WEIGHT] += weight * (not past)
-            branch = node + _LOWER + past
-            node = tree[branch] = tree[branch] if tree[branch] else new
+        # A few more picks hardly move a later draw, so its bucket can be loaded already.
+        point, soon = draw_below(key, taken, left), draw_below(key, taken + _DRAWS_AHEAD, left)
+        root = coming = 1
+        while root < buckets:
+            root, point = _descend(tree, root, point)
+            coming, soon = _descend(tree, coming, soon)
+        prefetch_item(tree, coming)
+        for entry in range(0, min(width, _LOADED) + _LINE, _LINE):
+            prefetch_item(sums, first + min((coming - buckets) * width + entry, size))
+
+        begin, new = first + (root - buckets) * width, 2 * buckets + taken * _WORDS
+        weight = _pick(sums, begin, min(width, first + size - begin), point, tree, root, new)
+        while root > 1:
+            tree[np.uint64(root >> 1)] -= weight * (~root & 1)
+            root >>= 1
         left, taken = left - weight, taken + 1
+    end = at
+    for root in range(buckets, 2 * buckets):
+        end = _list_tree(tree, tree[root], first, picks, end)
     return taken
 
 
 @helper
-def _list_tree(tree: np.ndarray, count: int, picks: np.ndarray, at: int) -> int:
+def _plant(
+    sums: np.ndarray, first: int, size: int, buckets: int, width: int, tree: np.ndarray
+) -> None:
+    nodes, half = 1, buckets // 2 * width
+    while nodes < buckets:
+        for node in range(nodes):
+            low, middle = min(2 * node * half, size), min((2 * node + 1) * half, size)
+            tree[nodes + node] = weight_between(sums, first + low, first + middle)
+        nodes, half = 2 * nodes, half // 2
+    for root in range(buckets, 2 * buckets):
+        tree[root] = 0
+
+
+@helper
+def _descend(heap: np.ndarray, node: int, point: int) -> tuple[int, int]:
+    lower = heap[np.uint64(node)]
+    past = np.int64(lower <= point)
+    return 2 * node + past, point - (lower & -past)
+
+
+@helper
+def _pick(
+    sums: np.ndarray, begin: int, size: int, point: int, tree: np.ndarray, root: int, new: int
+) -> int:
+    """Enters the edge at `point` of a bucket's remaining weight as `new`. Returns its weight."""
+    node = tree[root]
+    while node:
+        position, lower = tree[node + _POSITION], tree[node + _LOWER_WEIGHT]
+        past = weight_between(sums, begin, position) <= point + lower
+        point += (lower + weight_between(sums, position, position + 1)) * past
+        node = tree[node + _LOWER + past]
+    position = begin + find_weighted(sums, begin, size, point)
+    weight, branch = weight_between(sums, position, position + 1), root
+    tree[new + _POSITION] = position
+    tree[new + _LOWER_WEIGHT] = tree[new + _LOWER] = tree[new + _HIGHER] = 0
+    while tree[branch]:
+        node = tree[branch]
+        past = tree[node + _POSITION] < position
+        tree[node + _LOWER_WEIGHT] += weight * (not past)
+        branch = node + _LOWER + past
+    tree[branch] = new
+    return weight
+
+
+@helper
+def _list_tree(tree: np.ndarray, node: int, first: int, picks: np.ndarray, end: int) -> int:
     """Rotations bring the lowest pick to the top, which lists them in order without a stack."""
-    node = listed = 0
-    while listed < count:
+    while node:
         lower = tree[node + _LOWER]
         if lower:
             tree[node + _LOWER], tree[lower + _HIGHER], node = tree[lower + _HIGHER], node, lower
         else:
-            picks[at + listed], node = tree[node + _POSITION], tree[node + _HIGHER]
-            listed += 1
-    return count
+            picks[end], node = tree[node + _POSITION] - first, tree[node + _HIGHER]
+            end += 1
+    return end

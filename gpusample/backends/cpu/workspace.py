@@ -227,7 +227,7 @@ class CpuWorkspace:
 
     @staticmethod
     def _new_scratch(slots: int) -> Scratch:
-        sizes = 2 * sample.BLOCK_ROWS, slots, 4 * slots
+        sizes = 2 * sample.BLOCK_ROWS, slots, 6 * slots
         return Scratch(*(np.empty(size, np.int64) for size in sizes))
 
     def _room_for_nodes(self, node_type: int, size: int) -> None:

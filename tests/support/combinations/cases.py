@@ -318,10 +318,10 @@ def outputs(case, random):
 
 @option
 def padding(case, random):
-    if case.form == "adj_t" or "transform_sampler_output" in case.full or random.random() < 0.7:
+    if case.form == "adj_t" or "transform_sampler_output" in case.full or random.random() < 0.8:
         return
     case.full["pad"] = True
-    if random.random() < 0.4:  # often too small, so that batches come in a larger shape
+    if random.random() < 0.5:  # often too small, so that batches come in a larger shape
         nodes, edges = storages(case.data)
         counts = (case.hops + 1, case.hops) if case.subgraph_type == "directional" else (1, 1)
         totals = {n: case.size(n) for n in nodes}, {k: len(edges[k].edge_index.T) for k in edges}

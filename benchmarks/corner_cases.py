@@ -1,0 +1,159 @@
+"""Workloads that each strain one part of a loader, and their measure in a fresh process."""
+
+import dataclasses
+import gc
+import itertools
+import statistics
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
+
+from benchmarks import checks
+from benchmarks.memory import Peak, return_free_memory
+from benchmarks.options import CPU
+from benchmarks.timing import epochs, now
+from benchmarks.workload import Workload
+
+_DEGREE, _TIMES = 20, 10**6
+_WARM_UP = 0.002  # a size at which hubs are still long enough to take their own code paths
+_HELD_BATCHES = 4  # that are made while memory is watched
+
+
+@dataclass(frozen=True)
+class Corner:
+    """A workload by size, where 1 is the usual one, and what about it is timed."""
+
+    title: str
+    make: Callable[[float], Workload]
+    timed: Literal["batch", "set-up", "second loader"]
+    slower: int = 1  # how many times PyG's time it may take
+    not_in_pyg: tuple[str, ...] = ()  # the options that PyG's nearest workload leaves out
+
+
+def _count(usual: int, size: float, least: int = 2) -> int:
+    return max(least, round(usual * size))
+
+
+def _random(edges: int, batch_size: int) -> Workload:
+    nodes = max(edges // _DEGREE, batch_size)
+    data = Data(edge_index=torch.randint(nodes, (2, edges)), num_nodes=nodes)
+    return Workload("random graph", data, [10, 10], torch.arange(batch_size), batch_size)
+
+
+def _weighted(workload: Workload) -> Workload:
+    workload.data.edge_weight = torch.empty(workload.data.num_edges).uniform_(0.01, 1)
+    return dataclasses.replace(workload, sampling={"weight_attr": "edge_weight"})
+
+
+def _timed(workload: Workload) -> Workload:
+    workload.data.time = torch.randint(_TIMES, (workload.data.num_edges,))
+    inputs = {"input_time": torch.randint(_TIMES // 2, _TIMES, workload.seeds.shape)}
+    return dataclasses.replace(workload, sampling={"time_attr": "time"}, inputs=inputs)
+
+
+def _edges(usual: int, size: float) -> Workload:
+    return _random(_count(usual, size, 100), _count(256, size))
+
+
+def _star(size: float) -> Data:
+    """Node 0 has an edge from each of the others, in random order."""
+    leaves = torch.randperm(_count(200_000, size)).add_(1)
+    return Data(edge_index=torch.stack([leaves, leaves * 0]), num_nodes=len(leaves) + 1)
+
+
+def _hub_draw(size: float) -> Workload:
+    seeds = torch.zeros(1, dtype=torch.int64)
+    return _weighted(Workload("star", _star(size), [_count(10_000, size)], seeds, 1))
+
+
+def _hub_induced(size: float) -> Workload:
+    data, count = _star(size), _count(256, size)
+    data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1)
+    seeds, sampling = data.edge_index[0, :count], {"subgraph_type": "induced", "disjoint": True}
+    return Workload("undirected star", data, [10, 10], seeds.clone(), count, sampling=sampling)
+
+
+def _scalars(size: float) -> Workload:
+    workload = _random(_count(2_000_000, min(size, 1), 100), _count(256, min(size, 1)))
+    for number in range(_count(100, size)):
+        workload.data[f"a{number}"] = torch.rand(workload.data.num_nodes)
+    return workload
+
+
+CORNERS = {
+    "second_temporal": Corner(
+        "A second temporal loader", lambda size: _timed(_edges(5_000_000, size)), "second loader"
+    ),
+    "second_weighted": Corner(
+        "A second weighted loader", lambda size: _weighted(_edges(5_000_000, size)), "second loader"
+    ),
+    "hub_draw": Corner("A large weighted fanout at a hub", _hub_draw, "batch"),
+    "hub_induced": Corner(
+        "Disjoint induced batches beside a hub", _hub_induced, "batch", 10, ("disjoint",)
+    ),
+    "scalars": Corner("Many scalar node attributes", _scalars, "batch"),
+    "weighted_set_up": Corner(
+        "Weighted set-up", lambda size: _weighted(_edges(10_000_000, size)), "set-up"
+    ),
+}
+
+
+def measure(key: str, ours: bool, size: float, seconds: float) -> dict[str, Any]:
+    """Milliseconds, MiB, and the size of the output. Imports and compiling are not counted."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")
+        _measure(CORNERS[key], ours, _WARM_UP, 0)
+        return _measure(CORNERS[key], ours, size, seconds)
+
+
+def _measure(corner: Corner, ours: bool, size: float, seconds: float) -> dict[str, Any]:
+    torch.manual_seed(0)
+    workload = corner.make(size)
+    if not ours:
+        kept = {k: v for k, v in workload.sampling.items() if k not in corner.not_in_pyg}
+        workload = dataclasses.replace(workload, sampling=kept)
+
+    def build(first: Any = None) -> Any:
+        if ours:  # which finds the first loader's index by itself
+            return workload.loader(CPU, prefetch=0)
+        order = {"batch_size": workload.batch_size, "shuffle": True}
+        shared = first and first.node_sampler
+        return NeighborLoader(**workload.arguments(), **order, neighbor_sampler=shared)
+
+    first = build() if corner.timed == "second loader" else None
+    gc.collect()
+    return_free_memory()
+    with Peak() as peak:
+        begin = now(CPU)
+        loader = build(first)
+        result: dict[str, Any] = {"time": 1e3 * (now(CPU) - begin)}
+        batches = epochs(loader)
+        for batch in itertools.islice(batches, _HELD_BATCHES):
+            output = sum(value.nbytes for _, value in batch if isinstance(value, Tensor))
+    result |= {"memory": peak.mib(), "output": output, "workload": str(workload)}
+
+    if corner.timed == "batch":
+        result["time"] = _median(lambda: next(batches), seconds)
+    elif corner.timed == "set-up":
+        result["output"] = workload.data.num_edges
+    else:
+        result["time"] = _median(lambda: next(iter(build(first))), seconds)
+        result["constructor"] = _median(lambda: build(first), seconds)
+    (checks.check_star if "subgraph_type" in workload.sampling else checks.check)(batch, workload)
+    return result
+
+
+def _median(work: Callable[[], object], seconds: float) -> float:
+    """In milliseconds."""
+    times: list[float] = []
+    while not times or sum(times) < seconds:
+        begin = now(CPU)
+        work()
+        times.append(now(CPU) - begin)
+    return 1e3 * statistics.median(times)
