@@ -20,7 +20,7 @@ from gpusample.memory.sharing import derived
 
 _ROW_BITS = 62  # a row's weights add up to less than 2**62
 _SHARE_BITS = 32  # a weight with a smaller share of its row is not drawn precisely
-_CPU_PIECE = 2**17  # edges, whose temporaries stay in the cache
+_CPU_PIECE = 2**16  # edges, whose temporaries stay in the cache
 
 
 def piece_edges(device: torch.device) -> int:

@@ -29,6 +29,7 @@ from support.requirements import need
 
 HAS_PYG = pyg.sampler() is not None
 GPU_ONLY = ("sweep", "headline", "twin", "large", "capture", "nccl", "peak")
+TESTED_APART = ("products", "accuracy", "soak", "corners")
 # PyG's workers are forked from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -62,7 +63,7 @@ def test_products_on_the_cpu(bench, children_run_here, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "suite", [name for name in SUITES if name not in ("products", "accuracy", "soak", *GPU_ONLY)]
+    "suite", [name for name in SUITES if name not in (*TESTED_APART, *GPU_ONLY)]
 )
 def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
     need(suite != "host" or importlib.util.find_spec("cupy"), "CuPy")

@@ -1,0 +1,46 @@
+"""The suite of corner cases at a tiny scale. Nothing here asserts a real time."""
+
+import pytest
+from torch_geometric.typing import WITH_PYG_LIB
+
+from benchmarks import checks
+from benchmarks.corner_cases import CORNERS
+from benchmarks.options import CPU
+from benchmarks.suites import corners
+from support import benchmark_runs
+
+bench = pytest.fixture(benchmark_runs.bench)
+children_run_here = pytest.fixture(benchmark_runs.children_run_here)
+
+
+def test_every_corner_is_measured_at_two_sizes(bench, children_run_here):
+    sections = bench("corners")
+    assert list(sections) == list(CORNERS)
+    for section in sections.values():
+        assert benchmark_runs.medians(section)["time: gpusample, CPU, 10x the size"] > 0
+        assert all(t["holds"] is not None or "PyG" in t["claim"] for t in section["targets"])
+        assert not WITH_PYG_LIB or all(t["holds"] is not None for t in section["targets"])
+
+
+def test_targets_can_be_missed(bench, monkeypatch):
+    """Here gpusample is quadratic, takes five times PyG's time, and has half of its memory."""
+
+    def probe(name, variables, key, ours, size, seconds):
+        size = round(size * 10_000)
+        time, memory = (5 * size**2, 4 * size) if ours else (1, 8)
+        return {"time": time, "memory": memory, "output": size, "workload": key}
+
+    monkeypatch.setattr(corners, "probe", probe)
+    monkeypatch.setattr(corners.pyg, "is_here", lambda *arguments: True)
+    sections = bench("corners")
+    for key, fast_enough in (("hub_draw", False), ("hub_induced", True)):
+        assert [t["holds"] for t in sections[key]["targets"]] == [fast_enough, False, True, True]
+
+
+def test_a_missing_induced_edge_is_found():
+    workload = CORNERS["hub_induced"].make(0.01)
+    (batch,) = workload.loader(CPU)
+    checks.check_star(batch, workload)
+    batch.edge_index, batch.e_id = batch.edge_index[:, 1:], batch.e_id[1:]
+    with pytest.raises(checks.WrongBatchError, match="missing"):
+        checks.check_star(batch, workload)
