@@ -140,3 +140,13 @@ def test_padding_an_empty_type_that_gets_mirrors(device, by_trial):
     options = {"subgraph_type": "bidirectional", "pad": by_trial or sizes, "device": device}
     edges = GPUNeighborLoader(data, [2], ("paper", [0]), **options)([0])[WRITTEN]
     assert edges.pad_edge_mask.tolist() == [True] * 2 + [False] * 6
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+@pytest.mark.parametrize("kind", ["directional", "bidirectional", "induced"])
+def test_no_hops(device, kind, disjoint):
+    options = {"subgraph_type": kind, "disjoint": disjoint, "device": device}
+    (batch,) = GPUNeighborLoader(ring(), [], [1, 2, 4], batch_size=3, **options)
+    assert batch.n_id.tolist() == [1, 2, 4]
+    among_seeds = [[1, 0], [0, 1]] if kind == "induced" and not disjoint else [[], []]
+    assert batch.edge_index.tolist() == among_seeds
