@@ -237,7 +237,7 @@ class CpuWorkspace:
                 *(_grown(a, size, known) for a in self._nodes[node_type])
             )
         if not len(old.dense) and not table.has_room.py_func(old, size):
-            self._tables[node_type] = table.hash_table(2 * size, old.key_range)
+            self._tables[node_type] = table.hash_table(size, old.key_range)
             table.enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
     def _room_for_edges(self, relation: int, size: int) -> None:
