@@ -227,7 +227,7 @@ class CpuWorkspace:
 
     @staticmethod
     def _new_scratch(slots: int) -> Scratch:
-        sizes = 2 * sample.BLOCK_ROWS, slots, 4 * slots
+        sizes = 2 * sample.BLOCK_ROWS, slots, 6 * slots
         return Scratch(*(np.empty(size, np.int64) for size in sizes))
 
     def _room_for_nodes(self, node_type: int, size: int) -> None:
@@ -237,7 +237,7 @@ class CpuWorkspace:
                 *(_grown(a, size, known) for a in self._nodes[node_type])
             )
         if not len(old.dense) and not table.has_room.py_func(old, size):
-            self._tables[node_type] = table.hash_table(2 * size, old.key_range)
+            self._tables[node_type] = table.hash_table(size, old.key_range)
             table.enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
     def _room_for_edges(self, relation: int, size: int) -> None:
