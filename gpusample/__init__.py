@@ -6,10 +6,12 @@ from gpusample.layerwise import inference
 from gpusample.loaders import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
+from gpusample.sampler import GPUNeighborSampler
 
 __all__ = [
     "GPULinkNeighborLoader",
     "GPUNeighborLoader",
+    "GPUNeighborSampler",
     "PreparedGraph",
     "SplitFeatures",
     "datasets",

@@ -2,10 +2,12 @@
 #include "group.cuh"
 #include "table.cuh"
 
+// What one side lists. Each batch has four numbers: where its positions start, how many they are,
+// how many negatives follow them, and the first one's owner.
 struct Inputs {
-  const i64* batches;    // per batch: where its positions start, how many, and how many negatives
+  const i64* batches;
   const i64* positions;
-  const i64* times;      // by position, or null
+  const i64* times;  // by position, or null
 };
 
 struct Pool {
@@ -15,9 +17,8 @@ struct Pool {
   const u64* weights;
 };
 
-// Where one side's entries go. Its first owner is the count in column `after`.
+// Where one side's entries go.
 struct Listing {
-  i32 after;
   i32 offset;  // column: how many entries its node type has already
   i32 total;   // column to write: how many it has afterwards
   i64* keys;   // if the list is to be merged: it goes here, and not to the nodes
@@ -40,9 +41,9 @@ INLINE i64 draw_negative(const Pool& pool, u64 key, u32 number, i64 time) {
 // One thread per entry. With `partners`, the links (partner, node) are also entered in `links`.
 KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 salt, i32 triplets,
                   Nodes nodes, Listing listing, const i64* partners, Table links) {
-  const i64* batch = own(inputs.batches, 3);
-  const u32 size = (u32)batch[1], negatives = pool.size ? (u32)batch[2] : 0;
-  const u32 offset = count(group, listing.offset), first_owner = count(group, listing.after);
+  const i64* batch = own(inputs.batches, 4);
+  const u32 size = (u32)batch[1], negatives = (u32)batch[2], first_owner = (u32)batch[3];
+  const u32 offset = count(group, listing.offset);
   if (blockIdx.x == 0 && threadIdx.x == 0) count(group, listing.total) = offset + size + negatives;
 
   FOR_EACH(i, size + negatives) {

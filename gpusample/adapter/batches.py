@@ -23,11 +23,10 @@ class Assembler:
     """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
     def __init__(self, structure: Structure, template: GraphData, inputs: Inputs) -> None:
-        input_type, self._columns = inputs.input_type, inputs.columns
-        self._structure, self._template, self._input_type = structure, template, input_type
+        self._structure, self._template, self._inputs = structure, template, inputs
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
-            for owner in (*self._owners, input_type):
+            for owner in (*self._owners, inputs.input_type):
                 typed_storage(template, owner)
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
@@ -47,7 +46,9 @@ class Assembler:
             if form or not structure.has_edge_index[relation]
         ]
 
-    def __call__(self, batch: Batch) -> GraphData:
+    def __call__(self, batch: Batch, inputs: Inputs | None = None) -> GraphData:
+        """`inputs` are the nodes that the batch's run has brought, if it has."""
+        inputs = inputs or self._inputs
         for relation in self._matrices:
             self._add_matrix(batch, relation)
         entries: dict[OwnerType, Fields]
@@ -68,12 +69,13 @@ class Assembler:
         for relation in self._matrices:
             if not self._structure.has_edge_index[relation]:
                 del entries[self._structure.edge_types[relation]]["edge_index"]
-        for key in self._columns:
-            batch.inputs[key] = batch.inputs[key].view(-1, 1)
-        if isinstance(self._input_type, tuple):
-            self._add_links(batch.inputs, self._input_type, entries)
-        else:
-            entries[self._input_type] |= batch.inputs
+        for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
+            for key in inputs.columns:
+                fields[key] = fields[key].view(-1, 1)
+            if isinstance(owner, tuple):
+                self._add_links(fields, owner, entries)
+            else:
+                entries[owner] |= fields
         return data
 
     def _add_matrix(self, batch: Batch, relation: int) -> None:

@@ -1,5 +1,6 @@
 """Reads `num_neighbors`."""
 
+import copy
 from typing import Any
 
 from torch_geometric.sampler import NumNeighbors
@@ -8,6 +9,33 @@ from gpusample.adapter.structure import EdgeType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.core.limits import LARGEST_FANOUT, MOST_HOPS, check_limit
 from gpusample.engine.request import Fanouts
+
+
+class ShownFanouts:
+    """The `NumNeighbors` that a sampler shows for its fanouts, kept to notice edits of it."""
+
+    def __init__(self) -> None:
+        self._shown: tuple[NumNeighbors | None, str] = None, repr(None)  # and how it then read
+
+    def show(self, value: Any) -> NumNeighbors:
+        fresh = value
+        if not isinstance(value, NumNeighbors):
+            lists = copy.deepcopy(value) if isinstance(value, dict) else [*map(int, value)]
+            fresh = NumNeighbors(lists)
+        if fresh is value or repr(fresh) != self._shown[1]:
+            self._shown = fresh, repr(fresh)
+        return self._shown[0]
+
+    def is_edited(self) -> bool:
+        fanouts, text = self._shown
+        return repr(fanouts) != text
+
+    def take(self) -> NumNeighbors | None:
+        """The fanouts if they have been edited, which are then forgotten."""
+        if not self.is_edited():
+            return None
+        (fanouts, _), self._shown = self._shown, (None, repr(None))
+        return fanouts
 
 
 def read_fanouts(value: Any, structure: Structure) -> Fanouts:

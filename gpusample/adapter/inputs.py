@@ -1,8 +1,11 @@
 """Reads `input_nodes` and its companions."""
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
@@ -19,11 +22,14 @@ from gpusample.adapter.values import (
     is_integer,
     own_copy,
     read_input_times,
+    whole_number,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, Side
+from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
 from gpusample.memory.sharing import snapshot
+
+ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +42,18 @@ class Inputs:
     stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
     columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
     named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them; states have it
+    other_types: tuple[NodeType, ...] = ()  # of seeds that have several
+
+    @property
+    def owners(self) -> tuple[OwnerType, ...]:
+        """The types whose storages describe a batch's inputs."""
+        return self.input_type, *self.other_types
 
     def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
         """As the `input_data` of PyG's loaders."""
         seeds, ids = self.seeds, [side.ids for side in self.seeds.sides]
+        if isinstance(seeds, MixedSeeds):
+            raise AttributeError(f"input_data {ONE_TYPE}: read input_nodes")
         if isinstance(seeds, LinkSeeds):
             return EdgeSamplerInput(
                 seeds.input_ids, *ids, seeds.labels, seeds.times, self.input_type
@@ -49,11 +63,11 @@ class Inputs:
         return NodeSamplerInput(seeds.input_ids, nodes, times, self.input_type)
 
 
-def read_input_ids(value: object, count: int) -> Tensor | None:
+def read_input_ids(value: object, count: int, name: str = "input_id") -> Tensor | None:
     if value is None:
         return None
-    input_ids = as_tensor(value, "input_id")
-    check_length(flat(input_ids), "input_id", count, "input")
+    input_ids = as_tensor(value, name)
+    check_length(flat(input_ids), name, count, "input")
     return input_ids
 
 
@@ -62,75 +76,163 @@ def columns_of(times: object, *fields: str) -> tuple[str, ...]:
     return fields if times is not None and as_tensor(times, fields[0]).dim() == 2 else ()
 
 
+class Given(NamedTuple):
+    """An argument, with the name that messages call it by."""
+
+    name: str
+    value: Any
+
+    def of_type(self, node_type: NodeType) -> "Given":
+        """Its entry for a type, if it is a dict."""
+        if not isinstance(self.value, Mapping):
+            return self
+        return Given(f"{self.name}[{node_type!r}]", self.value.get(node_type))
+
+
 def read_node_inputs(given: NodeArguments, structure: Structure, options: Options) -> Inputs:
-    name, nodes = _split_type(given.input_nodes, structure)
-    number = structure.node_type(name, "input_nodes")
+    nodes, times = Given("input_nodes", given.input_nodes), Given("input_time", given.input_time)
+    return read_nodes(nodes, times, Given("input_id", given.input_id), structure, options)
+
+
+def read_nodes(
+    nodes: Given,
+    times: Given,
+    input_ids: Given,
+    structure: Structure,
+    options: Options,
+) -> Inputs:
+    """Seeds of one type or several."""
+    by_type = _split_types(nodes, structure)
+    for other in times, input_ids:
+        if isinstance(other.value, Mapping):
+            for name in other.value.keys() - by_type.keys():
+                raise ValueError(f"{other.name} names {name!r}, which is no type of {nodes.name}")
+        elif len(by_type) > 1 and not (other.value is None or _is_one_number(other.value)):
+            raise TypeError(
+                f"{other.name} must be a dict by node type, as {nodes.name} is, "
+                f"not {describe_value(other.value)}"
+            )
+    if times.value is not None and not options.temporal:
+        raise ValueError(f"'{times.name}' is set while 'time_attr' is not set")
+    each = [
+        _read_type(name, own, times.of_type(name), input_ids.of_type(name), structure, options)
+        for name, own in by_type.items()
+    ]
+    seeds = each[0] if len(each) == 1 else _joined(each)
+    given_times = (times.of_type(name).value for name in by_type)
+    columns = (columns_of(own, "seed_time") for own in given_times if not _is_one_number(own))
+    first, *others = by_type
+    written = ("input_id", "batch_size", *["seed_time"] * seeds.reports_times)
+    return Inputs(seeds, first, written, (), min(columns, default=()), other_types=tuple(others))
+
+
+def _is_one_number(value: object) -> bool:
+    return isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ()
+
+
+def _read_type(
+    name: NodeType,
+    nodes: Given,
+    given_times: Given,
+    given_ids: Given,
+    structure: Structure,
+    options: Options,
+) -> NodeSeeds:
+    number = structure.node_type(name, nodes.name)
     count = structure.shape.num_nodes[number]
     ids = input_ids = None
-    if nodes is not None:
-        ids, from_mask = _read_nodes(nodes, count, name)
+    if nodes.value is not None:
+        ids, from_mask = _read_ids(nodes, count, name)
         count, input_ids = len(ids), ids if from_mask else None
-    if given.input_id is not None:
-        input_ids = read_input_ids(given.input_id, count)
+    if given_ids.value is not None:
+        input_ids = read_input_ids(given_ids.value, count, given_ids.name)
 
     times = None
-    if given.input_time is not None:
-        if not options.temporal:
-            raise ValueError("'input_time' is set while 'time_attr' is not set")
-        times = read_input_times(given.input_time, "input_time", count, "seed")
-    elif number in options.node_times:
-        own = options.node_times[number]
+    if _is_one_number(given_times.value):
+        time = whole_number(given_times.value, given_times.name, -(2**63))
+        times = torch.from_numpy(np.full(count, time, np.int64))
+    elif given_times.value is not None:
+        times = read_input_times(given_times.value, given_times.name, count, "seed")
+    elif (own := options.node_times.get(number)) is not None:
         times = snapshot(own) if ids is None else own_copy(own[ids.to(own.device)])
     elif options.temporal:
         whose = "the seeds" if name is None else f"seeds of type {name!r}"
-        raise ValueError(f"{whose} have no {given.time_attr!r} of their own: pass input_time")
+        raise ValueError(
+            f"{whose} have no {options.time_attr!r} of their own: pass {given_times.name}"
+        )
 
     if structure.hetero and all(target != number for _, target in structure.shape.ends):
         warn_once(
             f"no edge type points at the seeds' type {name!r}, so batches will have no edges. "
             "Add reverse edge types, for example with torch_geometric.transforms.ToUndirected."
         )
-    timed = given.input_time is not None
-    seeds = NodeSeeds(count, (Side(number, ids),), times, timed, input_ids)
-    written = ("input_id", "batch_size", *["seed_time"] * timed)
-    return Inputs(seeds, name, written, columns=columns_of(given.input_time, "seed_time"))
+    return NodeSeeds(count, (Side(number, ids),), times, given_times.value is not None, input_ids)
 
 
-def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
-    typed = isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str)
-    name, nodes = value if typed else (value, None) if isinstance(value, str) else (None, value)
-    if structure.hetero and name is None:
+def _joined(each: list[NodeSeeds]) -> MixedSeeds:
+    """One list of several types' seeds. Each keeps the `input_id` that it would have alone."""
+
+    def join(tensors: list[Tensor | None]) -> Tensor:
+        pairs = zip(tensors, each, strict=True)
+        parts = [torch.arange(s.count, device="cpu") if t is None else t.cpu() for t, s in pairs]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError("input_id must be a column for every node type, or for none")
+        with torch.inference_mode(False):
+            return torch.cat(parts)
+
+    ids, ends = join([s.sides[0].ids for s in each]), [*itertools.accumulate(s.count for s in each)]
+    return MixedSeeds(
+        ends[-1],
+        tuple(Side(seeds.sides[0].node_type, ids) for seeds in each),
+        None if each[0].times is None else join([seeds.times for seeds in each]),
+        any(seeds.reports_times for seeds in each),
+        join([seeds.input_ids for seeds in each]),
+        tuple(ends),
+    )
+
+
+def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
+    argument, value = nodes
+    by_type: dict[NodeType, Given] = {None: nodes}
+    if isinstance(value, Mapping):
+        by_type = {name: nodes.of_type(name) for name in value}
+    elif isinstance(value, str):
+        by_type = {value: Given(argument, None)}
+    elif isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str):
+        by_type = {value[0]: Given(argument, value[1])}
+    if not by_type:
+        raise ValueError(f"{argument} is an empty dict: name at least one node type")
+    if structure.hetero and None in by_type:
         raise ValueError(
-            "input_nodes must be a node type or (node type, nodes), because the graph is "
-            f"heterogeneous; it has {list(structure.node_types)}"
+            f"{argument} must be a node type or (node type, nodes), or a dict of those, because "
+            f"the graph is heterogeneous; it has {list(structure.node_types)}"
         )
-    if name is not None and not structure.hetero:
-        raise ValueError(f"input_nodes names the node type {name!r}, but the graph has no types")
-    return name, nodes
+    for name in () if structure.hetero else by_type.keys() - {None}:
+        raise ValueError(f"{argument} names the node type {name!r}, but the graph has no types")
+    return by_type
 
 
-def _read_nodes(value: object, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
+def _read_ids(given: Given, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
+    name, value = given
     if isinstance(value, range) and value:  # before it is listed
-        check_ids(
-            as_tensor([value[0], value[-1]], "input_nodes"), num_nodes, "input_nodes", node_type
-        )
-    nodes = as_tensor(value, "input_nodes").cpu()
+        check_ids(as_tensor([value[0], value[-1]], name), num_nodes, name, node_type)
+    nodes = as_tensor(value, name).cpu()
     if nodes.is_floating_point() and len(flat(nodes).shape) == 1:
         # With an entry for each node, floats may as well be features or a mask.
         per_node = len(nodes) == num_nodes > 1 and (nodes.dim() > 1 or nodes.max() <= 1)
-        nodes = nodes if per_node else as_integers(value, "input_nodes").cpu()
+        nodes = nodes if per_node else as_integers(value, name).cpu()
     if not nodes.is_floating_point():
         nodes = flat(nodes)  # as from mask.nonzero()
     if nodes.dtype == torch.uint8 and nodes.shape == (num_nodes,) and bool((nodes <= 1).all()):
         nodes = nodes.bool()
     if nodes.dtype == torch.bool:
-        check_length(nodes, "input_nodes, being a mask,", num_nodes, "node")
+        check_length(nodes, f"{name}, being a mask,", num_nodes, "node")
         return own_copy(nodes.nonzero().view(-1)), True
     if nodes.dim() != 1 or (len(nodes) and not is_integer(nodes)):
         raise TypeError(
-            f"input_nodes must be a list of node ids or a boolean mask, not {describe_value(nodes)}"
+            f"{name} must be a list of node ids or a boolean mask, not {describe_value(nodes)}"
         )
     ids = own_copy(nodes)
-    check_ids(ids, num_nodes, "input_nodes", node_type)
+    check_ids(ids, num_nodes, name, node_type)
     return ids, False

@@ -71,7 +71,7 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         for side, node_type in zip(("src", "dst"), types, strict=True)
     ]
     exclude = _exclusions(given.exclude_edges, link_type, structure, options)
-    labels = _read_labels(given.edge_label, count, negatives)
+    labels = read_labels(given.edge_label, count, negatives)
     seeds = LinkSeeds(
         count,
         tuple(map(Side, types, ends, pools)),
@@ -155,7 +155,7 @@ def _pool(
     return pool
 
 
-def _read_labels(value: object, count: int, negatives: NegativeSampling | None) -> Tensor | None:
+def read_labels(value: object, count: int, negatives: NegativeSampling | None) -> Tensor | None:
     if value is None:
         return None
     if negatives is not None and negatives.is_triplet():
@@ -173,11 +173,15 @@ def _read_labels(value: object, count: int, negatives: NegativeSampling | None) 
     return labels
 
 
+def check_exclusion(mode: object) -> None:
+    if mode not in (None, "target", "target_and_reverse"):
+        raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
+
+
 def _exclusions(
     mode: object, link_type: EdgeType, structure: Structure, options: Options
 ) -> list[int]:
-    if mode not in (None, "target", "target_and_reverse"):
-        raise ValueError(f"exclude_edges={mode!r} is not None, 'target' or 'target_and_reverse'")
+    check_exclusion(mode)
     edge_types = structure.edge_types
     reverses = _reverse_types(link_type, structure) if mode == "target_and_reverse" else set()
     for mirror in (

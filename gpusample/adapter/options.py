@@ -1,6 +1,7 @@
 """Reads the arguments that say how to sample."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from gpusample.core.plan import Mirror
 from gpusample.core.reporting import warn_once
 from gpusample.engine.request import Sampling
 from gpusample.graph.relations import EdgeList
+from gpusample.memory.sharing import snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,17 @@ class Options:
     sampling: Sampling  # without fanouts, which may change between epochs
     edges: tuple[EdgeList, ...]  # with their times and weights
     node_times: dict[int, Tensor]  # by node type
-    temporal: bool
+    time_attr: str | None
+
+    @property
+    def temporal(self) -> bool:
+        return self.time_attr is not None
+
+    @functools.cached_property
+    def on_host(self) -> "Options":
+        """With copies of the nodes' times, for reading many lists of seeds without the device."""
+        times = {node_type: snapshot(own) for node_type, own in self.node_times.items()}
+        return dataclasses.replace(self, node_times=times)
 
 
 def read_options(given: Arguments, data: GraphData, structure: Structure) -> Options:
@@ -63,7 +75,7 @@ def read_options(given: Arguments, data: GraphData, structure: Structure) -> Opt
         subgraph_type=str(subgraph_type),
         mirrors=_pair_up(structure) if subgraph_type == "bidirectional" else (),
     )
-    return Options(sampling, tuple(edges), node_times, temporal)
+    return Options(sampling, tuple(edges), node_times, given.time_attr)
 
 
 def _read_times(

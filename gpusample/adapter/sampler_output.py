@@ -18,9 +18,8 @@ _EDGE_FIELDS = {"edge": "e_id", "num_sampled_edges": "num_sampled_edges"}
 _ORIGIN = "transform_sampler_output's result"
 
 
-def transformed(
-    rewrite: Callable[[Any], Any], structure: Structure, seeds: Seeds, batch: Batch
-) -> Batch:
+def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
+    """A batch's ids as a `SamplerOutput` or a `HeteroSamplerOutput`."""
     types = len(structure.node_types)
     nodes = dict(zip(structure.node_types, batch.parts[:types], strict=True))
     edges = dict(zip(structure.edge_types, batch.parts[types:], strict=True))
@@ -33,9 +32,15 @@ def transformed(
         values[name] = {owner: fields["edge_index"][side] for owner, fields in edges.items()}
     if not structure.hetero:
         values = {name: by_type and by_type[None] for name, by_type in values.items()}
-    keys = _metadata_keys(seeds)
-    expected = HeteroSamplerOutput if structure.hetero else SamplerOutput
-    out = rewrite(expected(**values, metadata=tuple(batch.inputs.get(key) for key in keys)))
+    kind = HeteroSamplerOutput if structure.hetero else SamplerOutput
+    return kind(**values, metadata=tuple(map(batch.inputs.get, _metadata_keys(seeds))))
+
+
+def transformed(
+    rewrite: Callable[[Any], Any], structure: Structure, seeds: Seeds, batch: Batch
+) -> Batch:
+    keys, shown = _metadata_keys(seeds), as_output(structure, seeds, batch)
+    expected, out = type(shown), rewrite(shown)
     if not isinstance(out, expected):
         raise TypeError(f"{_ORIGIN} must be a {expected.__name__}, not {type(out).__name__}")
 

@@ -27,12 +27,14 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
     """
     shape, seeds, sampling = request.shape, request.seeds, request.sampling
     nodes, chance, places = max(shape.num_nodes), np.random.default_rng(0), positions.numpy()
-    places = places[:_MOST_EDGES]
+    arranged = seeds.arrange(places[:_MOST_EDGES], (0, min(len(places), _MOST_EDGES)))
+    places = arranged.positions
     frontier = [np.empty(0, np.int64)] * len(shape.num_nodes)
     seen = list(frontier)
     for number, side in enumerate(seeds.sides):
-        ids = places if side.ids is None else side.ids.numpy()[places]
-        owners = (number * len(places) + np.arange(len(places))) * sampling.disjoint
+        listed = arranged.starts[number, 0] + np.arange(arranged.sizes[number, 0])
+        ids = places[listed] if side.ids is None else side.ids.numpy()[places[listed]]
+        owners = (number * len(places) + listed) * sampling.disjoint
         frontier[side.node_type] = np.append(frontier[side.node_type], owners * nodes + ids)
         if side.pool and not sampling.disjoint:
             count = min(seeds.negatives(len(places)), _MOST_EDGES)

@@ -117,8 +117,7 @@ def own_copy(tensor: Tensor) -> Tensor:
         return tensor.to(_CPU, torch.int64, copy=True).contiguous()
 
 
-@read_once
-def read_times(value: object, name: str, length: int, per: str) -> Tensor:
+def _checked_times(value: object, name: str, length: int, per: str) -> Tensor:
     times = as_tensor(value, name)
     if not is_integer(times):
         raise TypeError(
@@ -128,8 +127,11 @@ def read_times(value: object, name: str, length: int, per: str) -> Tensor:
     return times if times.dtype == torch.int64 else times.long()
 
 
+read_times = read_once(_checked_times)
+
+
 def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
-    return own_copy(read_times(flat(as_integers(value, name)), name, length, per))
+    return own_copy(_checked_times(flat(as_integers(value, name)), name, length, per))
 
 
 @read_once

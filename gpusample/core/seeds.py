@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def _converted(tensor: Tensor | None, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
+    return None if tensor is None else convert(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,10 @@ class Pool:
     nodes: Tensor | None = None  # in order of time; None for 0, 1, 2, ...
     times: Tensor | None = None
     weights: Tensor | None = None
+
+    def to(self, convert: Callable[[Tensor], Tensor]) -> "Pool":
+        tensors = self.nodes, self.times, self.weights
+        return Pool(self.size, *(_converted(tensor, convert) for tensor in tensors))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,22 +76,69 @@ class Seeds:
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
         return [self.times, *(side.ids for side in self.sides), *arrays]
 
+    def form(self) -> Hashable:
+        """Equal for seeds whose batches have the same fields, whichever inputs they list."""
+        sides = tuple((side.node_type, side.pool is not None) for side in self.sides)
+        return type(self), sides, self.reports_times
+
+    def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> "Arrangement":
+        """How the sides list the batches that `bounds` cuts out of `positions`."""
+        cuts, sides = np.array(bounds, np.int64), (len(self.sides), 1)
+        return Arrangement(positions, np.tile(cuts[:-1], sides), np.tile(np.diff(cuts), sides))
+
+    def with_inputs(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """With each side's ids, and the times, converted."""
+        sides = (Side(s.node_type, _converted(s.ids, convert), s.pool) for s in self.sides)
+        return dataclasses.replace(self, sides=tuple(sides), times=_converted(self.times, convert))
+
+    def with_pools(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """With the tensors of each side's pool converted."""
+        sides = (Side(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.sides)
+        return dataclasses.replace(self, sides=tuple(sides))
+
     def to(self, device: torch.device, move: Callable[[Tensor, torch.device], Tensor]) -> Self:
         """With the tensors that sampling reads on a device."""
 
-        def moved(*tensors: Tensor | None) -> list[Tensor | None]:
-            return [None if tensor is None else move(tensor, device) for tensor in tensors]
+        def moved(tensor: Tensor) -> Tensor:
+            return move(tensor, device)
 
-        sides = []
-        for side in self.sides:
-            pool = side.pool
-            pool = pool and Pool(pool.size, *moved(pool.nodes, pool.times, pool.weights))
-            sides.append(Side(side.node_type, moved(side.ids)[0], pool))
-        return dataclasses.replace(self, sides=tuple(sides), times=moved(self.times)[0])
+        return self.with_inputs(moved).with_pools(moved)
+
+
+class Arrangement(NamedTuple):
+    """Some batches' positions, and by side and batch the stretch of them that the side lists."""
+
+    positions: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
 
 
 class NodeSeeds(Seeds):
     """Inputs that are nodes, which make the one side."""
+
+
+@dataclass(frozen=True, eq=False)
+class MixedSeeds(Seeds):
+    """Inputs that are nodes of several types, with a side for each type.
+
+    All sides have the same `ids`, which hold one type's nodes after the other's. A side lists only
+    those of a batch's inputs that are of its type, in the batch's order, so `lengths` are bounds.
+    """
+
+    ends: tuple[int, ...] = ()  # by side: the position after its last
+
+    def side_of(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.ends, positions, "right")
+
+    def tensors(self) -> list[Tensor | None]:
+        return [self.times, self.sides[0].ids, torch.tensor(self.ends, device="cpu")]
+
+    def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> Arrangement:
+        positions, batches, sides = positions[: bounds[-1]], len(bounds) - 1, len(self.sides)
+        keys = np.repeat(np.arange(batches) * sides, np.diff(bounds)) + self.side_of(positions)
+        sizes = np.bincount(keys, minlength=batches * sides)
+        starts, sizes = (array.reshape(-1, sides).T for array in (sizes.cumsum() - sizes, sizes))
+        return Arrangement(positions[keys.argsort(kind="stable")], starts, sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,15 +160,24 @@ class LinkSeeds(Seeds):
     def exclusion(self, relation: int) -> int:
         return self.exclude[relation]
 
+    def form(self) -> Hashable:
+        return super().form(), self.amount, self.triplets, self.exclude
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Consecutive batches of an epoch. Batch i takes `positions[bounds[i]:bounds[i + 1]]`."""
+    """Consecutive batches of an epoch. Batch i takes `positions[bounds[i]:bounds[i + 1]]`.
+
+    A run may bring its own seeds, which its positions then index in place of the engine's. Their
+    ids, times and `input_ids` are int64 on the host, and travel with the positions. They have no
+    labels.
+    """
 
     key: int
     first: int  # the number of batch 0 within its epoch
     positions: Tensor  # int64, on the host, checked
     bounds: list[int]
+    seeds: Seeds | None = None
 
     @functools.cached_property
     def order(self) -> np.ndarray:

@@ -10,6 +10,7 @@ IdArray = tuple[int, int]
 ABSENT = (0, 0)
 
 # The first of a subgraph's arrays: each input's position, and each owner's time and input.
+# The `input_ids` of seeds that a run brings take the place of the positions.
 POSITIONS, OWNER_TIMES, OWNER_INPUTS = range(3)
 # Then three for each node type, and three for each relation. Owners are for disjoint batches.
 # Places are the local ids of the listed seeds, with triplets' negatives input by input.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from gpusample.core.seeds import MixedSeeds
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
 from gpusample.engine.prefetch import Batches
@@ -64,6 +65,17 @@ class Cursor(Generic[T]):
         if written is not None:
             written.close()
 
+    def _count_own(self, batch: Batch, repeats: int) -> None:
+        """Notes how many of a sharded batch's inputs no other rank has. Repeats end the epoch."""
+        seeds = self.engine.request.seeds
+        if not isinstance(seeds, MixedSeeds):
+            batch.inputs["num_own_inputs"] = batch.size - repeats
+            return
+        order = self.epoch.runs[-1].order
+        repeated = seeds.side_of(order[len(order) - repeats :]).tolist()
+        for side, fields in enumerate(batch.sides):
+            fields["num_own_inputs"] = fields["batch_size"] - repeated.count(side)
+
     def _make(self) -> T:
         engine, epoch, schedule = self.engine, self.epoch, self.engine.request.schedule
         if self._written is None:
@@ -73,8 +85,7 @@ class Cursor(Generic[T]):
             batch = next(self._written, None)
             if batch is not None:
                 if schedule.shard:
-                    own = batch.size - schedule.repeats(epoch.batch, batch.size)
-                    batch.inputs["num_own_inputs"] = own
+                    self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
                 made = self._convert(
                     engine.read_late(batch, self._rewrite, epoch.number, epoch.batch)
                 )

@@ -15,6 +15,7 @@ from gpusample.core.graph import Graph
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
+from gpusample.engine.brought import BroughtSeeds
 from gpusample.engine.footprint import Planner
 from gpusample.engine.late import LateReader, Rewrite
 from gpusample.engine.request import Request
@@ -60,6 +61,7 @@ class Engine:
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
+        self._brought = BroughtSeeds(request, self.writer)
         self.read_late = LateReader(request, late)
         self._watched = [
             (a, a.value._version)
@@ -69,10 +71,16 @@ class Engine:
 
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
+        if run.seeds:
+            return self.read_late(self._brought.batch(run, gather=True), rewrite, -1, -1)
         with self._lock:
             self._workspace = self._workspace or self.writer.new_workspace()
             written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
         return self.read_late(written, rewrite, -1, -1)
+
+    def ids(self, run: Run) -> Batch:
+        """The one batch of a run that brings its seeds, with no attribute and all ids it has."""
+        return self._brought.batch(run, gather=False)
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""

@@ -189,7 +189,8 @@ class Planner:
 
         request = self._request
         seeds, size, ahead = request.seeds, request.planned_size, prefetch != 0
-        order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + ROUNDING
+        table = 32 * len(seeds.sides) * -(-seeds.count // max(size, 1))
+        order = 8 * seeds.count + table + ROUNDING
         orders = order * (1 + (ahead and request.schedule.is_foreseeable))
         peak, held = sizing.measure(request.shape, request.plan, seeds, size, batch.limits)
 

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from gpusample.core.keys import derive
-from gpusample.core.seeds import Run
+from gpusample.core.seeds import Run, Seeds
 from gpusample.engine.stream import Stream
 
 # Branches below a loader's seed.
@@ -219,6 +219,11 @@ class Schedule:
         return Run(
             derive(self._key(_CALLS, epoch, number), self.rank), 0, checked, [0, len(checked)]
         )
+
+    def bringing(self, seeds: Seeds, *path: int) -> Run:
+        """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
+        key, positions = self._key(_EPOCHS, *path), torch.arange(seeds.count, device=_CPU)
+        return Run(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
     def trials(self, size: int, count: int) -> Run:
         """Full batches like those of an epoch. They depend on the seed alone."""

@@ -13,7 +13,7 @@ from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation
 from gpusample.core.reporting import warn_once
 from gpusample.core.room import larger
-from gpusample.core.seeds import Group
+from gpusample.core.seeds import Group, MixedSeeds
 from gpusample.engine import padding
 from gpusample.engine.footprint import BatchSize, Footprint, Planner
 from gpusample.engine.padding import Padding, Sizes
@@ -67,6 +67,9 @@ def _padding(request: Request, trials: list[Sizes]) -> Padding | None:
     shape, by_hop = request.sampling.mirrored(request.shape), request.sampling.keeps_hops
     if capacities is True:
         capacities = padding.capacities_from(trials, shape, by_hop)
+        if isinstance(request.seeds, MixedSeeds):  # any of its types may fill a batch
+            for part in (s.node_type for s in request.seeds.sides if shape.num_nodes[s.node_type]):
+                capacities[part][0] = max(capacities[part][0], request.planned_size + 1)
     return Padding(capacities, request.planned_size, shape, by_hop)
 
 

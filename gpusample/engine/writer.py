@@ -4,6 +4,7 @@ What is to be written is worked out once, so that a batch costs its allocations 
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,14 @@ from torch import Tensor
 
 from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
 from gpusample.core import subgraph as ids
-from gpusample.core.seeds import LinkSeeds
+from gpusample.core.seeds import LinkSeeds, MixedSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
 
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
-# Extents are numbered: one for each part, and then these.
+# Extents are numbered: one for each part, and then these, or the inputs' and one for each side.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
@@ -30,6 +31,7 @@ class Batch(NamedTuple):
     inputs: Fields  # what describes its seeds or links
     size: int  # inputs
     outputs: list[Tensor]  # all that the writer has allocated
+    sides: Sequence[Fields] = ()  # in place of `inputs`, if those are of several types
 
 
 class Contents(NamedTuple):
@@ -52,10 +54,12 @@ class BatchWriter:
         shape = setup.graph.shape
         self._types, self._parts = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
+        self._mixed = setup.seeds.sides if isinstance(setup.seeds, MixedSeeds) else ()
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
-        # An output's `place` numbers its dict: each part's, each part's attributes', the inputs'.
-        self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1)]
+        # An output's `place` numbers its dict: each part's, each part's attributes', the inputs',
+        # and each side's if those are of several types.
+        self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1 + len(self._mixed))]
         self._keys: list[tuple[int, str]] = []
         self._counts: list[tuple[int, str]] = []  # the parts that report their levels' sizes
         self._reads: list[tuple[DirectStore, int]] = []  # with their extents
@@ -66,7 +70,9 @@ class BatchWriter:
             self._add_edges(part, contents)
         self._add_inputs(contents)
         levels = padding.levels if padding else [0] * self._parts
-        self._write = backend.writer(self._jobs, [*levels, *[int(bool(padding))] * _POSITIVES, 1])
+        levels = [*levels, *[int(bool(padding))] * (_POSITIVES if self._links else 1)]
+        levels += [1] if self._links else [int(bool(padding))] * len(self._mixed)
+        self._write = backend.writer(self._jobs, levels)
 
     def __call__(self, subgraph: Subgraph) -> Batch:
         size, arrays, ends = subgraph
@@ -80,6 +86,8 @@ class BatchWriter:
             extents.append((size, ()))
         if self._links:
             arrays = self._locate_links(self._links, subgraph, room, extents)
+        elif self._mixed:
+            arrays = self._locate_sides(subgraph, room, extents)
         for store, extent in self._reads:
             store.note_read(extents[extent])
 
@@ -92,12 +100,16 @@ class BatchWriter:
             dicts[place][key] = out
         for part, key in self._counts:
             dicts[part][key] = [*map(operator.sub, ends[part], (0, *ends[part]))]
-        inputs, links = dicts.pop(), self._links
-        if not links:
+        (inputs, *sides), links = dicts[2 * self._parts :], self._links
+        if sides:
+            for fields, side in zip(sides, self._mixed, strict=True):
+                fields["batch_size"] = subgraph.ends[side.node_type][0]
+        elif not links:
             inputs["batch_size"] = size
         elif links.triplets and links.amount != 1:
             inputs["dst_neg_index"] = inputs["dst_neg_index"].view(room, int(links.amount))
-        return Batch(dicts[: self._parts], dicts[self._parts :], inputs, size, outputs)
+        parts, attributes = dicts[: self._parts], dicts[self._parts : 2 * self._parts]
+        return Batch(parts, attributes, inputs, size, outputs, sides)
 
     @property
     def stores(self) -> list[DirectStore]:
@@ -123,12 +135,24 @@ class BatchWriter:
         address += width * links.lengths(size)[0] * (sources == targets)
         return [*subgraph.arrays, (address, width), (address + width * size, width)]
 
+    def _locate_sides(self, subgraph: Subgraph, room: int, extents: list[Extent]) -> list[IdArray]:
+        """Appends each side's extent, and returns the arrays with its positions and times too."""
+        arrays, start = [*subgraph.arrays], 0
+        for side in self._mixed:
+            size = subgraph.ends[side.node_type][0]
+            extents.append((room, (size, room)) if self.padding else (size, ()))
+            whole = arrays[ids.POSITIONS], arrays[ids.OWNER_TIMES]
+            arrays += [(address + width * start, width) for address, width in whole]
+            start += size
+        return arrays
+
     def _add_nodes(self, part: int, contents: Contents) -> None:
         node_ids, dtype = array_number(part, ids.NODE_IDS), contents.id_dtype
         self._add_ids(part, "n_id", part, node_ids, dtype)
         if self.setup.plan.disjoint:
             owners = array_number(part, ids.OWNERS)
-            self._add_ids(part, "batch", part, owners, dtype, ids.OWNER_INPUTS)
+            inputs = None if self._mixed else ids.OWNER_INPUTS  # each of those owns one seed
+            self._add_ids(part, "batch", part, owners, dtype, inputs)
         self._add_rest(part, "node", node_ids, contents)
 
     def _add_edges(self, part: int, contents: Contents) -> None:
@@ -155,14 +179,13 @@ class BatchWriter:
         inputs, negatives, pairs, positives = (
             self._parts + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
         )
-        if contents.input_ids:
-            self._add_rows(place, "input_id", inputs, ids.POSITIONS, contents.input_ids)
-        else:
-            self._add_ids(place, "input_id", inputs, ids.POSITIONS)
-        if self.padding:
-            self._add_ones(place, "pad_input_mask", inputs)
-        if timed and (not links or links.triplets):
-            self._add_ids(place, "seed_time", inputs, ids.OWNER_TIMES)
+        for side in range(len(self._mixed)):
+            positions = array_number(self._parts, 2 * side)  # which `_locate_sides` adds
+            times = positions + 1 if timed else None
+            self._add_listed(place + 1 + side, inputs + 1 + side, positions, times, contents)
+        if not self._mixed:
+            times = ids.OWNER_TIMES if timed and (not links or links.triplets) else None
+            self._add_listed(place, inputs, ids.POSITIONS, times, contents)
         if not links:
             return
         sources = array_number(links.sides[0].node_type, ids.PLACES)
@@ -181,6 +204,19 @@ class BatchWriter:
             self._add_ids(place, "edge_label_time", pairs, ids.OWNER_TIMES)
         if self.padding:
             self._add_ones(place, "pad_label_mask", pairs)
+
+    def _add_listed(
+        self, place: int, extent: int, positions: int, times: int | None, contents: Contents
+    ) -> None:
+        """The fields that have an entry for each input."""
+        if contents.input_ids:
+            self._add_rows(place, "input_id", extent, positions, contents.input_ids)
+        else:
+            self._add_ids(place, "input_id", extent, positions)
+        if self.padding:
+            self._add_ones(place, "pad_input_mask", extent)
+        if times is not None:
+            self._add_ids(place, "seed_time", extent, times)
 
     def _add(
         self,

@@ -17,6 +17,8 @@ from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.options import Options, read_options
+from gpusample.adapter.settings import Settings, read_schedule, read_settings
+from gpusample.adapter.source import Current, Source
 from gpusample.adapter.stores import is_store_pair, read_stores
 from gpusample.adapter.structure import (
     GraphData,
@@ -33,9 +35,7 @@ from gpusample.engine.engine import Engine
 from gpusample.engine.schedule import Epoch, Schedule
 from gpusample.loaders import order, state
 from gpusample.loaders.iterator import BatchIterator, Pass
-from gpusample.loaders.sampler import SamplerView, Shown
-from gpusample.loaders.settings import Settings, read_schedule, read_settings
-from gpusample.loaders.source import Current, Source
+from gpusample.loaders.sampler import Shown, options_of
 
 _RUNTIME = (
     *("_source", "_choice", "_assigned", "_contents", "_shown", "_filtered", "_lock"),
@@ -144,7 +144,7 @@ class Loader(Arguments, DataLoader):
         if name == "filter_per_worker" and value is None:
             return {name: True}
         if name == "neighbor_sampler" and value is not None:
-            return SamplerView.options_of(value) | {name: None}
+            return options_of(value) | {name: None}
         if name in ("node_sampler", "link_sampler", "input_data") and hasattr(type(self), name):
             raise AttributeError(
                 f"{name} cannot be assigned, since it only shows the loader's arguments: assign "

@@ -16,6 +16,7 @@ from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView
 from gpusample.memory.sharing import identity
+from gpusample.sampler import GPUNeighborSampler
 
 
 class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
@@ -56,7 +57,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: SamplerView | None = None,
+        neighbor_sampler: GPUNeighborSampler | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -97,7 +98,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
 
     @property
     def link_sampler(self) -> SamplerView:
-        return SamplerView(self)
+        return SamplerView.of(self)
 
     @property
     def input_data(self) -> EdgeSamplerInput:

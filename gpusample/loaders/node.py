@@ -14,6 +14,7 @@ from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView
+from gpusample.sampler import GPUNeighborSampler
 
 
 class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
@@ -61,7 +62,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: SamplerView | None = None,
+        neighbor_sampler: GPUNeighborSampler | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -84,7 +85,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
 
     @property
     def node_sampler(self) -> SamplerView:
-        return SamplerView(self)
+        return SamplerView.of(self)
 
     @property
     def input_data(self) -> NodeSamplerInput:

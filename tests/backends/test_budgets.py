@@ -40,7 +40,7 @@ def test_launches_waits_and_uploads(virtual_gpu, pad):
     assert launches <= 4 and waits <= 0.25
     assert gpu.stats.launches["finish_batch"] == 64
     assert gpu.stats.ops["_to_copy"] == 1  # the epoch's order, and nothing per batch
-    assert gpu.stats.bytes_to_device == 8 * 256 + 24 * 64
+    assert gpu.stats.bytes_to_device == 8 * 256 + 32 * 64
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_geometric.loader import NodeLoader, ZipLoader
+from torch_geometric.loader import ZipLoader
 from torch_geometric.nn import GraphSAGE
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, inference, prepare
@@ -86,8 +86,6 @@ def test_what_would_be_ignored_is_refused():
         loader.batch_sampler.batch_size = 3
         with pytest.raises(ValueError, match="has been set to 3"):
             next(iter(loader))
-    with pytest.raises(AttributeError, match="Use the loader in their place"):
-        next(iter(NodeLoader(ring(), GPUNeighborLoader(ring(), [1]).node_sampler)))
     model = GraphSAGE(1, 2, 1)
     model.register_forward_hook(lambda module, inputs, out: -out)
     with pytest.raises(ValueError, match="has a forward hook"):

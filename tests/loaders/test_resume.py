@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.adapter import source
 from gpusample.engine.writer import BatchWriter
 from gpusample.loaders import state as states
 from support.compare import assert_same_epochs
@@ -192,13 +193,13 @@ def test_damaged_and_newer_states_are_refused():
 
 
 def test_states_across_a_release_that_adds_an_option(monkeypatch):
-    original, strategy, fingerprint = load(seed=0), ["uniform"], states.fingerprint
+    original, strategy, fingerprint = load(seed=0), ["uniform"], source.fingerprint
     next(rest := iter(original))
     old = original.state_dict()
     with monkeypatch.context() as later:
         later.setitem(states.LATER_OPTIONS, "strategy", "uniform")
         later.setattr(states, "VERSION", 2)
-        later.setattr(states, "fingerprint", lambda *a: fingerprint(*a) | {"strategy": strategy[0]})
+        later.setattr(source, "fingerprint", lambda *a: fingerprint(*a) | {"strategy": strategy[0]})
         (resumed := load(seed=0)).load_state_dict(old)
         assert resumed.state_dict()["loader"] == old["loader"]
         assert_same_epochs(resumed, rest)

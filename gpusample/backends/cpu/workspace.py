@@ -1,7 +1,7 @@
 """One thread's buffers, and the hop loop's operations on the one batch that they hold."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.capacity import LARGEST_BATCH, SlotCounts, check_batch_size, is_dense
 from gpusample.core.keys import derive
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.seeds import Group, LinkSeeds
+from gpusample.core.seeds import Group, LinkSeeds, MixedSeeds, Seeds
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph, Tally
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
@@ -45,6 +45,23 @@ def _grown(array: np.ndarray, size: int, used: int) -> np.ndarray:
     larger = np.empty(max(size, 2 * len(array)), array.dtype)
     larger[:used] = array[:used]
     return larger
+
+
+class Inputs(NamedTuple):
+    """Some seeds, with their tensors as arrays."""
+
+    seeds: Seeds
+    ids: list[np.ndarray]  # by side
+    times: np.ndarray
+    pools: list[Pool | None]
+
+    @classmethod
+    def of(cls, seeds: Seeds) -> "Inputs":
+        pools = [
+            pool and Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
+            for pool in (side.pool for side in seeds.sides)
+        ]
+        return cls(seeds, [as_array(s.ids) for s in seeds.sides], as_array(seeds.times), pools)
 
 
 class CpuWorkspace:
@@ -86,12 +103,7 @@ class CpuWorkspace:
             step.salt: step.fanout if step.fanout >= 0 else shape.max_degrees[step.relation]
             for step, _ in setup.capacity.steps
         }
-        self._side_ids = [as_array(side.ids) for side in seeds.sides]
-        self._input_times = as_array(seeds.times)
-        self._pools = [
-            pool and Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
-            for pool in (side.pool for side in seeds.sides)
-        ]
+        self._inputs = Inputs.of(seeds)
 
         self._nodes = [
             sample.Nodes(
@@ -133,34 +145,43 @@ class CpuWorkspace:
         self._positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
         self._tally = tally = Tally(len(self._nodes), len(self._edges))
         self._known, self._drawn = tally.nodes, tally.edges
-        for node_type, ids, owners in self._list_seeds() if len(self._positions) else ():
+        inputs = Inputs.of(run.seeds) if run.seeds else self._inputs
+        for node_type, ids, owners in self._list_seeds(inputs) if len(self._positions) else ():
             self._room_for_nodes(node_type, len(ids))
             nodes = self._nodes[node_type]
             nodes.ids[: len(ids)], nodes.owners[: len(owners)] = ids, owners
             self._known[node_type] = len(ids)
             call(table.enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
+        if run.seeds and run.seeds.input_ids is not None:
+            self._positions = as_array(run.seeds.input_ids)[self._positions]
         self._setup.plan.run(self)
         self._whole = True
         return self
 
-    def _list_seeds(self) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    def _list_seeds(self, inputs: Inputs) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """Each seeded node type with its first nodes and their owners."""
-        seeds, positions, size = self._setup.seeds, self._positions, len(self._positions)
-        times = self._input_times[positions] if len(self._input_times) else _NO_INT64
-        lists = [ids[positions] if len(ids) else positions for ids in self._side_ids]
+        seeds, size = inputs.seeds, len(self._positions)
+        by_side = [self._positions] * len(seeds.sides)
+        if isinstance(seeds, MixedSeeds):
+            self._positions, starts, _ = seeds.arrange(self._positions, (0, size))
+            by_side = np.split(self._positions, starts[1:, 0])
+        times = inputs.times[self._positions] if len(inputs.times) else _NO_INT64
+        lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
         links = seeds if isinstance(seeds, LinkSeeds) else None
         if links and any(links.exclude):
             sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
             self._links = table.hash_table(size, sources)
             table.enroll_nodes(self._links, *lists, size)
-        for side, pool in enumerate(self._pools):
+        for side, pool in enumerate(inputs.pools):
             if pool:
                 negatives = np.empty(seeds.negatives(size), np.int64)
                 draw_negatives(pool, self._key, side, times, negatives)
                 lists[side] = np.concatenate((lists[side], negatives))
         if self._setup.plan.disjoint:
-            inputs = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
-            self._owner_inputs = np.concatenate(inputs)
+            blocks = [*map(len, lists)] if links else [size]
+            self._owner_inputs = np.concatenate(
+                [np.arange(n, dtype=np.int32) % size for n in blocks]
+            )
             self._owner_times = times[self._owner_inputs] if len(times) else _NO_INT64
 
         node_types = [side.node_type for side in seeds.sides]
@@ -173,7 +194,7 @@ class CpuWorkspace:
                 ids, self._places[node_type] = np.unique(ids, return_inverse=True)
             elif self._setup.plan.disjoint:
                 places = self._places[node_type] = np.arange(len(ids), dtype=np.int32)
-                owners, first_owner = places + first_owner, len(ids)
+                owners, first_owner = places + first_owner, first_owner + len(ids)
                 if links and links.triplets and node_type == node_types[-1]:
                     block = places[-seeds.negatives(size) :]
                     block[:] = block.reshape(-1, size).T.flatten()

@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,9 +38,9 @@ class CudaExpander:
         arrays: Arrays,
         dense: dict[int, DenseTables],
         size: int,
-        inputs: structs.Inputs,
+        inputs: Sequence[structs.Inputs],
     ) -> None:
-        """Lists the seeds. `size` is the most inputs in any batch, and `capacity` is for that."""
+        """Lists each side's `inputs`. `capacity` is for `size`, the most that any batch has."""
         self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
         shape, disjoint = setup.graph.shape, setup.plan.disjoint
         self._columns = Tally(len(shape.num_nodes), len(shape.ends))
@@ -65,7 +66,7 @@ class CudaExpander:
         if size:
             self._list_seeds(size, inputs)
 
-    def _list_seeds(self, size: int, inputs: structs.Inputs) -> None:
+    def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
         arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds
         known = self._columns.nodes
         types = dict.fromkeys(side.node_type for side in seeds.sides)
@@ -89,11 +90,9 @@ class CudaExpander:
             sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
             self._links = arrays.hash_table(size, sources)
 
-        after = 0
         for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
             node_type, pool, total = side.node_type, side.pool, arrays.new_column()
             listing = structs.Listing(
-                after,
                 known[node_type],
                 total,
                 keys.get(node_type),
@@ -112,7 +111,7 @@ class CudaExpander:
             arrays.launch(
                 "list_seeds",
                 length,
-                inputs,
+                inputs[number],
                 side.ids,
                 drawn,
                 number,
@@ -122,7 +121,7 @@ class CudaExpander:
                 partners,
                 self._links,
             )
-            known[node_type] = after = total
+            known[node_type] = total
 
         for node_type, unsorted in keys.items():
             listing_slots = slots[node_type]._replace(end=known[node_type])

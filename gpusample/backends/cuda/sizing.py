@@ -99,7 +99,10 @@ def measure(
     relations = tuple(Relation(absent, absent, None, 1, most) for most in shape.max_degrees)
     capacity = Capacity.of(shape, plan, seeds, size, limits)
     setup = Setup(Graph(shape, relations), plan, seeds, capacity, Room(limits))
-    arrays, inputs = _CountedArrays(setup), structs.Inputs(absent, absent, None)
+    arrays, inputs = (
+        _CountedArrays(setup),
+        [structs.Inputs(absent, absent, None)] * len(seeds.sides),
+    )
     expander = CudaExpander(setup, capacity, arrays, dense_tables(setup), size, inputs)
     plan.run(expander)
     _held = expander.results()

@@ -96,7 +96,6 @@ class Pool(NamedTuple):
 
 
 class Listing(NamedTuple):
-    after: int
     offset: int
     total: int
     keys: Array

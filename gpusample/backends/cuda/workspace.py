@@ -1,19 +1,18 @@
 """What a loader keeps on the device from group to group."""
 
 import functools
-import itertools
 import threading
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.arrays import Arrays
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.sampled import CudaSampled, Readers
 from gpusample.backends.cuda.sampling import CudaExpander, count_columns
 from gpusample.backends.cuda.tables import dense_tables
+from gpusample.backends.cuda.upload import Upload, upload
 from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Setup
 from gpusample.core.capacity import Capacity, SlotCounts
@@ -28,8 +27,8 @@ class CudaWorkspace:
         self, launcher: Launcher, side: torch.cuda.Stream, setup: Setup, reads: Sequence[Tensor]
     ) -> None:
         self._launcher, self._setup, self._readers = launcher, setup, Readers(side, reads)
-        self._dense, self._columns = dense_tables(setup), count_columns(setup)
-        self._uploaded: tuple[Run, Tensor, Tensor] | None = None
+        self._dense = dense_tables(setup)
+        self._uploaded: Upload | None = None
         self._lock = threading.Lock()  # the next epoch may have it while this one draws again
 
     def sample(self, group: Group) -> CudaSampled:
@@ -37,17 +36,18 @@ class CudaWorkspace:
         return self._sample(group, self._setup.room.limits)
 
     def _sample(self, group: Group, limits: SlotCounts) -> CudaSampled:
-        (run, start, stop), setup, size = group, self._setup, group.largest()
-        capacity = Capacity.of(setup.graph.shape, setup.plan, setup.seeds, size, limits)
+        (run, start, stop), size = group, group.largest()
+        shape, plan, seeds = self._setup.graph.shape, self._setup.plan, self._setup.seeds
+        capacity = Capacity.of(shape, plan, run.seeds or seeds, size, limits)
         with self._lock, on_stream(self._readers.side):
             try:
-                batches, positions = self._upload(run)
-                inputs = structs.Inputs(batches[3 * start :], positions, setup.seeds.times)
-                layout = stop - start, self._columns
+                uploaded = self._upload(run)
+                setup, inputs = uploaded.setup, uploaded.inputs(start)
+                layout = stop - start, count_columns(setup)
                 arrays = Arrays(self._launcher, run.key, run.first + start, *layout)
                 expander = CudaExpander(setup, capacity, arrays, self._dense, size, inputs)
                 setup.plan.run(expander)
-                results = arrays.group.counts, positions, *expander.results(), arrays.needs
+                results = arrays.group.counts, uploaded.shown, *expander.results(), arrays.needs
                 again = functools.partial(self._again, limits)
                 return CudaSampled(group, *results, self._readers, again)
             except BaseException:
@@ -58,20 +58,8 @@ class CudaWorkspace:
         """Samples a batch that has outgrown `limits`, with at least what it is known to need."""
         return self._sample(group, larger(larger(limits, needs), self._setup.room.grow(needs)))
 
-    def _upload(self, run: Run) -> tuple[Tensor, Tensor]:
-        """Each batch's start, size and number of negatives, and the positions: one copy a run."""
-        if self._uploaded is None or self._uploaded[0] is not run:
+    def _upload(self, run: Run) -> Upload:
+        if self._uploaded is None or self._uploaded.run is not run:
             self._uploaded = None  # so that its memory can be used again
-            table = [
-                value
-                for begin, end in itertools.pairwise(run.bounds)
-                for value in (begin, end - begin, self._setup.seeds.negatives(end - begin))
-            ]
-            size = len(table)
-            staged = torch.empty(
-                size + len(run.positions), dtype=torch.int64, device="cpu", pin_memory=True
-            )
-            staged[:size], staged[size:] = torch.tensor(table, device="cpu"), run.positions
-            both = staged.to(self._launcher.device, non_blocking=True)
-            self._uploaded = run, both[:size], both[size:]
-        return self._uploaded[1:]
+            self._uploaded = upload(run, self._setup, self._launcher.device)
+        return self._uploaded

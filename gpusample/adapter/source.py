@@ -1,5 +1,6 @@
 """A loader's data as it was read under one set of arguments, and the engine that follows it."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -9,19 +10,20 @@ from gpusample.adapter import sizes
 from gpusample.adapter.attributes import Attributes, read_attributes
 from gpusample.adapter.batches import Assembler
 from gpusample.adapter.indexed import IndexedGraph
+from gpusample.adapter.inputs import ONE_TYPE
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.sampler_output import transformed
+from gpusample.adapter.settings import Settings
 from gpusample.adapter.structure import GraphData, unwrapped
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import Run
+from gpusample.core.seeds import MixedSeeds, Run
 from gpusample.engine import report
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
+from gpusample.engine.fingerprint import Fingerprint, fingerprint
 from gpusample.engine.late import Rewrite
 from gpusample.engine.request import Fanouts, Request
 from gpusample.engine.schedule import Epoch
-from gpusample.loaders import state
-from gpusample.loaders.settings import Settings
 
 Transform = Callable[[Any], Any] | None
 
@@ -52,7 +54,7 @@ class Source:
         self.graph, self.settings, self.levels, self._live = graph, settings, levels, live
         self.engine = earlier
         self._signature: object = None
-        self._fingerprint: state.Fingerprint = {}
+        self._fingerprint: Fingerprint = {}
         self._checked_size = 0  # of the largest batch that has been held against the limits
         self._lock = threading.RLock()
 
@@ -65,6 +67,8 @@ class Source:
         settings, structure = self.settings, self.settings.structure
         if transform is not None and settings.pad is not False:
             raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
+        if transform is not None and isinstance(settings.base.seeds, MixedSeeds):
+            raise ValueError(f"transform_sampler_output {ONE_TYPE}: use transform")
         with self._lock:
             data = unwrapped(self.graph)
             attributes = read_attributes(
@@ -99,16 +103,19 @@ class Source:
 
     def check_size(self, request: Request, run: Run) -> None:
         """Holds a run's largest batch against the limits, unless one as large has passed."""
+        if run.seeds:
+            sizes.check_batch(dataclasses.replace(request, seeds=run.seeds), run.positions)
+            return
         batch = max(range(len(run)), key=run.size, default=None)
         if batch is not None and run.size(batch) > self._checked_size:
             sizes.check_batch(request, run.positions[run.bounds[batch] : run.bounds[batch + 1]])
             self._checked_size = run.size(batch)
 
-    def fingerprint(self) -> state.Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         """That of the latest engine. It is empty if that is gone and was never asked for it."""
         with self._lock:
             if not self._fingerprint and (engine := self._own_engine):
-                self._fingerprint = state.fingerprint(engine, self.settings.inputs.named_exclusions)
+                self._fingerprint = fingerprint(engine, self.settings.inputs.named_exclusions)
             return self._fingerprint
 
     def _replace_engine(self, request: Request, attributes: Attributes) -> None:

@@ -26,6 +26,7 @@ class Settings:
     """Everything about a loader that follows from its arguments, checked."""
 
     structure: Structure
+    options: Options
     inputs: Inputs
     reserved: Reserved
     pad: object  # its capacities can be read only beside the fanouts
@@ -58,7 +59,7 @@ def read_settings(
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
     )
-    replaced = {(inputs.input_type, key) for key in inputs.replaced}
+    replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
     if options.sampling.disjoint:
         replaced |= {(node_type, "batch") for node_type in structure.node_types}
     stale = {(inputs.input_type, key) for key in inputs.stale}
@@ -66,7 +67,7 @@ def read_settings(
     masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
     masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
     (stale if pad is False else replaced).update(masks)
-    return Settings(structure, inputs, Reserved(replaced, stale), pad, base)
+    return Settings(structure, options, inputs, Reserved(replaced, stale), pad, base)
 
 
 def _read_prefetch(value: object) -> int | None:
@@ -95,10 +96,14 @@ def read_schedule(
             )
         batch_size, drop_last = sampler.batch_size, sampler.drop_last
         shuffle, sampler = type(inner) is RandomSampler, None
-    seed = None if given.seed is None else whole_number(given.seed, "seed", -(2**63), 2**64 - 1)
+    seed = read_seed(given.seed)
     return Schedule(
         count, batch_size, shuffle, bool(drop_last), sampler, loader.generator, seed, shard
     )
+
+
+def read_seed(value: object) -> int | None:
+    return None if value is None else whole_number(value, "seed", -(2**63), 2**64 - 1)
 
 
 def _read_shard(value: object) -> tuple[int, int] | None:

@@ -1,0 +1,71 @@
+"""What decides an engine's batches, in the form that a saved state holds it."""
+
+import torch
+from torch import Tensor
+
+from gpusample.core import tuning
+from gpusample.core.keys import derive
+from gpusample.core.seeds import LinkSeeds
+from gpusample.engine.engine import Engine
+
+Fingerprint = dict[str, object]
+_ODD = 0x2545F4914F6CDD1D
+
+
+def _checksum(*arrays: Tensor | None) -> int:
+    """Depends on values and their order, and not on device, integer width or chunk size."""
+    total = 0
+    for array in arrays:
+        part = 0
+        for begin in range(0, 0 if array is None else len(array), tuning.CHUNK_EDGES):
+            assert array is not None
+            values = array[begin : begin + tuning.CHUNK_EDGES].long()
+            mixed = torch.arange(begin, begin + len(values), device=values.device).mul_(_ODD)
+            mixed = mixed.add_(values).mul_(_ODD)
+            part += int(mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum())
+        total = derive(total, part % 2**64)
+    return total
+
+
+def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
+    """All that decides which batches come. Keys are what an error message calls them."""
+    request, shape = engine.request, engine.graph.shape
+    schedule, seeds, sampling = request.schedule, request.seeds, request.sampling
+    triplets, amount = (
+        (seeds.triplets, seeds.amount) if isinstance(seeds, LinkSeeds) else (False, 0)
+    )
+    rows = [
+        array
+        for relation in engine.graph.relations
+        for array in (
+            relation.offsets,
+            relation.sources[:: relation.stride],
+            relation.times,
+            relation.weights,
+        )
+    ]
+    return {
+        "number of nodes": sum(shape.num_nodes),
+        "number of edges": sum(shape.num_edges),
+        "number of inputs": seeds.count,
+        "num_neighbors": str(
+            [hop[0] if len(set(hop)) == 1 else list(hop) for hop in sampling.fanouts]
+        ),
+        "batch_size": schedule.batch_size,
+        "shuffle": schedule.shuffle,
+        "drop_last": schedule.drop_last,
+        "use of a sampler": schedule.sampler is not None,
+        "use of a generator": schedule.generator is not None,
+        "seed": schedule.seed,
+        "world size": schedule.world_size,
+        "replace": sampling.replace,
+        "disjoint": sampling.disjoint,
+        "subgraph_type": sampling.subgraph_type,
+        "temporal_strategy": "last" if sampling.newest else "uniform",
+        "time_window": None if sampling.window < 0 else sampling.window,
+        "neg_sampling": f"{'triplet' if triplets else 'binary'} {float(amount)}",
+        "exclude_edges": str([*exclusions] or [0] * len(shape.ends)),
+        "type of the inputs": str([side.node_type for side in seeds.sides]),
+        "checksum of the inputs": _checksum(*seeds.tensors()),
+        "checksum of the graph, with its times and weights": _checksum(*rows),
+    }

@@ -1,0 +1,54 @@
+"""`sample_direction="backward"`: the reversed graph is sampled, and its edges are turned back."""
+
+import dataclasses
+from typing import Protocol
+
+from gpusample.engine.request import Request
+from gpusample.engine.writer import Batch
+from gpusample.graph.csr import End
+from gpusample.graph.relations import EdgeList, edge_ends
+
+
+class _Arguments(Protocol):
+    sample_direction: str
+    time_attr: str | None
+    exclude_edges: str | None
+
+
+def is_asked_for(given: _Arguments) -> bool:
+    if given.sample_direction not in ("forward", "backward"):
+        raise ValueError(
+            f"sample_direction={given.sample_direction!r} is not 'forward' or 'backward'"
+        )
+    backward = given.sample_direction == "backward"
+    for name in ("time_attr", "exclude_edges"):
+        if backward and getattr(given, name) is not None:
+            raise NotImplementedError(f"{name} needs sample_direction='forward'")
+    return backward
+
+
+def reversed_request(request: Request) -> Request:
+    shape = dataclasses.replace(request.shape, ends=tuple((t, s) for s, t in request.shape.ends))
+    return dataclasses.replace(request, shape=shape, edges=tuple(map(_reversed, request.edges)))
+
+
+def _reversed(edges: EdgeList) -> EdgeList:
+    if isinstance(edges.content, tuple):
+        sources, targets = edges.content
+    else:
+        sizes = edges.num_sources, edges.num_targets
+        sources, targets = map(End, edge_ends(edges), sizes, ("edge_index",) * 2, (None, None))
+    return dataclasses.replace(
+        edges,
+        num_sources=edges.num_targets,
+        num_targets=edges.num_sources,
+        content=(targets, sources),
+        version=("reversed", edges.version),
+    )
+
+
+def turned_back(batch: Batch) -> Batch:
+    for fields in batch.parts:
+        if "edge_index" in fields:
+            fields["edge_index"] = fields["edge_index"].flip(0)
+    return batch
