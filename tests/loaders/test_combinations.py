@@ -61,6 +61,9 @@ def test_the_cases_have_every_option():
         for case in (case for case in cases if case.links == links):
             used |= {*case.plain, *case.order, *case.full}
         assert set(inspect.signature(loader).parameters) <= used
+    mixed = [case for case in cases if case.counts]
+    used = {name for case in mixed for name in (*case.plain, *case.order, *case.full, case.route)}
+    assert {"shuffle", "shard", "resumed", "input_time", "disjoint", "pad"} <= used
     assert {name for name in vars(tuning) if name.isupper()} == set(TUNINGS)
 
 

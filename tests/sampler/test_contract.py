@@ -14,6 +14,7 @@ from support.requirements import pyg_extension
 
 IDS, TIMES = torch.tensor([3, 0, 8, 1, 20]), torch.tensor([4, 19, 12, 11, 7])
 LINKS, LABELS = torch.stack([IDS, IDS.flip(0)]), torch.tensor([0, 1, 2, 0, 1])
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 both_graphs = pytest.mark.parametrize("hetero", [False, True])
 
 
@@ -96,7 +97,6 @@ def test_against_pygs_sampler(hetero, direction):
 def test_in_lightnings_data_modules():
     from torch_geometric.data.lightning import LightningLinkData, LightningNodeData
 
-    pytest.importorskip("lightning")
     data, given = ring(), {"batch_size": 1, "eval_loader_kwargs": {"num_neighbors": [-1, -1]}}
     for sampler in GPUNeighborSampler(data, [1]), GPUNeighborLoader(data, [1]).node_sampler:
         seeds, links = torch.tensor([0]), torch.tensor([[0], [3]])
@@ -132,7 +132,7 @@ def test_as_a_loaders_neighbor_sampler():
     sampler = GPUNeighborSampler(data, [2], time_attr="time")
     expected = GPUNeighborLoader(data, [2], time_attr="time", **given)
     assert_same_epochs(GPUNeighborLoader(data, [], neighbor_sampler=sampler, **given), expected)
-    for other in Own(data, [2]), BaseSampler():
+    for other in Own(data, [2]), NeighborSampler(data, [2]):
         with pytest.raises(TypeError, match="cannot run on the device"):
             GPUNeighborLoader(data, [], neighbor_sampler=other)
     backward = GPUNeighborSampler(data, [2], sample_direction="backward")

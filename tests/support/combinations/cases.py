@@ -58,6 +58,7 @@ class Case:
     form: str = "plain"  # in which the full loader gets the data
     kind: object = None  # the node or edge type of the inputs
     inputs: object = None  # nodes, or links of shape [2, count]
+    counts: dict = field(default_factory=dict)  # of `inputs` by node type, if they have several
     times: object = None  # by input
     fanouts: dict = field(default_factory=dict)  # by edge type
     hops: int = 0
@@ -179,6 +180,39 @@ def time(case, random):
         case.plain[name], case.full[name] = case.times, _container(random, case.times)
     _sometimes(random, case.plain, 0.4, temporal_strategy=["last"], disjoint=[True, False])
     _sometimes(random, case.plain, 0.4 * (not case.certain), time_window=[0, 1, 3, 2**63 - 1])
+
+
+@option
+def several_types(case, random):
+    """Replaces the inputs, and their times, by lists for two or more node types."""
+    nodes, key = storages(case.data)[0], case.plain.get("time_attr")
+    if case.links or case.certain or len(nodes) < 2 or random.random() < 0.3:
+        return
+    names = random.sample(list(nodes), random.randint(2, len(nodes)))
+    lists, given, ids, own_ids, times, given_times = {}, {}, {}, {}, [], {}
+    for name in names:
+        size = case.size(name)
+        lists[name] = numbers(random, random.randint(0, 5), size) if size else torch.arange(0)
+        given[name], ids[name] = _container(random, lists[name]), torch.arange(len(lists[name]))
+        if (chance := random.random()) < 0.2 and size:
+            lists[name] = ids[name] = lists[name].unique()
+            given[name] = torch.zeros(size, dtype=torch.bool).index_fill_(0, ids[name], True)
+        elif chance < 0.4:
+            ids[name] = own_ids[name] = numbers(random, len(lists[name]), 1000)
+        if key == "node_time" and key in nodes[name] and random.random() < 0.4:
+            times.append(nodes[name][key][lists[name]])
+        else:
+            times.append(numbers(random, len(lists[name]), 10) + case.start - 1)
+            given_times[name] = times[-1]
+    case.counts = {name: len(own) for name, own in lists.items()}
+    case.inputs, case.times = torch.cat([*lists.values()]), torch.cat(times) if key else None
+    case.plain.pop("input_time", None)
+    case.plain["input_nodes"], case.full = lists, {"input_nodes": given, "input_id": own_ids}
+    if key and given_times:
+        case.plain["input_time"] = given_times
+    case.effects = [
+        lambda batch: batch.update({(n, "input_id"): ids[n][batch[n, "input_id"]] for n in names})
+    ]
 
 
 @option
@@ -312,7 +346,7 @@ def outputs(case, random):
         case.effects.append(lambda batch: batch.update({(None, "marks"): 1}))
     if case.form == "stores":
         _sometimes(random, case.full, 0.3, custom_cls=[OwnHeteroData if case.hetero else OwnData])
-    if random.random() < 0.15:
+    if random.random() < 0.15 and not case.counts:
         case.full["transform_sampler_output"] = _unchanged
 
 

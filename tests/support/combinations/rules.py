@@ -13,8 +13,21 @@ def pairs(edge_index):
     return list(zip(*edge_index.tolist(), strict=True))
 
 
+def positions_by_type(case, batch):
+    found, first = {}, 0
+    for kind, count in (case.counts or {case.kind: case.count}).items():
+        found[kind], first = (batch[kind, "input_id"] + first).tolist(), first + count
+    return found
+
+
 def positions(case, batch):
-    return batch[case.kind, "input_id"].tolist()
+    return [place for places in positions_by_type(case, batch).values() for place in places]
+
+
+def _by_type(case, places):
+    """In the order that a batch lists them in."""
+    types = [number for number, count in enumerate(case.counts.values()) for _ in range(count)]
+    return sorted(places, key=types.__getitem__) if types else places
 
 
 def banned_edges(case, places):
@@ -26,7 +39,7 @@ def check_order(case, batches):
     """Each input of one epoch comes once, in batches of the right sizes."""
     order, found = case.order, [positions(case, batch) for batch in batches]
     if "batch_sampler" in order:
-        assert found == list(order["batch_sampler"])
+        assert found == [_by_type(case, places) for places in order["batch_sampler"]]
         return
     (rank, ranks), size = order.get("shard", (0, 1)), order["batch_size"]
     listed = list(order.get("sampler", range(case.count)))
@@ -34,14 +47,34 @@ def check_order(case, batches):
     total -= total % size * order.get("drop_last", False)
     assert [*map(len, found)] == [min(size, total - first) for first in range(0, total, size)]
     own, expected = [], listed[rank::ranks][:total]
-    for batch, places in zip(batches, found, strict=True):
-        own += places[: batch.get((case.kind, "num_own_inputs"))]
+    cuts = [_by_type(case, expected[first : first + size]) for first in range(0, total, size)]
+    expected = [place for places in cuts for place in places]
+    for batch in batches:
+        for kind, places in positions_by_type(case, batch).items():
+            own += places[: batch.get((kind, "num_own_inputs"))]
     assert len(set(own)) == len(own) == len(expected)
     assert own == expected or "shuffle" in order
 
 
+def _check_seeds_by_type(case, batch):
+    by_type, first = positions_by_type(case, batch), 0
+    for kind in storages(case.data)[0]:
+        assert batch[kind, "num_sampled_nodes"][0] == len(by_type.get(kind, ()))
+    for kind, places in by_type.items():
+        assert batch[kind, "batch_size"] == (size := len(places))
+        assert batch[kind, "n_id"][:size].tolist() == case.inputs[places].tolist()
+        assert ((kind, "seed_time") in batch) == ("input_time" in case.plain)
+        if "input_time" in case.plain:
+            assert batch[kind, "seed_time"].tolist() == case.times[places].tolist()
+        if case.disjoint:
+            assert batch[kind, "batch"][:size].tolist() == [*range(first, first + size)]
+        first += size
+
+
 def check_seeds(case, batch):
     """A plain batch starts from its inputs and their negatives, and carries their labels."""
+    if case.counts:
+        return _check_seeds_by_type(case, batch)
     places = positions(case, batch)
     size, negatives = len(places), case.plain.get("neg_sampling")
     extra = math.ceil(size * negatives.amount) if negatives else 0
@@ -232,7 +265,11 @@ def without_padding(padded):
             noun = "node" if key in (*NODE_KEYS, "n_id", "batch") else None
             noun = "edge" if key in (*EDGE_KEYS, "e_id") else noun
             noun = "label" if key.startswith("edge_label") else noun
-            real = padded[owner, f"pad_{noun}_mask"] if noun else inputs
+            real = (
+                padded[owner, f"pad_{noun}_mask"]
+                if noun
+                else padded.get((owner, "pad_input_mask"), inputs)
+            )
             rows = value.T if key == "edge_label_index" else value
             assert not rows[~real].any(), f"the padding of {key} is not zero"
             batch[owner, key] = rows[real].T if key == "edge_label_index" else rows[real]
