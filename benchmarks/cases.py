@@ -89,3 +89,5 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
     hetero["b"].x = torch.rand(30, 5, generator=generator)
     yield Case("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
+    both = {"input_nodes": {"b": [3, 1], "a": torch.arange(_INPUTS)}, "shuffle": True}
+    yield Case("several-types", hetero, [2], both | {"disjoint": True})

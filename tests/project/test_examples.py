@@ -49,6 +49,7 @@ def save(path, nodes=120, edges=600, without=(), hetero=False):
         ("heterogeneous", 4, 0.7),
         ("link_prediction", 2, 0.7),
         ("temporal", 1, 0.65),
+        ("serving", 2, 0.65),
     ],
 )
 def test_learns_with_no_download(name, epochs, least, run):
