@@ -100,12 +100,8 @@ def test_in_lightnings_data_modules():
     data, given = ring(), {"batch_size": 1, "eval_loader_kwargs": {"num_neighbors": [-1, -1]}}
     for sampler in GPUNeighborSampler(data, [1]), GPUNeighborLoader(data, [1]).node_sampler:
         seeds, links = torch.tensor([0]), torch.tensor([[0], [3]])
-        nodes = LightningNodeData(
-            data, seeds, None, seeds, loader="custom", node_sampler=sampler, **given
-        )
-        edges = LightningLinkData(
-            data, links, input_val_edges=links, loader="custom", link_sampler=sampler, **given
-        )
+        nodes = LightningNodeData(data, seeds, None, seeds, node_sampler=sampler, **given)
+        edges = LightningLinkData(data, links, input_val_edges=links, link_sampler=sampler, **given)
         for module, sizes in (nodes, [1, 6]), (edges, [2, 12]):
             loaders = module.train_dataloader(), module.val_dataloader()
             assert [batch.num_edges for (batch,) in loaders] == sizes

@@ -192,7 +192,7 @@ def several_types(case, random):
     lists, given, ids, own_ids, times, given_times = {}, {}, {}, {}, [], {}
     for name in names:
         size = case.size(name)
-        lists[name] = numbers(random, random.randint(0, 5), size) if size else torch.arange(0)
+        lists[name] = numbers(random, random.choice([0, 2, 3, 4, 6]) * (size > 0), size or 1)
         given[name], ids[name] = _container(random, lists[name]), torch.arange(len(lists[name]))
         if (chance := random.random()) < 0.2 and size:
             lists[name] = ids[name] = lists[name].unique()

@@ -61,7 +61,8 @@ def _check_seeds_by_type(case, batch):
     for kind in storages(case.data)[0]:
         assert batch[kind, "num_sampled_nodes"][0] == len(by_type.get(kind, ()))
     for kind, places in by_type.items():
-        assert batch[kind, "batch_size"] == (size := len(places))
+        size = len(places)
+        assert batch[kind, "batch_size"] == size
         assert batch[kind, "n_id"][:size].tolist() == case.inputs[places].tolist()
         assert ((kind, "seed_time") in batch) == ("input_time" in case.plain)
         if "input_time" in case.plain:
