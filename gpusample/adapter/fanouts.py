@@ -15,27 +15,32 @@ class ShownFanouts:
     """The `NumNeighbors` that a sampler shows for its fanouts, kept to notice edits of it."""
 
     def __init__(self) -> None:
-        self._shown: tuple[NumNeighbors | None, str] = None, repr(None)  # and how it then read
+        self._shown: tuple[NumNeighbors, object] | None = None  # with a copy of its contents
 
     def show(self, value: Any) -> NumNeighbors:
-        fresh = value
+        fresh, shown = value, self._shown
         if not isinstance(value, NumNeighbors):
             lists = copy.deepcopy(value) if isinstance(value, dict) else [*map(int, value)]
             fresh = NumNeighbors(lists)
-        if fresh is value or repr(fresh) != self._shown[1]:
-            self._shown = fresh, repr(fresh)
-        return self._shown[0]
+        if fresh is value or shown is None or _contents(fresh) != shown[1]:
+            shown = self._shown = fresh, copy.deepcopy(_contents(fresh))
+        return shown[0]
 
     def is_edited(self) -> bool:
-        fanouts, text = self._shown
-        return repr(fanouts) != text
+        return (shown := self._shown) is not None and _contents(shown[0]) != shown[1]
 
     def take(self) -> NumNeighbors | None:
         """The fanouts if they have been edited, which are then forgotten."""
-        if not self.is_edited():
+        if (shown := self._shown) is None or not self.is_edited():
             return None
-        (fanouts, _), self._shown = self._shown, (None, repr(None))
-        return fanouts
+        self._shown = None
+        return shown[0]
+
+
+def _contents(fanouts: NumNeighbors) -> object:
+    """Equal for equal fanouts, also where they are arrays."""
+    values = fanouts.values
+    return (values.copy() if type(values) is list else repr(values)), repr(fanouts.default)
 
 
 def read_fanouts(value: Any, structure: Structure) -> Fanouts:

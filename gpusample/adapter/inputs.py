@@ -1,7 +1,6 @@
 """Reads `input_nodes` and its companions."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from gpusample.adapter.values import (
     is_integer,
     own_copy,
     read_input_times,
+    short_list,
     whole_number,
 )
 from gpusample.core.reporting import warn_once
@@ -29,6 +29,7 @@ from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
 from gpusample.memory.sharing import snapshot
 
+_NUMBERS = int, float
 ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
 
 
@@ -73,7 +74,9 @@ def read_input_ids(value: object, count: int, name: str = "input_id") -> Tensor 
 
 def columns_of(times: object, *fields: str) -> tuple[str, ...]:
     """The fields that show these times, if they are a column: PyG hands it on as one."""
-    return fields if times is not None and as_tensor(times, fields[0]).dim() == 2 else ()
+    if times is None or _is_one_number(times):
+        return ()
+    return fields if (getattr(times, "ndim", 0) or as_tensor(times, fields[0]).ndim) == 2 else ()
 
 
 class Given(NamedTuple):
@@ -84,7 +87,7 @@ class Given(NamedTuple):
 
     def of_type(self, node_type: NodeType) -> "Given":
         """Its entry for a type, if it is a dict."""
-        if not isinstance(self.value, Mapping):
+        if not isinstance(self.value, dict):
             return self
         return Given(f"{self.name}[{node_type!r}]", self.value.get(node_type))
 
@@ -104,7 +107,7 @@ def read_nodes(
     """Seeds of one type or several."""
     by_type = _split_types(nodes, structure)
     for other in times, input_ids:
-        if isinstance(other.value, Mapping):
+        if isinstance(other.value, dict):
             for name in other.value.keys() - by_type.keys():
                 raise ValueError(f"{other.name} names {name!r}, which is no type of {nodes.name}")
         elif len(by_type) > 1 and not (other.value is None or _is_one_number(other.value)):
@@ -120,14 +123,14 @@ def read_nodes(
     ]
     seeds = each[0] if len(each) == 1 else _joined(each)
     given_times = (times.of_type(name).value for name in by_type)
-    columns = (columns_of(own, "seed_time") for own in given_times if not _is_one_number(own))
+    columns = [columns_of(own, "seed_time") for own in given_times]
     first, *others = by_type
     written = ("input_id", "batch_size", *["seed_time"] * seeds.reports_times)
-    return Inputs(seeds, first, written, (), min(columns, default=()), other_types=tuple(others))
+    return Inputs(seeds, first, written, (), min(columns), other_types=tuple(others))
 
 
 def _is_one_number(value: object) -> bool:
-    return isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ()
+    return isinstance(value, _NUMBERS) or getattr(value, "ndim", None) == 0
 
 
 def _read_type(
@@ -194,7 +197,7 @@ def _joined(each: list[NodeSeeds]) -> MixedSeeds:
 def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
     argument, value = nodes
     by_type: dict[NodeType, Given] = {None: nodes}
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         by_type = {name: nodes.of_type(name) for name in value}
     elif isinstance(value, str):
         by_type = {value: Given(argument, None)}
@@ -215,6 +218,8 @@ def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
 def _read_ids(given: Given, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     name, value = given
+    if (short := short_list(value)) is not None and short.view(np.uint64).max() < num_nodes:
+        return torch.from_numpy(short), False
     if isinstance(value, range) and value:  # before it is listed
         check_ids(as_tensor([value[0], value[-1]], name), num_nodes, name, node_type)
     nodes = as_tensor(value, name).cpu()

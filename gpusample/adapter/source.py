@@ -56,6 +56,7 @@ class Source:
         self._signature: object = None
         self._fingerprint: Fingerprint = {}
         self._checked_size = 0  # of the largest batch that has been held against the limits
+        self._checked_forms: dict[object, int] = {}  # the same, for seeds that runs bring
         self._lock = threading.RLock()
 
     @property
@@ -104,7 +105,9 @@ class Source:
     def check_size(self, request: Request, run: Run) -> None:
         """Holds a run's largest batch against the limits, unless one as large has passed."""
         if run.seeds:
-            sizes.check_batch(dataclasses.replace(request, seeds=run.seeds), run.positions)
+            if run.seeds.count > self._checked_forms.get(form := run.seeds.form(), 0):
+                sizes.check_batch(dataclasses.replace(request, seeds=run.seeds), run.positions)
+                self._checked_forms[form] = run.seeds.count
             return
         batch = max(range(len(run)), key=run.size, default=None)
         if batch is not None and run.size(batch) > self._checked_size:
@@ -121,6 +124,7 @@ class Source:
     def _replace_engine(self, request: Request, attributes: Attributes) -> None:
         if not self._own_engine or self._own_engine.request.sampling != request.sampling:
             sizes.check_job(request, self.settings.structure)
+            self._checked_forms = {}
             self._checked_size = request.planned_size * (request.schedule.sampler is None)
         old, kept = None, list[object]()
         if self.engine:  # the rest goes first, so that its memory is free for the plan

@@ -15,6 +15,7 @@ from gpusample.memory import host
 from gpusample.memory.sharing import read_once
 
 _CPU = torch.device("cpu")
+_SHORT = 4096  # entries
 _SURE_ROOM = 2**30  # bytes that are not worth asking the system about
 
 
@@ -97,6 +98,21 @@ def as_integers(value: object, name: str) -> Tensor:
     return tensor.long() if bool(whole.all()) else tensor
 
 
+def short_list(value: object) -> np.ndarray | None:
+    """An int64 copy of a short and plain list of integers, and None for anything else.
+
+    Checking one through torch would take longer than sampling from it.
+    """
+    if type(value) is Tensor:
+        plain = value.dtype is torch.int64 and value.is_cpu and value.layout is torch.strided
+        value = value.numpy(force=True) if plain and not value.is_nested else None
+    elif type(value) is list and len(value) <= _SHORT and {*map(type, value)} == {int}:
+        value = np.array(value)
+    if type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1:
+        return value.copy() if 0 < len(value) <= _SHORT else None
+    return None
+
+
 def flat(tensor: Tensor) -> Tensor:
     """A column of shape [n, 1] as a list, and anything else as it is."""
     return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
@@ -131,6 +147,8 @@ read_times = read_once(_checked_times)
 
 
 def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
+    if (short := short_list(value)) is not None and len(short) == length:
+        return torch.from_numpy(short)
     return own_copy(_checked_times(flat(as_integers(value, name)), name, length, per))
 
 

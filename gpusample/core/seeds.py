@@ -78,8 +78,7 @@ class Seeds:
 
     def form(self) -> Hashable:
         """Equal for seeds whose batches have the same fields, whichever inputs they list."""
-        sides = tuple((side.node_type, side.pool is not None) for side in self.sides)
-        return type(self), sides, self.reports_times
+        return self.reports_times, *[(side.node_type, not side.pool) for side in self.sides]
 
     def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> "Arrangement":
         """How the sides list the batches that `bounds` cuts out of `positions`."""

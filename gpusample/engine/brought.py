@@ -25,7 +25,7 @@ class BroughtSeeds:
     def __init__(self, request: Request, own: BatchWriter) -> None:
         """`own` is the writer of the engine's own seeds."""
         self._request, self._own = request, own
-        self._writers: dict[Hashable, BatchWriter] = {}
+        self._writers: dict[Hashable, tuple[BatchWriter, Workspace]] = {}
         self._pools: dict[Hashable, Seeds] = {}  # the latest, which keeps them for the next run
         self._workspaces: dict[tuple[int, ...], tuple[Setup, Workspace]] = {}  # by exclusions
         self._lock = threading.Lock()
@@ -41,10 +41,11 @@ class BroughtSeeds:
                 move = functools.partial(moved, device=self._own.backend.device)
                 seeds = self._pools[form] = seeds.with_pools(move)
                 run = dataclasses.replace(run, seeds=seeds)
-            setup, workspace = self._workspace(seeds)
-            if form not in self._writers:
-                self._writers[form] = self._writer(dataclasses.replace(setup, seeds=seeds), gather)
-            return prefetch.make_one(self._writers[form], workspace, Group(run, 0, 1))
+            if (ready := self._writers.get(form)) is None:
+                setup, workspace = self._workspace(seeds)
+                writer = self._writer(dataclasses.replace(setup, seeds=seeds), gather)
+                ready = self._writers[form] = writer, workspace
+            return prefetch.make_one(*ready, Group(run, 0, 1))
 
     def _workspace(self, seeds: Seeds) -> tuple[Setup, Workspace]:
         """The edges that seeds exclude are all that a plan knows of them."""

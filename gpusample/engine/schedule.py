@@ -222,7 +222,7 @@ class Schedule:
 
     def bringing(self, seeds: Seeds, *path: int) -> Run:
         """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
-        key, positions = self._key(_EPOCHS, *path), torch.arange(seeds.count, device=_CPU)
+        key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
         return Run(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
     def trials(self, size: int, count: int) -> Run:

@@ -124,7 +124,7 @@ class SamplerView(GPUNeighborSampler):
         return None, vars(self)
 
     def __setstate__(self, saved: Any) -> None:
-        vars(self).update(saved[1])
+        self.__dict__.update(saved[1])
 
 
 def options_of(sampler: object) -> dict[str, object]:

@@ -156,7 +156,7 @@ class GPUNeighborSampler(BaseSampler):
 
     def refresh(self) -> None:
         """Reads `data` again. Requests under way finish on the graph that they began on."""
-        self.data = self.data
+        self.data = self._given.data
 
     def describe(self) -> str:
         """The back end and why it was chosen, and what lives where."""
@@ -208,7 +208,7 @@ class GPUNeighborSampler(BaseSampler):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         twin._open(self._arguments(), self._reading)
         return twin
 
@@ -218,5 +218,5 @@ class GPUNeighborSampler(BaseSampler):
         return self._arguments(), {k: v for k, v in vars(self).items() if k not in runtime}
 
     def __setstate__(self, saved: Any) -> None:
-        vars(self).update(saved[1])
+        self.__dict__.update(saved[1])
         self._open(saved[0])

@@ -58,8 +58,10 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, seeds: Seeds) -> "Inputs":
         pools = [
-            pool and Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
-            for pool in (side.pool for side in seeds.sides)
+            Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
+            if pool
+            else None
+            for pool in [side.pool for side in seeds.sides]
         ]
         return cls(seeds, [as_array(s.ids) for s in seeds.sides], as_array(seeds.times), pools)
 
@@ -177,12 +179,12 @@ class CpuWorkspace:
                 negatives = np.empty(seeds.negatives(size), np.int64)
                 draw_negatives(pool, self._key, side, times, negatives)
                 lists[side] = np.concatenate((lists[side], negatives))
-        if self._setup.plan.disjoint:
-            blocks = [*map(len, lists)] if links else [size]
-            self._owner_inputs = np.concatenate(
-                [np.arange(n, dtype=np.int32) % size for n in blocks]
-            )
+        if self._setup.plan.disjoint and links:
+            numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
+            self._owner_inputs = np.concatenate(numbers)
             self._owner_times = times[self._owner_inputs] if len(times) else _NO_INT64
+        elif self._setup.plan.disjoint:
+            self._owner_inputs, self._owner_times = np.arange(size, dtype=np.int32), times
 
         node_types = [side.node_type for side in seeds.sides]
         if len(node_types) == 2 and node_types[0] == node_types[1]:
