@@ -15,7 +15,7 @@ from gpusample.memory import host
 from gpusample.memory.sharing import read_once
 
 _CPU = torch.device("cpu")
-_SHORT = 4096  # entries
+_SHORT = 512  # entries
 _SURE_ROOM = 2**30  # bytes that are not worth asking the system about
 
 
@@ -104,8 +104,9 @@ def short_list(value: object) -> np.ndarray | None:
     Checking one through torch would take longer than sampling from it.
     """
     if type(value) is Tensor:
-        plain = value.dtype is torch.int64 and value.is_cpu and value.layout is torch.strided
-        value = value.numpy(force=True) if plain and not value.is_nested else None
+        plain = value.dtype is torch.int64 and value.layout is torch.strided and value.ndim == 1
+        if plain and value.is_cpu and value.numel() <= _SHORT:
+            value = np.array(value.tolist())  # `numpy` would stop the user's storage from growing
     elif type(value) is list and len(value) <= _SHORT and {*map(type, value)} == {int}:
         value = np.array(value)
     if type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1:
