@@ -64,6 +64,8 @@ def measure_rows(
         first = np.int64(rows.offsets[node])
         size = rows.offsets[node + 1] - first
         if len(rows.times):
+            coming = frontier.ids[min(row + count + _ROWS_AHEAD // 2, end - 1)]
+            prefetch_item(rows.times, (rows.offsets[coming] + rows.offsets[coming + 1]) // 2)
             now = owner_times[frontier.owners[row + count]]
             stop, start = count_up_to(rows.times, first, size, now), 0
             if rule.window >= 0 and now > _OLDEST + rule.window:
