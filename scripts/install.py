@@ -13,7 +13,7 @@ CUPY_BUILDS = {"cuda12": "cupy-cuda12x", "cuda13": "cupy-cuda13x"}
 
 def choose_extras(torch_cuda: str, dev: bool, platform: str) -> list[str]:
     """`torch_cuda` is `torch.version.cuda`, or empty for a build without CUDA."""
-    extras = ["dev" if dev else "ogb"]
+    extras = ["dev"] if dev else ["ogb", "tables"]
     matching = f"cuda{torch_cuda.partition('.')[0]}"
     if matching in CUPY_BUILDS:
         return [*extras, matching]

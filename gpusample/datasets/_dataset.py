@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.core.edge_types import is_reverse, reverse_of
+from gpusample.core.edge_types import is_reverse, reverse_of, twins
+from gpusample.datasets._ids import Id, NodeIds
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 
@@ -22,6 +24,9 @@ class Dataset:
         test_idx: Test node ids, likewise.
         num_classes: 0 when the graph has no labels.
         target_type: The node type that the labels and the split belong to, for a `HeteroData`.
+        node_ids: Each node's id in the tables that the graph came from, by type for a
+            `HeteroData`. None for any other graph.
+        class_names: The label in those tables of each class, likewise.
     """
 
     name: str
@@ -31,6 +36,8 @@ class Dataset:
     test_idx: Tensor
     num_classes: int
     target_type: str | None = None
+    node_ids: NodeIds | dict[str, NodeIds] | None = None
+    class_names: list[Id] | None = None
 
     def __repr__(self) -> str:
         split = " / ".join(f"{len(ids):,}" for ids in (self.train_idx, self.val_idx, self.test_idx))
@@ -48,3 +55,19 @@ def add_reverse_relations(data: HeteroData) -> None:
             continue
         data[reverse].update(edges.to_dict())
         data[reverse].edge_index = edges.edge_index.flip(0)
+
+
+def add_missing_reverses(data: Data | HeteroData) -> None:
+    """Does in memory what `prepare` does with `undirected`."""
+    edge_types = data.edge_types if isinstance(data, HeteroData) else [None]
+    for edge_type, edges in zip(edge_types, data.edge_stores, strict=True):
+        if edge_type and twins(edge_type, edge_types):
+            continue
+        own = {key: edges[key] for key in edges.edge_attrs() if key != "edge_index"}
+        if edge_type and edge_type[0] != edge_type[2]:
+            data[reverse_of(edge_type)].update({**own, "edge_index": edges.edge_index.flip(0)})
+            continue
+        (sources, targets), count = edges.edge_index.long(), edges.size(0)
+        picks = ~torch.isin(targets * count + sources, sources * count + targets)
+        edges.update({key: torch.cat([value, value[picks]]) for key, value in own.items()})
+        edges.edge_index = torch.cat([edges.edge_index, edges.edge_index[:, picks].flip(0)], dim=1)

@@ -21,8 +21,8 @@ from gpusample.datasets._arrays import (
     unpack,
 )
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
-from gpusample.datasets._kinds import SAVE
 from gpusample.datasets._sink import Sink
+from gpusample.datasets._sparse import sparse_arrays
 from gpusample.datasets._task import with_task
 
 Arrays = dict[str, np.ndarray]
@@ -36,6 +36,8 @@ def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dat
     puts the node type in front of these names (`paper_num_nodes`, `paper_x`), and both node types
     in front of `edge_index` (`paper_author_edge_index`, or `author_writes_paper_edge_index` to name
     the relation). Any other array becomes an attribute as it is.
+
+    A square matrix from `scipy.sparse.save_npz` gives its entries as edges with an `edge_weight`.
 
     Args:
         path: The file. Nothing in it is unpickled.
@@ -54,10 +56,7 @@ def read_archive(file: Path, sink: Sink) -> Dataset:
     with _naming(file), open_archive(file) as archive:
         keys = array_keys(file, archive)
         if "format" in keys and "shape" in keys and not _prefixes(keys, "edge_index"):
-            raise ValueError(
-                "it is a sparse matrix; read it with scipy.sparse.load_npz, take "
-                f"numpy.stack(matrix.nonzero()) for the edges, and {SAVE}"
-            )
+            return with_task(file.stem, _graph(sparse_arrays(archive, keys, sink), sink))
         typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
         features = {"x"} if "edge_index" in keys else typed
         arrays = {k: unpack(archive, k, sink, sink.limit if k in features else None) for k in keys}

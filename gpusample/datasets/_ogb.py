@@ -10,22 +10,18 @@ import importlib.util
 import os
 import uuid
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from pickle import PickleError
-from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
-from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
-from torch_geometric.data.storage import GlobalStorage
 
 from gpusample.adapter.structure import read_structure
 from gpusample.datasets._dataset import SPLITS, Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
 from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
+from gpusample.datasets._saved import load_safely
 from gpusample.datasets._sink import NO_ROOM, Sink
 from gpusample.graph.csr import check_ids
 
@@ -36,7 +32,6 @@ _UNREADABLE = (
     *(OSError, EOFError, PickleError, zlib.error),
     *(RuntimeError, ValueError, TypeError, LookupError),
 )
-_Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch lists them
 
 
 def ogb(
@@ -139,9 +134,7 @@ def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -
 
 
 def _read_cache(cache: Path, mapped: bool) -> Fields:
-    with torch.serialization.safe_globals(_cached_classes()):
-        saved = torch.load(cache, mmap=mapped, weights_only=True)
-    match saved:
+    match load_safely(cache, mapped):
         case (Data() as data, *_) if "edge_index" in data or "edge_index_dict" in data:
             return dict(data.to_dict())
     raise ValueError("its cache holds no graph with edges")
@@ -156,17 +149,6 @@ def _write_cache(cache: Path, fields: Fields) -> None:
         partial.replace(cache)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _cached_classes() -> list[_Allowed]:
-    """What `torch.load` must be allowed to unpickle, less what the caller already allows."""
-    needed: list[_Allowed] = [DataEdgeAttr, DataTensorAttr, GlobalStorage]
-    # papers100M's `num_nodes` is a NumPy scalar, whose maker moved in NumPy 2.
-    scalar = cast(Callable[..., object], np.int64(0).__reduce__()[0])
-    needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    needed += [np.dtype, np.dtypes.Int64DType]
-    # `safe_globals` withdraws its whole list on exit, even entries that were there before.
-    return [item for item in needed if item not in torch.serialization.get_safe_globals()]
 
 
 def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -> Dataset:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gpusample.core.edge_types import EdgeType
 from gpusample.datasets._arrays import open_archive, unpack
+from gpusample.datasets._ogb_tables import naming, read_table, read_words
 from gpusample.datasets._sink import Sink
-from gpusample.datasets._tables import naming, read_table, read_words
 
 PARTS = ("train", "valid", "test")
 TARGET_TYPE = "paper"  # of ogbn-mag, the one heterogeneous dataset

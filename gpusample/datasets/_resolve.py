@@ -1,11 +1,18 @@
 """From a word on a command line to a dataset."""
 
 import os
+from pathlib import Path
 
-from gpusample.datasets._dataset import Dataset
+from torch_geometric.data import HeteroData
+
+from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import npz
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, ogb
+from gpusample.datasets._saved import read_saved
 from gpusample.datasets._synthetic import products_twin, synthetic
+from gpusample.datasets._tables.graph import tables
+from gpusample.datasets._tables.opening import is_table
 
 
 def resolve(
@@ -19,7 +26,7 @@ def resolve(
 
     Args:
         name_or_path: "synthetic", "products-twin", "products-twin:SCALE", a name that `ogb` takes,
-            or the path of an `.npz` file.
+            or the path of an `.npz` file, of a `Data` from `torch.save`, or of a table of edges.
         root: As for `ogb`.
         download: As for `ogb`.
         reverse_relations: As for `ogb` and `npz`.
@@ -33,11 +40,18 @@ def resolve(
         return products_twin(_scale(word))
     if word in NAMES:
         return ogb(word, root, download=download, reverse_relations=reverse_relations)
-    if word.endswith(".npz") or os.path.isfile(os.path.expanduser(word)):
+    if is_table(path := Path(word).expanduser()):
+        return tables(word)
+    if path.is_file() and is_torch_file(path):
+        dataset = read_saved(path, mapped=False)
+        if reverse_relations and isinstance(dataset.data, HeteroData):
+            add_reverse_relations(dataset.data)
+        return dataset
+    if word.endswith(".npz") or path.is_file():
         return npz(word, reverse_relations=reverse_relations)
     raise ValueError(
-        f"unknown dataset {word!r}; give the path of an .npz file or one of synthetic, "
-        f"products-twin[:SCALE], {', '.join(NAMES)}"
+        f"unknown dataset {word!r}; give the path of a table, an .npz file or a saved Data, "
+        f"or one of synthetic, products-twin[:SCALE], {', '.join(NAMES)}"
     )
 
 

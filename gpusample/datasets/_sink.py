@@ -1,8 +1,11 @@
 """Where readers put the arrays that they make."""
 
+import contextlib
 import errno
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -51,3 +54,13 @@ class Sink:
             flat[done : done + part.size] = part.reshape(-1)
             done += part.size
         return array
+
+    def spool(self, parts: Iterable[np.ndarray], dtype: np.dtype, *row_shape: int) -> np.ndarray:
+        """The parts' rows, whose number is not known beforehand."""
+        return np.concatenate([np.empty((0, *row_shape), dtype), *parts], dtype=dtype)
+
+    @contextlib.contextmanager
+    def spill_folder(self) -> Iterator[Path]:
+        """A folder for what does not fit in a reader's memory. It is removed afterwards."""
+        with tempfile.TemporaryDirectory(prefix="gpusample-") as folder:
+            yield Path(folder)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusample.core import tuning
 from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Shape
+from gpusample.datasets._ids import Id, NodeIds
 from gpusample.graph.csr import End, Ids
 from gpusample.prepared import npy
 
@@ -53,6 +54,7 @@ class Nodes:
 
     count: int
     values: dict[str, Value]
+    ids: NodeIds | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +90,7 @@ class Contents:
     splits: dict[str, Tensor]
     num_classes: int
     target_type: str | None
+    class_names: list[Id] | None = None
 
 
 def widths(num_nodes: list[int], num_edges: list[int]) -> tuple[torch.dtype, torch.dtype]:

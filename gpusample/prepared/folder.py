@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -146,6 +147,7 @@ def _remove(arrays: Path) -> None:
     """Processes that have the files mapped keep them. What we did not put there stays."""
     if arrays.is_symlink():
         return
+    shutil.rmtree(arrays / manifest.SPILL, ignore_errors=True)
     with contextlib.suppress(OSError):
         for file in (*arrays.glob("*.npy"), arrays / manifest.NAME):
             file.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from gpusample.adapter.attributes import ADJACENCY_VALUES, read_attributes
 from gpusample.adapter.structure import OwnerType, label, read_structure, storages_of
 from gpusample.adapter.values import describe_value
 from gpusample.datasets._dataset import SPLITS, Dataset
+from gpusample.datasets._ids import NodeIds
 from gpusample.datasets._split import node_ids
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.graph.csr import check_ids
@@ -39,7 +40,9 @@ def contents_of(dataset: Dataset) -> Contents:
 
     nodes, edges = {}, {}
     for node_type, count in zip(structure.node_types, structure.shape.num_nodes, strict=True):
-        nodes[node_type] = Nodes(count, values(node_type, next(parts)))
+        nodes[node_type] = Nodes(
+            count, values(node_type, next(parts)), _ids(dataset, node_type, count)
+        )
     for edge_type, edge_list in zip(structure.edge_types, structure.edges, strict=True):
         assert isinstance(edge_list.content, tuple)
         edges[edge_type] = Edges(*edge_list.content, values(edge_type, next(parts)))
@@ -51,8 +54,16 @@ def contents_of(dataset: Dataset) -> Contents:
         for key, ids in splits.items():
             check_ids(ids, nodes[target].count, key, target)
     rest = whole(attributes.template.stores[0], None)
-    task = splits, int(dataset.num_classes), target
+    task = splits, int(dataset.num_classes), target, dataset.class_names
     return Contents(str(dataset.name), nodes, edges, rest, structure.dtype, *task)
+
+
+def _ids(dataset: Dataset, node_type: str | None, count: int) -> NodeIds | None:
+    ids = dataset.node_ids
+    own = ids.get(str(node_type)) if isinstance(ids, dict) else ids
+    if own is not None and len(own) != count:
+        raise ValueError(f"{label('node_ids', node_type)} has {len(own):,} ids for {count:,} nodes")
+    return own
 
 
 def _sliced(key: str, owner_type: OwnerType, attribute: Attribute) -> Value:

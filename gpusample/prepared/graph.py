@@ -12,6 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
+from gpusample.datasets._ids import Id, NodeIds
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
 
@@ -20,6 +21,8 @@ _PASSED_ON = (
     *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
     *("node_types", "edge_types", "metadata"),
 )
+# Only graphs from tables have these. In any other, they may be attributes of the data.
+_FROM_TABLES = ("node_ids", "class_names")
 
 
 def load(
@@ -67,11 +70,15 @@ class PreparedGraph(IndexedGraph):
     test_idx: Tensor
     num_classes: int
     target_type: str | None
+    node_ids: NodeIds | dict[str, NodeIds] | None
+    class_names: list[Id] | None
     _checksum: str
     _mapped: list[tuple[Tensor, Hashable]]
 
     def __init__(self, path: Path, stored: reader.Stored) -> None:
-        vars(self).update(vars(stored.indexed), **vars(stored.dataset))
+        fields = vars(stored.dataset)
+        absent = [key for key in _FROM_TABLES if fields[key] is None]
+        vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
         vars(self).update(path=path, _checksum=stored.checksum)
         tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
         vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
@@ -84,6 +91,8 @@ class PreparedGraph(IndexedGraph):
         if not key.startswith("_"):
             if key in self.data.stores[0]:
                 return self.data.stores[0][key]
+            if key in _FROM_TABLES:
+                return None
             if key in ("edge_index", "edge_index_dict"):
                 raise AttributeError(
                     f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
@@ -137,7 +146,8 @@ class PreparedGraph(IndexedGraph):
         for owner, key in twin._slots():
             if (number := numbers.get(identity(owner[key]))) is not None:
                 owner[key] = _InFile(number)
-        return {key: vars(twin)[key] for key in vars(twin).keys() - {"_relations", "_mapped"}}
+        in_files = {"_relations", "_mapped", "node_ids"}
+        return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fresh = load(state["path"])

@@ -12,6 +12,7 @@ FORMAT = "gpusample prepared graph"
 VERSION = 1
 ARRAYS_FOLDER = re.compile(r"arrays-[0-9a-f]{8}")
 LOCK = ".gpusample-lock"
+SPILL = "~spill"  # in the arrays' folder, while tables are read
 _OPENING = f'{{\n "format": "{FORMAT}"'.encode()
 
 Manifest = dict[str, Any]  # JSON, which anyone may have written

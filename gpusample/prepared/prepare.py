@@ -3,16 +3,20 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.datasets._dataset import Dataset
+from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import read_archive, read_arrays, read_folder
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, from_object, read_ogb
 from gpusample.datasets._resolve import resolve
+from gpusample.datasets._saved import read_saved
+from gpusample.datasets._tables.graph import names_tables, read_tables
+from gpusample.datasets._tables.roles import Choices
 from gpusample.datasets._task import with_task
 from gpusample.prepared import manifest
 from gpusample.prepared.folder import claimed
@@ -27,6 +31,8 @@ def prepare(
     source: Source,
     path: str | os.PathLike[str],
     *,
+    nodes: object = None,
+    columns: Mapping[str, Any] | None = None,
     undirected: bool = False,
     limit_nodes: int | None = None,
     root: str | os.PathLike[str] = DEFAULT_ROOT,
@@ -41,10 +47,12 @@ def prepare(
 
     Args:
         source: A `Data`, `HeteroData`, `datasets.Dataset` or OGB `PygNodePropPredDataset`; a name
-            or an `.npz` file that `datasets.resolve` takes; or a folder of `.npy` files, or a dict
-            of arrays, named as in such a file.
+            or a file that `datasets.resolve` takes; a folder of `.npy` files, or a dict of arrays,
+            named as in an `.npz` file; or the edges that `datasets.tables` takes.
         path: A folder that is new or empty, or that holds a prepared graph to replace. If anything
             stops the run, an earlier graph stays as it was.
+        nodes: The nodes that `datasets.tables` takes.
+        columns: Its choices of columns, such as `{"source": "from", "label": "kind"}`.
         undirected: Add each reverse edge that is missing, with its edge's attributes. Reverses are
             numbered after the graph's own edges; those between two node types get a `rev_` type.
         limit_nodes: Keep the first so many nodes of each type, and the edges among them.
@@ -62,7 +70,10 @@ def prepare(
     folder = Path(path).expanduser()
     with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
         scratch = Scratch(arrays, progress, limit)
-        dataset = _read(source, folder.absolute().name, Path(root), download, scratch)
+        if nodes is not None or columns or names_tables(source):
+            dataset = read_tables(source, nodes, Choices.of(columns or {}), scratch)
+        else:
+            dataset = _read(source, folder.absolute().name, Path(root), download, scratch)
         contents = contents_of(dataset)
         if limit is not None:
             contents = reshape.first_nodes(contents, limit, scratch)
@@ -88,8 +99,8 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
         if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
             return from_object(source)
         raise TypeError(
-            "source must be a Data, HeteroData or Dataset object, a dataset's name, the path of an "
-            ".npz file or of a folder of .npy files, or a dict of arrays such as "
+            "source must be a Data, HeteroData or Dataset object, a dataset's name, a data frame, the "
+            "path of a table, an .npz file or a folder of .npy files, or a dict of arrays such as "
             f"{{'edge_index': ...}}, not {type(source).__name__}"
         )
 
@@ -101,7 +112,7 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
     if path.suffix == ".npy":
         return read_arrays(path.stem, {"edge_index": path}, scratch)
     if path.is_file():
-        return read_archive(path, scratch)
+        return read_saved(path, mapped=True) if is_torch_file(path) else read_archive(path, scratch)
     try:
         return resolve(word, root, download=download)
     except ValueError:
@@ -110,5 +121,6 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
     if (path / manifest.NAME).exists():
         raise ValueError(f"{path} is prepared already: open it with gpusample.load")
     raise ValueError(
-        f"{path} holds no .npy files. For an OGB dataset, give its name and set the root."
+        f"{path} holds no .npy files, and is no folder of a table's parts. "
+        "For an OGB dataset, give its name and set the root."
     )

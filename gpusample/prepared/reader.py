@@ -20,6 +20,7 @@ from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import progress_bar
 from gpusample.datasets._dataset import SPLITS, Dataset
+from gpusample.datasets._ids import NodeIds
 from gpusample.prepared import manifest, npy, scan
 
 SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
@@ -164,9 +165,18 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
 
     target = fields["target_type"]
     train, val, test = (files.ids(fields["splits"][k], None, counts.get(target, 0)) for k in SPLITS)
-    dataset = Dataset(fields["name"], data, train, val, test, fields["num_classes"], target)
+    ids = {entry["type"]: _node_ids(entry, files) for entry in fields["nodes"] if "ids" in entry}
+    names = ids.get(None, ids or None), fields.get("class_names")
+    dataset = Dataset(fields["name"], data, train, val, test, fields["num_classes"], target, *names)
     id_dtype = {npy.dtype_name(dtype): dtype for dtype in _ID_TYPES}[fields["id_dtype"]]
     return Stored(dataset, IndexedGraph(data, relations, id_dtype), fields["checksum"])
+
+
+def _node_ids(entry: manifest.Entry, files: _Files) -> NodeIds:
+    ids = NodeIds(**{key: files.open(name) for key, name in entry["ids"].items()})
+    if len(ids) != entry["count"]:
+        raise _Fault(f"there are {len(ids):,} ids for {entry['count']:,} nodes")
+    return ids
 
 
 def _attribute(entry: manifest.Entry, files: _Files) -> object:

@@ -39,7 +39,11 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
     return replace(
         contents,
         nodes={
-            node_type: Nodes(min(nodes.count, limit), cut_all(nodes.values, nodes.count))
+            node_type: Nodes(
+                min(nodes.count, limit),
+                cut_all(nodes.values, nodes.count),
+                nodes.ids and nodes.ids.first(limit),
+            )
             for node_type, nodes in contents.nodes.items()
         },
         edges={t: _among(edges, limit, scratch) for t, edges in contents.edges.items()},

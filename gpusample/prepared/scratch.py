@@ -1,11 +1,12 @@
 """Files in the making. Whatever grows with the edges or the features lies here, not in RAM."""
 
+import contextlib
 import errno
 import itertools
 import math
 import os
 import shutil
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from gpusample.core.reporting import format_bytes
 from gpusample.datasets._sink import Sink
 from gpusample.memory.host import from_numpy
-from gpusample.prepared import npy
+from gpusample.prepared import manifest, npy
 
 
 class Scratch(Sink):
@@ -38,10 +39,21 @@ class Scratch(Sink):
             raise OSError(errno.ENOSPC, sizes)
 
     def collect(
-        self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int]
+        self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int | None]
     ) -> np.ndarray:
         torch_type = torch.from_numpy(np.empty(0, dtype)).dtype
         return self.write(map(from_numpy, parts), torch_type, shape).numpy()
+
+    def spool(self, parts: Iterable[np.ndarray], dtype: np.dtype, *row_shape: int) -> np.ndarray:
+        return self.collect(parts, dtype, (None, *row_shape))
+
+    @contextlib.contextmanager
+    def spill_folder(self) -> Iterator[Path]:
+        (folder := self.folder / manifest.SPILL).mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
 
     def write(
         self, parts: Iterable[Tensor], dtype: torch.dtype, shape: Sequence[int | None]

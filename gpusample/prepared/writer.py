@@ -44,7 +44,15 @@ class _Arrays:
 
     def entry(self, owner_type: OwnerType, part: Nodes | Edges) -> dict[str, object]:
         attributes = self.describe(part.values, owner_type)
-        return {"type": owner_type, "count": part.count, "attributes": attributes}
+        entry = {"type": owner_type, "count": part.count, "attributes": attributes}
+        if isinstance(part, Nodes) and part.ids is not None:
+            arrays = {"values": part.ids.values, "offsets": part.ids.offsets}
+            entry["ids"] = {
+                key: self.add(tensor, owner_type, f"id_{key}")
+                for key, tensor in arrays.items()
+                if tensor is not None
+            }
+        return entry
 
     def to_copy(self, scratch: Scratch) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values() if not scratch.holds(tensor))
@@ -66,6 +74,8 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
         "edges": edges,
         "attributes": arrays.describe(contents.values, None),
     }
+    if contents.class_names is not None:
+        fields["class_names"] = contents.class_names
 
     counts = [part.count for part in contents.edges.values()]
     dtypes = widths([part.count for part in contents.nodes.values()], counts)

@@ -59,11 +59,11 @@ print(sources.FOLDER)
 @pytest.mark.parametrize(
     ("torch_cuda", "dev", "platform", "extras"),
     [
-        ("12.8", False, "linux", ["ogb", "cuda12"]),
+        ("12.8", False, "linux", ["ogb", "tables", "cuda12"]),
         ("12.6", True, "linux", ["dev", "cuda12"]),
         ("13.0", True, "linux", ["dev", "cuda13"]),
-        ("11.8", False, "linux", ["ogb"]),
-        ("", False, "linux", ["ogb"]),
+        ("11.8", False, "linux", ["ogb", "tables"]),
+        ("", False, "linux", ["ogb", "tables"]),
         ("", True, "linux", ["dev", "cuda13", "nvrtc"]),
         ("", True, "darwin", ["dev"]),
     ],

@@ -1,0 +1,1 @@
+"""Graphs from tables of edges and of nodes. DuckDB reads them, and numbers the nodes."""

@@ -1,0 +1,140 @@
+"""A DuckDB session that can read the files that it is handed, and nothing else."""
+
+import contextlib
+import errno
+import importlib.util
+import itertools
+import tempfile
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpusample.core import tuning
+from gpusample.datasets._sink import Bar, Sink
+
+_MEMORY = "2GiB"  # beyond it, joins and sorts go to the disk
+_VECTOR = 2048  # rows, the unit in which DuckDB hands results over
+_POLL_SECONDS = 0.2
+_SETTINGS = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_persistent_secrets": False,
+    "python_enable_replacements": False,
+    "enable_external_file_cache": False,
+    "memory_limit": _MEMORY,
+    # The ids are the hash table of each join, and the edges stream past it, as written.
+    "disabled_optimizers": "join_order,build_side_probe_side",
+}
+
+
+def literal(text: object) -> str:
+    """`text` as an SQL string."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+class Database:
+    """One connection, with progress bars for its long queries.
+
+    Users' words never become SQL. A file goes by a link of our naming, since DuckDB takes a path
+    for a pattern, and a column goes by its position.
+    """
+
+    def __init__(self, connection: Any, links: Path, sink: Sink) -> None:
+        self._connection, self._links, self.sink = connection, links, sink
+        self._numbers = itertools.count()
+        self._linked: dict[str, Path] = {}
+
+    def new_name(self) -> str:
+        return f"t{next(self._numbers)}"
+
+    def link(self, file: Path, suffix: str, partitions: Sequence[str] = ()) -> str:
+        """A plain path for `file`, below the folders of its `key=value` partitions."""
+        folder = self._links.joinpath(*(urllib.parse.quote(part, "=%") for part in partitions))
+        folder.mkdir(parents=True, exist_ok=True)
+        link = folder / f"{self.new_name()}{suffix}"
+        link.symlink_to(file.resolve())
+        self._linked[str(link)] = file
+        return str(link)
+
+    def register(self, frame: object) -> str:
+        name = self.new_name()
+        self._connection.register(name, frame)
+        return name
+
+    def columns(self, source: str) -> list[tuple[str, str]]:
+        """The name and the type of each column."""
+        return [row[:2] for row in self.rows(f"DESCRIBE SELECT * FROM {source}")]
+
+    def rows(self, query: str, *values: object, label: str = "") -> list[tuple[Any, ...]]:
+        with self.sink.bar(label, 100 if label else 0, "%") as bar:
+            self._execute(query, values, bar)
+            return self._connection.fetchall()
+
+    def chunks(
+        self, query: str, width: int, label: str = "", total: int = 0
+    ) -> Iterator[list[np.ndarray]]:
+        """A result's columns, in parts that fit a chunk if a row has `width` numbers.
+
+        The bar counts the rows if their `total` is known, and otherwise follows the query.
+        """
+        vectors = max(1, tuning.CHUNK_BYTES // 16 // (8 * width * _VECTOR))
+        with self.sink.bar(label, (total or 100) if label else 0, "" if total else "%") as bar:
+            self._execute(query, (), None if total else bar)
+            while len(frame := self._connection.fetch_df_chunk(vectors)):
+                yield [column.to_numpy() for _, column in frame.items()]
+                bar.update(len(frame) if total else 0)
+
+    def _execute(self, query: str, values: Sequence[object], bar: Bar | None) -> None:
+        """Runs on a thread, so that this one can move the bar and be interrupted."""
+        done = 0
+        with ThreadPoolExecutor(1, "gpusample") as pool:
+            running = pool.submit(self._connection.execute, query, values)
+            try:
+                while not wait([running], _POLL_SECONDS).done:
+                    if bar is not None and (now := int(self._connection.query_progress())) > done:
+                        bar.update(now - done)
+                        done = now
+            except BaseException:
+                self._connection.interrupt()
+                raise
+        running.result()
+        if bar is not None:
+            bar.update(100 - done)
+
+    @contextlib.contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Puts a table's name in front of a fault that is found in it, by DuckDB or by us."""
+        import duckdb
+
+        try:
+            yield
+        except (duckdb.Error, ValueError) as error:
+            text = str(error)
+            if isinstance(error, duckdb.Error):  # the rest is advice on options that users lack
+                text = text.partition("\n\n")[0].partition("\nPossible")[0].split("Error: ", 1)[-1]
+            for link, file in self._linked.items():
+                text = text.replace(link, str(file))
+            if "No space left" in text or "max_temp_directory_size" in text:
+                raise OSError(errno.ENOSPC, f"the disk is too full to read {name}") from error
+            raise ValueError(f"{name}: {text}") from error
+
+
+@contextlib.contextmanager
+def connected(sink: Sink) -> Iterator[Database]:
+    """A database in memory, which spills to the sink's disk."""
+    if not all(map(importlib.util.find_spec, ("duckdb", "pandas"))):
+        raise ImportError("tables need the `tables` extra; run `pip install duckdb pandas`")
+    import duckdb
+
+    with tempfile.TemporaryDirectory(prefix="gpusample-") as links, sink.spill_folder() as spill:
+        settings = {**_SETTINGS, "temp_directory": str(spill), "threads": tuning.cpu_threads()}
+        with duckdb.connect(config=settings) as connection:  # type: ignore[arg-type]
+            connection.execute(
+                "SET TimeZone = 'UTC'; SET enable_progress_bar_print = false;"
+                "SET enable_progress_bar = true; SET progress_bar_time = 0;"
+            )
+            yield Database(connection, Path(links), sink)

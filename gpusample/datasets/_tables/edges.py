@@ -1,0 +1,79 @@
+"""Turns the ids of a table of edges into nodes, by two joins."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from gpusample.datasets._tables import times
+from gpusample.datasets._tables.nodes import Nodes
+from gpusample.datasets._tables.table import Column, Table, counted
+from gpusample.memory.host import from_numpy
+
+_UNKNOWN, _NO_ID = -1, -2  # in place of a node
+
+
+@dataclass(frozen=True)
+class EdgeColumns:
+    """The roles of an edge table's columns."""
+
+    source: Column
+    target: Column
+    time: Column | None
+
+
+def read_edges(
+    table: Table, columns: EdgeColumns, ends: tuple[Nodes, Nodes], search_time: bool
+) -> dict[str, Tensor]:
+    """`edge_index` and any `edge_time`, in the order of the rows."""
+    db, keys = table.db, (table.key(columns.source), table.key(columns.target))
+    table.fates |= {columns.source: "source", columns.target: "target"}
+    has_ids = " AND ".join(f"{key} IS NOT NULL" for key in keys)
+    time = times.time_of(table, columns.time, search_time, has_ids, "edge_time")
+    joined = (
+        f"(SELECT row_number() OVER () AS place, {keys[0]} AS source, {keys[1]} AS target, "
+        f"{time or 0} AS moment FROM {table.rows}) "
+        f"LEFT JOIN {ends[0].table} AS s ON source = s.id "
+        f"LEFT JOIN {ends[1].table} AS t ON target = t.id"
+    )
+    listed = [
+        f"if(source IS NULL OR target IS NULL, {_NO_ID}, coalesce(s.node, {_UNKNOWN}))",
+        f"coalesce(t.node, {_UNKNOWN})",
+        *(["coalesce(moment, 0)"] if time else []),
+    ]
+    rows = no_id = 0
+
+    def parts() -> Iterator[np.ndarray]:
+        nonlocal rows, no_id
+        query = f"SELECT {', '.join(listed)} FROM {joined} ORDER BY place"  # a join may reorder
+        for cells in db.chunks(query, len(listed), f"Reading {table.name}"):
+            known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, axis=1)
+            rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
+            yield block if known.all() else block[known]
+
+    found = from_numpy(db.sink.spool(parts(), np.dtype(np.int64), len(listed)))
+    table.check_lines()
+    if no_id:
+        table.notes.append(f"Left out {counted(no_id, 'row')} with no source or no target.")
+    if unknown := rows - no_id - len(found):
+        ((source_is_known, *ids),) = db.rows(
+            f"SELECT s.node IS NOT NULL, source, target FROM {joined} WHERE source IS NOT NULL "
+            "AND target IS NOT NULL AND (s.node IS NULL OR t.node IS NULL) ORDER BY place LIMIT 1"
+        )
+        end = int(source_is_known)
+        example = f"{ids[end]!r} in {(columns.source, columns.target)[end]}"
+        if not len(found):
+            raise ValueError(
+                f"every edge names an unknown node, such as {example}, while the nodes have ids "
+                f"such as {ends[end].ids[0]!r}; choose the columns with source, target and id"
+            )
+        note = f"{counted(unknown, 'edge')} of {rows - no_id:,} with an unknown node, such as {example}"
+        table.notes.append(f"Left out {note}.")
+        if unknown > len(found):
+            table.warn(f"left out {note}")
+    if not len(found):
+        raise ValueError(f"no row has ids in both {columns.source} and {columns.target}")
+
+    attributes = {"edge_index": found[:, :2].T} | ({"edge_time": found[:, 2]} if time else {})
+    return {key: own.contiguous() if db.sink.in_memory else own for key, own in attributes.items()}

@@ -1,0 +1,149 @@
+"""Numbers the nodes of one type: in the order of their table, or else of their ids."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from gpusample.datasets._ids import Id, NodeIds
+from gpusample.datasets._tables import features, labels, times
+from gpusample.datasets._tables.database import Database
+from gpusample.datasets._tables.table import Column, Table, counted
+from gpusample.memory.host import from_numpy
+
+IdColumn = tuple[Table, Column]
+# What pandas makes of whole numbers beside an empty cell, and a spreadsheet of long ones.
+_POINT_ZERO, _ROUNDED = r"-?[0-9]+\.0", r"[0-9][.,][0-9]+[eE]\+[0-9]+"
+_TOTAL = r"(?i)(grand )?(totals?|sum):?"
+
+
+@dataclass(frozen=True)
+class NodeColumns:
+    """The roles of a node table's columns."""
+
+    id: Column
+    label: Column | None
+    time: Column | None
+    features: list[Column] | None
+
+
+@dataclass
+class Nodes:
+    """The nodes of one type. `table` is the database's, with the columns `node` and `id`."""
+
+    table: str
+    ids: NodeIds
+    attributes: dict[str, Tensor] = field(default_factory=dict)
+    class_names: list[Id] | None = None
+    split: dict[str, Tensor] = field(default_factory=dict)
+
+
+def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
+    """The nodes of a node table, with their attributes."""
+    db, name, key = table.db, table.db.new_name(), table.key(columns.id)
+    has_id = f"{key} IS NOT NULL"
+    table.fates[columns.id] = "node_ids"
+    kept = {"id": key}
+    if columns.label:
+        kept["label"], table.fates[columns.label] = labels.label_text(columns.label), "y"
+    if time := times.time_of(table, columns.time, search_time, has_id, "time"):
+        kept["time"] = time
+    split = labels.split_of(table)
+    listed = ", ".join(f"{sql} AS {alias}" for alias, sql in (kept | split).items())
+    ((rows,),) = db.rows(
+        f"CREATE TABLE {name}_rows AS SELECT {listed} FROM {table.rows}",
+        label=f"Reading {table.name}",
+    )
+    table.check_lines()
+    ((count,),) = db.rows(
+        f"CREATE TABLE {name} AS SELECT row_number() OVER () - 1 AS node, * FROM {name}_rows "
+        "WHERE id IS NOT NULL"
+    )
+    db.rows(f"DROP TABLE {name}_rows")
+    if not count:
+        raise ValueError(f"{columns.id} has no ids")
+    if rows > count:
+        table.notes.append(f"Left out {counted(rows - count, 'row')} with no id.")
+    _check_ids(table, columns.id, name, count)
+
+    nodes = Nodes(name, _read_ids(db, name, count, [(table, columns.id)]))
+    if columns.label:
+        y, nodes.class_names = labels.read_labels(table, columns.label, name, count)
+        nodes.attributes["y"] = from_numpy(y)
+    if time:
+        nodes.attributes["time"] = _integers(db, f"SELECT time FROM {name}")
+    nodes.split = {part: _integers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
+    if (x := features.read_features(table, columns.features, has_id, count)) is not None:
+        nodes.attributes["x"] = from_numpy(x)
+    return nodes
+
+
+def from_edges(db: Database, ends: list[IdColumn]) -> Nodes:
+    """The nodes that some columns of edges name, in the order of their ids."""
+    name, selects = db.new_name(), []
+    tables = dict.fromkeys(table for table, _ in ends)
+    with db.naming(" and ".join(table.name for table in tables)):
+        for table in tables:
+            keys = ", ".join(table.key(column) for owner, column in ends if owner is table)
+            selects.append(f"SELECT unnest([{keys}]) AS id FROM {table.rows}")
+        ((count,),) = db.rows(
+            f"CREATE TABLE {name} AS SELECT row_number() OVER () - 1 AS node, id FROM ("
+            f"SELECT DISTINCT id FROM ({' UNION ALL '.join(selects)}) WHERE id IS NOT NULL "
+            "ORDER BY TRY_CAST(id AS BIGINT), id)",
+            label="Numbering the nodes",
+        )
+        places = " or ".join(dict.fromkeys(str(column) for _, column in ends))
+        _check_not_rounded(db, name, places)
+        twins = f"SELECT id[:-3] AS id FROM {name} WHERE regexp_full_match(id, '{_POINT_ZERO}')"
+        for (id,) in db.rows(f"SELECT id FROM {name} SEMI JOIN ({twins}) USING (id) LIMIT 1"):
+            raise ValueError(
+                f"{places} has both the ids {id!r} and '{id}.0'; save ids as integers, or give a "
+                "table of nodes if these are two"
+            )
+        return Nodes(name, _read_ids(db, name, count, ends))
+
+
+def _check_ids(table: Table, column: Column, name: str, count: int) -> None:
+    _check_not_rounded(table.db, name, str(column))
+    repeats = f"SELECT id, count(*) FROM {name} GROUP BY id HAVING count(*) > 1 ORDER BY min(node)"
+    for id, times_found in table.db.rows(f"{repeats} LIMIT 1"):
+        raise ValueError(
+            f"{column} has the id {id!r} in {times_found:,} rows; keep one row for each node, or "
+            "choose another column as id"
+        )
+    last = f"SELECT id FROM {name} WHERE node = {count - 1} AND regexp_full_match(id, '{_TOTAL}')"
+    for (id,) in table.db.rows(last):
+        table.warn(f"the last row is the node {id!r}; remove it if it holds totals")
+
+
+def _check_not_rounded(db: Database, name: str, place: str) -> None:
+    for (id,) in db.rows(f"SELECT id FROM {name} WHERE regexp_full_match(id, ?) LIMIT 1", _ROUNDED):
+        raise ValueError(f"{place} has the id {id!r}, which was rounded; save ids as text")
+
+
+def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> NodeIds:
+    """The ids: integers if each is written as Python would write it, and no column says text."""
+    if all(table.separator or column.is_number for table, column in origins):
+        other = f"SELECT 1 FROM {name} WHERE TRY_CAST(id AS BIGINT)::VARCHAR IS DISTINCT FROM id"
+        if not db.rows(f"{other} LIMIT 1"):
+            return NodeIds(_integers(db, f"SELECT id::BIGINT FROM {name}"))
+
+    def offsets() -> Iterator[np.ndarray]:
+        done = 0
+        for (sizes,) in itertools.chain([[np.zeros(1, np.int64)]], lengths):
+            yield (ends := done + sizes.cumsum())
+            done = ends[-1]
+
+    lengths = db.chunks(f"SELECT strlen(id) FROM {name}", 1)
+    starts = db.sink.collect(offsets(), np.dtype(np.int64), (count + 1,))
+    chunks = db.chunks(f"SELECT id FROM {name}", 8, "Keeping the ids", count)
+    texts = (np.frombuffer("".join(ids).encode(), np.uint8) for (ids,) in chunks)
+    text = db.sink.collect(texts, np.dtype(np.uint8), (int(starts[-1]),))
+    return NodeIds(from_numpy(text), from_numpy(starts))
+
+
+def _integers(db: Database, query: str) -> Tensor:
+    """A query's one column."""
+    return from_numpy(db.sink.spool((part for (part,) in db.chunks(query, 1)), np.dtype(np.int64)))
