@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import contenders, graphs, pyg
+from benchmarks import contenders, graphs, pyg, tables
 from benchmarks.checks import check
 from benchmarks.memory import MIB, Peak
 from benchmarks.options import CPU
@@ -82,7 +82,8 @@ def first_batch(folder: str, path: str | None) -> dict[str, float]:
 
 def main(argv: Sequence[str]) -> int:
     name, arguments, result = argv
-    function = {"start": start, "preparing": preparing, "first_batch": first_batch}[name]
+    functions = start, preparing, first_batch, tables.converting
+    function = {function.__name__: function for function in functions}[name]
     Path(result).write_text(json.dumps(function(**json.loads(arguments))))  # type: ignore[operator]
     return 0
 

@@ -4,20 +4,16 @@ import argparse
 import time
 
 from gpusample.cli.options import add_ogb_options, at_least, show, user_input
-from gpusample.datasets._ogb import NAMES
+from gpusample.cli.sources import add_source, add_table_options, table_arguments
 from gpusample.prepared.prepare import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="an .npz file, a folder of .npy files, synthetic, products-twin[:SCALE], "
-        + ", ".join(NAMES),
-    )
+    add_source(parser, "a folder of .npy files")
     parser.add_argument(
         "path", metavar="PATH", help="a new or empty folder, or a prepared graph to replace"
     )
+    add_table_options(parser)
     parser.add_argument("--undirected", action="store_true", help="add the missing reverse edges")
     parser.add_argument(
         "--limit-nodes",
@@ -38,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
     began = time.perf_counter()
     keys = "undirected", "limit_nodes", "root", "download", "progress"
     with user_input():
-        graph = prepare(args.source, args.path, **{key: vars(args)[key] for key in keys})
+        source, nodes, columns = table_arguments(args)
+        options = {key: vars(args)[key] for key in keys}
+        graph = prepare(source, args.path, nodes=nodes, columns=columns, **options)
     show("Graph", graph)
     show("Time", f"{time.perf_counter() - began:.1f} s")
     show("Open it with", f"gpusample.load({args.path!r})")

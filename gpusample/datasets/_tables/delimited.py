@@ -36,13 +36,10 @@ class TextTable(Table):
         comments = next((at for at, line in enumerate(lines) if not _is_remark(line)), None)
         if comments is None:
             raise ValueError("it has no rows")
-        ((self.separator, escape, sniffed),) = db.rows(
-            "SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, skip = ?, quote = '\"', "
-            "comment = '', header = false, all_varchar = true, ignore_errors = true)",
-            *(links[0], comments),
-        )
+        self.separator = _sniff(db, links[0], comments)[0]
         cells = [next(csv.reader([line], delimiter=self.separator), []) for line in lines]
         start = _start(lines, cells)
+        _, escape, sniffed = _sniff(db, links[0], start, f", delim = {literal(self.separator)}")
         self._check_separator(lines[start:])
         self._width = sniffed
         types = ", ".join(f"c{at}: 'VARCHAR'" for at in range(sniffed))
@@ -55,7 +52,7 @@ class TextTable(Table):
         )
         self._hive, self._skipped = hive, [line for line in lines[:start] if line.strip(",; \t")]
         super().__init__(db, name, "", [])
-        if len(cells[start]) != sniffed:
+        if len(cells[start]) != sniffed and '"' not in lines[start]:
             raise ValueError(
                 f"line {start + 1} has {counted(len(cells[start]), 'cell')}, and most rows have "
                 f"{sniffed}: {lines[start][:80]!r}"
@@ -185,6 +182,16 @@ class TextTable(Table):
             )
 
 
+def _sniff(db: Database, link: str, skip: int, options: str = "") -> tuple[str, str, int]:
+    """The separator, the escape for quotes and the number of columns, whatever a few rows say."""
+    ((separator, escape, width),) = db.rows(
+        f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, skip = {skip}, quote = '\"', "
+        f"comment = '', header = false, all_varchar = true, ignore_errors = true{options})",
+        link,
+    )
+    return separator, escape, width
+
+
 def is_gzipped(file: Path) -> bool:
     with file.open("rb") as stream:
         return stream.read(len(GZIP)) == GZIP
@@ -208,6 +215,8 @@ def _head(file: Path) -> list[str]:
         raise ValueError(
             f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
         ) from None
+    if len(set(re.findall(r"\r\n|\r(?=.)|\n", re.sub(r'"[^"]*("|\Z)', "", text)))) > 1:
+        raise ValueError("it has two kinds of line end, such as CRLF and LF; save it with one")
     return re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)[:_HEAD_LINES]
 
 

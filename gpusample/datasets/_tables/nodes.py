@@ -77,6 +77,7 @@ def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
     nodes.split = {part: _integers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
     if (x := features.read_features(table, columns.features, has_id, count)) is not None:
         nodes.attributes["x"] = from_numpy(x)
+    table.check_lines()  # a cell that is not UTF-8 shows only when its column is read
     return nodes
 
 

@@ -12,6 +12,7 @@ from gpusample.datasets._tables.table import Column, Table
 
 _PARQUET = b"PAR1"
 _SUFFIX = re.compile(r"\.(parquet|pq|(csv|tsv|tab|txt|dat|edges|edgelist)(\.gz)?)$", re.IGNORECASE)
+_FRAMES = ("DataFrame", "LazyFrame", "Table", "RecordBatch")
 _LIBRARIES = {"pandas": "pandas", "polars": "Polars", "pyarrow": "Arrow"}
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a workbook",
@@ -98,11 +99,9 @@ def _counting_order(path: Path) -> str:
 
 
 def _library(value: object) -> str | None:
-    for kind in type(value).__mro__:
-        if kind.__name__ in ("DataFrame", "LazyFrame", "Table", "RecordBatch"):
-            if library := _LIBRARIES.get(kind.__module__.partition(".")[0]):
-                return library
-    return None
+    kinds = [kind for kind in type(value).__mro__ if kind.__name__ in _FRAMES]
+    found = (_LIBRARIES.get(kind.__module__.partition(".")[0]) for kind in kinds)
+    return next(filter(None, found), None)
 
 
 def _scannable(frame: Any, library: str) -> object:

@@ -13,6 +13,7 @@ from gpusample.datasets._tables.table import Choice, Column, Table
 
 T = TypeVar("T")
 ByType = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
+_USUAL_NAMES = {"source": ("source", "src", "from"), "target": ("target", "dst", "to"), "id": ("id",)}
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,11 @@ class Roles:
             (table.find(choice, role) for choice in self._chosen[table].get(role, ())), None
         )
 
+    def _id_roles(self, table: Table) -> tuple[str, ...]:
+        return ("source", "target") if table in self._edges.values() else ("id",)
+
     def _ids(self, table: Table) -> list[Column]:
-        roles = ("source", "target") if table in self._edges.values() else ("id",)
+        roles = self._id_roles(table)
         return [self._one(table, role) or table.find(at, role) for at, role in enumerate(roles)]
 
     def _typed_ids(self, table: Table) -> list[tuple[str | None, Column]]:
@@ -124,14 +128,22 @@ class Roles:
                 words = [own for role in chosen.values() for own in role if isinstance(own, str)]
                 named = any(map(table.named, words))
                 table.settle_header(ids, named, functools.partial(self._names_are_ids, table))
-            ids = [column for _, column in self._typed_ids(table)]
-            is_edges = len(ids) == 2
-            for role, column in zip(("source", "target") if is_edges else (), ids, strict=False):
-                if role not in chosen and table.has_names and column.name in ("", "Unnamed: 0"):
-                    raise ValueError(
-                        f"{table.name}: column {column.position} has no name, so it may hold row "
-                        f"numbers, or a title may be in the way; choose the {role}: {table.listing()}"
-                    )
+            with table.db.naming(table.name):
+                self._check_defaults(table)
+
+    def _check_defaults(self, table: Table) -> None:
+        """Objects where the header suggests that the first columns are not the ids."""
+        for role, column in zip(self._id_roles(table), self._ids(table), strict=True):
+            if role in self._chosen[table] or not table.has_names:
+                continue
+            if role != "id" and column.name in ("", "Unnamed: 0"):
+                raise ValueError(
+                    f"column {column.position} has no name, so it may hold row numbers, or a title "
+                    f"may be in the way; choose the {role}: {table.listing()}"
+                )
+            likely = [own for own in table.columns if own.name.lower() in _USUAL_NAMES[role]]
+            if likely and column not in likely:
+                table.warn(f"the {role} is {column} by default, and not {likely[0]}")
 
     def _names_are_ids(self, table: Table) -> bool:
         """Whether the supposed name of one of a table's columns of ids is itself an id."""
