@@ -3,9 +3,14 @@
 import argparse
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from gpusample import datasets
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
+from gpusample.datasets._npz import read_folder
+from gpusample.datasets._sink import Sink
+from gpusample.prepared import manifest
+from gpusample.prepared.graph import PreparedGraph, load
 
 _BAD_INPUT = ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError
 
@@ -39,7 +44,7 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         "--dataset",
         default="synthetic",
         metavar="NAME_OR_PATH",
-        help=f"an .npz file, synthetic (the default), products-twin[:SCALE], {', '.join(NAMES)}",
+        help=f"an .npz file, a saved Data, a prepared graph, synthetic (the default), products-twin[:SCALE], {', '.join(NAMES)}",
     )
     add_ogb_options(parser)
 
@@ -53,9 +58,15 @@ def add_ogb_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_dataset(args: argparse.Namespace) -> datasets.Dataset:
+def load_dataset(word: str, args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
+    """The prepared graph or the dataset that a word names."""
+    path = Path(word).expanduser()
     with user_input():
-        return datasets.resolve(args.dataset, args.root, download=args.download)
+        if word not in NAMES and any((path / n).exists() for n in (manifest.NAME, manifest.LOCK)):
+            return load(path)
+        if word not in NAMES and any(path.glob("*.npy")):
+            return read_folder(path, Sink())
+        return datasets.resolve(word, args.root, download=args.download)
 
 
 def show(label: str, text: object) -> None:

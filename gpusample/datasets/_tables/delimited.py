@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpusample.datasets._tables.database import Database, literal
-from gpusample.datasets._tables.table import Column, Table, counted
+from gpusample.datasets._tables.table import SAMPLE_ROWS, Column, Table, counted
 from gpusample.datasets._tables.values import looks_typed
 
 GZIP = b"\x1f\x8b"
@@ -36,10 +36,10 @@ class TextTable(Table):
         comments = next((at for at, line in enumerate(lines) if not _is_remark(line)), None)
         if comments is None:
             raise ValueError("it has no rows")
-        self.separator = _sniff(db, links[0], comments)[0]
+        self.separator = _sniff(db, links[0], comments, f"sample_size = {SAMPLE_ROWS}")[0]
         cells = [next(csv.reader([line], delimiter=self.separator), []) for line in lines]
         start = _start(lines, cells)
-        _, escape, sniffed = _sniff(db, links[0], start, f", delim = {literal(self.separator)}")
+        _, escape, sniffed = _sniff(db, links[0], start, f"delim = {literal(self.separator)}")
         self._check_separator(lines[start:])
         self._width = sniffed
         types = ", ".join(f"c{at}: 'VARCHAR'" for at in range(sniffed))
@@ -162,7 +162,8 @@ class TextTable(Table):
         )
 
     def key(self, column: Column) -> str:
-        return f"nullif(trim({column.sql}), '')"
+        cell = column.sql  # few have a space, and trimming all would take longer than parsing
+        return f"if(contains({cell}, ' '), nullif(trim({cell}), ''), {cell})"
 
     def check_lines(self) -> None:
         found = self.db.rows(
@@ -182,11 +183,11 @@ class TextTable(Table):
             )
 
 
-def _sniff(db: Database, link: str, skip: int, options: str = "") -> tuple[str, str, int]:
+def _sniff(db: Database, link: str, skip: int, option: str) -> tuple[str, str, int]:
     """The separator, the escape for quotes and the number of columns, whatever a few rows say."""
     ((separator, escape, width),) = db.rows(
         f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, skip = {skip}, quote = '\"', "
-        f"comment = '', header = false, all_varchar = true, ignore_errors = true{options})",
+        f"comment = '', header = false, all_varchar = true, ignore_errors = true, {option})",
         link,
     )
     return separator, escape, width

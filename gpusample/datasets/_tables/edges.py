@@ -48,7 +48,7 @@ def read_edges(
         nonlocal rows, no_id
         query = f"SELECT {', '.join(listed)} FROM {joined} ORDER BY place"  # a join may reorder
         for cells in db.chunks(query, len(listed), f"Reading {table.name}"):
-            known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, axis=1)
+            known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=np.int64)
             rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
             yield block if known.all() else block[known]
 

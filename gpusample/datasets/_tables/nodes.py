@@ -16,6 +16,7 @@ from gpusample.memory.host import from_numpy
 IdColumn = tuple[Table, Column]
 # What pandas makes of whole numbers beside an empty cell, and a spreadsheet of long ones.
 _POINT_ZERO, _ROUNDED = r"-?[0-9]+\.0", r"[0-9][.,][0-9]+[eE]\+[0-9]+"
+_NODE = "(row_number() OVER () - 1)::INTEGER AS node"
 _TOTAL = r"(?i)(grand )?(totals?|sum):?"
 
 
@@ -58,7 +59,7 @@ def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
     )
     table.check_lines()
     ((count,),) = db.rows(
-        f"CREATE TABLE {name} AS SELECT row_number() OVER () - 1 AS node, * FROM {name}_rows "
+        f"CREATE TABLE {name} AS SELECT {_NODE}, * FROM {name}_rows "
         "WHERE id IS NOT NULL"
     )
     db.rows(f"DROP TABLE {name}_rows")
@@ -90,7 +91,7 @@ def from_edges(db: Database, ends: list[IdColumn]) -> Nodes:
             keys = ", ".join(table.key(column) for owner, column in ends if owner is table)
             selects.append(f"SELECT unnest([{keys}]) AS id FROM {table.rows}")
         ((count,),) = db.rows(
-            f"CREATE TABLE {name} AS SELECT row_number() OVER () - 1 AS node, id FROM ("
+            f"CREATE TABLE {name} AS SELECT {_NODE}, id FROM ("
             f"SELECT DISTINCT id FROM ({' UNION ALL '.join(selects)}) WHERE id IS NOT NULL "
             "ORDER BY TRY_CAST(id AS BIGINT), id)",
             label="Numbering the nodes",
