@@ -4,6 +4,7 @@ from gpusample import datasets
 from gpusample.distributed.split import SplitFeatures
 from gpusample.layerwise import inference
 from gpusample.loaders import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.nn import trim
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
 
@@ -16,4 +17,5 @@ __all__ = [
     "inference",
     "load",
     "prepare",
+    "trim",
 ]

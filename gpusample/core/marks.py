@@ -1,0 +1,16 @@
+"""Marks on a batch's index tensors, which vouch for their order without a look at the device."""
+
+from torch import Tensor
+
+_NAME = "_gpusample_mark"
+
+
+def mark(tensor: Tensor) -> None:
+    """Notes that the sampler has just written it. A copy's mark is another tensor's, and void."""
+    tensor.__dict__[_NAME] = id(tensor)
+
+
+def is_as_sampled(tensor: Tensor) -> bool:
+    """Whether it is marked, and torch has counted no edit since."""
+    marked = tensor.__dict__.get(_NAME) == id(tensor)
+    return marked and not tensor.is_inference() and tensor._version == 0

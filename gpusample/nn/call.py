@@ -1,0 +1,160 @@
+"""One call of a model on a batch, trimmed or whole."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data, HeteroData
+
+from gpusample.adapter import pyg_private
+from gpusample.features.deferred import Deferred
+from gpusample.nn.layout import Layout
+from gpusample.nn.modules import intercepting, walk
+from gpusample.nn.recording import Handle
+from gpusample.nn.report import Note
+from gpusample.nn.rules import is_dense
+from gpusample.nn.trimming import Trimming
+from gpusample.nn.values import Given, Unread, Value, evaluate, leading, mapped
+
+_HOOKED = "it sets hooks on saved tensors, as torch.utils.checkpoint does"
+
+
+class Call(NamedTuple):
+    """A model with its arguments, among which may be the batch and its deferred fields."""
+
+    model: nn.Module
+    layout: Layout
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Wanted:
+    """The place of some leading rows in the output."""
+
+    def __init__(self, value: Value, rows: int) -> None:
+        self.value, self.rows = value, rows
+
+
+def run_whole(call: Call) -> Any:
+    args, kwargs = mapped((call.args, call.kwargs), Deferred, Deferred.read)
+    return call.layout.cut(call.model(*args, **kwargs), _rows, _first_rows)
+
+
+def run_trimmed(call: Call, exact: bool) -> tuple[Any, list[Note], bool]:
+    """The output, what each layer computed, and whether a tensor has outlived the call."""
+    recording, modules = Trimming(call.model, call.layout, exact), walk(call.model)
+    wanted: list[tuple[Value, int]] = []
+
+    def place(tensor: Tensor, rows: int) -> Tensor:
+        if not isinstance(tensor, Handle):
+            return _first_rows(tensor, rows)
+        wanted.append((tensor.stands_for, rows))
+        return _Wanted(*wanted[-1])  # type: ignore[return-value]
+
+    with intercepting(filter(recording.intercepts, modules), recording.call):
+        out = call.layout.cut(_run_model(call, recording), _rows, place)
+    if kept := bool(recording.held()):
+        _settle_kept(recording, modules, call)
+    evaluate(wanted, last=True)
+    return _filled(out), recording.notes, kept
+
+
+def _filled(item: Any) -> Any:
+    if isinstance(item, _Wanted):
+        return leading(item.value, item.rows)
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return type(item)(*map(_filled, item))
+    if isinstance(item, list | tuple):
+        return type(item)([_filled(part) for part in item])
+    return {key: _filled(part) for key, part in item.items()} if type(item) is dict else item
+
+
+def _run_model(call: Call, recording: Trimming) -> Any:
+    handles: dict[int, object] = {}
+    batches: list[Callable[[], None]] = []
+
+    def stand_in(item: Any) -> object:
+        if id(item) not in handles:
+            if isinstance(item, Data | HeteroData):
+                handles[id(item)] = _with_handles(item, stand_in, batches)
+            else:
+                handles[id(item)] = _handle(item, recording)
+        return handles[id(item)]
+
+    try:
+        kinds = Tensor, Deferred, Data, HeteroData
+        args, kwargs = mapped((call.args, call.kwargs), kinds, stand_in)
+        # A compiled part of the model would try to compile the recording.
+        eager = _NOTHING if call.layout.fixed else torch.compiler.set_stance("force_eager")
+        with eager, torch.autograd.graph.disable_saved_tensors_hooks(_HOOKED), recording:
+            return call.model(*args, **kwargs)
+    finally:
+        for write_back in batches:
+            write_back()
+        handles.clear()  # a function that calls itself is in a cycle, which would keep them
+        batches.clear()
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _handle(item: Tensor | Deferred, recording: Trimming) -> object:
+    if isinstance(item, Deferred):
+        if item.rows is None and item.table is not None:
+            item.check()
+            return recording.handle(Unread(item))
+        item = item.read()
+    if not (isinstance(item, Tensor) and is_dense(item) and item.dim()):
+        return item
+    is_edge_index = item.dim() == 2 and item.size(0) == 2 and not item.is_floating_point()
+    return item if is_edge_index else recording.handle(Given(item))
+
+
+def _with_handles(
+    batch: Any, stand_in: Callable[[Any], object], write_backs: list[Callable[[], None]]
+) -> Any:
+    """A copy of a batch, whose fields are handles. What the model assigns reaches the batch."""
+    other = copy.copy(batch)
+    before = {}
+    for owner, fields in pyg_private.raw_stores(other).items():
+        for key, item in fields.items():
+            if isinstance(item, Tensor) or (isinstance(item, Deferred) and item.table is not None):
+                fields[key] = stand_in(item)
+        before[owner] = dict(fields)
+
+    def write_back() -> None:
+        stores = pyg_private.raw_stores(batch)
+        for owner, fields in pyg_private.raw_stores(other).items():
+            old = before.get(owner, {})
+            for key in [key for key in fields if fields[key] is not old.get(key)]:
+                (batch if owner is None else batch[owner])[key] = fields[key]
+            for key in old.keys() - fields.keys():
+                del stores[owner][key]
+
+    write_backs.append(write_back)
+    return other
+
+
+def _settle_kept(recording: Trimming, modules: list[nn.Module], call: Call) -> None:
+    """Computes the tensors that outlive the call, and puts them where their handles are found."""
+    recording.force(recording.held(), lambda: "the model or a hook keeps a tensor that it feeds")
+    batches = [item for item in (*call.args, *call.kwargs.values()) if hasattr(item, "stores")]
+    places = [own for module in modules for own in (vars(module), module._buffers)]
+    places += [fields for batch in batches for fields in pyg_private.raw_stores(batch).values()]
+    for place in places:
+        for name, item in place.items():
+            if isinstance(item, Handle):
+                place[name] = item.stands_for.tensor
+
+
+def _rows(tensor: Tensor) -> int:
+    if isinstance(tensor, Handle):
+        return tensor.stands_for.rows
+    return tensor.size(0) if tensor.dim() else 0
+
+
+def _first_rows(tensor: Tensor, rows: int) -> Tensor:
+    return tensor if rows == _rows(tensor) else tensor[:rows]

@@ -1,0 +1,115 @@
+"""Looks into a model's modules, and steps in for some of them during one forward pass."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+StandIn = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_stand_in: contextvars.ContextVar[StandIn | None] = contextvars.ContextVar("stand_in", default=None)
+_MODULE_OWN = frozenset(vars(nn.Module()))
+
+
+def walk(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, in a tenth of the time and in another order."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def twin(module: M, **changes: object) -> M:
+    """A module with the same parts and some other attributes, leaving the user's as it is."""
+    other = object.__new__(type(module))
+    vars(other).update(vars(module), _modules=dict(module._modules))
+    if is_intercepted(module):
+        vars(other).pop("forward", None)
+    for name, value in changes.items():
+        (other._modules if isinstance(value, nn.Module) else vars(other))[name] = value  # type: ignore[index]
+    return other
+
+
+def frozen(module: M) -> M:
+    """A twin that later changes to the modes, attributes or parts of any module do not reach."""
+    parts = {name: part and frozen(part) for name, part in module._modules.items()}
+    return twin(module, _modules=parts, _parameters=dict(module._parameters))
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is _forward
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (stand_in := _stand_in.get()) is None:  # another thread's call, say
+        return type(module).forward(module, *args, **kwargs)
+    return stand_in(module, args, kwargs)
+
+
+@contextlib.contextmanager
+def intercepting(modules: Iterable[nn.Module], stand_in: StandIn | None) -> Iterator[None]:
+    """Sends this thread's calls of the modules' `forward` to `stand_in`. Hooks run as usual."""
+    changed = [module for module in modules if "forward" not in vars(module)]
+    token = _stand_in.set(stand_in)
+    try:
+        for module in changed:
+            vars(module)["forward"] = forward = functools.partial(_forward, module)
+            forward.__wrapped__ = type(module).forward.__get__(module)  # type: ignore[attr-defined]
+        yield
+    finally:
+        _stand_in.reset(token)
+        for module in changed:
+            vars(module).pop("forward", None)
+
+
+class Snapshot:
+    """What a forward pass may change: buffers, and the attributes of the user's own modules."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._contents: list[tuple[Any, Any]] = []
+        for module in modules:
+            buffers = [b for b in module._buffers.values() if b is not None]
+            self._buffers += [(b, b.clone()) for b in buffers if not nn.parameter.is_lazy(b)]
+            if not type(module).__module__.startswith(("torch.", "torch_geometric.")):
+                own = _own(vars(module))
+                self._attributes.append((vars(module), own))
+                boxes = [value for value in own.values() if type(value) in (list, dict)]
+                self._contents += [(box, box.copy()) for box in (*boxes, module._buffers)]
+
+    def attributes_changed(self) -> bool:
+        pairs = [(_own(now), old) for now, old in self._attributes] + self._contents
+        return any(_ids(now) != _ids(old) for now, old in pairs)
+
+    def restore_attributes(self) -> None:
+        for now, old in self._attributes:
+            for name in _own(now).keys() - old.keys():
+                del now[name]
+            now.update(old)
+        for box, old in self._contents:
+            box.clear()
+            box.extend(old) if isinstance(box, list) else box.update(old)
+
+    def restore(self) -> None:
+        self.restore_attributes()
+        for buffer, old in self._buffers:
+            buffer.detach().copy_(old)
+
+
+def _own(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in _MODULE_OWN}
+
+
+def _ids(box: Any) -> list[int]:
+    return [*map(id, box.values() if isinstance(box, dict) else box)]

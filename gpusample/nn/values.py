@@ -1,0 +1,228 @@
+"""Values, which are the tensors that a forward pass has asked for, and how they are computed.
+
+A value can compute any number of its leading rows, and says how many of its inputs' that takes.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.features.deferred import Deferred
+
+Compute = Callable[..., Tensor]
+# A function of the inputs' tensors, and the rows that it takes of each. None passes the value.
+Plan = tuple[Compute, Sequence[int | None]]
+Modes = tuple[bool, torch.dtype | None, torch.dtype | None]  # gradients, and autocast by device
+_numbers = itertools.count()
+
+
+class Untraceable(Exception):
+    """The forward pass does something that values cannot stand in for."""
+
+
+class Value:
+    """A tensor of `rank` dimensions and `rows` rows, of which `tensor` holds the first so far."""
+
+    tensor: Tensor | None = None
+    whole = False  # `tensor` has all rows
+    by_rows = True  # it can compute some rows without the others
+    aliased = False  # it may share its memory with another value
+    _sample: Tensor | None = None
+
+    def __init__(self, inputs: Sequence["Value"], rows: int, rank: int | None) -> None:
+        self.inputs, self.rows, self.number, self.modes = inputs, rows, next(_numbers), _modes()
+        self.rank: int = self.sample().dim() if rank is None else rank
+
+    def plan(self, rows: int) -> Plan:
+        """How to compute at least so many rows."""
+        raise NotImplementedError
+
+    def constants(self) -> Iterable[Tensor]:
+        """What it will read besides its inputs."""
+        return ()
+
+    def keep(self, tensor: Tensor, why: str) -> None:
+        """Takes newly computed rows. `why` names what wanted them, unless the seeds did."""
+        if self.tensor is not None:  # the old rows may be random, and have been used
+            tensor = torch.cat([self.tensor, tensor[self.tensor.size(0) :]])
+        self.tensor, self.whole = tensor, bool(tensor.size(0) == self.rows)
+
+    def sample(self) -> Tensor:
+        """Its first zero rows, which have its dtype, device and other dimensions."""
+        if self._sample is None:
+            for value in ancestry([self], lambda v: v._sample is None, lambda v: v.tensor is None):
+                with _under((False, *value.modes[1:])):
+                    known = value.tensor
+                    value._sample = value.try_out() if known is None else known[:0]
+        assert self._sample is not None
+        return self._sample
+
+    def try_out(self) -> Tensor:
+        compute, needs = self.plan(0)
+        pairs = zip(self.inputs, needs, strict=True)
+        return compute(*(value if rows is None else value.sample() for value, rows in pairs))
+
+
+class Given(Value):
+    """A tensor that exists already."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__((), tensor.size(0), tensor.dim())
+        self.tensor, self.whole = tensor, True
+
+
+class Unread(Value):
+    """A deferred attribute whose table lies on the batch's device."""
+
+    aliased = True  # with the batch's own field, once that is read
+
+    def __init__(self, deferred: Deferred) -> None:
+        assert deferred.table is not None
+        super().__init__((), deferred.index.size(0), deferred.table.dim())
+        self.deferred = deferred
+
+    def plan(self, rows: int) -> Plan:
+        deferred = self.deferred
+        return deferred.read if rows == self.rows else lambda: deferred.leading(rows), ()
+
+    def constants(self) -> Iterable[Tensor]:
+        return [t for t in (self.deferred.table, self.deferred.index) if t is not None]
+
+    def keep(self, tensor: Tensor, why: str) -> None:
+        self.tensor = None
+        super().keep(tensor, why)
+
+
+class RowOp(Value):
+    """A call whose every row depends on the same row of the values among its arguments."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        rank: int | None,
+        view: bool = False,
+    ) -> None:
+        inputs: list[Value] = []
+
+        def slot(value: Value) -> _Slot:
+            inputs.append(value)
+            return _Slot(len(inputs) - 1)
+
+        self.function = function
+        self._arguments = mapped(args, Value, slot), kwargs and mapped(kwargs, Value, slot)
+        super().__init__(inputs, inputs[0].rows, rank)
+        if view:
+            self.aliased = inputs[0].aliased = True
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        args, kwargs = mapped(self._arguments, _Slot, lambda slot: tensors[slot])
+        return self.function(*args, **kwargs)
+
+    def plan(self, rows: int) -> Plan:
+        return self, [rows] * len(self.inputs)
+
+    def constants(self) -> Iterable[Tensor]:
+        return found(self._arguments, Tensor)
+
+
+class _Slot(int):
+    """The place of an input among a call's arguments."""
+
+
+def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
+    """`item` with every instance of `kind` changed, however deep in lists, tuples and dicts."""
+    if isinstance(item, kind):
+        return change(item)
+    form = type(item)
+    if form is tuple or form is list:
+        return form([mapped(part, kind, change) for part in item])
+    if form is dict:
+        return {key: mapped(part, kind, change) for key, part in item.items()}
+    return item
+
+
+def found(item: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` that `mapped` would change."""
+    parts: list[Any] = []
+    mapped(item, kind, parts.append)
+    return parts
+
+
+def ancestry(
+    values: Iterable[Value],
+    wanted: Callable[[Value], bool],
+    follow: Callable[[Value], bool] = lambda value: True,
+) -> list[Value]:
+    """The wanted ones among some values and, where `follow` says so, their inputs. Oldest first."""
+    seen: dict[int, Value] = {}
+    stack = list(values)
+    while stack:
+        value = stack.pop()
+        if value.number not in seen and wanted(value):
+            seen[value.number] = value
+            if follow(value):
+                stack += value.inputs
+    return [seen[number] for number in sorted(seen)]
+
+
+def evaluate(wanted: Iterable[tuple[Value, int]], why: str = "", last: bool = False) -> None:
+    """Computes so many rows of each value. After the `last` time, none can be extended."""
+    steps, now = _plans(list(wanted)), _modes()
+    while steps:  # a value lives no longer than what reads it
+        value, (compute, needs) = steps.pop()
+        with _NOTHING if value.modes == now else _under(value.modes):
+            value.keep(compute(*map(leading, value.inputs, needs)), why)
+        if last or value.whole:
+            value.inputs = ()
+
+
+def _plans(wanted: list[tuple[Value, int]]) -> list[tuple[Value, Plan]]:
+    """What has to be computed, the newest first."""
+    needs: dict[int, int] = {}
+    for value, rows in wanted:
+        needs[value.number] = max(needs.get(value.number, 0), rows)
+    steps = []
+    for value in reversed(ancestry([value for value, _ in wanted], lambda v: not v.whole)):
+        need = needs.get(value.number)
+        if need is not None and (value.tensor is None or value.tensor.size(0) < need):
+            steps.append((value, plan := value.plan(need)))
+            for source, count in zip(value.inputs, plan[1], strict=True):
+                if count is not None:
+                    needs[source.number] = max(needs.get(source.number, 0), count)
+    return steps
+
+
+def leading(value: Value, rows: int | None) -> Any:
+    """So many of a value's computed rows."""
+    if rows is None:
+        return value
+    assert value.tensor is not None
+    return value.tensor if value.tensor.size(0) == rows else value.tensor[:rows]
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _modes() -> Modes:
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return (
+        torch.is_grad_enabled(),
+        dtype("cpu") if enabled("cpu") else None,
+        dtype("cuda") if enabled("cuda") else None,
+    )
+
+
+@contextlib.contextmanager
+def _under(modes: Modes) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype, now in zip(("cpu", "cuda"), modes[1:], _modes()[1:], strict=True):
+            if dtype != now:
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        stack.enter_context(torch.set_grad_enabled(modes[0]))
+        yield

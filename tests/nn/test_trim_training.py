@@ -1,0 +1,162 @@
+"""A trimmed model in the places where models go: checkpoints, autocast, DDP and compilers."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric import nn as gnn
+
+from gpusample import GPUNeighborLoader, trim
+from support.graphs import random_graph
+from support.trimming import WIDTH as W
+from support.trimming import one_batch, plain_call, shaken, sparse_graph, typed_graph
+
+FUSED = {
+    "sage": lambda *sizes: gnn.GraphSAGE(*sizes),
+    "sage-max": lambda *sizes: gnn.GraphSAGE(*sizes, aggr="max"),
+    "gcn": gnn.GCN,
+    "gin": gnn.GIN,
+}
+
+
+def test_it_shares_everything_and_leaves_the_model_as_it_is():
+    model, batch = shaken(gnn.GraphSAGE(W, 6, 2, norm="batch_norm")).eval(), one_batch()
+    before = [dict(vars(module)) for module in model.modules()]
+    fast = trim(model)
+    fast(batch)
+    assert [vars(module) for module in model.modules()] == before
+    assert [*map(id, fast.parameters())] == [*map(id, model.parameters())]
+    assert [*map(id, fast.buffers())] == [*map(id, model.buffers())]
+    assert not fast.training and fast.train() is fast and model.training and model.norms[0].training
+    assert not model.eval().training and not fast.training
+    assert fast.float() is fast and model.norms[0].module.running_mean.dtype == torch.float32
+
+
+def test_saving_and_loading():
+    model, other = (shaken(gnn.GraphSAGE(W, 6, 2, norm="batch_norm")).eval() for _ in range(2))
+    batch, fast = one_batch(), trim(model)
+    expected = fast(batch)
+    assert list(fast.state_dict()) == list(model.state_dict())
+    outer = nn.ModuleDict({"gnn": trim(other)})
+    outer.load_state_dict(nn.ModuleDict({"gnn": model}).state_dict())
+    torch.save(fast, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (outer["gnn"], loaded, copy.deepcopy(fast)):
+        assert {*map(id, twin.parameters())}.isdisjoint(map(id, model.parameters()))
+        torch.testing.assert_close(twin(batch), expected)
+
+
+@pytest.mark.parametrize("kind", [*FUSED.values(), gnn.GAT])
+def test_autocast(kind):
+    batch, model = one_batch(random_graph(400, 1600)), kind(W, 8, 2)
+    with torch.autocast("cpu"):
+        out, expected = trim(model)(batch), plain_call(model, batch)
+    torch.testing.assert_close(out, expected, rtol=0.03, atol=0.03)
+    out.float().sum().backward()
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.made = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        if torch.is_tensor(out) and not op.is_view:
+            self.made.add(tuple(out.shape))
+        return out
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("pad", [False, True])
+def test_no_tensor_has_a_row_for_each_edge_or_for_each_node(name, pad):
+    batch = one_batch(fanouts=(4, 4, 4), defer="x", pad=pad)
+    with Shapes() as shapes:
+        trim(shaken(FUSED[name](W, 6, 3)))(batch).sum().backward()
+    tallest = max(shape[0] for shape in shapes.made if len(shape) == 2 and shape[1] > 1)
+    assert tallest == sum(batch.num_sampled_nodes[:3]) < min(batch.num_nodes, batch.num_edges)
+
+
+@pytest.mark.parametrize("kind", [*FUSED.values(), gnn.GAT])
+@pytest.mark.parametrize("options", [{}, {"pad": True, "defer": "x"}])
+def test_a_step_makes_no_host_wait(kind, options, virtual_gpu):
+    gpu = virtual_gpu()
+    batch, fast = one_batch(device="cuda", **options), trim(kind(W, 6, 3, 3).double().cuda())
+    gpu.stats.reset()
+    F.cross_entropy(fast(batch), batch.y[:6]).backward()
+    assert not gpu.stats.waits and not gpu.stats.bytes_to_host
+
+
+def compiled(model):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(trim(model), backend=counter, fullgraph=True, dynamic=False), counter
+
+
+def padded(data, seeds, **options):
+    return GPUNeighborLoader(
+        data, [3, 2], seeds, batch_size=8, pad=True, seed=0, device="cpu", **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "defer"),
+    [
+        (lambda: gnn.GraphSAGE(W, 6, 2, norm="batch_norm"), "x"),
+        (lambda: gnn.GCN(W, 6, 2), "x"),
+        (lambda: gnn.GAT(W, 6, 2, jk="cat"), None),
+    ],
+)
+def test_padded_batches_compile_once(make, defer):
+    model = shaken(make())
+    reference, (fast, counter) = copy.deepcopy(model), compiled(model)
+    for batch in padded(sparse_graph(), torch.arange(20), defer=defer):  # the last is short
+        out, expected = fast(batch), reference(batch.x, batch.edge_index)[:8]
+        torch.testing.assert_close(out, expected)
+        (out.square().sum() + expected.square().sum()).backward()
+    gradients = [[weight.grad for weight in m.parameters()] for m in (model, reference)]
+    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert counter.frame_count == 1
+
+
+def test_a_heterogeneous_model_compiles_once():
+    data = typed_graph()
+    model = shaken(gnn.to_hetero(gnn.GraphSAGE(W, 6, 2), data.metadata()))
+    fast, counter = compiled(model)
+    for batch in padded(data, ("paper", torch.arange(20)), defer="x"):
+        out = fast(batch)
+        torch.testing.assert_close(
+            out, {"paper": model(batch.x_dict, batch.edge_index_dict)["paper"][:8]}
+        )
+    assert counter.frame_count == 1
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.scale, self.counts = gnn.SAGEConv(W, W), 2, False
+
+    def forward(self, data):
+        if self.counts:
+            self.scale += 1
+        return self.conv(data.x, data.edge_index) * (self.scale if self.training else 1)
+
+
+def test_compiled_code_follows_the_model_or_refuses():
+    model, batch = shaken(Scaled()), next(iter(padded(sparse_graph(), torch.arange(8))))
+    fast, _ = compiled(model)
+    for change in (lambda: None, lambda: setattr(model, "scale", 3), model.eval):
+        change()
+        torch.testing.assert_close(fast(batch), model(batch)[:8])
+    batch.edge_index = batch.edge_index.flip(1)
+    with pytest.raises(RuntimeError, match="no longer in the order"):
+        fast(batch)
+    model.counts = True
+    with pytest.raises(Exception, match="assigns to its own attributes"):
+        fast(batch)
