@@ -90,7 +90,9 @@ def _check(path: Path, arrays: Path) -> int:
     graph = load(path, progress=False)
     edges, x, y = (np.load(arrays / f"{key}.npy", mmap_mode="r") for key in graphs.ARRAYS)
     seeds = torch.arange(0, len(y), max(1, len(y) // _CHECKED_NODES))
-    (batch,) = GPUNeighborLoader(graph, [-1], input_nodes=seeds, batch_size=len(seeds), device="cpu")
+    (batch,) = GPUNeighborLoader(
+        graph, [-1], input_nodes=seeds, batch_size=len(seeds), device="cpu"
+    )
     n_id = batch.n_id.numpy()
     assert graph.num_edges == edges.shape[1]
     assert np.array_equal(n_id[batch.edge_index], edges[:, batch.e_id])

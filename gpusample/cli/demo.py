@@ -1,196 +1,55 @@
 """Train GraphSAGE, and report the back end, loader time, step time and accuracy."""
 
 import argparse
-import copy
-import math
 import statistics
-import time
-from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-from torch_geometric.data import Data
-from torch_geometric.nn import GraphSAGE
-from torch_geometric.utils import to_undirected
-from tqdm import tqdm
-
-from gpusample.cli.options import (
-    CommandError,
-    add_dataset_options,
-    at_least,
-    load_dataset,
-    show,
-    user_input,
-)
+from gpusample.cli.options import CommandError, add_dataset_options, load_dataset, show
+from gpusample.cli.recipe import Task, Training, add_training_options
 from gpusample.datasets import Dataset
-from gpusample.loaders import GPUNeighborLoader
-
-# An epoch is one step on cora and 193 on ogbn-products, so the default counts steps.
-_DEFAULT_STEPS = 60
-_FEWEST_DEFAULT_EPOCHS = 3
-
-
-@dataclass
-class _Seconds:
-    """Wall time for each training batch."""
-
-    loader: list[float] = field(default_factory=list)
-    step: list[float] = field(default_factory=list)
-
-
-class _Classifier(torch.nn.Module):
-    """From a batch to the class scores of its seeds."""
-
-    def __init__(self, dataset: Dataset, num_layers: int) -> None:
-        super().__init__()
-        num_features = dataset.data.num_features
-        self.gnn = GraphSAGE(num_features, 128, num_layers, dataset.num_classes, dropout=0.5)
-        # With more features than examples (cora), the model would just memorize the examples.
-        self.regularize_input = num_features > len(dataset.train_idx)
-
-    def forward(self, batch: Data) -> Tensor:
-        x = batch.x.float()
-        if self.regularize_input:
-            x = functional.dropout(functional.normalize(x), 0.5, self.training)
-        scores = self.gnn(
-            x,
-            batch.edge_index,
-            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
-            num_sampled_edges_per_hop=batch.num_sampled_edges,
-        )
-        return scores[: batch.batch_size]
+from gpusample.datasets._dataset import add_missing_reverses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset_options(parser)
-    parser.add_argument(
-        "--epochs",
-        type=at_least(1),
-        help=f"default: enough for {_DEFAULT_STEPS} steps, and at least {_FEWEST_DEFAULT_EPOCHS}",
-    )
-    parser.add_argument(
-        "--fanouts",
-        type=at_least(-1),
-        nargs="+",
-        default=[15, 10],
-        metavar="K",
-        help="neighbors for each hop, with a layer for each; -1 takes all (default: 15 10)",
-    )
-    parser.add_argument("--batch-size", type=at_least(1), default=1024, help="default: 1024")
-    parser.add_argument("--device", help="cpu, cuda, cuda:N or auto (default: a GPU if usable)")
-    parser.add_argument("--seed", type=at_least(0), default=0, help="default: 0")
+    add_training_options(parser, steps=60)
 
 
 def run(args: argparse.Namespace) -> None:
-    dataset = load_dataset(args)
-    data = _training_graph(dataset)
+    dataset = load_dataset(args.dataset, args)
+    task = Task(dataset)
+    _check(task)
+    if isinstance(dataset, Dataset) and dataset.name == "ogbn-arxiv":
+        add_missing_reverses(task.data)  # its published results use citations in both directions
     show("Dataset", dataset)
 
-    def make_loader(nodes: Tensor, shuffle: bool = False) -> GPUNeighborLoader:
-        with user_input():
-            return GPUNeighborLoader(
-                data,
-                args.fanouts,
-                input_nodes=nodes,
-                batch_size=args.batch_size,
-                shuffle=shuffle,
-                device=args.device,
-                seed=args.seed,
-            )
+    training = Training(task, args, scale=False, embed=False)
+    validated = training.fit()
+    test_accuracy = training.accuracy(training.loader("test"), "Testing")
 
-    train_loader = make_loader(dataset.train_idx, shuffle=True)
-    val_loader = make_loader(dataset.val_idx)
-    show("Loader", train_loader.describe())
-
-    torch.manual_seed(args.seed)
-    model = _Classifier(dataset, len(args.fanouts)).to(train_loader.device)
-    epochs = args.epochs or max(
-        _FEWEST_DEFAULT_EPOCHS, math.ceil(_DEFAULT_STEPS / len(train_loader))
-    )
-    seconds = _Seconds()
-    best_epoch, val_accuracy = _train(model, train_loader, val_loader, epochs, seconds)
-    test_accuracy = _accuracy(model, make_loader(dataset.test_idx), "Testing")
-
-    show("Loader time", _summary(seconds.loader))
-    show("Step time", _summary(seconds.step))
-    show("Val accuracy", f"{val_accuracy:.1%} (the best, at epoch {best_epoch} of {epochs})")
+    show("Loader time", _summary(training.seconds.loader))
+    show("Step time", _summary(training.seconds.step))
+    show("Val accuracy", validated)
     show("Test accuracy", f"{test_accuracy:.1%}")
 
 
-def _training_graph(dataset: Dataset) -> Data:
-    """Only what the model reads, so that the loader's time is not spent on anything else."""
-    data = dataset.data
-    if not isinstance(data, Data):
-        raise CommandError(f"{dataset.name} is heterogeneous; choose a graph with one node type")
-    parts = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
+def _check(task: Task) -> None:
+    """The demo times a graph as it stands, where `train` makes up what is missing."""
+    name, data = task.dataset.name, task.data
+    if None not in task.nodes:
+        raise CommandError(f"{name} is heterogeneous; use gpusample train")
     missing = [key for key in ("x", "y") if key not in data or not data[key].numel()]
-    missing += [f"{part} nodes" for part, ids in parts.items() if not len(ids)]
+    missing += [f"{part} nodes" for part, ids in task.split.items() if not len(ids)]
     if missing:
         raise CommandError(
-            f"{dataset.name} has no {', no '.join(missing)}; "
-            "choose a graph with features, labels and a split"
+            f"{name} has no {', no '.join(missing)}; "
+            "choose a graph with features, labels and a split, or use gpusample train"
         )
-    for part, ids in parts.items():
+    task.check_labels()
+    for part, ids in task.split.items():
         if len(unlabelled := ids[data.y[ids] < 0]):
             raise CommandError(
-                f"node {int(unlabelled[0])} of {dataset.name} has no label; "
-                f"take it out of the {part} nodes"
+                f"node {int(unlabelled[0])} of {name} has no label; take it out of the {part} nodes"
             )
-    edge_index = data.edge_index
-    if dataset.name == "ogbn-arxiv":  # its published results use citations in both directions
-        edge_index = to_undirected(edge_index, num_nodes=data.num_nodes)
-    return Data(x=data.x, edge_index=edge_index, y=data.y)
-
-
-def _train(
-    model: torch.nn.Module,
-    train_loader: GPUNeighborLoader,
-    val_loader: GPUNeighborLoader,
-    epochs: int,
-    seconds: _Seconds,
-) -> tuple[int, float]:
-    """Leave `model` as it was at its best validation accuracy; return that epoch and accuracy."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
-    best_epoch, best_accuracy, best_state = 0, -1.0, {}
-    with tqdm(total=epochs * len(train_loader), desc="Training", unit="batch", leave=False) as bar:
-        for epoch in range(1, epochs + 1):
-            model.train()
-            asked = _now(train_loader.device)
-            for batch in train_loader:
-                received = _now(train_loader.device)
-                optimizer.zero_grad()
-                functional.cross_entropy(model(batch), batch.y[: batch.batch_size]).backward()
-                optimizer.step()
-                seconds.step.append(_now(train_loader.device) - received)
-                seconds.loader.append(received - asked)
-                bar.update()
-                asked = _now(train_loader.device)
-
-            accuracy = _accuracy(model, val_loader, "Validating")
-            bar.set_postfix_str(f"epoch {epoch}, val {accuracy:.1%}", refresh=False)
-            if accuracy > best_accuracy:
-                best_epoch, best_accuracy = epoch, accuracy
-                best_state = copy.deepcopy(model.state_dict())
-    model.load_state_dict(best_state)
-    return best_epoch, best_accuracy
-
-
-@torch.no_grad()
-def _accuracy(model: torch.nn.Module, loader: GPUNeighborLoader, label: str) -> float:
-    model.eval()
-    correct, total = torch.zeros((), dtype=torch.int64, device=loader.device), 0
-    for batch in tqdm(loader, desc=label, unit="batch", leave=False, delay=2):
-        correct += (model(batch).argmax(dim=1) == batch.y[: batch.batch_size]).sum()
-        total += batch.batch_size
-    return int(correct) / total
-
-
-def _now(device: torch.device) -> float:
-    # Waiting for the whole device would charge the step for batches being prefetched beside it.
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return time.perf_counter()
 
 
 def _summary(seconds: list[float]) -> str:

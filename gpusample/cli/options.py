@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpusample import datasets
-from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
 from gpusample.datasets._npz import read_folder
+from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
 from gpusample.datasets._sink import Sink
 from gpusample.prepared import manifest
 from gpusample.prepared.graph import PreparedGraph, load

@@ -60,8 +60,8 @@ class Database:
         self._linked[str(link)] = file
         return str(link)
 
-    def register(self, frame: object) -> str:
-        name = self.new_name()
+    def register(self, frame: object, name: str = "") -> str:
+        name = name or self.new_name()
         self._connection.register(name, frame)
         return name
 
@@ -123,11 +123,15 @@ class Database:
             raise ValueError(f"{name}: {text}") from error
 
 
+def require_duckdb() -> None:
+    if not all(map(importlib.util.find_spec, ("duckdb", "pandas"))):
+        raise ImportError("tables need the `tables` extra; run `pip install duckdb pandas`")
+
+
 @contextlib.contextmanager
 def connected(sink: Sink) -> Iterator[Database]:
     """A database in memory, which spills to the sink's disk."""
-    if not all(map(importlib.util.find_spec, ("duckdb", "pandas"))):
-        raise ImportError("tables need the `tables` extra; run `pip install duckdb pandas`")
+    require_duckdb()
     import duckdb
 
     with tempfile.TemporaryDirectory(prefix="gpusample-") as links, sink.spill_folder() as spill:

@@ -59,8 +59,7 @@ def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
     )
     table.check_lines()
     ((count,),) = db.rows(
-        f"CREATE TABLE {name} AS SELECT {_NODE}, * FROM {name}_rows "
-        "WHERE id IS NOT NULL"
+        f"CREATE TABLE {name} AS SELECT {_NODE}, * FROM {name}_rows WHERE id IS NOT NULL"
     )
     db.rows(f"DROP TABLE {name}_rows")
     if not count:

@@ -13,7 +13,11 @@ from gpusample.datasets._tables.table import Choice, Column, Table
 
 T = TypeVar("T")
 ByType = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
-_USUAL_NAMES = {"source": ("source", "src", "from"), "target": ("target", "dst", "to"), "id": ("id",)}
+_USUAL_NAMES = {
+    "source": ("source", "src", "from"),
+    "target": ("target", "dst", "to"),
+    "id": ("id",),
+}
 
 
 @dataclass(frozen=True)
