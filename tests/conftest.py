@@ -98,3 +98,31 @@ def device(request):
 @pytest.fixture(params=_GPUS)
 def cuda(request):
     return _plug_in(request)
+
+
+@pytest.fixture
+def run(capsys):
+    """Call it to run the `gpusample` command here. It gives the status and both outputs."""
+    from gpusample.cli import main
+
+    def run(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Call it with names and contents, to write them in a current folder of the test's own."""
+
+    def write(contents):
+        for name, content in contents.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+    monkeypatch.chdir(tmp_path)
+    return write

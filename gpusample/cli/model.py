@@ -26,10 +26,10 @@ class _Encoder(nn.Module):
         if self.embedding is not None:
             nn.init.normal_(self.embedding.weight, std=0.01)
 
-    def forward(self, x: Tensor | None, n_id: Tensor) -> Tensor:
-        parts = [] if self.embedding is None else [self.embedding(n_id)]
-        if self.features and x is not None:
-            x = x.float()
+    def forward(self, nodes: Any) -> Tensor:
+        parts = [] if self.embedding is None else [self.embedding(nodes.n_id)]
+        if self.features:
+            x = nodes.x.float()
             if self.scaling == "columns":
                 x = (x - self.mean) / self.scale
             elif self.scaling == "rows":
@@ -38,7 +38,7 @@ class _Encoder(nn.Module):
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-class _Sage(nn.Module):
+class Classifier(nn.Module):
     """The class scores of the target type's nodes. A homogeneous graph's types are None.
 
     Args:
@@ -68,39 +68,23 @@ class _Sage(nn.Module):
             self.convs.append(nn.ModuleList(convs))
             widths = dict.fromkeys(inputs, out)
 
-    def scores(self, x: dict[Any, Any], edges: dict[Any, Tensor], n_id: dict[Any, Any]) -> Tensor:
+    def forward(self, batch: Any) -> Tensor:
         types: list[Any] = self.node_types
-        h = {t: encode(x.get(t), n_id[t]) for t, encode in zip(types, self.encoders, strict=True)}
+        h = {t: encode(_part(batch, t)) for t, encode in zip(types, self.encoders, strict=True)}
         layers: list[Any] = list(zip(self.roots, self.convs, strict=True))
         for depth, (roots, convs) in enumerate(layers):
             if depth:
                 h = {t: functional.dropout(h[t].relu(), _DROPOUT, self.training) for t in types}
             out = {t: root(h[t]) for t, root in zip(types, roots, strict=True)}
             for edge_type, conv in zip(self.edge_types, convs, strict=True):
-                source, target = _ends(edge_type)
-                out[target] = out[target] + conv((h[source], h[target]), edges[edge_type])
+                (source, target), edge_index = _ends(edge_type), _part(batch, edge_type).edge_index
+                out[target] = out[target] + conv((h[source], h[target]), edge_index)
             h = out
         return h[self.target]
 
 
-class _Homogeneous(_Sage):
-    def forward(self, edge_index: Tensor, n_id: Tensor, x: Tensor | None = None) -> Tensor:
-        return self.scores({None: x}, {None: edge_index}, {None: n_id})
-
-
-class _Heterogeneous(_Sage):
-    def forward(
-        self,
-        edge_index_dict: dict[Any, Tensor],
-        n_id_dict: dict[str, Tensor],
-        x_dict: dict[str, Tensor] | None = None,
-    ) -> Tensor:
-        return self.scores(x_dict or {}, edge_index_dict, n_id_dict)
-
-
-def classifier(**options: Any) -> _Sage:
-    """A new model, from the `options` that `gpusample train --save` keeps beside its weights."""
-    return (_Homogeneous if options["target"] is None else _Heterogeneous)(**options)
+def _part(batch: Any, owner: Any) -> Any:
+    return batch if owner is None else batch[owner]
 
 
 def _ends(edge_type: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from torch_geometric.data import HeteroData
 from tqdm import tqdm
 
 from gpusample import GPUNeighborLoader, PreparedGraph, trim
-from gpusample.cli.model import classifier
+from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
 
@@ -100,7 +100,7 @@ class Training:
             "classes": task.dataset.num_classes,
         }
         torch.manual_seed(args.seed)
-        self.model = classifier(**self.options)
+        self.model = Classifier(**self.options)
         for encoder, storage in zip(self.model.encoders, task.nodes.values(), strict=True):
             if encoder.features and scale:
                 encoder.mean, encoder.scale = _moments(storage.x, task.dataset.name)

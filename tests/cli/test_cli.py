@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,9 @@ import pytest
 import torch
 
 from gpusample import datasets
-from gpusample.cli import demo, doctor, main
+from gpusample.cli import doctor
+from gpusample.cli.recipe import Training
+from support.commands import check_refusal, row
 
 
 @pytest.fixture
@@ -27,22 +28,6 @@ def graph_file(tmp_path):
     return write
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        try:
-            status = main(arguments)
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-def row(report, label):
-    return re.search(rf"^{label}  +(.*)", report, re.MULTILINE)[1]
-
-
 def test_demo_learns(run, graph_file, device):
     options = "--epochs", "3", "--batch-size", "40", "--fanouts", "4", "3"
     status, report, bar = run("demo", "--dataset", graph_file(), "--device", str(device), *options)
@@ -56,7 +41,7 @@ def test_demo_learns(run, graph_file, device):
 def test_demo_repeats_with_its_seed(run, graph_file, monkeypatch):
     def weights(seed):
         models = []
-        monkeypatch.setattr(demo, "_accuracy", lambda model, *_: models.append(model) or 0.5)
+        monkeypatch.setattr(Training, "accuracy", lambda own, *_: models.append(own.model) or 0.5)
         run("demo", "--dataset", graph_file(), "--device", "cpu", "--epochs", "1", "--seed", seed)
         return torch.nn.utils.parameters_to_vector(models[-1].parameters())
 
@@ -67,21 +52,15 @@ def test_demo_repeats_with_its_seed(run, graph_file, monkeypatch):
 def test_demo_tests_once_with_the_best_validated_model(run, graph_file, monkeypatch):
     scores, weights = iter([0.2, 0.9, 0.4, 0.1]), []
 
-    def accuracy(model, *_):
-        weights.append(torch.nn.utils.parameters_to_vector(model.parameters()))
+    def accuracy(training, *_):
+        weights.append(torch.nn.utils.parameters_to_vector(training.model.parameters()))
         return next(scores)
 
-    monkeypatch.setattr(demo, "_accuracy", accuracy)
+    monkeypatch.setattr(Training, "accuracy", accuracy)
     _, report, _ = run("demo", "--dataset", graph_file(), "--device", "cpu", "--epochs", "3")
     assert row(report, "Val accuracy") == "90.0% (the best, at epoch 2 of 3)"
     assert row(report, "Test accuracy") == "10.0%"
     assert [torch.equal(seen, weights[-1]) for seen in weights] == [False, True, False, True]
-
-
-def check_refusal(result, message):
-    status, _, errors = result
-    assert status != 0
-    assert re.fullmatch(rf"gpusample[ a-z]*: error: .*{message}.*\n", errors)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from gpusample.cli import main
 from support.graphs import ring
 
 EDGES = np.array([[0, 1], [1, 2]])
-PICKLED = "from torch.save or pickle.*give the Data to gpusample.prepare"
+PICKLED = "from pickle.*give the Data to gpusample.prepare"
 
 
 def zipped(name, content):
@@ -40,11 +40,6 @@ def array(file):
     np.save(file, EDGES)
 
 
-def sparse_matrix(file):
-    """As scipy.sparse.save_npz writes one."""
-    np.savez(file, indices=[1], indptr=[0, 1, 1], format=b"csr", shape=[2, 2], data=[1.0])
-
-
 def locked(file):
     archive(file)
     file.seek(0)
@@ -53,14 +48,9 @@ def locked(file):
 
 
 NEITHER = {
-    "torch.save": (lambda file: torch.save(ring(), file), PICKLED),
-    "half a torch.save": (cut(lambda file: torch.save(ring(), file), 200), PICKLED),
-    "old torch.save": (
-        lambda file: torch.save(ring(), file, _use_new_zipfile_serialization=False),
-        PICKLED,
-    ),
     "pickle": (lambda file: pickle.dump(ring(), file), PICKLED),
-    "csv": (lambda file: file.write(b"source,target\n0,1\n"), "is text.*numpy.loadtxt"),
+    "csv": (lambda file: file.write(b"source,target\n0,1\n"), "is text.*datasets.tables.*csv"),
+    "parquet": (lambda file: file.write(b"PAR1\0"), "is a Parquet table.*datasets.tables"),
     "gzip": (lambda file: file.write(gzip.compress(b"0,1\n")), "compressed.*unpack"),
     "hdf5": (lambda file: file.write(b"\x89HDF\r\n\x1a\n\0"), "unknown.*numpy.savez"),
     "empty": (lambda file: None, "is empty.*again"),
@@ -72,10 +62,10 @@ NO_ARCHIVE = NEITHER | {
     "half an npz": (cut(archive, 150), "cut short.*again"),
     "zip": (zipped("edges.csv", "0,1"), "'edges.csv' is no array; unpack it"),
     "false member": (zipped("x.npy", "0,1\n" * 9), "'x' .it is not from numpy.save.*again"),
-    "scipy": (sparse_matrix, "sparse matrix.*load_npz"),
     "password": (locked, "cannot read 'edge_index'.*password"),
 }
 NO_ARRAY = NEITHER | {
+    "torch.save": (lambda file: torch.save(ring(), file), "from torch.save.*gpusample.prepare"),
     "npz": (archive, "zip archive.*end its name in .npz"),
     "7 bytes of npy": (cut(array, 7), "cut short.*again"),
     "half an npy": (cut(array, 140), "cut short.*again"),
@@ -121,7 +111,7 @@ def test_an_array_needs_no_suffix_in_an_archive(write, tmp_path):
 @pytest.mark.parametrize(
     ("writer", "message"),
     [
-        (NEITHER["torch.save"][0], "from torch.save"),
+        (lambda file: torch.save([ring()] * 3, file), "holds a list"),
         (lambda file: np.savez(file, edge_index=EDGES, train_idx=[0.5]), "list of node ids"),
     ],
 )

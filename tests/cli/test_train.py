@@ -1,0 +1,109 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+import torch
+
+import gpusample
+from gpusample import datasets
+from gpusample.cli.model import Classifier
+from support.commands import check_refusal, row
+
+NAMES = np.array(["=1+1", "NA", "red"])
+QUICK = "--epochs", "6", "--batch-size", "75", "--fanouts", "5", "3"
+TABLES = "e.csv", "--nodes", "n.parquet", "--label", "kind"
+
+
+@pytest.fixture
+def nodes(files):
+    """Writes a learnable graph whose features need scaling. The first 30 nodes have no label."""
+    data = datasets.synthetic(280, 3600, num_features=4, num_classes=3).data
+    ids = np.array(["NAN", "007", "@x", "-5", "-a", *(f"n{n}" for n in range(275))])
+    nodes = pandas.DataFrame({"id": ids, "kind": NAMES[data.y]})
+    table = nodes.assign(kind=nodes.kind.where(nodes.index >= 30))
+    table[[*"abcd"]] = data.x.numpy() * [1e5, 1, 1, 1e-3] + [0, 1e4, 0, 0]
+    table.to_parquet("n.parquet")
+    pandas.DataFrame(ids[data.edge_index.T], columns=["from", "to"]).to_csv("e.csv", index=False)
+    return nodes
+
+
+def percent(report, label):
+    return float(row(report, label).partition("%")[0])
+
+
+def test_from_tables_to_predictions(run, nodes, device):
+    outputs = "--predictions", "out.csv", "--save", "model.pt", "--device", str(device)
+    status, report, _ = run("train", *TABLES, *QUICK, *outputs)
+    assert status == 0 and row(report, "Split").startswith("150 train, 50 val, 50 test")
+    assert percent(report, "Test accuracy") > 70 > 50 > percent(report, "Majority class")
+
+    header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
+    ids, predicted, probabilities = zip(*rows, strict=True)
+    assert header == ["id", "prediction", "probability"]
+    assert list(ids) == ["NAN", "007", "'@x", "-5", "'-a", *nodes.id[5:]]
+    assert set(predicted) == {"'=1+1", "NA", "red"}
+    predicted = np.array([name.lstrip("'") for name in predicted])
+    assert (predicted == nodes.kind)[:30].mean() > 0.7
+
+    saved = torch.load("model.pt", weights_only=True)
+    model = Classifier(**saved["options"]).eval()
+    model.load_state_dict(saved["weights"])
+    best = model(datasets.tables("e.csv", "n.parquet").data).detach().softmax(1).max(1)
+    assert [saved["classes"][number] for number in best.indices] == predicted.tolist()
+    assert np.allclose(np.array(probabilities, float), best.values, atol=1e-3)
+
+
+def test_a_prepared_graph_gives_the_same(run, nodes):
+    assert run("prepare", *TABLES, "graph", "--no-progress")[0] == 0
+    found = []
+    for source, seed in (TABLES, "1"), (["graph"], "1"), (["graph"], "2"):
+        options = "--embed", "--epochs", "1", "--device", "cpu", "--predictions", "out.parquet"
+        assert run("train", *source, *options, "--seed", seed)[0] == 0
+        found.append(pandas.read_parquet("out.parquet"))
+    assert found[0].equals(found[1]) and not found[0].equals(found[2])
+    assert found[0].id.tolist() == nodes.id.tolist() and set(found[0].prediction) <= set(NAMES)
+    check_refusal(run("train", "graph", "--undirected"), "sorted already")
+
+
+def test_nodes_with_no_features_get_embeddings(run, nodes):
+    _, report, _ = run("train", *TABLES, "--features", *QUICK, "--device", "cpu")
+    assert percent(report, "Test accuracy") > 65
+
+
+def test_types(run, nodes):
+    tags = pandas.DataFrame({"post": nodes.id, "tag": nodes.kind + (nodes.index % 2).astype(str)})
+    tags.to_csv("tags.csv", index=False)
+    nodes.to_csv("posts.csv", index=False)
+    source = "post:has:tag=tags.csv --nodes post=posts.csv --label post=kind --undirected"
+    status, report, _ = run("train", *source.split(), *QUICK, "--predictions", "out.parquet")
+    assert status == 0 and percent(report, "Test accuracy") == 100
+    assert pandas.read_parquet("out.parquet").prediction.tolist() == nodes.kind.tolist()
+
+
+def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
+    gpusample.prepare(datasets.synthetic(200, 1000, 4, 2), "graph")
+    _, report, _ = run("train", "graph", "--epochs", "1", "--predictions", "out.csv")
+    assert row(report, "Split") == "100 train, 50 val, 50 test"
+    assert pandas.read_csv("out.csv").id.tolist() == list(range(200))
+    assert run("demo", "--dataset", "graph", "--epochs", "1")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("e.csv", "has no labels.*--label"),
+        ("e.csv --nodes n.csv --label kind", "too few labelled nodes"),
+        ("e.csv n.csv", "SOURCE is given as e.csv and n.csv"),
+        ("e.csv --predictions e.csv", "would overwrite e.csv"),
+        ("e.csv --predictions out.xlsx", "must end in .csv or .parquet"),
+        ("e.csv --save absent/model.pt", "folder that can be written"),
+        ("a:to:b=e.csv --nodes n.csv", "nodes must be one too"),
+        ("nan.npz", "column 1 of x in nan has NaN"),
+    ],
+)
+def test_refusals(run, files, arguments, message):
+    files({"e.csv": "from,to\na,b\n", "n.csv": "id,kind\na,x\nb,y\n"})
+    np.savez("nan.npz", edge_index=[[0], [1]], x=[[1, np.nan]] * 5, y=[0] * 5)
+    check_refusal(run("train", *arguments.split()), message)
