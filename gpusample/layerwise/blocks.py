@@ -21,6 +21,7 @@ class Block(NamedTuple):
     edges: dict[str, Tensor]
     size: int  # the number of targets
     first: bool = True  # False in a hub's later pieces, which must not get its self-loop again
+    targets: Tensor | None = None  # their own input, for a layer that is given a pair
 
     def without_loops(self) -> "Block":
         kept = self.edge_index[0] != self.edge_index[1]
@@ -36,6 +37,8 @@ class Neighborhoods:
     nodes: dict[str, Reader]
     edges: dict[str, Reader]
     device: torch.device
+    targets: Reader | None = None
+    distinct: bool = False  # sources and targets are of two types, so a block lists only sources
 
     def chunks(self, step: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor, slice]]:
         """The sources, targets and positions of all edges, `step` at a time."""
@@ -68,15 +71,20 @@ class Neighborhoods:
         self, nodes: range, offsets: Tensor, span: slice, step: int, device: torch.device
     ) -> Block:
         sources = self._column(self.relation.sources, span, device)
-        outside = (sources < nodes.start) | (sources >= nodes.stop)
-        others, places = sources[outside].unique(return_inverse=True)
-        local = (sources - nodes.start).masked_scatter_(outside, places + len(nodes))
-        ids = torch.cat([torch.arange(nodes.start, nodes.stop, device=device), others])
+        own = torch.arange(nodes.start, nodes.stop, device=device)
+        if self.distinct:
+            ids, local = sources.unique(return_inverse=True)
+        else:
+            outside = (sources < nodes.start) | (sources >= nodes.stop)
+            others, places = sources[outside].unique(return_inverse=True)
+            local = (sources - nodes.start).masked_scatter_(outside, places + len(nodes))
+            ids = torch.cat([own, others])
         return Block(
             {key: self._read(read, ids, step, device) for key, read in self.nodes.items()},
             torch.stack([local, _targets(offsets.to(device), span)]),
             {key: self.edge_rows(key, span, step, device) for key in self.edges},
             len(nodes),
+            targets=self._read(self.targets, own, step, device) if self.targets else None,
         )
 
     def _offsets(self, nodes: range) -> Tensor:

@@ -16,7 +16,8 @@ from torch_geometric.nn import GATConv, GATv2Conv, TransformerConv, aggr
 from torch_geometric.nn.resolver import aggregation_resolver
 
 from gpusample.layerwise.blocks import CPU, Block, Neighborhoods
-from gpusample.layerwise.layers import GraphLayer, twin
+from gpusample.layerwise.layers import GraphLayer
+from gpusample.nn.modules import twin
 
 _LEAST_VARIANCE = 1e-5  # below it, StdAggregation gives 0
 _MERGES: list[Callable[..., Tensor]] = [torch.add, torch.add, torch.minimum, torch.maximum]
@@ -115,7 +116,8 @@ def _with_one_loop(pieces: Iterable[Block], fill: str | float | Tensor) -> Itera
         }
         if piece.edge_index.numel():
             yield piece
-    yield Block({"x": piece.nodes["x"][:1]}, piece.edge_index.new_zeros((2, 1)), edges, 1)
+    loop = piece.edge_index.new_zeros((2, 1))
+    yield Block({"x": piece.nodes["x"][:1]}, loop, edges, 1, targets=piece.targets)
 
 
 def _logits(conv: GATConv | GATv2Conv | TransformerConv, piece: Block) -> Tensor:
@@ -125,7 +127,7 @@ def _logits(conv: GATConv | GATv2Conv | TransformerConv, piece: Block) -> Tensor
         return linear(rows).view(-1, conv.heads, conv.out_channels)
 
     x, attributes = piece.nodes["x"], piece.edges.get("edge_attr")
-    sources, hub = x[piece.edge_index[0]], x[:1]
+    sources, hub = x[piece.edge_index[0]], x[:1] if piece.targets is None else piece.targets
     edges: Tensor | int = 0
     if attributes is not None and conv.lin_edge is not None:
         edges = heads(conv.lin_edge, attributes.view(len(sources), -1))

@@ -1,6 +1,5 @@
 """How one layer is called on a block, with the whole graph's degrees where it needs them."""
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import GCNConv, LGConv, MessagePassing
 
 from gpusample.layerwise.blocks import Block, Neighborhoods
+from gpusample.nn import known
+from gpusample.nn.modules import twin
 
 FACTORS = "node_factors"
+TARGETS = "targets"  # the second of a pair of inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,7 @@ class RowLayer:
 
     name: str
     function: Callable[..., Tensor]
-    reads: tuple[int, ...] = ()  # the earlier steps whose outputs it takes after its own input
+    reads: tuple[Any, ...] = ()  # the keys of what it takes after its own input
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +37,7 @@ class GraphLayer:
 
     @property
     def loop_weight(self) -> float | None:
-        """The weight of the self-loops that it adds before it normalises by degree.
-
-        It is 0 if it adds none, and None if it does not normalise.
-        """
-        layer = self.function
-        if not (isinstance(layer, GCNConv | LGConv) and layer.normalize):
-            return None
-        if not getattr(layer, "add_self_loops", False):
-            return 0.0
-        return 2.0 if layer.improved and "edge_weight" in self.keys else 1.0  # as in gcn_norm
+        return known.loop_weight(self.function, "edge_weight" in self.keys)
 
     @functools.cached_property
     def local(self) -> Any:
@@ -57,17 +49,9 @@ class GraphLayer:
         if self.loop_weight is not None:
             block = _normalised(block, self.loop_weight > 0)
         x, layer = block.nodes["x"], self.local if stand_in is None else stand_in
-        out = layer((x, x[: block.size]) if self.bipartite else x, block.edge_index, **block.edges)
+        own = x[: block.size] if self.bipartite and block.targets is None else block.targets
+        out = layer(x if own is None else (x, own), block.edge_index, **block.edges)
         return out[: block.size]
-
-
-def twin(module: MessagePassing, **changes: object) -> MessagePassing:
-    """A module with the same parameters and some other attributes, leaving the user's as it is."""
-    other = copy.copy(module)
-    other._modules = dict(module._modules)
-    for name, value in changes.items():
-        setattr(other, name, value)
-    return other
 
 
 def degree_factors(

@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-from gpusample.adapter.structure import STRUCTURE_KEYS, read_structure, unwrapped
+from gpusample.adapter.structure import (
+    STRUCTURE_KEYS,
+    label,
+    read_structure,
+    storages_of,
+    unwrapped,
+)
 from gpusample.adapter.values import describe_value
 from gpusample.backends.select import Choice, backend_for
 from gpusample.core.seeds import NodeSeeds, Side
@@ -19,62 +25,91 @@ from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
 from gpusample.features.attributes import Attribute
 from gpusample.features.stores import Store, StoreMaker
-from gpusample.layerwise.blocks import CPU, Block, Neighborhoods, Reader
+from gpusample.layerwise.blocks import CPU, Block, Neighborhoods
 from gpusample.layerwise.layers import GraphLayer
 
+_USUAL = ("edge_weight", "edge_attr")  # a model would go on without them, and differ
 _PREFETCH = 2  # one batch at a launch, which is large enough to fill a GPU, and one ahead
 _PLANNED_DEGREES = 4  # the memory plan allows each seed this many times the mean degree
 
 
 class Source:
-    """A homogeneous graph with `x`, checked."""
+    """A graph, with the edge attributes that layers may be given."""
 
     def __init__(self, graph: Any, edge_attrs: Iterable[str] | None) -> None:
         self.data = data = unwrapped(graph)
-        if not isinstance(data, Data):
+        if not isinstance(data, Data | HeteroData):
             raise TypeError(
-                f"inference takes a homogeneous graph, as a Data object or from gpusample.load, "
-                f"not {type(data).__name__}. For others, run the model on the batches of a "
-                "GPUNeighborLoader with a fanout of -1 for each layer."
+                "inference takes a Data or HeteroData object, or a graph from gpusample.load, not "
+                f"{type(data).__name__}"
             )
-        self._structure = structure = read_structure(graph)
-        (self.num_nodes,), (self.num_edges,) = structure.shape.num_nodes, structure.shape.num_edges
-        self.x = self.attribute("x", self.num_nodes, "node")
+        self._structure = read_structure(graph)
+        self.shape, self.typed = self._structure.shape, self._structure.hetero
         self.keys = _read_keys(data, edge_attrs)
+        self._given: list[tuple[str, object]] = []
 
-    def attribute(self, key: str, count: int, per: str) -> Any:
-        value: Any = self.data[key] if key in self.data else None  # noqa: SIM401
-        if tuple(getattr(value, "shape", ())[:1]) != (count,):
+    def fields(self) -> Iterator[tuple[Any, str, Any]]:
+        """What a model may read, by type and name. For its edges, a relation gives its number."""
+        structure, (nodes, edges) = self._structure, storages_of(self.data)
+        for owner, count in zip(structure.node_types, self.shape.num_nodes, strict=True):
+            yield owner, "num_nodes", count
+            yield owner, "n_id", torch.arange(count, device=CPU)
+            for key, value in nodes[owner].items():
+                if _has_rows(value, count) and not key.startswith("edge_"):
+                    yield owner, key, self.attribute(key, count, "node", owner)
+        for relation, owner in enumerate(structure.edge_types):
+            for key in self.keys:
+                if _has_rows(edges[owner].get(key), count := self.shape.num_edges[relation]):
+                    yield owner, key, self.attribute(key, count, "edge", owner)
+                elif key in edges[owner] and key in _USUAL:
+                    self.attribute(key, count, "edge", owner)  # raises
+            matrix = structure.adjacencies[relation]
+            for key in ("edge_index", *([matrix.key] if matrix else ())):
+                yield owner, key, relation
+
+    def attribute(self, key: str, count: int, per: str, owner: Any = None) -> Any:
+        """One that must have `count` rows, one `per` node or edge."""
+        nodes, edges = storages_of(self.data)
+        value: Any = (nodes | edges)[owner].get(key)
+        if not _has_rows(value, count):
             raise ValueError(
-                f"data.{key} must be a tensor with {count} rows, one per {per}, not "
+                f"{label(key, owner)} must be a tensor with {count} rows, one per {per}, not "
                 f"{describe_value(value)}"
             )
-        return value.detach() if getattr(value, "requires_grad", False) else value
+        value = value.detach() if getattr(value, "requires_grad", False) else value
+        self._given.append((key, value))
+        return value
 
-    def check_matrix(self, layers: list[GraphLayer]) -> None:
+    def unread(self, values: list[object]) -> list[str]:
+        """The edge attributes that are not among some values."""
+        read = {key for key, value in self._given if any(value is other for other in values)}
+        return sorted(set(self.keys) - read)
+
+    def check_matrix(self, layer: GraphLayer, relation: int) -> None:
         """Layers are given edge lists, so refuse a matrix that they would read differently."""
-        matrix, content = self._structure.adjacencies[0], self._structure.edges[0].content
+        structure = self._structure
+        matrix, content = structure.adjacencies[relation], structure.edges[relation].content
         if matrix is None or not isinstance(content, tuple):
             return
         (sources, targets), reason = content, ""
         if matrix.values is not None and bool((matrix.values != 1).any()):
             reason = "has values, which each layer uses in its own way"
-        for layer in layers:
-            if layer.loop_weight and (
-                layer.function.improved or bool((sources.ids == targets.ids).any())
-            ):
-                reason = f"gets other self-loops from {layer.name} than an edge list does"
+        if layer.loop_weight and (
+            layer.function.improved or bool((sources.ids == targets.ids).any())
+        ):
+            reason = f"gets other self-loops from {layer.name} than an edge list does"
         if reason:
             raise ValueError(
-                f"data.{matrix.key} {reason}: give the graph as edge_index and edge_weight"
+                f"{label(matrix.key, structure.edge_types[relation])} {reason}: give the graph as edge_index and edge_weight"
             )
 
     def engine(
         self,
         values: dict[str, Any],
+        node_type: int,
+        relation: int | None,
         batches: Sequence[range],
         limit: int,
-        fanout: int,
         choice: Choice,
         budget: int,
         progress: bool | None,
@@ -82,25 +117,36 @@ class Source:
     ) -> Engine:
         """The graph with `values` for its attributes. All such engines share one CSR.
 
+        They belong to a relation and its sources, whose targets the batches list. Without a
+        relation they belong to `node_type`.
         `limit` is the most nodes and edges in a batch.
         """
-        attributes: tuple[dict[str, Attribute], ...] = {}, {}
+        shape, types = self.shape, len(self.shape.num_nodes)
+        source, target = (node_type, node_type) if relation is None else shape.ends[relation]
+        attributes: list[dict[str, Attribute]] = [{} for _ in range(types + len(shape.ends))]
         for key, value in values.items():
-            attributes[key.startswith("edge_")][key] = Attribute.of(key, value)
-        per_seed = 1 + _PLANNED_DEGREES * self.num_edges // self.num_nodes * (fanout != 0)
-        sampler = _Ranges(batches, max(limit // per_seed, 1))
+            part = types + relation if relation is not None and key.startswith("edge_") else source
+            attributes[part][key] = Attribute.of(key, value)
+        count, expands = shape.num_nodes[target], relation if batches else None
+        edges = 0 if expands is None else shape.num_edges[expands]
+        sampler = _Ranges(batches, max(limit // (1 + _PLANNED_DEGREES * edges // count), 1))
+        fanouts = tuple((-1 if number == expands else 0,) for number in range(len(shape.ends)))
         request = Request(
             self._structure.shape,
             self._structure.edges,
-            NodeSeeds(self.num_nodes, (Side(0, None),)),
-            Schedule(self.num_nodes, None, sampler=sampler, seed=0),
-            Sampling(fanouts=((fanout,),)),
+            NodeSeeds(count, (Side(target, None),)),
+            Schedule(count, None, sampler=sampler, seed=0),
+            Sampling(fanouts=fanouts),
             # Each batch is sized by its edges, not by its nodes times the largest degree.
             Resources(choice, _PREFETCH, budget, progress, most_edges=limit),
-            attributes,
+            tuple(attributes),
             edge_ids=edge_ids,
         )
         return Engine(request)
+
+
+def _has_rows(value: object, count: int) -> bool:
+    return tuple(getattr(value, "shape", ())[:1]) == (count,)
 
 
 def _read_keys(data: Any, wanted: Iterable[str] | None) -> list[str]:
@@ -145,21 +191,32 @@ def sample_rows(value: Any, count: int) -> Tensor:
     return rows if total else rows.new_zeros((count, *rows.shape[1:]))
 
 
-def blocks(engine: Engine) -> Iterator[Block]:
+def blocks(engine: Engine, node_type: int, relation: int | None) -> Iterator[Block]:
+    """Each batch's attributes of a node type and, with a relation from it, that one's edges."""
+    types = len(engine.request.shape.num_nodes)
+
     def block(batch: Batch) -> Block:
-        nodes, edges = ({k: rows.to_dense() for k, rows in p.items()} for p in batch.attributes)
-        return Block(nodes, batch.parts[1]["edge_index"], edges, batch.size)
+        part = types + (relation or 0)
+        nodes, edges = (
+            {key: rows.to_dense() for key, rows in batch.attributes[number].items()}
+            for number in (node_type, part)
+        )
+        return Block(nodes, batch.parts[part]["edge_index"], edges, batch.size)
 
     return Cursor(engine, engine.begin(0), block)
 
 
-def neighborhoods(engine: Engine) -> Neighborhoods:
-    """The engine's own CSR and stores, wherever it has put them."""
-    readers: list[dict[str, Reader]] = [
+def neighborhoods(engine: Engine, relation: int) -> Neighborhoods:
+    """A relation in the engine's own CSR and stores, wherever it has put them."""
+    request, (source, target) = engine.request, engine.request.shape.ends[relation]
+    nodes, edges = (
         {key: functools.partial(_read, engine.stores[attribute]) for key, attribute in part.items()}
-        for part in engine.request.attributes
-    ]
-    return Neighborhoods(engine.graph.relations[0], readers[0], readers[1], engine.backend.device)
+        for part in map(
+            request.attributes.__getitem__, (source, len(request.shape.num_nodes) + relation)
+        )
+    )
+    csr, device = engine.graph.relations[relation], engine.backend.device
+    return Neighborhoods(csr, {**nodes}, {**edges}, device, distinct=source != target)
 
 
 def _read(store: Store, ids: Tensor) -> Tensor:

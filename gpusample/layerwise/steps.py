@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,50 +13,115 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from gpusample.adapter.values import describe_value
+from gpusample.features.attributes import Attribute
 from gpusample.layerwise.layers import GraphLayer, RowLayer
+from gpusample.layerwise.source import Source
+from gpusample.nn.arguments import parameters
+from gpusample.nn.trimmed import Trimmed
 
 _LISTS = (list, tuple, nn.ModuleList)
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """An attribute of the graph, or a tensor of the model, with a row for each node or edge."""
+
+    value: Any
+
+    @property
+    def rows(self) -> Tensor | None:
+        """The value as a dense tensor, if it is one."""
+        return Attribute.of("", self.value).rows
+
+
+Key = int | Input  # a step's number stands for its output
 
 
 @dataclass(eq=False)
 class Step:
     """One pass over the graph: a layer that takes edges, and the row-wise ones after it."""
 
-    layer: GraphLayer | None  # None for the layers before the first that passes messages
+    layer: GraphLayer | None  # None if there are only row-wise ones
+    rows: int
+    inputs: dict[str, Key]  # "x", and for a layer any `TARGETS` and edge attributes
+    relation: int = 0
     after: list[RowLayer] = field(default_factory=list)
 
+    @property
+    def reads(self) -> list[Key]:
+        return [*self.inputs.values(), *(key for part in self.after for key in part.reads)]
 
-def read_steps(model: object, keys: Collection[str]) -> list[Step]:
-    """A model's steps, in order. `keys` names the edge attributes on offer."""
+
+class Program(NamedTuple):
+    """A model's steps, in order."""
+
+    steps: list[Step]
+    result: Any  # what the model returns, with steps in place of their outputs
+
+
+def read_steps(model: object, source: Source) -> Program:
+    """The steps of a `BasicGNN` or a list. Any other module with an `edge_index` is one layer."""
     steps: list[Step] = []
-    for path, layer in _leaves(model, "model"):
+    (count,), (edges,) = source.shape.num_nodes, source.shape.num_edges
+    x = Input(source.attribute("x", count, "node"))
+    attribute = functools.cache(lambda key: Input(source.attribute(key, edges, "edge")))
+
+    def add(layer: GraphLayer | None) -> None:
+        inputs = {key: attribute(key) for key in layer.keys} if layer else {}
+        steps.append(Step(layer, count, {"x": len(steps) - 1 if steps else x, **inputs}))
+
+    for path, layer in leaves(model, "model"):
         if _is_plain(layer, BasicGNN):
-            _add_basic_gnn(steps, path, layer, keys)
-        elif isinstance(layer, MessagePassing) or "edge_index" in _parameters(layer):
-            steps.append(Step(_graph_layer(path, layer, keys)))
+            _add_basic_gnn(steps, add, path, layer, source.keys)
+        elif takes_edges(layer):
+            add(_graph_layer(path, layer, source.keys))
         else:
-            steps = steps or [Step(None)]
+            if not steps:
+                add(None)
             steps[-1].after.append(RowLayer(_name(path, layer), layer))
     if not steps:
-        raise ValueError("model holds no layers: pass a BasicGNN, or a list of at least one layer")
-    return steps
+        raise ValueError("model holds no layers: pass a module, or a list of at least one layer")
+    return Program(steps, steps[-1])
 
 
-def _leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
+def has_inner_layers(model: object) -> bool:
+    """Whether some message passing is inside a part that `read_steps` cannot take apart."""
+    return any(
+        isinstance(module, MessagePassing)
+        for _, layer in leaves(model, "model")
+        if not (isinstance(layer, MessagePassing) or _is_plain(layer, BasicGNN))
+        for module in modules_of(layer)
+    )
+
+
+def takes_edges(layer: object) -> bool:
+    return isinstance(layer, MessagePassing) or "edge_index" in parameters(layer)
+
+
+def edge_keys(layer: object, keys: Collection[str]) -> tuple[str, ...]:
+    """Those of some edge attributes that a layer takes."""
+    taken = set(parameters(layer))
+    if getattr(layer, "edge_dim", 0) is None:
+        taken.discard("edge_attr")
+    return tuple(key for key in keys if key in taken)
+
+
+def leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The layers of a model, out of their wrappers and lists, each with how to name it."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        yield from _leaves(model.module, path)
+        yield from leaves(model.module, path)
     elif hasattr(model, "_orig_mod"):  # compiled: every batch would have another shape
-        yield from _leaves(model._orig_mod, path)
+        yield from leaves(model._orig_mod, path)
+    elif isinstance(model, Trimmed):
+        yield from leaves(model._model, path)
     elif isinstance(model, _LISTS) or _is_plain(model, nn.Sequential):
         for number, layer in enumerate(model):
-            yield from _leaves(layer, f"{path}[{number}]")
+            yield from leaves(layer, f"{path}[{number}]")
     elif callable(model) and not isinstance(model, type):
         yield path, model
     else:
         raise TypeError(
-            f"{path} must be a BasicGNN, a layer, a function or a list of them, not "
-            f"{describe_value(model)}"
+            f"{path} must be a module, a function or a list of them, not {describe_value(model)}"
         )
 
 
@@ -71,12 +136,18 @@ def _is_plain(model: Any, base: type[nn.Module]) -> bool:
     return plain
 
 
-def _add_basic_gnn(steps: list[Step], path: str, model: BasicGNN, keys: Collection[str]) -> None:
+def _add_basic_gnn(
+    steps: list[Step],
+    add: Callable[[GraphLayer], None],
+    path: str,
+    model: BasicGNN,
+    keys: Collection[str],
+) -> None:
     """Appends the steps that `BasicGNN.forward` takes."""
     supported = {"edge_weight": model.supports_edge_weight, "edge_attr": model.supports_edge_attr}
     keys, first = [key for key in keys if supported.get(key)], len(steps)
     for number, (conv, norm) in enumerate(zip(model.convs, model.norms, strict=True)):
-        steps.append(Step(_graph_layer(f"{path}.convs[{number}]", conv, keys)))
+        add(_graph_layer(f"{path}.convs[{number}]", conv, keys))
         if number < model.num_layers - 1 or model.jk_mode is not None:
             parts = [(f"{path}.norms[{number}]", norm), (f"{path}.act", model.act)]
             for name, part in parts[:: -1 if model.act_first else 1]:
@@ -94,17 +165,7 @@ def _add_basic_gnn(steps: list[Step], path: str, model: BasicGNN, keys: Collecti
 
 
 def _graph_layer(path: str, layer: object, keys: Collection[str]) -> GraphLayer:
-    taken = set(_parameters(layer))
-    if getattr(layer, "edge_dim", 0) is None:
-        taken.discard("edge_attr")
-    return GraphLayer(_name(path, layer), layer, tuple(key for key in keys if key in taken))
-
-
-def _parameters(layer: Any) -> Collection[str]:
-    try:
-        return inspect.signature(getattr(layer, "forward", layer)).parameters
-    except (TypeError, ValueError):  # built-ins, such as torch.relu
-        return ()
+    return GraphLayer(_name(path, layer), layer, edge_keys(layer, keys))
 
 
 def _name(path: str, layer: object) -> str:
@@ -114,7 +175,7 @@ def _name(path: str, layer: object) -> str:
 def modules_of(model: object) -> list[nn.Module]:
     """All modules of a model, with those that its functions are bound to or name."""
     if isinstance(model, nn.Module):
-        return list(model.modules())
+        return list((model._model if isinstance(model, Trimmed) else model).modules())
     parts: Iterable[object] = ()
     if isinstance(model, _LISTS):
         parts = model

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -20,8 +20,9 @@ from gpusample.adapter.values import describe_value
 from gpusample.core.graph import Relation
 from gpusample.layerwise.blocks import CPU, Neighborhoods, Reader
 from gpusample.layerwise.hubs import in_pieces
-from gpusample.layerwise.layers import FACTORS, GraphLayer, RowLayer, degree_factors
-from gpusample.layerwise.steps import Step, modules_of
+from gpusample.layerwise.layers import FACTORS, TARGETS, GraphLayer, RowLayer, degree_factors
+from gpusample.layerwise.source import sample_rows
+from gpusample.layerwise.steps import Input, Key, Step, modules_of
 
 NODES = 41
 _DEGREES = (13, 0, 3, 2, 1, *(2, 4, 1, 3, 6, 2) * 6)  # node 0 is the hub
@@ -56,8 +57,9 @@ def _plain_arithmetic() -> Iterator[None]:
 class Trial:
     """A small random graph, with a hub, on which layers are tried."""
 
-    def __init__(self, edges: dict[str, Tensor], device: torch.device) -> None:
-        """`edges` has `EDGES` rows of each edge attribute."""
+    def __init__(self, ends: Sequence[tuple[int, int]], device: torch.device) -> None:
+        """`ends` has the node types of each relation."""
+        self._ends = ends
         self._device, self._generator = device, torch.Generator().manual_seed(0)
         degrees = torch.tensor(_DEGREES, device=CPU)
         offsets = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
@@ -65,26 +67,37 @@ class Trial:
         sources[[1, 2, 5, 13]] = torch.tensor([7, 7, 0, 2], device=CPU)  # a repeat and two loops
         self._relation = Relation(offsets, sources, torch.arange(EDGES, device=CPU), 1, _DEGREES[0])
         self._edge_index = torch.stack([sources, torch.repeat_interleave(degrees)]).to(device)
-        self._edges = {key: self._random(rows, torch.rand) for key, rows in edges.items()}
         far = torch.ones(NODES, dtype=torch.bool, device=CPU)
         far[[*_WATCHED, *sources[offsets[_WATCHED.start] : offsets[_WATCHED.stop]].tolist()]] = 0
         self._far = far.to(device)
 
     @_plain_arithmetic()
-    def check(self, steps: list[Step], x: Tensor) -> list[Checked]:
-        """Tries the steps in order, and refuses any inexact one. `x` has `NODES` feature rows."""
+    def check(self, steps: list[Step]) -> list[Checked]:
+        """Tries the steps in order, and refuses any inexact one."""
         checked: list[Checked] = []
+
+        def like(key: Key, count: int = NODES) -> Tensor:
+            if isinstance(key, Input):
+                return sample_rows(key.value, count).to(self._device)
+            return checked[key].sample[torch.arange(count, device=self._device) % NODES]
+
         for step in steps:
-            layer, widths = step.layer, [_row_bytes(x)]
+            layer, x = step.layer, like(step.inputs["x"])
+            widths = [_row_bytes(x)]
             if layer:
-                widths += [_row_bytes(self._edges[key]) for key in layer.keys]
+                rest = {key: like(step.inputs[key], EDGES) for key in layer.keys}
+                rest |= {TARGETS: like(step.inputs[TARGETS])} if TARGETS in step.inputs else {}
+                widths += map(_row_bytes, rest.values())
+                source, target = self._ends[step.relation]
                 with _watching(layer, widths):
-                    layer, x = self._graph_layer(layer, x)
+                    layer, x = self._graph_layer(layer, x, rest, source != target)
             for part in step.after:
+                earlier = [like(key) for key in part.reads]
                 with _watching(part, widths):
-                    x = self._row_layer(part, x, [checked[n].sample for n in part.reads])
-                widths.append(_row_bytes(x) * (1 + len(part.reads)))
-            checked.append(Checked(Step(layer, step.after), x, max(*widths, _row_bytes(x))))
+                    x = self._row_layer(part, x, earlier)
+                widths += [_row_bytes(x) * (1 + len(earlier)), sum(map(_row_bytes, earlier))]
+            step = dataclasses.replace(step, layer=layer)
+            checked.append(Checked(step, x, max(*widths, _row_bytes(x))))
         return checked
 
     def _row_layer(self, layer: RowLayer, like: Tensor, earlier: list[Tensor]) -> Tensor:
@@ -101,7 +114,9 @@ class Trial:
             )
         return whole
 
-    def _graph_layer(self, layer: GraphLayer, like: Tensor) -> tuple[GraphLayer, Tensor]:
+    def _graph_layer(
+        self, layer: GraphLayer, like: Tensor, rest: dict[str, Tensor], distinct: bool
+    ) -> tuple[GraphLayer, Tensor]:
         for module in modules_of(layer.function):  # before a call can fill the cache
             if isinstance(module, MessagePassing) and getattr(module, "cached", False):
                 raise _refusal(layer, "it reuses the first graph that it sees. Set cached=False")
@@ -109,14 +124,18 @@ class Trial:
             raise _refusal(
                 layer, "its flow is 'target_to_source'. Use the default flow and flip edge_index"
             )
-        edges = {key: self._edges[key] for key in layer.keys}
+        edges = {key: self._random(rest[key], torch.rand) for key in layer.keys}
+        own = self._random(rest[TARGETS], torch.rand) if TARGETS in rest else None
 
         def run(x: Tensor) -> Tensor:
-            return layer.function(x.clone(), self._edge_index, **edges)
+            given = x.clone() if own is None else (x.clone(), own.clone())
+            return layer.function(given, self._edge_index, **edges)
 
         x, whole = self._whole(layer, run, like)
         readers: dict[str, Reader] = {key: rows.__getitem__ for key, rows in edges.items()}
-        graph = Neighborhoods(self._relation, {"x": x.__getitem__}, readers, self._device)
+        nodes: dict[str, Reader] = {"x": x.__getitem__}
+        targets = None if own is None else own.__getitem__
+        graph = Neighborhoods(self._relation, nodes, readers, self._device, targets, distinct)
         if layer.loop_weight is not None:
             factors = degree_factors(graph, layer.loop_weight, EDGES, self._device)
             graph.nodes[FACTORS] = factors.__getitem__
@@ -133,8 +152,8 @@ class Trial:
             raise _refusal(
                 layer,
                 "a node's output depends on more than its own in-edges and their sources, as with "
-                "several hops, the sources' degrees or statistics over the graph. Pass a model as "
-                "a list of one-hop layers, or run it on the whole graph",
+                "several hops, the sources' degrees or statistics over the graph. Use layers of "
+                "one hop, or run it on the whole graph",
             )
         piecewise = _agrees(lambda: in_pieces(found, graph.pieces(0, _PIECE)), whole[:1])
         return dataclasses.replace(found, piecewise=piecewise), whole

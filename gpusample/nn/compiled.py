@@ -50,10 +50,10 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
                 own[name] = 0  # the real count varies, and would make it compile again
             elif isinstance(item, Deferred):
                 unread = item.rows is None and item.table is not None
-                own[name] = (_DEFERRED, item.table, item.index, item.real) if unread else item.read()
-            elif isinstance(item, Tensor) or name in _COUNTS or name == "batch_size":
-                own[name] = item
-            elif shown and isinstance(item, _PLAIN):
+                own[name] = (
+                    (_DEFERRED, item.table, item.index, item.real) if unread else item.read()
+                )
+            elif isinstance(item, Tensor) or name in _COUNTS or name == "batch_size" or (shown and isinstance(item, _PLAIN)):
                 own[name] = item
         stores.append((owner, own))
     return _run(key, attributes, isinstance(batch, HeteroData), stores, args, kwargs)
@@ -107,7 +107,9 @@ def _run(key: str, attributes: Any, typed: bool, stores: Any, args: Any, kwargs:
 
 
 def _opened(item: object) -> object:
-    deferred = isinstance(item, tuple) and item and isinstance(item[0], str) and item[0] == _DEFERRED
+    deferred = (
+        isinstance(item, tuple) and item and isinstance(item[0], str) and item[0] == _DEFERRED
+    )
     return Deferred(*item[1:]) if deferred else _plain(item)  # type: ignore[index]
 
 

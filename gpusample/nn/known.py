@@ -68,7 +68,9 @@ class LayerCall(NamedTuple):
     attributes: dict[str, Value]  # with a row for each edge
 
 
-def read_call(layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerCall | str:
+def read_call(
+    layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> LayerCall | str:
     """A layer's arguments, or what is unusual about them."""
     names = _parameters(type(layer))
     if names[1:2] != ("edge_index",) or len(args) > len(names):
@@ -81,7 +83,10 @@ def read_call(layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, An
     targets = _as_value(x[1]) if paired else sources
     if sources is None or targets is None:
         return "its input is not one or two dense tensors"
-    if (size := given.pop("size", None)) is not None and tuple(size) != (sources.rows, targets.rows):
+    if (size := given.pop("size", None)) is not None and tuple(size) != (
+        sources.rows,
+        targets.rows,
+    ):
         return "its size is not that of its input"
     attributes = {}
     for name, argument in given.items():

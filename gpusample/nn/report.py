@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import torch
 import torch_geometric
@@ -60,6 +61,12 @@ def _line(frames: list[tuple[FrameType, int]]) -> str:
 def label(module: nn.Module, names: dict[int, str]) -> str:
     name, kind = names.get(id(module)), type(module).__name__
     return f"{name} ({kind})" if name else kind
+
+
+def name_of(function: Any) -> str:
+    """Of one of torch's functions, methods or properties."""
+    name = getattr(function, "__name__", "a call")
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 def names_in(model: nn.Module) -> dict[int, str]:

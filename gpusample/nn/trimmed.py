@@ -107,7 +107,7 @@ class Trimmed(nn.Module):
         return out
 
     def describe(self) -> str:
-        """For the last batch, the rows and edges that each layer computed, and why any ran whole."""
+        """Each layer's rows and edges in the last batch, and why any layer ran whole."""
         name = type(self._model).__name__
         if failure := self._failures.get(self.training):
             return f"{name} runs whole, since tracing it stops {failure}"

@@ -55,13 +55,10 @@ class Trimming(Recording):
 
     def why(self, function: Function) -> str:
         module, line = report.caller()
-        name = getattr(function, "__name__", "a call")
-        if name in ("__get__", "__set__"):
-            name = function.__self__.__name__  # type: ignore[attr-defined]
         if any(note.rows is None for note in self.notes):
             self._costly_line = line
         place = f" in {self._label(module)}" if module not in (None, self._model) else ""
-        return f"{name}{place} needs all rows, at {line}"
+        return f"{report.name_of(function)}{place} needs all rows, at {line}"
 
     def before_call(self, function: Function, written: bool) -> None:
         if written:
@@ -156,13 +153,18 @@ class Trimming(Recording):
     def _edges_of(self, call: LayerCall) -> Edges | str:
         given = self.computed(call.edge_index, lambda: "it makes another layer's edges")
         edge_index = given.as_tensor() if isinstance(given, EdgeIndex) else given
-        if not (is_dense(edge_index) and edge_index.dtype in _IDS and edge_index.shape[:-1] == (2,)):
+        if not (
+            is_dense(edge_index) and edge_index.dtype in _IDS and edge_index.shape[:-1] == (2,)
+        ):
             return "its edges are not a tensor of shape [2, edges]"
         if call.sources.rank != 2 or call.targets.rank != 2:
             return "its input is not a matrix"
         if any(value.rows != edge_index.size(1) for value in call.attributes.values()):
             return "an edge attribute does not have a row for each edge"
-        sizes, seen = (call.sources.rows, call.targets.rows), self._edges.setdefault(id(edge_index), [])
+        sizes, seen = (
+            (call.sources.rows, call.targets.rows),
+            self._edges.setdefault(id(edge_index), []),
+        )
         for edges in seen:
             if edges.sizes == sizes:
                 return edges

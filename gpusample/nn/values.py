@@ -198,6 +198,22 @@ def _plans(wanted: list[tuple[Value, int]]) -> list[tuple[Value, Plan]]:
     return steps
 
 
+def replay(values: Sequence[Value], reads: Sequence[Value]) -> Compute:
+    """The last of some row-wise values, as a function of any rows of those that they read."""
+
+    def compute(*tensors: Tensor) -> Tensor:
+        known = {read.number: tensor for read, tensor in zip(reads, tensors, strict=True)}
+        last_reader = {part.number: value for value in values for part in value.inputs}
+        for value in values:
+            with _under(value.modes):
+                known[value.number] = value.plan(1)[0](*(known[p.number] for p in value.inputs))
+            for done in [number for number in known if last_reader.get(number) is value]:
+                del known[done]
+        return known[values[-1].number]
+
+    return compute
+
+
 def leading(value: Value, rows: int | None) -> Any:
     """So many of a value's computed rows."""
     if rows is None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch_geometric import nn as gnn
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 from torch_geometric.utils import degree, to_torch_csr_tensor
 
 from gpusample import inference, prepare
@@ -216,10 +216,11 @@ def test_refuses_by_name_what_cannot_be_exact(make, message):
 def test_refuses_models_that_it_cannot_take_apart():
     class Skipping(gnn.GraphSAGE):
         def forward(self, x, edge_index):
-            return x + super().forward(x, edge_index)
+            return x.flip(0) + super().forward(x, edge_index)
 
     data = make_graph(dtype=torch.float32)
-    with pytest.raises(ValueError, match=r"model \(Skipping\).*list of one-hop layers"):
+    line = Skipping.forward.__code__.co_firstlineno + 1
+    with pytest.raises(ValueError, match=rf"model \(Skipping\).*test_inference.py:{line}, flip"):
         inference(Skipping(W, W, 2), data)
     with pytest.raises(ValueError, match=r"model.norms\[0\] \(LayerNorm\)"):
         inference(gnn.GraphSAGE(W, W, 2, norm="layer_norm"), data)
@@ -370,7 +371,7 @@ def test_bad_input(virtual_gpu):
     data, model = with_attributes(make_graph()), gnn.GCN(WIDTH, 4, 2).double()
     short = Data(data.x, data.edge_index, edge_weight=data.edge_weight[1:])
     for error, message, arguments, options in [
-        (TypeError, "not HeteroData", (model, HeteroData()), {}),
+        (TypeError, "not dict", (model, {}), {}),
         (TypeError, r"model\[1\] must be .* not 'relu'", ([model, "relu"], data), {}),
         (ValueError, "no layers", ([], data), {}),
         (ValueError, "data.x must be .* 90 rows", (model, Data(num_nodes=90)), {}),

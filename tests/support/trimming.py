@@ -54,7 +54,7 @@ def plain_call(model, batch):
 
 
 def outcome(model, batch, run):
-    """The output, the buffers after it, and the gradients of parameters and of the batch's floats."""
+    """The output, the buffers after it, and the gradients of the parameters and the batch."""
     batch = with_leaves(batch)
     out = run(batch)
     floats = [t for store in batch.stores for t in store.values() if torch.is_tensor(t)]
