@@ -53,12 +53,7 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
                 own[name] = (
                     (_DEFERRED, item.table, item.index, item.real) if unread else item.read()
                 )
-            elif (
-                isinstance(item, Tensor)
-                or name in _COUNTS
-                or name == "batch_size"
-                or (shown and isinstance(item, _PLAIN))
-            ):
+            elif isinstance(item, Tensor) or name in _COUNTS or name == "batch_size" or (shown and isinstance(item, _PLAIN)):
                 own[name] = item
         stores.append((owner, own))
     return _run(key, attributes, isinstance(batch, HeteroData), stores, args, kwargs)

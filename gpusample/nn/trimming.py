@@ -55,13 +55,10 @@ class Trimming(Recording):
 
     def why(self, function: Function) -> str:
         module, line = report.caller()
-        name = getattr(function, "__name__", "a call")
-        if name in ("__get__", "__set__"):
-            name = function.__self__.__name__  # type: ignore[attr-defined]
         if any(note.rows is None for note in self.notes):
             self._costly_line = line
         place = f" in {self._label(module)}" if module not in (None, self._model) else ""
-        return f"{name}{place} needs all rows, at {line}"
+        return f"{report.name_of(function)}{place} needs all rows, at {line}"
 
     def before_call(self, function: Function, written: bool) -> None:
         if written:

@@ -54,7 +54,7 @@ def test_the_same_graph(files, change):
         ("source,target\nb,target\n", [("b", "target")]),
         ("#py,F#\nF#,'s\n", [("#py", "F#"), ("F#", "'s")]),
         ("7,007\n7,99999999999999999999\n", [("7", "007"), ("7", "99999999999999999999")]),
-        ('src,dst\n"a\\"b",c\n', [('a"b', "c")]),
+        ('src,dst\n"a\\"b",c\n\\N,c\n', [('a"b', "c")]),
         ("src,dst\nnull,None\n\\N,a\n", [("null", "None")]),
     ],
 )
@@ -76,7 +76,7 @@ REFUSED = {
     "ragged": ("s,t\na,b\nb,c\nc,d,e\nd,e,f\ne,f,g\n", None, "line [14]"),
     "short row": ("from,to\na,b\nc\nd,e\n", None, "line 3 is 'c': Expected Number of Columns: 2"),
     "open quote": ('from,to\na,b\nb,"c\nc,d\n', None, "quote"),
-    "two separators": ("a;b;1,5\nb;c;2,5\n", None, "both ';' and ','"),
+    "two separators": ("a;1,5\nb;2,5\n", None, "both ';' and ','"),
     "two line ends": ("from,to\r\na,b\nb,c\n", None, "two kinds of line end"),
     "Latin-1": ("from,to\né,b\n".encode("latin-1"), None, "line 2 is not text in UTF-8"),
     "UTF-16": (EDGES.encode("utf-16"), None, "not text in UTF-8"),
@@ -113,7 +113,7 @@ LONG = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(25_000))
     [
         (LONG.encode() + b"x,\xe9\nNA,1\n", "line 25,002.*UTF-8"),
         (LONG + "x,1\r\ny,2\r\n", "line end"),
-        (gzip.compress(LONG.encode())[:-2000], "cut short"),
+        (gzip.compress(LONG.encode())[:-2000], "end of GZIP"),
     ],
     ids=["Latin-1", "line ends", "cut gzip"],
 )

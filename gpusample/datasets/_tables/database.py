@@ -116,6 +116,8 @@ class Database:
             text = str(error)
             if isinstance(error, duckdb.Error):  # the rest is advice on options that users lack
                 text = text.partition("\n\n")[0].partition("\nPossible")[0].split("Error: ", 1)[-1]
+            if "state machine" in text:
+                text += " It may have two kinds of line end, or a quote that is out of place."
             for link, file in self._linked.items():
                 text = text.replace(link, str(file))
             if "No space left" in text or "max_temp_directory_size" in text:

@@ -40,13 +40,13 @@ class TextTable(Table):
         cells = [next(csv.reader([line], delimiter=self.separator), []) for line in lines]
         start = _start(lines, cells)
         _, escape, sniffed = _sniff(db, links[0], start, f"delim = {literal(self.separator)}")
-        self._check_separator(lines[start:])
         self._width = sniffed
+        self._check_separator(lines, start)
         types = ", ".join(f"c{at}: 'VARCHAR'" for at in range(sniffed))
         self._options = (
             f"auto_detect = false, columns = {{{types}}}, delim = {literal(self.separator)}, "
             f"quote = '\"', escape = {literal(escape if len(escape) == 1 else chr(34))}, "
-            f"comment = '', nullstr = ['', '\\N'], skip = {start}, store_rejects = true, "
+            f"comment = '', skip = {start}, store_rejects = true, "
             f"rejects_table = '{self._rejects}', rejects_scan = '{self._rejects}_scans', "
             f"rejects_limit = {_MOST_REJECTS}, hive_types_autocast = false"
         )
@@ -63,12 +63,18 @@ class TextTable(Table):
             count = counted(len(self._skipped), "line")
             self.notes.append(f"Skipped {count} above the table, from {self._skipped[0][:60]!r}.")
 
-    def _check_separator(self, lines: list[str]) -> None:
-        bare = [re.sub(r'"[^"]*"', "", line) for line in lines if line.strip()]
+    def _check_separator(self, lines: list[str], start: int) -> None:
+        bare = [re.sub(r'"[^"]*"', "", line) for line in lines[start:] if line.strip()]
+        if self._width == 1 and re.search("[,;\t]", bare[0]):
+            odd = [at + 1 for at, line in enumerate(lines) if line.count('"') % 2]
+            raise ValueError(
+                f"its lines cannot be cut into cells: a quote is out of place"
+                f"{f', perhaps in line {odd[0]}' if odd else ''}, or the rows differ in length"
+            )
         for other in ";\t" if self.separator == "," else "":
             if all(other in line for line in bare):
                 raise ValueError(
-                    f"both {other!r} and ',' may separate the cells of {lines[0][:80]!r}; "
+                    f"both {other!r} and ',' may separate the cells of {lines[start][:80]!r}; "
                     "add a header row, or put the cells in quotes"
                 )
 
@@ -84,8 +90,10 @@ class TextTable(Table):
         names = self._first if header else self._names_in_comment()
         names = names + [name for name, _ in self.db.columns(source)[self._width :]]
         self.columns = [Column(at, name, "VARCHAR") for at, name in enumerate(names)]
+        # `nullstr` could do this, but not where a backslash escapes quotes, as Spark's does.
+        cells = "nullif(COLUMNS(*), '\\N') AS '\\0'"
         self.source = (
-            f"(SELECT * FROM {source} WHERE NOT coalesce("
+            f"(SELECT {cells} FROM {source} WHERE NOT coalesce("
             f"(c0 ^@ '#' OR c0 ^@ '%') AND regexp_matches(c0, '^[#%]+ '), false))"
         )
         vars(self).pop("sample", None)
