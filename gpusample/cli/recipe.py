@@ -54,7 +54,6 @@ class Task:
         self.data = self.graph.data if prepared else self.graph
         typed = isinstance(self.data, HeteroData)
         self.nodes = dict(self.data.node_items()) if typed else {None: self.data.stores[0]}
-        self.edge_types = self.data.edge_types if typed else [None]
         for storage in self.nodes.values():
             storage.num_nodes = storage.num_nodes
         for storage in self.data.stores:
@@ -94,7 +93,7 @@ class Training:
         examples = len(task.split["train"])
         self.options: dict[str, Any] = {
             "inputs": {t: _input(own, examples, scale, embed) for t, own in task.nodes.items()},
-            "edge_types": task.edge_types,
+            "edge_types": [None] if task.target is None else task.data.edge_types,
             "target": task.target,
             "layers": len(args.fanouts),
             "classes": task.dataset.num_classes,

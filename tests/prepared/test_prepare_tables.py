@@ -113,7 +113,7 @@ def test_a_saved_graph(files, zipped):
         torch.save(graph, name, _use_new_zipfile_serialization=zipped)
     graph = prepare("a.pt", "graph")
     assert edges_of(graph).equal(data.edge_index) and graph.train_idx.tolist() == [2]
-    assert datasets.resolve("b.pt", reverse_relations=True).data["rev_to"].num_edges == 2
+    assert datasets.resolve("b.pt", reverse_relations=True).data.num_edges == 4
     assert set(torch.serialization.get_safe_globals()) == allowed
 
 
