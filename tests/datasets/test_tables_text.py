@@ -30,6 +30,7 @@ SAME = {
     "no header": lambda text: text.partition("\n")[2],
     "comments": lambda text: "# A graph, small\n#\n# " + text.replace("\nNA,", "\n# more\nNA,"),
     "a title": lambda text: "My graph\n" + text,
+    "a padded title": lambda text: ("My graph,,,,,\n" if text == NODES else "") + text,
     "details": lambda text: "My graph,\nExported today\n\n" + text,
     "empty rows": lambda text: text.replace("\nNA,", "\n\n  \n,,\nNA,") + "\n\n",
     "joined files": lambda text: text.replace("\nNA,", f"\n{text.split()[0]}\nNA,"),
@@ -50,6 +51,7 @@ def test_the_same_graph(files, change):
     [
         ("# Nodes: 3\n# FromNodeId\tToNodeId\n10\t9\n9\t0\n", [(10, 9), (9, 0)]),
         ("a,b\nb,c\n", [("a", "b"), ("b", "c")]),
+        ("user1,user2\nuser2,user3\n", [("user1", "user2"), ("user2", "user3")]),
         ("left,right\nb,c\n", [("b", "c")]),
         ("source,target\nb,target\n", [("b", "target")]),
         ("#py,F#\nF#,'s\n", [("#py", "F#"), ("F#", "'s")]),
@@ -61,6 +63,11 @@ def test_the_same_graph(files, change):
 def test_edges_alone(files, text, edges):
     files({"e.txt": text})
     assert named_edges(datasets.resolve("e.txt")) == edges
+
+
+def test_numbered_columns_are_a_header(files):
+    files({"e.csv": "from,to\na,b\n", "n.csv": "word,0,1\na,0.5,2\nb,3,4\n"})
+    assert datasets.tables("e.csv", "n.csv").data.x.tolist() == [[0.5, 2], [3, 4]]
 
 
 def test_what_lies_beyond_the_first_rows(files):
@@ -89,6 +96,7 @@ REFUSED = {
     "rounded": ("from,to\n1.23457E+18,1\n", None, "'1.23457E.18', which was rounded"),
     "no match": ("from,to\n7,8\n", NODES, "every edge names an unknown node, such as '7'"),
     "repeat": (EDGES, NODES + "NA,,,,2020-01-01,\n", "column 'id' has the id 'NA' in 2 rows"),
+    "title": (EDGES, "Mine,,\nwho,a,b\nNA,1,2\n", "'Mine', looks like a title"),
     "typo": (EDGES, NODES.replace(",45,", ",4S,"), "column 'age' has '4S', which is no finite"),
     "late typo": (EDGES, LATE + "x,1O\n", "column 'w' has '1O'"),
     "too large": (EDGES, NODES.replace(",45,", ",1e50,"), "column 'age' has '1e50'"),

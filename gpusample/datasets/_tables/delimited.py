@@ -20,8 +20,8 @@ GZIP = b"\x1f\x8b"
 _HEAD_BYTES, _HEAD_LINES = 2**20, 200
 _COMMENT = r"[#%]( |#+( |$)|$)"  # at the start of a line. `#python` is an id.
 _ID_NAME = re.compile(
-    r"#?(source|target|src|dst|dest|destination|from|to|head|tail|node|id|name|user|item)"
-    r"([ _.:]?(node|id|name))*[ _]?[12ab]?|\w+[ _.]id",
+    r"#?(source|target|src|dst|dest|destination|from|to|head|tail|node|id|key|name|user|item)"
+    r"([ _.:]?(node|id|name))*|\w+[ _.]id",
     re.IGNORECASE,
 )
 _MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
@@ -159,6 +159,9 @@ class TextTable(Table):
                 return True
         if not columns[0].name and sample[columns[0]][:2] == ["0", "1"]:
             return True  # above pandas' index
+        rest = [int(c.name) if c.name.isdecimal() else -9 for c in columns if c not in ids]
+        if len(rest) > 1 and rest == list(range(rest[0], rest[0] + len(rest))):
+            return None  # numbered columns, or years
         return False if any(looks_typed(c.name) or c.name in sample[c] for c in columns) else None
 
     def listing(self) -> str:
@@ -245,6 +248,9 @@ def _start(lines: list[str], cells: list[list[str]]) -> int:
     for at, count in enumerate(filled):
         if count >= min(most, 3):
             break
-        if not count or len(cells[at]) == 1:
+        titled = count == 1 and any(
+            row and _ID_NAME.fullmatch(row[0]) for row in cells[at + 1 :][:1]
+        )
+        if not count or len(cells[at]) == 1 or (titled and filled[at + 1] == most > 2):
             start = at + 1
     return start

@@ -145,6 +145,8 @@ class Roles:
                     f"column {column.position} has no name, so it may hold row numbers, or a title "
                     f"may be in the way; choose the {role}: {table.listing()}"
                 )
+            if [bool(own.name) for own in table.columns[:3]] == [True, False, False]:
+                raise ValueError(f"its first row, {column.name!r}, looks like a title; remove it")
             likely = [own for own in table.columns if own.name.lower() in _USUAL_NAMES[role]]
             if likely and column not in likely:
                 table.warn(f"the {role} is {column} by default, and not {likely[0]}")
