@@ -4,15 +4,15 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, to_hetero
 
 from benchmarks import contenders
-from benchmarks.hops import with_sizes
 from benchmarks.options import Options
 from benchmarks.report import Section
 from benchmarks.timing import Contender
+from benchmarks.ways import Way
 from benchmarks.workload import Workload
 
 # The reference recipe's width. On a CPU it is halved, or an untrimmed step takes several seconds.
@@ -20,35 +20,43 @@ WIDTH = {"cuda": 256, "cpu": 128}
 _CPU_ROUNDS = 3
 
 
+def network(workload: Workload, width: int, kind: type[nn.Module] = GraphSAGE) -> nn.Module:
+    """With a layer for each hop. A graph with types gets it through `to_hetero`."""
+    data, layers = workload.data, len(workload.fanouts)
+    classes = int(workload.seed_store(data).y.max()) + 1
+    if workload.seed_type is None:
+        return kind(data.num_features, width, layers, classes, dropout=0.5)
+    model = to_hetero(kind((-1, -1), width, layers, classes, dropout=0.5), data.metadata())
+    no_edges = {key: edges[:, :0] for key, edges in data.edge_index_dict.items()}
+    model({key: x[:1] for key, x in data.x_dict.items()}, no_edges)  # sizes the parameters
+    return model
+
+
 class Trainer:
-    """Calling it takes one optimizer step on a batch."""
+    """Calling it takes one optimizer step on a batch, by one of `benchmarks.ways`."""
 
     def __init__(
         self,
         workload: Workload,
         device: torch.device,
-        trim: bool,
+        way: Way,
         width: int | None = None,
         rate: float = 0.003,
+        kind: type[nn.Module] = GraphSAGE,
     ) -> None:
-        data, self._trim = workload.data, trim
-        sizes = data.num_features, width or WIDTH[device.type], len(workload.fanouts)
-        self.model = GraphSAGE(*sizes, int(data.y.max()) + 1, dropout=0.5).to(device)
-        self._forward = self.model
+        self._workload = workload
+        self.model = network(workload, width or WIDTH[device.type], kind).to(device)
+        self._forward = way(self.model, workload)
         self._optimizer = torch.optim.Adam(self.model.parameters(), lr=rate)
 
     def compile(self) -> None:
-        self._forward = torch.compile(self.model, dynamic=False)
+        self._forward = torch.compile(self._forward, fullgraph=True, dynamic=False)
 
     def __call__(self, batch: Any) -> Tensor:
-        hops = {}
-        if self._trim:
-            with_sizes(batch, self.model.num_layers)
-            hops["num_sampled_nodes_per_hop"] = batch.num_sampled_nodes
-            hops["num_sampled_edges_per_hop"] = batch.num_sampled_edges
         self._optimizer.zero_grad()
-        scores = self._forward(batch.x, batch.edge_index, **hops)[: batch.batch_size]
-        loss = functional.cross_entropy(scores, batch.y[: batch.batch_size])
+        scores = self._forward(batch)
+        labels = self._workload.seed_store(batch).y[: len(scores)]
+        loss = functional.cross_entropy(scores, labels)
         loss.backward()
         self._optimizer.step()
         return loss

@@ -38,6 +38,10 @@ class Workload:
         """In batches."""
         return self.seeds.size(-1) // self.batch_size
 
+    def seed_store(self, graph: Any) -> Any:
+        """The storage of the seeds' type, in the data or in a batch."""
+        return graph[self.seed_type] if self.seed_type else graph
+
     def arguments(self) -> dict[str, Any]:
         seeds = (self.seed_type, self.seeds) if self.seed_type else self.seeds
         key = "edge_label_index" if self.links else "input_nodes"

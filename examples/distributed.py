@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, Sequential
 
 import gpusample
 
@@ -50,18 +50,20 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         data.x = gpusample.SplitFeatures(data.x.tensor_split(world_size)[rank].to(device))
 
     options = {"batch_size": args.batch_size, "shard": True, "seed": 0, "device": device}
+    options["defer"] = "x"  # the first layer reads the features in place, unless they are split
     train = gpusample.GPUNeighborLoader(data, [15, 10], task.train_idx, shuffle=True, **options)
     test = gpusample.GPUNeighborLoader(data, [15, 10], task.test_idx, **options)
 
     torch.manual_seed(0)
-    network = GraphSAGE(data.x.shape[1], 128, 2, task.num_classes).to(device)
+    gnn = GraphSAGE(data.x.shape[1], 128, 2, task.num_classes)
+    layers = [(torch.Tensor.float, "x -> x"), (gnn, "x, edge_index -> x")]
+    network = gpusample.trim(Sequential("x, edge_index", layers)).to(device)
     model = DistributedDataParallel(network)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(args.epochs):
         total = torch.zeros((), device=device)
         for batch in train:
-            out = model(batch.x.float(), batch.edge_index)[: batch.batch_size]
-            loss = cross_entropy(out, batch.y[: batch.batch_size])
+            loss = cross_entropy(model(batch), batch.y[: batch.batch_size])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -75,7 +77,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     with torch.no_grad():
         for batch in test:
             own = batch.num_own_inputs  # any seed after these is counted by another rank
-            predicted = network(batch.x.float(), batch.edge_index)[:own].argmax(1)
+            predicted = network(batch)[:own].argmax(1)
             counts[0] += (predicted == batch.y[:own]).sum()
             counts[1] += own
     dist.all_reduce(counts)

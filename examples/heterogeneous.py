@@ -10,7 +10,20 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import GraphSAGE, to_hetero
 from torch_geometric.transforms import ToUndirected
 
-from gpusample import GPUNeighborLoader, datasets
+from gpusample import GPUNeighborLoader, datasets, inference, trim
+
+
+class Model(torch.nn.Module):
+    def __init__(self, data, classes):
+        super().__init__()
+        self.types = data.node_types
+        self.encoders = torch.nn.ModuleList(encoder(nodes, 64) for nodes in data.node_stores)
+        gnn = GraphSAGE(64, 64, num_layers=2, out_channels=classes, dropout=0.5)
+        self.gnn = to_hetero(gnn, data.metadata())
+
+    def forward(self, x_dict, edge_index_dict):
+        pairs = zip(self.types, self.encoders, strict=True)
+        return self.gnn({kind: encode(x_dict[kind]) for kind, encode in pairs}, edge_index_dict)
 
 
 def papers_and_authors(papers=3_000, authors=600, topics=5):
@@ -35,35 +48,21 @@ def main(argv=None):
     data, target = dataset.data, dataset.target_type
     if target is None or not len(dataset.train_idx):
         raise SystemExit(f"{args.graph} must have a node type with y and train_mask")
-    encoders = [encoder(nodes, 64) for nodes in data.node_stores]
-    gnn = GraphSAGE(64, 64, num_layers=2, out_channels=dataset.num_classes, dropout=0.5)
-    gnn = to_hetero(gnn, data.metadata())
+    model = Model(data, dataset.num_classes)
 
-    options = {"batch_size": args.batch_size, "device": args.device}
-    loader = GPUNeighborLoader(data, [10, 10], (target, dataset.train_idx), shuffle=True, **options)
-    held_out = [
-        GPUNeighborLoader(data, [-1, -1], (target, ids), **options)  # these share loader's graph
-        for ids in (dataset.val_idx, dataset.test_idx)
-    ]
-    model = torch.nn.ModuleList([*encoders, gnn]).to(loader.device)
+    seeds, options = (target, dataset.train_idx), {"batch_size": args.batch_size, "shuffle": True}
+    loader = GPUNeighborLoader(data, [10, 10], seeds, device=args.device, **options)
+    fast = trim(model.to(loader.device))  # skips the relations that cannot reach a seed
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    def predict(batch):
-        x = {t: encode(batch[t].x) for t, encode in zip(data.node_types, encoders, strict=True)}
-        size = batch[target].batch_size
-        return gnn(x, batch.edge_index_dict)[target][:size], batch[target].y[:size]
-
     def loss_of(batch):
-        model.train()
-        return F.cross_entropy(*predict(batch))
+        return F.cross_entropy(fast(batch)[target], batch[target].y[: batch[target].batch_size])
 
-    @torch.no_grad()
-    def accuracy(batches):
-        model.eval()
-        right = torch.cat([out.argmax(-1) == y for out, y in map(predict, batches)])
-        return float(right.float().mean())
+    def evaluate():
+        right = inference(model, data)[target].argmax(-1).cpu() == data[target].y
+        return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
 
-    return fit(args.epochs, loader, loss_of, optimizer, lambda: map(accuracy, held_out), "accuracy")
+    return fit(args.epochs, loader, loss_of, optimizer, evaluate, "accuracy")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from common import encoder, fit, read_arguments, roc_auc
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, Sequential
 
-from gpusample import GPULinkNeighborLoader, datasets, inference
+from gpusample import GPULinkNeighborLoader, datasets, inference, trim
 
 
 def main(argv=None):
@@ -36,19 +36,20 @@ def main(argv=None):
         shuffle=True,
         device=args.device,
     )
-    layers = torch.nn.ModuleList([encode, gnn]).to(loader.device)
-    optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
+    model = Sequential("x, edge_index", [(encode, "x -> x"), (gnn, "x, edge_index -> x")])
+    fast = trim(model.to(loader.device))  # gives the rows that edge_label_index points at
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     random_pairs = torch.randint(data.num_nodes, (2, 10 * tenth))
 
     def score(h, pairs):
         return (h[pairs[0]] * h[pairs[1]]).sum(-1)
 
     def loss_of(batch):
-        out = score(gnn(encode(batch.x), batch.edge_index), batch.edge_label_index)
+        out = score(fast(batch), batch.edge_label_index)
         return F.binary_cross_entropy_with_logits(out, batch.edge_label)
 
     def evaluate():
-        h = inference(layers, data).cpu()
+        h = inference(model, data).cpu()
         return [roc_auc(score(h, pairs), score(h, random_pairs)) for pairs in (val, test)]
 
     return fit(args.epochs, loader, loss_of, optimizer, evaluate, "AUC")

@@ -6,9 +6,9 @@ A file needs `edge_index`, `y` and the three masks. Without `x`, each node learn
 import torch
 import torch.nn.functional as F
 from common import encoder, fit, read_arguments
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, Sequential
 
-from gpusample import GPUNeighborLoader, datasets, inference
+from gpusample import GPUNeighborLoader, datasets, inference, trim
 
 
 def main(argv=None):
@@ -28,15 +28,15 @@ def main(argv=None):
         shuffle=True,
         device=args.device,
     )
-    layers = torch.nn.ModuleList([encode, gnn]).to(loader.device)
-    optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
+    model = Sequential("x, edge_index", [(encode, "x -> x"), (gnn, "x, edge_index -> x")])
+    fast = trim(model.to(loader.device))  # gives the seeds' rows, and computes no others
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     def loss_of(batch):  # it is already on loader.device, with the seeds first
-        out = gnn(encode(batch.x), batch.edge_index)[: batch.batch_size]
-        return F.cross_entropy(out, batch.y[: batch.batch_size])
+        return F.cross_entropy(fast(batch), batch.y[: batch.batch_size])
 
     def evaluate():
-        right = inference(layers, data).argmax(-1).cpu() == data.y
+        right = inference(model, data).argmax(-1).cpu() == data.y
         return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
 
     return fit(args.epochs, loader, loss_of, optimizer, evaluate, "accuracy")

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn import GraphSAGE
 
-from gpusample import GPUNeighborLoader, datasets, inference
+from gpusample import GPUNeighborLoader, datasets, inference, trim
 
 NO_LABEL = -1
 
@@ -52,32 +52,26 @@ def read_arguments(argv):
     return args
 
 
-def inputs_of(batch):
-    """The tensors of a step, and the sizes of the hops, which fix all their shapes."""
-    if "pad_input_mask" in batch:  # batch_size varies, and would make the step compile again
-        real = batch.pad_input_mask
-        y = batch.y[: len(real)].masked_fill(~real, NO_LABEL)
-    else:
-        y = batch.y[: batch.batch_size]
-    hops = tuple(batch.num_sampled_nodes), tuple(batch.num_sampled_edges)
-    return (batch.x, batch.edge_index, y), hops
+class Model(GraphSAGE):
+    def forward(self, x, edge_index):
+        return super().forward(x.float(), edge_index)
 
 
-def loss_of(model, tensors, hops):
-    """Given the hops' sizes, each layer drops the nodes and edges that can reach no seed."""
-    (x, edge_index, y), (nodes, edges) = tensors, map(list, hops)
-    out = model(
-        x.float(), edge_index, num_sampled_nodes_per_hop=nodes, num_sampled_edges_per_hop=edges
-    )
-    return F.cross_entropy(out[: len(y)], y, ignore_index=NO_LABEL)
+def labels_of(batch):
+    if "pad_input_mask" not in batch:
+        return batch.y[: batch.batch_size]
+    real = batch.pad_input_mask  # batch_size varies, which a captured step would not see
+    return batch.y[: len(real)].masked_fill(~real, NO_LABEL)
 
 
 def make_step(model, mode):
-    """A function from `inputs_of(batch)` to the loss and the parameters' gradients."""
-    forward = torch.compile(loss_of, dynamic=False) if mode == "compile" else loss_of
+    """A function from a batch to the loss and the parameters' gradients."""
+    fast = trim(model)  # each layer computes only the rows that can reach a seed
+    if mode == "compile":
+        fast = torch.compile(fast, fullgraph=True, dynamic=False)
 
-    def step(tensors, hops):
-        loss = forward(model, tensors, hops)
+    def step(batch):
+        loss = F.cross_entropy(fast(batch), labels_of(batch), ignore_index=NO_LABEL)
         return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
 
     return Replayed(step) if mode == "cuda-graph" else step
@@ -86,34 +80,37 @@ def make_step(model, mode):
 class Replayed:
     """A step as CUDA graphs: one per shape, since a rare batch comes in a larger one.
 
-    The optimizer stays outside the graphs, so that warming one up changes no weights.
+    The first batch of a shape stays as the graph's input, and later ones are copied into it. The
+    optimizer stays outside the graphs, so that warming one up changes no weights.
     """
 
     def __init__(self, step):
         self.step, self.graphs = step, {}
 
-    def __call__(self, tensors, hops):
-        if hops not in self.graphs:
-            self.graphs[hops] = self.capture([tensor.clone() for tensor in tensors], hops)
-        graph, inputs, outputs = self.graphs[hops]
-        for static, tensor in zip(inputs, tensors, strict=True):
-            static.copy_(tensor)
+    def __call__(self, batch):
+        shape = (*batch.num_sampled_nodes, *batch.num_sampled_edges)
+        if shape not in self.graphs:
+            self.graphs[shape] = self.capture(batch)
+        graph, static, outputs = self.graphs[shape]
+        # The graph reads the features where they lie, by the first two of these.
+        for key in ["n_id", "pad_node_mask", "edge_index", "y", "pad_input_mask"]:
+            static[key].copy_(batch[key])
         graph.replay()
         return outputs  # valid until the next replay
 
-    def capture(self, inputs, hops):
+    def capture(self, batch):
         graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # A resumed run warms up at another batch, so that must use up no random numbers.
-        with torch.random.fork_rng([inputs[0].device]):
+        with torch.random.fork_rng([batch.y.device]):
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(3):
-                    self.step(inputs, hops)
+                    self.step(batch)
             torch.cuda.current_stream().wait_stream(side)
             gc.collect()  # a finalizer that waits for the GPU would break the capture
             with torch.cuda.graph(graph, stream=side):
-                outputs = self.step(inputs, hops)
-        return graph, inputs, outputs
+                outputs = self.step(batch)
+        return graph, batch, outputs
 
 
 class Run:
@@ -159,8 +156,7 @@ def ogb_evaluator(name):
 def evaluate(model, dataset):
     """Validation and test accuracy, from every neighbor of every node."""
     data = dataset.data
-    predicted = inference([torch.Tensor.float, model] if data.x.itemsize < 4 else model, data)
-    predicted = predicted.argmax(-1).cpu()
+    predicted = inference(model, data).argmax(-1).cpu()
 
     def accuracy(ids):
         if not dataset.name.startswith("ogbn-"):
@@ -189,15 +185,18 @@ def main(argv=None):
         seed=args.seed,
         edge_ids=False,
         pad=args.step != "eager",
+        defer="x",
     )
     print(loader.describe())
     if loader.device.type == "cuda":
         torch.cuda.set_device(loader.device)
     elif args.step == "cuda-graph":
         raise SystemExit("--step cuda-graph needs a GPU; on the CPU, use --step compile")
+    if args.step == "cuda-graph":
+        data.x = data.x.to(loader.device)  # so that they cannot end up on the host
 
     torch.manual_seed(args.seed)
-    model = GraphSAGE(data.x.size(1), args.width, 3, dataset.num_classes, dropout=0.5)
+    model = Model(data.x.size(1), args.width, 3, dataset.num_classes, dropout=0.5)
     optimizer = torch.optim.Adam(model.to(loader.device).parameters(), lr=0.003)
     step, run = make_step(model, args.step), Run(model, optimizer, loader)
     if args.checkpoint and args.checkpoint.exists():
@@ -207,7 +206,7 @@ def main(argv=None):
     while run.epoch < args.epochs:
         start = time.perf_counter()
         for batch in loader:  # after load_state_dict, just the rest of the epoch
-            loss, gradients = step(*inputs_of(batch))
+            loss, gradients = step(batch)
             for parameter, gradient in zip(model.parameters(), gradients, strict=True):
                 parameter.grad = gradient
             optimizer.step()

@@ -11,7 +11,7 @@ from common import fit, read_arguments, roc_auc
 from torch_geometric.data import Data
 from torch_geometric.nn import MLP, GINEConv
 
-from gpusample import GPULinkNeighborLoader, datasets
+from gpusample import GPULinkNeighborLoader, datasets, trim
 
 
 class Model(torch.nn.Module):
@@ -83,7 +83,7 @@ def main(argv=None):
     loader = make_loader(time < val_from, shuffle=True)
     periods = (time >= val_from) & (time < test_from), time >= test_from
     held_out = [make_loader(period, seed=args.seed) for period in periods]
-    model = Model(x.size(1)).to(loader.device)
+    model = trim(Model(x.size(1))).to(loader.device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
 
     def loss_of(batch):

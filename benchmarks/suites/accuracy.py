@@ -1,15 +1,17 @@
-"""Whether a model learns as well from our batches as from PyG's."""
+"""Whether a model learns as well from our batches as from PyG's, and with `trim` as without."""
 
 import contextlib
+import copy
 import itertools
 import math
 import statistics
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-from benchmarks import contenders, pyg
+from benchmarks import contenders, pyg, ways
 from benchmarks.model import Trainer
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
@@ -18,13 +20,14 @@ from benchmarks.workload import Workload
 from examples.common import roc_auc
 from gpusample import datasets
 
+_OURS, _TRIM = "gpusample", "gpusample + trim"
 _SEEDS, _STEPS, _EVALUATIONS = 5, 150, 5
 _FANOUTS, _BATCH_SIZE, _WIDTH, _RATE = [10, 10], 256, 64, 0.01
 _NOISE = 2.31  # standard errors: Student's t at 95%, with 8 degrees of freedom
 
 
 def run(options: Options, report: Report) -> None:
-    """Test scores over 5 seeds with each loader, on the --npz graphs or a synthetic one."""
+    """Test scores over 5 seeds, with trim, without, and from PyG's loader, on the --npz graphs."""
     steps = _EVALUATIONS * options.scaled(_STEPS // _EVALUATIONS, 1)
     report.describe(
         f"2-layer GraphSAGE of width {_WIDTH}, fanouts {_FANOUTS}, batch size {_BATCH_SIZE}, "
@@ -35,54 +38,82 @@ def run(options: Options, report: Report) -> None:
         name = path.stem if path else "synthetic"
         with report.section(name, f"Test scores on {name}, over {_SEEDS} seeds") as section:
             nodes = options.scaled(20_000)
-            dataset = datasets.npz(path) if path else datasets.synthetic(nodes, 20 * nodes)
+            dataset = _read(path) if path else datasets.synthetic(nodes, 20 * nodes)
             _compare(section, dataset, steps, options)
 
 
-def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
-    graph, splits = dataset.data, (dataset.train_idx, dataset.val_idx, dataset.test_idx)
-    if not (isinstance(graph, Data) and "x" in graph and "y" in graph and all(map(len, splits))):
-        raise ValueError(f"{dataset.name} must be homogeneous, with features, labels and a split")
-    data = Data(x=graph.x.float(), edge_index=graph.edge_index, y=graph.y)
-    workload = Workload(dataset.name, data, _FANOUTS, dataset.train_idx, _BATCH_SIZE)
-    field = {"gpusample": contenders.ours(workload.loader(options.device))}
-    if pyg.is_here(section):
-        field[pyg.NAME] = pyg.PyG(workload).loader(options.device)
-    runs = {}
-    for name, contender in field.items():
-        contenders.checked(contender, workload)
-        runs[name] = [_train(contender, workload, dataset, steps, seed) for seed in range(_SEEDS)]
+def _read(path: Path) -> datasets.Dataset:
+    dataset = datasets.npz(path)
+    return datasets.npz(path, reverse_relations=True) if dataset.target_type else dataset
 
-    for metric in runs["gpusample"][0]:
-        means, variance = [], 0.0
-        for name, results in runs.items():
-            scores = [result[metric] for result in results]
-            means.append(statistics.fmean(scores))
-            variance += statistics.variance(scores) / _SEEDS
-            detail = f"mean {means[-1]:.2f}, standard deviation {statistics.stdev(scores):.2f}"
-            section.add(f"{metric}, {name}", scores, "%", detail)
-        noise = _NOISE * math.sqrt(variance)
-        gap = abs(means[0] - means[1]) if len(means) > 1 else None
-        claim = f"Mean {metric} equals PyG's within noise"
-        section.at_most(claim + f" ({noise:.2f} points)" * (gap is not None), gap, noise, "points")
+
+def _workload(dataset: datasets.Dataset) -> Workload:
+    """Only what the model reads. A node type without features gets a constant."""
+    graph, target = dataset.data, dataset.target_type
+    seeds = graph[target] if target else graph
+    splits = dataset.train_idx, dataset.val_idx, dataset.test_idx
+    if not ("x" in seeds and "y" in seeds and all(map(len, splits))):
+        raise ValueError(f"{dataset.name} must have features, labels and a split")
+    if target is None:
+        data = Data(x=graph.x.float(), edge_index=graph.edge_index, y=graph.y)
+    else:
+        data = HeteroData({kind: {"edge_index": e} for kind, e in graph.edge_index_dict.items()})
+        for kind, nodes in graph.node_items():
+            data[kind].x = nodes.x.float() if "x" in nodes else torch.ones(nodes.num_nodes, 1)
+        data[target].y = seeds.y
+    return Workload(dataset.name, data, _FANOUTS, dataset.train_idx, _BATCH_SIZE, target)
+
+
+def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
+    workload, device = _workload(dataset), options.device
+    field = {
+        _TRIM: (contenders.ours(workload.loader(device, defer="x")), ways.trimmed),
+        _OURS: (contenders.ours(workload.loader(device)), ways.plain),
+    }
+    if pyg.is_here(section):
+        field[pyg.NAME] = pyg.PyG(workload).loader(device), ways.plain
+    runs = {}
+    for name, (contender, way) in field.items():
+        contenders.checked(contender, workload)
+        runs[name] = [_train(contender, way, workload, dataset, steps, s) for s in range(_SEEDS)]
+
+    for metric in runs[_OURS][0]:
+        scores = {name: [result[metric] for result in results] for name, results in runs.items()}
+        for name, own in scores.items():
+            mean, deviation = statistics.fmean(own), statistics.stdev(own)
+            detail = f"mean {mean:.2f}, standard deviation {deviation:.2f}"
+            section.add(f"{metric}, {name}", own, "%", detail)
+        for other, claim in ((pyg.NAME, "equals PyG's"), (_TRIM, "is the same with trim")):
+            claim, gap, noise = f"Mean {metric} {claim} within noise", None, 0.0
+            if other in scores:
+                pair = scores[_OURS], scores[other]
+                noise = _NOISE * math.sqrt(sum(map(statistics.variance, pair)) / _SEEDS)
+                gap = abs(statistics.fmean(pair[0]) - statistics.fmean(pair[1]))
+                claim += f" ({noise:.2f} points)"
+            section.at_most(claim, gap, noise, "points")
 
 
 def _train(
-    contender: Contender, workload: Workload, dataset: datasets.Dataset, steps: int, seed: int
+    contender: Contender,
+    way: ways.Way,
+    workload: Workload,
+    dataset: datasets.Dataset,
+    steps: int,
+    seed: int,
 ) -> dict[str, float]:
     torch.manual_seed(seed)
-    data, device = workload.data, contender.device
-    trainer = Trainer(workload, device, trim=True, width=_WIDTH, rate=_RATE)
-    results = []
+    trainer = Trainer(workload, contender.device, way, _WIDTH, _RATE)
+    whole = copy.copy(workload.data).to(contender.device)
+    labels, results = workload.seed_store(workload.data).y, []
     with contextlib.closing(contender.batches()) as batches:
         for _ in range(_EVALUATIONS):
             trainer.model.train()
             for batch in itertools.islice(batches, steps // _EVALUATIONS):
                 trainer(batch)
             with torch.no_grad():
-                out = trainer.model.eval()(data.x.to(device), data.edge_index.to(device)).cpu()
+                out = ways.on_all_nodes(trainer.model.eval(), whole, workload).cpu()
             results.append(
-                [_scores(out[ids], data.y[ids]) for ids in (dataset.val_idx, dataset.test_idx)]
+                [_scores(out[ids], labels[ids]) for ids in (dataset.val_idx, dataset.test_idx)]
             )
     return max(results, key=lambda pair: pair[0].get("ROC AUC", pair[0]["accuracy"]))[1]
 

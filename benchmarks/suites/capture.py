@@ -1,4 +1,4 @@
-"""A training step on padded batches, captured as a CUDA graph and replayed."""
+"""A training step through `trim` on padded batches, captured as a CUDA graph and replayed."""
 
 import copy
 import dataclasses
@@ -17,10 +17,11 @@ from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs
 from benchmarks.workload import Workload
+from gpusample import trim
 
 _STEPS, _WARM_UPS, _RATE = 24, 3, 0.1
 _TOLERANCE = 1e-3  # relative. Atomic sums round differently in each run.
-_INPUTS = ("x", "edge_index", "y")
+_INPUTS = ("n_id", "pad_node_mask", "edge_index", "y")  # `x` is read in place, by the first two
 
 
 class _Eager:
@@ -30,17 +31,12 @@ class _Eager:
     """
 
     def __init__(self, network: GraphSAGE) -> None:
-        self._network = copy.deepcopy(network)
+        self._network = trim(copy.deepcopy(network))
 
     def __call__(self, batch: Any) -> Tensor:
         weights = list(self._network.parameters())
-        scores = self._network(
-            batch.x,
-            batch.edge_index,
-            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
-            num_sampled_edges_per_hop=batch.num_sampled_edges,
-        )
-        loss = functional.cross_entropy(scores[: batch.batch_size], batch.y[: batch.batch_size])
+        scores = self._network(batch)
+        loss = functional.cross_entropy(scores, batch.y[: len(scores)])
         gradients = torch.autograd.grad(loss, weights)
         with torch.no_grad():
             for weight, gradient in zip(weights, gradients, strict=True):
@@ -58,15 +54,18 @@ class _Replayed(_Eager):
     def __call__(self, batch: Any) -> Tensor:
         shape = (*batch.num_sampled_nodes, *batch.num_sampled_edges)
         if shape not in self.graphs:
-            self.graphs[shape] = self._capture(batch.clone())
+            self.graphs[shape] = self._capture(batch)  # whose tensors are its inputs
         static, loss, replay = self.graphs[shape]
         for key in _INPUTS:
-            static[key].copy_(batch[key])
+            static[key].data.copy_(batch[key])  # `data`, as it is no edit
         replay()
         return loss
 
     def _capture(self, static: Any) -> tuple[Any, Tensor, Callable[[], None]]:
-        loss, saved = static.x.new_zeros(()), copy.deepcopy(self._network.state_dict())
+        loss, saved = (
+            torch.zeros((), device=static.y.device),
+            copy.deepcopy(self._network.state_dict()),
+        )
 
         def work() -> None:
             loss.copy_(_Eager.__call__(self, static))
@@ -89,13 +88,13 @@ def run(options: Options, report: Report) -> None:
             return
         workload = graphs.products(graphs.products_folder(options))
         report.describe(workload)
-        data, loader = workload.data, workload.loader(options.device, pad=True, seed=0)
+        data, loader = workload.data, workload.loader(options.device, pad=True, seed=0, defer="x")
         sizes = data.num_features, model.WIDTH["cuda"], len(workload.fanouts), int(data.y.max()) + 1
         network = GraphSAGE(*sizes).to(options.device)
         eager, replayed = _Eager(network), _Replayed(network)
         _compare(section, loader, eager, replayed, options.scaled(_STEPS, 3))
     if not section.error:
-        title = f"Training a trimmed {model.title(workload, options.device)} by SGD, per batch"
+        title = f"Training a {model.title(workload, options.device)} through trim, per batch"
         with report.section("training", title) as section:
             _time(section, loader, {"eager": eager, "CUDA graph": replayed}, workload, options)
 

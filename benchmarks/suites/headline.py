@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks import contenders, graphs, model, on_gpu, pyg
+from benchmarks import contenders, graphs, model, on_gpu, pyg, ways
 from benchmarks.contenders import OURS
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
@@ -31,7 +31,7 @@ def run(options: Options, report: Report) -> None:
     device_time(workload, options, report)
 
     name = f"a trimmed {model.title(workload, options.device)}"
-    trainer = model.Trainer(workload, options.device, trim=True)
+    trainer = model.Trainer(workload, options.device, ways.to_layer)
     with report.section("training", f"Training {name}, an epoch") as section:
         for contender in field:
             _add_epochs(section, model.training(contender, trainer), workload, options)

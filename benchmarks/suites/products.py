@@ -3,7 +3,7 @@
 import gc
 import importlib.util
 
-from benchmarks import chart, contenders, graphs, model, on_gpu, pyg
+from benchmarks import chart, contenders, graphs, model, on_gpu, pyg, ways
 from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
 from benchmarks.environment import summary
 from benchmarks.options import CPU, Options
@@ -90,5 +90,5 @@ def _training(
 ) -> None:
     pyg.is_here(section)
     contenders.has_gpu(options, section)
-    trainer = model.Trainer(workload, options.device, trim=True)
+    trainer = model.Trainer(workload, options.device, ways.to_layer)
     model.compete(section, [model.training(c, trainer) for c in field], workload, options)

@@ -1,46 +1,158 @@
-"""What the loader, trimming and fixed shapes each do for a training step."""
+"""What `trim` does for a training step, against the plain model and PyG's `trim_to_layer`."""
 
 import dataclasses
 import itertools
 from typing import Any
 
-from benchmarks import contenders, graphs, model, pyg
-from benchmarks.model import Trainer, training
+import torch
+from torch import nn
+from torch_geometric.nn import GAT, GCN, GraphSAGE
+
+from benchmarks import contenders, graphs, model, pyg, ways
+from benchmarks.memory import MIB, Peak
+from benchmarks.model import Trainer
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import Contender, epochs, now
 from benchmarks.workload import Workload
+from gpusample import datasets
 
-_PADDED_BATCHES = 48
+PLAIN, TO_LAYER, BY_HAND, TRIM = "plain model", "trim_to_layer", "written by hand", "trim"
+_WAYS = {PLAIN: ways.plain, TO_LAYER: ways.to_layer, BY_HAND: ways.by_hand, TRIM: ways.trimmed}
+_WIDTH, _SMALL_WIDTH, _PADDED_BATCHES, _CHECKED_SEEDS = 256, 64, 48, 8
+_TOLERANCE = 1e-2  # of the largest score. A GPU may multiply in TF32.
 
 
 def run(options: Options, report: Report) -> None:
-    """One model fed by PyG's loader and ours, then with trimming, padding and torch.compile."""
-    workload, device = graphs.products(graphs.products_folder(options)), options.device
+    """A step and an epoch with trim, against the plain model, trim_to_layer and code by hand."""
+    workload = graphs.products(graphs.products_folder(options))
     report.describe(workload)
-    padded = workload.loader(device, pad=True, seed=0)
+    padded = workload.loader(options.device, pad=True, seed=0, defer="x")  # also keeps the graph
+    size = f"of width {_WIDTH}, with sampling and the gather"
+    with report.section("step", f"A step of GraphSAGE {size}") as section:
+        _step(section, workload, options)
+    with report.section("memory", "The memory that such a step adds, at its peak") as section:
+        _memory(section, workload, options)
+    for key, kind, bound in (("gcn", GCN, 3), ("gat", GAT, 1)):
+        with report.section(key, f"A step of {key.upper()} {size}") as section:
+            _against_pyg(section, workload, kind, bound, options)
     with report.section("padding", "Padding, as a share of a padded batch") as section:
         _waste(section, padded)
+    with report.section("training", f"An epoch of GraphSAGE of width {_WIDTH}") as section:
+        _epoch(section, workload, padded, options)
+    del workload, padded
+    with report.section("hetero", f"A step of to_hetero(GraphSAGE) {size}") as section:
+        section.notes.append(f"On a {(typed := _mag(options))}.")
+        _against_pyg(section, typed, GraphSAGE, 3, options)
+    with report.section("small", f"A small step of GraphSAGE of width {_SMALL_WIDTH}") as section:
+        _small(section, options)
 
-    title = f"Training a {model.title(workload, device)}, per batch"
-    with report.section("training", title) as section:
-        whole, trimmed = (Trainer(workload, device, trim) for trim in (False, True))
-        field = []
-        if pyg.is_here(section):
-            field.append(training(pyg.PyG(workload).search(options, section)[0], whole))
-        elif options.on_gpu:
-            field.append(training(contenders.plain_torch(workload, device), whole))
-        ours = contenders.ours(workload.loader(device))
-        # A padded batch is the same sample, but the check takes no padding.
-        fixed = dataclasses.replace(contenders.ours(padded), as_data=None)
-        field += [
-            training(ours, whole),
-            training(ours, trimmed, " + trim_to_layer"),
-            training(fixed, trimmed, " + trim_to_layer + pad"),
-            *_compiled(section, fixed, workload),
-        ]
-        model.compete(section, field, workload, options)
-        section.baseline = field[0].name
+
+def _stepping(
+    name: str, workload: Workload, options: Options, kind: Any = GraphSAGE, width: int = _WIDTH
+) -> Contender:
+    """One way's steps. On a CPU nothing is made ahead, so there is no queue to fill."""
+    ahead = None if options.on_gpu else 0
+    defer = "x" if name in (TRIM, BY_HAND) else None
+    loader = workload.loader(options.device, seed=0, prefetch=ahead, defer=defer)
+    trainer = Trainer(workload, options.device, _WAYS[name], width, kind=kind)
+    return dataclasses.replace(contenders.ours(loader), name=name, step=trainer, lead=0)
+
+
+def _inexact(names: list[str], workload: Workload, kind: Any, options: Options) -> list[str]:
+    """The ways whose scores for a few seeds are not the plain model's."""
+    few = dataclasses.replace(workload, largest_batch=_CHECKED_SEEDS)
+    batch = next(iter(few.loader(options.device, seed=0, prefetch=0)))
+    network: nn.Module = model.network(workload, _SMALL_WIDTH, kind).to(options.device).eval()
+    with torch.no_grad():
+        expected = ways.plain(network, workload)(batch)
+        errors = {name: _WAYS[name](network, workload)(batch) - expected for name in names}
+    limit = _TOLERANCE * expected.abs().max()
+    wrong = [name for name, error in errors.items() if not error.abs().max() <= limit]
+    if {*wrong} - {TO_LAYER}:
+        raise RuntimeError(f"the scores of {wrong} are not the plain model's")
+    return wrong
+
+
+def _step(section: Section, workload: Workload, options: Options) -> None:
+    if _inexact([*_WAYS], workload, GraphSAGE, options):
+        raise RuntimeError(f"the scores of {TO_LAYER} are not the plain model's")
+    field = [_stepping(name, workload, options) for name in _WAYS]
+    model.compete(section, field, workload, options)
+    section.baseline = PLAIN
+    section.at_least("12x as fast as the plain model", section.ratio(PLAIN, TRIM), 12)
+    section.at_least("4.5x as fast as trim_to_layer", section.ratio(TO_LAYER, TRIM), 4.5)
+    section.at_most("Within 10% of the same by hand", section.ratio(TRIM, BY_HAND), 1.1)
+
+
+def _memory(section: Section, workload: Workload, options: Options) -> None:
+    for name in (TO_LAYER, TRIM):
+        contender = _stepping(name, workload, options)
+        assert contender.step
+        contender.take(1)  # so that the loader has its workspace
+        if options.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            contender.step(*contender.take(1))
+            section.add(name, [(torch.cuda.max_memory_allocated() - before) / MIB], "MiB")
+        else:
+            with Peak() as peak:
+                contender.step(*contender.take(1))
+            section.add(name, [peak.mib()], "MiB")
+    section.at_most("A third of trim_to_layer's", section.ratio(TRIM, TO_LAYER), 1 / 3)
+
+
+def _against_pyg(
+    section: Section, workload: Workload, kind: Any, bound: int, options: Options
+) -> None:
+    """`trim_to_layer` always beats the plain model, so it is the rival wherever it is exact."""
+    rival = PLAIN if _inexact([TO_LAYER, TRIM], workload, kind, options) else TO_LAYER
+    if rival == PLAIN:
+        section.notes.append("trim_to_layer changes this model's scores, so it does not count.")
+    field = [_stepping(name, workload, options, kind) for name in (rival, TRIM)]
+    model.compete(section, field, workload, options)
+    section.baseline = rival
+    claim = f"{bound}x as fast as" if bound > 1 else "Faster than"
+    section.at_least(f"{claim} PyG's best exact way", section.ratio(rival, TRIM), bound)
+
+
+def _mag(options: Options) -> Workload:
+    workload = graphs.mag(options)
+    for nodes in workload.data.node_stores:
+        if "x" not in nodes:
+            nodes.x = torch.randn(nodes.num_nodes, workload.data["paper"].x.size(1))
+    return workload
+
+
+def _small(section: Section, options: Options) -> None:
+    nodes = options.scaled(3000)
+    data = datasets.synthetic(nodes, 10 * nodes, 16).data
+    workload = Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
+    section.notes.append(f"On a {workload}.")
+    field = [_stepping(name, workload, options, width=_SMALL_WIDTH) for name in (PLAIN, TRIM)]
+    contenders.compete(section, field, workload, options)
+    section.baseline = PLAIN
+    section.at_least("No slower than the plain model", section.ratio(PLAIN, TRIM), 1)
+
+
+def _epoch(section: Section, workload: Workload, padded: Any, options: Options) -> None:
+    def training(contender: Contender, name: str, suffix: str = "") -> Contender:
+        trainer = Trainer(workload, options.device, _WAYS[name], _WIDTH)
+        return model.training(contender, trainer, f" + {name}{suffix}")
+
+    field = []
+    if pyg.is_here(section):
+        field.append(training(pyg.PyG(workload).search(options, section)[0], TO_LAYER))
+    elif options.on_gpu:
+        field.append(training(contenders.plain_torch(workload, options.device), TO_LAYER))
+    # A padded batch is the same sample, but the check takes no padding.
+    fixed = dataclasses.replace(contenders.ours(padded), as_data=None)
+    field += [
+        training(contenders.ours(workload.loader(options.device, defer="x")), TRIM),
+        *_compiled(section, training(fixed, TRIM, " + pad + torch.compile")),
+    ]
+    model.compete(section, field, workload, options)
+    section.baseline = field[0].name
 
 
 def _waste(section: Section, loader: Any) -> None:
@@ -56,10 +168,9 @@ def _waste(section: Section, loader: Any) -> None:
     section.notes.append(f"Distinct shapes in {len(shares['nodes'])} batches: {len(shapes)}.")
 
 
-def _compiled(section: Section, fixed: Contender, workload: Workload) -> list[Contender]:
-    trainer = Trainer(workload, fixed.device, trim=True)
-    contender = training(fixed, trainer, " + trim_to_layer + pad + torch.compile")
-    (batch,), start = fixed.take(1), now(fixed.device)
+def _compiled(section: Section, contender: Contender) -> list[Contender]:
+    trainer, (batch,), start = contender.step, contender.take(1), now(contender.device)
+    assert isinstance(trainer, Trainer)
     try:
         trainer.compile()
         trainer(batch)
@@ -67,5 +178,6 @@ def _compiled(section: Section, fixed: Contender, workload: Workload) -> list[Co
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         section.missing[contender.name] = f"It needs a C++ compiler, and Triton on a GPU ({cause})."
         return []
-    section.notes.append(f"Compiling took {now(fixed.device) - start:.0f} s, which is not counted.")
+    seconds = now(contender.device) - start
+    section.notes.append(f"Compiling took {seconds:.0f} s, which is not counted.")
     return [contender]

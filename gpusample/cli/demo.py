@@ -25,6 +25,7 @@ from gpusample.cli.options import (
 )
 from gpusample.datasets import Dataset
 from gpusample.loaders import GPUNeighborLoader
+from gpusample.nn import trim
 
 # An epoch is one step on cora and 193 on ogbn-products, so the default counts steps.
 _DEFAULT_STEPS = 60
@@ -40,7 +41,7 @@ class _Seconds:
 
 
 class _Classifier(torch.nn.Module):
-    """From a batch to the class scores of its seeds."""
+    """From features and edges to class scores."""
 
     def __init__(self, dataset: Dataset, num_layers: int) -> None:
         super().__init__()
@@ -49,17 +50,11 @@ class _Classifier(torch.nn.Module):
         # With more features than examples (cora), the model would just memorize the examples.
         self.regularize_input = num_features > len(dataset.train_idx)
 
-    def forward(self, batch: Data) -> Tensor:
-        x = batch.x.float()
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        x = x.float()
         if self.regularize_input:
             x = functional.dropout(functional.normalize(x), 0.5, self.training)
-        scores = self.gnn(
-            x,
-            batch.edge_index,
-            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
-            num_sampled_edges_per_hop=batch.num_sampled_edges,
-        )
-        return scores[: batch.batch_size]
+        return self.gnn(x, edge_index)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
                 shuffle=shuffle,
                 device=args.device,
                 seed=args.seed,
+                defer="x",
             )
 
     train_loader = make_loader(dataset.train_idx, shuffle=True)
@@ -104,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
     show("Loader", train_loader.describe())
 
     torch.manual_seed(args.seed)
-    model = _Classifier(dataset, len(args.fanouts)).to(train_loader.device)
+    model = trim(_Classifier(dataset, len(args.fanouts))).to(train_loader.device)
     epochs = args.epochs or max(
         _FEWEST_DEFAULT_EPOCHS, math.ceil(_DEFAULT_STEPS / len(train_loader))
     )

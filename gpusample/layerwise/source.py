@@ -100,7 +100,8 @@ class Source:
             reason = f"gets other self-loops from {layer.name} than an edge list does"
         if reason:
             raise ValueError(
-                f"{label(matrix.key, structure.edge_types[relation])} {reason}: give the graph as edge_index and edge_weight"
+                f"{label(matrix.key, structure.edge_types[relation])} {reason}: give the graph as "
+                "edge_index and edge_weight"
             )
 
     def engine(
@@ -130,13 +131,13 @@ class Source:
         count, expands = shape.num_nodes[target], relation if batches else None
         edges = 0 if expands is None else shape.num_edges[expands]
         sampler = _Ranges(batches, max(limit // (1 + _PLANNED_DEGREES * edges // count), 1))
-        fanouts = tuple((-1 if number == expands else 0,) for number in range(len(shape.ends)))
+        fanouts = tuple(-1 if number == expands else 0 for number in range(len(shape.ends)))
         request = Request(
             self._structure.shape,
             self._structure.edges,
             NodeSeeds(count, (Side(target, None),)),
             Schedule(count, None, sampler=sampler, seed=0),
-            Sampling(fanouts=fanouts),
+            Sampling(fanouts=(fanouts,)),
             # Each batch is sized by its edges, not by its nodes times the largest degree.
             Resources(choice, _PREFETCH, budget, progress, most_edges=limit),
             tuple(attributes),

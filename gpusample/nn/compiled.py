@@ -22,7 +22,7 @@ from gpusample.nn.modules import Snapshot, walk
 Path = tuple[str, ...]  # from the model to an attribute
 _PLAIN = (bool, int, float, str, type(None))
 _BATCH, _DEFERRED = "the batch", "a deferred field"
-_COUNTS = ("num_sampled_nodes", "num_sampled_edges")
+_COUNTS = ("num_sampled_nodes", "num_sampled_edges", "batch_size")
 _modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
@@ -53,7 +53,9 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
                 own[name] = (
                     (_DEFERRED, item.table, item.index, item.real) if unread else item.read()
                 )
-            elif isinstance(item, Tensor) or name in _COUNTS or name == "batch_size" or (shown and isinstance(item, _PLAIN)):
+            elif (
+                isinstance(item, Tensor) or name in _COUNTS or (shown and isinstance(item, _PLAIN))
+            ):
                 own[name] = item
         stores.append((owner, own))
     return _run(key, attributes, isinstance(batch, HeteroData), stores, args, kwargs)

@@ -257,7 +257,7 @@ def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, out
 
 
 def test_capture_finds_a_stale_input(gpu, bench, monkeypatch):
-    monkeypatch.setattr(capture, "_INPUTS", ("x", "edge_index"))
+    monkeypatch.setattr(capture, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
     sections = bench("capture", "--device", "cuda", status=1)
     assert "replay gives the losses" in errors(sections)["losses"] and "training" not in sections
 

@@ -127,7 +127,7 @@ class ByRelation(nn.Module):
         super().__init__()
 
         def layer(kind):
-            return gnn.GCNConv(-1, W) if kind == CITES else gnn.SAGEConv((-1, -1), W, "median")
+            return gnn.GCNConv(-1, W) if kind == CITES else gnn.SAGEConv((-1, -1), W, "softmax")
 
         self.convs = nn.ModuleList(gnn.HeteroConv({k: layer(k) for k in kinds}) for _ in range(2))
 

@@ -127,15 +127,15 @@ def test_products_resumes_exactly(steps, run, example, tmp_path, monkeypatch, ca
     run("ogbn_products", *options, "--checkpoint", whole)
 
     script, allowed = example("ogbn_products"), iter(range(steps))
-    inputs_of = script.inputs_of
+    labels_of = script.labels_of
 
     def interrupted(batch):
         if next(allowed, None) is None:
             raise InterruptedError
-        return inputs_of(batch)
+        return labels_of(batch)
 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-        patch.setattr(script, "inputs_of", interrupted)
+        patch.setattr(script, "labels_of", interrupted)
         run("ogbn_products", *options, "--checkpoint", parts)
     run("ogbn_products", *options, "--checkpoint", parts)
 
