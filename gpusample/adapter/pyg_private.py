@@ -21,7 +21,7 @@ MESSAGE_HOOKS = tuple(
 )
 
 
-def copy_data(data: Any) -> tuple[Any, dict[str, Any]]:
+def copy_data(data: Data) -> tuple[Data, dict[str, Any]]:
     """`copy.copy` of a plain `Data` object, and the copy's `entries`."""
     old = data._store
     twin, storage = object.__new__(type(data)), object.__new__(type(old))

@@ -1,28 +1,31 @@
-"""The node types and edges of the user's graph, numbered. They are fixed at construction."""
+"""The node types and edges of the user's graph, numbered."""
 
 import itertools
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
-from gpusample.adapter.values import as_tensor, describe_value, is_integer
+from gpusample.adapter.values import as_tensor, describe_value, is_integer, same_values
 from gpusample.core.graph import Shape
+from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.features.stores import StoreMaker
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList
 
 STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
-_GLIMPSED_EDGES = 4096
 # A homogeneous graph's one node type and one edge type are both called None.
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
 OwnerType = NodeType | EdgeType  # whichever an attribute belongs to
+GraphData: TypeAlias = Data | HeteroData
+Storages: TypeAlias = dict[OwnerType, BaseStorage]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,25 +63,32 @@ def label(key: str, owner: OwnerType) -> str:
     return f"data.{key}" if owner is None else f"data[{owner!r}].{key}"
 
 
-def unwrapped(graph: Any) -> Any:
+def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
-def storages_of(data: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def storages_of(data: GraphData) -> tuple[Storages, Storages]:
     """PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
     return {None: data.stores[0]}, {None: data.stores[0]}
 
 
-def data_device(data: Any) -> torch.device:
+def typed_storage(data: GraphData, owner: OwnerType) -> BaseStorage:
+    """A type's storage, added if it is new. `data[name]` may find a relation of that name."""
+    if isinstance(owner, tuple):
+        return data.get_edge_store(*owner)
+    return data.stores[0] if owner is None else data.get_node_store(owner)
+
+
+def data_device(data: GraphData) -> torch.device:
     """The first GPU that holds any of the data, else the CPU."""
     values = (value for storage in data.stores for value in storage.values())
     on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
     return next(on_gpu, torch.device("cpu"))
 
 
-def read_structure(graph: Any) -> Structure:
+def read_structure(graph: GraphData | IndexedGraph) -> Structure:
     data = unwrapped(graph)
     if not isinstance(data, Data | HeteroData):
         raise TypeError(
@@ -95,20 +105,24 @@ def read_structure(graph: Any) -> Structure:
             )
     found = {name: EdgeList(csr, csr.num_edges, 0, 0, csr) for name, csr in ready.items()}
     adjacencies: dict[EdgeType, Adjacency | None] = dict.fromkeys(ready)
-    for edge_type, storage in edge_storages.items():
-        if edge_type not in ready:
-            found[edge_type], adjacencies[edge_type] = _read_edges(storage, edge_type)
+    for owner, storage in edge_storages.items():
+        if not isinstance(owner, str) and owner not in ready:
+            found[owner], adjacencies[owner] = read_edges(storage, owner)
     ends = [*map(ends_of, found)]
-    node_types = tuple(dict.fromkeys([*node_storages, *itertools.chain(*ends)]))
+    named = [owner for owner in node_storages if not isinstance(owner, tuple)]
+    node_types = tuple(dict.fromkeys([*named, *itertools.chain(*ends)]))
 
     listed = [e.content for e in found.values() if isinstance(e.content, tuple)]
     counts = {
-        name: _count_nodes(
+        name: count_nodes(
             data if name is None else node_storages.get(name),
             [end for end in itertools.chain(*listed) if end.node_type == name],
         )
         for name in node_types
     }
+    for name, count in counts.items():
+        cause = f"{label('num_nodes', name)}, or else the largest id in edge_index, gives"
+        check_limit(count, MOST_NODES, cause, "nodes", "number the nodes from 0 without gaps")
     edges = tuple(
         _counted(own, counts[source], counts[target])
         for own, (source, target) in zip(found.values(), ends, strict=True)
@@ -132,9 +146,14 @@ def ends_of(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 
 
-def _read_edges(storage: Any, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
+def edge_source(storage: BaseStorage) -> str | None:
+    """The key of what numbers a type's edges."""
+    return next((key for key in STRUCTURE_KEYS if key in storage), None)
+
+
+def read_edges(storage: BaseStorage, edge_type: EdgeType) -> tuple[EdgeList, Adjacency | None]:
     """The edges of one type, with the numbers of nodes that a matrix tells and otherwise 0."""
-    key = next((key for key in ("adj_t", "edge_index", "adj") if key in storage), None)
+    key = edge_source(storage)
     if key is None and vars(storage).get(EDGES_ELSEWHERE):
         raise ValueError("the data of a prepared graph has no edges: pass graph, not graph.data")
     value = torch.empty((2, 0), dtype=torch.int64, device="cpu") if key is None else storage[key]
@@ -144,11 +163,48 @@ def _read_edges(storage: Any, edge_type: EdgeType) -> tuple[EdgeList, Adjacency 
     else:
         pairs = [*read_pairs(value, name)]
         sizes = value.sparse_size() if hasattr(value, "sparse_size") else (0, 0)
+        if key and "adj_t" in storage:
+            adjacency, sizes = _matched(storage["adj_t"], pairs, edge_type)
     sources, targets = map(End, pairs, [n or 0 for n in sizes], (name, name), ends_of(edge_type))
-    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets)), adjacency
+    beside = key == "edge_index" and adjacency is not None
+    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets), as_matrix=beside), adjacency
 
 
-def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
+def _matched(
+    matrix: object, pairs: list[Tensor], edge_type: EdgeType
+) -> tuple[Adjacency, tuple[int, int]]:
+    """An `adj_t` beside an edge list, with its values in the list's order, and its sizes."""
+    form, *ends, sizes = read_adjacency("adj_t", matrix, name := label("adj_t", edge_type))
+    own, listed = torch.stack(ends), torch.stack(pairs).to(ends[0].device, torch.int64)
+    values = form.values
+    if not torch.equal(own, listed):
+        order = listed[0].argsort(stable=True)
+        order = order[listed[1, order].argsort(stable=True)]
+        if not torch.equal(own, listed[:, order]):
+            raise ValueError(
+                f"{name} and {label('edge_index', edge_type)} hold different edges, "
+                f"{own.size(1)} and {listed.size(1)}: delete the one that is not to be sampled"
+            )
+        values = None if values is None else values[order.argsort()]
+    return form._replace(values=values, reordered=False), sizes
+
+
+def same_edges(old: EdgeList, new: EdgeList) -> bool:
+    """Whether two lists have the same edges, as they are now."""
+    if not (isinstance(old.content, tuple) and isinstance(new.content, tuple)):
+        return False
+    pairs = zip(old.content, new.content, strict=True)
+    return all(same_values(before.ids, now.ids) for before, now in pairs)
+
+
+def brings_edges(graph: object, old: Structure) -> bool:
+    """Whether data that takes the place of `old`'s is a graph, and not attributes alone."""
+    if not isinstance(graph, Data | HeteroData) or isinstance(graph, HeteroData) != old.hetero:
+        return True
+    return not any(old.shape.num_edges) or any(map(edge_source, storages_of(graph)[1].values()))
+
+
+def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
     pairs = as_tensor(value, name)
     if not is_integer(pairs) and pairs.numel():
         raise TypeError(f"{name} must hold integers, not {pairs.dtype}: call .long()")
@@ -157,11 +213,11 @@ def read_pairs(value: Any, name: str) -> tuple[Tensor, Tensor]:
     return pairs[0], pairs[1]
 
 
-def _count_nodes(storage: Any, ends: list[End]) -> int:
+def count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
     """What PyG says; where it cannot tell, what the edges imply."""
     values = () if storage is None else storage.to_dict().values()
     makers = [value for value in values if isinstance(value, StoreMaker)]
-    if makers and "num_nodes" not in storage:
+    if makers and "num_nodes" not in (storage or ()):
         return makers[0].shape[0]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unable to accurately infer")
@@ -172,11 +228,10 @@ def _count_nodes(storage: Any, ends: list[End]) -> int:
 
 
 def _counted(edges: EdgeList, num_sources: int, num_targets: int) -> EdgeList:
-    """With the settled numbers of nodes, and a glimpse of the edges."""
+    """With the settled numbers of nodes."""
     edges = replace(edges, num_sources=num_sources, num_targets=num_targets)
     if not isinstance(edges.content, tuple):
         return edges
-    (sources, targets), step = edges.content, edges.num_edges // _GLIMPSED_EDGES + 1
-    glimpses = (end.ids[::step].cpu().numpy().tobytes() for end in edges.content if end.num_edges)
+    sources, targets = edges.content
     content = replace(sources, num_nodes=num_sources), replace(targets, num_nodes=num_targets)
-    return replace(edges, content=content, glimpse=b"".join(glimpses))
+    return replace(edges, content=content)

@@ -117,6 +117,7 @@ class Training:
                 shuffle=part == "train",
                 device=args.device,
                 seed=args.seed,
+                defer="x" if "x" in task.data else None,
             )
 
     def fit(self) -> str:

@@ -21,6 +21,7 @@ from gpusample.engine.request import Request
 from gpusample.engine.schedule import Schedule
 from gpusample.graph.by_source import with_source_index
 from gpusample.graph.relations import EdgeList, pinned_relation, relation_on
+from gpusample.memory.sharing import moved
 
 _TRIALS = 8  # for the memory plan alone
 _EVEN_SAMPLERS = SequentialSampler, RandomSampler, DistributedSampler
@@ -93,7 +94,7 @@ class _Site:
             relations = tuple(self._relation(*pair, footprint) for pair in pairs)
             degrees = tuple(relation.max_degree for relation in relations)
             shape = dataclasses.replace(request.shape, max_degrees=degrees)
-            self._graph, self._seeds = Graph(shape, relations), self._seeds.to(device)
+            self._graph, self._seeds = Graph(shape, relations), self._seeds.to(device, moved)
             if device.type == "cuda":  # from here on, any stream may read them
                 torch.cuda.current_stream(device).synchronize()
         room = self._planner.room(footprint)
