@@ -32,12 +32,14 @@ def aggregate(x: Tensor | Unread, cut: Cut, how: str, weights: Tensor | None) ->
         return _Extreme.apply(x, sources, targets.long(), real, cut.rows, how)
     if real is not None:
         weights = real.to(x.dtype) if weights is None else weights * real
-    rows = torch.arange(cut.rows + 1, dtype=targets.dtype, device=targets.device)
+    rows = torch.arange(cut.rows, dtype=targets.dtype, device=targets.device)
     offsets = torch.searchsorted(targets.contiguous(), rows, out_int32=rows.dtype == torch.int32)
     if weights is None:
-        return F.embedding_bag(sources, x, offsets[:-1], mode=how)
-    out = F.embedding_bag(sources, x, offsets[:-1], mode="sum", per_sample_weights=weights)
-    return out / offsets.diff().clamp(min=1)[:, None] if how == "mean" else out
+        return F.embedding_bag(sources, x, offsets, mode=how)
+    out = F.embedding_bag(sources, x, offsets, mode="sum", per_sample_weights=weights)
+    if how == "sum":
+        return out
+    return out / offsets.diff(append=offsets.new_full((1,), len(sources))).clamp(min=1)[:, None]
 
 
 class _Extreme(torch.autograd.Function):

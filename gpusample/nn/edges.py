@@ -70,7 +70,8 @@ class Edges:
             return True
         if not self._fixed and edge_index.is_cuda and is_as_sampled(edge_index):
             return True
-        sources, targets = edge_index
+        on_host = edge_index.is_cpu and not self._fixed  # where NumPy is several times as quick
+        sources, targets = edge_index.numpy() if on_host else edge_index
         ends, source_ends, target_ends = self._hops
         holds = [(targets[1:] >= targets[:-1]).all()]
         for hop, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
@@ -79,7 +80,7 @@ class Edges:
                 holds.append(targets[end - 1] < target_ends[hop])
                 holds.append(sources[begin:end].max() < source_ends[hop + 1])
         if not self._fixed:
-            return bool(torch.stack(holds).all())
+            return all(holds) if on_host else bool(torch.stack(holds).all())
         torch._assert_async(
             torch.stack(holds).all(),
             "edge_index is no longer in the order of the batch's hops, which a compiled or "

@@ -12,7 +12,7 @@ from gpusample.adapter import pyg_private
 from gpusample.nn.modules import is_intercepted, walk
 from gpusample.nn.recording import Handle
 from gpusample.nn.rules import is_dense
-from gpusample.nn.values import Given, Value, mapped
+from gpusample.nn.values import Given, Value
 
 
 def _classes(home: object, names: str) -> frozenset[type]:
@@ -76,7 +76,6 @@ def read_call(
     if names[1:2] != ("edge_index",) or len(args) > len(names):
         return "its arguments are not (x, edge_index, ...)"
     given = dict(zip(names, args, strict=False), **kwargs)
-    given = mapped(given, Handle, lambda handle: handle.stands_for)
     x, edge_index = given.pop(names[0], None), given.pop("edge_index", None)
     paired = isinstance(x, tuple | list) and len(x) == 2
     sources = _as_value(x[0] if paired else x)
@@ -94,12 +93,13 @@ def read_call(
             if not name.startswith("edge_") or (value := _as_value(argument)) is None:
                 return f"it is given {name}"
             attributes[name] = value
+    edge_index = edge_index.stands_for if type(edge_index) is Handle else edge_index
     return LayerCall(sources, targets, paired, edge_index, attributes)
 
 
 def _as_value(argument: object) -> Value | None:
-    if isinstance(argument, Value):
-        return argument if argument.by_rows else None
+    if type(argument) is Handle:
+        return argument.stands_for if argument.stands_for.by_rows else None
     dense = isinstance(argument, Tensor) and is_dense(argument) and argument.dim()
     return Given(argument) if dense else None  # type: ignore[arg-type]
 

@@ -14,7 +14,7 @@ from gpusample.nn.edges import Cut, Edges
 from gpusample.nn.known import ON_PAIRS, LayerCall
 from gpusample.nn.modules import frozen, tensors_of, twin
 from gpusample.nn.report import Note
-from gpusample.nn.values import Plan, RowOp, Unread, Value
+from gpusample.nn.values import Plan, RowOp, Unread, Value, flattened
 
 
 class _Passing(Value):
@@ -144,7 +144,7 @@ class Kept(RowOp):
         self, module: nn.Module, args: Any, kwargs: dict[str, Any], rank: int, fewest: int
     ) -> None:
         self._module, self._fewest = frozen(module), fewest
-        super().__init__(self._module.forward, args, kwargs, rank)
+        super().__init__(*flattened(self._module.forward, args, kwargs), rank)
 
     def plan(self, rows: int) -> Plan:
         if rows == 0:

@@ -4,20 +4,21 @@ The model's own Python runs at every call, so its branches and attributes are al
 row-wise call only makes a new value. Any other call first has all rows of its arguments computed.
 """
 
-import contextlib
+import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gpusample.nn.rules import REDUCTIONS, RULES, Args, Function, Kwargs
+from gpusample.nn.rules import OF_ONE_VALUE, REDUCTIONS, RULES, Args, Function, Kwargs
 from gpusample.nn.values import RowOp, Untraceable, Value, ancestry, evaluate, found, mapped
 
+T = TypeVar("T")
 _OF_THE_SAMPLE = {
     *(
         getattr(Tensor, name).__get__
@@ -81,12 +82,11 @@ class Recording(TorchFunctionMode):
         handles = [reference() for reference in self._handles]
         return [handle.stands_for for handle in handles if handle is not None]
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Lets torch's calls through."""
+    def quietly(self, function: Callable[..., T], *args: object) -> T:
+        """Calls a function with torch's calls let through."""
         before, self._paused = self._paused, True
         try:
-            yield
+            return function(*args)
         finally:
             self._paused = before
 
@@ -109,8 +109,7 @@ class Recording(TorchFunctionMode):
             # Only those with views are kept: holding the rest would keep their memory.
             partial = [value for value in partial if value.aliased]
             extended = [value.tensor is not None for value in partial]
-            with self.paused():
-                evaluate(missing, why())
+            self.quietly(evaluate, missing, why())
             self._partial += old + [
                 value.tensor
                 for value, was in zip(partial, extended, strict=True)
@@ -130,12 +129,9 @@ class Recording(TorchFunctionMode):
         if self._paused:
             return func(*args, **kwargs)
         handles: list[Handle] = []
-
-        def opened(handle: Handle) -> Value:
-            handles.append(handle)
-            return handle.stands_for
-
-        args, kwargs = mapped(args, Handle, opened), kwargs and mapped(kwargs, Handle, opened)
+        args = _opened(args, handles)
+        if kwargs:
+            kwargs = dict(zip(kwargs, _opened(kwargs.values(), handles), strict=True))
         written = _written(func, args, kwargs)
         if handles:
             if self._needs_gradients and _in_autograd_function():
@@ -156,8 +152,9 @@ class Recording(TorchFunctionMode):
     ) -> Any:
         """The call's result without computing any rows, or None."""
         first, rule = args[0] if args else None, RULES.get(func)
-        if func not in REDUCTIONS and not all(handle.stands_for.by_rows for handle in handles):
-            return None
+        for handle in handles:
+            if not (handle.stands_for.by_rows or func in REDUCTIONS):
+                return None
         if func in _RANKS:
             return handles[0].stands_for.rank
         if func in _SIZES and isinstance(first, Value):
@@ -165,9 +162,11 @@ class Recording(TorchFunctionMode):
         if func in _OF_THE_SAMPLE and isinstance(first, Value) and len(handles) == 1:
             return func(first.sample(), *args[1:], **kwargs)
         if func in (Tensor.to, Tensor.type_as) and len(args) > 1 and isinstance(args[1], Value):
-            args = first, args[1].sample(), *args[2:]
+            args, handles = (first, args[1].sample(), *args[2:]), handles[:-1]
             if not isinstance(first, Value):
                 return func(*args, **kwargs)
+        if func in OF_ONE_VALUE and not (len(handles) == 1 and isinstance(first, Value)):
+            return None
         result = rule and rule(func, args, kwargs)
         if result is first and result is not None:
             return handles[0]
@@ -185,7 +184,7 @@ class Recording(TorchFunctionMode):
         old = handle.stands_for
         if not isinstance(result, RowOp) or old.tensor is not None or old.aliased:
             return None
-        if result.inputs[0] is not old or result.rank != old.rank or result.modes != old.modes:
+        if result.inputs[0] is not old or result.modes != old.modes:
             return None
         function = result.function
         result.function = lambda first, *args, **kwargs: function(first.clone(), *args, **kwargs)
@@ -204,6 +203,20 @@ class Recording(TorchFunctionMode):
             if memory & _memory([*value.constants(), *(part.tensor for part in value.inputs)])
         ]
         self.force(readers, lambda: self.why(function))
+
+
+def _opened(items: Iterable[Any], handles: list[Handle]) -> tuple[Any, ...]:
+    """Some arguments with values in place of their handles, which are added to a list."""
+    opened = []
+    for item in items:
+        kind = type(item)
+        if kind is Handle:
+            handles.append(item)
+            item = item.stands_for
+        elif kind is tuple or kind is list:
+            item = kind(_opened(item, handles))
+        opened.append(item)
+    return tuple(opened)
 
 
 def _value_of(handle: Handle) -> Value:
@@ -225,15 +238,21 @@ def _size(function: Function, value: Value, dims: tuple[Any, ...]) -> Any:
 
 def _written(function: Function, args: Args, kwargs: Kwargs) -> Args:
     """The arguments that a call may write into."""
-    name = getattr(function, "__name__", "").partition(".")[0]
-    in_place = name[-1:] == "_" and name[-2:] != "__"
-    if in_place or name in _WRITERS or function in _ESCAPES or kwargs.get("inplace"):
+    if _writes_first(function) or kwargs.get("inplace"):
         return args[:1] or [*kwargs.values()][:1]
+    if not kwargs:
+        return ()
     if kwargs.get("out") is not None:
         return [kwargs["out"]]
     if function is F.embedding and kwargs.get("max_norm") is not None:
         return args[1:2]
     return args[1:3] if function is F.batch_norm and kwargs.get("training") else ()
+
+
+@functools.lru_cache(1024)
+def _writes_first(function: Function) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    return (name[-1:] == "_" and name[-2:] != "__") or name in _WRITERS or function in _ESCAPES
 
 
 def _memory(tensors: Iterable[Tensor | None]) -> set[int]:

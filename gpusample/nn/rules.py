@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpusample.nn.values import Given, Plan, RowOp, Value, found
+from gpusample.nn.values import Given, Plan, RowOp, Value, flattened, found
 
 Function = Callable[..., Any]
 Args, Kwargs = Sequence[Any], dict[str, Any]
 Rule = Callable[[Function, Args, Kwargs], Any]
 RULES: dict[Function, Rule] = {}
+OF_ONE_VALUE: set[Function] = set()  # their rules take a value first, and no other
 
 
 class Stacked(RowOp):
@@ -27,7 +28,7 @@ class Stacked(RowOp):
     by_rows = False
 
     def __init__(self, parts: Sequence[Value]) -> None:
-        super().__init__(torch.stack, (list(parts),), {}, parts[0].rank + 1)
+        super().__init__(lambda *tensors: torch.stack(tensors), parts, {}, parts[0].rank + 1)
         self.rows = len(parts)
 
     def plan(self, rows: int) -> Plan:
@@ -59,16 +60,8 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 def _first(names: str) -> Callable[[Rule], Rule]:
     """For functions of which only the first argument may be a value."""
 
-    def register(rule: Rule) -> Rule:
-        def checked(function: Function, args: Args, kwargs: Kwargs) -> Any:
-            if not (args and isinstance(args[0], Value)) or found((args[1:], kwargs), Value):
-                return None
-            return rule(function, args, kwargs)
-
-        _rule(names)(checked)
-        return rule
-
-    return register
+    OF_ONE_VALUE.update(_named(names))
+    return _rule(names)
 
 
 def _argument(args: Args, kwargs: Kwargs, place: int, name: str, default: object = None) -> Any:
@@ -83,17 +76,16 @@ def _spares_rows(dims: object, rank: int) -> bool:
 
 def _aligned(operands: Sequence[Any], broadcast: bool) -> tuple[list[Any], int] | None:
     """The operands, with values for tensors that have the same rows, and the highest rank."""
-    rank = max(o.rank if isinstance(o, Value) else getattr(o, "ndim", 0) for o in operands)
-    rows = next((o.rows for o in operands if isinstance(o, Value)), None)
-    if rows is None:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    if not values:
         return None
-    result = list(operands)
+    rows, rank, result = values[0].rows, values[0].rank, list(operands)
     for place, operand in enumerate(operands):
         if isinstance(operand, Value):
             if operand.rank != rank or operand.rows != rows:
                 return None
         elif isinstance(operand, Tensor):
-            if not is_dense(operand):
+            if not is_dense(operand) or operand.dim() > rank:
                 return None
             if operand.dim() == rank and operand.size(0) == rows:
                 result[place] = Given(operand)
@@ -108,7 +100,7 @@ def is_dense(value: object) -> bool:
     """Whether it is an ordinary tensor, or what torch.compile puts in the place of one."""
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         return False
-    return type(value).__module__.startswith("torch.") or type(value) is Tensor
+    return type(value) is Tensor or type(value).__module__.startswith("torch.")
 
 
 _POINTWISE = """abs absolute add addcdiv addcmul asinh atan atan2 ceil celu clamp clamp_max
@@ -130,8 +122,10 @@ def _pointwise(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     if not (aligned := _aligned([*args, *kwargs.values()], broadcast=True)):
         return None
     operands, rank = aligned
+    if not any(isinstance(operand, Value) for operand in operands[len(args) :]):
+        return RowOp(function, operands[: len(args)], kwargs, rank)
     named = dict(zip(kwargs, operands[len(args) :], strict=True))
-    return RowOp(function, operands[: len(args)], named, rank)
+    return RowOp(*flattened(function, operands[: len(args)], named), rank)
 
 
 @_rule("where")
@@ -227,8 +221,8 @@ def _reduction(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
             return None
         rest = args[1:]
         return RowOp(
-            lambda parts: function(torch.stack(parts), *rest, **kwargs),
-            (list(value.inputs),),
+            lambda *parts: function(torch.stack(parts), *rest, **kwargs),
+            value.inputs,
             {},
             value.rank - 1,
         )
@@ -243,7 +237,7 @@ def _extreme(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(_argument(args, kwargs, 1, "other"), Tensor | Value):
         by_rows = all(value.by_rows for value in found((args, kwargs), Value))
         return _pointwise(function, args, kwargs) if by_rows else None
-    if not args:
+    if not args or found((args[1:], kwargs), Value):
         return None
     parts = [_reduction(_part(function, place), args, kwargs) for place in range(2)]
     return None if parts[0] is None else getattr(torch.return_types, function.__name__)(parts)
@@ -261,7 +255,9 @@ def _joined(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     if function is torch.stack and dim == 0:
         return Stacked(parts)
     rank += function is torch.stack
-    return RowOp(function, (parts, *args[1:]), kwargs, rank) if _spares_rows(dim, rank) else None
+    if not _spares_rows(dim, rank):
+        return None
+    return RowOp(lambda *tensors: function(tensors, dim), parts, {}, rank)
 
 
 @_first("chunk split unbind")

@@ -49,8 +49,7 @@ class Trimming(Recording):
             return type(module).forward(module, *args, **kwargs)
         if isinstance(module, MessagePassing):
             return self._layer(module, args, kwargs)
-        with self.paused():
-            value = kept_rows(module, args, kwargs)
+        value = self.quietly(kept_rows, module, args, kwargs)
         return self.handle(value) if value else type(module).forward(module, *args, **kwargs)
 
     def why(self, function: Function) -> str:
@@ -63,7 +62,9 @@ class Trimming(Recording):
     def before_call(self, function: Function, written: bool) -> None:
         if written:
             self._edges = {}  # what has been found out about them may no longer hold
-        elif function in _BRANCHES and self._costly_line == report.caller()[1]:
+        elif (
+            self._costly_line and function in _BRANCHES and self._costly_line == report.caller()[1]
+        ):
             warn_once(
                 f"trim cannot trace {type(self._model).__name__} past {self._costly_line}, where "
                 "Python reads a tensor's value. The layers before that line run whole."
@@ -88,8 +89,7 @@ class Trimming(Recording):
 
     def _layer(self, layer: MessagePassing, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         self.notes.append(note := Note(layer))
-        with self.paused():
-            route = self._route(layer, args, kwargs, note)
+        route = self.quietly(self._route, layer, args, kwargs, note)
         if not isinstance(route, str):
             return route()
         note.why, note.rows = route, note.all_rows or 0
@@ -119,9 +119,8 @@ class Trimming(Recording):
         if kind in known.SUMMING and how and (how in ("sum", "mean") or not call.attributes):
 
             def propagate(_: object, x: Sequence[Tensor], **rest: object) -> Tensor:
-                with self.paused():
-                    sources = _value(x[0])
-                    return self.handle(Aggregated(call._replace(sources=sources), edges, note, how))
+                own = call._replace(sources=_value(x[0]))
+                return self.handle(Aggregated(own, edges, note, how))
 
             return lambda: kind.forward(twin(layer, propagate=propagate), *args, **kwargs)
         if reason := known.inner_obstacle(layer, self._exact):
@@ -136,9 +135,8 @@ class Trimming(Recording):
         loop_weight = known.loop_weight(layer, bool(call.attributes))
 
         def summed(x: Value) -> Tensor:
-            with self.paused():
-                own = call._replace(sources=x, targets=x)
-                return self.handle(Aggregated(own, edges, note, "sum", loop_weight))
+            own = call._replace(sources=x, targets=x)
+            return self.handle(Aggregated(own, edges, note, "sum", loop_weight))
 
         if type(layer) is not GCNConv:
             return summed(call.sources)
@@ -151,7 +149,9 @@ class Trimming(Recording):
         return out if layer.bias is None else out + layer.bias
 
     def _edges_of(self, call: LayerCall) -> Edges | str:
-        given = self.computed(call.edge_index, lambda: "it makes another layer's edges")
+        given = call.edge_index
+        if isinstance(given, Value):
+            given = self.computed(given, lambda: "it makes another layer's edges")
         edge_index = given.as_tensor() if isinstance(given, EdgeIndex) else given
         if not (
             is_dense(edge_index) and edge_index.dtype in _IDS and edge_index.shape[:-1] == (2,)

@@ -49,7 +49,7 @@ class Value:
         """Takes newly computed rows. `why` names what wanted them, unless the seeds did."""
         if self.tensor is not None:  # the old rows may be random, and have been used
             tensor = torch.cat([self.tensor, tensor[self.tensor.size(0) :]])
-        self.tensor, self.whole = tensor, bool(tensor.size(0) == self.rows)
+        self.tensor, self.whole = tensor, bool(tensor.shape[0] == self.rows)
 
     def sample(self) -> Tensor:
         """Its first zero rows, which have its dtype, device and other dimensions."""
@@ -98,7 +98,7 @@ class Unread(Value):
 
 
 class RowOp(Value):
-    """A call whose every row depends on the same row of the values among its arguments."""
+    """A call whose every row depends on the same row of each value in `args`."""
 
     def __init__(
         self,
@@ -108,31 +108,52 @@ class RowOp(Value):
         rank: int | None,
         view: bool = False,
     ) -> None:
-        inputs: list[Value] = []
-
-        def slot(value: Value) -> _Slot:
-            inputs.append(value)
-            return _Slot(len(inputs) - 1)
-
-        self.function = function
-        self._arguments = mapped(args, Value, slot), kwargs and mapped(kwargs, Value, slot)
+        self.function, self._args, self._kwargs = function, list(args), kwargs
+        self._places: list[int] = []
+        inputs = []
+        for place, argument in enumerate(args):
+            if isinstance(argument, Value):
+                inputs.append(argument)
+                self._places.append(place)
+                self._args[place] = None
         super().__init__(inputs, inputs[0].rows, rank)
         if view:
             self.aliased = inputs[0].aliased = True
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        args, kwargs = mapped(self._arguments, _Slot, lambda slot: tensors[slot])
-        return self.function(*args, **kwargs)
+        args = self._args.copy()
+        for place, tensor in zip(self._places, tensors, strict=True):
+            args[place] = tensor
+        return self.function(*args, **self._kwargs)
 
     def plan(self, rows: int) -> Plan:
         return self, [rows] * len(self.inputs)
 
     def constants(self) -> Iterable[Tensor]:
-        return found(self._arguments, Tensor)
+        return found((self._args, self._kwargs), Tensor)
+
+
+def flattened(
+    function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Callable[..., Any], list[object], dict[str, object]]:
+    """The same call, with every value and tensor in it as a positional argument."""
+    parts: list[object] = []
+
+    def slot(part: object) -> _Slot:
+        parts.append(part)
+        return _Slot(len(parts) - 1)
+
+    form = mapped((tuple(args), kwargs), (Value, Tensor), slot)
+
+    def call(*given: object) -> Any:
+        args, kwargs = mapped(form, _Slot, given.__getitem__)
+        return function(*args, **kwargs)
+
+    return call, parts, {}
 
 
 class _Slot(int):
-    """The place of an input among a call's arguments."""
+    """The place of an argument."""
 
 
 def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
@@ -176,8 +197,11 @@ def evaluate(wanted: Iterable[tuple[Value, int]], why: str = "", last: bool = Fa
     steps, now = _plans(list(wanted)), _modes()
     while steps:  # a value lives no longer than what reads it
         value, (compute, needs) = steps.pop()
-        with _NOTHING if value.modes == now else _under(value.modes):
+        if value.modes == now:
             value.keep(compute(*map(leading, value.inputs, needs)), why)
+        else:
+            with _under(value.modes):
+                value.keep(compute(*map(leading, value.inputs, needs)), why)
         if last or value.whole:
             value.inputs = ()
 
@@ -219,10 +243,7 @@ def leading(value: Value, rows: int | None) -> Any:
     if rows is None:
         return value
     assert value.tensor is not None
-    return value.tensor if value.tensor.size(0) == rows else value.tensor[:rows]
-
-
-_NOTHING = contextlib.nullcontext()
+    return value.tensor if value.tensor.shape[0] == rows else value.tensor[:rows]
 
 
 def _modes() -> Modes:
