@@ -44,7 +44,8 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         "--dataset",
         default="synthetic",
         metavar="NAME_OR_PATH",
-        help=f"an .npz file, a saved Data, a prepared graph, synthetic (the default), products-twin[:SCALE], {', '.join(NAMES)}",
+        help=f"an .npz file, a saved Data, a prepared graph, synthetic (the default), "
+        f"products-twin[:SCALE], {', '.join(NAMES)}",
     )
     add_ogb_options(parser)
 

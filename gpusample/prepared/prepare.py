@@ -100,8 +100,8 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
             return from_object(source)
         raise TypeError(
             "source must be a Data, HeteroData or Dataset object, a dataset's name, a data frame, the "
-            "path of a table, an .npz file or a folder of .npy files, or a dict of arrays such as "
-            f"{{'edge_index': ...}}, not {type(source).__name__}"
+            "path of a table, an .npz file or a folder of .npy files, or a dict of arrays "
+            f"such as {{'edge_index': ...}}, not {type(source).__name__}"
         )
 
     word, path = os.fspath(source), Path(source).expanduser()

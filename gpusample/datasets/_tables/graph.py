@@ -33,7 +33,7 @@ def tables(
     features: ByType[Choice | Iterable[Choice]] = None,
     undirected: bool = False,
 ) -> Dataset:
-    """Read a graph from a table of edges and a table of nodes, and print what became of each column.
+    """Read a graph from tables of edges and of nodes, and print what became of each column.
 
         dataset = tables("edges.csv", "nodes.parquet", label="kind")
         seeds = dataset.node_ids.nodes(["007", "NAN"])
