@@ -3,7 +3,7 @@
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.protocol import MOST_LEVELS
-from gpusample.core.capacity import LARGEST_BATCH
+from gpusample.core.limits import LARGEST_BATCH
 from gpusample.engine.padding import Sizes
 from gpusample.engine.request import Sampling
 
@@ -29,7 +29,7 @@ def read_pad(
             f"pad must be True, False or a dict with the keys {list(_KEYS)}, "
             f"not {describe_value(pad)}"
         )
-    shape, capacities = structure.shape, []
+    shape, capacities = sampling.mirrored(structure.shape), []
     parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
     for key, (owners, totals), count in zip(_KEYS, parts, sampling.levels, strict=True):
         given = pad[key] if structure.hetero else {None: pad[key]}

@@ -5,21 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
 from gpusample.adapter.arguments import NodeArguments
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import NodeType, OwnerType, Structure
 from gpusample.adapter.values import (
+    as_integers,
     as_tensor,
     check_length,
     describe_value,
+    flat,
     is_integer,
     own_copy,
-    read_times,
+    read_input_times,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import NodeSeeds, Seeds, Side
+from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, Side
 from gpusample.graph.csr import check_ids
+from gpusample.memory.sharing import snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +33,33 @@ class Inputs:
     seeds: Seeds
     input_type: OwnerType  # the node or edge type whose storage describes a batch's inputs
     replaced: tuple[str, ...]  # keys of that storage that a batch does not inherit
+    stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
+    columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
+    named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them; states have it
+
+    def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
+        """As the `input_data` of PyG's loaders."""
+        seeds, ids = self.seeds, [side.ids for side in self.seeds.sides]
+        if isinstance(seeds, LinkSeeds):
+            return EdgeSamplerInput(
+                seeds.input_ids, *ids, seeds.labels, seeds.times, self.input_type
+            )
+        nodes = torch.arange(seeds.count, device="cpu") if ids[0] is None else ids[0]
+        times = seeds.times if seeds.reports_times else None
+        return NodeSamplerInput(seeds.input_ids, nodes, times, self.input_type)
 
 
 def read_input_ids(value: object, count: int) -> Tensor | None:
     if value is None:
         return None
     input_ids = as_tensor(value, "input_id")
-    check_length(input_ids, "input_id", count, "input")
+    check_length(flat(input_ids), "input_id", count, "input")
     return input_ids
+
+
+def columns_of(times: object, *fields: str) -> tuple[str, ...]:
+    """The fields that show these times, if they are a column: PyG hands it on as one."""
+    return fields if times is not None and as_tensor(times, fields[0]).dim() == 2 else ()
 
 
 def read_node_inputs(given: NodeArguments, structure: Structure, options: Options) -> Inputs:
@@ -54,10 +77,10 @@ def read_node_inputs(given: NodeArguments, structure: Structure, options: Option
     if given.input_time is not None:
         if not options.temporal:
             raise ValueError("'input_time' is set while 'time_attr' is not set")
-        times = own_copy(read_times(given.input_time, "input_time", count, "seed"))
+        times = read_input_times(given.input_time, "input_time", count, "seed")
     elif number in options.node_times:
-        times = own_copy(options.node_times[number])
-        times = times if ids is None else times[ids]
+        own = options.node_times[number]
+        times = snapshot(own) if ids is None else own_copy(own[ids.to(own.device)])
     elif options.temporal:
         whose = "the seeds" if name is None else f"seeds of type {name!r}"
         raise ValueError(f"{whose} have no {given.time_attr!r} of their own: pass input_time")
@@ -69,7 +92,8 @@ def read_node_inputs(given: NodeArguments, structure: Structure, options: Option
         )
     timed = given.input_time is not None
     seeds = NodeSeeds(count, (Side(number, ids),), times, timed, input_ids)
-    return Inputs(seeds, name, ("input_id", "batch_size", *["seed_time"] * timed))
+    written = ("input_id", "batch_size", *["seed_time"] * timed)
+    return Inputs(seeds, name, written, columns=columns_of(given.input_time, "seed_time"))
 
 
 def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
@@ -87,9 +111,17 @@ def _split_type(value: Any, structure: Structure) -> tuple[NodeType, object]:
 
 def _read_nodes(value: object, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
+    if isinstance(value, range) and value:  # before it is listed
+        check_ids(
+            as_tensor([value[0], value[-1]], "input_nodes"), num_nodes, "input_nodes", node_type
+        )
     nodes = as_tensor(value, "input_nodes").cpu()
-    if nodes.shape[1:] == (1,) and not nodes.is_floating_point():  # as from mask.nonzero()
-        nodes = nodes[:, 0]
+    if nodes.is_floating_point() and len(flat(nodes).shape) == 1:
+        # With an entry for each node, floats may as well be features or a mask.
+        per_node = len(nodes) == num_nodes > 1 and (nodes.dim() > 1 or nodes.max() <= 1)
+        nodes = nodes if per_node else as_integers(value, "input_nodes").cpu()
+    if not nodes.is_floating_point():
+        nodes = flat(nodes)  # as from mask.nonzero()
     if nodes.dtype == torch.uint8 and nodes.shape == (num_nodes,) and bool((nodes <= 1).all()):
         nodes = nodes.bool()
     if nodes.dtype == torch.bool:

@@ -87,7 +87,7 @@ class Engine:
 
     def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
         """The rest of an epoch, sampled and written ahead. Each batch still needs `read_late`."""
-        wanted, ahead = self.groups(epoch), self.request.resources.prefetch
+        wanted, ahead = self.groups(epoch), self.footprint.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
             ahead = threads + 1 if ahead is None else ahead
@@ -101,11 +101,11 @@ class Engine:
             return prefetch.across_bus(batches, self.backend.bus, depth)  # type: ignore[attr-defined]
         return batches
 
-    def edited(self) -> list[Attribute]:
+    def edited_attributes(self) -> list[Attribute]:
         """The attributes that torch has edited in place since they were read."""
         return [a for a, version in self._watched if a.value._version != version]
 
-    def reusable(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
+    def reusable_stores(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
         """The stores that an engine with these attributes will share, if they are kept alive."""
         wanted = {id(a.value) for part in attributes for a in part.values()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]

@@ -49,7 +49,9 @@ class _Output(Value):
 
     def __init__(self, name: str, layer: MessagePassing, call: LayerCall) -> None:
         # Its own hooks have been recorded with the rest.
-        hooks = {f"_forward_{kind}": collections.OrderedDict() for kind in ("hooks", "pre_hooks")}
+        hooks: dict[str, object] = {
+            f"_forward_{kind}": collections.OrderedDict() for kind in ("hooks", "pre_hooks")
+        }
         self.layer = twin(layer, **hooks)
         self.name, self.call = name, call
         inputs = [call.sources, call.targets, *call.attributes.values()]

@@ -86,6 +86,11 @@ def _takes_the_batch(key: str) -> bool:
 
 @torch.compiler.allow_in_graph
 def _run(key: str, attributes: Any, typed: bool, stores: Any, args: Any, kwargs: Any) -> Any:
+    return _call(key, attributes, typed, stores, args, kwargs)
+
+
+@torch.compiler.disable  # after a graph break, Dynamo would go on into it
+def _call(key: str, attributes: Any, typed: bool, stores: Any, args: Any, kwargs: Any) -> Any:
     module, batch = _modules[key], HeteroData() if typed else Data()
     for owner, fields in stores:
         storage = batch.stores[0] if owner is None else batch[owner]

@@ -72,7 +72,7 @@ def read_call(
     layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> LayerCall | str:
     """A layer's arguments, or what is unusual about them."""
-    names = _parameters(type(layer))
+    names = _parameters(type(layer).forward)
     if names[1:2] != ("edge_index",) or len(args) > len(names):
         return "its arguments are not (x, edge_index, ...)"
     given = dict(zip(names, args, strict=False), **kwargs)
@@ -105,8 +105,8 @@ def _as_value(argument: object) -> Value | None:
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def obstacle(layer: MessagePassing) -> str | None:
@@ -118,6 +118,8 @@ def obstacle(layer: MessagePassing) -> str | None:
         return f"its flow is {layer.flow!r}"
     if vars(layer).get("cached"):
         return "it caches the first graph that it sees"
+    if vars(layer).get("is_sorted"):
+        return "it takes its edges to be sorted by type"
     if layer.explain:
         return "it is being explained"
     if layer.node_dim not in (0, -2) or layer.decomposed_layers != 1:

@@ -75,7 +75,7 @@ class Aggregated(_Passing):
     def _compute(self, cut: Cut, sources: Any, targets: Any, /, *attributes: Tensor) -> Tensor:
         weights, loops = attributes[0] if attributes else None, None
         if self._loop_weight is not None and cut.rows > 0:
-            dtype = (sources.deferred.table if isinstance(sources, Unread) else sources).dtype
+            dtype = (sources.sample() if isinstance(sources, Unread) else sources).dtype
             weights, loops = gcn_weights(self._edges, weights, self._loop_weight, dtype)
         out = aggregate(sources, cut, self._how, None if weights is None else cut.pick(weights))
         if loops is None or not self._loop_weight:

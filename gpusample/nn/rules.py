@@ -16,7 +16,8 @@ from torch import Tensor
 from gpusample.nn.values import Given, Plan, RowOp, Value, flattened, found
 
 Function = Callable[..., Any]
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 Rule = Callable[[Function, Args, Kwargs], Any]
 RULES: dict[Function, Rule] = {}
 OF_ONE_VALUE: set[Function] = set()  # their rules take a value first, and no other
