@@ -43,6 +43,7 @@ class Arguments:
     time_window: int | None
     input_id: object
     custom_cls: type | None
+    defer: object = None
 
 
 class NodeArguments(Arguments):

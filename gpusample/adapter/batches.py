@@ -22,7 +22,10 @@ _TRIPLET_SIDES = {
 class Assembler:
     """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
-    def __init__(self, structure: Structure, template: GraphData, inputs: Inputs) -> None:
+    def __init__(
+        self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
+    ) -> None:
+        self._deferred = deferred
         input_type, self._columns = inputs.input_type, inputs.columns
         self._structure, self._template, self._input_type = structure, template, input_type
         self._owners = (*structure.node_types, *structure.edge_types)
@@ -63,6 +66,8 @@ class Assembler:
             own = entries[owner]
             own |= batch.parts[part]
             own |= batch.attributes[part]  # the user's own `n_id` or `e_id` wins, as in PyG
+            if self._deferred and any(map(batch.attributes[part].__contains__, self._deferred)):
+                pyg_private.defer(data.stores[0] if owner is None else data[owner])
         for part, key, field in self._counted:
             entries[self._owners[part]][key] = batch.parts[part][field].shape[-1]
         for relation in self._matrices:

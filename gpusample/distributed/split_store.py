@@ -16,6 +16,8 @@ class SplitStore(Store):
     The hit rate is that of each batch's distinct rows, short of those that the slice has at hand.
     """
 
+    deferrable = False  # all ranks take part in each read
+
     def __init__(
         self,
         exchange: Exchange,

@@ -16,7 +16,7 @@ from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
 from gpusample.engine.footprint import Planner
-from gpusample.engine.late import LateReader, Rewrite
+from gpusample.engine.late import LateReader, Rewrite, is_deferred
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
@@ -163,7 +163,8 @@ class Engine:
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
-                if isinstance(store, DirectStore) and not request.rewritten:
+                put_off = request.rewritten or is_deferred(request, part, key, store)
+                if isinstance(store, DirectStore) and not put_off:
                     direct[part][key] = store
                 else:
                     late[part][key] = store

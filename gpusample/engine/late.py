@@ -1,8 +1,10 @@
 """The attributes that are read when a batch is handed over, and not with the rest of it.
 
-Those are the ones that no kernel can gather, or that must be as current as possible.
+Those are the ones that no kernel can gather, that must be as current as possible, or that are
+deferred.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +12,25 @@ import torch
 from torch import Tensor
 
 from gpusample.engine.request import Request
-from gpusample.engine.writer import Batch
+from gpusample.engine.writer import Batch, Fields
+from gpusample.features.attributes import Attribute
 from gpusample.features.cache import as_bytes
-from gpusample.features.stores import Store
+from gpusample.features.deferred import Deferred
+from gpusample.features.stores import DirectStore, Store, lend
 
 Rewrite = Callable[[Batch], Batch]
+
+
+def is_deferred(request: Request, part: int, key: str, store: Store) -> bool:
+    """Whether a batch holds a `Deferred` for an attribute, in place of its rows."""
+    if key not in request.deferred or part >= len(request.shape.num_nodes):
+        return False
+    traceable = request.pad is False or _table(store) is not None  # by torch.compile
+    return store.deferrable and traceable and not request.attributes[part][key].axis
+
+
+def _table(store: Store) -> Tensor | None:
+    return store.tensor if isinstance(store, DirectStore) and not store.job.remote else None
 
 
 class LateReader:
@@ -32,6 +48,13 @@ class LateReader:
             )
             for part, stores in enumerate(late)
             for key, store in stores.items()
+            if not is_deferred(request, part, key, store)
+        ]
+        self._deferred = [
+            (part, key, store, request.attributes[part][key])
+            for part, stores in enumerate(late)
+            for key, store in stores.items()
+            if is_deferred(request, part, key, store)
         ]
         self._axes = [
             (part, key, attribute.axis)
@@ -50,12 +73,27 @@ class LateReader:
             if (index := batch.parts[part].get(index_key)) is not None:
                 rows = store.read(index)
                 batch.attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        for part, key, store, attribute in self._deferred:
+            batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
         for part, key, axis in self._axes:
             if isinstance(rows := batch.attributes[part].get(key), Tensor):
                 batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
         for part in self._unshown:
             batch.parts[part].pop("e_id", None)
         return batch
+
+
+def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
+    index, real, table = fields["n_id"], fields.get("pad_node_mask"), _table(store)
+    if table is not None:
+        lend(table)
+    source = store.tensor if isinstance(store, DirectStore) else attribute.value
+    gather = functools.partial(_gather, store, index, real)
+    return Deferred(table, index, real, gather, attribute.name, (source, index))
+
+
+def _gather(store: Store, index: Tensor, real: Tensor | None) -> Any:
+    return _cleared(store.read(index), real)
 
 
 def _cleared(rows: Any, real: Tensor | None) -> Any:

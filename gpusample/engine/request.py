@@ -83,6 +83,7 @@ class Request:
     edge_ids: bool = True  # whether a batch shows `e_id`
     pad: bool | Sizes = False  # True finds the capacities by trial
     rewritten: bool = False  # the client may change a batch's ids, so no attribute is read ahead
+    deferred: frozenset[str] = frozenset()  # node attributes to gather only if they are read
 
     @functools.cached_property
     def planned_size(self) -> int:

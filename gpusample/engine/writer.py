@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
 from gpusample.core import subgraph as ids
+from gpusample.core.marks import mark
 from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.engine.padding import Padding
@@ -65,6 +66,13 @@ class BatchWriter:
         for part in range(self._types, self._parts):
             self._add_edges(part, contents)
         self._add_inputs(contents)
+        # On a GPU, `trim` would have to wait to look at these.
+        on_gpu = backend.device.type == "cuda"
+        self._marked = [
+            (at, key)
+            for at, key in self._keys
+            if on_gpu and key.endswith("_index") and not self._parts <= at < 2 * self._parts
+        ]
         levels = padding.levels if padding else [0] * self._parts
         self._write = backend.writer(self._jobs, [*levels, *[int(bool(padding))] * _POSITIVES, 1])
 
@@ -92,12 +100,14 @@ class BatchWriter:
             dicts[place][key] = out
         for part, key in self._counts:
             dicts[part][key] = [*map(operator.sub, ends[part], (0, *ends[part]))]
-        inputs, links = dicts.pop(), self._links
+        inputs, links = dicts[-1], self._links
         if not links:
             inputs["batch_size"] = size
         elif links.triplets and links.amount != 1:
             inputs["dst_neg_index"] = inputs["dst_neg_index"].view(room, int(links.amount))
-        return Batch(dicts[: self._parts], dicts[self._parts :], inputs, size, outputs)
+        for place, key in self._marked:
+            mark(dicts[place][key])
+        return Batch(dicts[: self._parts], dicts[self._parts : -1], inputs, size, outputs)
 
     @property
     def stores(self) -> list[DirectStore]:

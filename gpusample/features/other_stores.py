@@ -14,6 +14,7 @@ class TorchStore(Store):
     """A value that torch indexes where it lies, so that gradients flow and it is current."""
 
     where = "in place, indexed by torch"
+    deferrable = False
 
     def __init__(self, value: Any, axis: int, device: torch.device) -> None:
         self.keep, self._axis, self._device = value, axis, device

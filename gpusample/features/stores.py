@@ -22,6 +22,7 @@ class Store(ABC):
     """One attribute, from which the rows of a batch are read."""
 
     where: str  # for describe()
+    deferrable = True  # a read gives the same whenever it is made, and may be left out
     cache: RowCache | None = None
     keep: object = None  # the user's value, whose identity the store is shared by
 

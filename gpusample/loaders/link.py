@@ -1,6 +1,6 @@
 """The loader for link-level tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch_geometric.loader import LinkNeighborLoader
@@ -68,6 +68,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
+        defer: str | Collection[str] | None = None,
         exclude_edges: str | None = None,
         input_id: Any = None,
         custom_cls: type | None = None,

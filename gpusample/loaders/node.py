@@ -1,6 +1,6 @@
 """The loader for node-level tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch_geometric.loader import NeighborLoader
@@ -42,6 +42,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         shard: True splits the inputs over the ranks of `torch.distributed`, and
             `(rank, world_size)` does so without a process group.
         time_window: With `time_attr`, only edges at most this much older than the seed.
+        defer: Node attributes that are gathered only if something reads them. `trim` can read
+            them in place.
     """
 
     @keeping(NodeArguments)
@@ -73,6 +75,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
+        defer: str | Collection[str] | None = None,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
+from gpusample.adapter.deferred import check_deferred, read_defer
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
@@ -32,6 +33,7 @@ class Settings:
     base: Request  # but for what may change between epochs
 
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
+        check_deferred(self.base.deferred, attributes.parts[: len(self.structure.node_types)])
         sampling = dataclasses.replace(self.base.sampling, fanouts=fanouts)
         pad = read_pad(self.pad, self.structure, sampling, self.base.schedule.usual_size)
         return dataclasses.replace(
@@ -57,6 +59,7 @@ def read_settings(
         Resources(choice, prefetch, budget, given.progress),
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
+        deferred=read_defer(given.defer),
     )
     replaced = {(inputs.input_type, key) for key in inputs.replaced}
     if options.sampling.disjoint:

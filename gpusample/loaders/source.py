@@ -80,7 +80,10 @@ class Source:
         rewrite = None
         if transform is not None:
             rewrite = functools.partial(transformed, transform, structure, settings.base.seeds)
-        return Current(engine, Assembler(structure, attributes.template, settings.inputs), rewrite)
+        assemble = Assembler(
+            structure, attributes.template, settings.inputs, settings.base.deferred
+        )
+        return Current(engine, assemble, rewrite)
 
     def follow(self, transform: Transform, cursor: Cursor[object]) -> Cursor[object]:
         """The same place in an epoch whose attributes have been edited.
