@@ -18,6 +18,7 @@ from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
 
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
+_INDICES = ("edge_index", "edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
 # Extents are numbered: one for each part, and then these.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
@@ -68,11 +69,7 @@ class BatchWriter:
         self._add_inputs(contents)
         # On a GPU, `trim` would have to wait to look at these.
         on_gpu = backend.device.type == "cuda"
-        self._marked = [
-            (at, key)
-            for at, key in self._keys
-            if on_gpu and key.endswith("_index") and not self._parts <= at < 2 * self._parts
-        ]
+        self._marked = [key for key in self._keys if on_gpu and key[1] in _INDICES]
         levels = padding.levels if padding else [0] * self._parts
         self._write = backend.writer(self._jobs, [*levels, *[int(bool(padding))] * _POSITIVES, 1])
 

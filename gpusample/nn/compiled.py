@@ -20,6 +20,7 @@ from gpusample.nn.arguments import parameters, wanted_fields
 from gpusample.nn.modules import Snapshot, walk
 
 Path = tuple[str, ...]  # from the model to an attribute
+Form = tuple[str, Any]
 _PLAIN = (bool, int, float, str, type(None))
 _BATCH, _DEFERRED = "the batch", "a deferred field"
 _COUNTS = ("num_sampled_nodes", "num_sampled_edges", "batch_size")
@@ -58,7 +59,41 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
             ):
                 own[name] = item
         stores.append((owner, own))
-    return _run(key, attributes, isinstance(batch, HeteroData), stores, args, kwargs)
+    tensors = _run(key, attributes, isinstance(batch, HeteroData), stores, args, kwargs)
+    return _rebuilt(_last_form(key), tensors)
+
+
+def _form(item: object, tensors: list[Tensor]) -> Form:
+    """An output as constants. Its tensors go to a list, which is all that the call may return."""
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return "tensor", len(tensors) - 1
+    if isinstance(item, dict):
+        return "dict", tuple((key, _form(part, tensors)) for key, part in item.items())
+    if isinstance(item, list | tuple) and not hasattr(item, "_fields"):
+        return type(item).__name__, tuple(_form(part, tensors) for part in item)
+    if not isinstance(item, _PLAIN):
+        raise TypeError(
+            f"the model returns a {type(item).__name__}, which a compiled trim cannot: return "
+            "tensors, in plain tuples, lists or dicts"
+        )
+    return "constant", item
+
+
+def _rebuilt(form: Form, tensors: Any) -> Any:
+    kind, content = form
+    if kind == "dict":
+        return {key: _rebuilt(part, tensors) for key, part in content}
+    if kind in ("list", "tuple"):
+        parts = [_rebuilt(part, tensors) for part in content]
+        return parts if kind == "list" else tuple(parts)
+    return tensors[content] if kind == "tensor" else content
+
+
+@torch.compiler.assume_constant_result
+def _last_form(key: str) -> Form:
+    """That of the output which Dynamo has just had computed, on stand-ins."""
+    return _modules[key].last_form
 
 
 @torch.compiler.assume_constant_result
@@ -110,7 +145,9 @@ def _call(key: str, attributes: Any, typed: bool, stores: Any, args: Any, kwargs
                 "the model assigns to its own attributes, or it or a hook keeps a tensor. A "
                 "compiled trim would do so only once: edit a buffer in place, or do not compile"
             )
-    return out
+    tensors: list[Tensor] = []
+    module.last_form = _form(out, tensors)
+    return tuple(tensors)
 
 
 def _opened(item: object) -> object:

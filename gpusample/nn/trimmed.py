@@ -53,6 +53,7 @@ class Trimmed(nn.Module):
 
     _model: nn.Module
     kept_a_tensor = False  # in the last call
+    last_form: compiled.Form  # of its output, while it is being compiled
 
     def __init__(self, model: nn.Module, exact: bool) -> None:
         vars(self)["_model"], mode = model, model.training

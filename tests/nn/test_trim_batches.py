@@ -38,6 +38,8 @@ BATCHES = {
     "induced": {"subgraph_type": "induced"},
     "padded and induced": {"subgraph_type": "induced", "pad": True},
     "with loops": {"transform": transforms.AddSelfLoops()},
+    "weighted and padded": {"weight_attr": "chance", "pad": True},
+    "temporal": {"time_attr": "y"},
     "flipped": {"transform": flipped},
     "edited in place": {"transform": reversed_in_place},
 }
@@ -47,6 +49,8 @@ BATCHES = {
 def test_kinds_of_batch(options, device):
     data = sparse_graph()
     del data.edge_attr, data.edge_weight, data.edge_type
+    if "weight_attr" in options:
+        data.chance = torch.rand(data.num_edges)
     batch = one_batch(data, device=device, **options)
     for kind in KINDS:
         fast = check(shaken(kind(W, 6, 3, 2)).to(device), batch)
