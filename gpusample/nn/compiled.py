@@ -46,10 +46,11 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
     stores = []
     for owner, fields in pyg_private.raw_stores(batch).items():
         own: dict[str, Any] = {}
-        for name, item in fields.items():
-            if name == "batch_size" and "pad_input_mask" in fields and not shown:
-                own[name] = 0  # the real count varies, and would make it compile again
-            elif isinstance(item, Deferred):
+        for name in fields:
+            # The real count varies, and a mere look at it would make the step compile again.
+            unseen = name == "batch_size" and "pad_input_mask" in fields and not shown
+            item = 0 if unseen else fields[name]
+            if isinstance(item, Deferred):
                 unread = item.rows is None and item.table is not None
                 own[name] = (
                     (_DEFERRED, item.table, item.index, item.real) if unread else item.read()

@@ -150,6 +150,27 @@ def inner_obstacle(layer: nn.Module, exact: bool) -> str | None:
     return None
 
 
+def linear_maps(layer: MessagePassing) -> tuple[nn.Module, nn.Module] | None:
+    """For SAGE and GraphConv, the maps of the aggregate and of a node's own row, if that is all."""
+    parts: dict[str, Any] = layer._modules
+    if type(layer) is gnn.GraphConv:
+        maps = parts["lin_rel"], parts["lin_root"]
+    elif (
+        type(layer) is gnn.SAGEConv and layer.root_weight and not (layer.project or layer.normalize)
+    ):
+        maps = parts["lin_l"], parts["lin_r"]
+    else:
+        return None
+    return maps if all(is_linear(part) and not pyg_private.is_lazy(part) for part in maps) else None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether calling it is `F.linear` with its parameters, and nothing else."""
+    if type(module) is not gnn.Linear or "forward" in vars(module) or is_hooked(module):
+        return False
+    return module._parameters.keys() == {"weight", "bias"}
+
+
 def mixes_rows(norm: nn.Module) -> bool:
     """Whether one of `STATISTICS` does so at present."""
     norm = norm.module if type(norm) is gnn.BatchNorm else norm  # type: ignore[assignment]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing
 from torch_geometric.utils import add_self_loops
@@ -14,7 +15,7 @@ from gpusample.nn.edges import Cut, Edges
 from gpusample.nn.known import ON_PAIRS, LayerCall
 from gpusample.nn.modules import frozen, tensors_of, twin
 from gpusample.nn.report import Note
-from gpusample.nn.values import Plan, RowOp, Unread, Value, flattened
+from gpusample.nn.values import Plan, RowOp, Unread, Value, flattened, found
 
 
 class _Passing(Value):
@@ -81,6 +82,31 @@ class Aggregated(_Passing):
         if loops is None or not self._loop_weight:
             return out
         return torch.addcmul(out, loops[: cut.rows, None], targets)
+
+
+class Combined(Aggregated):
+    """A linear map of the aggregate, plus one of the target's own row: SAGE or GraphConv.
+
+    Recording the layer's own forward gives the same, but doubles the Python of a small batch.
+    """
+
+    def __init__(
+        self, call: LayerCall, edges: Edges, note: Note, how: str, maps: tuple[Any, Any]
+    ) -> None:
+        super().__init__(call, edges, note, how)
+        self.inputs = [call.sources, call.targets, *self.inputs[2:]]
+        self._maps = [(own["weight"], own["bias"]) for own in (m._parameters for m in maps)]
+
+    def constants(self) -> Iterable[Tensor]:
+        return [*super().constants(), *found(self._maps, Tensor)]
+
+    def _needs(self, cut: Cut) -> tuple[int | None, int | None, int]:
+        sources, _, attributes = super()._needs(cut)
+        return sources, cut.rows, attributes
+
+    def _compute(self, cut: Cut, sources: Any, targets: Any, /, *attributes: Tensor) -> Tensor:
+        out = F.linear(super()._compute(cut, sources, None, *attributes), *self._maps[0])
+        return out + F.linear(targets, *self._maps[1])
 
 
 class Applied(_Passing):

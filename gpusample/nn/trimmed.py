@@ -20,6 +20,8 @@ from gpusample.nn.layout import Layout
 from gpusample.nn.modules import Snapshot, walk
 from gpusample.nn.values import found, mapped
 
+_BATCHES = (Data, HeteroData)
+
 
 def trim(model: nn.Module, exact: bool = True) -> "Trimmed":
     """A module that gives the model's output on a batch's seeds, and computes no other rows.
@@ -72,7 +74,7 @@ class Trimmed(nn.Module):
 
         With none, or only keywords, its parameters get the batch's fields of their names.
         """
-        if not isinstance(batch, Data | HeteroData):
+        if not isinstance(batch, _BATCHES):
             raise TypeError(
                 "a trimmed model takes the batch first, as in fast(batch) or "
                 f"fast(batch, batch.x, batch.edge_index), not {describe_value(batch)}"

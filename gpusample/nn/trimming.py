@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import GCNConv, JumpingKnowledge, Linear, MessagePassing
+from torch_geometric.nn import GCNConv, JumpingKnowledge, MessagePassing
 
 from gpusample.core.reporting import warn_once
 from gpusample.nn import known, report
@@ -14,7 +14,7 @@ from gpusample.nn.edges import Edges
 from gpusample.nn.known import LayerCall
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import intercepting, twin
-from gpusample.nn.passing import Aggregated, Applied, Kept, Picked
+from gpusample.nn.passing import Aggregated, Applied, Combined, Kept, Picked
 from gpusample.nn.recording import Handle, Recording
 from gpusample.nn.report import Note
 from gpusample.nn.rules import Args, Function, Kwargs, is_dense
@@ -117,6 +117,8 @@ class Trimming(Recording):
                 return "it normalises by degree, but does not sum"
             return lambda: self._normalised(layer, call, edges, note)
         if kind in known.SUMMING and how and (how in ("sum", "mean") or not call.attributes):
+            if maps := known.linear_maps(layer):
+                return lambda: self.handle(Combined(call, edges, note, how, maps))
 
             def propagate(_: object, x: Sequence[Tensor], **rest: object) -> Tensor:
                 own = call._replace(sources=_value(x[0]))
@@ -141,8 +143,7 @@ class Trimming(Recording):
         if type(layer) is not GCNConv:
             return summed(call.sources)
         linear = layer.lin
-        plain = type(linear) is Linear and linear.bias is None and not known.is_hooked(linear)
-        if plain and "forward" not in vars(linear):
+        if known.is_linear(linear) and linear.bias is None:
             out = linear(summed(call.sources))
         else:
             out = summed(_value(linear(self.handle(_alias(call.sources)))))

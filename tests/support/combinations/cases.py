@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling, NumNeighbors
 
-from support.combinations.graphs import FORMS, ends, numbers, odd_graph, storages
+from support.combinations.graphs import FORMS, NODE_KEYS, ends, numbers, odd_graph, storages
 
 _OPTIONS = []
 MANY = 1000  # a fanout above every degree
@@ -356,3 +356,10 @@ def tuning(case, random):
     case.tuning = {name: random.choice(TUNINGS[name]) for name in names}
     if "WIDE_IDS_FROM" in case.tuning:  # both at once would be one more build of every kernel
         case.tuning.pop("WIDE_OFFSETS_FROM", None)
+
+
+@option
+def deferred(case, random):
+    present = {key for storage in storages(case.data)[0].values() for key in storage}
+    if (names := sorted(present & {*NODE_KEYS})) and random.random() < 0.3:
+        case.full["defer"] = random.choice([names[0], names])
