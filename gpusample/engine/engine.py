@@ -16,7 +16,7 @@ from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
 from gpusample.engine.footprint import Planner
-from gpusample.engine.late import LateReader, Rewrite
+from gpusample.engine.late import LateReader, Rewrite, is_deferred
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
@@ -101,11 +101,11 @@ class Engine:
             return prefetch.across_bus(batches, self.backend.bus, depth)  # type: ignore[attr-defined]
         return batches
 
-    def edited(self) -> list[Attribute]:
+    def edited_attributes(self) -> list[Attribute]:
         """The attributes that torch has edited in place since they were read."""
         return [a for a, version in self._watched if a.value._version != version]
 
-    def reusable(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
+    def reusable_stores(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
         """The stores that an engine with these attributes will share, if they are kept alive."""
         wanted = {id(a.value) for part in attributes for a in part.values()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
@@ -163,7 +163,8 @@ class Engine:
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
-                if isinstance(store, DirectStore) and not request.rewritten:
+                put_off = request.rewritten or is_deferred(request, part, key, store)
+                if isinstance(store, DirectStore) and not put_off:
                     direct[part][key] = store
                 else:
                     late[part][key] = store

@@ -1,6 +1,6 @@
 """A batch's rows of an attribute, gathered only if something reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ class Deferred:
     """`value[index]`, with zeros where `real` is false.
 
     `table` is the value itself, if it is dense and lies on the batch's device. `gather` reads the
-    rows wherever it lies, and `check` raises if they are no longer those of the batch.
+    rows wherever it lies. They are the batch's only as long as nothing in `watched` is edited.
     """
 
     def __init__(
@@ -20,23 +20,36 @@ class Deferred:
         index: Tensor,
         real: Tensor | None,
         gather: Callable[[], Any] | None = None,
-        check: Callable[[], None] | None = None,
+        name: str = "",
+        watched: Sequence[object] = (),
     ) -> None:
         self.table, self.index, self.real = table, index, real
         self.rows: Any = None  # once they are read
-        self._gather, self._check = gather, check
+        self._gather, self._name = gather, name
+        self._watched = [(item, _edits(item)) for item in watched]
+        self._edits_at_read: int | None = None
 
     def check(self) -> None:
-        if self._check is not None and not torch.compiler.is_compiling():
-            self._check()
+        if any(_edits(item) != edits for item, edits in self._watched):
+            raise RuntimeError(
+                f"{self._name} is deferred, but it or the batch's n_id has been edited in place "
+                "since the batch was made: read it from the batch before that, or do not defer it"
+            )
 
     def read(self) -> Any:
-        if self.rows is None:
-            self.check()
-            traced = self.table is not None and torch.compiler.is_compiling()
-            whole = self._gather is None or traced
-            self.rows = self.leading(self.index.size(0)) if whole else self._gather()  # type: ignore[misc]
+        if self.rows is not None:
+            return self.rows
+        if self.table is not None and torch.compiler.is_dynamo_compiling():
+            return self.leading(self.index.size(0))
+        self.check()
+        self.rows = self._gather() if self._gather else self.leading(self.index.size(0))
+        self._edits_at_read = _edits(self.rows)
         return self.rows
+
+    def forget(self) -> None:
+        """Drops the rows that have been read, if the table can give the same again."""
+        if self.table is not None and _edits(self.rows) == self._edits_at_read:
+            self.rows, self._gather = None, None
 
     def leading(self, count: int) -> Tensor:
         """The first rows, from the table."""
@@ -45,3 +58,8 @@ class Deferred:
         if self.real is not None:
             rows.masked_fill_(~self.real[:count].view(-1, *[1] * (rows.dim() - 1)), 0)
         return rows
+
+
+def _edits(item: object) -> int | None:
+    """How often it has been edited in place, if torch counts that."""
+    return item._version if isinstance(item, Tensor) and not item.is_inference() else None

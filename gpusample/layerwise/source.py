@@ -51,6 +51,7 @@ class Source:
     def fields(self) -> Iterator[tuple[Any, str, Any]]:
         """What a model may read, by type and name. For its edges, a relation gives its number."""
         structure, (nodes, edges) = self._structure, storages_of(self.data)
+        owner: object
         for owner, count in zip(structure.node_types, self.shape.num_nodes, strict=True):
             yield owner, "num_nodes", count
             yield owner, "n_id", torch.arange(count, device=CPU)

@@ -72,7 +72,7 @@ def read_call(
     layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> LayerCall | str:
     """A layer's arguments, or what is unusual about them."""
-    names = _parameters(type(layer))
+    names = _parameters(type(layer).forward)
     if names[1:2] != ("edge_index",) or len(args) > len(names):
         return "its arguments are not (x, edge_index, ...)"
     given = dict(zip(names, args, strict=False), **kwargs)
@@ -105,8 +105,8 @@ def _as_value(argument: object) -> Value | None:
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def obstacle(layer: MessagePassing) -> str | None:
@@ -118,6 +118,8 @@ def obstacle(layer: MessagePassing) -> str | None:
         return f"its flow is {layer.flow!r}"
     if vars(layer).get("cached"):
         return "it caches the first graph that it sees"
+    if vars(layer).get("is_sorted"):
+        return "it takes its edges to be sorted by type"
     if layer.explain:
         return "it is being explained"
     if layer.node_dim not in (0, -2) or layer.decomposed_layers != 1:
@@ -146,6 +148,27 @@ def inner_obstacle(layer: nn.Module, exact: bool) -> str | None:
         elif type(module) not in _ROW_WISE:
             return f"its {name} is not known to work row by row"
     return None
+
+
+def linear_maps(layer: MessagePassing) -> tuple[nn.Module, nn.Module] | None:
+    """For SAGE and GraphConv, the maps of the aggregate and of a node's own row, if that is all."""
+    parts: dict[str, Any] = layer._modules
+    if type(layer) is gnn.GraphConv:
+        maps = parts["lin_rel"], parts["lin_root"]
+    elif (
+        type(layer) is gnn.SAGEConv and layer.root_weight and not (layer.project or layer.normalize)
+    ):
+        maps = parts["lin_l"], parts["lin_r"]
+    else:
+        return None
+    return maps if all(is_linear(part) and not pyg_private.is_lazy(part) for part in maps) else None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether calling it is `F.linear` with its parameters, and nothing else."""
+    if type(module) is not gnn.Linear or "forward" in vars(module) or is_hooked(module):
+        return False
+    return module._parameters.keys() == {"weight", "bias"}
 
 
 def mixes_rows(norm: nn.Module) -> bool:

@@ -55,9 +55,9 @@ class Value:
         """Its first zero rows, which have its dtype, device and other dimensions."""
         if self._sample is None:
             for value in ancestry([self], lambda v: v._sample is None, lambda v: v.tensor is None):
-                with _under((False, *value.modes[1:])):
+                with _under(value.modes):  # autocast would cache weights that have no gradient
                     known = value.tensor
-                    value._sample = value.try_out() if known is None else known[:0]
+                    value._sample = (value.try_out() if known is None else known[:0]).detach()
         assert self._sample is not None
         return self._sample
 

@@ -58,6 +58,15 @@ def test_autocast(kind):
         out, expected = trim(model)(batch), plain_call(model, batch)
     torch.testing.assert_close(out, expected, rtol=0.03, atol=0.03)
     out.float().sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_asking_for_a_shape_under_autocast_loses_no_gradient():
+    layers = [(gnn.SAGEConv(W, W), "x, edge_index -> x"), lambda x: x / x.size(1)]
+    model = gnn.Sequential("x, edge_index", layers)
+    with torch.autocast("cpu"):
+        trim(model)(one_batch(random_graph(400, 1600))).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
 
 
 class Shapes(TorchDispatchMode):
