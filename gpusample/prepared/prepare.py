@@ -99,8 +99,8 @@ def _read(source: Source, name: str, root: Path, download: bool, scratch: Scratc
         if hasattr(source, "get_idx_split") and isinstance(source[0], Data):
             return from_object(source)
         raise TypeError(
-            "source must be a Data, HeteroData or Dataset object, a dataset's name, a data frame, the "
-            "path of a table, an .npz file or a folder of .npy files, or a dict of arrays "
+            "source must be a Data, HeteroData or Dataset object, a dataset's name, a data frame, "
+            "the path of a table, an .npz file or a folder of .npy files, or a dict of arrays "
             f"such as {{'edge_index': ...}}, not {type(source).__name__}"
         )
 
