@@ -49,9 +49,11 @@ class Task:
 
     def __init__(self, dataset: Dataset | PreparedGraph) -> None:
         self.dataset, self.target = dataset, dataset.target_type
-        prepared = isinstance(dataset, PreparedGraph)
-        self.graph: Any = copy.copy(dataset if prepared else dataset.data)
-        self.data: Any = self.graph.data if prepared else self.graph
+        self.data = copy.copy(dataset.data)
+        self.graph = self.data  # what loaders take
+        if isinstance(dataset, PreparedGraph):
+            self.graph = copy.copy(dataset)
+            self.data = self.graph.data
         typed = isinstance(self.data, HeteroData)
         self.nodes = dict(self.data.node_items()) if typed else {None: self.data.stores[0]}
         for storage in self.nodes.values():
