@@ -23,8 +23,8 @@ _Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch
 _DAMAGE = RuntimeError, EOFError, OSError, ValueError, LookupError
 
 
-def load_safely(file: Path, mapped: bool) -> object:
-    """What a file holds, if that is only tensors, plain values and PyG's containers."""
+def safe_classes() -> list[_Allowed]:
+    """What `torch.load` must be allowed to unpickle, less what the caller already allows."""
     needed: list[_Allowed] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, TensorAttr]
     needed += [BaseStorage, GlobalStorage, NodeStorage, EdgeStorage]
     # papers100M's `num_nodes` is a NumPy scalar, whose maker moved in NumPy 2.
@@ -32,8 +32,12 @@ def load_safely(file: Path, mapped: bool) -> object:
     needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     needed += [np.dtype, np.dtypes.Int64DType]
     # `safe_globals` withdraws its whole list on exit, even entries that were there before.
-    new = [item for item in needed if item not in torch.serialization.get_safe_globals()]
-    with torch.serialization.safe_globals(new):
+    return [item for item in needed if item not in torch.serialization.get_safe_globals()]
+
+
+def load_safely(file: Path, mapped: bool) -> object:
+    """What a file holds, if that is only tensors, plain values and PyG's containers."""
+    with torch.serialization.safe_globals(safe_classes()):
         return torch.load(file, map_location="cpu", mmap=mapped, weights_only=True)
 
 

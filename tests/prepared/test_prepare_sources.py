@@ -11,7 +11,7 @@ import torch
 from gpusample import datasets, load, prepare
 from gpusample.cli import main
 from gpusample.core import tuning
-from gpusample.datasets import _ogb
+from gpusample.datasets import _ogb, _saved
 from support.compare import assert_same
 from support.ogb_folders import files, offline, their_class, write_folder  # noqa: F401
 from support.prepared_folders import as_data
@@ -84,7 +84,7 @@ def test_ogb_from_raw_files_from_its_cache_and_from_its_class(tmp_path, name):
     check_same(name, expected, root="root")
     assert files(folder) == before
 
-    with torch.serialization.safe_globals(_ogb._cached_classes()):
+    with torch.serialization.safe_globals(_saved.safe_classes()):
         check_same(their_class()(name, "root"), expected)
     shutil.rmtree(folder / "raw")
     check_same(name, expected, root="root")

@@ -10,7 +10,7 @@ import torch
 from torch_geometric.data import Data
 
 from gpusample import datasets, prepare
-from gpusample.datasets import _ogb
+from gpusample.datasets import _ogb, _saved
 from support.compare import assert_same
 from support.ogb_folders import SPLIT, files, offline, their_class, write_folder  # noqa: F401
 
@@ -302,7 +302,7 @@ def test_ogb_finds_in_our_cache_what_it_would_have_written(tmp_path, name):
     for root in ("ours", "theirs"):
         write_folder(tmp_path / root, name)
     datasets.ogb(name, tmp_path / "ours")
-    with torch.serialization.safe_globals(_ogb._cached_classes()):
+    with torch.serialization.safe_globals(_saved.safe_classes()):
         ours, theirs = (
             their_class()(name, str(tmp_path / root))[0].to_dict() for root in ("ours", "theirs")
         )
