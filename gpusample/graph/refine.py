@@ -79,7 +79,7 @@ def add_weights(
     """The same rows, with the prefix sums of their edges' `weights`."""
     weights, ids = weights.to(backend.device), _view(relation.edge_ids, relation)
     sums = backend.empty((relation.num_edges + 1,), torch.int64)
-    _sum_up(sums, relation.offsets, lambda span: weights[ids[span]], advance)
+    _sum_up(sums, relation.offsets, lambda span: weights.index_select(0, ids[span]), advance)
     return dataclasses.replace(relation, weights=sums)
 
 

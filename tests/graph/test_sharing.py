@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_geometric import EdgeIndex
 from torch_geometric.sampler import NegativeSampling
+from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, prepare
 from gpusample.loaders.base import engine_of
@@ -92,6 +93,23 @@ def test_nor_one_over_all_nodes_or_a_prepared_graph(tmp_path):
     for options in OPTIONS.values():
         second(lambda: GPUNeighborLoader(stored, [2], [0, 1], **options))  # noqa: B023
     second(lambda: GPULinkNeighborLoader(stored, [2], weight_attr="w"))
+
+
+@pytest.mark.parametrize("layout", ["coo", "csc"])
+def test_loaders_over_stores_share_an_index_until_it_changes(layout):
+    data, features, edges = random_graph(), MyFeatureStore(), MyGraphStore()
+    sources, targets = data.edge_index[:, data.edge_index[1].argsort()]
+    targets = targets if layout == "coo" else torch.searchsorted(targets, torch.arange(61))
+    edges.put_edge_index((sources, targets), edge_type=None, layout=layout, size=(60, 60))
+    features.put_tensor(data.time, group_name=None, attr_name="time", index=None)
+
+    def make():
+        return GPUNeighborLoader((features, edges), [-1], time_attr="time")
+
+    first = make()
+    assert relations(make()) == relations(first)
+    sources.fill_(0)
+    assert make()([0]).n_id.tolist() == [0] != first([0]).n_id.tolist()
 
 
 def test_views_of_one_tensor_are_one_value():

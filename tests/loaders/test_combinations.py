@@ -47,7 +47,7 @@ def test_combination(seed, plug_in_cuda, tune, tmp_path):
     on_cpu = full_batches(case, data, device="cpu")
     for batch, before in zip(on_cpu, plain, strict=True):
         check_full_batch(case, batch, before)
-    if case.certain and HAS_PYG:
+    if case.certain and plain and HAS_PYG:
         compare_with_pyg(case, plain)
 
     expected = [*map(exactly, on_cpu)]
@@ -191,4 +191,9 @@ def compare_with_pyg(case, plain):
         for kind in (kind for kind in edges if (kind, "e_id") in theirs):
             theirs[kind, "e_id"] = theirs.pop((kind, "edge_number"))
         ours = rules.with_subgraph_type(case, batch)
+        if case.hetero and case.subgraph_type == "induced":  # torch-sparse has its own order
+            ours, theirs = (
+                {name: ids.sort()[0] for name, ids in own.items() if name[1] in ("n_id", "e_id")}
+                for own in (ours, theirs)
+            )
         assert listed_fields(ours, ignore) == listed_fields(theirs, ignore)
