@@ -111,7 +111,7 @@ def _plant(
 @helper
 def _descend(heap: np.ndarray, node: int, point: int) -> tuple[int, int]:
     lower = heap[np.uint64(node)]
-    past = np.int64(lower <= point)
+    past = int(lower <= point)
     return 2 * node + past, point - (lower & -past)
 
 
