@@ -43,6 +43,7 @@ class Arguments:
     time_window: int | None
     input_id: object
     custom_cls: type | None
+    host_ids: object = False
 
 
 class NodeArguments(Arguments):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import TensorFrame
 
+from gpusample.adapter.frames import FrameForm, is_plain_frame
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.structure import (
     STRUCTURE_KEYS,
@@ -34,7 +35,7 @@ class Attributes:
     """The user's data, divided into what is sliced for each batch and what is passed on."""
 
     parts: tuple[dict[str, Attribute], ...]  # by node type, then by relation
-    template: GraphData  # a shallow copy of the data with all the rest
+    template: GraphData  # a shallow copy of the data with all the rest, and the forms of frames
 
     def signature(self) -> object:
         """Equal as long as the same values are sliced, unedited."""
@@ -67,8 +68,12 @@ def read_attributes(
     reserved: Reserved = Reserved(),  # noqa: B008
     live: Collection[str] = (),
     levels: Levels | None = None,
+    whole_frames: bool = False,
 ) -> Attributes:
-    """Divides the data. The attributes in `live` are never copied. `levels` knows earlier reads."""
+    """Divides the data. The attributes in `live` are never copied. `levels` knows earlier reads.
+
+    Each tensor of a `TensorFrame` is an attribute, unless `whole_frames` is set.
+    """
     template, levels = copy.copy(data), levels or Levels(structure)
     node_storages, edge_storages = storages_of(template)
     nodes: dict[OwnerType, dict[str, Attribute]] = {owner: {} for owner in structure.node_types}
@@ -106,7 +111,11 @@ def read_attributes(
             if level != "graph":
                 title = label(key, owner).removeprefix("data.")
                 part = (edges if level == "edge" else nodes)[owner]
-                part[key] = Attribute.of(title, storage.pop(key), axis, title in live)
+                if is_plain_frame(value) and not (whole_frames or value.is_empty):
+                    storage[key] = frame = FrameForm(key, title, value)
+                    part |= frame.attributes(live)
+                else:
+                    part[key] = Attribute.of(title, storage.pop(key), axis, title in live)
             elif name in reserved.stale:
                 del storage[key]
     levels.forget_all_but(present)

@@ -6,6 +6,7 @@ from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.attributes import ADJACENCY_VALUES
+from gpusample.adapter.frames import FrameForm
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
 from gpusample.engine.writer import Batch, Fields
@@ -41,6 +42,12 @@ class Assembler:
             ]
             if key in storages[owner]
         ]
+        self._frames = [
+            (part, key, form, "n_id" if part < types else "edge_index")
+            for part, owner in enumerate(self._owners)
+            for key, form in storages[owner].items()
+            if isinstance(form, FrameForm)
+        ]
         self._matrices = [
             relation
             for relation, form in enumerate(structure.adjacencies)
@@ -59,6 +66,11 @@ class Assembler:
             nodes, edges = storages_of(data)
             entries = {owner: pyg_private.entries(s) for owner, s in (nodes | edges).items()}
 
+        for part, key, form, field in self._frames:
+            del entries[self._owners[part]][key]
+            frame = form.build(batch.attributes[part], batch.parts[part][field].shape[-1])
+            if frame is not None:
+                batch.attributes[part][key] = frame
         for part, owner in enumerate(self._owners):
             own = entries[owner]
             own |= batch.parts[part]

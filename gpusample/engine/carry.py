@@ -15,6 +15,7 @@ import torch
 
 from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
+from gpusample.core.ranges import SAMPLE, ranged
 from gpusample.core.seeds import Group
 from gpusample.engine.writer import BatchWriter
 
@@ -32,13 +33,13 @@ class Carry:
     def start_early(self, group: Group) -> None:
         # If the group is ever asked for, it meets the error then.
         with contextlib.suppress(torch.OutOfMemoryError, OverflowError):
-            self._early[group] = self.workspace.sample(group)
+            self._early[group] = ranged(SAMPLE, self.workspace.sample)(group)
 
     def start(self, group: Group) -> Sampled:
         """The group, which is sampled now unless it is the early one."""
         found = self._early.pop(group, None)
         _abandon(self._early, self.workspace)
-        return found or self.workspace.sample(group)
+        return found or ranged(SAMPLE, self.workspace.sample)(group)
 
 
 def _abandon(early: dict[Group, Sampled], workspace: Workspace) -> None:

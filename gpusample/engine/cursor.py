@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
 from gpusample.engine.prefetch import Batches
@@ -56,7 +57,7 @@ class Cursor(Generic[T]):
             self._process, self._written = os.getpid(), None
         if self._next != self.epoch.batch:
             self.close()
-        return self.engine.making_room(self._make, "to go on with the epoch")
+        return self.engine.making_room(ranged(BATCH, self._make), "to go on with the epoch")
 
     def close(self) -> None:
         """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
@@ -75,9 +76,8 @@ class Cursor(Generic[T]):
                 if schedule.shard:
                     own = batch.size - schedule.repeats(epoch.batch, batch.size)
                     batch.inputs["num_own_inputs"] = own
-                made = self._convert(
-                    engine.read_late(batch, self._rewrite, epoch.number, epoch.batch)
-                )
+                place = epoch.current_run(), epoch.number, epoch.batch
+                made = self._convert(engine.read_late(batch, self._rewrite, *place))
         except BaseException:
             self.close()
             raise

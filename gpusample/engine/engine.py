@@ -21,7 +21,7 @@ from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
-from gpusample.features.attributes import Attribute
+from gpusample.features.attributes import Attribute, Role
 from gpusample.features.stores import DirectStore, Store, StoreMaker
 from gpusample.graph.relations import out_degrees
 
@@ -72,7 +72,7 @@ class Engine:
         with self._lock:
             self._workspace = self._workspace or self.writer.new_workspace()
             written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
-        return self.read_late(written, rewrite, -1, -1)
+        return self.read_late(written, rewrite, run, -1, -1)
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""
@@ -160,10 +160,11 @@ class Engine:
         request, seeds = self.request, self.request.seeds
         direct: list[dict[str, DirectStore]] = [{} for _ in parts]
         late: list[dict[str, Store]] = [{} for _ in parts]
+        roles = (Role.ROWS, Role.COLUMN) if request.pad is False else (Role.ROWS,)
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
-                store = self.stores[attribute]
-                if isinstance(store, DirectStore) and not request.rewritten:
+                store, usual = self.stores[attribute], attribute.role in roles
+                if isinstance(store, DirectStore) and usual and not request.rewritten:
                     direct[part][key] = store
                 else:
                     late[part][key] = store

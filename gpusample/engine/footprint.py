@@ -16,7 +16,7 @@ from gpusample.core.room import Room, with_margin
 from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
-from gpusample.features.attributes import Attribute
+from gpusample.features.attributes import Attribute, Role
 from gpusample.graph import by_source
 from gpusample.memory import placement
 from gpusample.memory.placement import Demand, Item, Placement
@@ -81,9 +81,9 @@ class Planner:
             attribute: Item(
                 size + ROUNDING if (size := attribute.size(device)) else 0,
                 ready=attribute.is_ready(device),
-                movable=attribute.rows is not None,
+                movable=attribute.rows is not None and attribute.role is not Role.WHOLE,
                 rows=len(attribute.rows)
-                if attribute.rows is not None and part < len(shape.num_nodes)
+                if attribute.rows is not None and attribute.is_by_id and part < len(shape.num_nodes)
                 else 0,
                 cached=attribute.cached_rows(device),
             )

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.core.ranges import GATHER, ranged
+from gpusample.core.seeds import Run
+from gpusample.engine.host_ids import HostIds
 from gpusample.engine.request import Request
 from gpusample.engine.writer import Batch
+from gpusample.features import ragged
+from gpusample.features.attributes import Role
 from gpusample.features.cache import as_bytes
-from gpusample.features.stores import Store
+from gpusample.features.stores import DirectStore, Store, lend
 
 Rewrite = Callable[[Batch], Batch]
 
@@ -23,16 +28,20 @@ class LateReader:
     def __init__(self, request: Request, late: list[dict[str, Store]]) -> None:
         """`late` has the stores that the writer leaves out, by part."""
         types = len(request.shape.num_nodes)
-        self._reads = [
-            (
-                part,
-                key,
-                store,
-                *(("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types],
-            )
-            for part, stores in enumerate(late)
-            for key, store in stores.items()
-        ]
+        self._reads: list[tuple[int, str, Store, str, str]] = []
+        self._ragged: list[tuple[int, str, Store]] = []
+        self._whole: list[tuple[int, str, Tensor]] = []
+        for part, stores in enumerate(late):
+            index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
+            for key, store in stores.items():
+                role = request.attributes[part][key].role
+                if role is Role.ENTRIES:
+                    self._ragged.append((part, key, store))
+                elif role is Role.WHOLE:
+                    assert isinstance(store, DirectStore)
+                    self._whole.append((part, key, store.tensor))
+                else:
+                    self._reads.append((part, key, store, index, mask if role is Role.ROWS else ""))
         self._axes = [
             (part, key, attribute.axis)
             for part, attributes in enumerate(request.kept_attributes())
@@ -40,22 +49,43 @@ class LateReader:
             if attribute.axis
         ]
         self._unshown = () if request.edge_ids else range(types, len(late))
+        moves = request.resources.host_ids and request.resources.choice.device.type == "cuda"
+        self._to_host = HostIds(request) if moves else None
 
-    def __call__(self, batch: Batch, rewrite: Rewrite | None, epoch: int, number: int) -> Batch:
-        """`epoch` and `number` name the batch. Both are -1 outside an epoch."""
+    def __call__(
+        self, batch: Batch, rewrite: Rewrite | None, run: Run, epoch: int, number: int
+    ) -> Batch:
+        """`epoch` and `number` name the batch. Both are -1 outside an epoch, for all of `run`."""
         if rewrite:
             batch = rewrite(batch)
-        for part, key, store, index_key, mask_key in self._reads:
-            store.announce(epoch, number)
-            if (index := batch.parts[part].get(index_key)) is not None:
-                rows = store.read(index)
-                batch.attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        if self._reads or self._ragged or self._whole:
+            ranged(GATHER, self._read)(batch, epoch, number)
         for part, key, axis in self._axes:
             if isinstance(rows := batch.attributes[part].get(key), Tensor):
                 batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
         for part in self._unshown:
             batch.parts[part].pop("e_id", None)
+        if self._to_host:
+            self._to_host(batch, run, max(number - run.first, 0), rewrite is not None)
         return batch
+
+    def _read(self, batch: Batch, epoch: int, number: int) -> None:
+        attributes = batch.attributes
+        for part, key, store, index_key, mask_key in self._reads:
+            store.announce(epoch, number)
+            if (index := batch.parts[part].get(index_key)) is not None:
+                attributes[part][key] = _cleared(store.read(index), batch.parts[part].get(mask_key))
+        for part, key, tensor in self._whole:
+            if attributes[part]:  # else a rewrite has dropped the ids
+                lend(tensor)
+                attributes[part][key] = tensor.clone()
+        columns = [
+            (attributes[part], key, store) for part, key, store in self._ragged if attributes[part]
+        ]
+        if columns:
+            bounds = [(store, fields[key + ragged.BOUNDS]) for fields, key, store in columns]
+            for (fields, key, _), cells in zip(columns, ragged.read_cells(bounds), strict=True):
+                fields[key], fields[key + ragged.BOUNDS] = cells
 
 
 def _cleared(rows: Any, real: Tensor | None) -> Any:

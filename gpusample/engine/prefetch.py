@@ -17,6 +17,7 @@ from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Sampled, Workspace
 from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on
+from gpusample.core.ranges import GATHER, SAMPLE, WAIT, ranged
 from gpusample.core.seeds import Group
 from gpusample.engine import carry
 from gpusample.engine.writer import Batch, BatchWriter
@@ -27,9 +28,9 @@ HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
 
 
 def make_one(writer: BatchWriter, workspace: Workspace, group: Group) -> Batch:
-    sampled = workspace.sample(group)
+    sampled = ranged(SAMPLE, workspace.sample)(group)
     try:
-        return writer(sampled.subgraph(group.start))
+        return ranged(GATHER, writer)(sampled.subgraph(group.start))
     finally:
         sampled.release()
 
@@ -68,7 +69,7 @@ def on_threads(writer: BatchWriter, wanted: Iterator[Group], ahead: int, threads
         yield ready.pop()
         while pending:
             pending.extend(pool.submit(work, group) for group in islice(wanted, 1))
-            yield pending.popleft().result()
+            yield ranged(WAIT, pending.popleft().result)()
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
@@ -93,7 +94,7 @@ def on_streams(
 
     def finish(batch: int) -> Batch:
         group, sampled = started[0]
-        made = writer(sampled.subgraph(batch))
+        made = ranged(GATHER, writer)(sampled.subgraph(batch))
         if batch + 1 == group.stop:
             started.popleft()[1].release()
         return made
@@ -126,13 +127,13 @@ def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int) -> Batch
     def hand_over() -> Batch:
         made, done = ready.popleft()
         consumer = torch.cuda.current_stream(stream.device)
-        done.synchronize()  # the caller may now edit the host's memory
+        ranged(WAIT, done.synchronize)()  # the caller may now edit the host's memory
         for out in made.outputs:
             out.record_stream(consumer)
         # The allocator holds outputs until the consumer has passed them, so keep close to it.
         taken.append(consumer.record_event())
         if len(taken) > depth:
-            taken.popleft().synchronize()
+            ranged(WAIT, taken.popleft().synchronize)()
         return made
 
     try:

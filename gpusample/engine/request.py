@@ -66,6 +66,7 @@ class Resources:
     budget: int | None = None
     progress: bool | None = None
     most_edges: int | None = None  # of one step in any batch, if the client knows
+    host_ids: frozenset[str] = frozenset()  # the fields of a GPU's batches that go to the host
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,6 +69,10 @@ class Epoch:
             self.runs.append(run)
             yield run, max(start - run.first, 0)
 
+    def current_run(self) -> Run:
+        """The run of the next batch, once `remaining` has given it."""
+        return next(run for run in self.runs if self.batch < run.first + len(run))
+
     def check_end(self) -> None:
         """Raises the error that stopped the sampler here, if one did. The epoch can then go on."""
         if isinstance(self.source, Stream):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
+from gpusample.features import ragged
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
 from gpusample.features.stores import DirectStore, Store, StoreMaker, host_store
 from gpusample.memory import host
@@ -34,6 +36,15 @@ def dense_view(value: Any) -> Tensor | None:
     return value.detach() if plain and not (value.is_quantized or value.is_nested) else None
 
 
+class Role(Enum):
+    """How a batch's share of an attribute is found. All but the first are parts of a table."""
+
+    ROWS = auto()  # by id, with zeros as padding
+    COLUMN = auto()  # by id, with the first row as padding, since zeros are no valid date
+    ENTRIES = auto()  # by the bounds of a ragged column
+    WHOLE = auto()  # each batch gets a copy on its device
+
+
 @dataclass(frozen=True, eq=False)
 class Attribute:
     """A value with one entry per node or edge along `axis`."""
@@ -44,6 +55,8 @@ class Attribute:
     rows: Tensor | None  # the dense view, with that axis first
     version: Hashable  # its identity when it was read
     live: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
+    role: Role = Role.ROWS
+    owners: int = 0  # of ENTRIES, the nodes or edges that have them
 
     @classmethod
     def of(cls, name: str, value: Any, axis: int = 0, live: bool = False) -> "Attribute":
@@ -57,7 +70,18 @@ class Attribute:
         return self.live or self.version == identity(self.value)
 
     @property
+    def is_by_id(self) -> bool:
+        """Whether its row i belongs to node or edge i."""
+        return self.role in (Role.ROWS, Role.COLUMN)
+
+    @property
     def row_bytes(self) -> int:
+        """What each node or edge adds to a batch. For a ragged column, that is the mean."""
+        if self.role is Role.ENTRIES:
+            total = self.value.nbytes + ragged.INDEX_BYTES * len(self.value)
+            return -(-total // max(self.owners, 1))
+        if self.role is Role.WHOLE:
+            return 0
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
         dense = self.rows is not None or self.live or getattr(self.value, "requires_grad", False)
         if not (dense or isinstance(self.value, StoreMaker)):

@@ -28,6 +28,7 @@ from gpusample.adapter.structure import (
 )
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice, Device, choose_device
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.engine import report
 from gpusample.engine.engine import Engine
 from gpusample.engine.schedule import Epoch, Schedule
@@ -94,7 +95,7 @@ class Loader(Arguments, DataLoader):
         """A record of the arguments that can be changed without being assigned."""
         batches = self._order.get("batch_sampler") if self.shard else None
         cuts = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
-        return [repr(self.pad), repr(self.shard), cuts]
+        return [repr(self.pad), repr(self.shard), repr(self.host_ids), cuts]
 
     def _start(self, device: Device, others: dict[str, Any]) -> None:
         """Ends a subclass's constructor. `others` are the arguments of torch's DataLoader."""
@@ -290,7 +291,8 @@ class Loader(Arguments, DataLoader):
             run = engine.request.schedule.call(index, epoch, self._calls)
             self._source.check_size(engine.request, run)
             self._calls += 1
-        return engine.making_room(lambda: assemble(engine.batch(run, rewrite)), "for this batch")
+        make = ranged(BATCH, lambda: assemble(engine.batch(run, rewrite)))
+        return engine.making_room(make, "for this batch")
 
     def filter_fn(self, batch: Any) -> Any:
         """Applies `transform`, unless `collate_fn` has just done so."""

@@ -1,6 +1,6 @@
 """The loader for link-level tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch_geometric.loader import LinkNeighborLoader
@@ -69,6 +69,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
         exclude_edges: str | None = None,
+        host_ids: bool | str | Collection[str] = False,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,

@@ -1,6 +1,6 @@
 """The loader for node-level tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch_geometric.loader import NeighborLoader
@@ -42,6 +42,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         shard: True splits the inputs over the ranks of `torch.distributed`, and
             `(rank, world_size)` does so without a process group.
         time_window: With `time_attr`, only edges at most this much older than the seed.
+        host_ids: True puts `n_id`, `e_id` and `input_id` on the host, as PyG does; or name some of
+            them. `input_id` costs no wait for the GPU, and the others one a batch.
     """
 
     @keeping(NodeArguments)
@@ -73,6 +75,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
+        host_ids: bool | str | Collection[str] = False,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
+from gpusample.adapter.host_ids import read_host_ids
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
@@ -48,13 +49,14 @@ def read_settings(
     choice: Choice,
 ) -> Settings:
     prefetch, budget = _read_prefetch(given.prefetch), parse_budget(given.memory_budget)
+    host_ids = read_host_ids(given.host_ids, bool(given.edge_ids))
     base = Request(
         structure.shape,
         options.edges,
         inputs.seeds,
         schedule,
         options.sampling,
-        Resources(choice, prefetch, budget, given.progress),
+        Resources(choice, prefetch, budget, given.progress, host_ids=host_ids),
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from gpusample.backends.cuda.arrays import Need
 from gpusample.backends.gpus import current_handle
 from gpusample.core.capacity import SlotCounts
+from gpusample.core.ranges import SAMPLE, WAIT, ranged
 from gpusample.core.room import larger
 from gpusample.core.seeds import Group
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
@@ -83,7 +84,8 @@ class CudaSampled:
         short = self
         while needs := short._outgrown.get(batch):
             self._release_redrawn()
-            short = self._redrawn = short._again(Group(self._group.run, batch, batch + 1), needs)
+            alone = Group(self._group.run, batch, batch + 1)
+            short = self._redrawn = ranged(SAMPLE, short._again)(alone, needs)
             short._wait()
         return short.subgraph(batch)
 
@@ -93,7 +95,7 @@ class CudaSampled:
         return functools.reduce(larger, self._outgrown.values(), _NO_NEEDS)
 
     def _wait(self) -> None:
-        self._done.synchronize()  # which also orders every stream's later work behind the group
+        ranged(WAIT, self._done.synchronize)()  # which also orders all later work behind the group
         if self._needs:
             _, columns, slots = zip(*self._needs, strict=True)
             counts = self._pinned.numpy()[:, columns]

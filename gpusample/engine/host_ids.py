@@ -1,0 +1,50 @@
+"""Puts a batch's ids on the host, for code that indexes host tensors with them."""
+
+import torch
+from torch import Tensor
+
+from gpusample.core.ranges import WAIT, ranged
+from gpusample.core.seeds import Run
+from gpusample.engine.request import Request
+from gpusample.engine.writer import Batch, Fields
+
+
+class HostIds:
+    """The step that replaces the ids which a request names by host tensors.
+
+    The host knows a batch's inputs already. All other ids come back together, with one wait.
+    """
+
+    def __init__(self, request: Request) -> None:
+        names, own = request.resources.host_ids, request.seeds.input_ids
+        types, parts = len(request.shape.num_nodes), len(request.attributes)
+        self._device = request.resources.choice.device
+        self._inputs = "input_id" in names
+        self._input_ids = own.cpu() if self._inputs and own is not None else None
+        keys = ["n_id"] * types + ["e_id"] * (parts - types)
+        self._keys = [(part, key) for part, key in enumerate(keys) if key in names]
+
+    def __call__(self, batch: Batch, run: Run, number: int, rewritten: bool) -> None:
+        """`batch` is `number` of `run`. If it is `rewritten`, its inputs may be others."""
+        wanted: list[tuple[Fields, str]] = [
+            (batch.attributes[part] if key in batch.attributes[part] else batch.parts[part], key)
+            for part, key in self._keys  # the user's own `n_id` or `e_id` is the one that is shown
+        ]
+        if self._inputs and rewritten:
+            wanted.append((batch.inputs, "input_id"))
+        elif self._inputs:
+            positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
+            batch.inputs["input_id"] = self._input_id(positions, len(batch.inputs["input_id"]))
+
+        copying = False
+        for fields, key in wanted:
+            if isinstance(ids := fields.get(key), Tensor) and ids.is_cuda:
+                fields[key], copying = ids.to("cpu", non_blocking=True), True
+        if copying:
+            ranged(WAIT, torch.cuda.current_stream(self._device).synchronize)()
+
+    def _input_id(self, positions: Tensor, rows: int) -> Tensor:
+        ids = positions if self._input_ids is None else self._input_ids[positions]
+        padded = ids.new_zeros((rows, *ids.shape[1:]))
+        padded[: len(ids)] = ids
+        return padded
