@@ -29,6 +29,8 @@ def check(batch: Any, workload: Workload) -> None:
         for key in {"x", "y", "a0"} & set(whole.keys()):
             same = key in nodes and torch.equal(nodes[key], whole[key][nodes.n_id])
             _expect(same, f"{key} is not the graph's {key}[n_id]")
+        if "tf" in whole:
+            _expect(nodes.get("tf") == whole.tf[nodes.n_id], "tf is not the graph's tf[n_id]")
     _check_seeds(part(batch, workload.seed_type), workload)
 
     kinds = data.edge_types if hetero else [(None, None, None)]
@@ -44,7 +46,9 @@ def check(batch: Any, workload: Workload) -> None:
         allowed = fanouts.repeat_interleave(torch.as_tensor(targets.num_sampled_nodes))
         wanted = degrees[targets.n_id].minimum(allowed)
         drawn = torch.bincount(columns, minlength=len(wanted))
-        if "time_attr" in workload.sampling:
+        if "time_attr" in workload.sampling and hetero:
+            _check_node_times(batch, workload, kind, drawn, allowed)
+        elif "time_attr" in workload.sampling:
             _check_times(batch, workload, drawn, wanted)
         else:
             _expect(torch.equal(drawn, wanted), "a node has not min(fanout, degree) neighbors")
@@ -106,6 +110,23 @@ def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) ->
     past = torch.bincount(targets[times <= latest[targets]], minlength=data.num_nodes)
     exact = torch.equal(drawn[:size], past[batch.n_id[:size]].minimum(most[:size]))
     _expect(exact and bool((drawn <= most).all()), "a node has the wrong number of past neighbors")
+
+
+def _check_node_times(
+    batch: Any, workload: Workload, kind: tuple[str, str, str], drawn: Tensor, allowed: Tensor
+) -> None:
+    """For a relation of a heterogeneous graph, whose sources may have times."""
+    data, key, targets = workload.data, workload.sampling["time_attr"], batch[kind[2]]
+    limits = workload.inputs["input_time"][batch[workload.seed_type].input_id]
+    times = data[kind[0]].get(key, torch.zeros(data[kind[0]].num_nodes, dtype=torch.int64))
+    sources = batch[kind[0]]
+    _expect(bool((times[sources.n_id] <= limits[sources.batch]).all()), "a node is from the future")
+
+    ends, span = data[kind].edge_index, int(max(times.max(), limits.max())) + 1
+    ranked, rows = (ends[1] * span + times[ends[0]]).sort().values, targets.n_id * span
+    last = torch.searchsorted(ranked, rows + limits[targets.batch], right=True)
+    past = last - torch.searchsorted(ranked, rows)
+    _expect(torch.equal(drawn, past.minimum(allowed)), "a node has the wrong number of neighbors")
 
 
 def _check_weights(weights: Tensor, drawn: Tensor) -> None:

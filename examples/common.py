@@ -5,11 +5,12 @@ import argparse
 import torch
 
 
-def read_arguments(description, argv, epochs, batch_size):
+def read_arguments(description, argv, epochs, batch_size, takes_graph=True):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("graph", nargs="?", help="an .npz file (default: a synthetic graph)")
+    if takes_graph:
+        parser.add_argument("graph", nargs="?", help="an .npz file (default: a synthetic graph)")
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--batch-size", type=int, default=batch_size)
     parser.add_argument("--device", help="default: the current GPU, else the CPU")

@@ -18,12 +18,12 @@ def small(options: Options, report: Report) -> None:
     nodes = options.scaled(3000)
     data = datasets.synthetic(nodes, 10 * nodes, 16).data
     workload = Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
-    _compare(workload, options, report)
+    compare(workload, options, report)
 
 
 def hetero(options: Options, report: Report) -> None:
     """A heterogeneous graph of ogbn-mag's shape, and launches per batch with 20 relations."""
-    _compare(graphs.mag(options), options, report)
+    compare(graphs.mag(options), options, report)
     with report.section("launches", "Launches per batch with 20 relations") as section:
         if contenders.has_gpu(options, section):
             nodes = dict.fromkeys("abcde", options.scaled(2**16))
@@ -48,7 +48,7 @@ def temporal(options: Options, report: Report) -> None:
         sampling={"time_attr": "time"},
         inputs={"input_time": torch.randint(_TIMES // 2, _TIMES, base.seeds.shape)},
     )
-    _compare(workload, options, report)
+    compare(workload, options, report)
 
 
 def weighted(options: Options, report: Report) -> None:
@@ -61,7 +61,7 @@ def weighted(options: Options, report: Report) -> None:
         fanouts=[10, 10],
         sampling={"weight_attr": "edge_weight"},
     )
-    _compare(workload, options, report)
+    compare(workload, options, report)
 
 
 def link(options: Options, report: Report) -> None:
@@ -74,14 +74,15 @@ def link(options: Options, report: Report) -> None:
         seeds=base.data.edge_index[:, torch.randint(base.data.num_edges, base.seeds.shape)],
         inputs={"neg_sampling": "binary"},
     )
-    _compare(workload, options, report)
+    compare(workload, options, report)
 
 
-def _compare(workload: Workload, options: Options, report: Report) -> None:
+def compare(workload: Workload, options: Options, report: Report, speedup: int = 2) -> None:
+    """Times the whole loader beside PyG's, and expects it to be `speedup` times as fast."""
     report.describe(workload)
     with report.section("loader", "Whole loader, per batch") as section:
         field = contenders.all_ours(workload, options, section)
         if pyg.is_here(section, workload):
             field += pyg.PyG(workload).search(options, section)
         contenders.compete(section, field, workload, options)
-        contenders.expect_speedup(section, 2)
+        contenders.expect_speedup(section, speedup)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpusample.core import tuning
 from gpusample.core.ranges import WAIT, ranged
 from gpusample.features.stores import Store
 from gpusample.memory.sharing import derived
@@ -19,16 +20,23 @@ INDEX_BYTES = 24  # for each entry of a batch, while it is read
 _MOST_ENTRIES = 2**31 - 1  # of a column in one batch
 
 
+def check_offsets(offsets: Tensor, rows: int, columns: int, entries: int, name: str) -> None:
+    fits = offsets.shape == (rows * columns + 1,) and not offsets.is_floating_point()
+    if fits and offsets[0] == 0 and offsets[-1] == entries:
+        chunks = (own.split(tuning.CHUNK_EDGES) for own in (offsets[:-1], offsets[1:]))
+        if all((begins <= ends).all() for begins, ends in zip(*chunks, strict=True)):
+            return
+    raise ValueError(
+        f"the offset of {name} must be {rows * columns + 1:,} integers that rise from 0 to "
+        f"{entries:,}, to fit its values and its {rows:,} rows of {columns} cells"
+    )
+
+
 def bounds_of(offsets: Tensor, rows: int, columns: int, entries: int, name: str) -> Tensor:
     """For each row, where each of its cells begins and where the last ends: a checked copy."""
 
     def make() -> list[Tensor]:
-        shaped = offsets.shape == (rows * columns + 1,) and not offsets.is_floating_point()
-        if not shaped or offsets[0] != 0 or offsets[-1] != entries or (offsets.diff() < 0).any():
-            raise ValueError(
-                f"the offset of {name} must be {rows * columns + 1:,} integers that rise from 0 to "
-                f"{entries:,}, for its {rows:,} rows of {columns} cells and its values"
-            )
+        check_offsets(offsets, rows, columns, entries, name)
         dtype = torch.int32 if entries < 2**31 else torch.int64
         bounds = offsets.new_empty((rows, columns + 1), dtype=dtype)
         return [bounds.copy_(offsets.unfold(0, columns + 1, columns)) if rows else bounds]

@@ -16,7 +16,7 @@ from gpusample.prepared import npy
 
 
 class Value(NamedTuple):
-    """An attribute: a tensor, or something that JSON can hold."""
+    """An attribute: a tensor, a `TensorFrame`, or something that JSON can hold."""
 
     content: object
     sliced: bool = False  # whether it has an entry for each node or edge, along its first axis

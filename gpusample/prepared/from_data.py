@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter.attributes import ADJACENCY_VALUES, read_attributes
+from gpusample.adapter.frames import is_plain_frame
 from gpusample.adapter.structure import OwnerType, label, read_structure, storages_of
 from gpusample.adapter.values import describe_value
 from gpusample.datasets._dataset import SPLITS, Dataset
@@ -15,13 +16,14 @@ from gpusample.datasets._ids import NodeIds
 from gpusample.datasets._split import node_ids
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.graph.csr import check_ids
+from gpusample.prepared import frames
 from gpusample.prepared.contents import Contents, Edges, Nodes, Value
 
 
 def contents_of(dataset: Dataset) -> Contents:
     """A dataset's edges, attributes and split, checked to be storable."""
     structure = read_structure(dataset.data)
-    attributes = read_attributes(dataset.data, structure)
+    attributes = read_attributes(dataset.data, structure, whole_frames=True)
     node_storages, edge_storages = storages_of(attributes.template)
     storages, parts = node_storages | edge_storages, iter(attributes.parts)
 
@@ -83,7 +85,9 @@ def _sliced(key: str, owner_type: OwnerType, attribute: Attribute) -> Value:
 
 
 def _storable(value: object, name: str) -> object:
-    """`value` as a dense tensor, or as something that JSON gives back unchanged."""
+    """`value` as a dense tensor, a frame, or something that JSON gives back unchanged."""
+    if is_plain_frame(value):
+        return frames.storable(value, name)
     tensor = dense_view(value.detach() if isinstance(value, Tensor) else value)
     if tensor is not None and not tensor.is_meta:
         return tensor

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.adapter.frames import frame_identity, is_plain_frame
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
 from gpusample.datasets._ids import Id, NodeIds
@@ -49,9 +50,13 @@ def load(
 
 
 class _InFile(NamedTuple):
-    """Stands for a stored tensor in a pickle."""
+    """Stands for a stored tensor or frame in a pickle."""
 
     number: int
+
+
+def _version(value: object) -> Hashable:
+    return frame_identity(value) if is_plain_frame(value) else identity(value)
 
 
 class PreparedGraph(IndexedGraph):
@@ -73,15 +78,16 @@ class PreparedGraph(IndexedGraph):
     node_ids: NodeIds | dict[str, NodeIds] | None
     class_names: list[Id] | None
     _checksum: str
-    _mapped: list[tuple[Tensor, Hashable]]
+    _mapped: list[tuple[object, Hashable]]
 
     def __init__(self, path: Path, stored: reader.Stored) -> None:
         fields = vars(stored.dataset)
         absent = [key for key in _FROM_TABLES if fields[key] is None]
         vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
         vars(self).update(path=path, _checksum=stored.checksum)
-        tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
-        vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
+        values = (owner[key] for owner, key in self._slots())
+        mapped = (value for value in values if isinstance(value, Tensor) or is_plain_frame(value))
+        vars(self)["_mapped"] = [(value, _version(value)) for value in mapped]
 
     @property
     def num_edges(self) -> int:
@@ -144,7 +150,7 @@ class PreparedGraph(IndexedGraph):
         twin = copy.copy(self)
         numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
         for owner, key in twin._slots():
-            if (number := numbers.get(identity(owner[key]))) is not None:
+            if (number := numbers.get(_version(owner[key]))) is not None:
                 owner[key] = _InFile(number)
         in_files = {"_relations", "_mapped", "node_ids"}
         return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}

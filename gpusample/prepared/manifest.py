@@ -10,6 +10,7 @@ import xxhash
 NAME = "manifest.json"
 FORMAT = "gpusample prepared graph"
 VERSION = 1
+NEWEST = 2  # of the folders that hold what version 1 cannot
 ARRAYS_FOLDER = re.compile(r"arrays-[0-9a-f]{8}")
 LOCK = ".gpusample-lock"
 SPILL = "~spill"  # in the arrays' folder, while tables are read
@@ -56,12 +57,12 @@ def read(folder: Path) -> Manifest:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ForeignManifest(f"{file} is not the manifest of a graph from gpusample.prepare")
     version = manifest.get("version")
-    if isinstance(version, int) and version > VERSION:
+    if isinstance(version, int) and version > NEWEST:
         raise ForeignManifest(
             f"{folder} has format version {version}, and this gpusample reads up to version "
-            f"{VERSION}: upgrade it"
+            f"{NEWEST}: upgrade it"
         )
-    if manifest.get("checksum") != checksum(manifest) or version != VERSION:
+    if manifest.get("checksum") != checksum(manifest) or version not in (VERSION, NEWEST):
         raise damaged(folder, f"{NAME} has been altered")
     if not ARRAYS_FOLDER.fullmatch(str(manifest.get("folder"))):
         raise damaged(folder, f"{NAME} names the folder {manifest.get('folder')!r}")

@@ -21,7 +21,7 @@ from gpusample.core.graph import Relation
 from gpusample.core.reporting import progress_bar
 from gpusample.datasets._dataset import SPLITS, Dataset
 from gpusample.datasets._ids import NodeIds
-from gpusample.prepared import manifest, npy, scan
+from gpusample.prepared import frames, manifest, npy, scan
 
 SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
 _ID_TYPES = (torch.int32, torch.int64)
@@ -182,6 +182,8 @@ def _node_ids(entry: manifest.Entry, files: _Files) -> NodeIds:
 def _attribute(entry: manifest.Entry, files: _Files) -> object:
     if "value" in entry:
         return entry["value"]
+    if "frame" in entry:
+        return frames.restore(entry["frame"], files.open)
     tensor = files.open(entry["array"])
     return tensor.movedim(0, entry["axis"]) if entry["axis"] else tensor
 

@@ -1,5 +1,6 @@
 """Changes to a graph before it is written: keeping a part of it, and adding reverse edges."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.adapter.frames import is_plain_frame
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
 from gpusample.core.edge_types import reverse_of, twins
 from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
-from gpusample.prepared import npy
+from gpusample.prepared import frames, npy
 from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.scratch import Scratch
 from gpusample.prepared.sorting import sort_edges
@@ -28,6 +30,8 @@ def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
         rows = value.content
         if isinstance(rows, Tensor) and lists_ids(key, rows, count):
             return Value(rows[rows.long().reshape(-1) < limit])
+        if value.sliced and is_plain_frame(rows):
+            return value._replace(content=frames.first_rows(rows, limit))
         if value.sliced and isinstance(rows, Tensor | list):
             return value._replace(content=rows[:limit])
         return value
@@ -93,6 +97,9 @@ def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -
     rows = value.content
     if value.sliced and isinstance(rows, Tensor):
         return value._replace(content=_copied(rows, selections, scratch))
+    if value.sliced and is_plain_frame(rows):
+        copied = functools.partial(_copied, selections=selections, scratch=scratch)
+        return value._replace(content=frames.selected(rows, selections, copied, scratch))
     if value.sliced and isinstance(rows, list):
         numbers = [range(len(rows)) if picks is None else picks.tolist() for picks in selections]
         return value._replace(content=[rows[number] for number in itertools.chain(*numbers)])

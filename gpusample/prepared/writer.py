@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
+from gpusample.adapter.frames import is_plain_frame
 from gpusample.adapter.structure import OwnerType
 from gpusample.datasets._sink import Bar
-from gpusample.prepared import npy, scan
+from gpusample.prepared import frames, manifest, npy, scan
 from gpusample.prepared.contents import Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.folder import publish, sync
 from gpusample.prepared.scratch import Scratch, view_key
@@ -19,6 +20,7 @@ class _Arrays:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.has_frames = False
         self._names: dict[Hashable, str] = {}
 
     def add(self, tensor: Tensor, owner_type: OwnerType, key: str) -> str:
@@ -35,12 +37,16 @@ class _Arrays:
 
     def describe(self, values: dict[str, Value], owner_type: OwnerType) -> dict[str, object]:
         """Adds the tensors among some attributes, and returns the manifest's entries for all."""
-        return {
-            key: {"array": self.add(value.content, owner_type, key), "axis": value.axis}
-            if isinstance(value.content, Tensor)
-            else {"value": value.content}
-            for key, value in values.items()
-        }
+        return {key: self._describe(value, owner_type, key) for key, value in values.items()}
+
+    def _describe(self, value: Value, owner_type: OwnerType, key: str) -> dict[str, object]:
+        if isinstance(value.content, Tensor):
+            return {"array": self.add(value.content, owner_type, key), "axis": value.axis}
+        if not is_plain_frame(value.content):
+            return {"value": value.content}
+        self.has_frames = True
+        entry = frames.describe(value.content, lambda t, n: self.add(t, owner_type, f"{key}.{n}"))
+        return {"frame": entry}
 
     def entry(self, owner_type: OwnerType, part: Nodes | Edges) -> dict[str, object]:
         attributes = self.describe(part.values, owner_type)
@@ -74,6 +80,8 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
         "edges": edges,
         "attributes": arrays.describe(contents.values, None),
     }
+    if arrays.has_frames:
+        fields["version"] = manifest.NEWEST
     if contents.class_names is not None:
         fields["class_names"] = contents.class_names
 
