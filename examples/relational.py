@@ -46,7 +46,9 @@ def shop(seed, customers=600, products=60, orders=6_000):
         },
         "product": {
             "price": rng.lognormal(2, 0.5, products),
-            "tags": [["grocery"] * int(g) + e.tolist() for g, e in zip(grocery, extras, strict=True)],
+            "tags": [
+                ["grocery"] * int(g) + e.tolist() for g, e in zip(grocery, extras, strict=True)
+            ],
         },
         "order": {
             "customer": buyer,

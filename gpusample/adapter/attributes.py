@@ -112,7 +112,7 @@ def read_attributes(
                 title = label(key, owner).removeprefix("data.")
                 part = (edges if level == "edge" else nodes)[owner]
                 if is_plain_frame(value) and not (whole_frames or value.is_empty):
-                    storage[key] = frame = FrameForm(key, title, value)
+                    storage[key] = frame = FrameForm(key, title, value, level == "edge")
                     part |= frame.attributes(live)
                 else:
                     part[key] = Attribute.of(title, storage.pop(key), axis, title in live)

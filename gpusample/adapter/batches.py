@@ -46,7 +46,7 @@ class Assembler:
             (part, key, form, "n_id" if part < types else "edge_index")
             for part, owner in enumerate(self._owners)
             for key, form in storages[owner].items()
-            if isinstance(form, FrameForm)
+            if isinstance(form, FrameForm) and form.per_edge == (part >= types)
         ]
         self._matrices = [
             relation

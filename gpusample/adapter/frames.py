@@ -96,8 +96,9 @@ def check_frame(frame: TensorFrame, title: str) -> None:
 class FrameForm:
     """What stands for a frame in the template of batches, while its blocks are attributes."""
 
-    def __init__(self, key: str, title: str, frame: TensorFrame) -> None:
+    def __init__(self, key: str, title: str, frame: TensorFrame, per_edge: bool) -> None:
         check_frame(frame, title)
+        self.per_edge = per_edge
         self._prefix, self._title, self._frame = key + _APART, title, copy.copy(frame)
 
     def attributes(self, live: Collection[str]) -> dict[str, Attribute]:

@@ -35,7 +35,9 @@ def storable(frame: TensorFrame, name: str) -> TensorFrame:
     frames.check_frame(frame, name)
     for column in itertools.chain(*frame.col_names_dict.values()):
         if not isinstance(column, str | int):
-            raise TypeError(f"{name} has a column named {column!r}: only text and integers can be stored")
+            raise TypeError(
+                f"{name} has a column named {column!r}: only text and integers can be stored"
+            )
     return frames.with_blocks(frame, len(frame), checked)
 
 

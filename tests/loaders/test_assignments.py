@@ -79,6 +79,7 @@ IDLE = {  # in PyG too, none of them changes a batch
 }
 TESTED_ALONE = ["generator", "device", "prefetch", "memory_budget", "progress", "custom_cls"]
 TESTED_ALONE += ["collate_fn", "filter_per_worker", "node_sampler", "link_sampler"]
+TESTED_ALONE += ["host_ids"]
 
 
 def load(kind, **options):

@@ -51,7 +51,9 @@ def test_combination(seed, plug_in_cuda, tune, tmp_path):
         compare_with_pyg(case, plain)
 
     expected = [*map(exactly, on_cpu)]
-    assert [*map(exactly, gpu_batches(case, data, plug_in_cuda(seed=seed)))] == expected
+    on_gpu = gpu_batches(case, data, plug_in_cuda(seed=seed))
+    assert [*map(exactly, on_gpu)] == expected
+    check_places(case, on_gpu)
 
 
 def test_the_cases_have_every_option():
@@ -121,6 +123,14 @@ def gpu_batches(case, data, device):
         except torch.OutOfMemoryError:
             budget = 2 * budget
             assert budget < 2**28
+
+
+def check_places(case, batches):
+    """The ids that `host_ids` names are on the host, and the others are not."""
+    wanted, names = case.full.get("host_ids", ()), ("n_id", "e_id", "input_id")
+    for store in (store for batch in batches for store in batch.stores):
+        for name in filter(store.__contains__, names):
+            assert store[name].is_cpu == (wanted is True or name in wanted), name
 
 
 def check_full_batch(case, batch, plain):

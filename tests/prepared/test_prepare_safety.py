@@ -205,7 +205,7 @@ def test_a_reader_keeps_the_graph_that_it_mapped(path):
         ("arrays-0123abcd/x.npy", "mine"),
         ("manifest.json", ""),
         ("manifest.json", '{"version": 1}'),
-        ("manifest.json", '{"format": "gpusample prepared graph", "version": 2}'),
+        ("manifest.json", '{"format": "gpusample prepared graph", "version": 3}'),
     ],
 )
 def test_a_foreign_folder_is_left_alone(tmp_path, name, content):
@@ -246,8 +246,8 @@ def test_damage_to_any_file_is_named_and_can_be_mended(path):
 
 
 def test_a_newer_version(path):
-    (path / "manifest.json").write_text(json.dumps(manifest_of(path) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    (path / "manifest.json").write_text(json.dumps(manifest_of(path) | {"version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         load(path)
 
 

@@ -1,7 +1,8 @@
 """The scripts in examples/ run, learn, do not see the answers, and resume exactly."""
 
 import dataclasses
-import importlib
+import functools
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from gpusample import datasets
+from support.requirements import need
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -63,6 +65,18 @@ def test_runs_on_a_file_without_features(name, device, run, tmp_path, capsys):
     score = run(name, path, "--epochs", 1, "--device", device)
     out = capsys.readouterr().out
     assert f"{score:.4f}, at the best validation" in out and "nan" not in out
+
+
+def test_relational_learns_from_the_past_alone(run):
+    need(importlib.util.find_spec("torch_frame"), "PyTorch Frame")
+    assert 0.7 < run("relational", "--epochs", 1, "--device", "cpu") < 0.95
+
+
+def test_relational_runs_on_a_gpu(plug_in_cuda, run, example, monkeypatch):
+    need(importlib.util.find_spec("torch_frame"), "PyTorch Frame")
+    script = example("relational")
+    monkeypatch.setattr(script, "shop", functools.partial(script.shop, customers=20, orders=100))
+    assert 0 <= run("relational", "--epochs", 1, "--device", plug_in_cuda(check=False)) <= 1
 
 
 def test_temporal_does_not_see_the_link_that_it_predicts(run, tmp_path):

@@ -350,6 +350,12 @@ def what_changes_no_batch(case, random):
 
 
 @option
+def host_ids(case, random):
+    choices = [True, "input_id", "n_id", ("n_id", "input_id")]
+    _sometimes(random, case.full, 0.3, host_ids=choices + ["e_id"] * ("edge_ids" not in case.full))
+
+
+@option
 def tuning(case, random):
     names = [name for name in TUNINGS if random.random() < 0.1]
     names += [name for group in _TOGETHER if random.random() < 0.4 for name in group]
