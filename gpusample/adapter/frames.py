@@ -22,6 +22,11 @@ _OFFSET = ".offset"  # appended to the key of a block of embeddings
 _APART = "\0"  # between a frame's key and a block's, so that no attribute of the user's has both
 
 
+def users_key(key: str) -> str:
+    """The key that an attribute has in the data: its frame's, if it is part of one."""
+    return key.partition(_APART)[0]
+
+
 def is_ragged(block: Block) -> bool:
     return type(block) is torch_frame.data.MultiNestedTensor
 

@@ -16,7 +16,7 @@ from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
 from gpusample.engine.footprint import Planner
-from gpusample.engine.late import LateReader, Rewrite
+from gpusample.engine.late import LateReader, Rewrite, is_deferred
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
@@ -163,8 +163,9 @@ class Engine:
         roles = (Role.ROWS, Role.COLUMN) if request.pad is False else (Role.ROWS,)
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
-                store, usual = self.stores[attribute], attribute.role in roles
-                if isinstance(store, DirectStore) and usual and not request.rewritten:
+                store = self.stores[attribute]
+                put_off = request.rewritten or is_deferred(request, part, key, store)
+                if isinstance(store, DirectStore) and attribute.role in roles and not put_off:
                     direct[part][key] = store
                 else:
                     late[part][key] = store

@@ -1,8 +1,10 @@
 """The attributes that are read when a batch is handed over, and not with the rest of it.
 
-Those are the ones that no kernel can gather, or that must be as current as possible.
+Those are the ones that no kernel can gather, that must be as current as possible, or that are
+deferred.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +15,26 @@ from gpusample.core.ranges import GATHER, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine.host_ids import HostIds
 from gpusample.engine.request import Request
-from gpusample.engine.writer import Batch
+from gpusample.engine.writer import Batch, Fields
 from gpusample.features import ragged
-from gpusample.features.attributes import Role
+from gpusample.features.attributes import Attribute, Role
 from gpusample.features.cache import as_bytes
+from gpusample.features.deferred import Deferred
 from gpusample.features.stores import DirectStore, Store, lend
 
 Rewrite = Callable[[Batch], Batch]
+
+
+def is_deferred(request: Request, part: int, key: str, store: Store) -> bool:
+    """Whether a batch holds a `Deferred` for an attribute, in place of its rows."""
+    if key not in request.deferred or part >= len(request.shape.num_nodes):
+        return False
+    traceable = request.pad is False or _table(store) is not None  # by torch.compile
+    return store.deferrable and traceable and not request.attributes[part][key].axis
+
+
+def _table(store: Store) -> Tensor | None:
+    return store.tensor if isinstance(store, DirectStore) and not store.job.remote else None
 
 
 class LateReader:
@@ -31,11 +46,14 @@ class LateReader:
         self._reads: list[tuple[int, str, Store, str, str]] = []
         self._ragged: list[tuple[int, str, Store]] = []
         self._whole: list[tuple[int, str, Tensor]] = []
+        self._deferred: list[tuple[int, str, Store, Attribute]] = []
         for part, stores in enumerate(late):
             index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
             for key, store in stores.items():
-                role = request.attributes[part][key].role
-                if role is Role.ENTRIES:
+                attribute = request.attributes[part][key]
+                if is_deferred(request, part, key, store):
+                    self._deferred.append((part, key, store, attribute))
+                elif (role := attribute.role) is Role.ENTRIES:
                     self._ragged.append((part, key, store))
                 elif role is Role.WHOLE:
                     assert isinstance(store, DirectStore)
@@ -60,6 +78,8 @@ class LateReader:
             batch = rewrite(batch)
         if self._reads or self._ragged or self._whole:
             ranged(GATHER, self._read)(batch, epoch, number)
+        for part, key, store, attribute in self._deferred:
+            batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
         for part, key, axis in self._axes:
             if isinstance(rows := batch.attributes[part].get(key), Tensor):
                 batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
@@ -86,6 +106,19 @@ class LateReader:
             bounds = [(store, fields[key + ragged.BOUNDS]) for fields, key, store in columns]
             for (fields, key, _), cells in zip(columns, ragged.read_cells(bounds), strict=True):
                 fields[key], fields[key + ragged.BOUNDS] = cells
+
+
+def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
+    index, real, table = fields["n_id"], fields.get("pad_node_mask"), _table(store)
+    if table is not None:
+        lend(table)
+    source = store.tensor if isinstance(store, DirectStore) else attribute.value
+    gather = functools.partial(_gather, store, index, real)
+    return Deferred(table, index, real, gather, attribute.name, (source, index))
+
+
+def _gather(store: Store, index: Tensor, real: Tensor | None) -> Any:
+    return _cleared(ranged(GATHER, store.read)(index), real)
 
 
 def _cleared(rows: Any, real: Tensor | None) -> Any:

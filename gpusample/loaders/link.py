@@ -68,6 +68,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
+        defer: str | Collection[str] | None = None,
         exclude_edges: str | None = None,
         host_ids: bool | str | Collection[str] = False,
         input_id: Any = None,

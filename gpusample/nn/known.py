@@ -12,7 +12,7 @@ from gpusample.adapter import pyg_private
 from gpusample.nn.modules import is_intercepted, walk
 from gpusample.nn.recording import Handle
 from gpusample.nn.rules import is_dense
-from gpusample.nn.values import Given, Value, mapped
+from gpusample.nn.values import Given, Value
 
 
 def _classes(home: object, names: str) -> frozenset[type]:
@@ -72,11 +72,10 @@ def read_call(
     layer: MessagePassing, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> LayerCall | str:
     """A layer's arguments, or what is unusual about them."""
-    names = _parameters(type(layer))
+    names = _parameters(type(layer).forward)
     if names[1:2] != ("edge_index",) or len(args) > len(names):
         return "its arguments are not (x, edge_index, ...)"
     given = dict(zip(names, args, strict=False), **kwargs)
-    given = mapped(given, Handle, lambda handle: handle.stands_for)
     x, edge_index = given.pop(names[0], None), given.pop("edge_index", None)
     paired = isinstance(x, tuple | list) and len(x) == 2
     sources = _as_value(x[0] if paired else x)
@@ -94,19 +93,20 @@ def read_call(
             if not name.startswith("edge_") or (value := _as_value(argument)) is None:
                 return f"it is given {name}"
             attributes[name] = value
+    edge_index = edge_index.stands_for if type(edge_index) is Handle else edge_index
     return LayerCall(sources, targets, paired, edge_index, attributes)
 
 
 def _as_value(argument: object) -> Value | None:
-    if isinstance(argument, Value):
-        return argument if argument.by_rows else None
+    if type(argument) is Handle:
+        return argument.stands_for if argument.stands_for.by_rows else None
     dense = isinstance(argument, Tensor) and is_dense(argument) and argument.dim()
     return Given(argument) if dense else None  # type: ignore[arg-type]
 
 
 @functools.cache
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def obstacle(layer: MessagePassing) -> str | None:
@@ -118,6 +118,8 @@ def obstacle(layer: MessagePassing) -> str | None:
         return f"its flow is {layer.flow!r}"
     if vars(layer).get("cached"):
         return "it caches the first graph that it sees"
+    if vars(layer).get("is_sorted"):
+        return "it takes its edges to be sorted by type"
     if layer.explain:
         return "it is being explained"
     if layer.node_dim not in (0, -2) or layer.decomposed_layers != 1:
@@ -146,6 +148,27 @@ def inner_obstacle(layer: nn.Module, exact: bool) -> str | None:
         elif type(module) not in _ROW_WISE:
             return f"its {name} is not known to work row by row"
     return None
+
+
+def linear_maps(layer: MessagePassing) -> tuple[nn.Module, nn.Module] | None:
+    """For SAGE and GraphConv, the maps of the aggregate and of a node's own row, if that is all."""
+    parts: dict[str, Any] = layer._modules
+    if type(layer) is gnn.GraphConv:
+        maps = parts["lin_rel"], parts["lin_root"]
+    elif (
+        type(layer) is gnn.SAGEConv and layer.root_weight and not (layer.project or layer.normalize)
+    ):
+        maps = parts["lin_l"], parts["lin_r"]
+    else:
+        return None
+    return maps if all(is_linear(part) and not pyg_private.is_lazy(part) for part in maps) else None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether calling it is `F.linear` with its parameters, and nothing else."""
+    if type(module) is not gnn.Linear or "forward" in vars(module) or is_hooked(module):
+        return False
+    return module._parameters.keys() == {"weight", "bias"}
 
 
 def mixes_rows(norm: nn.Module) -> bool:

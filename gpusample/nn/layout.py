@@ -20,7 +20,7 @@ class Layout:
 
     def __init__(self, stores: Stores, fixed: bool) -> None:
         self._stores, self.fixed = stores, fixed
-        self.nodes = {
+        self.nodes: dict[Owner, int] = {
             owner: fields["n_id"].size(0)
             for owner, fields in stores.items()
             if not isinstance(owner, tuple) and isinstance(fields.get("n_id"), Tensor)

@@ -12,12 +12,15 @@ from torch_geometric.data import Data, HeteroData
 from gpusample.adapter import pyg_private
 from gpusample.adapter.values import describe_value
 from gpusample.core.reporting import warn_once
+from gpusample.features.deferred import Deferred
 from gpusample.nn import compiled, report
 from gpusample.nn.arguments import default_arguments
 from gpusample.nn.call import Call, run_trimmed, run_whole
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import Snapshot, walk
-from gpusample.nn.values import mapped
+from gpusample.nn.values import found, mapped
+
+_BATCHES = (Data, HeteroData)
 
 
 def trim(model: nn.Module, exact: bool = True) -> "Trimmed":
@@ -52,6 +55,7 @@ class Trimmed(nn.Module):
 
     _model: nn.Module
     kept_a_tensor = False  # in the last call
+    last_form: compiled.Form  # of its output, while it is being compiled
 
     def __init__(self, model: nn.Module, exact: bool) -> None:
         vars(self)["_model"], mode = model, model.training
@@ -61,7 +65,8 @@ class Trimmed(nn.Module):
         vars(self).update({name: vars(model)[name] for name in shared})
         self._exact, self._key = exact, uuid.uuid4().hex
         self._notes: list[report.Note] | None = None
-        self._failures: dict[bool, str | None] = {}  # by mode, once it has been tried
+        self._failures: dict[tuple[bool, bool], str | None] = {}  # by mode, once it is tried
+        self._last_mode = False, False
         compiled.register(self._key, self)
 
     def forward(self, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +74,7 @@ class Trimmed(nn.Module):
 
         With none, or only keywords, its parameters get the batch's fields of their names.
         """
-        if not isinstance(batch, Data | HeteroData):
+        if not isinstance(batch, _BATCHES):
             raise TypeError(
                 "a trimmed model takes the batch first, as in fast(batch) or "
                 f"fast(batch, batch.x, batch.edge_index), not {describe_value(batch)}"
@@ -79,14 +84,19 @@ class Trimmed(nn.Module):
         stores = pyg_private.raw_stores(batch)
         ids = next((fields["n_id"] for fields in stores.values() if "n_id" in fields), None)
         fixed = getattr(ids, "is_cuda", False) and torch.cuda.is_current_stream_capturing()
+        for deferred in found(stores, Deferred) if fixed else ():
+            deferred.forget()  # what a warm-up has gathered would stay the same in every replay
         return _tied(self.run(batch, args, kwargs, fixed), self)
 
+    @torch.compiler.disable
     def run(self, batch: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fixed: bool) -> Any:
+        """One call. With `fixed`, it is being compiled or captured, and the host cannot wait."""
         model, stores = self._model, pyg_private.raw_stores(batch)
         layout = Layout(stores, fixed)
         if not args:
             args, kwargs = default_arguments(model, stores, batch, kwargs)
-        call, mode = Call(model, layout, args, kwargs), model.training
+        call, mode = Call(model, layout, args, kwargs), (model.training, fixed)
+        self._last_mode = mode
         if self._failures.get(mode):
             return run_whole(call)
         snapshot = None if mode in self._failures else Snapshot(walk(model))
@@ -109,7 +119,7 @@ class Trimmed(nn.Module):
     def describe(self) -> str:
         """Each layer's rows and edges in the last batch, and why any layer ran whole."""
         name = type(self._model).__name__
-        if failure := self._failures.get(self.training):
+        if failure := self._failures.get(self._last_mode):
             return f"{name} runs whole, since tracing it stops {failure}"
         if self._notes is None:
             return f"{name} has not been given a batch yet."

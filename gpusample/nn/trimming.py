@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import GCNConv, JumpingKnowledge, Linear, MessagePassing
+from torch_geometric.nn import GCNConv, JumpingKnowledge, MessagePassing
 
 from gpusample.core.reporting import warn_once
 from gpusample.nn import known, report
@@ -14,7 +14,7 @@ from gpusample.nn.edges import Edges
 from gpusample.nn.known import LayerCall
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import intercepting, twin
-from gpusample.nn.passing import Aggregated, Applied, Kept, Picked
+from gpusample.nn.passing import Aggregated, Applied, Combined, Kept, Picked
 from gpusample.nn.recording import Handle, Recording
 from gpusample.nn.report import Note
 from gpusample.nn.rules import Args, Function, Kwargs, is_dense
@@ -49,8 +49,7 @@ class Trimming(Recording):
             return type(module).forward(module, *args, **kwargs)
         if isinstance(module, MessagePassing):
             return self._layer(module, args, kwargs)
-        with self.paused():
-            value = kept_rows(module, args, kwargs)
+        value = self.quietly(kept_rows, module, args, kwargs)
         return self.handle(value) if value else type(module).forward(module, *args, **kwargs)
 
     def why(self, function: Function) -> str:
@@ -63,7 +62,9 @@ class Trimming(Recording):
     def before_call(self, function: Function, written: bool) -> None:
         if written:
             self._edges = {}  # what has been found out about them may no longer hold
-        elif function in _BRANCHES and self._costly_line == report.caller()[1]:
+        elif (
+            self._costly_line and function in _BRANCHES and self._costly_line == report.caller()[1]
+        ):
             warn_once(
                 f"trim cannot trace {type(self._model).__name__} past {self._costly_line}, where "
                 "Python reads a tensor's value. The layers before that line run whole."
@@ -88,8 +89,7 @@ class Trimming(Recording):
 
     def _layer(self, layer: MessagePassing, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         self.notes.append(note := Note(layer))
-        with self.paused():
-            route = self._route(layer, args, kwargs, note)
+        route = self.quietly(self._route, layer, args, kwargs, note)
         if not isinstance(route, str):
             return route()
         note.why, note.rows = route, note.all_rows or 0
@@ -117,11 +117,12 @@ class Trimming(Recording):
                 return "it normalises by degree, but does not sum"
             return lambda: self._normalised(layer, call, edges, note)
         if kind in known.SUMMING and how and (how in ("sum", "mean") or not call.attributes):
+            if maps := known.linear_maps(layer):
+                return lambda: self.handle(Combined(call, edges, note, how, maps))
 
             def propagate(_: object, x: Sequence[Tensor], **rest: object) -> Tensor:
-                with self.paused():
-                    sources = _value(x[0])
-                    return self.handle(Aggregated(call._replace(sources=sources), edges, note, how))
+                own = call._replace(sources=_value(x[0]))
+                return self.handle(Aggregated(own, edges, note, how))
 
             return lambda: kind.forward(twin(layer, propagate=propagate), *args, **kwargs)
         if reason := known.inner_obstacle(layer, self._exact):
@@ -136,22 +137,22 @@ class Trimming(Recording):
         loop_weight = known.loop_weight(layer, bool(call.attributes))
 
         def summed(x: Value) -> Tensor:
-            with self.paused():
-                own = call._replace(sources=x, targets=x)
-                return self.handle(Aggregated(own, edges, note, "sum", loop_weight))
+            own = call._replace(sources=x, targets=x)
+            return self.handle(Aggregated(own, edges, note, "sum", loop_weight))
 
         if type(layer) is not GCNConv:
             return summed(call.sources)
         linear = layer.lin
-        plain = type(linear) is Linear and linear.bias is None and not known.is_hooked(linear)
-        if plain and "forward" not in vars(linear):
+        if known.is_linear(linear) and linear.bias is None:
             out = linear(summed(call.sources))
         else:
             out = summed(_value(linear(self.handle(_alias(call.sources)))))
         return out if layer.bias is None else out + layer.bias
 
     def _edges_of(self, call: LayerCall) -> Edges | str:
-        given = self.computed(call.edge_index, lambda: "it makes another layer's edges")
+        given = call.edge_index
+        if isinstance(given, Value):
+            given = self.computed(given, lambda: "it makes another layer's edges")
         edge_index = given.as_tensor() if isinstance(given, EdgeIndex) else given
         if not (
             is_dense(edge_index) and edge_index.dtype in _IDS and edge_index.shape[:-1] == (2,)

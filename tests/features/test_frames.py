@@ -42,7 +42,13 @@ def test_a_ragged_column_by_eye(device):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"disjoint": True}, {"pad": True}, {"transform_sampler_output": lambda out: out}],
+    [
+        {},
+        {"disjoint": True},
+        {"pad": True},
+        {"defer": "tf"},
+        {"transform_sampler_output": lambda out: out},
+    ],
     ids=lambda options: "".join(options),
 )
 def test_batches_have_the_rows_of_their_ids(device, options):
