@@ -1,6 +1,7 @@
-"""Graphs with `TensorFrame`s, and their contents as plain lists. Importing it needs PyTorch Frame."""
+"""Graphs with `TensorFrame`s, and their contents as plain lists. It needs PyTorch Frame."""
 
 import importlib.util
+import itertools
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def listed(held, rows=None):
         cells = held.tolist()
     else:
         values, ends, width = held.values.tolist(), held.offset.tolist(), held.num_cols
-        spans = list(zip(ends, ends[1:], strict=False))
+        spans = list(itertools.pairwise(ends))
         if isinstance(held, MultiEmbeddingTensor):
             cells = [[row[begin:end] for begin, end in spans] for row in values]
         else:
