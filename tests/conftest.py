@@ -106,12 +106,6 @@ def cuda(request):
     return _plug_in(request)
 
 
-@pytest.fixture(params=_GPUS)
-def plug_in_cuda(request):
-    """Call it to get `cuda`. What a test does before that is not slowed by the virtual GPU."""
-    return functools.partial(_plug_in, request)
-
-
 @pytest.fixture
 def run(capsys):
     """Call it to run the `gpusample` command here. It gives the status and both outputs."""
@@ -138,3 +132,9 @@ def files(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return write
+
+
+@pytest.fixture(params=_GPUS)
+def plug_in_cuda(request):
+    """Call it to get `cuda`. What a test does before that is not slowed by the virtual GPU."""
+    return functools.partial(_plug_in, request)

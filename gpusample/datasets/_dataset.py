@@ -59,8 +59,10 @@ def add_reverse_relations(data: HeteroData) -> None:
 
 def add_missing_reverses(data: Data | HeteroData) -> None:
     """Does in memory what `prepare` does with `undirected`."""
-    edge_types = data.edge_types if isinstance(data, HeteroData) else [None]
-    for edge_type, edges in zip(edge_types, data.edge_stores, strict=True):
+    edge_types = data.edge_types if isinstance(data, HeteroData) else []
+    for edge_type, edges in zip(
+        edge_types if isinstance(data, HeteroData) else [None], data.edge_stores, strict=True
+    ):
         if edge_type and twins(edge_type, edge_types):
             continue
         own = {key: edges[key] for key in edges.edge_attrs() if key != "edge_index"}

@@ -50,7 +50,11 @@ class _Arrays:
 
     def entry(self, owner_type: OwnerType, part: Nodes | Edges) -> dict[str, object]:
         attributes = self.describe(part.values, owner_type)
-        entry = {"type": owner_type, "count": part.count, "attributes": attributes}
+        entry: dict[str, object] = {
+            "type": owner_type,
+            "count": part.count,
+            "attributes": attributes,
+        }
         if isinstance(part, Nodes) and part.ids is not None:
             arrays = {"values": part.ids.values, "offsets": part.ids.offsets}
             entry["ids"] = {

@@ -68,7 +68,8 @@ def read_edges(
                 f"every edge names an unknown node, such as {example}, while the nodes have ids "
                 f"such as {ends[end].ids[0]!r}; choose the columns with source, target and id"
             )
-        note = f"{counted(unknown, 'edge')} of {rows - no_id:,} with an unknown node, such as {example}"
+        share = f"{counted(unknown, 'edge')} of {rows - no_id:,}"
+        note = f"{share} with an unknown node, such as {example}"
         table.notes.append(f"Left out {note}.")
         if unknown > len(found):
             table.warn(f"left out {note}")

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from enum import Enum
 
 from gpusample.datasets._tables.database import literal
@@ -53,7 +54,11 @@ def kind_of(table: Table, column: Column) -> Kind:
         return Kind.EMPTY
     if all(value.lower() in _TRUTHS for value in values):
         return Kind.TRUTH
-    tests = {Kind.NUMBER: _is_amount, Kind.DATE: _DATE.fullmatch, Kind.LIST: _LIST.fullmatch}
+    tests: dict[Kind, Callable[[str], object]] = {
+        Kind.NUMBER: _is_amount,
+        Kind.DATE: _DATE.fullmatch,
+        Kind.LIST: _LIST.fullmatch,
+    }
     for kind, test in tests.items():
         if 2 * sum(bool(test(value)) for value in values) > len(values):
             return kind
