@@ -72,7 +72,7 @@ class Engine:
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
         if run.seeds:
-            return self.read_late(self._brought.batch(run, gather=True), rewrite, -1, -1)
+            return self.read_late(self._brought.batch(run, gather=True), rewrite, run, -1, -1)
         with self._lock:
             self._workspace = self._workspace or self.writer.new_workspace()
             written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpusample.core.ranges import WAIT, ranged
-from gpusample.core.seeds import Run
+from gpusample.core.seeds import MixedSeeds, Run
 from gpusample.engine.request import Request
 from gpusample.engine.writer import Batch, Fields
 
@@ -20,7 +20,7 @@ class HostIds:
         types, parts = len(request.shape.num_nodes), len(request.attributes)
         self._device = request.resources.choice.device
         self._inputs = "input_id" in names
-        self._input_ids = own.cpu() if self._inputs and own is not None else None
+        self._own = request.seeds, own.cpu() if self._inputs and own is not None else None
         keys = ["n_id"] * types + ["e_id"] * (parts - types)
         self._keys = [(part, key) for part, key in enumerate(keys) if key in names]
 
@@ -31,10 +31,9 @@ class HostIds:
             for part, key in self._keys  # the user's own `n_id` or `e_id` is the one that is shown
         ]
         if self._inputs and rewritten:
-            wanted.append((batch.inputs, "input_id"))
+            wanted += ((fields, "input_id") for fields in batch.sides or [batch.inputs])
         elif self._inputs:
-            positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
-            batch.inputs["input_id"] = self._input_id(positions, len(batch.inputs["input_id"]))
+            self._list_inputs(batch, run, number)
 
         copying = False
         for fields, key in wanted:
@@ -43,8 +42,13 @@ class HostIds:
         if copying:
             ranged(WAIT, torch.cuda.current_stream(self._device).synchronize)()
 
-    def _input_id(self, positions: Tensor, rows: int) -> Tensor:
-        ids = positions if self._input_ids is None else self._input_ids[positions]
-        padded = ids.new_zeros((rows, *ids.shape[1:]))
-        padded[: len(ids)] = ids
-        return padded
+    def _list_inputs(self, batch: Batch, run: Run, number: int) -> None:
+        seeds, known = (run.seeds, run.seeds.input_ids) if run.seeds else self._own
+        positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
+        lists = [positions if known is None else known[positions]]
+        if isinstance(seeds, MixedSeeds):
+            sides = torch.from_numpy(seeds.side_of(positions.numpy()))
+            lists = [lists[0][sides == side] for side in range(len(seeds.sides))]
+        for fields, ids in zip(batch.sides or [batch.inputs], lists, strict=True):
+            fields["input_id"] = padded = ids.new_zeros(fields["input_id"].shape)
+            padded[: len(ids)] = ids

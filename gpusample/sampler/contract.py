@@ -13,6 +13,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.sampler_output import as_output
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import as_tensor, describe_value
+from gpusample.core.ranges import WAIT, ranged
 from gpusample.engine.writer import Batch
 
 
@@ -69,7 +70,7 @@ def output(
         for fields in (*batch.parts, batch.inputs):
             tensors = {key: value for key, value in fields.items() if isinstance(value, Tensor)}
             fields |= {key: value.to("cpu", non_blocking=True) for key, value in tensors.items()}
-        torch.cuda.current_stream(device).synchronize()
+        ranged(WAIT, torch.cuda.current_stream(device).synchronize)()
     described = batch.inputs
     described["input_id"] = index.input_id
     for key in inputs.columns:

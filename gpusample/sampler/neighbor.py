@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self, TypeVar
 
 from torch.utils.data import get_worker_info
@@ -20,6 +20,7 @@ from gpusample.adapter.fanouts import ShownFanouts
 from gpusample.adapter.inputs import Given, Inputs, read_nodes
 from gpusample.adapter.settings import read_seed
 from gpusample.backends.select import Device
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine import report
 from gpusample.sampler import backward, contract
@@ -50,6 +51,7 @@ class GPUNeighborSampler(BaseSampler):
     Args:
         seed: Makes the nth request that has no seed of its own draw the same in every run. With
             None, such requests draw from torch's generator.
+        host_ids: For `sample`. The other two methods give all their ids on the host.
         exclude_edges: For `sample_from_edges`.
     """
 
@@ -79,6 +81,7 @@ class GPUNeighborSampler(BaseSampler):
         progress: bool | None = None,
         memory_budget: int | str | None = None,
         time_window: int | None = None,
+        host_ids: bool | str | Collection[str] = False,
         exclude_edges: str | None = None,
         custom_cls: type | None = None,
     ) -> None:
@@ -152,7 +155,7 @@ class GPUNeighborSampler(BaseSampler):
             path = [next(self._requests)]
         run = schedule.bringing(inputs.seeds, *path)
         reading.source.check_size(engine.request, run)
-        return engine.making_room(lambda: make(run), "for this request")
+        return engine.making_room(lambda: ranged(BATCH, make)(run), "for this request")
 
     def refresh(self) -> None:
         """Reads `data` again. Requests under way finish on the graph that they began on."""

@@ -32,6 +32,11 @@ def test_torchs_profiler_sees_each_stage_inside_its_batch(device):
     }
 
 
+def test_a_request_to_the_sampler_is_named():
+    events = recorded(lambda: loader_on("cpu").node_sampler.sample([0]))
+    assert {event.name for event in events} == {ranges.BATCH, ranges.SAMPLE, ranges.GATHER}
+
+
 def test_waiting_for_threads_is_named(tune):
     tune(THREADED_BATCH_BYTES=0)
     names = [event.name for event in recorded(lambda: list(loader_on("cpu")))]

@@ -56,7 +56,7 @@ def test_batches_have_the_rows_of_their_ids(device, options):
     data = frame_graph()
     loader = GPUNeighborLoader(data, [2, 2], batch_size=15, shuffle=True, device=device, **options)
     theirs = {t.data_ptr() for t in tensors_of(data.tf)}
-    for batch in (*loader, loader([3])):
+    for batch in (*loader, loader([3]), loader.node_sampler.sample([5, 5])):
         check_frames(batch, data)
         assert {t.device for t in tensors_of(batch.tf)} == {device}
         assert not any(t.numel() and t.data_ptr() in theirs for t in tensors_of(batch.tf))

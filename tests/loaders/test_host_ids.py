@@ -7,7 +7,7 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE
 
-from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
 from support.compare import assert_same_epochs
 from support.graphs import WRITES, random_graph, random_hetero
 
@@ -58,6 +58,25 @@ def test_input_id_is_the_one_that_the_gpu_would_give(cuda, options):
     found = batches(host_ids="input_id", device=cuda)
     assert all(on_host(batch) == {"input_id"} for batch in found)
     assert_same_epochs(found, batches(device="cpu"))
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_seeds_of_several_types(cuda, pad):
+    data, nodes = random_hetero(), {"paper": [7, 3, 9, 1], "author": [2, 5, 4]}
+    options = {"batch_size": 3, "shuffle": True, "seed": 0, "pad": pad}
+    found = list(GPUNeighborLoader(data, [1], nodes, host_ids="input_id", device=cuda, **options))
+    assert all(batch[kind].input_id.is_cpu for batch in found for kind in nodes)
+    assert_same_epochs(found, GPUNeighborLoader(data, [1], nodes, device="cpu", **options))
+
+
+def test_the_sampler_takes_it_too(cuda):
+    data = random_hetero()
+    mask = torch.arange(data["paper"].num_nodes) % 9 == 4
+    requests = [("paper", [7, 3]), ("paper", mask), {"paper": mask, "author": [2, 5]}]
+    ours, plain = (GPUNeighborSampler(data, [2], host_ids=True, device=on) for on in (cuda, "cpu"))
+    found = [ours.sample(nodes, seed=0) for nodes in requests]
+    assert all(on_host(batch) == IDS for batch in found)
+    assert_same_epochs(found, [plain.sample(nodes, seed=0) for nodes in requests])
 
 
 def test_input_id_follows_an_endless_sampler_from_run_to_run(virtual_gpu, monkeypatch):
