@@ -40,6 +40,13 @@ class Attributes:
         """Equal as long as the same values are sliced, unedited."""
         return [{key: a.version for key, a in part.items()} for part in self.parts]
 
+    def read_again(self, live: Collection[str]) -> "Attributes":
+        """The same values, with the edits that they have had since."""
+        parts = (
+            {key: a.read_again(a.name in live) for key, a in part.items()} for part in self.parts
+        )
+        return Attributes(tuple(parts), self.template)
+
 
 def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, int] | None:
     """The size of an attribute along the axis that PyG would slice, and that axis."""
@@ -88,7 +95,10 @@ def read_attributes(
                 del storage[key]
                 continue
             if counts == (-1, -1):
-                warn_once(f"the type {owner!r} is newer than the loader, which does not sample it")
+                warn_once(
+                    f"the type {owner!r} is newer than the loader, which does not sample it until "
+                    "refresh() is called"
+                )
             if owner in edge_storages and _is_structure(storage, key):
                 del storage[key]
                 continue

@@ -27,7 +27,7 @@ _NODE_NAMES = ("x", "y", "pos", "n_id")
 _EDGE_NAMES = ("edge_attr", "edge_weight", "edge_type", "edge_time", "e_id")
 _LISTS = ("index", "idx", "edge_label", "face")  # names of what is long and has no level
 _NEAR = 0.9
-_NEW_LOADER = "To read the data anew, assign it to loader.data."
+_REFRESH = "To read the data anew, call refresh()."
 
 
 def is_node_name(key: str) -> bool:
@@ -79,6 +79,7 @@ class Levels:
         self.structure, self.by_rows = structure, by_rows
         # The level of each attribute, with its identity and size when it was last seen.
         self._known: dict[tuple[OwnerType, str], tuple[Level, Hashable, int]] = {}
+        self._expected: dict[tuple[OwnerType, str], Level] = {}  # at the first reading
         self._origins = [_Seen(edges.origin) for edges in structure.edges]
         self._sources: dict[EdgeType, tuple[Hashable, list[object]]] = {}  # as last seen
         self._watched: dict[str | None, dict[OwnerType, _Seen]] = {}
@@ -105,14 +106,19 @@ class Levels:
         how = " size" * (edges.num_edges != self.structure.shape.num_edges[relation])
         warn_once(
             f"{label(key, owner)} has changed{how} since the loader was made, which goes on "
-            f"sampling the old edges. {_NEW_LOADER}"
+            f"sampling the old edges. {_REFRESH}"
         )
 
     def watch(self, *keys: str | None) -> None:
         """Names the attributes that sampling has just read, and will not read again."""
         self._watched = {key: {} for key in keys}
 
+    def expect(self, old: "Levels") -> None:
+        """Refuses attributes that were sliced in `old`, and have not kept up with the graph."""
+        self._expected = {name: known[0] for name, known in old._known.items()}
+
     def forget_all_but(self, present: set[tuple[OwnerType, str]]) -> None:
+        self._expected = {}
         for name in self._known.keys() - present:
             del self._known[name]
 
@@ -128,12 +134,19 @@ class Levels:
         if was and (version, size) == (old_version, old_size):
             return was
         level = level_of(key, size, *counts)
+        wanted = self._expected.get((owner, key), "graph")
+        if level != wanted != "graph" and not (_is_list(key) or counts[0] == counts[1]):
+            raise ValueError(
+                f"{name} had one entry for each {wanted}, and has {size} for the "
+                f"{counts[wanted == 'edge']} that there are now. Correct its length"
+                f"{' or num_nodes' * (wanted == 'node')}, or delete it, and call refresh() again."
+            )
         if was in ("node", "edge") and level == "graph" and _is_list(key):
             warn_once(f"{name} was taken to be per {was}, and is from now on passed on whole")
         elif was in ("node", "edge") and level != was:
             raise ValueError(
                 f"{name} had one entry for each of the loader's {old_size} {was}s, and now has "
-                f"{size}, so it cannot be sliced for a batch. {_NEW_LOADER}"
+                f"{size}, so it cannot be sliced for a batch. {_REFRESH}"
             )
         if was == "graph" and isinstance(value, list) and version == old_version:
             level = was  # a list that is appended to passes every length
@@ -142,7 +155,7 @@ class Levels:
         if owner in self._replaced and size == self._count_now(owner) and level != "node":
             raise ValueError(
                 f"{name} has been set for edges that have changed since the loader was made, so it "
-                f"does not fit those that are sampled. {_NEW_LOADER}"
+                f"does not fit those that are sampled. {_REFRESH}"
             )
         if level == "graph" and (was is None or old_size <= 1):
             self._check_graph_level(name, storage, key, size, counts)
@@ -161,7 +174,7 @@ class Levels:
             ):
                 warn_once(
                     f"{name} has changed since the loader was made, which goes on sampling by the "
-                    f"old values. {_NEW_LOADER}"
+                    f"old values. {_REFRESH}"
                 )
 
     def _count_now(self, owner: OwnerType) -> int:
@@ -176,7 +189,7 @@ class Levels:
         if num_nodes >= 0 and "num_nodes" in storage and size == count_nodes(storage, []):
             raise ValueError(
                 f"{name} has one entry for each of {size} nodes, but num_nodes was {num_nodes} "
-                f"when the loader was made. {_NEW_LOADER}"
+                f"when the loader was made. {_REFRESH}"
             )
         long = 0 < _NEAR * (num_nodes if num_nodes >= 0 else num_edges) <= size
         near = _NEAR * num_edges <= size <= num_edges / _NEAR

@@ -1,11 +1,29 @@
 """A graph as the back ends see it. A homogeneous one has one node type and one relation."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+
+
+class Reading(NamedTuple):
+    """What one of the user's arrays held when a relation was made from it."""
+
+    name: Hashable  # equal for as long as torch sees no edit of the array
+    length: int
+    checksums: tuple[bytes, ...]
+
+
+class TimeOrder(NamedTuple):
+    """A relation whose rows have been sorted ahead, with the times that it was sorted by."""
+
+    relation: "Relation"
+    times: Tensor  # by edge id or by source, of any integer type
+    of_nodes: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +46,8 @@ class Relation:
     # A long row's positions in order of source, then of position. Other rows hold -1.
     by_source: Tensor | None = None
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
+    readings: Mapping[str, Reading] = field(default_factory=dict)  # see `EdgeList.arrays`
+    time_order: TimeOrder | None = None  # a prepared graph's
 
     @property
     def num_edges(self) -> int:

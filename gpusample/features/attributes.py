@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
-from gpusample.features.stores import DirectStore, Store, StoreMaker, host_store
+from gpusample.features.stores import DirectStore, Heat, Store, StoreMaker, host_store
 from gpusample.memory import host
 from gpusample.memory.sharing import find, identity, shared
 
@@ -86,9 +86,7 @@ class Attribute:
         store.keep = self.value
         return store
 
-    def on_host(
-        self, backend: Backend, cached: int, heat: Callable[[], Tensor], progress: bool | None
-    ) -> Store:
+    def on_host(self, backend: Backend, cached: int, heat: Heat, progress: bool | None) -> Store:
         """A dense attribute in host memory, with `cached` rows on the back end's GPU."""
 
         def make() -> Store:
@@ -110,6 +108,27 @@ class Attribute:
         """The size of the cache that another loader keeps for it on `device`."""
         store = find((self._key(device), "host", True))
         return store and len(store.cache.rows)
+
+    def stores(self, device: torch.device) -> list[Store]:
+        """All that loaders on `device` share for it, and the CPU's, which those are made from."""
+        key = self._key(device)
+        keys = {key, (key, "host", True), (key, "host", False), self._key(_CPU)}
+        return [store for store in map(find, keys) if store]
+
+    def is_placed(self, device: torch.device) -> bool:
+        """Whether a loader keeps it on `device`, or on the host for that."""
+        key = self._key(device)
+        return any(map(find, (key, (key, "host", True), (key, "host", False))))
+
+    def adopt(self, store: Store, device: torch.device) -> Store:
+        """Shares a copy on `device` that has been made elsewhere."""
+        store.keep = self.value
+        return shared(self._key(device), lambda: store)
+
+    def read_again(self, live: bool) -> "Attribute":
+        """The same value, as it is now."""
+        now = Attribute.of(self.name, self.value, self.axis, live)
+        return replace(self, rows=now.rows, version=now.version, live=now.live)
 
     def _key(self, device: torch.device) -> Hashable:
         return self.version, self.axis, device

@@ -1,5 +1,6 @@
 """The cache of an attribute's hottest rows, on the loader's device."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -24,9 +25,21 @@ class RowCache:
         self.places, self.rows = places.to(backend.device), backend.empty((count, *tail), dtype)
         self.kernel_hits = torch.zeros(1, dtype=torch.int64, device=backend.device)
         self.hits = self.reads = 0  # counted on the host
+        self._missing = count
+        self._list_tensors()
+
+    def _list_tensors(self) -> None:
         self.tensors = self.places, self.rows, self.kernel_hits
         self.addresses = self.places.data_ptr(), self.rows.data_ptr(), self.kernel_hits.data_ptr()
-        self._missing = count
+
+    def over(self, rows: Tensor, num_nodes: int) -> "RowCache":
+        """A cache of the same nodes, whose rows are `rows`. Any further nodes get none."""
+        other = copy.copy(self)
+        other.rows = rows
+        if more := num_nodes - len(self.places):
+            other.places = torch.cat([self.places, self.places.new_full((more,), -1)])
+        other._list_tensors()
+        return other
 
     def fill(self, read: Callable[[Tensor], Tensor]) -> None:
         """Writes all rows at once. `read` gives those of some nodes, on the host."""

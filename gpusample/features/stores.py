@@ -16,6 +16,7 @@ from gpusample.features.cache import RowCache, as_bytes
 
 _CPU = torch.device("cpu")
 _BYTES_PER_THREAD = 2**22
+Heat = Callable[[], Tensor] | RowCache  # what decides the cached rows, or a cache that has them
 
 
 class Store(ABC):
@@ -96,7 +97,7 @@ class StagedStore(Store):
     def __init__(
         self, rows: DirectStore, backend: Backend, where: str, cache: RowCache | None
     ) -> None:
-        self._rows, self._backend, self.where, self.cache = rows, backend, where, cache
+        self.rows, self._backend, self.where, self.cache = rows, backend, where, cache
         self._cached = cache and DirectStore(cache.rows, backend, where)
 
     def read(self, index: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class StagedStore(Store):
         return out
 
     def _fetch(self, index: Tensor) -> Tensor:
-        rows, index = self._rows, index.cpu()
+        rows, index = self.rows, index.cpu()
         staged = torch.empty(
             (len(index), *rows.tail), dtype=rows.dtype, device=_CPU, pin_memory=True
         )
@@ -135,12 +136,14 @@ def lend(*tensors: Tensor) -> None:
 
 
 def host_store(
-    tensor: Tensor, pin: object | None, cached: int, heat: Callable[[], Tensor], backend: Backend
+    tensor: Tensor, pin: object | None, cached: int, heat: Heat, backend: Backend
 ) -> Store:
     """A store for a GPU over a contiguous CPU tensor, which it reads directly if it is pinned."""
     on_cpu = DirectStore(tensor, backend_for(_CPU), "host")
     cache = None
-    if cached:
+    if isinstance(heat, RowCache):
+        cache = heat
+    elif cached:
         cache = RowCache(heat(), cached, on_cpu.tail, on_cpu.dtype, backend)
         cache.fill(on_cpu.read)
     if pin is None:

@@ -8,7 +8,7 @@ import torch
 from gpusample.backends.protocol import Backend
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
-from gpusample.graph.refine import piece_edges
+from gpusample.graph.refine import row_pieces
 from gpusample.memory import host
 from gpusample.memory.sharing import find, shared
 
@@ -49,12 +49,7 @@ def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
     offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
     index = torch.full((relation.num_edges,), -1, dtype=offsets.dtype, device=sources.device)
     long = (offsets.diff() > tuning.SCANNED_ROW).nonzero().view(-1)
-    firsts, degrees = offsets[long].long(), (offsets[long + 1] - offsets[long]).long()
-    # A row that runs from one piece into the next is sorted on its own, which takes less room.
-    step = piece_edges(worker)
-    pieces = firsts // step + (firsts + degrees) // step
-    counts = torch.unique_consecutive(pieces, return_counts=True)[1].tolist()
-    for begins, sizes in zip(firsts.split(counts), degrees.split(counts), strict=True):
+    for begins, sizes in row_pieces(offsets, long):
         first, end = int(begins[0]), int(begins[-1] + sizes[-1])
         own = sources[first:end].to(worker)
         if len(sizes) == 1:

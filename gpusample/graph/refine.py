@@ -15,7 +15,7 @@ from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Pool
-from gpusample.graph.csr import Advance, empty_relation
+from gpusample.graph.csr import Advance, Allocate, empty_relation
 from gpusample.memory.sharing import derived
 
 _ROW_BITS = 62  # a row's weights add up to less than 2**62
@@ -34,6 +34,16 @@ def _marks(offsets: Tensor) -> Tensor:
     return offsets.new_tensor([*range(0, edges, step), edges])
 
 
+def row_pieces(offsets: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The first positions and the degrees of some rising rows, a piece's worth at a time."""
+    firsts, degrees = offsets[rows].long(), (offsets[rows + 1] - offsets[rows]).long()
+    # A row that runs from one piece into the next comes on its own, which takes less room.
+    step = piece_edges(offsets.device)
+    pieces = firsts // step + (firsts + degrees) // step
+    counts = torch.unique_consecutive(pieces, return_counts=True)[1].tolist()
+    return zip(firsts.split(counts), degrees.split(counts), strict=True)
+
+
 def _view(array: Tensor | None, relation: Relation) -> Tensor:
     assert array is not None
     return array[:: relation.stride]
@@ -47,13 +57,14 @@ def sort_by_time(
     backend: Backend,
     advance: Advance,
     in_place: bool,
+    allocate: Allocate | None = None,
 ) -> Relation:
     """With each row stably sorted by `times`, which are the edges' or their sources'."""
     offsets, edges, times = relation.offsets, relation.num_edges, times.to(backend.device)
-    result = relation
+    result, allocate = relation, allocate or backend.empty
     if not in_place or edge_ids != (relation.edge_ids is not None):
-        result = empty_relation(offsets, edges, relation.sources.dtype, edge_ids, backend.empty)
-    ordered = backend.empty((edges,), torch.int64)
+        result = empty_relation(offsets, edges, relation.sources.dtype, edge_ids, allocate)
+    ordered = allocate((edges,), torch.int64)
     keys = _view(relation.sources if of_nodes else relation.edge_ids, relation)
     # A row that a mark falls in is a piece of its own, so a hub is sorted once and not twice.
     after = torch.searchsorted(offsets, _marks(offsets), right=True).tolist()
@@ -70,7 +81,7 @@ def sort_by_time(
         if edge_ids:
             _view(result.edge_ids, result)[span] = _view(relation.edge_ids, relation)[span][order]
         advance(len(order))
-    return dataclasses.replace(result, times=ordered, keep=())
+    return dataclasses.replace(result, times=ordered, keep=(), readings=relation.readings)
 
 
 def add_weights(
@@ -81,6 +92,13 @@ def add_weights(
     sums = backend.empty((relation.num_edges + 1,), torch.int64)
     _sum_up(sums, relation.offsets, lambda span: weights[ids[span]], advance)
     return dataclasses.replace(relation, weights=sums)
+
+
+def fixed_weights(offsets: Tensor, weights: Tensor) -> Tensor:
+    """The fixed-point form of some whole rows' weights, which no other row has a part in."""
+    sums = torch.empty(len(weights) + 1, dtype=torch.int64, device=offsets.device)
+    _sum_up(sums, offsets, weights.__getitem__, lambda _: None)
+    return sums.diff()
 
 
 def negative_pool(size: int, times: Tensor | None, weights: Tensor | None) -> Pool:

@@ -10,13 +10,13 @@ from torch import Tensor
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
-from gpusample.core.graph import Relation, Shape
+from gpusample.core.graph import Reading, Relation, Shape
 from gpusample.core.reporting import progress_bar
 from gpusample.graph import refine
 from gpusample.graph.csr import Advance, End, build_csr, empty_relation
 from gpusample.memory import host
 from gpusample.memory.sharing import derived, find, identity, shared
-from gpusample.memory.stamps import stamp
+from gpusample.memory.stamps import checksums, stamp
 
 _CPU = torch.device("cpu")
 _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffers
@@ -48,6 +48,17 @@ class EdgeList:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids
         return self.version, sizes, extras, self.as_matrix, device
+
+    def arrays(self) -> dict[str, tuple[Hashable, Tensor]]:
+        """The user's vectors that the relation is made from, by role, each with its name."""
+        found: dict[str, tuple[Hashable, Tensor]] = {}
+        if not isinstance(self.content, Relation):
+            for role, end in zip(("sources", "targets"), self.content, strict=True):
+                found[role] = (self.version, role), end.ids
+        for role, values in (("times", self.times), ("weights", self.weights)):
+            if values is not None:
+                found[role] = identity(values), values
+        return found
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
         """Another loader's copy. One with edge ids also serves those who need none."""
@@ -83,9 +94,18 @@ def relation_on(
             passes = 2 + (edges.times is not None) + (edges.weights is not None)
             with progress_bar(progress, "Indexing edges", passes * edges.num_edges, "") as bar:
                 relation = _build(edges, shape, backend, bar.update)
-        return dataclasses.replace(relation, keep=(*relation.keep, edges))
+        return _recorded(relation, edges)
 
     return edges.ready(shape, backend.device) or shared(edges.key(shape, backend.device), make)
+
+
+def _recorded(relation: Relation, edges: EdgeList) -> Relation:
+    """With a reading of each array that it has just been made from, which it keeps alive."""
+    readings = {
+        role: relation.readings.get(role) or Reading(name, len(array), checksums(array))
+        for role, (name, array) in edges.arrays().items()
+    }
+    return dataclasses.replace(relation, readings=readings, keep=(*relation.keep, edges))
 
 
 def pinned_relation(
@@ -122,7 +142,7 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         plainer = dataclasses.replace(edges, weights=None, edge_ids=True)
 
         def make() -> Relation:
-            return dataclasses.replace(_build(plainer, shape, backend, advance), keep=(plainer,))
+            return _recorded(_build(plainer, shape, backend, advance), plainer)
 
         rows = shared(plainer.key(shape, backend.device), make)
         relation = refine.add_weights(rows, edges.weights, backend, advance)
@@ -130,6 +150,8 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
             return dataclasses.replace(relation, keep=(rows,))  # others can go on sharing them
         sources = rows.sources[:: rows.stride].contiguous()
         return dataclasses.replace(relation, sources=sources, edge_ids=None, stride=1, keep=())
+    if sorted_ahead := _stored_order(edges):
+        edges = dataclasses.replace(edges, content=sorted_ahead, times=None)
     if edges.times is not None:
         ids = edges.edge_ids or not edges.node_times
         plainer = dataclasses.replace(edges, times=None, node_times=False, edge_ids=ids)
@@ -150,12 +172,24 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
             places = relation.edge_ids[:: relation.stride]
             places.copy_(order[places.cpu()])
         return relation
-    if backend.device == _CPU and _has_widths(edges.content, shape):
+    if backend.device == _CPU and has_widths(edges.content, shape):
         return edges.content
     return _converted(edges.content, shape, edges.edge_ids, backend)
 
 
-def _has_widths(relation: Relation, shape: Shape) -> bool:
+def _stored_order(edges: EdgeList) -> Relation | None:
+    """A prepared graph's rows in order of time, unless it was sorted by other times."""
+    order = edges.content.time_order if isinstance(edges.content, Relation) else None
+    if edges.times is None or order is None or order.of_nodes != edges.node_times:
+        return None
+    if len(order.times) != len(edges.times):
+        return None
+    pieces = (times.split(tuning.CHUNK_EDGES) for times in (order.times, edges.times))
+    same = all(torch.equal(old.long(), new.cpu()) for old, new in zip(*pieces, strict=True))
+    return order.relation if same else None
+
+
+def has_widths(relation: Relation, shape: Shape) -> bool:
     return (relation.sources.dtype, relation.offsets.dtype) == (shape.id_dtype, shape.offset_dtype)
 
 
@@ -179,8 +213,9 @@ def _converted(relation: Relation, shape: Shape, edge_ids: bool, backend: Backen
         None if array is None else host.copy_rows(array, backend)
         for array in (relation.times, relation.weights)
     )
+    offsets, readings = offsets.to(backend.device), relation.readings
     return dataclasses.replace(
-        layout, offsets=offsets.to(backend.device), times=times, weights=weights
+        layout, offsets=offsets, times=times, weights=weights, readings=readings
     )
 
 

@@ -17,6 +17,7 @@ from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.options import Options, read_options
+from gpusample.adapter.rows import read_rows
 from gpusample.adapter.stores import is_store_pair, read_stores
 from gpusample.adapter.structure import (
     GraphData,
@@ -36,6 +37,7 @@ from gpusample.loaders.iterator import BatchIterator, Pass
 from gpusample.loaders.sampler import SamplerView, Shown
 from gpusample.loaders.settings import Settings, read_schedule, read_settings
 from gpusample.loaders.source import Current, Source
+from gpusample.memory.sharing import rereading
 
 _RUNTIME = (
     *("_source", "_choice", "_assigned", "_contents", "_shown", "_filtered", "_lock"),
@@ -223,6 +225,42 @@ class Loader(Arguments, DataLoader):
         source = self._settled()
         fanouts = read_fanouts(self.num_neighbors, source.settings.structure)
         return source.refresh(fanouts, self.transform_sampler_output)
+
+    def refresh(self, nodes: object = None) -> None:
+        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+
+        Later epochs and calls give what a new loader would. An epoch under way ends on the graph
+        that it began with. If the data is refused, the loader goes on with what it had.
+
+            data.edge_index = torch.cat([data.edge_index, new_edges], dim=1)
+            loader.refresh()
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+        with self._lock:
+            self._shown.take_edits(self)
+            old, assigned = self._source, self._assigned
+            if (self._resumed or (assigned and self._unfinished())) and not self._begun_as:
+                self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
+            before, sampled = dict(vars(self)), old.sampled_from()
+            try:
+                with old.standing_by():
+                    self._note_down(_assigned=set())
+                    with rereading(nodes is None or old.settings.has_node_times):
+                        self._set_up(old, {"data", *assigned})
+                    if self.data is old.graph and self._source.levels is not old.levels:
+                        self._source.levels.expect(old.levels)
+                    structure = self._source.settings.structure
+                    rows = None if nodes is None else read_rows(nodes, structure)
+                    fanouts = read_fanouts(self.num_neighbors, structure)
+                    self._source.take_over(old, fanouts, self.transform_sampler_output, rows)
+            except BaseException:
+                self._note_down(**before)
+                raise
+            if not self._begun_as and self._source.sampled_from() != sampled:
+                self._current = None  # no state could resume it, since its graph is gone
 
     def _check_collate_fn(self, overridden: bool) -> None:
         if overridden:

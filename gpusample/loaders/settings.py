@@ -16,6 +16,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
+from gpusample.engine.renewal import with_old_tensors
 from gpusample.engine.request import Fanouts, Request, Resources
 from gpusample.engine.schedule import Schedule
 from gpusample.memory.placement import parse_budget
@@ -30,6 +31,19 @@ class Settings:
     reserved: Reserved
     pad: object  # its capacities can be read only beside the fanouts
     base: Request  # but for what may change between epochs
+
+    @property
+    def has_node_times(self) -> bool:
+        """Whether sampling goes by the times of nodes, and not of edges or by none."""
+        edges = self.base.edges
+        by_edge = any(own.times is not None and not own.node_times for own in edges)
+        return self.base.seeds.times is not None and not by_edge
+
+    def with_inputs_of(self, old: "Settings") -> "Settings":
+        """The same, but made of `old`'s tensors where the inputs are equal, to save an upload."""
+        seeds = with_old_tensors(self.base.seeds, old.base.seeds)
+        inputs, base = (dataclasses.replace(own, seeds=seeds) for own in (self.inputs, self.base))
+        return dataclasses.replace(self, inputs=inputs, base=base)
 
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
         sampling = dataclasses.replace(self.base.sampling, fanouts=fanouts)

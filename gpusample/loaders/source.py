@@ -1,8 +1,9 @@
 """A loader's data as it was read under one set of arguments, and the engine that follows it."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpusample.adapter import sizes
@@ -18,10 +19,12 @@ from gpusample.engine import report
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
+from gpusample.engine.renewal import Renewal, Rows, extended_relations
 from gpusample.engine.request import Fanouts, Request
 from gpusample.engine.schedule import Epoch
 from gpusample.loaders import state
 from gpusample.loaders.settings import Settings
+from gpusample.memory.sharing import rereading
 
 Transform = Callable[[Any], Any] | None
 
@@ -55,6 +58,9 @@ class Source:
         self._fingerprint: state.Fingerprint = {}
         self._checked_size = 0  # of the largest batch that has been held against the limits
         self._lock = threading.RLock()
+        self._attributes: Attributes | None = None  # as they were last read
+        self._retired = False  # another has taken over, and only epochs under way still use it
+        self._refused = False  # another has failed to, so the data may well be unreadable
 
     @property
     def _own_engine(self) -> Engine | None:
@@ -66,10 +72,7 @@ class Source:
         if transform is not None and settings.pad is not False:
             raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
         with self._lock:
-            data = unwrapped(self.graph)
-            attributes = read_attributes(
-                data, structure, settings.reserved, self._live, self.levels
-            )
+            attributes = self._read_attributes()
             signature = fanouts, transform is None, attributes.signature()
             if self.engine is None or signature != self._signature:
                 request = settings.request(fanouts, attributes, rewritten=transform is not None)
@@ -82,6 +85,41 @@ class Source:
             rewrite = functools.partial(transformed, transform, structure, settings.base.seeds)
         return Current(engine, Assembler(structure, attributes.template, settings.inputs), rewrite)
 
+    def take_over(
+        self, old: "Source", fanouts: Fanouts, transform: Transform, rows: Rows | None
+    ) -> None:
+        """Makes the first engine, from the data as it is now and whatever `old` has that serves.
+
+        With `rows`, only those nodes are read for edits that torch has not counted. Bad data is
+        refused while `old` is whole. That lets go of its engine first only if memory is short, or
+        so that rows can be written in place.
+        """
+        with rereading(rows is None):
+            attributes = self._read_attributes()
+        if rows is not None:
+            self.settings = self.settings.with_inputs_of(old.settings)
+        request = self.settings.request(fanouts, attributes, rewritten=transform is not None)
+        sizes.check_job(request, self.settings.structure)
+        renewal, self.engine = Renewal(self.engine, request, rows), None
+        with contextlib.ExitStack() as waiting:
+            if not renewal.fits_beside:
+                renewal.check_edges()
+                waiting.enter_context(old._lock)
+                old.engine = None
+                renewal.upload_rows()
+            self.refresh(fanouts, transform)
+            with old._lock:
+                old.engine, old._retired = None, True
+
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """If the block fails, this goes on with the data as it was, until it can be read again."""
+        try:
+            yield
+        except BaseException:
+            self._refused = True
+            raise
+
     def follow(self, transform: Transform, cursor: Cursor[object]) -> Cursor[object]:
         """The same place in an epoch whose attributes have been edited.
 
@@ -89,13 +127,20 @@ class Source:
         """
         device = cursor.engine.backend.device
         for attribute in cursor.engine.edited_attributes():
+            if self._retired and attribute.read_again(live=False).is_placed(device):
+                continue  # `take_over` has made a copy
             self._live.add(attribute.name)
             if attribute.value.device != device:
                 warn_once(
                     f"{attribute.name} is edited during an epoch, so each batch now fetches it "
                     f"from {attribute.value.device}, which is slow. Keep it on {device}."
                 )
-        return self.refresh(cursor.engine.request.sampling.fanouts, transform).cursor(cursor.epoch)
+        with self._lock:
+            if self._retired:
+                self.engine, self._signature = cursor.engine, ()
+            current = self.refresh(cursor.engine.request.sampling.fanouts, transform)
+            self.engine = None if self._retired else self.engine
+        return current.cursor(cursor.epoch)
 
     def check_size(self, request: Request, run: Run) -> None:
         """Holds a run's largest batch against the limits, unless one as large has passed."""
@@ -111,6 +156,27 @@ class Source:
                 self._fingerprint = state.fingerprint(engine, self.settings.inputs.named_exclusions)
             return self._fingerprint
 
+    def sampled_from(self) -> object:
+        """Equal for two sources with the same nodes, edges, times, weights and count of inputs."""
+        engine, base = self._own_engine, self.settings.base
+        relations = engine.graph.relations if engine else ()
+        sums = [{role: r.checksums for role, r in own.readings.items()} for own in relations]
+        return base.shape, base.seeds.count, sums
+
+    def _read_attributes(self) -> Attributes:
+        """The data's, or those that were last read if the data has moved on without this."""
+        last, settings = self._attributes, self.settings
+        if not (last and self._retired):
+            with contextlib.suppress(*(ValueError, TypeError) * bool(last and self._refused)):
+                data = unwrapped(self.graph)
+                found = read_attributes(
+                    data, settings.structure, settings.reserved, self._live, self.levels
+                )
+                self._attributes, self._refused = found, False
+                return found
+        assert last
+        return last.read_again(self._live)
+
     def _replace_engine(self, request: Request, attributes: Attributes) -> None:
         if not self._own_engine or self._own_engine.request.sampling != request.sampling:
             sizes.check_job(request, self.settings.structure)
@@ -123,6 +189,8 @@ class Source:
             kept += (relation for relation, edges in pairs if edges.version in versions)
             kept += self.engine.reusable_stores(attributes.parts)
             del pairs
+            if not (old or versions <= {edges.version for edges in self.engine.request.edges}):
+                kept += extended_relations(self.engine, request)
         self.engine = None
         self.engine, self._fingerprint = Engine(request, old), {}
         if self.engine.footprint.placement.stepped_down:

@@ -1,21 +1,24 @@
 """One copy of anything derived from the user's tensors, for as long as some loader uses it."""
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from gpusample.memory.stamps import stamp
+from gpusample.memory.stamps import same_bits, stamp
 
 T = TypeVar("T")
 _Reader = Callable[[object, str, int, str], Tensor]
 _copies: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _derived: dict[Hashable, tuple[Sequence["weakref.ref[Tensor]"], object]] = {}
 _lock = threading.RLock()
+_reread: ContextVar[set[Hashable] | None] = ContextVar("reread", default=None)
 
 
 def identity(value: object) -> Hashable:
@@ -41,6 +44,23 @@ def shared(key: Hashable, make: Callable[[], T]) -> T:
         return found
 
 
+def withdraw(is_stale: Callable[[Any], bool]) -> None:
+    """Stops handing out some copies. Those who hold one keep it."""
+    with _lock:
+        for key in [key for key, copy in _copies.items() if is_stale(copy)]:
+            _copies.pop(key, None)
+
+
+@contextlib.contextmanager
+def rereading(wanted: bool = True) -> Iterator[None]:
+    """Has `derived` make everything once more, and replace what an uncounted edit has outdated."""
+    token = _reread.set(set() if wanted else None)
+    try:
+        yield
+    finally:
+        _reread.reset(token)
+
+
 def derived(
     purpose: Hashable,
     sources: Sequence[object],
@@ -59,13 +79,19 @@ def derived(
         found = [tensor for reference in references if (tensor := reference()) is not None]
         for tensor in found:  # torch asks for this after following a weak reference
             tensor._fix_weakref()  # type: ignore[attr-defined]
-        if not found or len(found) < len(references):
-            with torch.inference_mode(False), torch.no_grad():
-                found = [tensor.detach() for tensor in make()]  # no source then keeps itself alive
-            forget = _derived.pop
-            references = [weakref.ref(tensor, lambda _: forget(key, None)) for tensor in found]
-            _derived[key] = references, (sources, keep)
-        return found
+        whole, reread = 0 < len(found) == len(references), _reread.get()
+        if whole and (reread is None or key in reread):
+            return found
+        with torch.inference_mode(False), torch.no_grad():
+            made = [tensor.detach() for tensor in make()]  # no source then keeps itself alive
+        if reread is not None:
+            reread.add(key)
+        if whole and all(map(same_bits, found, made)):
+            return found
+        forget = _derived.pop
+        references = [weakref.ref(tensor, lambda _: forget(key, None)) for tensor in made]
+        _derived[key] = references, (sources, keep)
+        return made
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from gpusample.memory import host
 _GLIMPSED = 4096  # entries
 _WIDTH = 1021  # a prime, so that it is no multiple of a period in the data
 _CHUNK = 256 * _WIDTH  # stays in the cache between its two sums
+_BLOCK = 4 * _CHUNK  # entries to one of an array's `checksums`
+_COMPARED = 2**24  # bytes at a time
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,8 +44,45 @@ def stamp(value: object, parts: Sequence[Tensor] = ()) -> Hashable:
     else:
         return object()
     digest = _glimpse if counted else _checksum
-    words = (part.detach().resolve_neg().view(_WORDS[part.itemsize]) for part in parts)
-    return place, *((p.dtype, p.shape, digest(w)) for p, w in zip(parts, words, strict=True))
+    return place, *((part.dtype, part.shape, digest(_words(part))) for part in parts)
+
+
+def checksums(line: Tensor, known: tuple[bytes, ...] = ()) -> tuple[bytes, ...]:
+    """Those of a vector's blocks, read in full. `known` are those of any of its beginnings."""
+    whole, kind = known[:-1], str(line.dtype).encode()
+    blocks = _words(line)[len(whole) * _BLOCK :].split(_BLOCK)
+    return *whole, *(kind + _checksum(block) for block in blocks)
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Whether two dense tensors hold the same, NaNs included. `other` goes to `one`'s device."""
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    if not one.numel() or same_memory(one, other):
+        return True
+    step = max(1, _COMPARED // (one.numel() // len(one) * one.itemsize))
+    pieces = zip(one.split(step), other.split(step), strict=True)
+    return all(torch.equal(row_words(a), row_words(b.to(a.device))) for a, b in pieces)
+
+
+def same_memory(one: Tensor, other: Tensor) -> bool:
+    """Whether the rows that both tensors have are the same bytes, read in the same way."""
+    first, second = (
+        (t.device, t.data_ptr(), t.stride(), t.is_conj(), t.is_neg()) for t in (one, other)
+    )
+    return first == second
+
+
+def row_words(rows: Tensor) -> Tensor:
+    """Rows, at least one, as a matrix of the widest integers that divide them."""
+    plain = rows.resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = plain.as_strided(plain.shape, (1,)).view(torch.uint8)  # one entry may have any stride
+    width = math.gcd(8, len(flat) // len(rows), flat.data_ptr(), flat.storage_offset())
+    return flat.view(_WORDS[width]).view(len(rows), -1)
+
+
+def _words(part: Tensor) -> Tensor:
+    return part.detach().resolve_neg().view(_WORDS[part.itemsize])
 
 
 def _is_dense(value: Tensor) -> bool:

@@ -1,0 +1,125 @@
+"""Brings the shared copies of an attribute up to date, in full or in some rows."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.protocol import Backend
+from gpusample.core import tuning
+from gpusample.features.attributes import Attribute
+from gpusample.features.cache import RowCache, as_bytes
+from gpusample.features.other_stores import SparseStore
+from gpusample.features.stores import DirectStore, StagedStore, Store
+from gpusample.memory.sharing import withdraw
+from gpusample.memory.stamps import row_words, same_bits, same_memory
+
+
+def withdraw_edited(attribute: Attribute, device: torch.device, ids: Tensor | None = None) -> None:
+    """Stops sharing the copies that differ from the value, in the given rows or in any."""
+    stale = [s for s in attribute.stores(device) if not _holds(s, attribute.rows, ids)]
+    if stale:
+        withdraw(lambda copy: copy in stale)
+
+
+class RowUpdate:
+    """The device's copy or cache for an attribute, made from an earlier one and some rows.
+
+    A copy that anybody still holds is never written to: it is copied again, on the device.
+    """
+
+    def __init__(self, attribute: Attribute, store: Store, before: Tensor, ids: Tensor) -> None:
+        """`store` has the rows `before`, of which `ids` may have been edited since."""
+        assert attribute.rows is not None
+        self._attribute, self._rows, self._holder = attribute, attribute.rows, weakref.ref(store)
+        self._ids = torch.cat([ids, *_other_rows(before, attribute.rows)]).unique()
+        self._where, self._cache = store.where, store.cache
+        self._copy = store.cache.rows if store.cache else _dense(store)
+
+    @staticmethod
+    def suits(attribute: Attribute, store: Store, before: Tensor, device: torch.device) -> bool:
+        """Whether the store keeps rows on the device, of the kind that the attribute has now."""
+        rows = attribute.rows
+        if rows is None or not (before.numel() and attribute.size(device)):
+            return False
+        same_kind = (rows.dtype, rows.shape[1:]) == (before.dtype, before.shape[1:])
+        on_device = store.cache or (isinstance(store, DirectStore) and not store.job.remote)
+        copied = store.cache or not same_memory(_dense(store), before)
+        return bool(same_kind and len(rows) >= len(before) and on_device and copied)
+
+    def apply(self, backend: Backend, progress: bool | None) -> Store:
+        """Writes the rows, and shares the result as the attribute's store."""
+        copy, cache, rows, ids = self._copy, self._cache, self._rows, self._ids
+        if copy.is_cuda:  # other streams may still be reading it
+            torch.cuda.synchronize(copy.device)
+        size, slots = len(copy if cache else rows), ids
+        if self._holder() is not None or size > len(copy):
+            copy = backend.empty((size, *copy.shape[1:]), copy.dtype)
+            copy[: len(self._copy)] = self._copy
+        if cache:
+            cache = cache.over(copy, len(rows))
+            ids, slots = _cached(cache, ids)
+        for own, places in _pieces(rows, ids, slots):
+            values = row_words(rows[own]).view(torch.uint8).to(copy.device)
+            as_bytes(copy)[places.to(copy.device)] = values
+        if copy.is_cuda:
+            torch.cuda.current_stream(copy.device).synchronize()
+        if cache:
+            return self._attribute.on_host(backend, len(copy), cache, progress)
+        return self._attribute.adopt(DirectStore(copy, backend, self._where), backend.device)
+
+
+def _dense(store: Store) -> Tensor:
+    """All of a dense attribute's rows, where its store reads them."""
+    rows = store.rows if isinstance(store, StagedStore) else store
+    assert isinstance(rows, DirectStore)
+    return rows.tensor
+
+
+def _holds(store: Store, rows: Tensor | None, ids: Tensor | None) -> bool:
+    if rows is None:  # but for sparse ones, these are read where they lie
+        return not isinstance(store, SparseStore)
+    whole = _dense(store)
+    if ids is None or same_memory(whole, rows):
+        holds = same_bits(whole, rows)
+    else:
+        holds = _match(whole, rows, ids, ids)
+    if holds and store.cache:
+        return _match(store.cache.rows, rows, *_cached(store.cache, ids))
+    return holds
+
+
+def _match(copy: Tensor, rows: Tensor, ids: Tensor, slots: Tensor) -> bool:
+    """Whether `copy[slots]` is `rows[ids]`."""
+    pieces = _pieces(rows, ids, slots)
+    return all(same_bits(copy[places.to(copy.device)], rows[own]) for own, places in pieces)
+
+
+def _cached(cache: RowCache, ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Those of some nodes, or of all, that are in a cache, and their rows in it."""
+    places = (cache.places if ids is None else cache.places[ids.to(cache.places.device)]).cpu()
+    found = (places >= 0).nonzero().view(-1)
+    return found if ids is None else ids[found], places[found].long()
+
+
+def _step(rows: Tensor) -> int:
+    return max(1, tuning.CHUNK_BYTES // max(1, rows[:1].numel() * rows.itemsize))
+
+
+def _pieces(rows: Tensor, ids: Tensor, slots: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Some ids at a time, on the device of `rows`, with their slots."""
+    for begin in range(0, len(ids), step := _step(rows)):
+        yield ids[begin : begin + step].to(rows.device), slots[begin : begin + step]
+
+
+def _other_rows(before: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """The rows that a value has gained, and those in which it differs from one that it replaces."""
+    yield torch.arange(len(before), len(rows), device="cpu")
+    for begin in () if same_memory(before, rows) else range(0, len(before), _step(rows)):
+        old = before[begin : begin + _step(rows)]
+        new = rows[begin : begin + len(old)].to(old.device)
+        words = [row_words(part) for part in (old, new)]
+        if words[0].dtype != words[1].dtype:
+            words = [part.view(torch.uint8) for part in words]
+        yield (words[0] != words[1]).any(1).nonzero().view(-1).cpu() + begin

@@ -1,0 +1,137 @@
+"""Merges further edges into a copy of a CSR, which then equals one that was built from all.
+
+Only the new edges are sorted. The old ones are moved along in one pass, by integer torch
+operations, so every device agrees.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.protocol import Backend
+from gpusample.core.graph import Relation
+from gpusample.graph import refine
+from gpusample.graph.csr import End, empty_relation
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Insertion:
+    """New edges in the order of the CSR, on its device, and where each belongs."""
+
+    offsets: Tensor  # of the longer CSR
+    places: Tensor  # rising positions in it
+    sources: Tensor
+    targets: Tensor
+    edge_ids: Tensor
+    times: Tensor | None
+
+
+def plan_insertion(
+    old: Relation, ends: tuple[End, End], times: Tensor | None, of_nodes: bool
+) -> Insertion:
+    """For the edges of a list that come after `old`'s, which it checks."""
+    device, first = old.offsets.device, old.num_edges
+    sources, targets = (_tail(end, first, device) for end in ends)
+    order = torch.arange(len(targets), device=device)
+    if times is not None:
+        own = times[sources.to(times.device)] if of_nodes else times[first:]
+        order = (times := own.to(device)).argsort(stable=True)
+    order = order[targets[order].argsort(stable=True)]
+    sources, targets = sources[order], targets[order]
+
+    offsets = old.offsets.new_full((ends[1].num_nodes + 1,), first)
+    offsets[: len(old.offsets)] = old.offsets
+    places = offsets[targets + 1].long()
+    if times is not None:
+        places = _after(old, offsets[targets].long(), places, times := times[order])
+    added = torch.zeros_like(offsets)
+    added.index_add_(0, targets + 1, torch.ones_like(targets, dtype=offsets.dtype))
+    places += torch.arange(len(places), device=device)
+    return Insertion(offsets.add_(added.cumsum_(0)), places, sources, targets, order + first, times)
+
+
+def insert_edges(old: Relation, new: Insertion, backend: Backend) -> Relation:
+    """The longer relation, without weights."""
+    if not len(new.places):
+        return Relation(
+            new.offsets, old.sources, old.edge_ids, old.stride, old.max_degree, old.times
+        )
+    count, has_ids = old.num_edges + len(new.places), old.edge_ids is not None
+    grown = empty_relation(new.offsets, count, old.sources.dtype, has_ids, backend.empty)
+    if old.times is not None:
+        grown = dataclasses.replace(grown, times=backend.empty((count,), torch.int64))
+    pairs = [*zip(_columns(old), _columns(grown), strict=True)]
+    for span, index in _old_positions(new.places, count):
+        for before, after in pairs:
+            torch.index_select(before, 0, index, out=after[span])
+    for array, stride, values in (
+        (grown.sources, grown.stride, new.sources),
+        (grown.edge_ids, grown.stride, new.edge_ids),
+        (grown.times, 1, new.times),
+    ):
+        if array is not None and values is not None:
+            array[new.places * stride] = values.to(array.dtype)
+    return grown
+
+
+def insert_weights(
+    old: Tensor, rows: Relation, new: Insertion, weights: Tensor, backend: Backend
+) -> Tensor:
+    """The prefix sums for the longer `rows`, given the `old` ones.
+
+    A row's scale follows from its degree and its largest weight, so those with a new edge are
+    worked out again.
+    """
+    if not len(new.places):
+        return old
+    assert rows.edge_ids is not None
+    sums = backend.empty((rows.num_edges + 1,), torch.int64)
+    values, sums[:1] = sums[1:], 0
+    for span, index in _old_positions(new.places, rows.num_edges):
+        torch.sub(old[1:].index_select(0, index), old.index_select(0, index), out=values[span])
+    touched = torch.unique_consecutive(new.targets)
+    for begins, sizes in refine.row_pieces(rows.offsets, touched):
+        bounds = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        places = torch.repeat_interleave(begins - bounds[:-1], sizes)
+        places += torch.arange(len(places), device=places.device)
+        ids = rows.edge_ids[places * rows.stride].to(weights.device)
+        values[places] = refine.fixed_weights(bounds, weights[ids].to(places.device))
+    return sums.cumsum_(0)
+
+
+def _tail(end: End, first: int, device: torch.device) -> Tensor:
+    chunks = dataclasses.replace(end, ids=end.ids[first:]).chunks(device)
+    return torch.cat([torch.empty(0, dtype=torch.int64, device=device), *(c for _, c in chunks)])
+
+
+def _after(old: Relation, low: Tensor, high: Tensor, times: Tensor) -> Tensor:
+    """In each range of positions, the first that is later than its time: a binary search."""
+    assert old.times is not None
+    for _ in range(old.max_degree.bit_length()):
+        middle = (low + high) >> 1
+        passed = (low < high) & (old.times[middle.clamp(max=old.num_edges - 1)] <= times)
+        low, high = torch.where(passed, middle + 1, low), torch.where(passed, high, middle)
+    return low
+
+
+def _old_positions(places: Tensor, count: int) -> Iterator[tuple[slice, Tensor]]:
+    """Pieces of the longer CSR, with each edge's old position. A new edge gets any valid one."""
+    step = refine.piece_edges(places.device)
+    begins = range(0, count, step)
+    cuts = torch.searchsorted(places, places.new_tensor([*begins, count])).tolist()
+    for begin, low, high in zip(begins, cuts[:-1], cuts[1:], strict=True):
+        moves = places.new_ones(min(step, count - begin))
+        moves.index_fill_(0, places[low:high] - begin, 0)
+        moves[:1] += begin - low - 1
+        yield slice(begin, begin + len(moves)), moves.cumsum_(0).clamp_(min=0)
+
+
+def _columns(relation: Relation) -> list[Tensor]:
+    """Its arrays, each with one entry for a position."""
+    arrays = [relation.sources, relation.edge_ids, relation.times]
+    if relation.stride == 2:
+        pairs = relation.sources
+        arrays[:2] = [pairs.view(torch.int64) if pairs.itemsize == 4 else pairs.view(-1, 2)]
+    return [array for array in arrays if array is not None]
