@@ -66,6 +66,7 @@ class Resources:
     budget: int | None = None
     progress: bool | None = None
     most_edges: int | None = None  # of one step in any batch, if the client knows
+    host_ids: frozenset[str] = frozenset()  # the fields of a GPU's batches that go to the host
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,7 @@ class Request:
     edge_ids: bool = True  # whether a batch shows `e_id`
     pad: bool | Sizes = False  # True finds the capacities by trial
     rewritten: bool = False  # the client may change a batch's ids, so no attribute is read ahead
+    deferred: frozenset[str] = frozenset()  # node attributes to gather only if they are read
 
     @functools.cached_property
     def planned_size(self) -> int:

@@ -11,6 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
+from gpusample.adapter.deferred import check_deferred, read_defer
+from gpusample.adapter.host_ids import read_host_ids
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
@@ -46,6 +48,7 @@ class Settings:
         return dataclasses.replace(self, inputs=inputs, base=base)
 
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
+        check_deferred(self.base.deferred, attributes.parts[: len(self.structure.node_types)])
         sampling = dataclasses.replace(self.base.sampling, fanouts=fanouts)
         pad = read_pad(self.pad, self.structure, sampling, self.base.schedule.usual_size)
         return dataclasses.replace(
@@ -62,15 +65,17 @@ def read_settings(
     choice: Choice,
 ) -> Settings:
     prefetch, budget = _read_prefetch(given.prefetch), parse_budget(given.memory_budget)
+    host_ids = read_host_ids(given.host_ids, bool(given.edge_ids))
     base = Request(
         structure.shape,
         options.edges,
         inputs.seeds,
         schedule,
         options.sampling,
-        Resources(choice, prefetch, budget, given.progress),
+        Resources(choice, prefetch, budget, given.progress, host_ids=host_ids),
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
+        deferred=read_defer(given.defer),
     )
     replaced = {(inputs.input_type, key) for key in inputs.replaced}
     if options.sampling.disjoint:

@@ -83,7 +83,10 @@ class Source:
         rewrite = None
         if transform is not None:
             rewrite = functools.partial(transformed, transform, structure, settings.base.seeds)
-        return Current(engine, Assembler(structure, attributes.template, settings.inputs), rewrite)
+        assemble = Assembler(
+            structure, attributes.template, settings.inputs, settings.base.deferred
+        )
+        return Current(engine, assemble, rewrite)
 
     def take_over(
         self, old: "Source", fanouts: Fanouts, transform: Transform, rows: Rows | None

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.adapter.frames import frame_identity, is_plain_frame
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
+from gpusample.datasets._ids import Id, NodeIds
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
 
@@ -20,6 +22,8 @@ _PASSED_ON = (
     *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
     *("node_types", "edge_types", "metadata"),
 )
+# Only graphs from tables have these. In any other, they may be attributes of the data.
+_FROM_TABLES = ("node_ids", "class_names")
 
 
 def load(
@@ -46,9 +50,13 @@ def load(
 
 
 class _InFile(NamedTuple):
-    """Stands for a stored tensor in a pickle."""
+    """Stands for a stored tensor or frame in a pickle."""
 
     number: int
+
+
+def _version(value: object) -> Hashable:
+    return frame_identity(value) if is_plain_frame(value) else identity(value)
 
 
 class PreparedGraph(IndexedGraph):
@@ -67,14 +75,19 @@ class PreparedGraph(IndexedGraph):
     test_idx: Tensor
     num_classes: int
     target_type: str | None
+    node_ids: NodeIds | dict[str, NodeIds] | None
+    class_names: list[Id] | None
     _checksum: str
-    _mapped: list[tuple[Tensor, Hashable]]
+    _mapped: list[tuple[object, Hashable]]
 
     def __init__(self, path: Path, stored: reader.Stored) -> None:
-        vars(self).update(vars(stored.indexed), **vars(stored.dataset))
+        fields = vars(stored.dataset)
+        absent = [key for key in _FROM_TABLES if fields[key] is None]
+        vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
         vars(self).update(path=path, _checksum=stored.checksum)
-        tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
-        vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
+        values = (owner[key] for owner, key in self._slots())
+        mapped = (value for value in values if isinstance(value, Tensor) or is_plain_frame(value))
+        vars(self)["_mapped"] = [(value, _version(value)) for value in mapped]
 
     @property
     def num_edges(self) -> int:
@@ -84,6 +97,8 @@ class PreparedGraph(IndexedGraph):
         if not key.startswith("_"):
             if key in self.data.stores[0]:
                 return self.data.stores[0][key]
+            if key in _FROM_TABLES:
+                return None
             if key in ("edge_index", "edge_index_dict"):
                 raise AttributeError(
                     f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
@@ -135,9 +150,10 @@ class PreparedGraph(IndexedGraph):
         twin = copy.copy(self)
         numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
         for owner, key in twin._slots():
-            if (number := numbers.get(identity(owner[key]))) is not None:
+            if (number := numbers.get(_version(owner[key]))) is not None:
                 owner[key] = _InFile(number)
-        return {key: vars(twin)[key] for key in vars(twin).keys() - {"_relations", "_mapped"}}
+        in_files = {"_relations", "_mapped", "node_ids"}
+        return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fresh = load(state["path"])
