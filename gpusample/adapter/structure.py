@@ -101,7 +101,7 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
         if key in edge_storages.get(edge_type, ()):
             raise ValueError(
                 f"{label(key, edge_type)} has been set on a prepared graph, whose edges cannot "
-                "change: delete it, or prepare the new graph"
+                "change: delete it, and extend graph.to_data() instead"
             )
     found = {name: EdgeList(csr, csr.num_edges, 0, 0, csr) for name, csr in ready.items()}
     adjacencies: dict[EdgeType, Adjacency | None] = dict.fromkeys(ready)

@@ -21,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="keep the first N nodes of each type and the edges among them, for debugging",
     )
+    parser.add_argument(
+        "--time-attr",
+        metavar="NAME",
+        help="also store the edges in the order of this attribute, for temporal loaders",
+    )
     add_ogb_options(parser)
     parser.add_argument(
         "--progress",
@@ -32,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     began = time.perf_counter()
-    keys = "undirected", "limit_nodes", "root", "download", "progress"
+    keys = "undirected", "limit_nodes", "time_attr", "root", "download", "progress"
     with user_input():
         source, nodes, columns = table_arguments(args)
         options = {key: vars(args)[key] for key in keys}

@@ -39,15 +39,11 @@ class Renewal:
         earlier = {a.name: (a, store) for a, store in old.stores.items()} if old else {}
         for part, attributes in enumerate(request.kept_attributes()):
             for attribute in attributes.values():
-                ids = None if rows is None else rows.get(part)
-                if rows is None or ids is not None:
+                ids = rows.get(part) if rows and attribute.is_by_id else None
+                if rows is None or part in rows:
                     stores.withdraw_edited(attribute, device, ids)
                 self._kept += attribute.stores(device)
-                if (
-                    ids is not None
-                    and attribute.name in earlier
-                    and not attribute.is_placed(device)
-                ):
+                if ids is not None and attribute.name in earlier:
                     self._plan_update(attribute, *earlier[attribute.name], ids)
         if old:
             contents = old.writer.contents
@@ -63,7 +59,7 @@ class Renewal:
                 relations.check_ends(edges)
 
     def upload_rows(self) -> None:
-        """Best called when the old engine is gone: copies that nobody holds are written in place."""
+        """Writes the edited rows: in place, if the old engine is gone and nobody has its copy."""
         resources = self._request.resources
         backend = backend_for(resources.choice.device)
         while self._updates:
@@ -73,9 +69,11 @@ class Renewal:
 
     def _plan_update(self, attribute: Attribute, was: Attribute, store: Store, ids: Tensor) -> None:
         device = self._request.resources.choice.device
-        if was.rows is not None and stores.RowUpdate.suits(attribute, store, was.rows, device):
+        if was.rows is None or attribute.is_placed(device):
+            return
+        if stores.RowUpdate.suits(attribute, store, was.rows, device):
             self._updates.append(stores.RowUpdate(attribute, store, was.rows, ids))
-        if isinstance(store.keep, tuple) and was.rows is not None:
+        if isinstance(store.keep, tuple):
             self._kept.append(store.keep)  # its pin, so that the pages stay locked
 
 

@@ -97,7 +97,7 @@ class Source:
         refused while `old` is whole. That lets go of its engine first only if memory is short, or
         so that rows can be written in place.
         """
-        with rereading(rows is None):
+        with rereading():
             attributes = self._read_attributes()
         if rows is not None:
             self.settings = self.settings.with_inputs_of(old.settings)

@@ -16,6 +16,7 @@ from gpusample.adapter.structure import OwnerType
 from gpusample.datasets._ids import Id, NodeIds
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
+from gpusample.prepared.to_data import with_edges
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
 _PASSED_ON = (
@@ -93,6 +94,13 @@ class PreparedGraph(IndexedGraph):
     def num_edges(self) -> int:
         return sum(relation.num_edges for relation in self._relations.values())
 
+    def to_data(self) -> Data | HeteroData:
+        """The graph with its `edge_index`, in RAM, so that it can be extended or transformed.
+
+        Edges have their old order and ids. The attributes are the same mapped tensors.
+        """
+        return with_edges(self)
+
     def __getattr__(self, key: str) -> Any:
         if not key.startswith("_"):
             if key in self.data.stores[0]:
@@ -102,7 +110,7 @@ class PreparedGraph(IndexedGraph):
             if key in ("edge_index", "edge_index_dict"):
                 raise AttributeError(
                     f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
-                    "batch from a loader has one"
+                    "batch from a loader has one, as does graph.to_data()"
                 )
             by_type = key.endswith("_dict") and not hasattr(type(self.data), key)
             if key in _PASSED_ON or (by_type and key.removesuffix("_dict") in self.data):

@@ -35,6 +35,7 @@ def prepare(
     columns: Mapping[str, Any] | None = None,
     undirected: bool = False,
     limit_nodes: int | None = None,
+    time_attr: str | None = None,
     root: str | os.PathLike[str] = DEFAULT_ROOT,
     download: bool = False,
     progress: bool | None = None,
@@ -56,6 +57,8 @@ def prepare(
         undirected: Add each reverse edge that is missing, with its edge's attributes. Reverses are
             numbered after the graph's own edges; those between two node types get a `rev_` type.
         limit_nodes: Keep the first so many nodes of each type, and the edges among them.
+        time_attr: Also store the edges in the order of this attribute, so that a loader with the
+            same `time_attr` starts without sorting.
         root: Where OGB datasets are.
         download: Fetch an OGB dataset that is not there.
         progress: Show bars. None shows them on a terminal or in a notebook, after a second.
@@ -66,6 +69,8 @@ def prepare(
         raise TypeError(f"path must be a folder's path, not {describe_value(path)}")
     if not os.fspath(path):
         raise ValueError("path is empty: name the folder to write")
+    if not (time_attr is None or isinstance(time_attr, str)):
+        raise TypeError(f"time_attr must be an attribute's name, not {describe_value(time_attr)}")
     limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
     folder = Path(path).expanduser()
     with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
@@ -79,7 +84,8 @@ def prepare(
             contents = reshape.first_nodes(contents, limit, scratch)
         if undirected:
             contents = reshape.undirected(contents, scratch)
-        writer.write(contents, scratch, {"undirected": bool(undirected), "limit_nodes": limit})
+        options: dict[str, object] = {"undirected": bool(undirected), "limit_nodes": limit}
+        writer.write(contents, scratch, options, time_attr)
         return load(folder, progress=progress)  # before another run can replace it
 
 

@@ -4,6 +4,7 @@ Checksums catch damage. The ids are checked besides, since anyone can write a fo
 checksums.
 """
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from torch_geometric.data.storage import BaseStorage
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.adapter.structure import OwnerType
 from gpusample.core import tuning
-from gpusample.core.graph import Relation
+from gpusample.core.graph import Relation, TimeOrder
 from gpusample.core.reporting import progress_bar
 from gpusample.datasets._dataset import SPLITS, Dataset
 from gpusample.datasets._ids import NodeIds
@@ -100,6 +101,11 @@ class _Files:
             self._in_full.add(name)
         self._tensors[name] = tensor
         return tensor
+
+    def whole(self, name: str) -> Tensor:
+        """An array that is checked in full, in a mapping that users cannot edit."""
+        self._in_full.add(name)
+        return self.open(name, writable=False)
 
     def ids(self, name: str, shape: tuple[int, ...] | None, *bounds: int) -> Tensor:
         """An array of ids, with a bound for each column. Users see those of no given shape."""
@@ -191,12 +197,7 @@ def _attribute(entry: manifest.Entry, files: _Files) -> object:
 def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: _Files) -> Relation:
     count = _count(entry["count"])
     offsets = files.ids(entry["offsets"], (num_targets + 1,), count + 1)
-    if "pairs" in entry:
-        sources = files.ids(entry["pairs"], (count, 2), num_sources, count).view(-1)
-        edge_ids, stride = sources[1:], 2
-    else:
-        sources = files.ids(entry["sources"], (count,), num_sources)
-        edge_ids, stride = files.ids(entry["edge_ids"], (count,), count), 1
+    sources, edge_ids, stride = _edges(entry, count, num_sources, files)
     interleaved = count > 0 and sources.dtype == offsets.dtype
     if edge_ids.dtype != offsets.dtype or interleaved != (stride == 2):
         raise ValueError(f"the edges of {entry['offsets']} have the wrong layout for their widths")
@@ -208,4 +209,49 @@ def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: 
         rising, max_degree = rising and degrees.min() >= 0, max(max_degree, int(degrees.max()))
     if not rising:
         raise _Fault(f"{entry['offsets']} does not rise from 0 to {count}")
-    return Relation(offsets, sources, edge_ids, stride, max_degree)
+    relation = Relation(offsets, sources, edge_ids, stride, max_degree)
+    if "time_order" not in entry:
+        return relation
+    order = _time_order(entry["time_order"], relation, num_sources, files)
+    return dataclasses.replace(relation, time_order=order)
+
+
+def _edges(
+    entry: manifest.Entry, count: int, num_sources: int, files: _Files
+) -> tuple[Tensor, Tensor, int]:
+    """A CSR's sources, edge ids and stride."""
+    if "pairs" in entry:
+        pairs = files.ids(entry["pairs"], (count, 2), num_sources, count).view(-1)
+        return pairs, pairs[1:], 2
+    sources = files.ids(entry["sources"], (count,), num_sources)
+    return sources, files.ids(entry["edge_ids"], (count,), count), 1
+
+
+def _time_order(
+    entry: manifest.Entry, plain: Relation, num_sources: int, files: _Files
+) -> TimeOrder:
+    count, of_nodes = plain.num_edges, bool(entry["of_nodes"])
+    sources, edge_ids, stride = _edges(entry, count, num_sources, files)
+    if (sources.dtype, edge_ids.dtype) != (plain.sources.dtype, plain.offsets.dtype):
+        raise ValueError(f"the edges of {entry['times']} have the wrong widths")
+    by, times = (files.whole(entry[key]) for key in ("by", "times"))
+    shapes = (num_sources if of_nodes else count,), (count,)
+    if stride != plain.stride or (by.shape, times.shape) != shapes or times.dtype != torch.int64:
+        raise ValueError(f"{entry['times']} does not fit its edges")
+    if not _rises_in_rows(times, plain.offsets):
+        raise _Fault(f"{entry['times']} is not in order of time")
+    rows = dataclasses.replace(plain, sources=sources, edge_ids=edge_ids, times=times)
+    return TimeOrder(rows, by, of_nodes)
+
+
+def _rises_in_rows(times: Tensor, offsets: Tensor) -> bool:
+    """Whether times fall only where a row begins."""
+    values, begins = times.numpy(), offsets.numpy()
+    for first in range(1, len(values), tuning.CHUNK_EDGES):
+        piece = values[first - 1 : first + tuning.CHUNK_EDGES]
+        falls = piece[1:] < piece[:-1]
+        low, high = np.searchsorted(begins, np.array([first, first + len(falls)], begins.dtype))
+        falls[begins[low:high] - first] = False
+        if falls.any():
+            return False
+    return True

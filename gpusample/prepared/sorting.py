@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpusample.backends.cpu.backend import CpuBackend
 from gpusample.core.graph import Relation
-from gpusample.graph.csr import Ids, count_rows, empty_relation, fill_rows
+from gpusample.graph.csr import Allocate, Ids, count_rows, empty_relation, fill_rows
 from gpusample.memory.host import available_bytes
 from gpusample.prepared.scratch import Scratch
 
@@ -21,6 +21,16 @@ _LEAST_WINDOW = 2**26
 def window_bytes() -> int:
     """How much of a file one pass may scatter its writes over."""
     return max(_LEAST_WINDOW, int(_DIRTY_SHARE * available_bytes()))
+
+
+def allocator(scratch: Scratch, count: int, files: list[Tensor]) -> Allocate:
+    """Makes the arrays for `count` edges as files, and lists those in `files`, the last first."""
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        files.insert(0, scratch.reserve(shape if shape == (count,) else (count, 2), dtype))
+        return files[0].view(-1)
+
+    return allocate
 
 
 def sort_edges(
@@ -36,10 +46,6 @@ def sort_edges(
     size = count * (dtypes[0].itemsize + dtypes[1].itemsize)
     passes = max(1, -(-size // window_bytes()))
 
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        files.insert(0, scratch.reserve(shape if shape == (count,) else (count, 2), dtype))
-        return files[0].view(-1)
-
     # Counting an edge takes about a quarter of the time that placing it does.
     shares, work = 1 + 4 * passes, 0
 
@@ -50,7 +56,7 @@ def sort_edges(
 
     with scratch.bar(label, count) as bar:
         offsets = count_rows(targets, dtypes[1], CpuBackend(), advance)
-        relation = empty_relation(offsets, count, dtypes[0], True, allocate)
+        relation = empty_relation(offsets, count, dtypes[0], True, allocator(scratch, count, files))
         marks = np.arange(1, passes) * (count // passes)
         cuts = [0, *np.searchsorted(offsets.numpy(), marks).tolist(), targets.num_nodes]
         for low, high in itertools.pairwise(cuts):

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpusample.adapter.frames import is_plain_frame
 from gpusample.adapter.structure import OwnerType
 from gpusample.datasets._sink import Bar
-from gpusample.prepared import frames, manifest, npy, scan
+from gpusample.prepared import frames, manifest, npy, scan, time_order
 from gpusample.prepared.contents import Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.folder import publish, sync
 from gpusample.prepared.scratch import Scratch, view_key
@@ -64,9 +64,12 @@ class _Arrays:
         return sum(tensor.nbytes for tensor in self.tensors.values() if not scratch.holds(tensor))
 
 
-def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> None:
+def write(
+    contents: Contents, scratch: Scratch, options: dict[str, object], time_attr: str | None = None
+) -> None:
     """Sorts and publishes a graph. `options` are recorded for whoever wonders how it was made."""
     arrays = _Arrays()
+    timed = {} if time_attr is None else time_order.times_of(contents, time_attr)
     nodes = [arrays.entry(node_type, part) for node_type, part in contents.nodes.items()]
     edges = [arrays.entry(edge_type, part) for edge_type, part in contents.edges.items()]
     fields = {
@@ -87,7 +90,9 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
 
     counts = [part.count for part in contents.edges.values()]
     dtypes = widths([part.count for part in contents.nodes.values()], counts)
-    scratch.need(arrays.to_copy(scratch) + sum(counts) * sum(dtype.itemsize for dtype in dtypes))
+    width = sum(dtype.itemsize for dtype in dtypes)
+    by_time = sum(contents.edges[edge_type].count for edge_type in timed) * (width + 8)
+    scratch.need(arrays.to_copy(scratch) + sum(counts) * width + by_time)
     for entry, (edge_type, part) in zip(edges, contents.edges.items(), strict=True):
         label = "Sorting edges" if edge_type is None else f"Sorting {' '.join(edge_type)}"
         relation, files = sort_edges(*part.ends(), dtypes, scratch, label)
@@ -95,6 +100,12 @@ def write(contents: Contents, scratch: Scratch, options: dict[str, object]) -> N
         offsets = scratch.write([relation.offsets], dtypes[1], relation.offsets.shape)
         for key, file in zip(("offsets", *keys), (offsets, *files), strict=True):
             entry[key] = arrays.add(file, edge_type, key)
+        if edge_type in timed:
+            values, of_nodes = timed[edge_type]
+            times, files = time_order.sort_rows(relation, values, of_nodes, scratch, label)
+            named = zip(("by", "times", *keys), (values, times, *files), strict=True)
+            names = {key: arrays.add(file, edge_type, f"time_order.{key}") for key, file in named}
+            entry["time_order"] = {"of_nodes": of_nodes, **names}
 
     with scratch.bar("Copying attributes", arrays.to_copy(scratch), "B") as bar:
         stored = {name: _filed(tensor, scratch, bar) for name, tensor in arrays.tensors.items()}

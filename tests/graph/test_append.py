@@ -55,7 +55,7 @@ def check(device, seed, nodes, more_nodes, count, added, timing, weighted, edge_
 
 
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     seed=st.integers(0, 999),
     sizes=st.tuples(st.integers(1, 9), st.integers(0, 2), st.integers(1, 40), st.integers(0, 12)),

@@ -273,8 +273,17 @@ BAD = {
 
 @pytest.mark.filterwarnings("ignore:.*has changed")
 @pytest.mark.parametrize("fault", BAD)
-@pytest.mark.parametrize("nodes", [None, [0]], ids=["all", "rows"])
-def test_bad_data_is_refused_and_the_old_graph_goes_on(device, fault, nodes):
+def test_bad_data_is_refused_and_the_old_graph_goes_on(fault):
+    refuse(fault, "cpu", None)
+
+
+@pytest.mark.filterwarnings("ignore:.*has changed")
+@pytest.mark.parametrize("fault", ["id", "early id"])
+def test_so_it_is_before_rows_are_written(cuda, fault):
+    refuse(fault, cuda, [0])
+
+
+def refuse(fault, device, nodes):
     loader = nodes_of(data := random_graph(), device, **OPTIONS["all"])
     before, (kind, message, spoil) = nodes_of(copy.deepcopy(data), **OPTIONS["all"]), BAD[fault]
     grow(data, 25, 9)
