@@ -51,7 +51,7 @@ class Task:
         self.dataset, self.target = dataset, dataset.target_type
         prepared = isinstance(dataset, PreparedGraph)
         self.graph: Any = copy.copy(dataset if prepared else dataset.data)
-        self.data = self.graph.data if prepared else self.graph
+        self.data: Any = self.graph.data if prepared else self.graph
         typed = isinstance(self.data, HeteroData)
         self.nodes = dict(self.data.node_items()) if typed else {None: self.data.stores[0]}
         for storage in self.nodes.values():
@@ -169,7 +169,8 @@ def _input(storage: Any, examples: int, scale: bool, embed: bool) -> dict[str, o
     x = storage.get("x")
     if x is not None and not (isinstance(x, Tensor) and x.dim() == 2 and x.layout == torch.strided):
         raise CommandError("x must be a dense tensor with a row for each node")
-    features = 0 if x is None else x.size(1)
+    x = torch.empty(0, 0) if x is None else x
+    features = x.size(1)
     # With more features than examples (cora), the model would just memorize the examples.
     wide = features > examples and (not scale or bool((x[:1000] == 0).float().mean() > 0.5))
     return {

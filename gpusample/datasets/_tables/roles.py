@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gpusample.core.edge_types import EdgeType
 from gpusample.datasets._tables.delimited import TextTable
@@ -12,7 +12,7 @@ from gpusample.datasets._tables.nodes import IdColumn, NodeColumns
 from gpusample.datasets._tables.table import Choice, Column, Table
 
 T = TypeVar("T")
-ByType = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
+ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
 _USUAL_NAMES = {
     "source": ("source", "src", "from"),
     "target": ("target", "dst", "to"),
@@ -52,7 +52,7 @@ class Roles:
             self._share(role, getattr(choices, role), edges, "edges")
         for role in ("id", "label", "features"):
             self._share(role, getattr(choices, role), nodes, "nodes")
-        timed = {**edges, **nodes} if None not in edges else {"edges": edges[None]}
+        timed: dict[Any, Table] = {"edges": edges[None]} if None in edges else edges | nodes
         if None in nodes:
             timed["nodes"] = nodes[None]
         self._share(
