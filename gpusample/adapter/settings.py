@@ -35,13 +35,6 @@ class Settings:
     pad: object  # its capacities can be read only beside the fanouts
     base: Request  # but for what may change between epochs
 
-    @property
-    def has_node_times(self) -> bool:
-        """Whether sampling goes by the times of nodes, and not of edges or by none."""
-        edges = self.base.edges
-        by_edge = any(own.times is not None and not own.node_times for own in edges)
-        return self.base.seeds.times is not None and not by_edge
-
     def with_inputs_of(self, old: "Settings") -> "Settings":
         """The same, but made of `old`'s tensors where the inputs are equal, to save an upload."""
         seeds = with_old_tensors(self.base.seeds, old.base.seeds)

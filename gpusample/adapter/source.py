@@ -13,6 +13,7 @@ from gpusample.adapter.batches import Assembler
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import ONE_TYPE
 from gpusample.adapter.levels import Levels
+from gpusample.adapter.rows import read_rows
 from gpusample.adapter.sampler_output import transformed
 from gpusample.adapter.settings import Settings
 from gpusample.adapter.structure import GraphData, unwrapped
@@ -23,7 +24,7 @@ from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
 from gpusample.engine.fingerprint import Fingerprint, fingerprint
 from gpusample.engine.late import Rewrite
-from gpusample.engine.renewal import Renewal, Rows, extended_relations
+from gpusample.engine.renewal import Renewal, extended_relations
 from gpusample.engine.request import Fanouts, Request
 from gpusample.engine.schedule import Epoch
 from gpusample.memory.sharing import rereading
@@ -93,36 +94,51 @@ class Source:
         return Current(engine, assemble, rewrite)
 
     def take_over(
-        self, old: "Source", fanouts: Fanouts, transform: Transform, rows: Rows | None
-    ) -> None:
-        """Makes the first engine, from the data as it is now and whatever `old` has that serves.
+        self,
+        old: "Source",
+        fanouts: Fanouts,
+        transform: Transform,
+        nodes: object,
+        let_go: Callable[[], None] = lambda: None,
+    ) -> Current:
+        """Makes the first engine, from the data as it is now and whatever the earlier one has.
 
-        With `rows`, only those nodes are read for edits that torch has not counted. Bad data is
-        refused while `old` is whole. That lets go of its engine first only if memory is short, or
-        so that rows can be written in place.
+        `nodes` is that of the user's `refresh`. Bad data is refused while `old` is whole. Its
+        engine goes first only if memory is short, or so that rows can be written in place. The
+        client must then `let_go` of that too.
         """
+        structure = self.settings.structure
+        rows = None if nodes is None else read_rows(nodes, structure)
+        if self.graph is old.graph and self.levels is not old.levels:
+            self.levels.expect(old.levels)
         with rereading():
-            attributes = self._read_attributes()
+            attributes, _ = self._read_attributes(), self.settings.options.on_host
         if rows is not None:
             self.settings = self.settings.with_inputs_of(old.settings)
         request = self.settings.request(fanouts, attributes, rewritten=transform is not None)
-        sizes.check_job(request, self.settings.structure)
+        sizes.check_job(request, structure)
         renewal, self.engine = Renewal(self.engine, request, rows), None
-        with contextlib.ExitStack() as waiting:
-            if not renewal.fits_beside:
-                renewal.check_edges()
-                waiting.enter_context(old._lock)
-                old.engine = None
-                renewal.upload_rows()
-            self.refresh(fanouts, transform)
+        if not renewal.fits_beside:
+            renewal.check_edges()
+            let_go()
             with old._lock:
-                old.engine, old._retired = None, True
+                old.engine = None
+            renewal.upload_rows()
+        with rereading(False):
+            current = self.refresh(fanouts, transform)
+        with old._lock:
+            old.engine, old._retired = None, True
+        return current
 
     @contextlib.contextmanager
-    def standing_by(self) -> Iterator[None]:
-        """If the block fails, this goes on with the data as it was, until it can be read again."""
+    def standing_by(self, nodes: object) -> Iterator[None]:
+        """For the making of a source that is to take over, with the `nodes` that it will get.
+
+        If that fails, this one goes on with the data as it was, until it can be read again.
+        """
         try:
-            yield
+            with rereading(nodes is None or bool(self.settings.options.node_times)):
+                yield
         except BaseException:
             self._refused = True
             raise

@@ -17,7 +17,6 @@ from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.options import Options, read_options
-from gpusample.adapter.rows import read_rows
 from gpusample.adapter.settings import Settings, read_schedule, read_settings
 from gpusample.adapter.source import Current, Source
 from gpusample.adapter.stores import is_store_pair, read_stores
@@ -38,7 +37,6 @@ from gpusample.engine.schedule import Epoch, Schedule
 from gpusample.loaders import order, state
 from gpusample.loaders.iterator import BatchIterator, Pass
 from gpusample.loaders.sampler import Shown, options_of
-from gpusample.memory.sharing import rereading
 
 _RUNTIME = (
     *("_source", "_choice", "_assigned", "_contents", "_shown", "_filtered", "_lock"),
@@ -247,16 +245,11 @@ class Loader(Arguments, DataLoader):
                 self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
             before, sampled = dict(vars(self)), old.sampled_from()
             try:
-                with old.standing_by():
+                with old.standing_by(nodes):
                     self._note_down(_assigned=set())
-                    with rereading(nodes is None or old.settings.has_node_times):
-                        self._set_up(old, {"data", *assigned})
-                    if self.data is old.graph and self._source.levels is not old.levels:
-                        self._source.levels.expect(old.levels)
-                    structure = self._source.settings.structure
-                    rows = None if nodes is None else read_rows(nodes, structure)
-                    fanouts = read_fanouts(self.num_neighbors, structure)
-                    self._source.take_over(old, fanouts, self.transform_sampler_output, rows)
+                    self._set_up(old, {"data", *assigned})
+                    fanouts = read_fanouts(self.num_neighbors, self._source.settings.structure)
+                    self._source.take_over(old, fanouts, self.transform_sampler_output, nodes)
             except BaseException:
                 self._note_down(**before)
                 raise

@@ -95,8 +95,8 @@ class SamplerView(GPUNeighborSampler):
         self._loader._shown.take_edits(self._loader)
         return {name: getattr(self._loader, name, own.default) for name, own in _PARAMETERS.items()}
 
-    def refresh(self) -> None:
-        self._loader.data = self._loader.data  # type: ignore[attr-defined]
+    def refresh(self, nodes: object = None) -> None:
+        self._loader.refresh(nodes)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
         if name == "num_neighbors":

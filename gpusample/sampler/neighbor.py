@@ -23,7 +23,7 @@ from gpusample.backends.select import Device
 from gpusample.core.seeds import Run
 from gpusample.engine import report
 from gpusample.sampler import backward, contract
-from gpusample.sampler.reading import Reading, SamplerArguments, read
+from gpusample.sampler.reading import BareReading, Reading, SamplerArguments, read, read_again
 
 T = TypeVar("T")
 # The arguments that say how to sample, which a loader takes from its `neighbor_sampler`.
@@ -54,7 +54,7 @@ class GPUNeighborSampler(BaseSampler):
     """
 
     _given: SamplerArguments
-    _reading: Reading
+    _reading: Reading | BareReading
     _shown: ShownFanouts
     _requests: Iterator[int]  # numbers those that have no seed
 
@@ -154,9 +154,24 @@ class GPUNeighborSampler(BaseSampler):
         reading.source.check_size(engine.request, run)
         return engine.making_room(lambda: make(run), "for this request")
 
-    def refresh(self) -> None:
-        """Reads `data` again. Requests under way finish on the graph that they began on."""
-        self.data = self.data
+    def refresh(self, nodes: object = None) -> None:
+        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+
+        Requests on other threads get the old graph until the new one is ready. If the data is
+        refused, the sampler goes on with what it had.
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+
+        def let_go() -> None:
+            self._reading = BareReading.of(self._read())
+
+        with self._lock:
+            source = self._read().source
+            source.engine = self._read().current.engine  # a copy's refresh may have taken it
+            self._reading = read_again(self._given, source, nodes, let_go)
 
     def describe(self) -> str:
         """The back end and why it was chosen, and what lives where."""
@@ -168,7 +183,12 @@ class GPUNeighborSampler(BaseSampler):
             with self._lock:
                 if (edited := self._shown.take()) is not None:
                     self.num_neighbors = edited
-        return self._reading
+        if isinstance(reading := self._reading, Reading):
+            return reading
+        with self._lock:  # which waits for `refresh`. If that has failed, the engine is made again.
+            if isinstance(self._reading, BareReading):
+                self._reading = self._reading.finish()
+            return self._reading
 
     def _arguments(self) -> dict[str, Any]:
         """Those of a sampler like this one."""
@@ -209,7 +229,7 @@ class GPUNeighborSampler(BaseSampler):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._open(self._arguments(), self._reading)
+        twin._open(self._arguments(), self._read())
         return twin
 
     def __getstate__(self) -> Any:

@@ -1,6 +1,7 @@
 """A sampler's data as it was read under one set of arguments, with the engine made from it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from gpusample.adapter.stores import is_store_pair, read_stores
 from gpusample.adapter.structure import Structure, data_device, read_structure, unwrapped
 from gpusample.backends.select import Device, choose_device
 from gpusample.core.seeds import MixedSeeds, Side
+from gpusample.engine.request import Fanouts
 from gpusample.engine.schedule import Schedule
 from gpusample.sampler import backward
 
@@ -41,8 +43,40 @@ class Reading(NamedTuple):
     backward: bool = False
 
 
-def read(given: SamplerArguments, earlier: Reading | None = None) -> Reading:
+class BareReading(NamedTuple):
+    """A reading without its engine: not made yet, or given up to make room for the next."""
+
+    source: Source
+    fanouts: Fanouts
+    structure: Structure
+    backward: bool
+
+    @classmethod
+    def of(cls, reading: Reading) -> "BareReading":
+        source, current, structure, is_backward = reading
+        return cls(source, current.engine.request.sampling.fanouts, structure, is_backward)
+
+    def finish(self, current: Current | None = None) -> Reading:
+        current = current or self.source.refresh(self.fanouts, None)
+        return Reading(self.source, current, self.structure, self.backward)
+
+
+def read(given: SamplerArguments, earlier: Reading | BareReading | None = None) -> Reading:
     """Checks the arguments, and makes the engine. The edges of `earlier` are kept."""
+    return _read_bare(given, earlier).finish()
+
+
+def read_again(
+    given: SamplerArguments, old: Source, nodes: object, let_go: Callable[[], None]
+) -> Reading:
+    """The reading that follows that of `old` in a `refresh`. See `Source.take_over`."""
+    with old.standing_by(nodes):
+        bare = _read_bare(given, None)
+        bare.source.engine = old.engine
+        return bare.finish(bare.source.take_over(old, bare.fanouts, None, nodes, let_go))
+
+
+def _read_bare(given: SamplerArguments, earlier: Reading | BareReading | None) -> BareReading:
     check_exclusion(given.exclude_edges)
     is_backward = backward.is_asked_for(given)
     if earlier:
@@ -61,8 +95,7 @@ def read(given: SamplerArguments, earlier: Reading | None = None) -> Reading:
         settings = dataclasses.replace(settings, base=backward.reversed_request(settings.base))
         structure = dataclasses.replace(structure, shape=settings.base.shape)
     levels.watch(given.time_attr, given.weight_attr)
-    source = Source(graph, settings, levels, set())
-    return Reading(source, source.refresh(fanouts, None), structure, is_backward)
+    return BareReading(Source(graph, settings, levels, set()), fanouts, structure, is_backward)
 
 
 def _typical(given: Arguments, structure: Structure, options: Options) -> tuple[Inputs, Schedule]:
