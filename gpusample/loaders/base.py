@@ -225,6 +225,37 @@ class Loader(Arguments, DataLoader):
         fanouts = read_fanouts(self.num_neighbors, source.settings.structure)
         return source.refresh(fanouts, self.transform_sampler_output)
 
+    def refresh(self, nodes: object = None) -> None:
+        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+
+        Later epochs and calls give what a new loader would. An epoch under way ends on the graph
+        that it began with. If the data is refused, the loader goes on with what it had.
+
+            data.edge_index = torch.cat([data.edge_index, new_edges], dim=1)
+            loader.refresh()
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+        with self._lock:
+            self._shown.take_edits(self)
+            old, assigned = self._source, self._assigned
+            if (self._resumed or (assigned and self._unfinished())) and not self._begun_as:
+                self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
+            before, sampled = dict(vars(self)), old.sampled_from()
+            try:
+                with old.standing_by(nodes):
+                    self._note_down(_assigned=set())
+                    self._set_up(old, {"data", *assigned})
+                    fanouts = read_fanouts(self.num_neighbors, self._source.settings.structure)
+                    self._source.take_over(old, fanouts, self.transform_sampler_output, nodes)
+            except BaseException:
+                self._note_down(**before)
+                raise
+            if not self._begun_as and self._source.sampled_from() != sampled:
+                self._current = None  # no state could resume it, since its graph is gone
+
     def _check_collate_fn(self, overridden: bool) -> None:
         if overridden:
             raise TypeError(
