@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
 from gpusample.adapter.frames import blocks_of
 from gpusample.loaders.base import engine_of
 from support.frames import (
@@ -147,6 +147,21 @@ def test_edits_show(device):
     data.tf.feat_dict[LISTS] = ragged(30, 2)
     data.edge_tf = random_frame(80)
     check_frames(next(iter(loader)), data)
+
+
+@pytest.mark.parametrize("nodes", [None, [29]])
+def test_refresh_takes_in_unseen_edits_and_new_rows(device, nodes):
+    data = frame_graph()
+    data.tf.feat_dict[LISTS] = lists = ragged(30, 2, longest=9)
+    sampler = GPUNeighborSampler(data, [1], device=device)
+    data.tf.feat_dict[NUMBERS].numpy()[29] += 1
+    lists.values.numpy()[-1] += 1
+    lists.offset.numpy()[-2] = lists.offset[-3]
+    sampler.refresh(nodes)
+    check_frames(sampler.sample([29]), data)
+    data.tf, data.num_nodes = torch_frame.cat([data.tf, random_frame(2)], dim=0), 32
+    sampler.refresh(nodes)
+    check_frames(sampler.sample([31, 29]), data)
 
 
 def test_gradients_flow_and_pickles_work():
