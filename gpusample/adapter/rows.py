@@ -1,6 +1,7 @@
 """Reads the `nodes` of `refresh`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ from gpusample.adapter.values import (
 from gpusample.graph.csr import check_ids
 
 
-def read_rows(nodes: object, structure: Structure) -> dict[int, Tensor]:
+def read_rows(nodes: Any, structure: Structure) -> dict[int, Tensor]:
     """By node type, checked ids on the host."""
     typed = isinstance(nodes, tuple | list) and len(nodes) == 2 and isinstance(nodes[0], str)
     pairs = nodes.items() if isinstance(nodes, Mapping) else [nodes if typed else (None, nodes)]
     rows = {}
-    for name, value in pairs:  # type: ignore[misc]
+    for name, value in pairs:
         if name is None and structure.hetero:
             raise ValueError(
                 "nodes must be (node type, nodes) or a dict of nodes by type, because the graph "

@@ -38,7 +38,8 @@ class Settings:
     def with_inputs_of(self, old: "Settings") -> "Settings":
         """The same, but made of `old`'s tensors where the inputs are equal, to save an upload."""
         seeds = with_old_tensors(self.base.seeds, old.base.seeds)
-        inputs, base = (dataclasses.replace(own, seeds=seeds) for own in (self.inputs, self.base))
+        inputs = dataclasses.replace(self.inputs, seeds=seeds)
+        base = dataclasses.replace(self.base, seeds=seeds)
         return dataclasses.replace(self, inputs=inputs, base=base)
 
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:

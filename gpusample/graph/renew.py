@@ -62,6 +62,7 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
 
     def weigh() -> Relation:
         assert edges.weights is not None
+        sums: Tensor | None
         if same_weights and old.weights is not None:
             sums = append.insert_weights(old.weights, rows, new, edges.weights, backend)
         else:

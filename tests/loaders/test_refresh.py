@@ -163,6 +163,46 @@ def test_views_of_a_buffer_and_a_sparse_attribute(device, no_sorting):
     assert_as_new(loader, nodes_of)
 
 
+def on_gpu(data):
+    return data.to("cuda")
+
+
+def as_matrix(data):
+    pairs = data.pop("edge_index").flip(0)
+    data.adj_t = torch.sparse_coo_tensor(pairs, data.w, (len(data.x),) * 2, check_invariants=True)
+    return Data(x=data.x, time=data.time, adj_t=data.adj_t.coalesce())
+
+
+@pytest.mark.filterwarnings("ignore:gpusample has too little memory")
+@pytest.mark.parametrize("form", [on_gpu, as_matrix, "graph on the host", "inference"])
+def test_other_places_and_forms(cuda, form):
+    data, options = random_graph(60, 40_000 if form == "graph on the host" else 500), {"pad": True}
+    if form == "graph on the host":
+        options = {"memory_budget": 200_000, "input_nodes": [0, 1], "prefetch": 0}
+    convert = form if callable(form) else copy.copy
+    with torch.inference_mode(form == "inference"):
+        loader = nodes_of(convert(data.clone()), cuda, time_attr="time", **options)
+        for nodes in (None, [1]):
+            grow(data, 2, 9)
+            data.x[1] += 1
+            loader.data.update(convert(data.clone()))
+            loader.refresh(nodes)
+    assert engine_of(loader).footprint.graph_on_host == (form == "graph on the host")
+    data = as_matrix(data) if form is as_matrix else data
+    assert_same_epochs(loader, nodes_of(data, time_attr="time", **options), ignore=["adj_t"])
+
+
+@pytest.mark.parametrize("nodes", [None, range(30)], ids=["all", "rows"])
+def test_frames(cuda, nodes):
+    frames = pytest.importorskip("support.frames")
+    loader = GPUNeighborLoader(data := frames.frame_graph(), [2], device=cuda)
+    for block in data.tf.feat_dict.values():
+        if not isinstance(block, dict):
+            unseen(block if torch.is_tensor(block) else block.values).add_(1)
+    loader.refresh(nodes)
+    frames.check_frames(loader(range(9)).cpu(), data)
+
+
 def stores_of(loader):
     return {a.name: store for a, store in engine_of(loader).stores.items()}
 
