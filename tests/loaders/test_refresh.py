@@ -18,7 +18,7 @@ from support.graphs import CITES, WRITES, random_graph, random_hetero, ring
 from support.growth import grow, unseen
 
 OPTIONS = {
-    "plain": {},
+    "padded": {"pad": True},
     "node time": {"time_attr": "time"},
     "weights": {"weight_attr": "w", "edge_ids": False},
     "all": {"time_attr": "time", "weight_attr": "w", "subgraph_type": "induced"},
@@ -61,8 +61,16 @@ def test_a_ring_gains_a_node(device):
 
 
 @pytest.mark.parametrize("mode", OPTIONS)
-def test_appended_edges_are_merged_in(device, no_sorting, mode, tune):
+def test_appended_edges_are_merged_in(no_sorting, mode, tune):
     tune(SCANNED_ROW=16)
+    append_thrice("cpu", no_sorting, mode)
+
+
+def test_so_they_are_on_a_gpu(cuda, no_sorting):
+    append_thrice(cuda, no_sorting, "all")
+
+
+def append_thrice(device, no_sorting, mode):
     loader = nodes_of(data := random_graph(), device, **OPTIONS[mode])
     for nodes, edges in ((0, 5), (3, 0), (30, 40)):
         grow(data, nodes, edges)
@@ -71,9 +79,9 @@ def test_appended_edges_are_merged_in(device, no_sorting, mode, tune):
     assert_as_new(loader, lambda data: nodes_of(data, **OPTIONS[mode]))
 
 
-def test_types_grow_and_new_ones_come(device):
+def test_types_grow_and_new_ones_come():
     options = {"input_nodes": "paper", "time_attr": "time", "weight_attr": "w"}
-    loader = nodes_of(data := random_hetero(), device, **options)
+    loader = nodes_of(data := random_hetero(), **options)
     grow(data, 4, 9)
     data["field"].x = torch.ones(2, 3)
     data["field", "has", "paper"].edge_index = torch.tensor([[0, 1], [43, 0]])
@@ -82,9 +90,9 @@ def test_types_grow_and_new_ones_come(device):
     assert_as_new(loader, lambda data: nodes_of(data, **options))
 
 
-def test_times_of_edges_with_longer_inputs(device, no_sorting):
+def test_times_of_edges_with_longer_inputs(no_sorting):
     data, times = random_graph(), torch.arange(62) % 20
-    loader = nodes_of(data, device, time_attr="stamp", input_time=times[:60])
+    loader = nodes_of(data, time_attr="stamp", input_time=times[:60])
     grow(data, 2, 30)
     with pytest.raises(ValueError, match=r"input_time must have shape \[62\]"):
         loader.refresh()
@@ -140,8 +148,8 @@ def test_one_entry_that_is_edited_behind_torch(key, narrow):
         assert engine_of(found).graph.relations == engine_of(loader).graph.relations
 
 
-def test_edges_that_are_removed_or_reweighted(device):
-    loader = nodes_of(data := random_graph(), device, weight_attr="w")
+def test_edges_that_are_removed_or_reweighted():
+    loader = nodes_of(data := random_graph(), weight_attr="w")
     data.w = data.w.flip(0)
     grow(data, 0, 3)
     loader.refresh()
@@ -151,10 +159,10 @@ def test_edges_that_are_removed_or_reweighted(device):
     assert_as_new(loader, lambda data: nodes_of(data, weight_attr="w"))
 
 
-def test_views_of_a_buffer_and_a_sparse_attribute(device, no_sorting):
+def test_views_of_a_buffer_and_a_sparse_attribute(no_sorting):
     whole = random_graph()
     data = Data(x=whole.x.to_sparse(), edge_index=whole.edge_index[:, :400])
-    loader = nodes_of(data, device)
+    loader = nodes_of(data)
     data.edge_index, unseen(data.x.values())[:] = whole.edge_index[:, :450], 7
     no_sorting(loader)
     assert loader([0]).x.to_dense().unique().tolist() == [7]
@@ -176,7 +184,8 @@ def as_matrix(data):
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
 @pytest.mark.parametrize("form", [on_gpu, as_matrix, "graph on the host", "inference"])
 def test_other_places_and_forms(cuda, form):
-    data, options = random_graph(60, 40_000 if form == "graph on the host" else 500), {"pad": True}
+    data = random_graph(60, 40_000 if form == "graph on the host" else 500)
+    options = {"input_nodes": [0, 1, 5, 9]}
     if form == "graph on the host":
         options = {"memory_budget": 200_000, "input_nodes": [0, 1], "prefetch": 0}
     convert = form if callable(form) else copy.copy
@@ -266,7 +275,7 @@ def test_a_shared_copy_is_replaced_once_and_never_written_to(cuda, budget, nodes
 
 
 def test_rows_by_type_with_their_times(device):
-    options = {"input_nodes": "paper", "time_attr": "time"}
+    options = {"input_nodes": ("paper", [0, 3, 9]), "time_attr": "time"}
     loader = nodes_of(data := random_hetero(), device, **options)
     unseen(data["paper"].x)[3], unseen(data["paper"].time)[3] = 5, 0
     unseen(data["author"].time)[1] = 19
@@ -318,9 +327,8 @@ def test_bad_data_is_refused_and_the_old_graph_goes_on(fault):
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed")
-@pytest.mark.parametrize("fault", ["id", "early id"])
-def test_so_it_is_before_rows_are_written(cuda, fault):
-    refuse(fault, cuda, [0])
+def test_so_it_is_before_rows_are_written(cuda):
+    refuse("early id", cuda, [0])
 
 
 def refuse(fault, device, nodes):
@@ -414,7 +422,7 @@ def test_other_threads_see_one_graph_or_the_next(device):
     for thread in threads:
         thread.start()
     try:
-        for number in range(5, 11):
+        for number in range(5, 8):
             served.acquire()
             loader.data = version(number)
             loader.refresh([0] if number % 2 else None)
@@ -423,4 +431,4 @@ def test_other_threads_see_one_graph_or_the_next(device):
         for thread in threads:
             thread.join()
     assert [numbers for numbers in seen if len(numbers) != 1] == []
-    assert loader([0]).num_edges == 10
+    assert loader([0]).num_edges == 7

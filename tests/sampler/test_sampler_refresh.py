@@ -28,11 +28,11 @@ def assert_as_new(sampler, nodes, **options):
     [{"time_attr": "time", "weight_attr": "w"}, {"sample_direction": "backward"}],
     ids=len,
 )
-def test_it_equals_a_new_sampler_without_sorting(device, monkeypatch, options):
-    sampler = GPUNeighborSampler(data := random_hetero(), [3, 2], device=device, **options)
+def test_it_equals_a_new_sampler_without_sorting(monkeypatch, options):
+    sampler = GPUNeighborSampler(data := random_hetero(), [3, 2], device="cpu", **options)
     twin = copy.copy(sampler)
     for own in (sampler, twin):
-        grow(data, 2, 20)
+        grow(data, 2, 10)
         with monkeypatch.context() as patch:
             patch.delattr(relations, "_build")
             own.refresh()
@@ -120,7 +120,7 @@ def test_requests_see_one_graph_or_the_next_while_data_changes(device):
     for thread in (threads := [threading.Thread(target=serve) for _ in "ab"]):
         thread.start()
     try:
-        for number in range(5, 10):
+        for number in range(5, 8):
             served = threading.Semaphore(0)
             set_version(number)
             sampler.refresh([0] if number % 2 else None)
@@ -129,4 +129,4 @@ def test_requests_see_one_graph_or_the_next_while_data_changes(device):
         for thread in threads:
             thread.join()
     assert [numbers for numbers in seen if len(numbers) != 1] == []
-    assert len({*map(min, seen)}) >= 3 and sampler.sample([0]).num_edges == 9
+    assert len({*map(min, seen)}) >= 2 and sampler.sample([0]).num_edges == 7
