@@ -82,8 +82,9 @@ class Trimmed(nn.Module):
         if torch.compiler.is_dynamo_compiling():
             return compiled.forward(self._key, self._model, batch, args, kwargs)
         stores = pyg_private.raw_stores(batch)
-        ids = next((fields["n_id"] for fields in stores.values() if "n_id" in fields), None)
-        fixed = getattr(ids, "is_cuda", False) and torch.cuda.is_current_stream_capturing()
+        held = (value for fields in stores.values() for value in fields.values())
+        on_gpu = any(getattr(value, "is_cuda", False) for value in held)  # `n_id` need not be
+        fixed = on_gpu and torch.cuda.is_current_stream_capturing()
         for deferred in found(stores, Deferred) if fixed else ():
             deferred.forget()  # what a warm-up has gathered would stay the same in every replay
         return _tied(self.run(batch, args, kwargs, fixed), self)
