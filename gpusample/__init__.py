@@ -7,10 +7,12 @@ from gpusample.loaders import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.nn import trim
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
+from gpusample.sampler import GPUNeighborSampler
 
 __all__ = [
     "GPULinkNeighborLoader",
     "GPUNeighborLoader",
+    "GPUNeighborSampler",
     "PreparedGraph",
     "SplitFeatures",
     "datasets",

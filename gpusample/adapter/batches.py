@@ -6,6 +6,7 @@ from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.attributes import ADJACENCY_VALUES
+from gpusample.adapter.frames import FrameForm
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
 from gpusample.engine.writer import Batch, Fields
@@ -25,12 +26,11 @@ class Assembler:
     def __init__(
         self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
     ) -> None:
+        self._structure, self._template, self._inputs = structure, template, inputs
         self._deferred = deferred
-        input_type, self._columns = inputs.input_type, inputs.columns
-        self._structure, self._template, self._input_type = structure, template, input_type
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
-            for owner in (*self._owners, input_type):
+            for owner in (*self._owners, inputs.input_type):
                 typed_storage(template, owner)
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
@@ -44,13 +44,21 @@ class Assembler:
             ]
             if key in storages[owner]
         ]
+        self._frames = [
+            (part, key, form, "n_id" if part < types else "edge_index")
+            for part, owner in enumerate(self._owners)
+            for key, form in storages[owner].items()
+            if isinstance(form, FrameForm) and form.per_edge == (part >= types)
+        ]
         self._matrices = [
             relation
             for relation, form in enumerate(structure.adjacencies)
             if form or not structure.has_edge_index[relation]
         ]
 
-    def __call__(self, batch: Batch) -> GraphData:
+    def __call__(self, batch: Batch, inputs: Inputs | None = None) -> GraphData:
+        """`inputs` are the nodes that the batch's run has brought, if it has."""
+        inputs = inputs or self._inputs
         for relation in self._matrices:
             self._add_matrix(batch, relation)
         entries: dict[OwnerType, Fields]
@@ -62,6 +70,11 @@ class Assembler:
             nodes, edges = storages_of(data)
             entries = {owner: pyg_private.entries(s) for owner, s in (nodes | edges).items()}
 
+        for part, key, form, field in self._frames:
+            del entries[self._owners[part]][key]
+            frame = form.build(batch.attributes[part], batch.parts[part][field].shape[-1])
+            if frame is not None:
+                batch.attributes[part][key] = frame
         for part, owner in enumerate(self._owners):
             own = entries[owner]
             own |= batch.parts[part]
@@ -73,12 +86,13 @@ class Assembler:
         for relation in self._matrices:
             if not self._structure.has_edge_index[relation]:
                 del entries[self._structure.edge_types[relation]]["edge_index"]
-        for key in self._columns:
-            batch.inputs[key] = batch.inputs[key].view(-1, 1)
-        if isinstance(self._input_type, tuple):
-            self._add_links(batch.inputs, self._input_type, entries)
-        else:
-            entries[self._input_type] |= batch.inputs
+        for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
+            for key in inputs.columns:
+                fields[key] = fields[key].view(-1, 1)
+            if isinstance(owner, tuple):
+                self._add_links(fields, owner, entries)
+            else:
+                entries[owner] |= fields
         return data
 
     def _add_matrix(self, batch: Batch, relation: int) -> None:

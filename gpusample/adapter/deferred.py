@@ -4,6 +4,7 @@ from collections import UserDict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from gpusample.adapter.frames import users_key
 from gpusample.adapter.values import describe_value
 from gpusample.features.deferred import Deferred
 
@@ -19,7 +20,7 @@ def read_defer(value: object) -> frozenset[str]:
 
 
 def check_deferred(names: frozenset[str], node_attributes: Sequence[Collection[str]]) -> None:
-    present = {name for attributes in node_attributes for name in attributes}
+    present = {users_key(name) for attributes in node_attributes for name in attributes}
     if missing := names - present:
         raise ValueError(
             f"defer names {min(missing)!r}, but the data's node attributes are {sorted(present)}"

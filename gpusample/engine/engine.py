@@ -15,13 +15,14 @@ from gpusample.core.graph import Graph
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
+from gpusample.engine.brought import BroughtSeeds
 from gpusample.engine.footprint import Planner
 from gpusample.engine.late import LateReader, Rewrite, is_deferred
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
-from gpusample.features.attributes import Attribute
+from gpusample.features.attributes import Attribute, Role
 from gpusample.features.stores import DirectStore, Store, StoreMaker
 from gpusample.graph.relations import out_degrees
 
@@ -60,6 +61,7 @@ class Engine:
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
+        self._brought = BroughtSeeds(request, self.writer)
         self.read_late = LateReader(request, late)
         self._watched = [
             (a, a.value._version)
@@ -69,10 +71,16 @@ class Engine:
 
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
+        if run.seeds:
+            return self.read_late(self._brought.batch(run, gather=True), rewrite, run, -1, -1)
         with self._lock:
             self._workspace = self._workspace or self.writer.new_workspace()
             written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
-        return self.read_late(written, rewrite, -1, -1)
+        return self.read_late(written, rewrite, run, -1, -1)
+
+    def ids(self, run: Run) -> Batch:
+        """The one batch of a run that brings its seeds, with no attribute and all ids it has."""
+        return self._brought.batch(run, gather=False)
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""
@@ -160,11 +168,12 @@ class Engine:
         request, seeds = self.request, self.request.seeds
         direct: list[dict[str, DirectStore]] = [{} for _ in parts]
         late: list[dict[str, Store]] = [{} for _ in parts]
+        roles = (Role.ROWS, Role.COLUMN) if request.pad is False else (Role.ROWS,)
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
                 put_off = request.rewritten or is_deferred(request, part, key, store)
-                if isinstance(store, DirectStore) and not put_off:
+                if isinstance(store, DirectStore) and attribute.role in roles and not put_off:
                     direct[part][key] = store
                 else:
                     late[part][key] = store

@@ -11,9 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.core.ranges import GATHER, ranged
+from gpusample.core.seeds import Run
+from gpusample.engine.host_ids import HostIds
 from gpusample.engine.request import Request
 from gpusample.engine.writer import Batch, Fields
-from gpusample.features.attributes import Attribute
+from gpusample.features import ragged
+from gpusample.features.attributes import Attribute, Role
 from gpusample.features.cache import as_bytes
 from gpusample.features.deferred import Deferred
 from gpusample.features.stores import DirectStore, Store, lend
@@ -39,23 +43,23 @@ class LateReader:
     def __init__(self, request: Request, late: list[dict[str, Store]]) -> None:
         """`late` has the stores that the writer leaves out, by part."""
         types = len(request.shape.num_nodes)
-        self._reads = [
-            (
-                part,
-                key,
-                store,
-                *(("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types],
-            )
-            for part, stores in enumerate(late)
-            for key, store in stores.items()
-            if not is_deferred(request, part, key, store)
-        ]
-        self._deferred = [
-            (part, key, store, request.attributes[part][key])
-            for part, stores in enumerate(late)
-            for key, store in stores.items()
-            if is_deferred(request, part, key, store)
-        ]
+        self._reads: list[tuple[int, str, Store, str, str]] = []
+        self._ragged: list[tuple[int, str, Store]] = []
+        self._whole: list[tuple[int, str, Tensor]] = []
+        self._deferred: list[tuple[int, str, Store, Attribute]] = []
+        for part, stores in enumerate(late):
+            index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
+            for key, store in stores.items():
+                attribute = request.attributes[part][key]
+                if is_deferred(request, part, key, store):
+                    self._deferred.append((part, key, store, attribute))
+                elif (role := attribute.role) is Role.ENTRIES:
+                    self._ragged.append((part, key, store))
+                elif role is Role.WHOLE:
+                    assert isinstance(store, DirectStore)
+                    self._whole.append((part, key, store.tensor))
+                else:
+                    self._reads.append((part, key, store, index, mask if role is Role.ROWS else ""))
         self._axes = [
             (part, key, attribute.axis)
             for part, attributes in enumerate(request.kept_attributes())
@@ -63,16 +67,17 @@ class LateReader:
             if attribute.axis
         ]
         self._unshown = () if request.edge_ids else range(types, len(late))
+        moves = request.resources.host_ids and request.resources.choice.device.type == "cuda"
+        self._to_host = HostIds(request) if moves else None
 
-    def __call__(self, batch: Batch, rewrite: Rewrite | None, epoch: int, number: int) -> Batch:
-        """`epoch` and `number` name the batch. Both are -1 outside an epoch."""
+    def __call__(
+        self, batch: Batch, rewrite: Rewrite | None, run: Run, epoch: int, number: int
+    ) -> Batch:
+        """`epoch` and `number` name the batch. Both are -1 outside an epoch, for all of `run`."""
         if rewrite:
             batch = rewrite(batch)
-        for part, key, store, index_key, mask_key in self._reads:
-            store.announce(epoch, number)
-            if (index := batch.parts[part].get(index_key)) is not None:
-                rows = store.read(index)
-                batch.attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        if self._reads or self._ragged or self._whole:
+            ranged(GATHER, self._read)(batch, epoch, number)
         for part, key, store, attribute in self._deferred:
             batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
         for part, key, axis in self._axes:
@@ -80,7 +85,27 @@ class LateReader:
                 batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
         for part in self._unshown:
             batch.parts[part].pop("e_id", None)
+        if self._to_host:
+            self._to_host(batch, run, max(number - run.first, 0), rewrite is not None)
         return batch
+
+    def _read(self, batch: Batch, epoch: int, number: int) -> None:
+        attributes = batch.attributes
+        for part, key, store, index_key, mask_key in self._reads:
+            store.announce(epoch, number)
+            if (index := batch.parts[part].get(index_key)) is not None:
+                attributes[part][key] = _cleared(store.read(index), batch.parts[part].get(mask_key))
+        for part, key, tensor in self._whole:
+            if attributes[part]:  # else a rewrite has dropped the ids
+                lend(tensor)
+                attributes[part][key] = tensor.clone()
+        columns = [
+            (attributes[part], key, store) for part, key, store in self._ragged if attributes[part]
+        ]
+        if columns:
+            bounds = [(store, fields[key + ragged.BOUNDS]) for fields, key, store in columns]
+            for (fields, key, _), cells in zip(columns, ragged.read_cells(bounds), strict=True):
+                fields[key], fields[key + ragged.BOUNDS] = cells
 
 
 def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
@@ -93,7 +118,7 @@ def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
 
 
 def _gather(store: Store, index: Tensor, real: Tensor | None) -> Any:
-    return _cleared(store.read(index), real)
+    return _cleared(ranged(GATHER, store.read)(index), real)
 
 
 def _cleared(rows: Any, real: Tensor | None) -> Any:

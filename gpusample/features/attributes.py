@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core.reporting import progress_bar
+from gpusample.features import ragged
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
-from gpusample.features.stores import DirectStore, Store, StoreMaker, host_store
+from gpusample.features.stores import DirectStore, Heat, Store, StoreMaker, host_store
 from gpusample.memory import host
 from gpusample.memory.sharing import find, identity, shared
 
@@ -34,6 +36,15 @@ def dense_view(value: Any) -> Tensor | None:
     return value.detach() if plain and not (value.is_quantized or value.is_nested) else None
 
 
+class Role(Enum):
+    """How a batch's share of an attribute is found. All but the first are parts of a table."""
+
+    ROWS = auto()  # by id, with zeros as padding
+    COLUMN = auto()  # by id, with the first row as padding, since zeros are no valid date
+    ENTRIES = auto()  # by the bounds of a ragged column
+    WHOLE = auto()  # each batch gets a copy on its device
+
+
 @dataclass(frozen=True, eq=False)
 class Attribute:
     """A value with one entry per node or edge along `axis`."""
@@ -44,6 +55,8 @@ class Attribute:
     rows: Tensor | None  # the dense view, with that axis first
     version: Hashable  # its identity when it was read
     live: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
+    role: Role = Role.ROWS
+    owners: int = 0  # of ENTRIES, the nodes or edges that have them
 
     @classmethod
     def of(cls, name: str, value: Any, axis: int = 0, live: bool = False) -> "Attribute":
@@ -57,7 +70,18 @@ class Attribute:
         return self.live or self.version == identity(self.value)
 
     @property
+    def is_by_id(self) -> bool:
+        """Whether its row i belongs to node or edge i."""
+        return self.role in (Role.ROWS, Role.COLUMN)
+
+    @property
     def row_bytes(self) -> int:
+        """What each node or edge adds to a batch. For a ragged column, that is the mean."""
+        if self.role is Role.ENTRIES:
+            total = self.value.nbytes + ragged.INDEX_BYTES * len(self.value)
+            return -(-total // max(self.owners, 1))
+        if self.role is Role.WHOLE:
+            return 0
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
         dense = self.rows is not None or self.live or getattr(self.value, "requires_grad", False)
         if not (dense or isinstance(self.value, StoreMaker)):
@@ -86,9 +110,7 @@ class Attribute:
         store.keep = self.value
         return store
 
-    def on_host(
-        self, backend: Backend, cached: int, heat: Callable[[], Tensor], progress: bool | None
-    ) -> Store:
+    def on_host(self, backend: Backend, cached: int, heat: Heat, progress: bool | None) -> Store:
         """A dense attribute in host memory, with `cached` rows on the back end's GPU."""
 
         def make() -> Store:
@@ -110,6 +132,27 @@ class Attribute:
         """The size of the cache that another loader keeps for it on `device`."""
         store = find((self._key(device), "host", True))
         return store and len(store.cache.rows)
+
+    def stores(self, device: torch.device) -> list[Store]:
+        """All that loaders on `device` share for it, and the CPU's, which those are made from."""
+        key = self._key(device)
+        keys = {key, (key, "host", True), (key, "host", False), self._key(_CPU)}
+        return [store for store in map(find, keys) if store]
+
+    def is_placed(self, device: torch.device) -> bool:
+        """Whether a loader keeps it on `device`, or on the host for that."""
+        key = self._key(device)
+        return any(map(find, (key, (key, "host", True), (key, "host", False))))
+
+    def adopt(self, store: Store, device: torch.device) -> Store:
+        """Shares a copy on `device` that has been made elsewhere."""
+        store.keep = self.value
+        return shared(self._key(device), lambda: store)
+
+    def read_again(self, live: bool) -> "Attribute":
+        """The same value, as it is now."""
+        now = Attribute.of(self.name, self.value, self.axis, live)
+        return replace(self, rows=now.rows, version=now.version, live=now.live)
 
     def _key(self, device: torch.device) -> Hashable:
         return self.version, self.axis, device

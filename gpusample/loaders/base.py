@@ -17,6 +17,8 @@ from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.options import Options, read_options
+from gpusample.adapter.settings import Settings, read_schedule, read_settings
+from gpusample.adapter.source import Current, Source
 from gpusample.adapter.stores import is_store_pair, read_stores
 from gpusample.adapter.structure import (
     GraphData,
@@ -28,14 +30,13 @@ from gpusample.adapter.structure import (
 )
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice, Device, choose_device
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.engine import report
 from gpusample.engine.engine import Engine
 from gpusample.engine.schedule import Epoch, Schedule
 from gpusample.loaders import order, state
 from gpusample.loaders.iterator import BatchIterator, Pass
-from gpusample.loaders.sampler import SamplerView, Shown
-from gpusample.loaders.settings import Settings, read_schedule, read_settings
-from gpusample.loaders.source import Current, Source
+from gpusample.loaders.sampler import Shown, options_of
 
 _RUNTIME = (
     *("_source", "_choice", "_assigned", "_contents", "_shown", "_filtered", "_lock"),
@@ -94,7 +95,7 @@ class Loader(Arguments, DataLoader):
         """A record of the arguments that can be changed without being assigned."""
         batches = self._order.get("batch_sampler") if self.shard else None
         cuts = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
-        return [repr(self.pad), repr(self.shard), cuts]
+        return [repr(self.pad), repr(self.shard), repr(self.host_ids), cuts]
 
     def _start(self, device: Device, others: dict[str, Any]) -> None:
         """Ends a subclass's constructor. `others` are the arguments of torch's DataLoader."""
@@ -144,7 +145,7 @@ class Loader(Arguments, DataLoader):
         if name == "filter_per_worker" and value is None:
             return {name: True}
         if name == "neighbor_sampler" and value is not None:
-            return SamplerView.options_of(value) | {name: None}
+            return options_of(value) | {name: None}
         if name in ("node_sampler", "link_sampler", "input_data") and hasattr(type(self), name):
             raise AttributeError(
                 f"{name} cannot be assigned, since it only shows the loader's arguments: assign "
@@ -224,6 +225,37 @@ class Loader(Arguments, DataLoader):
         fanouts = read_fanouts(self.num_neighbors, source.settings.structure)
         return source.refresh(fanouts, self.transform_sampler_output)
 
+    def refresh(self, nodes: object = None) -> None:
+        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+
+        Later epochs and calls give what a new loader would. An epoch under way ends on the graph
+        that it began with. If the data is refused, the loader goes on with what it had.
+
+            data.edge_index = torch.cat([data.edge_index, new_edges], dim=1)
+            loader.refresh()
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+        with self._lock:
+            self._shown.take_edits(self)
+            old, assigned = self._source, self._assigned
+            if (self._resumed or (assigned and self._unfinished())) and not self._begun_as:
+                self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
+            before, sampled = dict(vars(self)), old.sampled_from()
+            try:
+                with old.standing_by(nodes):
+                    self._note_down(_assigned=set())
+                    self._set_up(old, {"data", *assigned})
+                    fanouts = read_fanouts(self.num_neighbors, self._source.settings.structure)
+                    self._source.take_over(old, fanouts, self.transform_sampler_output, nodes)
+            except BaseException:
+                self._note_down(**before)
+                raise
+            if not self._begun_as and self._source.sampled_from() != sampled:
+                self._current = None  # no state could resume it, since its graph is gone
+
     def _check_collate_fn(self, overridden: bool) -> None:
         if overridden:
             raise TypeError(
@@ -290,7 +322,8 @@ class Loader(Arguments, DataLoader):
             run = engine.request.schedule.call(index, epoch, self._calls)
             self._source.check_size(engine.request, run)
             self._calls += 1
-        return engine.making_room(lambda: assemble(engine.batch(run, rewrite)), "for this batch")
+        make = ranged(BATCH, lambda: assemble(engine.batch(run, rewrite)))
+        return engine.making_room(make, "for this batch")
 
     def filter_fn(self, batch: Any) -> Any:
         """Applies `transform`, unless `collate_fn` has just done so."""

@@ -16,6 +16,7 @@ from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView
 from gpusample.memory.sharing import identity
+from gpusample.sampler import GPUNeighborSampler
 
 
 class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
@@ -56,7 +57,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: SamplerView | None = None,
+        neighbor_sampler: GPUNeighborSampler | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -70,6 +71,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         time_window: int | None = None,
         defer: str | Collection[str] | None = None,
         exclude_edges: str | None = None,
+        host_ids: bool | str | Collection[str] = False,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,
@@ -98,7 +100,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
 
     @property
     def link_sampler(self) -> SamplerView:
-        return SamplerView(self)
+        return SamplerView.of(self)
 
     @property
     def input_data(self) -> EdgeSamplerInput:

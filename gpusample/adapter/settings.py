@@ -12,11 +12,13 @@ from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
 from gpusample.adapter.deferred import check_deferred, read_defer
+from gpusample.adapter.host_ids import read_host_ids
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
+from gpusample.engine.renewal import with_old_tensors
 from gpusample.engine.request import Fanouts, Request, Resources
 from gpusample.engine.schedule import Schedule
 from gpusample.memory.placement import parse_budget
@@ -27,10 +29,18 @@ class Settings:
     """Everything about a loader that follows from its arguments, checked."""
 
     structure: Structure
+    options: Options
     inputs: Inputs
     reserved: Reserved
     pad: object  # its capacities can be read only beside the fanouts
     base: Request  # but for what may change between epochs
+
+    def with_inputs_of(self, old: "Settings") -> "Settings":
+        """The same, but made of `old`'s tensors where the inputs are equal, to save an upload."""
+        seeds = with_old_tensors(self.base.seeds, old.base.seeds)
+        inputs = dataclasses.replace(self.inputs, seeds=seeds)
+        base = dataclasses.replace(self.base, seeds=seeds)
+        return dataclasses.replace(self, inputs=inputs, base=base)
 
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
         check_deferred(self.base.deferred, attributes.parts[: len(self.structure.node_types)])
@@ -50,18 +60,19 @@ def read_settings(
     choice: Choice,
 ) -> Settings:
     prefetch, budget = _read_prefetch(given.prefetch), parse_budget(given.memory_budget)
+    host_ids = read_host_ids(given.host_ids, bool(given.edge_ids))
     base = Request(
         structure.shape,
         options.edges,
         inputs.seeds,
         schedule,
         options.sampling,
-        Resources(choice, prefetch, budget, given.progress),
+        Resources(choice, prefetch, budget, given.progress, host_ids=host_ids),
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
         deferred=read_defer(given.defer),
     )
-    replaced = {(inputs.input_type, key) for key in inputs.replaced}
+    replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
     if options.sampling.disjoint:
         replaced |= {(node_type, "batch") for node_type in structure.node_types}
     stale = {(inputs.input_type, key) for key in inputs.stale}
@@ -69,7 +80,7 @@ def read_settings(
     masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
     masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
     (stale if pad is False else replaced).update(masks)
-    return Settings(structure, inputs, Reserved(replaced, stale), pad, base)
+    return Settings(structure, options, inputs, Reserved(replaced, stale), pad, base)
 
 
 def _read_prefetch(value: object) -> int | None:
@@ -98,10 +109,14 @@ def read_schedule(
             )
         batch_size, drop_last = sampler.batch_size, sampler.drop_last
         shuffle, sampler = type(inner) is RandomSampler, None
-    seed = None if given.seed is None else whole_number(given.seed, "seed", -(2**63), 2**64 - 1)
+    seed = read_seed(given.seed)
     return Schedule(
         count, batch_size, shuffle, bool(drop_last), sampler, loader.generator, seed, shard
     )
+
+
+def read_seed(value: object) -> int | None:
+    return None if value is None else whole_number(value, "seed", -(2**63), 2**64 - 1)
 
 
 def _read_shard(value: object) -> tuple[int, int] | None:
