@@ -43,6 +43,8 @@ class Arguments:
     time_window: int | None
     input_id: object
     custom_cls: type | None
+    defer: object = None
+    host_ids: object = False
 
 
 class NodeArguments(Arguments):

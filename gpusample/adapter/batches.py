@@ -6,6 +6,7 @@ from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.attributes import ADJACENCY_VALUES
+from gpusample.adapter.frames import FrameForm
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
 from gpusample.engine.writer import Batch, Fields
@@ -22,8 +23,11 @@ _TRIPLET_SIDES = {
 class Assembler:
     """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
-    def __init__(self, structure: Structure, template: GraphData, inputs: Inputs) -> None:
+    def __init__(
+        self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
+    ) -> None:
         self._structure, self._template, self._inputs = structure, template, inputs
+        self._deferred = deferred
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
             for owner in (*self._owners, inputs.input_type):
@@ -39,6 +43,12 @@ class Assembler:
                 ("num_nodes", "n_id") if part < types else ("num_edges", "edge_index")
             ]
             if key in storages[owner]
+        ]
+        self._frames = [
+            (part, key, form, "n_id" if part < types else "edge_index")
+            for part, owner in enumerate(self._owners)
+            for key, form in storages[owner].items()
+            if isinstance(form, FrameForm) and form.per_edge == (part >= types)
         ]
         self._matrices = [
             relation
@@ -60,10 +70,17 @@ class Assembler:
             nodes, edges = storages_of(data)
             entries = {owner: pyg_private.entries(s) for owner, s in (nodes | edges).items()}
 
+        for part, key, form, field in self._frames:
+            del entries[self._owners[part]][key]
+            frame = form.build(batch.attributes[part], batch.parts[part][field].shape[-1])
+            if frame is not None:
+                batch.attributes[part][key] = frame
         for part, owner in enumerate(self._owners):
             own = entries[owner]
             own |= batch.parts[part]
             own |= batch.attributes[part]  # the user's own `n_id` or `e_id` wins, as in PyG
+            if self._deferred and any(map(batch.attributes[part].__contains__, self._deferred)):
+                pyg_private.defer(data.stores[0] if owner is None else data[owner])
         for part, key, field in self._counted:
             entries[self._owners[part]][key] = batch.parts[part][field].shape[-1]
         for relation in self._matrices:

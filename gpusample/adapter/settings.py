@@ -11,11 +11,14 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import Attributes, Reserved
 from gpusample.adapter.capacities import read_pad
+from gpusample.adapter.deferred import check_deferred, read_defer
+from gpusample.adapter.host_ids import read_host_ids
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
+from gpusample.engine.renewal import with_old_tensors
 from gpusample.engine.request import Fanouts, Request, Resources
 from gpusample.engine.schedule import Schedule
 from gpusample.memory.placement import parse_budget
@@ -32,7 +35,15 @@ class Settings:
     pad: object  # its capacities can be read only beside the fanouts
     base: Request  # but for what may change between epochs
 
+    def with_inputs_of(self, old: "Settings") -> "Settings":
+        """The same, but made of `old`'s tensors where the inputs are equal, to save an upload."""
+        seeds = with_old_tensors(self.base.seeds, old.base.seeds)
+        inputs = dataclasses.replace(self.inputs, seeds=seeds)
+        base = dataclasses.replace(self.base, seeds=seeds)
+        return dataclasses.replace(self, inputs=inputs, base=base)
+
     def request(self, fanouts: Fanouts, attributes: Attributes, rewritten: bool) -> Request:
+        check_deferred(self.base.deferred, attributes.parts[: len(self.structure.node_types)])
         sampling = dataclasses.replace(self.base.sampling, fanouts=fanouts)
         pad = read_pad(self.pad, self.structure, sampling, self.base.schedule.usual_size)
         return dataclasses.replace(
@@ -49,15 +60,17 @@ def read_settings(
     choice: Choice,
 ) -> Settings:
     prefetch, budget = _read_prefetch(given.prefetch), parse_budget(given.memory_budget)
+    host_ids = read_host_ids(given.host_ids, bool(given.edge_ids))
     base = Request(
         structure.shape,
         options.edges,
         inputs.seeds,
         schedule,
         options.sampling,
-        Resources(choice, prefetch, budget, given.progress),
+        Resources(choice, prefetch, budget, given.progress, host_ids=host_ids),
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
+        deferred=read_defer(given.defer),
     )
     replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
     if options.sampling.disjoint:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.core.seeds import MixedSeeds
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
@@ -57,7 +58,7 @@ class Cursor(Generic[T]):
             self._process, self._written = os.getpid(), None
         if self._next != self.epoch.batch:
             self.close()
-        return self.engine.making_room(self._make, "to go on with the epoch")
+        return self.engine.making_room(ranged(BATCH, self._make), "to go on with the epoch")
 
     def close(self) -> None:
         """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
@@ -86,9 +87,8 @@ class Cursor(Generic[T]):
             if batch is not None:
                 if schedule.shard:
                     self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
-                made = self._convert(
-                    engine.read_late(batch, self._rewrite, epoch.number, epoch.batch)
-                )
+                place = epoch.current_run(), epoch.number, epoch.batch
+                made = self._convert(engine.read_late(batch, self._rewrite, *place))
         except BaseException:
             self.close()
             raise

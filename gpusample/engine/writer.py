@@ -12,12 +12,14 @@ from torch import Tensor
 
 from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
 from gpusample.core import subgraph as ids
+from gpusample.core.marks import mark
 from gpusample.core.seeds import LinkSeeds, MixedSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
 
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
+_INDICES = ("edge_index", "edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
 # Extents are numbered: one for each part, and then these, or the inputs' and one for each side.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
@@ -69,6 +71,9 @@ class BatchWriter:
         for part in range(self._types, self._parts):
             self._add_edges(part, contents)
         self._add_inputs(contents)
+        # On a GPU, `trim` would have to wait to look at these.
+        on_gpu = backend.device.type == "cuda"
+        self._marked = [key for key in self._keys if on_gpu and key[1] in _INDICES]
         levels = padding.levels if padding else [0] * self._parts
         levels = [*levels, *[int(bool(padding))] * (_POSITIVES if self._links else 1)]
         levels += [1] if self._links else [int(bool(padding))] * len(self._mixed)
@@ -108,6 +113,8 @@ class BatchWriter:
             inputs["batch_size"] = size
         elif links.triplets and links.amount != 1:
             inputs["dst_neg_index"] = inputs["dst_neg_index"].view(room, int(links.amount))
+        for place, key in self._marked:
+            mark(dicts[place][key])
         parts, attributes = dicts[: self._parts], dicts[self._parts : 2 * self._parts]
         return Batch(parts, attributes, inputs, size, outputs, sides)
 

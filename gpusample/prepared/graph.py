@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.adapter.frames import frame_identity, is_plain_frame
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
+from gpusample.datasets._ids import Id, NodeIds
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
+from gpusample.prepared.to_data import with_edges
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
 _PASSED_ON = (
     *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
     *("node_types", "edge_types", "metadata"),
 )
+# Only graphs from tables have these. In any other, they may be attributes of the data.
+_FROM_TABLES = ("node_ids", "class_names")
 
 
 def load(
@@ -46,9 +51,13 @@ def load(
 
 
 class _InFile(NamedTuple):
-    """Stands for a stored tensor in a pickle."""
+    """Stands for a stored tensor or frame in a pickle."""
 
     number: int
+
+
+def _version(value: object) -> Hashable:
+    return frame_identity(value) if is_plain_frame(value) else identity(value)
 
 
 class PreparedGraph(IndexedGraph):
@@ -67,27 +76,41 @@ class PreparedGraph(IndexedGraph):
     test_idx: Tensor
     num_classes: int
     target_type: str | None
+    node_ids: NodeIds | dict[str, NodeIds] | None
+    class_names: list[Id] | None
     _checksum: str
-    _mapped: list[tuple[Tensor, Hashable]]
+    _mapped: list[tuple[object, Hashable]]
 
     def __init__(self, path: Path, stored: reader.Stored) -> None:
-        vars(self).update(vars(stored.indexed), **vars(stored.dataset))
+        fields = vars(stored.dataset)
+        absent = [key for key in _FROM_TABLES if fields[key] is None]
+        vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
         vars(self).update(path=path, _checksum=stored.checksum)
-        tensors = [owner[key] for owner, key in self._slots() if isinstance(owner[key], Tensor)]
-        vars(self)["_mapped"] = [(tensor, identity(tensor)) for tensor in tensors]
+        values = (owner[key] for owner, key in self._slots())
+        mapped = (value for value in values if isinstance(value, Tensor) or is_plain_frame(value))
+        vars(self)["_mapped"] = [(value, _version(value)) for value in mapped]
 
     @property
     def num_edges(self) -> int:
         return sum(relation.num_edges for relation in self._relations.values())
 
+    def to_data(self) -> Data | HeteroData:
+        """The graph with its `edge_index`, in RAM, so that it can be extended or transformed.
+
+        Edges have their old order and ids. The attributes are the same mapped tensors.
+        """
+        return with_edges(self)
+
     def __getattr__(self, key: str) -> Any:
         if not key.startswith("_"):
             if key in self.data.stores[0]:
                 return self.data.stores[0][key]
+            if key in _FROM_TABLES:
+                return None
             if key in ("edge_index", "edge_index_dict"):
                 raise AttributeError(
                     f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
-                    "batch from a loader has one"
+                    "batch from a loader has one, as does graph.to_data()"
                 )
             by_type = key.endswith("_dict") and not hasattr(type(self.data), key)
             if key in _PASSED_ON or (by_type and key.removesuffix("_dict") in self.data):
@@ -135,9 +158,10 @@ class PreparedGraph(IndexedGraph):
         twin = copy.copy(self)
         numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
         for owner, key in twin._slots():
-            if (number := numbers.get(identity(owner[key]))) is not None:
+            if (number := numbers.get(_version(owner[key]))) is not None:
                 owner[key] = _InFile(number)
-        return {key: vars(twin)[key] for key in vars(twin).keys() - {"_relations", "_mapped"}}
+        in_files = {"_relations", "_mapped", "node_ids"}
+        return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fresh = load(state["path"])

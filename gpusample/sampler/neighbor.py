@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self, TypeVar
 
 from torch.utils.data import get_worker_info
@@ -20,10 +20,11 @@ from gpusample.adapter.fanouts import ShownFanouts
 from gpusample.adapter.inputs import Given, Inputs, read_nodes
 from gpusample.adapter.settings import read_seed
 from gpusample.backends.select import Device
+from gpusample.core.ranges import BATCH, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine import report
 from gpusample.sampler import backward, contract
-from gpusample.sampler.reading import Reading, SamplerArguments, read
+from gpusample.sampler.reading import BareReading, Reading, SamplerArguments, read, read_again
 
 T = TypeVar("T")
 # The arguments that say how to sample, which a loader takes from its `neighbor_sampler`.
@@ -50,11 +51,12 @@ class GPUNeighborSampler(BaseSampler):
     Args:
         seed: Makes the nth request that has no seed of its own draw the same in every run. With
             None, such requests draw from torch's generator.
+        host_ids: For `sample`. The other two methods give all their ids on the host.
         exclude_edges: For `sample_from_edges`.
     """
 
     _given: SamplerArguments
-    _reading: Reading
+    _reading: Reading | BareReading
     _shown: ShownFanouts
     _requests: Iterator[int]  # numbers those that have no seed
 
@@ -79,6 +81,7 @@ class GPUNeighborSampler(BaseSampler):
         progress: bool | None = None,
         memory_budget: int | str | None = None,
         time_window: int | None = None,
+        host_ids: bool | str | Collection[str] = False,
         exclude_edges: str | None = None,
         custom_cls: type | None = None,
     ) -> None:
@@ -152,11 +155,26 @@ class GPUNeighborSampler(BaseSampler):
             path = [next(self._requests)]
         run = schedule.bringing(inputs.seeds, *path)
         reading.source.check_size(engine.request, run)
-        return engine.making_room(lambda: make(run), "for this request")
+        return engine.making_room(lambda: ranged(BATCH, make)(run), "for this request")
 
-    def refresh(self) -> None:
-        """Reads `data` again. Requests under way finish on the graph that they began on."""
-        self.data = self._given.data
+    def refresh(self, nodes: object = None) -> None:
+        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+
+        Requests on other threads get the old graph until the new one is ready. If the data is
+        refused, the sampler goes on with what it had.
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+
+        def let_go() -> None:
+            self._reading = BareReading.of(self._read())
+
+        with self._lock:
+            source = self._read().source
+            source.engine = self._read().current.engine  # a copy's refresh may have taken it
+            self._reading = read_again(self._given, source, nodes, let_go)
 
     def describe(self) -> str:
         """The back end and why it was chosen, and what lives where."""
@@ -168,7 +186,12 @@ class GPUNeighborSampler(BaseSampler):
             with self._lock:
                 if (edited := self._shown.take()) is not None:
                     self.num_neighbors = edited
-        return self._reading
+        if isinstance(reading := self._reading, Reading):
+            return reading
+        with self._lock:  # which waits for `refresh`. If that has failed, the engine is made again.
+            if isinstance(self._reading, BareReading):
+                self._reading = self._reading.finish()
+            return self._reading
 
     def _arguments(self) -> dict[str, Any]:
         """Those of a sampler like this one."""
@@ -209,7 +232,7 @@ class GPUNeighborSampler(BaseSampler):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
-        twin._open(self._arguments(), self._reading)
+        twin._open(self._arguments(), self._read())
         return twin
 
     def __getstate__(self) -> Any:

@@ -47,11 +47,13 @@ def test_combination(seed, plug_in_cuda, tune, tmp_path):
     on_cpu = full_batches(case, data, device="cpu")
     for batch, before in zip(on_cpu, plain, strict=True):
         check_full_batch(case, batch, before)
-    if case.certain and HAS_PYG:
+    if case.certain and plain and HAS_PYG:
         compare_with_pyg(case, plain)
 
     expected = [*map(exactly, on_cpu)]
-    assert [*map(exactly, gpu_batches(case, data, plug_in_cuda(seed=seed)))] == expected
+    on_gpu = gpu_batches(case, data, plug_in_cuda(seed=seed))
+    assert [*map(exactly, on_gpu)] == expected
+    check_places(case, on_gpu)
 
 
 def test_the_cases_have_every_option():
@@ -126,6 +128,14 @@ def gpu_batches(case, data, device):
             assert budget < 2**28
 
 
+def check_places(case, batches):
+    """The ids that `host_ids` names are on the host, and the others are not."""
+    wanted, names = case.full.get("host_ids", ()), ("n_id", "e_id", "input_id")
+    for store in (store for batch in batches for store in batch.stores):
+        for name in filter(store.__contains__, names):
+            assert store[name].is_cpu == (wanted is True or name in wanted), name
+
+
 def check_full_batch(case, batch, plain):
     assert isinstance(batch, case.full.get("custom_cls", type(case.data)))
     found = rules.without_padding(fields(batch)) if "pad" in case.full else fields(batch)
@@ -194,4 +204,9 @@ def compare_with_pyg(case, plain):
         for kind in (kind for kind in edges if (kind, "e_id") in theirs):
             theirs[kind, "e_id"] = theirs.pop((kind, "edge_number"))
         ours = rules.with_subgraph_type(case, batch)
+        if case.hetero and case.subgraph_type == "induced":  # torch-sparse has its own order
+            ours, theirs = (
+                {name: ids.sort()[0] for name, ids in own.items() if name[1] in ("n_id", "e_id")}
+                for own in (ours, theirs)
+            )
         assert listed_fields(ours, ignore) == listed_fields(theirs, ignore)
