@@ -8,7 +8,7 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, NeighborSampler, NodeSamplerInput
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
-from support.compare import assert_same, assert_same_epochs
+from support.compare import assert_same, assert_same_epochs, fields
 from support.graphs import WRITES, random_graph, random_hetero, ring
 from support.requirements import pyg_extension
 
@@ -75,22 +75,19 @@ def test_one_sampler_for_nodes_of_two_types_and_links(device):
 def test_against_pygs_sampler(hetero, direction):
     pyg_extension("pyg_lib")
     data, nodes = typed(hetero, "paper", IDS)
-    data = data.sort(sort_by_row=direction == "backward")
-    found = []
-    for kind in GPUNeighborSampler, NeighborSampler:
-        (batch,) = NodeLoader(
-            data, kind(data, [-1, -1], sample_direction=direction), nodes, batch_size=5
-        )
-        nodes_of = [sorted(storage.n_id.tolist()) for storage in batch.node_stores]
-        ends = [
-            (batch[s._key[0]], s, batch[s._key[2]]) if hetero else [batch] * 3
-            for s in batch.edge_stores
-        ]
-        edges = [
-            torch.stack([e.e_id, s.n_id[e.edge_index[0]], t.n_id[e.edge_index[1]]])
-            for s, e, t in ends
-        ]
-        found.append((nodes_of, [sorted(own.T.tolist()) for own in edges]))
+    given, found = fields(data), []
+    for sampler in GPUNeighborSampler, NeighborSampler:
+        made = sampler(data, [-1, -1], sample_direction=direction)
+        batch, listed = fields(*NodeLoader(data, made, nodes, batch_size=5)), {}
+        for kind in data.edge_types if hetero else [None]:
+            ends = zip(
+                kind[::2] if hetero else (None, None), batch[kind, "edge_index"], strict=True
+            )
+            pairs = torch.stack([batch[end, "n_id"][local] for end, local in ends])
+            listed[kind] = sorted(pairs.T.tolist())
+            if sampler is GPUNeighborSampler:
+                assert torch.equal(given[kind, "edge_index"][:, batch[kind, "e_id"]], pairs)
+        found.append(listed)
     assert found[0] == found[1]
 
 
