@@ -10,6 +10,7 @@ from gpusample.core.graph import Shape
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList, relation_on
 from gpusample.graph.renew import extended
+from gpusample.memory import stamps
 
 WIDTHS = [{}, {"WIDE_IDS_FROM": 0}, {"WIDE_OFFSETS_FROM": 0}]
 
@@ -80,3 +81,12 @@ def test_a_list_whose_beginning_has_changed_is_no_append(role):
     assert extended(before, was, *listed(arrays[:2], 9, arrays[2], False, None))
     arrays[role, 29] = (arrays[role, 29] + 1) % 9
     assert extended(before, was, *listed(arrays[:2], 9, arrays[2], False, None)) is None
+
+
+@pytest.mark.parametrize("length", [0, 7, 8, 9, 16])
+def test_checksums_go_on_from_those_of_a_beginning(monkeypatch, length):
+    monkeypatch.setattr(stamps, "_BLOCK", 8)
+    line = torch.arange(30)
+    whole = stamps.checksums(line)
+    assert len(set(whole)) == 4
+    assert stamps.checksums(line, stamps.checksums(line[:length])) == whole
