@@ -231,7 +231,7 @@ class GPUNeighborSampler(BaseSampler):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         twin._open(self._arguments(), self._read())
         return twin
 
@@ -241,5 +241,5 @@ class GPUNeighborSampler(BaseSampler):
         return self._arguments(), {k: v for k, v in vars(self).items() if k not in runtime}
 
     def __setstate__(self, saved: Any) -> None:
-        vars(self).update(saved[1])
+        self.__dict__.update(saved[1])
         self._open(saved[0])
