@@ -4,6 +4,7 @@ import copy
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -64,16 +65,17 @@ def _append(data: Data, options: Options, section: Section) -> None:
     loader(range(_SEEDS))  # compiles
     has_pyg = pyg.is_here(section)
     times: dict[str, list[float]] = {_NEW: [], _REFRESH: [], _PYG: []}
-    for _ in range(options.rounds):
+    for number in range(options.rounds):
         ends = data.edge_index[:, torch.randint(data.num_edges, (added,))]  # hubs get their share
         data.edge_index = torch.cat([data.edge_index, ends.flip(0)], 1)
         data.time = torch.cat([data.time, torch.randint(_TIMES, (added,))])
         apart = data.clone()  # which shares no CSR with the loader
-        spent, found = _timed(lambda: _refreshed(loader), options)
-        rebuilt, wanted = _timed(lambda: _loader(apart, options), options)  # noqa: B023
-        check_equal(found, wanted, "the batch after refresh")
-        times[_REFRESH].append(spent)
-        times[_NEW].append(rebuilt)
+        turns = {_NEW: partial(_loader, apart, options), _REFRESH: partial(_refreshed, loader)}
+        batches = {}
+        for name in sorted(turns, reverse=number % 2 == 1):  # the second finds memory just freed
+            spent, batches[name] = _timed(turns[name], options)
+            times[name].append(spent)
+        check_equal(batches[_REFRESH], batches[_NEW], "the batch after refresh")
         if has_pyg:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")

@@ -1,10 +1,10 @@
 """Merges further edges into a copy of a CSR, which then equals one that was built from all.
 
-Only the new edges are sorted. The old ones are moved along in one pass, by integer torch
-operations, so every device agrees.
+Only the new edges are sorted. The old ones are moved along in one pass.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +14,8 @@ from gpusample.backends.protocol import Backend
 from gpusample.core.graph import Relation
 from gpusample.graph import refine
 from gpusample.graph.csr import End, empty_relation
+
+_LONG_RUN = 256  # old edges between new ones, from which the CPU is quicker to copy than to index
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,10 +64,7 @@ def insert_edges(old: Relation, new: Insertion, backend: Backend) -> Relation:
     grown = empty_relation(new.offsets, count, old.sources.dtype, has_ids, backend.empty)
     if old.times is not None:
         grown = dataclasses.replace(grown, times=backend.empty((count,), torch.int64))
-    pairs = [*zip(_columns(old), _columns(grown), strict=True)]
-    for span, index in _old_positions(new.places, count):
-        for before, after in pairs:
-            torch.index_select(before, 0, index, out=after[span])
+    _move([*zip(_columns(old), _columns(grown), strict=True)], new.places, count)
     for array, stride, values in (
         (grown.sources, grown.stride, new.sources),
         (grown.edge_ids, grown.stride, new.edge_ids),
@@ -114,6 +113,19 @@ def _after(old: Relation, low: Tensor, high: Tensor, times: Tensor) -> Tensor:
         passed = (low < high) & (old.times[middle.clamp(max=old.num_edges - 1)] <= times)
         low, high = torch.where(passed, middle + 1, low), torch.where(passed, high, middle)
     return low
+
+
+def _move(pairs: list[tuple[Tensor, Tensor]], places: Tensor, count: int) -> None:
+    """Copies each old array into its longer one, of `count` entries, around the `places`."""
+    if places.is_cpu and count >= _LONG_RUN * len(places):
+        bounds = [*itertools.pairwise([-1, *places.tolist(), count])]
+        for before, after in ((one.numpy(), other.numpy()) for one, other in pairs):
+            for passed, (last, end) in enumerate(bounds):
+                after[last + 1 : end] = before[last + 1 - passed : end - passed]
+        return
+    for span, index in _old_positions(places, count):
+        for source, target in pairs:
+            torch.index_select(source, 0, index, out=target[span])
 
 
 def _old_positions(places: Tensor, count: int) -> Iterator[tuple[slice, Tensor]]:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gpusample.backends.select import backend_for
 from gpusample.core.graph import Shape
+from gpusample.graph import append
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList, relation_on
 from gpusample.graph.renew import extended
@@ -62,7 +63,8 @@ def check(device, seed, nodes, more_nodes, count, added, timing, weighted, edge_
     sizes=st.tuples(st.integers(1, 9), st.integers(0, 2), st.integers(1, 40), st.integers(0, 12)),
     options=st.tuples(st.sampled_from([None, "edge", "node"]), st.booleans(), st.booleans()),
 )
-def test_any_append(tune, widths, seed, sizes, options):
+def test_any_append(tune, monkeypatch, widths, seed, sizes, options):
+    monkeypatch.setattr(append, "_LONG_RUN", 99 * (seed % 2))
     tune(CHUNK_EDGES=20, **widths)
     check(torch.device("cpu"), seed, *sizes, *options)
 
