@@ -2,9 +2,15 @@
 
 import ctypes
 import sys
+import json
+import tempfile
 import threading
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
 
 import psutil
+import torch
 
 MIB = 2**20
 _POLL_SECONDS = 0.004
@@ -20,6 +26,35 @@ def return_free_memory() -> None:
     """Or what is allocated next could reuse it, and go unseen. Only glibc can be asked to."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def tensor_peak(work: Callable[[], object], device: torch.device) -> float:
+    """The most MiB that the tensors made by some work hold at once.
+
+    The process's size would not show it, since the allocator keeps and reuses freed memory.
+    """
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / MIB
+    cpu = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
+        tracemalloc.start()  # a batch's large tensors are NumPy's memory, and last to the end
+        try:
+            work()
+            arrays = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+        events = [
+            e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"
+        ]
+    held = most = 0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        most = max(most, held := held + event["args"]["Bytes"])
+    return (most + arrays) / MIB
 
 
 class Peak:

@@ -9,7 +9,7 @@ from torch import nn
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 from benchmarks import contenders, graphs, model, pyg, ways
-from benchmarks.memory import MIB, Peak
+from benchmarks.memory import tensor_peak
 from benchmarks.model import Trainer
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
@@ -31,7 +31,7 @@ def run(options: Options, report: Report) -> None:
     size = f"of width {_WIDTH}, with sampling and the gather"
     with report.section("step", f"A step of GraphSAGE {size}") as section:
         _step(section, workload, options)
-    with report.section("memory", "The memory that such a step adds, at its peak") as section:
+    with report.section("memory", "The tensors of such a step, at their peak") as section:
         _memory(section, workload, options)
     for key, kind, bound in (("gcn", GCN, 3), ("gat", GAT, 1)):
         with report.section(key, f"A step of {key.upper()} {size}") as section:
@@ -88,17 +88,12 @@ def _step(section: Section, workload: Workload, options: Options) -> None:
 def _memory(section: Section, workload: Workload, options: Options) -> None:
     for name in (TO_LAYER, TRIM):
         contender = _stepping(name, workload, options)
-        assert contender.step
         contender.take(1)  # so that the loader has its workspace
-        if options.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+
+        def work(contender: Any = contender) -> None:
             contender.step(*contender.take(1))
-            section.add(name, [(torch.cuda.max_memory_allocated() - before) / MIB], "MiB")
-        else:
-            with Peak() as peak:
-                contender.step(*contender.take(1))
-            section.add(name, [peak.mib()], "MiB")
+
+        section.add(name, [tensor_peak(work, options.device)], "MiB")
     section.at_most("A third of trim_to_layer's", section.ratio(TRIM, TO_LAYER), 1 / 3)
 
 

@@ -32,7 +32,8 @@ def twin(module: M, **changes: object) -> M:
     if is_intercepted(module):
         vars(other).pop("forward", None)
     for name, value in changes.items():
-        (other._modules if isinstance(value, nn.Module) else vars(other))[name] = value  # type: ignore[index]
+        home: dict[str, Any] = other._modules if isinstance(value, nn.Module) else vars(other)
+        home[name] = value
     return other
 
 

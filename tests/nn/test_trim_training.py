@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -99,6 +100,23 @@ def test_a_step_makes_no_host_wait(kind, options, virtual_gpu):
     gpu.stats.reset()
     F.cross_entropy(fast(batch), batch.y[:6]).backward()
     assert not gpu.stats.waits and not gpu.stats.bytes_to_host
+
+
+def test_a_step_that_is_being_captured_reads_only_what_a_replay_would(virtual_gpu, monkeypatch):
+    gpu, data = virtual_gpu(), sparse_graph()
+    layers = [(lambda x: x - x.mean(), "x -> x"), (gnn.GCN(W, 6, 3), "x, edge_index -> x")]
+    model = gnn.Sequential("x, edge_index", layers).double().cuda()
+    loader = GPUNeighborLoader(data, [3, 2], batch_size=8, pad=True, seed=0, defer="x")
+    (static, batch), fast = itertools.islice(loader, 2), trim(model)
+    fast(static)  # a warm-up, which gathers x
+    for key in ("n_id", "pad_node_mask", "edge_index"):
+        static[key].data.copy_(batch[key])
+    expected = plain_call(model, batch)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    gpu.stats.reset()
+    out = fast(static)
+    assert not gpu.stats.waits and not gpu.stats.bytes_to_device
+    torch.testing.assert_close(out, expected)
 
 
 def compiled(model):
