@@ -125,6 +125,8 @@ def gpu_batches(case, data, device):
 
 def check_full_batch(case, batch, plain):
     assert isinstance(batch, case.full.get("custom_cls", type(case.data)))
+    if "transform_sampler_output" not in case.full:
+        check_order_for_trim(batch)
     found = rules.without_padding(fields(batch)) if "pad" in case.full else fields(batch)
     matrices = {kind: found.pop((kind, "adj_t")) for kind in case.fanouts if case.form == "adj_t"}
     for kind, matrix in matrices.items():  # which adds up repeated edges, and sorts them
@@ -145,6 +147,21 @@ def check_full_batch(case, batch, plain):
             for own in (found, expected)
         )
     assert listed_fields(found) == listed_fields(expected)
+
+
+def check_order_for_trim(batch):
+    """On a GPU, `trim` takes the sampler's word that edges come by hop and then by target."""
+    nodes, edges = storages(batch)
+    for kind, storage in edges.items():
+        if "edge_index" in storage and storage.get("num_sampled_edges"):
+            sources, targets = torch.as_tensor(storage.edge_index.tolist()).view(2, -1)
+            hops = torch.repeat_interleave(torch.tensor(storage.num_sampled_edges))
+            source_levels, target_levels = (
+                torch.repeat_interleave(torch.tensor(nodes[end].num_sampled_nodes))
+                for end in ends(kind)
+            )
+            assert (targets.diff() >= 0).all() and torch.equal(target_levels[targets.long()], hops)
+            assert (source_levels[sources.long()] <= hops + 1).all()
 
 
 def exactly(batch):
