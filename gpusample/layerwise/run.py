@@ -1,5 +1,6 @@
 """`inference`: reads a model as steps, tries them, and has them run."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,12 +20,14 @@ from gpusample.layerwise.steps import (
     device_of,
     evaluating,
     has_inner_layers,
+    leaves,
     modules_of,
     read_steps,
 )
 from gpusample.layerwise.traced import trace
 from gpusample.layerwise.trial import Checked, Trial
 from gpusample.memory.placement import parse_budget
+from gpusample.nn.arguments import parameters
 from gpusample.nn.values import Untraceable, found, mapped
 
 
@@ -97,6 +100,10 @@ def _prepare(
 
     if not (source.typed or has_inner_layers(model)):
         return tried(read_steps(model, source))
+    names = [name for _, part in leaves(model, "model") for name in parameters(part)]
+    if not source.typed and names[1:2] == ["edge_index"] and names[0] != "x":
+        with contextlib.suppress(ValueError):  # one layer gets data.x, under whatever name
+            return tried(read_steps(model, source))
     try:
         return tried(trace(model, modules, source, device))
     except (Untraceable, ValueError) as error:

@@ -90,6 +90,16 @@ def test_a_model_that_takes_the_graph_and_a_trimmed_one():
     torch.testing.assert_close(inference(trim(model), data), model(data))
 
 
+def test_a_module_of_one_hop_gets_x_under_any_name():
+    class Moving(gnn.GraphSAGE):
+        def forward(self, pos, edge_index):
+            return super().forward(pos, edge_index)
+
+    data = make_graph()
+    data.pos = data.x + 1
+    assert_exact(shaken(Moving(W, W, 1)), data, data.x, data.edge_index)
+
+
 def test_a_residual_of_sparse_features():
     class Residual(gnn.GraphSAGE):
         def forward(self, x, edge_index):
