@@ -1,8 +1,8 @@
 """This process's own memory."""
 
 import ctypes
-import sys
 import json
+import sys
 import tempfile
 import threading
 import tracemalloc
