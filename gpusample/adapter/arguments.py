@@ -44,6 +44,7 @@ class Arguments:
     input_id: object
     custom_cls: type | None
     defer: object = None
+    host_ids: object = False
 
 
 class NodeArguments(Arguments):

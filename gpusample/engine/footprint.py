@@ -16,7 +16,7 @@ from gpusample.core.room import Room, with_margin
 from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
-from gpusample.features.attributes import Attribute
+from gpusample.features.attributes import Attribute, Role
 from gpusample.graph import by_source
 from gpusample.memory import placement
 from gpusample.memory.placement import Demand, Item, Placement
@@ -81,9 +81,9 @@ class Planner:
             attribute: Item(
                 size + ROUNDING if (size := attribute.size(device)) else 0,
                 ready=attribute.is_ready(device),
-                movable=attribute.rows is not None,
+                movable=attribute.rows is not None and attribute.role is not Role.WHOLE,
                 rows=len(attribute.rows)
-                if attribute.rows is not None and part < len(shape.num_nodes)
+                if attribute.rows is not None and attribute.is_by_id and part < len(shape.num_nodes)
                 else 0,
                 cached=attribute.cached_rows(device),
             )
@@ -189,7 +189,8 @@ class Planner:
 
         request = self._request
         seeds, size, ahead = request.seeds, request.planned_size, prefetch != 0
-        order = 8 * seeds.count + 24 * -(-seeds.count // max(size, 1)) + ROUNDING
+        table = 32 * len(seeds.sides) * -(-seeds.count // max(size, 1))
+        order = 8 * seeds.count + table + ROUNDING
         orders = order * (1 + (ahead and request.schedule.is_foreseeable))
         peak, held = sizing.measure(request.shape, request.plan, seeds, size, batch.limits)
 

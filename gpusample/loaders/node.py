@@ -14,6 +14,7 @@ from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
 from gpusample.loaders.sampler import SamplerView
+from gpusample.sampler import GPUNeighborSampler
 
 
 class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
@@ -44,6 +45,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         time_window: With `time_attr`, only edges at most this much older than the seed.
         defer: Node attributes that are gathered only if something reads them. `trim` can read
             them in place.
+        host_ids: True puts `n_id`, `e_id` and `input_id` on the host, as PyG does; or name some of
+            them. `input_id` costs no wait for the GPU, and the others one a batch.
     """
 
     @keeping(NodeArguments)
@@ -63,7 +66,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         transform_sampler_output: Callable[[Any], Any] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: SamplerView | None = None,
+        neighbor_sampler: GPUNeighborSampler | None = None,
         directed: bool = True,
         *,
         device: Device = None,
@@ -76,6 +79,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         shard: bool | tuple[int, int] = False,
         time_window: int | None = None,
         defer: str | Collection[str] | None = None,
+        host_ids: bool | str | Collection[str] = False,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,
@@ -87,7 +91,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
 
     @property
     def node_sampler(self) -> SamplerView:
-        return SamplerView(self)
+        return SamplerView.of(self)
 
     @property
     def input_data(self) -> NodeSamplerInput:
