@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from gpusample.backends.select import backend_for
 from gpusample.core.graph import Shape
+from gpusample.graph import append
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList, relation_on
 from gpusample.graph.renew import extended
+from gpusample.memory import stamps
 
 WIDTHS = [{}, {"WIDE_IDS_FROM": 0}, {"WIDE_OFFSETS_FROM": 0}]
 
@@ -61,7 +63,8 @@ def check(device, seed, nodes, more_nodes, count, added, timing, weighted, edge_
     sizes=st.tuples(st.integers(1, 9), st.integers(0, 2), st.integers(1, 40), st.integers(0, 12)),
     options=st.tuples(st.sampled_from([None, "edge", "node"]), st.booleans(), st.booleans()),
 )
-def test_any_append(tune, widths, seed, sizes, options):
+def test_any_append(tune, monkeypatch, widths, seed, sizes, options):
+    monkeypatch.setattr(append, "_LONG_RUN", 99 * (seed % 2))
     tune(CHUNK_EDGES=20, **widths)
     check(torch.device("cpu"), seed, *sizes, *options)
 
@@ -80,3 +83,12 @@ def test_a_list_whose_beginning_has_changed_is_no_append(role):
     assert extended(before, was, *listed(arrays[:2], 9, arrays[2], False, None))
     arrays[role, 29] = (arrays[role, 29] + 1) % 9
     assert extended(before, was, *listed(arrays[:2], 9, arrays[2], False, None)) is None
+
+
+@pytest.mark.parametrize("length", [0, 7, 8, 9, 16])
+def test_checksums_go_on_from_those_of_a_beginning(monkeypatch, length):
+    monkeypatch.setattr(stamps, "_BLOCK", 8)
+    line = torch.arange(30)
+    whole = stamps.checksums(line)
+    assert len(set(whole)) == 4
+    assert stamps.checksums(line, stamps.checksums(line[:length])) == whole
