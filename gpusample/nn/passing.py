@@ -106,7 +106,10 @@ class Combined(Aggregated):
 
     def _compute(self, cut: Cut, sources: Any, targets: Any, /, *attributes: Tensor) -> Tensor:
         out = F.linear(super()._compute(cut, sources, None, *attributes), *self._maps[0])
-        return out + F.linear(targets, *self._maps[1])
+        # In place, which spares two tensors of its size. Autocast does not convert for that.
+        weight, bias = self._maps[1]
+        out = out.addmm_(targets.to(out.dtype), weight.to(out.dtype).T)
+        return out if bias is None else out.add_(bias)
 
 
 class Applied(_Passing):
