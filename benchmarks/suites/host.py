@@ -96,7 +96,7 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         mock.patch.object(launcher, "cupy", cupy),
         mock.patch.object(torch, "empty", functools.wraps(empty)(unpinned)),
         mock.patch.object(arrays.Arrays, "__init__", with_counts),
-        mock.patch.object(engine, "written", written),
+        mock.patch.object(engine, "write_ahead", written),
     ):
         writer = BatchWriter(backend.CudaBackend(CPU), engine.setup, engine.writer.contents)
         yield
