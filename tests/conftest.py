@@ -50,6 +50,11 @@ def _each_test_gets_its_warnings():
     reporting._said.clear()
 
 
+@pytest.fixture(autouse=True)
+def _nothing_is_left_to_chance():
+    torch.default_generator.manual_seed(0)  # which loaders without a seed draw from
+
+
 @pytest.fixture
 def tune(monkeypatch):
     """Call it to replace constants of gpusample.core.tuning for one test."""

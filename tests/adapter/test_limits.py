@@ -8,9 +8,9 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.adapter import source
 from gpusample.adapter.tally import count_draws
 from gpusample.core import limits
-from gpusample.loaders import source
 from gpusample.loaders.base import engine_of
 from gpusample.memory import host
 from support.graphs import CITES, random_graph, random_hetero, ring, star

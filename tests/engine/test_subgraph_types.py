@@ -131,7 +131,8 @@ def test_mirroring_over_several_blocks(cuda):
 @pytest.mark.parametrize("by_trial", [False, True])
 def test_padding_an_empty_type_that_gets_mirrors(device, by_trial):
     data = random_hetero()
-    del data[CITES], data[HOSTS], data[WRITTEN], data["venue"]
+    del data[CITES], data[HOSTS], data[WRITES], data[WRITTEN], data["venue"]
+    data[WRITES].edge_index = torch.tensor([[1, 2, 3], [0, 0, 0]])
     data[WRITTEN].edge_index = torch.empty(2, 0, dtype=torch.int64)
     sizes = {
         "num_sampled_nodes": {"paper": [8], "author": [8]},

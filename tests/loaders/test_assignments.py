@@ -79,7 +79,7 @@ IDLE = {  # in PyG too, none of them changes a batch
 }
 TESTED_ALONE = ["generator", "device", "prefetch", "memory_budget", "progress", "custom_cls"]
 TESTED_ALONE += ["collate_fn", "filter_per_worker", "node_sampler", "link_sampler"]
-TESTED_ALONE += ["host_ids"]
+TESTED_ALONE += ["host_ids", "defer"]
 
 
 def load(kind, **options):
@@ -125,6 +125,19 @@ def test_an_argument_takes_effect(kind, name):
 @pytest.mark.parametrize("name", ["data", "time_attr", "neg_sampling", "edge_label_index"])
 def test_an_argument_takes_effect_on_a_gpu(cuda, name):
     check_assignment(LINK, name, device=cuda)
+
+
+@both_loaders
+def test_defer_takes_effect(kind):
+    loader = load(kind)
+    expected = list(loader)
+    loader.defer = "x"
+    loader.set_epoch(0)
+    assert engine_of(loader).request.deferred == {"x"}
+    assert_same_epochs(loader, expected)
+    loader.defer = "missing"
+    with pytest.raises(ValueError, match="missing"):
+        iter(loader)
 
 
 @both_loaders
