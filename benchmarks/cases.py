@@ -64,11 +64,16 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     owners = {"subgraph_type": "induced", "disjoint": True}
     yield Case("induced-by-owner", data, [2, 1], nodes | owners, {"SCANNED_ROW": 16})
     yield Case("weighted-long", data, [9], nodes | {"weight_attr": "weight"}, {"SHORT_ROW": 2})
+    yield Case("labor", data, [5, 3], nodes | {"strategy": "labor"}, {"LABOR_PIECE": 16})
+    yield Case("labor-again", data, [1, 2], nodes | {"strategy": "labor"}, {"LABOR_SPARE": 0})
     cramped = {"LONG_ROW_SLOTS": 0, "ROOM_MARGIN": 0, "ROOM_SPARE": 40}
     yield Case("drawn-again", data, [-1], nodes, cramped)
     negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
     yield Case("links", data, [3, 2], links | negatives)
     yield Case("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})
+    true = {"edge_label_index": hubs.repeat(2, 1), "true_negatives": True}
+    true |= {"neg_sampling": ("triplet", 8)}
+    yield Case("true-negatives", data, [1], true, {"SCANNED_ROW": 16})
     sparse = Data(edge_index=torch.randint(40, (2, 900), generator=generator) << 9, num_nodes=2**15)
     crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # all want the same words of a front
     yield Case("crowded-front", sparse, [5, 3], crowding)

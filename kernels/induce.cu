@@ -49,18 +49,6 @@ KERNEL count_probes(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
   }
 }
 
-// The first index of a row in `by_source` whose edge is not before (source, position).
-INLINE Offset find_source(const Csr& csr, Range row, Id source, Offset position) {
-  Offset low = row.first, high = row.first + row.size;
-  while (low < high) {
-    const Offset middle = low + (high - low) / 2, at = csr.by_source[middle];
-    const Id found = csr.sources[(i64)at * csr.stride];
-    if (found < source || (found == source && at < position)) low = middle + 1;
-    else high = middle;
-  }
-  return low;
-}
-
 // One thread per probe. `finds.ends` starts as zeros.
 KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Members members,
                   Table links, i32 exclude, Finds finds) {

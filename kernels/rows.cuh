@@ -39,6 +39,31 @@ INLINE Range range_of(const Csr& csr, const Rule& rule, const Slots& slots, u32 
   return {range[0], range[1]};
 }
 
+// The first index of a row in `by_source` whose edge is not before (source, position).
+INLINE Offset find_source(const Csr& csr, Range row, Id source, Offset position) {
+  Offset low = row.first, high = row.first + row.size;
+  while (low < high) {
+    const Offset middle = low + (high - low) / 2, at = csr.by_source[middle];
+    const Id found = csr.sources[(i64)at * csr.stride];
+    if (found < source || (found == source && at < position)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// Whether the graph has an edge from `source` to `target`. A row that has no index is read whole.
+INLINE bool has_edge(const Csr& csr, Id source, Id target) {
+  const Range row = whole_row(csr, target);
+  const Offset end = row.first + row.size;
+  if (row.size && csr.by_source && csr.by_source[row.first] >= 0) {
+    const Offset at = find_source(csr, row, source, 0);
+    return at < end && csr.sources[(i64)csr.by_source[at] * csr.stride] == source;
+  }
+  bool found = false;
+  for (Offset at = row.first; at < end; ++at) found |= csr.sources[(i64)at * csr.stride] == source;
+  return found;
+}
+
 INLINE bool is_excluded(const Table& links, i32 exclude, Id source, Id target) {
   return ((exclude & EXCLUDE_TARGETS) && find(links, key_of(links, target, source))) ||
          ((exclude & EXCLUDE_REVERSES) && find(links, key_of(links, source, target)));

@@ -1,6 +1,5 @@
 // The start of a batch: its inputs' nodes, and negatives drawn on the spot.
-#include "group.cuh"
-#include "table.cuh"
+#include "rows.cuh"
 
 // What one side lists. Each batch has four numbers: where its positions start, how many they are,
 // how many negatives follow them, and the first one's owner.
@@ -30,17 +29,41 @@ struct Listing {
 };
 
 // A node no newer than `time`, or the oldest if there is none or none has any weight.
-INLINE i64 draw_negative(const Pool& pool, u64 key, u32 number, i64 time) {
+INLINE i64 draw_negative(const Pool& pool, u64 key, u32 number, u32 attempt, i64 time) {
   const i64 size = pool.times ? count_up_to(pool.times, pool.size, time) : pool.size;
   const u64 total = pool.weights ? pool.weights[size] - pool.weights[0] : size;
-  i64 pick = draw_below(key, number, total);
+  i64 pick = draw_below(key, (u64)attempt << 32 | number, total);
   if (pool.weights && total) pick = find_weighted(pool.weights, size, pick);
   return pool.nodes ? pool.nodes[pick] : pick;
 }
 
+// One thread per negative link: finds its first attempt that is no edge. A triplet has no pool of
+// `sources`, but its input's from `ids`. If a link runs out of attempts, the column `stuck` gets how
+// many links there are from the first such on.
+KERNEL find_true_negatives(Group group, Csr csr, Inputs inputs, const i64* ids, Pool sources,
+                           Pool targets, i32 merged, i32 most, i32 stuck, i32* attempts, i64 width) {
+  const i64* batch = own(inputs.batches, 4);
+  const u32 size = (u32)batch[1], negatives = (u32)batch[2];
+  const u64 source_key = step_key(group, 0), target_key = step_key(group, 1);
+  FOR_EACH(i, negatives) {
+    const u32 input = merged && !sources.size ? i / (negatives / size) : i % size;
+    const i64 position = inputs.positions[batch[0] + input];
+    const i64 time = inputs.times ? inputs.times[position] : 0;
+    i32 attempt = 0;
+    for (; attempt < most; ++attempt) {
+      const i64 source =
+          sources.size ? draw_negative(sources, source_key, i, attempt, time) : ids[position];
+      if (!has_edge(csr, (Id)source, (Id)draw_negative(targets, target_key, i, attempt, time))) break;
+    }
+    own(attempts, width)[i] = attempt;
+    if (attempt == most) atomicMax(&count(group, stuck), (i32)(negatives - i));
+  }
+}
+
 // One thread per entry. With `partners`, the links (partner, node) are also entered in `links`.
 KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 salt, i32 triplets,
-                  Nodes nodes, Listing listing, const i64* partners, Table links) {
+                  Nodes nodes, Listing listing, const i64* partners, Table links,
+                  const i32* attempts, i64 attempts_width) {
   const i64* batch = own(inputs.batches, 4);
   const u32 size = (u32)batch[1], negatives = (u32)batch[2], first_owner = (u32)batch[3];
   const u32 offset = count(group, listing.offset);
@@ -51,8 +74,12 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
     const i64 position = inputs.positions[batch[0] + input];
     const i64 time = inputs.times ? inputs.times[position] : 0;
     i64 node = ids ? ids[position] : position;
-    if (i >= size) node = draw_negative(pool, step_key(group, salt), i - size, time);
-    else if (partners) claim(links, key_of(links, node, partners[position]), 0);
+    if (i >= size) {
+      const u32 attempt = attempts ? own(attempts, attempts_width)[i - size] : 0;
+      node = draw_negative(pool, step_key(group, salt), i - size, attempt, time);
+    } else if (partners) {
+      claim(links, key_of(links, node, partners[position]), 0);
+    }
 
     if (listing.keys) {
       own(listing.keys, listing.width)[local] = node;

@@ -45,6 +45,7 @@ class Arguments:
     custom_cls: type | None
     defer: object = None
     host_ids: object = False
+    strategy: str = "uniform"
 
 
 class NodeArguments(Arguments):
@@ -63,6 +64,7 @@ class LinkArguments(Arguments):
     neg_sampling: NegativeSampling | None
     neg_sampling_ratio: float | None
     exclude_edges: str | None
+    true_negatives: bool = False
 
 
 def keeping(kind: type[Arguments]) -> Callable[[Callable[P, None]], Callable[P, None]]:

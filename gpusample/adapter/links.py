@@ -72,6 +72,7 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
     ]
     exclude = _exclusions(given.exclude_edges, link_type, structure, options)
     labels = read_labels(given.edge_label, count, negatives)
+    avoids = given.true_negatives and negatives is not None and link_type in structure.edge_types
     seeds = LinkSeeds(
         count,
         tuple(map(Side, types, ends, pools)),
@@ -83,6 +84,7 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         triplets=triplets,
         merged=not options.sampling.disjoint,
         exclude=_through_mirrors(exclude, options.sampling.mirrors),
+        avoided=structure.edge_types.index(link_type) if avoids else None,
     )
     # Beside a batch's edge_label_index, any other labels would be taken for its own.
     replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())

@@ -56,6 +56,8 @@ def read_options(given: Arguments, data: GraphData, structure: Structure) -> Opt
     if given.time_window is not None and not temporal:
         raise ValueError("time_window needs time_attr, which is not set")
 
+    _check_strategy(given)
+
     edges, node_times = list(structure.edges), dict[int, Tensor]()
     if given.time_attr is not None:
         node_times, edge_times = _read_times(given.time_attr, data, structure)
@@ -74,8 +76,23 @@ def read_options(given: Arguments, data: GraphData, structure: Structure) -> Opt
         window=-1 if window is None else whole_number(window, "time_window", 0),
         subgraph_type=str(subgraph_type),
         mirrors=_pair_up(structure) if subgraph_type == "bidirectional" else (),
+        strategy=given.strategy,
     )
     return Options(sampling, tuple(edges), node_times, given.time_attr)
+
+
+def _check_strategy(given: Arguments) -> None:
+    if given.strategy not in ("uniform", "labor"):
+        raise ValueError(f"strategy={given.strategy!r} is not 'uniform' or 'labor'")
+    apart = "gives each seed its own nodes, so that there are none to share"
+    for name, is_set, reason in (
+        ("time_attr", given.time_attr is not None, apart),
+        ("disjoint=True", given.disjoint, apart),
+        ("replace=True", given.replace, "may draw an edge twice, while an edge has one number"),
+        ("weight_attr", given.weight_attr is not None, "favours some edges, and it is uniform"),
+    ):
+        if is_set and given.strategy == "labor":
+            raise ValueError(f"strategy='labor' cannot be used with {name}, which {reason}")
 
 
 def _read_times(

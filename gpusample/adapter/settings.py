@@ -18,6 +18,7 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.select import Choice
+from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.renewal import with_old_tensors
 from gpusample.engine.request import Fanouts, Request, Resources
 from gpusample.engine.schedule import Schedule
@@ -71,6 +72,7 @@ def read_settings(
         id_dtype=structure.dtype,
         edge_ids=bool(given.edge_ids),
         deferred=read_defer(given.defer),
+        avoided=_avoided(given, inputs, structure),
     )
     replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
     if options.sampling.disjoint:
@@ -81,6 +83,13 @@ def read_settings(
     masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
     (stale if pad is False else replaced).update(masks)
     return Settings(structure, options, inputs, Reserved(replaced, stale), pad, base)
+
+
+def _avoided(given: Arguments, inputs: Inputs, structure: Structure) -> frozenset[int]:
+    """A sampler's links, which come later, may be of any type."""
+    if isinstance(inputs.seeds, LinkSeeds):
+        return frozenset(() if inputs.seeds.avoided is None else [inputs.seeds.avoided])
+    return frozenset(range(len(structure.edges)) if getattr(given, "true_negatives", 0) else ())
 
 
 def _read_prefetch(value: object) -> int | None:

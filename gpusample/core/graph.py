@@ -45,6 +45,7 @@ class Relation:
     weights: Tensor | None = None  # int64 prefix sums from 0, modulo 2**64; one more than edges
     # A long row's positions in order of source, then of position. Other rows hold -1.
     by_source: Tensor | None = None
+    repeats: Tensor | None = None  # int64: a bit for each edge whose source came earlier in its row
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
     readings: Mapping[str, Reading] = field(default_factory=dict)  # see `EdgeList.arrays`
     time_order: TimeOrder | None = None  # a prepared graph's

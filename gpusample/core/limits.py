@@ -4,6 +4,7 @@ MOST_NODES = 2**36  # of one type
 MOST_HOPS = 2**16
 LARGEST_FANOUT = 2**31 - 1
 MOST_NEGATIVES = 2**28  # in one batch
+MOST_ATTEMPTS = 2**14  # at one true negative
 LARGEST_BATCH = 2**31 - 2**20  # local ids and slots are 32-bit, with room for a grid's overshoot
 
 

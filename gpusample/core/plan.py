@@ -14,6 +14,7 @@ class Draw(enum.Enum):
 
     UNIFORM = enum.auto()
     WEIGHTED = enum.auto()
+    LABOR = enum.auto()  # uniform too, by a number for each source that all rows share
     INDUCED = enum.auto()  # for every node of the batch, all edges from nodes that it has too
 
 
@@ -35,6 +36,7 @@ class Step:
     timed: bool = False  # whether a seed's time narrows the edges to draw from
     exclude: int = 0  # drop the batch's target links, their reverses, or both
     edge_ids: bool = True  # whether the drawn edges keep theirs
+    shared_salt: int = 0  # for LABOR: that of the hop's first relation from the same node type
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from gpusample.core.limits import MOST_ATTEMPTS
 
 
 def _converted(tensor: Tensor | None, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -52,6 +54,7 @@ class Seeds:
     times: Tensor | None = None
     reports_times: bool = False  # whether a batch shows them
     input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
+    avoided: int | None = None  # the relation whose edges no negative link may be
 
     def negatives(self, inputs: int) -> int:
         return 0
@@ -144,7 +147,7 @@ class MixedSeeds(Seeds):
 class LinkSeeds(Seeds):
     """Inputs that are links, whose sources and targets make the two sides.
 
-    Negative j belongs to input j mod P, where P is the number of inputs, and takes its time.
+    Negative j takes the time of input j mod P, where P is the number of inputs.
     """
 
     labels: Tensor | None = None
@@ -160,7 +163,23 @@ class LinkSeeds(Seeds):
         return self.exclude[relation]
 
     def form(self) -> Hashable:
-        return super().form(), self.amount, self.triplets, self.exclude
+        return super().form(), self.amount, self.triplets, self.exclude, self.avoided
+
+    def input_of(self, negative: Any, inputs: int) -> Any:
+        """The input whose source a triplet's negative has. seeds.cu has a twin of this."""
+        return negative // int(self.amount) if self.merged else negative % inputs
+
+    def stuck(self, negative: int, positions: np.ndarray) -> ValueError:
+        """The error for a negative of a batch whose every attempt was an edge."""
+        cause = "the graph has too few pairs of nodes that are not joined"
+        if self.triplets and (sources := self.sides[0].ids) is not None:
+            node = int(sources[int(positions[self.input_of(negative, len(positions))])])
+            cause = f"node {node} has too few non-neighbors"
+        return ValueError(
+            f"true_negatives drew {MOST_ATTEMPTS:,} edges of the graph in a row, so {cause}, "
+            "among those that neg_sampling's weights and the times allow. Leave such links out of "
+            "edge_label_index, or turn true_negatives off."
+        )
 
 
 @dataclass(frozen=True, eq=False)

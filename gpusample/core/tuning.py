@@ -24,6 +24,8 @@ LONG_ROW_SLOTS = 2**20  # the same for larger fanouts and -1, whose bounds are l
 ROOM_MARGIN = 1.5  # a measured step gets this many times the slots that it has needed,
 ROOM_SPARE = 64  # and so many more
 SCANNED_ROW = 256  # disjoint induced batches search longer rows for their nodes
+LABOR_PIECE = 1024  # edges of a row that one warp reads
+LABOR_SPARE = 6  # cells that a row's shortlist has beyond twice the fanout
 
 CHUNK_EDGES = 2**23  # edges handled at a time during set-up
 CHUNK_BYTES = 2**27  # attribute bytes copied at a time

@@ -65,6 +65,8 @@ def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
         "time_window": None if sampling.window < 0 else sampling.window,
         "neg_sampling": f"{'triplet' if triplets else 'binary'} {float(amount)}",
         "exclude_edges": str([*exclusions] or [0] * len(shape.ends)),
+        "strategy": sampling.strategy,
+        "true_negatives": seeds.avoided is not None,
         "type of the inputs": str([side.node_type for side in seeds.sides]),
         "checksum of the inputs": _checksum(*seeds.tensors()),
         "checksum of the graph, with its times and weights": _checksum(*rows),

@@ -17,7 +17,7 @@ from gpusample.core.seeds import LinkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute, Role
-from gpusample.graph import by_source
+from gpusample.graph import by_source, repeats
 from gpusample.memory import placement
 from gpusample.memory.placement import Demand, Item, Placement
 
@@ -67,7 +67,8 @@ class Planner:
         self._request, self._device = request, request.resources.choice.device
         device, shape, seeds = self._device, request.shape, request.seeds
         edges = request.edge_lists()
-        index = sum(shape.num_edges) * shape.offset_dtype.itemsize * request.sampling.by_source
+        searched = [number for number in range(len(edges)) if request.is_searched(number)]
+        index = sum(shape.num_edges[number] for number in searched) * shape.offset_dtype.itemsize
         shared = [relation for own in edges if (relation := own.ready(shape, device))]
         self._graph = Item(
             sum(own.size(shape) + 4 * ROUNDING for own in edges) + index,
@@ -76,6 +77,8 @@ class Planner:
         self._scratch = max((own.scratch(shape) for own in edges), default=0)
         arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
         size = sum(getattr(array, "nbytes", 0) for array in arrays) + 12 * ROUNDING
+        if request.sampling.strategy == "labor":  # these stay on the device, as the inputs do
+            size += sum(repeats.size(count) + ROUNDING for count in shape.num_edges)
         self._inputs = Item(size, movable=False)
         self._items = {
             attribute: Item(
@@ -92,7 +95,9 @@ class Planner:
         }
         self._free = gpus.free_bytes(device) if device.type == "cuda" else 0
         if index and self._graph.ready:
-            self._free -= sum(by_source.missing_bytes(relation, device) for relation in shared)
+            self._free -= sum(
+                by_source.missing_bytes(shared[number], device) for number in searched
+            )
 
     def by_bounds(self) -> Footprint | None:
         """The plan for the largest batch that could be drawn, if that costs nothing."""

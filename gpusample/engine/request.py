@@ -33,15 +33,11 @@ class Sampling:
     window: int = -1  # how much older than its seed an edge may be; -1 for no limit
     subgraph_type: str = "directional"  # or "induced" or "bidirectional"
     mirrors: tuple[Mirror, ...] = ()  # for "bidirectional"
+    strategy: str = "uniform"  # or "labor"
 
     @property
     def keeps_hops(self) -> bool:
         return self.subgraph_type == "directional"
-
-    @property
-    def by_source(self) -> bool:
-        """Whether it searches the graph's long rows by source."""
-        return self.subgraph_type == "induced" and self.disjoint
 
     @property
     def levels(self) -> tuple[int, int]:
@@ -85,6 +81,12 @@ class Request:
     pad: bool | Sizes = False  # True finds the capacities by trial
     rewritten: bool = False  # the client may change a batch's ids, so no attribute is read ahead
     deferred: frozenset[str] = frozenset()  # node attributes to gather only if they are read
+    avoided: frozenset[int] = frozenset()  # the relations whose edges negatives may have to avoid
+
+    def is_searched(self, relation: int) -> bool:
+        """Whether a relation's long rows are searched by source."""
+        by_owner = self.sampling.subgraph_type == "induced" and self.sampling.disjoint
+        return by_owner or relation in self.avoided
 
     @functools.cached_property
     def planned_size(self) -> int:
@@ -152,18 +154,24 @@ class Request:
 
     def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:
         """One hop's steps. Their edges are `final` unless they will be dropped."""
-        steps = []
+        steps, salt = [], _FIRST_SALT + hop * len(self.edges)
+        sources = [source for source, _ in self.shape.ends]
         for relation, (edges, fanout) in enumerate(zip(self.edges, fanouts, strict=True)):
-            weighted = edges.weights is not None and fanout >= 0
+            draw = Draw.UNIFORM
+            if fanout >= 0 and edges.weights is not None:
+                draw = Draw.WEIGHTED
+            elif fanout >= 0 and self.sampling.strategy == "labor":
+                draw = Draw.LABOR
             step = Step(
                 relation,
                 *self.shape.ends[relation],
                 fanout,
-                salt=_FIRST_SALT + hop * len(self.edges) + relation,
-                draw=Draw.WEIGHTED if weighted else Draw.UNIFORM,
+                salt=salt + relation,
+                draw=draw,
                 timed=edges.times is not None,
                 exclude=self.seeds.exclusion(relation),
                 edge_ids=final and self.kept_edge_ids[relation],
+                shared_salt=salt + sources.index(sources[relation]),
             )
             if fanout and edges.num_edges:
                 steps.append(step)

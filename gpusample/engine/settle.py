@@ -21,6 +21,7 @@ from gpusample.engine.request import Request
 from gpusample.engine.schedule import Schedule
 from gpusample.graph.by_source import with_source_index
 from gpusample.graph.relations import EdgeList, pinned_relation, relation_on
+from gpusample.graph.repeats import with_repeats
 from gpusample.memory.sharing import moved
 
 _TRIALS = 8  # for the memory plan alone
@@ -115,8 +116,10 @@ class _Site:
                 relation = pinned_relation(backend, edges, shape, progress)
             else:
                 relation = relation_on(backend, edges, shape, progress, via_host)
-        if self._request.sampling.by_source:
-            return with_source_index(relation, backend, via_host)
+        if self._request.is_searched(number):
+            relation = with_source_index(relation, backend, via_host)
+        if self._request.sampling.strategy == "labor":
+            relation = with_repeats(relation, backend.device, via_host)
         return relation
 
     def draw_trials(self, batch: BatchSize) -> tuple[SlotCounts, list[Sizes]]:

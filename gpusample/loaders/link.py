@@ -35,6 +35,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
     Args:
         exclude_edges: "target" drops a batch's positive links from its message edges, and
             "target_and_reverse" their reverses too, also in the reverse edge type.
+        true_negatives: Draws a negative again while it is an edge of the graph.
     """
 
     @keeping(LinkArguments)
@@ -72,6 +73,8 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         defer: str | Collection[str] | None = None,
         exclude_edges: str | None = None,
         host_ids: bool | str | Collection[str] = False,
+        strategy: str = "uniform",
+        true_negatives: bool = False,
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,
@@ -83,6 +86,8 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         negatives, ratio = read_negative_sampling(self.neg_sampling, None), self.neg_sampling_ratio
         if negatives is None or not (negatives.is_binary() and negatives.amount == ratio):
             ratio = None  # it would win in a loader made from this one
+        if self.true_negatives and negatives is None:
+            raise ValueError("true_negatives needs neg_sampling, which is not set")
         self._note_down(neg_sampling=negatives, neg_sampling_ratio=ratio)
         return read_link_inputs(self, structure, options)
 

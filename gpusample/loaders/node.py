@@ -47,6 +47,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
             them in place.
         host_ids: True puts `n_id`, `e_id` and `input_id` on the host, as PyG does; or name some of
             them. `input_id` costs no wait for the GPU, and the others one a batch.
+        strategy: "labor" makes a hop's nodes agree on their neighbors. Each one's sample is as
+            uniform and as large, and a batch has far fewer nodes, but all their edges are read.
     """
 
     @keeping(NodeArguments)
@@ -80,6 +82,7 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         time_window: int | None = None,
         defer: str | Collection[str] | None = None,
         host_ids: bool | str | Collection[str] = False,
+        strategy: str = "uniform",
         input_id: Any = None,
         custom_cls: type | None = None,
         **kwargs: Any,

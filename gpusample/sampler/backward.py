@@ -13,6 +13,7 @@ class _Arguments(Protocol):
     sample_direction: str
     time_attr: str | None
     exclude_edges: str | None
+    true_negatives: bool
 
 
 def is_asked_for(given: _Arguments) -> bool:
@@ -21,8 +22,8 @@ def is_asked_for(given: _Arguments) -> bool:
             f"sample_direction={given.sample_direction!r} is not 'forward' or 'backward'"
         )
     backward = given.sample_direction == "backward"
-    for name in ("time_attr", "exclude_edges"):
-        if backward and getattr(given, name) is not None:
+    for name in ("time_attr", "exclude_edges", "true_negatives"):
+        if backward and getattr(given, name) not in (None, False):
             raise NotImplementedError(f"{name} needs sample_direction='forward'")
     return backward
 

@@ -32,6 +32,7 @@ def link_inputs(
     index: EdgeSamplerInput,
     neg_sampling: object,
     exclude_edges: str | None,
+    true_negatives: bool,
     structure: Structure,
     options: Options,
 ) -> Inputs:
@@ -47,6 +48,7 @@ def link_inputs(
     given.edge_label_index = pairs if index.input_type is None else (index.input_type, pairs)
     given.edge_label_time, given.exclude_edges = index.time, exclude_edges
     given.neg_sampling = read_negative_sampling(neg_sampling, None)
+    given.true_negatives = true_negatives
     given.edge_label = given.input_id = None
     read_labels(index.label, len(row), given.neg_sampling)
     read_input_ids(index.input_id, len(row))

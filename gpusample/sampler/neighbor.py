@@ -30,7 +30,7 @@ T = TypeVar("T")
 # The arguments that say how to sample, which a loader takes from its `neighbor_sampler`.
 OPTIONS = (
     *("num_neighbors", "replace", "subgraph_type", "disjoint", "directed"),
-    *("temporal_strategy", "time_attr", "time_window", "weight_attr"),
+    *("temporal_strategy", "time_attr", "time_window", "weight_attr", "strategy"),
 )
 _NO_INPUT_IDS = Given("input_id", None)
 
@@ -52,7 +52,7 @@ class GPUNeighborSampler(BaseSampler):
         seed: Makes the nth request that has no seed of its own draw the same in every run. With
             None, such requests draw from torch's generator.
         host_ids: For `sample`. The other two methods give all their ids on the host.
-        exclude_edges: For `sample_from_edges`.
+        exclude_edges, true_negatives: For `sample_from_edges`.
     """
 
     _given: SamplerArguments
@@ -83,6 +83,8 @@ class GPUNeighborSampler(BaseSampler):
         time_window: int | None = None,
         host_ids: bool | str | Collection[str] = False,
         exclude_edges: str | None = None,
+        strategy: str = "uniform",
+        true_negatives: bool = False,
         custom_cls: type | None = None,
     ) -> None:
         self._open({name: value for name, value in locals().items() if name != "self"})
@@ -126,8 +128,9 @@ class GPUNeighborSampler(BaseSampler):
     ) -> Any:
         """The same around some links, and the negatives that it draws for them."""
         reading = self._read()
-        options, exclude = reading.source.settings.options.on_host, self.exclude_edges
-        inputs = contract.link_inputs(index, neg_sampling, exclude, reading.structure, options)
+        options = reading.source.settings.options.on_host
+        rules = neg_sampling, self.exclude_edges, self.true_negatives
+        inputs = contract.link_inputs(index, *rules, reading.structure, options)
         return self._output(reading, index, inputs)
 
     def _output(

@@ -9,9 +9,9 @@ from collections import Counter
 
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
+from support.chances import assert_fits, subsets, uniform
 from support.graphs import star
 
 
@@ -27,29 +27,6 @@ def draws(data, fanout, trials, device, **options):
         data, [fanout], seeds, batch_size=-(-trials // 3), seed=0, device=device, **options
     )
     return torch.cat([batch.e_id.cpu() for batch in loader]).view(trials, -1)
-
-
-def assert_fits(outcomes, probabilities):
-    """Outcomes that are expected fewer than 5 times are pooled."""
-    counts = Counter(outcomes)
-    total = counts.total()
-    assert all(probabilities.get(outcome, 0) > 0 for outcome in counts)
-    cells = sorted((p * total, counts[outcome]) for outcome, p in probabilities.items() if p)
-    while cells[0][0] < 5:
-        cells[:2] = [tuple(map(sum, zip(*cells[:2], strict=True)))]
-        cells.sort()
-    expected, observed = zip(*cells, strict=True)
-    assert len(cells) > 1
-    assert chisquare(observed, expected).pvalue > 1e-3
-
-
-def uniform(outcomes):
-    outcomes = list(outcomes)
-    return dict.fromkeys(outcomes, 1 / len(outcomes))
-
-
-def subsets(rows):
-    return [tuple(sorted(row)) for row in rows.tolist()]
 
 
 @pytest.mark.parametrize(("degree", "fanout"), [(4, 2), (5, 1), (7, 3), (9, 8), (10, 5)])

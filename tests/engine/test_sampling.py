@@ -26,6 +26,7 @@ MODES = {
         "temporal_strategy": "last",
         "replace": True,
     },
+    "labor": {"strategy": "labor"},
     "weights": {"weight_attr": "w"},
     "weights, replace": {"weight_attr": "w", "replace": True},
     "weights, edge time": {"weight_attr": "w", "time_attr": "stamp"},
@@ -126,7 +127,7 @@ def test_heterogeneous(device, mode):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("mode", ["plain", "replace", "weights, edge time"])
+@pytest.mark.parametrize("mode", ["plain", "replace", "weights, edge time", "labor"])
 @pytest.mark.parametrize("graph", [random_graph, random_hetero])
 def test_no_variant_changes_a_batch(device, tune, variant, mode, graph):
     expected = list(load(graph(), [4, -1, 2], "cpu", **MODES[mode])[0])

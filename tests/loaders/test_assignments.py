@@ -45,6 +45,7 @@ EITHER = {
     "directed": (False, {}),
     "disjoint": (True, {}),
     "weight_attr": ("w", {}),
+    "strategy": ("labor", {}),
     "time_attr": ("time", temporal),
     "temporal_strategy": ("last", temporal),
     "time_window": (1, temporal),
@@ -66,11 +67,12 @@ OWN = {
         "edge_label_time": (IDS, temporal),
         "neg_sampling": (("triplet", 2), {"neg_sampling": "binary"}),
         "neg_sampling_ratio": (2, {"neg_sampling_ratio": 1}),
+        "true_negatives": (True, {"neg_sampling": ("binary", 20)}),
         "exclude_edges": ("target", {"num_neighbors": [-1]}),
     },
 }
 OF_SAMPLER = ["num_neighbors", "replace", "subgraph_type", "directed", "disjoint"]
-OF_SAMPLER += ["weight_attr", "time_attr", "temporal_strategy", "time_window"]
+OF_SAMPLER += ["weight_attr", "time_attr", "temporal_strategy", "time_window", "strategy"]
 REFUSED = ["batch_size", "sampler", "batch_sampler", "drop_last", "dataset", "persistent_workers"]
 REFUSED += ["input_data", "multiprocessing_context"]
 IDLE = {  # in PyG too, none of them changes a batch

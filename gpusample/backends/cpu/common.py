@@ -49,3 +49,22 @@ def find_weighted(sums: np.ndarray, first: int, size: int, point: int) -> int:
         else:
             size = middle
     return low
+
+
+@helper
+def heapsort(values: np.ndarray, first: int, size: int) -> None:
+    """NumPy's sort would allocate, which compiled code here cannot."""
+    unordered = size // 2
+    while size > 1:
+        if unordered:
+            unordered -= 1
+        else:
+            size -= 1
+            values[first], values[first + size] = values[first + size], values[first]
+        parent, child = first + unordered, first + 2 * unordered + 1
+        while child < first + size:
+            child += child + 1 < first + size and values[child] < values[child + 1]
+            if values[parent] >= values[child]:
+                break
+            values[parent], values[child] = values[child], values[parent]
+            parent, child = child, 2 * child - first + 1

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpusample.backends.cpu.common import heapsort
 from gpusample.backends.cpu.native import helper, prefetch_item
 from gpusample.backends.cpu.rows import Csr
 
@@ -47,7 +48,7 @@ def probe_row(
                 break
             picks[end] = position - first
             end, low = end + 1, low + 1
-    _heapsort(picks, at, end - at)
+    heapsort(picks, at, end - at)
     return end - at
 
 
@@ -83,22 +84,3 @@ def _search(
             found = rows.sources[np.uint64(position * rows.stride)]
             lows[member] += half & -np.int64(found < source + (position < first))
             prefetch_item(rows.by_source, lows[member] + (length >> 1) - 1)
-
-
-@helper
-def _heapsort(values: np.ndarray, first: int, size: int) -> None:
-    """NumPy's sort would allocate, which compiled code here cannot."""
-    unordered = size // 2
-    while size > 1:
-        if unordered:
-            unordered -= 1
-        else:
-            size -= 1
-            values[first], values[first + size] = values[first + size], values[first]
-        parent, child = first + unordered, first + 2 * unordered + 1
-        while child < first + size:
-            child += child + 1 < first + size and values[child] < values[child + 1]
-            if values[parent] >= values[child]:
-                break
-            values[parent], values[child] = values[child], values[parent]
-            parent, child = child, 2 * child - first + 1

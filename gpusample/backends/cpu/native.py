@@ -104,6 +104,14 @@ def multiply_high(context: object, a: types.Type, b: types.Type) -> Lowering:
     return types.uint64(types.uint64, types.uint64), generate
 
 
+@intrinsic
+def leading_zeros(context: object, value: types.Type) -> Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
+        return builder.ctlz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
+
+
 @helper
 def prefetch_item(array: np.ndarray, index: int) -> None:
     prefetch(np.int64(array.ctypes.data) + index * array.itemsize)

@@ -28,7 +28,6 @@ class Rule(NamedTuple):
     newest: bool
     window: int
     exclude: int
-    weighted: bool
     induced: bool
     short: bool  # the fanout is small enough to search the earlier picks
 
@@ -36,3 +35,21 @@ class Rule(NamedTuple):
 @helper
 def takes_all(rule: Rule, size: int) -> bool:
     return rule.fanout < 0 or (not rule.replace and size <= rule.fanout)
+
+
+@helper
+def has_edge(rows: Csr, source: int, target: int) -> bool:
+    low, end = np.int64(rows.offsets[target]), np.int64(rows.offsets[target + 1])
+    if low < end and len(rows.by_source) and rows.by_source[low] >= 0:
+        high = end
+        while low < high:
+            middle = (low + high) >> 1
+            if rows.sources[rows.by_source[middle] * rows.stride] < source:
+                low = middle + 1
+            else:
+                high = middle
+        return low < end and rows.sources[rows.by_source[low] * rows.stride] == source
+    found = False
+    for position in range(low, end):
+        found |= rows.sources[np.uint64(position * rows.stride)] == source
+    return found

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpusample.backends.cpu.common import count_up_to, derive, draw_below
 from gpusample.backends.cpu.induce import Members, probe_row, probes_pay
+from gpusample.backends.cpu.labor import draw_shared, prefetch_row
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
 from gpusample.backends.cpu.rows import Csr, Rule, takes_all
 from gpusample.backends.cpu.table import Table, claim, has_room, warm
@@ -126,12 +127,8 @@ def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: Scratch, at: in
 
 
 @helper
-def _draw_row(
-    rows: Csr, rule: Rule, key: np.uint64, first: int, size: int, scratch: Scratch, at: int
-) -> int:
-    """Writes a row's picks, counted from `first`, and returns how many there are."""
-    if rule.weighted:
-        return draw_weighted(rows.weights, first, size, rule, key, scratch.picks, at, scratch.seen)
+def _draw_row(rule: Rule, key: np.uint64, size: int, scratch: Scratch, at: int) -> int:
+    """Writes a row's picks, counted from its start, and returns how many there are."""
     if size == 0 or takes_all(rule, size):
         for draw in range(size):
             scratch.picks[at + draw] = draw
@@ -205,14 +202,18 @@ def sample_edges(
     known: int,
     edges: Edges,
     drawn: int,
-    members: Members,
+    members: Members | None,
+    weights: np.ndarray | None,
+    repeats: np.ndarray | None,
     scratch: Scratch,
 ) -> tuple[int, int, int, int]:
     """Expands the frontier [begin, end) from `row` on, until done, out of room or out of time.
 
     Returns the next row, the numbers of nodes and edges, and the slots that it needs room for.
+    Code that searches rows, or draws by weight or by LABOR, is compiled only if its argument is
+    not None.
     """
-    key, picks, work = derive(batch_key, rule.salt), scratch.picks, 0
+    key, picks, seen, work = derive(batch_key, rule.salt), scratch.picks, scratch.seen, 0
     while row < end and work < _SLOTS_PER_CALL:
         count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, scratch.ranges)
         most = known + (1 if rule.induced else slots)  # nodes, with the one that is overwritten
@@ -223,13 +224,21 @@ def sample_edges(
         at = 0
         for number in range(count):
             first, size = scratch.ranges[2 * number], scratch.ranges[2 * number + 1]
-            owner = frontier.owners[row + number] if len(members.ends) else 0
-            if len(members.ends) and probes_pay(rows, members, owner, first, size):
-                node = frontier.ids[row + number]
-                taken = probe_row(rows, members, owner, node, first, size, picks, at, scratch.seen)
-            else:
-                row_key = derive(key, row + number - begin)
-                taken = _draw_row(rows, rule, row_key, first, size, scratch, at)
+            row_key, taken = derive(key, row + number - begin), -1
+            if members is not None:
+                node, owner = frontier.ids[row + number], frontier.owners[row + number]
+                if probes_pay(rows, members, owner, first, size):
+                    taken = probe_row(rows, members, owner, node, first, size, picks, at, seen)
+            if weights is not None:
+                taken = draw_weighted(weights, first, size, rule, row_key, picks, at, seen)
+            if repeats is not None:
+                coming = 2 * min(number + 2, count - 1)
+                prefetch_row(rows, scratch.ranges[coming], scratch.ranges[coming + 1])
+                if size > rule.fanout:
+                    draw_shared(rows, repeats, first, size, rule, key, picks, at, seen)
+                    taken, work = rule.fanout, work + size // 16
+            if taken < 0:
+                taken = _draw_row(rule, row_key, size, scratch, at)
             for slot in range(at, at + taken):
                 picks[slot] = (first + picks[slot]) * rows.stride
                 prefetch_item(rows.sources, picks[slot])

@@ -11,7 +11,11 @@ from gpusample.backends.cpu.common import (
     find_weighted,
     weight_between,
 )
-from gpusample.backends.cpu.native import jit
+from gpusample.backends.cpu.native import helper, jit
+from gpusample.backends.cpu.rows import Csr, has_edge
+from gpusample.core.limits import MOST_ATTEMPTS
+
+_ATTEMPTS_PER_CALL = 2**18
 
 
 class Pool(NamedTuple):
@@ -23,18 +27,52 @@ class Pool(NamedTuple):
     weights: np.ndarray
 
 
+@helper
+def draw_negative(pool: Pool, key: np.uint64, number: int, attempt: int, times: np.ndarray) -> int:
+    """`times` holds the time of each input, and repeats along the negatives."""
+    size = pool.size
+    if len(pool.times):
+        size = count_up_to(pool.times, 0, size, times[number % len(times)])
+    total = weight_between(pool.weights, 0, size) if len(pool.weights) else size
+    pick = draw_below(key, attempt << 32 | number, total)
+    if len(pool.weights) and total:
+        pick = find_weighted(pool.weights, 0, size, pick)
+    return pool.nodes[pick] if len(pool.nodes) else pick
+
+
 @jit
 def draw_negatives(
     pool: Pool, batch_key: np.uint64, salt: int, times: np.ndarray, out: np.ndarray
 ) -> None:
-    """`times` holds the time of each input, and repeats along `out`."""
     key = derive(batch_key, salt)
     for number in range(len(out)):
-        size = pool.size
-        if len(pool.times):
-            size = count_up_to(pool.times, 0, size, times[number % len(times)])
-        total = weight_between(pool.weights, 0, size) if len(pool.weights) else size
-        pick = draw_below(key, number, total)
-        if len(pool.weights) and total:
-            pick = find_weighted(pool.weights, 0, size, pick)
-        out[number] = pool.nodes[pick] if len(pool.nodes) else pick
+        out[number] = draw_negative(pool, key, number, 0, times)
+
+
+@jit
+def find_true_negatives(
+    rows: Csr,
+    source_pool: Pool | None,
+    target_pool: Pool,
+    batch_key: np.uint64,
+    times: np.ndarray,
+    sources: np.ndarray,
+    targets: np.ndarray,
+    number: int,
+) -> tuple[int, bool]:
+    """Draws links again while they are edges, from `number` on. Triplets keep their sources.
+
+    Returns the next link, for Python to get a turn, and whether that one is out of attempts.
+    """
+    source_key, target_key, work = derive(batch_key, 0), derive(batch_key, 1), 0
+    while number < len(targets) and work < _ATTEMPTS_PER_CALL:
+        attempt = 1
+        while has_edge(rows, sources[number], targets[number]):
+            if attempt == MOST_ATTEMPTS:
+                return number, True
+            if source_pool is not None:
+                sources[number] = draw_negative(source_pool, source_key, number, attempt, times)
+            targets[number] = draw_negative(target_pool, target_key, number, attempt, times)
+            attempt += 1
+        number, work = number + 1, work + attempt
+    return number, False

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gpusample.backends.cpu import induce, sample, table
 from gpusample.backends.cpu.native import call
+from gpusample.backends.cpu.rows import Csr, Rule
 from gpusample.backends.cpu.sample import Scratch
-from gpusample.backends.cpu.seeds import Pool, draw_negatives
+from gpusample.backends.cpu.seeds import Pool, draw_negatives, find_true_negatives
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.cancel import stop_if_cancelled
@@ -21,7 +22,6 @@ from gpusample.core.seeds import Group, LinkSeeds, MixedSeeds, Seeds
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph, Tally
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
-_NO_MEMBERS = induce.Members(_NO_INT64, _NO_INT64)
 _FIRST_ROOM = 4096
 _BYTE: Any = ctypes.c_char  # a view through it gives an address sooner than NumPy does
 
@@ -76,7 +76,7 @@ class CpuWorkspace:
         self._id_dtype = as_array(None, shape.id_dtype).dtype
         self._no_edge_ids = as_array(None, shape.offset_dtype)
         self._csrs = [
-            sample.Csr(
+            Csr(
                 as_array(csr.offsets),
                 as_array(csr.sources),
                 as_array(csr.edge_ids, shape.offset_dtype),
@@ -87,15 +87,15 @@ class CpuWorkspace:
             )
             for csr in setup.graph.relations
         ]
+        self._repeats = [as_array(csr.repeats) for csr in setup.graph.relations]
         self._rules = {
-            step.salt: sample.Rule(
-                step.salt,
+            step.salt: Rule(
+                step.shared_salt if step.draw is Draw.LABOR else step.salt,
                 step.fanout,
                 plan.replace,
                 plan.newest,
                 plan.window,
                 step.exclude,
-                step.draw is Draw.WEIGHTED,
                 step.draw is Draw.INDUCED,
                 step.fanout <= tuning.SHORT_ROW,
             )
@@ -179,6 +179,8 @@ class CpuWorkspace:
                 negatives = np.empty(seeds.negatives(size), np.int64)
                 draw_negatives(pool, self._key, side, times, negatives)
                 lists[side] = np.concatenate((lists[side], negatives))
+        if links and links.avoided is not None:
+            self._avoid_edges(links, self._csrs[links.avoided], inputs.pools, times, *lists)
         if self._setup.plan.disjoint and links:
             numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
             self._owner_inputs = np.concatenate(numbers)
@@ -203,6 +205,26 @@ class CpuWorkspace:
             listed.append((node_type, ids, owners))
         return listed
 
+    def _avoid_edges(
+        self,
+        links: LinkSeeds,
+        csr: Csr,
+        pools: list[Pool | None],
+        times: np.ndarray,
+        *lists: np.ndarray,
+    ) -> None:
+        """Redraws the negatives at the ends of both sides' lists that are edges."""
+        size, number = len(self._positions), 0
+        sources, targets = lists[0][size:], lists[1][size:]
+        if links.triplets:
+            sources = lists[0][links.input_of(np.arange(len(targets)), size)]
+        while number < len(targets):
+            stop_if_cancelled()
+            arguments = csr, *pools, self._key, times, sources, targets, number
+            number, stuck = find_true_negatives(*arguments)
+            if stuck:
+                raise links.stuck(number, self._positions)
+
     def freeze(self) -> None:
         self._tally.freeze()
 
@@ -210,7 +232,9 @@ class CpuWorkspace:
         relation, source, target = step.relation, step.source, step.target
         csr, rule = self._csrs[relation], self._rules[step.salt]
         begin, end = self._tally.rows(step)
-        members = self._members(source) if rule.induced and len(csr.by_source) else _NO_MEMBERS
+        members = self._members(source) if rule.induced and len(csr.by_source) else None
+        weights = csr.weights if step.draw is Draw.WEIGHTED else None
+        repeats = self._repeats[relation] if step.draw is Draw.LABOR else None
         if not rule.induced and (end - begin) * self._most_draws[step.salt] > LARGEST_BATCH:
             rows = csr, rule, self._nodes[target], self._owner_times, begin, end
             check_batch_size(sample.count_slots(*rows, self._scratch.ranges))
@@ -219,7 +243,7 @@ class CpuWorkspace:
             stop_if_cancelled()
             row, self._known[source], self._drawn[relation], wanted = call(
                 sample.sample_edges,
-                self._dtypes,
+                (self._dtypes, members is None, weights is None, repeats is None),
                 csr,
                 rule,
                 self._key,
@@ -235,6 +259,8 @@ class CpuWorkspace:
                 self._edges[relation],
                 self._drawn[relation],
                 members,
+                weights,
+                repeats,
                 self._scratch,
             )
             if wanted:

@@ -38,6 +38,7 @@ class Arrays:
         self._group = launcher.pack(self.group)
         self._columns = iter(range(1, columns))
         self.needs: list[Need] = []
+        self.stuck = 0  # the column that tells of a true negative that was not found
 
     def new_column(self) -> int:
         return next(self._columns)

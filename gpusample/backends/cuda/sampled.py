@@ -13,7 +13,7 @@ from gpusample.backends.gpus import current_handle
 from gpusample.core.capacity import SlotCounts
 from gpusample.core.ranges import SAMPLE, WAIT, ranged
 from gpusample.core.room import larger
-from gpusample.core.seeds import Group
+from gpusample.core.seeds import Group, LinkSeeds, Seeds
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
 
 _NO_NEEDS: SlotCounts = {}
@@ -57,11 +57,12 @@ class CudaSampled:
         arrays: list[Tensor | None],
         ends: list[list[int]],
         needs: list[Need],
+        stuck: tuple[int, Seeds],
         readers: Readers,
         again: Callable[[Group, SlotCounts], "CudaSampled"],
     ) -> None:
-        """`ends` and `needs` name columns of `counts`. `again` samples a batch that needs more."""
-        self._needs, self._again = needs, again
+        """`ends`, `needs` and `stuck` name columns of `counts`. `again` redraws a batch."""
+        self._needs, self._again, (self._stuck, self._seeds) = needs, again, stuck
         self._outgrown: dict[int, dict[int, int]] = {}  # by batch: what it needs
         self._redrawn: CudaSampled | None = None
         self._group, self._readers, self._ends = group, readers, ends
@@ -77,6 +78,8 @@ class CudaSampled:
             self._wait()
         if self._redrawn:
             self._release_redrawn()
+        if self._stuck:
+            self._check_negatives(batch)
         if batch not in self._outgrown:
             self._handles.add(self._readers.current())
             return self._subgraphs[batch - self._group.start]
@@ -104,6 +107,14 @@ class CudaSampled:
                 salt = self._needs[at].salt
                 needs[salt] = max(needs.get(salt, 0), int(counts[row, at]))
         self._subgraphs = self._read()
+
+    def _check_negatives(self, batch: int) -> None:
+        (run, start, _), seeds = self._group, self._seeds
+        if (left := self._pinned.numpy()[batch - start, self._stuck]) and isinstance(
+            seeds, LinkSeeds
+        ):
+            positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
+            raise seeds.stuck(seeds.negatives(len(positions)) - int(left), positions)
 
     def _release_redrawn(self) -> None:
         redrawn, self._redrawn = self._redrawn, None

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import induce, structs
+from gpusample.backends.cuda import induce, labor, structs
 from gpusample.backends.cuda.arrays import Arrays, whole_words
 from gpusample.backends.cuda.tables import Claims, DenseTables, with_front
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.capacity import Bound, Capacity
+from gpusample.core.limits import MOST_ATTEMPTS
 from gpusample.core.plan import Draw, Mirror, Step
 from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import Tally
@@ -23,9 +24,9 @@ _CSR_FIELDS = operator.attrgetter(*structs.Csr._fields)
 
 
 def count_columns(setup: Setup) -> int:
-    """How many sizes a batch records: zero, seeds, merged seeds, steps and mirrors."""
+    """How many sizes a batch records: zero, seeds, merged seeds, steps, mirrors and failures."""
     mirrors = sum(isinstance(operation, Mirror) for operation in setup.plan.operations)
-    return 1 + 3 * len(setup.seeds.sides) + 3 * len(setup.capacity.steps) + 3 * mirrors
+    return 2 + 3 * len(setup.seeds.sides) + 3 * len(setup.capacity.steps) + 3 * mirrors
 
 
 class CudaExpander:
@@ -89,9 +90,21 @@ class CudaExpander:
         if excluded:
             sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
             self._links = arrays.hash_table(size, sources)
+        pools = [
+            structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
+            if pool
+            else structs.Pool()
+            for pool in [side.pool for side in seeds.sides]
+        ]
+        attempts, negatives = None, seeds.negatives(size)
+        if seeds.avoided is not None:
+            attempts, arrays.stuck = arrays.empty(negatives, torch.int32), arrays.new_column()
+            links = self._csr(seeds.avoided), inputs[1], seeds.sides[0].ids, *pools, merged
+            outcome = MOST_ATTEMPTS, arrays.stuck, attempts, negatives
+            arrays.launch_on_graph("find_true_negatives", negatives, *links, *outcome)
 
         for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
-            node_type, pool, total = side.node_type, side.pool, arrays.new_column()
+            node_type, total = side.node_type, arrays.new_column()
             listing = structs.Listing(
                 known[node_type],
                 total,
@@ -102,24 +115,21 @@ class CudaExpander:
                 self._owner_inputs,
                 self._owners,
             )
-            drawn = (
-                structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
-                if pool
-                else structs.Pool()
-            )
             partners = seeds.sides[0].ids if excluded and number else None
             arrays.launch(
                 "list_seeds",
                 length,
                 inputs[number],
                 side.ids,
-                drawn,
+                pools[number],
                 number,
                 triplets,
                 self._nodes[node_type],
                 listing,
                 partners,
                 self._links,
+                attempts,
+                negatives,
             )
             known[node_type] = total
 
@@ -129,6 +139,9 @@ class CudaExpander:
             outputs = self._nodes[node_type], self._places[node_type]
             arrays.launch("emit_seeds", listed[node_type], listing_slots, ordered, order, *outputs)
 
+    def _csr(self, relation: int) -> structs.Csr:
+        return structs.Csr(*_CSR_FIELDS(self._setup.graph.relations[relation]))
+
     def freeze(self) -> None:
         self._columns.freeze()
 
@@ -137,8 +150,7 @@ class CudaExpander:
         induced = step.draw is Draw.INDUCED
         if not bound.rows or (induced and not self._nodes[step.source].width):
             return
-        relation = self._setup.graph.relations[step.relation]
-        csr = structs.Csr(*_CSR_FIELDS(relation))
+        relation, csr = self._setup.graph.relations[step.relation], self._csr(step.relation)
         slots, rule, draws = self._measure_rows(step, bound, csr)
         if draws is not None and induced and self._setup.plan.disjoint:
             rows = csr, self._nodes[step.target], slots, rule
@@ -161,6 +173,11 @@ class CudaExpander:
             picks = arrays.empty(width, launcher.offset_dtype)
             trees = arrays.empty(_PICK_WORDS * width, torch.int64) if long else None
             arrays.launch_on_graph("draw_weighted", bound.rows, *common, picks, trees)
+        elif step.draw is Draw.LABOR and step.fanout < relation.max_degree:
+            picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_salt
+            labor.draw_shared(
+                arrays, relation, bound, common[:3], rule._replace(salt=shared), picks
+            )
         elif long:
             firsts = arrays.hash_table(count, relation.max_degree)
             arrays.launch_on_graph("claim_draws", count, *common, firsts)

@@ -82,6 +82,13 @@ class Finds(NamedTuple):
     sources: Tensor
 
 
+class Shortlists(NamedTuple):
+    repeats: Array
+    cells: Tensor
+    width: int
+    spare: int
+
+
 class Inputs(NamedTuple):
     batches: Tensor
     positions: Tensor

@@ -34,6 +34,8 @@ TUNINGS = {
     "ROOM_MARGIN": [0, 0.5, 1],
     "ROOM_SPARE": [0, 1],
     "SCANNED_ROW": [0, 4],
+    "LABOR_PIECE": [1, 3],
+    "LABOR_SPARE": [0],
     "CHUNK_EDGES": [32],
     "CHUNK_BYTES": [128],
     "CPU_THREADS": [1],
@@ -250,6 +252,12 @@ def fanouts(case, random):
 
 
 @option
+def strategy(case, random):
+    if not (case.certain or case.disjoint or {"replace", "weight_attr"} & case.plain.keys()):
+        _sometimes(random, case.plain, 0.6, strategy=["labor"])
+
+
+@option
 def negatives(case, random):
     if not case.links:
         return
@@ -271,6 +279,24 @@ def negatives(case, random):
         spellings = [{"neg_sampling": (mode, amount)}]
         spellings += [{"neg_sampling": None, "neg_sampling_ratio": amount}] * (mode == "binary")
         case.full |= random.choice(spellings)
+
+
+@option
+def true_negatives(case, random):
+    """Only where every link can have some, whatever its time."""
+    negatives, edges = case.plain.get("neg_sampling"), storages(case.data)[1]
+    if negatives is None or case.certain or case.plain.get("time_attr") == "node_time":
+        return
+    free = torch.ones([case.size(end) for end in ends(case.kind)], dtype=torch.bool)
+    if case.kind in edges:
+        free[tuple(edges[case.kind].edge_index)] = False
+    if negatives.dst_weight is not None:
+        free &= negatives.dst_weight > 0
+    rows = free.any(1)
+    if negatives.is_binary() and negatives.src_weight is not None:
+        rows &= negatives.src_weight > 0
+    if rows.any() if negatives.is_binary() else rows[case.inputs[0]].all():
+        _sometimes(random, case.plain, 0.6, true_negatives=[True])
 
 
 @option

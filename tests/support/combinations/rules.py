@@ -116,6 +116,11 @@ def check_seeds(case, batch):
         if case.plain.get("time_attr") == "node_time" and "node_time" in nodes[node_type]:
             born = nodes[node_type].node_time  # the oldest node stands in if none is old enough
             assert (born[ids] <= case.times[places][owners].clamp(min=born.min()))[size:].all()
+    if case.plain.get("true_negatives") and case.kind in (edges := storages(case.data)[1]):
+        sources, targets = (batch[kind, "n_id"][local].tolist() for kind, local, _ in sides)
+        sources = sources * len(targets) if negatives.is_triplet() else sources
+        drawn = list(zip(sources, targets, strict=False))[size:]
+        assert not set(drawn) & set(map(tuple, pairs(edges[case.kind].edge_index)))
     for node_type, ids in listed.items():
         seeds = batch[node_type, "n_id"][: batch[node_type, "num_sampled_nodes"][0]].tolist()
         assert seeds == (sorted(set(ids)) if case.links and not case.disjoint else ids)
