@@ -20,14 +20,19 @@ from benchmarks.workload import Workload
 from examples.common import roc_auc
 from gpusample import datasets
 
-_OURS, _TRIM = "gpusample", "gpusample + trim"
+_OURS, _TRIM, _LABOR = "gpusample", "gpusample + trim", "gpusample, labor"
+_CLAIMS = {
+    pyg.NAME: "equals PyG's",
+    _TRIM: "is the same with trim",
+    _LABOR: "is the same with LABOR",
+}
 _SEEDS, _STEPS, _EVALUATIONS = 5, 150, 5
 _FANOUTS, _BATCH_SIZE, _WIDTH, _RATE = [10, 10], 256, 64, 0.01
 _NOISE = 2.31  # standard errors: Student's t at 95%, with 8 degrees of freedom
 
 
 def run(options: Options, report: Report) -> None:
-    """Test scores over 5 seeds, with trim, without, and from PyG's loader, on the --npz graphs."""
+    """Test scores over 5 seeds, also with trim, LABOR and PyG's loader, on the --npz graphs."""
     steps = _EVALUATIONS * options.scaled(_STEPS // _EVALUATIONS, 1)
     report.describe(
         f"2-layer GraphSAGE of width {_WIDTH}, fanouts {_FANOUTS}, batch size {_BATCH_SIZE}, "
@@ -69,6 +74,7 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
     field = {
         _TRIM: (contenders.ours(workload.loader(device, defer="x")), ways.trimmed),
         _OURS: (contenders.ours(workload.loader(device)), ways.plain),
+        _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), ways.plain),
     }
     if pyg.is_here(section):
         field[pyg.NAME] = pyg.PyG(workload).loader(device), ways.plain
@@ -83,7 +89,7 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
             mean, deviation = statistics.fmean(own), statistics.stdev(own)
             detail = f"mean {mean:.2f}, standard deviation {deviation:.2f}"
             section.add(f"{metric}, {name}", own, "%", detail)
-        for other, claim in ((pyg.NAME, "equals PyG's"), (_TRIM, "is the same with trim")):
+        for other, claim in _CLAIMS.items():
             claim, gap, noise = f"Mean {metric} {claim} within noise", None, 0.0
             if other in scores:
                 pair = scores[_OURS], scores[other]

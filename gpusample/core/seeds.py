@@ -54,7 +54,8 @@ class Seeds:
     times: Tensor | None = None
     reports_times: bool = False  # whether a batch shows them
     input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
-    avoided: int | None = None  # the relation whose edges no negative link may be
+    # The relation whose edges no negative link may be.
+    avoided: int | None = dataclasses.field(default=None, kw_only=True)
 
     def negatives(self, inputs: int) -> int:
         return 0

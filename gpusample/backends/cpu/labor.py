@@ -43,7 +43,7 @@ def draw_shared(
             position = np.uint64(first + place)
             counter = np.int64(rows.sources[position * np.uint64(rows.stride)])
             if len(repeats) and repeats[position >> np.uint64(6)] >> (np.int64(position) & 63) & 1:
-                counter = _OWN_NUMBERS + first + place
+                counter = np.int64(_OWN_NUMBERS + first + place)
             entry = np.int64(derive(key, counter) >> np.uint64(1)) & ~mask | place
             found[np.uint64(count)] = entry
             count += entry <= bound

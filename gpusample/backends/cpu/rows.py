@@ -48,7 +48,7 @@ def has_edge(rows: Csr, source: int, target: int) -> bool:
                 low = middle + 1
             else:
                 high = middle
-        return low < end and rows.sources[rows.by_source[low] * rows.stride] == source
+        return bool(low < end and rows.sources[rows.by_source[low] * rows.stride] == source)
     found = False
     for position in range(low, end):
         found |= rows.sources[np.uint64(position * rows.stride)] == source

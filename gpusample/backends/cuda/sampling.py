@@ -99,9 +99,9 @@ class CudaExpander:
         attempts, negatives = None, seeds.negatives(size)
         if seeds.avoided is not None:
             attempts, arrays.stuck = arrays.empty(negatives, torch.int32), arrays.new_column()
-            links = self._csr(seeds.avoided), inputs[1], seeds.sides[0].ids, *pools, merged
+            csr, links = self._csr(seeds.avoided), (inputs[1], seeds.sides[0].ids, *pools, merged)
             outcome = MOST_ATTEMPTS, arrays.stuck, attempts, negatives
-            arrays.launch_on_graph("find_true_negatives", negatives, *links, *outcome)
+            arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
 
         for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
             node_type, total = side.node_type, arrays.new_column()
