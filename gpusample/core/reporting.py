@@ -1,5 +1,6 @@
 """Talking to the user: progress bars, warnings and sizes."""
 
+import logging
 import os
 import sys
 import warnings
@@ -52,6 +53,13 @@ def warn_once(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def tell_once(message: str) -> None:
+    """A line on stderr, once per process and message, unless the logger "gpusample" is set up."""
+    if message not in _said:
+        _said.add(message)
+        logging.getLogger("gpusample").warning("gpusample: %s", message)
 
 
 def format_bytes(count: float) -> str:

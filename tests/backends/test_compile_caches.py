@@ -11,6 +11,7 @@ import pytest
 from numba.core.caching import IndexDataCacheFile
 
 from gpusample.backends.cpu.native import jit
+from gpusample.core import reporting
 from support.processes import run_python
 from support.requirements import need
 
@@ -30,6 +31,26 @@ def run(value=20):
     function = jit(double)
     assert function(value) == 2 * value
     return bool(function.stats.cache_hits)
+
+
+def test_compiling_is_announced_once_and_loading_never(folder, caplog):
+    run(), run(0.5)
+    assert ["compiling for the CPU" in message for message in caplog.messages] == [True]
+    caplog.clear(), reporting._said.clear()
+    assert run() and numba.njit(lambda: 1)() and not caplog.messages
+
+
+def test_a_plain_job_compiles_no_other_way_of_drawing(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    printed = run_python("""
+from gpusample import GPUNeighborLoader
+from gpusample.backends.cpu import induce, labor, sample, weighted
+from support.graphs import ring
+next(iter(GPUNeighborLoader(ring(), [1], device="cpu")))
+ways = sample.emit_edges, weighted.draw_weighted, labor.draw_shared, induce.probe_row
+print(*(len(way.signatures) for way in ways))
+""")
+    assert printed.split() == ["1", "0", "0", "0"]
 
 
 def flip_code(content):

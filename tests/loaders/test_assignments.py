@@ -139,7 +139,7 @@ def test_defer_takes_effect(kind):
     assert_same_epochs(loader, expected)
     loader.defer = "missing"
     with pytest.raises(ValueError, match="missing"):
-        iter(loader)
+        next(iter(loader))
 
 
 @both_loaders

@@ -193,21 +193,21 @@ def test_damaged_and_newer_states_are_refused():
 
 
 def test_states_across_a_release_that_adds_an_option(monkeypatch):
-    original, strategy, fingerprint = load(seed=0), ["uniform"], source.fingerprint
+    original, novelty, fingerprint = load(seed=0), ["uniform"], source.fingerprint
     next(rest := iter(original))
     old = original.state_dict()
     with monkeypatch.context() as later:
-        later.setitem(states.LATER_OPTIONS, "strategy", "uniform")
+        later.setitem(states.LATER_OPTIONS, "novelty", "uniform")
         later.setattr(states, "VERSION", 2)
-        later.setattr(source, "fingerprint", lambda *a: fingerprint(*a) | {"strategy": strategy[0]})
+        later.setattr(source, "fingerprint", lambda *a: fingerprint(*a) | {"novelty": novelty[0]})
         (resumed := load(seed=0)).load_state_dict(old)
         assert resumed.state_dict()["loader"] == old["loader"]
         assert_same_epochs(resumed, rest)
-        strategy[0] = "other"
-        with pytest.raises(ValueError, match="its strategy is uniform, and this loader's is other"):
+        novelty[0] = "other"
+        with pytest.raises(ValueError, match="its novelty is uniform, and this loader's is other"):
             load(seed=0).load_state_dict(old)
         new = load(seed=0).state_dict() | {"version": 1}
-    with pytest.raises(ValueError, match="sets strategy, which this gpusample does not have"):
+    with pytest.raises(ValueError, match="sets novelty, which this gpusample does not have"):
         load(seed=0).load_state_dict(new)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder as Builder
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.core.base import BaseContext as Target
 from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from gpusample.backends.cpu.cache import use_cache
+from gpusample.core.reporting import tell_once
 
 # Numba's cache notices edits to a function's own file only, not to the files of those it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -26,6 +27,21 @@ _BYTES = ir.IntType(8).as_pointer()
 Values = Sequence[ir.Value]
 Lowering = tuple[object, Callable[..., object]]  # an intrinsic's signature, and its code generator
 _variants: dict[tuple[Dispatcher, Hashable], Callable[..., Any]] = {}
+_entry_points: set[Dispatcher] = set()
+
+
+class _Announcer(event.Listener):
+    """A listener that says, once, why the first batch keeps the user waiting."""
+
+    def on_start(self, happening: event.Event) -> None:
+        if happening.data["dispatcher"] in _entry_points:
+            tell_once("compiling for the CPU, which takes a few seconds, in the first run only")
+
+    def on_end(self, happening: event.Event) -> None:
+        return None
+
+
+event.register("numba:compile", _Announcer())
 
 
 def jit(function: Callable[..., object]) -> Dispatcher:
@@ -33,6 +49,7 @@ def jit(function: Callable[..., object]) -> Dispatcher:
     function.__qualname__ += f"_{_VERSION}"
     dispatcher = numba.njit(**_OPTIONS)(function)
     use_cache(dispatcher, function)
+    _entry_points.add(dispatcher)
     return dispatcher
 
 

@@ -221,7 +221,7 @@ def sample_edges(
         if slots > room or most > len(nodes.ids) or not has_room(table, most):
             return row, known, drawn, max(slots, 1)
 
-        at = 0
+        at = np.int64(0)  # for a literal, Numba would compile each callee a second time
         for number in range(count):
             first, size = scratch.ranges[2 * number], scratch.ranges[2 * number + 1]
             row_key, taken = derive(key, row + number - begin), -1
