@@ -43,12 +43,24 @@ def test_launches_waits_and_uploads(virtual_gpu, pad):
     assert gpu.stats.bytes_to_device == 8 * 256 + 32 * 64
 
 
+def test_labor_reads_each_edge_of_a_row_once(virtual_gpu):
+    gpu, data = virtual_gpu(), regular(256, 400)
+    loader = GPUNeighborLoader(data, [5], batch_size=4, strategy="labor", edge_ids=False)
+    launches, waits = per_batch(gpu, loader, "labor")
+    read = sum(gpu.stats.traffic[name].bytes_read for name in ("sift_rows", "draw_shared"))
+    print(f"{read / data.num_edges:.1f} bytes an edge")
+    assert launches <= 4 and waits <= 0.25
+    assert read / data.num_edges < 1.75 * (4 + 8)  # its source, and the word that marks repeats
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"time_attr": "time"},
         {"weight_attr": "w"},
+        {"strategy": "labor"},
+        {"edge_label_index": WRITES, "neg_sampling": "triplet", "true_negatives": True},
         {"subgraph_type": "bidirectional"},
         {
             "edge_label_index": WRITES,
