@@ -8,6 +8,7 @@ from gpusample.nn import trim
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
 from gpusample.sampler import GPUNeighborSampler
+from gpusample.walks import random_walk
 
 __all__ = [
     "GPULinkNeighborLoader",
@@ -19,5 +20,6 @@ __all__ = [
     "inference",
     "load",
     "prepare",
+    "random_walk",
     "trim",
 ]

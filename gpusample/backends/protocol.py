@@ -13,6 +13,7 @@ from gpusample.core.plan import Plan
 from gpusample.core.room import Room
 from gpusample.core.seeds import Group, Seeds
 from gpusample.core.subgraph import IdArray, Subgraph
+from gpusample.core.walks import Bias
 
 # The operations of a Job.
 GATHER = 0  # out[i] = source[index[i]], for rows of any size
@@ -100,6 +101,11 @@ class Backend(Protocol):
 
     def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> Workspace:
         """`reads` are the tensors that its batches' jobs will read, which must outlive them."""
+
+    def walk(
+        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+    ) -> Tensor:
+        """A walk from each of `starts`, which are checked. `rows` is from graph/outgoing.py."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 

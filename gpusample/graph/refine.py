@@ -1,6 +1,6 @@
-"""Adds times and weights to a CSR. Integer torch operations, so every device agrees.
+"""Sorts a CSR's rows, and adds times and weights. Integer operations, so every device agrees.
 
-Both go through the edges a piece at a time, and need little room besides their results.
+All go through the edges a piece at a time, and need little room besides their results.
 """
 
 import dataclasses
@@ -47,6 +47,21 @@ def row_pieces(offsets: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]
 def _view(array: Tensor | None, relation: Relation) -> Tensor:
     assert array is not None
     return array[:: relation.stride]
+
+
+def sort_by_source(relation: Relation, num_sources: int) -> None:
+    """Stably sorts each row in place. Pieces that are in order already are only read."""
+    offsets = relation.offsets
+    arrays = [_view(a, relation) for a in (relation.sources, relation.edge_ids) if a is not None]
+    for begins, sizes in row_pieces(offsets, offsets.diff().nonzero().view(-1)):
+        span = slice(int(begins[0]), int(begins[-1] + sizes[-1]))
+        keys = arrays[0][span]
+        if len(sizes) > 1:
+            keys = torch.repeat_interleave(sizes).mul_(num_sources).add_(keys)
+        if bool((keys[1:] < keys[:-1]).any()):
+            order = keys.argsort(stable=True)
+            for array in arrays:
+                array[span] = array[span][order]
 
 
 def sort_by_time(

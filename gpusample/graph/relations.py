@@ -163,14 +163,9 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         )
     if not isinstance(edges.content, Relation):
         dtypes = shape.id_dtype, shape.offset_dtype
-        if not edges.as_matrix:
-            return build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
-        order = edges.content[0].ids.cpu().argsort(stable=True)
-        tails, heads = (dataclasses.replace(e, ids=e.ids.cpu()[order]) for e in edges.content)
-        relation = build_csr(tails, heads, dtypes, edges.edge_ids, backend, advance)
-        if relation.edge_ids is not None:
-            places = relation.edge_ids[:: relation.stride]
-            places.copy_(order[places.cpu()])
+        relation = build_csr(*edges.content, dtypes, edges.edge_ids, backend, advance)
+        if edges.as_matrix:
+            refine.sort_by_source(relation, edges.num_sources)
         return relation
     if backend.device == _CPU and has_widths(edges.content, shape):
         return edges.content

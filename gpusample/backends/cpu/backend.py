@@ -10,10 +10,12 @@ from torch import Tensor
 
 from gpusample.backends.cpu import csr
 from gpusample.backends.cpu.finish import Finisher
+from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.cpu.workspace import CpuWorkspace, as_array
 from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
+from gpusample.core.walks import Bias
 
 _HUGE_PAGES_FROM = 2**22  # NumPy asks for huge pages from this size on, and torch never does
 _EDGES_PER_THREAD = 2**19
@@ -57,6 +59,15 @@ class CpuBackend:
 
     def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> CpuWorkspace:
         return CpuWorkspace(setup)
+
+    def walk(
+        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+    ) -> Tensor:
+        out = self.empty((len(starts), length + 1), torch.int64)
+        array = out.numpy()
+        array[:, 0] = starts.numpy()
+        Walker(rows, bias).fill_all(key, array)
+        return out
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gpusample.backends.cuda import structs
 from gpusample.backends.cuda.jobs import launches
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.workspace import CudaWorkspace
@@ -13,6 +14,7 @@ from gpusample.backends.protocol import Extent, Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.subgraph import IdArray
+from gpusample.core.walks import Bias
 
 
 class CudaBackend:
@@ -58,6 +60,21 @@ class CudaBackend:
         shape = setup.graph.shape
         launcher = self._launcher(shape.id_dtype, shape.offset_dtype)
         return CudaWorkspace(launcher, self.side, setup, reads)
+
+    def walk(
+        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+    ) -> Tensor:
+        out = self.empty((len(starts), length + 1), torch.int64)
+        csr, threads = structs.Csr(*(getattr(rows, f) for f in structs.Csr._fields)), len(starts)
+        if rows.offsets.is_cpu:
+            threads = min(threads, tuning.BUS_BLOCKS * tuning.BLOCK_SIZE)
+        for array in csr:  # the caller may free them at once, and has any stream
+            if isinstance(array, Tensor) and array.is_cuda:
+                array.record_stream(torch.cuda.current_stream(self.device))
+        launcher = self._launcher(rows.sources.dtype, rows.offsets.dtype)
+        arguments = csr, key, starts, len(starts), length, out, *(bias or ())
+        launcher.over("walk_biased" if bias else "walk_plain", threads, 1, *arguments)
+        return out
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker

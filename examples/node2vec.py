@@ -1,0 +1,56 @@
+"""Trains PyG's Node2Vec on gpusample's walks, with neither pyg-lib nor torch-cluster.
+
+The embeddings see only the edges. A linear classifier on top of them gives the score, so a file
+needs `edge_index`, `y` and the three masks.
+"""
+
+import torch
+import torch.nn.functional as F
+from common import fit, read_arguments
+from torch_geometric.nn import Node2Vec
+
+from gpusample import datasets, random_walk
+
+
+class WalkingNode2Vec(Node2Vec):
+    """PyG's model, loader and loss. Its constructor demands pyg-lib, so this has its own."""
+
+    def __init__(self, data, width, walk_length, context_size, walks_per_node=1, p=1, q=1):
+        torch.nn.Module.__init__(self)
+        self.data, self.num_nodes, self.p, self.q = data, data.num_nodes, p, q
+        self.walk_length, self.context_size = walk_length - 1, context_size  # PyG counts nodes
+        self.walks_per_node, self.num_negative_samples, self.EPS = walks_per_node, 1, 1e-15
+        self.embedding_dim, self.embedding = width, torch.nn.Embedding(self.num_nodes, width)
+        torch.nn.init.normal_(self.embedding.weight, std=0.1)
+
+    def pos_sample(self, batch):
+        starts, device = batch.repeat(self.walks_per_node), self.embedding.weight.device
+        walks = random_walk(self.data, starts, self.walk_length, self.p, self.q, device=device)
+        return walks.unfold(1, self.context_size, 1).flatten(0, 1)
+
+    def neg_sample(self, batch):
+        return super().neg_sample(batch.to(self.embedding.weight.device))
+
+
+def main(argv=None):
+    args = read_arguments(__doc__, argv, epochs=5, batch_size=128)
+    dataset = datasets.npz(args.graph) if args.graph else datasets.synthetic(4_000, 40_000)
+    if dataset.target_type or not (dataset.num_classes and len(dataset.train_idx)):
+        raise SystemExit(f"{args.graph} must be a homogeneous graph with y and train_mask")
+    data, train_idx = dataset.data, dataset.train_idx
+    device = random_walk(data, [], 0, device=args.device).device  # this also indexes the edges
+    model = WalkingNode2Vec(data, 32, walk_length=20, context_size=5, q=0.5).to(device)
+    loader = model.loader(batch_size=args.batch_size, shuffle=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+
+    def evaluate():
+        z = F.pad(model().detach().cpu(), (0, 1), value=1)
+        classes = F.one_hot(data.y[train_idx], dataset.num_classes).float()
+        right = (z @ torch.linalg.lstsq(z[train_idx], classes).solution).argmax(-1) == data.y
+        return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
+
+    return fit(args.epochs, loader, lambda rw: model.loss(*rw), optimizer, evaluate, "accuracy")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""Random walks: the twins of walk.cu, which explains the draws.
+
+A walk is a chain of cache misses, so a block of walks takes each step together, and one pass starts
+loading what the next one needs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusample.backends.cpu.common import derive, draw_below, find_weighted, weight_between
+from gpusample.backends.cpu.native import helper, jit, multiply_high, prefetch_item
+from gpusample.core import walks
+from gpusample.core.walks import Bias
+
+BLOCK_WALKS = 64
+_WORK_PER_CALL = 2**21  # edges; then Python gets a turn, and can be interrupted
+_ONE = np.uint64(walks.ONE)
+_SPARE_TRIES = 4
+_BACK, _NEAR, _FAR = range(3)
+
+
+class Rows(NamedTuple):
+    """A `Relation` whose rows list where each node's edges lead, in rising order."""
+
+    offsets: np.ndarray
+    nodes: np.ndarray
+    weights: np.ndarray  # or empty
+    stride: int
+
+
+@helper
+def _row(rows: Rows, node: int) -> tuple[int, int]:
+    return np.int64(rows.offsets[np.uint64(node)]), np.int64(rows.offsets[np.uint64(node + 1)])
+
+
+@helper
+def _weight_of(rows: Rows, begin: int, end: int) -> int:
+    return weight_between(rows.weights, begin, end) if len(rows.weights) else end - begin
+
+
+@helper
+def _node_at(rows: Rows, position: int) -> int:
+    return np.int64(rows.nodes[np.uint64(position * rows.stride)])
+
+
+@helper
+def _by_weight(rows: Rows, first: int, end: int, point: int) -> int:
+    if len(rows.weights):
+        return first + find_weighted(rows.weights, first, end - first, point)
+    return first + point
+
+
+@helper
+def _seek(rows: Rows, low: int, high: int, node: int) -> int:
+    while low < high:
+        middle = (low + high) >> 1
+        prefetch_item(rows.nodes, ((low + middle) >> 1) * rows.stride)
+        prefetch_item(rows.nodes, ((middle + high) >> 1) * rows.stride)
+        before = _node_at(rows, middle) < node
+        low, high = (middle + 1 if before else low), (high if before else middle)
+    return low
+
+
+@helper
+def _pass(rows: Rows, low: int, high: int, node: int) -> int:
+    if low == high or _node_at(rows, low) != node:
+        return low
+    if low + 1 == high or _node_at(rows, low + 1) != node:
+        return low + 1
+    return _seek(rows, low + 2, high, node + 1)
+
+
+@helper
+def _mass(weight: int, unit: np.uint64, one: np.uint64, other: np.uint64) -> int:
+    return np.int64(multiply_high(np.uint64(weight) * unit, min(one, other)))
+
+
+@helper
+def _draw_move(
+    bias: Bias, key: np.uint64, counter: int, unit: np.uint64, back: int, near: int, far: int
+) -> int:
+    to_back = _mass(back, unit, bias.back_near if near else _ONE, bias.back_far if far else _ONE)
+    to_near = _mass(near, unit, bias.near_back if back else _ONE, bias.near_far if far else _ONE)
+    to_far = _mass(far, unit, bias.far_back if back else _ONE, bias.far_near if near else _ONE)
+    point = draw_below(key, counter, to_back + to_near + to_far)
+    return _BACK if point < to_back else _NEAR if point < to_back + to_near else _FAR
+
+
+@helper
+def _cross_rows(
+    rows: Rows, first: int, end: int, previous: int, back: int, move: int, point: int
+) -> int:
+    at, near = first, 0
+    other, other_end = _row(rows, previous)
+    while at < end:
+        node = _node_at(rows, at)
+        other = _seek(rows, other, other_end, node)
+        if other == other_end:
+            break
+        if _node_at(rows, other) != node:
+            at = _seek(rows, at, end, _node_at(rows, other))
+            continue
+        following = _pass(rows, at, end, node)
+        if node != previous:
+            far = _weight_of(rows, first, at) - (back if node > previous else 0) - near
+            if move == _FAR and point < far:
+                break
+            near += _weight_of(rows, at, following)
+            if move == _NEAR and point < near:
+                return point + far
+        at = following
+    return point + near
+
+
+@helper
+def _biased_step(
+    rows: Rows, bias: Bias, key: np.uint64, first: int, end: int, total: int, previous: int
+) -> tuple[int, int]:
+    """The position of the edge that is taken, and the work that it took."""
+    low = _seek(rows, first, end, previous)
+    back = _weight_of(rows, low, _pass(rows, low, end, previous))
+    rest = total - back
+    if not rest:
+        return low, 1
+    unit, skipped = _ONE // np.uint64(total), _weight_of(rows, first, low)
+    as_near = rest if bias.near_far == _ONE else 0
+    other, other_end = _row(rows, previous)
+    last = 3 * (min(end - first, other_end - other) + _SPARE_TRIES)
+    for counter in range(0, last, 3):
+        if _draw_move(bias, key, counter, unit, back, as_near, rest - as_near) == _BACK:
+            return low, counter + 3
+        point, chance = draw_below(key, counter + 1, rest), derive(key, counter + 2) >> np.uint64(1)
+        position = _by_weight(rows, first, end, point if point < skipped else point + back)
+        if chance < min(bias.near_far, bias.far_near):
+            return position, counter + 3
+        node = _node_at(rows, position)
+        found = _seek(rows, other, other_end, node)
+        if (found < other_end and _node_at(rows, found) == node) == (as_near != 0):
+            return position, counter + 3
+    near = _cross_rows(rows, first, end, previous, back, _BACK, 0)
+    move = _draw_move(bias, key, last, unit, back, near, rest - near)
+    if move == _BACK:
+        return low, last
+    point = draw_below(key, last + 1, near if move == _NEAR else rest - near)
+    point = _cross_rows(rows, first, end, previous, back, move, point)
+    return _by_weight(rows, first, end, point if point < skipped else point + back), last
+
+
+@jit
+def walk(
+    rows: Rows,
+    bias: Bias | None,
+    key: np.uint64,
+    out: np.ndarray,
+    begin: int,
+    step: int,
+    stop: int,
+    scratch: np.ndarray,
+) -> tuple[int, int]:
+    """Fills the rows [begin, stop) of `out`, whose first column is given, until out of time.
+
+    The first block goes on from `step`. Returns the `begin` and `step` of the next call.
+    `scratch` has three entries for each walk of a block.
+    """
+    work, keys, nodes, picks = 0, scratch[0], scratch[1], scratch[2]
+    while begin < stop:
+        size = min(BLOCK_WALKS, stop - begin)
+        for i in range(size):
+            keys[i], nodes[i] = np.int64(derive(key, begin + i)), out[begin + i, step - 1]
+            prefetch_item(rows.offsets, nodes[i])
+        while step < out.shape[1]:
+            if work >= _WORK_PER_CALL:
+                return begin, step
+            if bias is not None or len(rows.weights):  # the middle is where a search begins
+                for i in range(size):
+                    first, end = _row(rows, nodes[i])
+                    if bias is not None:
+                        prefetch_item(rows.nodes, ((first + end) >> 1) * rows.stride)
+                    for position in (first, (first + end) >> 1, end):
+                        prefetch_item(rows.weights, position if len(rows.weights) else 0)
+            for i in range(size):
+                first, end = _row(rows, nodes[i])
+                total, own, position = _weight_of(rows, first, end), np.uint64(keys[i]), -1
+                if bias is not None and total and step > 1:
+                    previous = out[begin + i, step - 2]
+                    position, cost = _biased_step(
+                        rows, bias, derive(own, step), first, end, total, previous
+                    )
+                    work += cost
+                elif total:
+                    position = _by_weight(rows, first, end, draw_below(own, step, total))
+                picks[i] = position
+                prefetch_item(rows.nodes, position * rows.stride)
+            for i in range(size):
+                if picks[i] >= 0:
+                    nodes[i] = _node_at(rows, picks[i])
+                out[np.uint64(begin + i), np.uint64(step)] = nodes[i]
+                prefetch_item(rows.offsets, nodes[i])
+            step, work = step + 1, work + size
+        begin, step = begin + size, 1
+    return begin, step

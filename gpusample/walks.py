@@ -1,0 +1,96 @@
+"""`random_walk`."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from gpusample.adapter.indexed import IndexedGraph
+from gpusample.adapter.inputs import Given, _read_ids
+from gpusample.adapter.settings import read_seed
+from gpusample.adapter.structure import data_device
+from gpusample.adapter.values import check_room, describe_value, whole_number
+from gpusample.adapter.walk_index import check_one_type, index_of
+from gpusample.backends.select import Device, backend_for, choose_device
+from gpusample.core.keys import derive
+from gpusample.core.limits import LARGEST_BATCH, check_limit
+from gpusample.core.walks import Bias
+from gpusample.engine.walking import lack_of_memory
+from gpusample.graph.csr import check_ids
+
+_IDS = torch.int32, torch.int64
+
+
+def random_walk(
+    data: Data | IndexedGraph,
+    start: object,
+    length: int,
+    p: float = 1,
+    q: float = 1,
+    *,
+    weight_attr: str | None = None,
+    seed: int | None = None,
+    device: Device = None,
+) -> Tensor:
+    """Random walks along the edges, as int64 node ids of shape `[len(start), length + 1]`.
+
+    Row i begins with `start[i]`. A step takes one of the edges that leave the node, and a walk
+    stays where there is none. Each of several parallel edges counts, and a self-loop is an edge.
+
+        walks = random_walk(data, torch.arange(data.num_nodes), 80, q=0.5)
+
+    The first call indexes the edges. Later calls on the same `data` object use that index, unless
+    the edges or weights have been replaced or edited. It is freed with `data`.
+
+    Args:
+        data: A `Data` with `edge_index` or `adj_t`, or a prepared graph of one.
+        start: Node ids, or a mask.
+        length: The number of steps.
+        p: As in node2vec: an edge back to the node before has its weight divided by `p`.
+        q: An edge to any other node has its weight divided by `q`, unless the node before has an
+            edge to it too. The first step has neither bias.
+        weight_attr: The name of the edges' weights. An edge of weight zero is never taken.
+        seed: Gives the same walks on every device. None draws one from torch's generator.
+        device: Where to walk, and where the result lies. None is the GPU if there is one.
+    """
+    plain = check_one_type(data, "random_walk")
+    length = whole_number(length, "length", 0, LARGEST_BATCH)
+    bias, seed = Bias.of(_read_bias(p, "p"), _read_bias(q, "q")), read_seed(seed)
+    if not isinstance(weight_attr, str | None):
+        found = describe_value(weight_attr)
+        raise TypeError(f"weight_attr must be the name of an edge attribute, not {found}")
+    near = start.device if isinstance(start, Tensor) and start.is_cuda else data_device(plain)
+    backend = backend_for(choose_device(device, near).device)
+    index = index_of(data, weight_attr)
+    starts = _read_starts(start, index.shape.num_nodes[0])
+    mend = "ask for fewer or shorter walks at a time"
+    check_limit(len(starts), LARGEST_BATCH, "start has", "nodes", mend)
+    size = 8 * len(starts) * (length + 2)
+    check_room(size, f"making {len(starts):,} walks of length {length:,}", mend, backend.device)
+    if seed is None:
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    relation = index.on(backend, size)
+    try:
+        return backend.walk(relation, starts.to(backend.device), length, bias, derive(seed, 0))
+    except torch.OutOfMemoryError as error:
+        raise lack_of_memory(backend.device, size) from error
+
+
+def _read_bias(value: object, name: str) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {describe_value(value)}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)
+
+
+def _read_starts(start: object, num_nodes: int) -> Tensor:
+    """Checked int64 ids. A plain list of them on a GPU stays there."""
+    if type(start) is Tensor and start.is_cuda and start.dim() == 1 and start.dtype in _IDS:
+        check_ids(ids := start.long().contiguous(), num_nodes, "start")
+        return ids
+    return _read_ids(Given("start", start), num_nodes, None)[0]
