@@ -3,7 +3,7 @@
 from gpusample import datasets
 from gpusample.distributed.split import SplitFeatures
 from gpusample.layerwise import inference
-from gpusample.loaders import GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.loaders import GPUGraphSAINTLoader, GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.nn import trim
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
@@ -11,6 +11,7 @@ from gpusample.sampler import GPUNeighborSampler
 from gpusample.walks import random_walk
 
 __all__ = [
+    "GPUGraphSAINTLoader",
     "GPULinkNeighborLoader",
     "GPUNeighborLoader",
     "GPUNeighborSampler",

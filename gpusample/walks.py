@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from gpusample.adapter.indexed import IndexedGraph
-from gpusample.adapter.inputs import Given, _read_ids
+from gpusample.adapter.inputs import Given, read_ids
 from gpusample.adapter.settings import read_seed
 from gpusample.adapter.structure import data_device
 from gpusample.adapter.values import check_room, describe_value, whole_number
@@ -93,4 +93,4 @@ def _read_starts(start: object, num_nodes: int) -> Tensor:
     if type(start) is Tensor and start.is_cuda and start.dim() == 1 and start.dtype in _IDS:
         check_ids(ids := start.long().contiguous(), num_nodes, "start")
         return ids
-    return _read_ids(Given("start", start), num_nodes, None)[0]
+    return read_ids(Given("start", start), num_nodes, None)[0]

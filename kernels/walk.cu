@@ -152,3 +152,16 @@ KERNEL walk_biased(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i
   FOR_EACH(i, (u32)walks)
     walk<true>(csr, bias, derive(key, i), (Id)starts[i], length, out + i * (length + 1ll));
 }
+
+// GraphSAINT's seeds: the nodes of `roots` walks for each of a batch's inputs, from uniform roots,
+// as keys to be merged. `batches` is that of the Inputs in seeds.cu.
+KERNEL list_walks(Group group, Csr csr, const i64* batches, i32 roots, i32 length, i64 nodes,
+                  i32 total, i64* keys, i64 width) {
+  const u32 walks = (u32)own(batches, 4)[1] * roots;
+  if (blockIdx.x == 0 && threadIdx.x == 0) count(group, total) = walks * (length + 1);
+  FOR_EACH(i, walks) {
+    const Id root = (Id)draw_below(step_key(group, 0), i, nodes);
+    i64* out = own(keys, width) + i * (length + 1ll);
+    walk<false>(csr, {}, derive(step_key(group, 1), i), root, length, out);
+  }
+}

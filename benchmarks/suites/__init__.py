@@ -22,6 +22,7 @@ from benchmarks.suites import (
     tables,
     training,
     twin,
+    walks,
     workloads,
 )
 
@@ -34,6 +35,8 @@ SUITES = {
     "temporal": workloads.temporal,
     "weighted": workloads.weighted,
     "link": workloads.link,
+    "walks": walks.walks,
+    "saint": walks.saint,
     "serving": serving.run,
     "relational": relational.run,
     "corners": corners.run,

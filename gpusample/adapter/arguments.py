@@ -67,14 +67,28 @@ class LinkArguments(Arguments):
     true_negatives: bool = False
 
 
+class WalkArguments(Arguments):
+    """The arguments of GraphSAINT's loader, with the values that stand for those it lacks."""
+
+    batch_size: Any
+    walk_length: int
+    num_steps: int
+    sample_coverage: int
+    save_dir: Any
+    log: bool
+
+    num_neighbors, filter_per_worker = (), True
+    time_attr = transform_sampler_output = neighbor_sampler = custom_cls = None
+
+
 def keeping(kind: type[Arguments]) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Has a constructor first assign each attribute that `kind` declares, from its namesake."""
+    """Has a constructor first assign each attribute of `kind` that it has a parameter for."""
     declared = *inspect.get_annotations(Arguments), *inspect.get_annotations(kind)
-    names = [name for name in declared if not name.startswith("_")]
-    kind._arguments = frozenset(names)
 
     def decorate(init: Callable[P, None]) -> Callable[P, None]:
         signature = inspect.signature(init)
+        names = [name for name in declared if name in signature.parameters]
+        kind._arguments = frozenset(names)
 
         @functools.wraps(init)
         def keep(*args: P.args, **kwargs: P.kwargs) -> None:

@@ -9,6 +9,7 @@ from gpusample.adapter.attributes import ADJACENCY_VALUES
 from gpusample.adapter.frames import FrameForm
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
+from gpusample.core.seeds import WalkSeeds
 from gpusample.engine.writer import Batch, Fields
 
 # The ends of a link's type whose storages get a field of triplets.
@@ -86,6 +87,9 @@ class Assembler:
         for relation in self._matrices:
             if not self._structure.has_edge_index[relation]:
                 del entries[self._structure.edge_types[relation]]["edge_index"]
+        if isinstance(inputs.seeds, WalkSeeds):  # whose inputs are only the steps of an epoch
+            entries[None]["num_nodes"] = len(batch.parts[0]["n_id"])
+            return data
         for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
             for key in inputs.columns:
                 fields[key] = fields[key].view(-1, 1)

@@ -145,7 +145,7 @@ def _read_type(
     count = structure.shape.num_nodes[number]
     ids = input_ids = None
     if nodes.value is not None:
-        ids, from_mask = _read_ids(nodes, count, name)
+        ids, from_mask = read_ids(nodes, count, name)
         count, input_ids = len(ids), ids if from_mask else None
     if given_ids.value is not None:
         input_ids = read_input_ids(given_ids.value, count, given_ids.name)
@@ -215,7 +215,7 @@ def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
     return by_type
 
 
-def _read_ids(given: Given, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
+def read_ids(given: Given, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     name, value = given
     if (short := short_list(value)) is not None and short.view(np.uint64).max() < num_nodes:

@@ -66,7 +66,7 @@ def read_options(given: Arguments, data: GraphData, structure: Structure) -> Opt
             of_nodes = times is not None and bool(node_times)
             edges[relation] = dataclasses.replace(edges[relation], times=times, node_times=of_nodes)
     if given.weight_attr is not None:
-        for relation, weights in _read_weights(given.weight_attr, data, structure).items():
+        for relation, weights in read_edge_weights(given.weight_attr, data, structure).items():
             edges[relation] = dataclasses.replace(edges[relation], weights=weights)
     window = given.time_window
     sampling = Sampling(
@@ -124,7 +124,7 @@ def _read_times(
     return nodes, edges
 
 
-def _read_weights(key: str, data: GraphData, structure: Structure) -> dict[int, Tensor]:
+def read_edge_weights(key: str, data: GraphData, structure: Structure) -> dict[int, Tensor]:
     storages = storages_of(data)[1]
     weights = {
         number: read_weights(

@@ -11,8 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric.data import Data
 
 from gpusample.adapter.indexed import IndexedGraph
-from gpusample.adapter.options import _read_weights
-from gpusample.adapter.structure import STRUCTURE_KEYS, read_structure, unwrapped
+from gpusample.adapter.options import read_edge_weights
+from gpusample.adapter.structure import STRUCTURE_KEYS, Structure, read_structure, unwrapped
 from gpusample.backends.protocol import Backend
 from gpusample.core.graph import Relation, Shape
 from gpusample.engine.walking import place_rows
@@ -31,9 +31,15 @@ def check_one_type(graph: object, what: str) -> Data:
         mend = ": call to_homogeneous() on it" * hasattr(data, "to_homogeneous")
         mend = ": pass Data(edge_index=edge_index)" if isinstance(data, Tensor) else mend
         raise TypeError(
-            f"{what} takes a Data object or a prepared graph of one, not {type(data).__name__}{mend}"
+            f"{what} takes a Data or a prepared graph of one, not {type(data).__name__}{mend}"
         )
     return data
+
+
+def read_outgoing(data: Data, structure: Structure, weight_attr: str | None) -> EdgeList:
+    """The edges as walks read them, with their weights."""
+    weights = None if weight_attr is None else read_edge_weights(weight_attr, data, structure)[0]
+    return outgoing(dataclasses.replace(structure.edges[0], weights=weights))
 
 
 class Index(NamedTuple):
@@ -68,10 +74,8 @@ def index_of(graph: Data | IndexedGraph, weight_attr: str | None) -> Index:
         if (old := known.get(weight_attr)) and old.signature == signature:
             return old
         structure = read_structure(graph)
-        weights = None
-        if weight_attr is not None:
-            weights = _read_weights(weight_attr, unwrapped(graph), structure)[0]
-        edges = outgoing(dataclasses.replace(structure.edges[0], weights=weights, edge_ids=False))
+        edges = read_outgoing(unwrapped(graph), structure, weight_attr)
+        edges = dataclasses.replace(edges, edge_ids=False)
         same = old and old.edges.key(old.shape, _CPU) == edges.key(structure.shape, _CPU)
         relations = old.relations if old and same else {}
         for name in [name for name in known if known[name].edges.version != edges.version]:

@@ -184,6 +184,21 @@ class LinkSeeds(Seeds):
 
 
 @dataclass(frozen=True, eq=False)
+class WalkSeeds(Seeds):
+    """Inputs that each stand for some walks from random roots, in a graph of one relation.
+
+    A batch starts from the sorted distinct nodes of its walks. The relation's rows are by source,
+    as graph/outgoing.py makes them, so a subgraph has its edges' ends the other way round.
+    """
+
+    roots: int = 1
+    length: int = 0
+
+    def lengths(self, inputs: int) -> list[int]:
+        return [inputs * self.roots * (self.length + 1)]
+
+
+@dataclass(frozen=True, eq=False)
 class Run:
     """Consecutive batches of an epoch. Batch i takes `positions[bounds[i]:bounds[i + 1]]`.
 

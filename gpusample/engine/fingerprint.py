@@ -5,14 +5,14 @@ from torch import Tensor
 
 from gpusample.core import tuning
 from gpusample.core.keys import derive
-from gpusample.core.seeds import LinkSeeds
+from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.engine.engine import Engine
 
 Fingerprint = dict[str, object]
 _ODD = 0x2545F4914F6CDD1D
 
 
-def _checksum(*arrays: Tensor | None) -> int:
+def checksum(*arrays: Tensor | None) -> int:
     """Depends on values and their order, and not on device, integer width or chunk size."""
     total = 0
     for array in arrays:
@@ -44,7 +44,9 @@ def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
             relation.weights,
         )
     ]
+    walks = isinstance(seeds, WalkSeeds) and f"{seeds.roots} of length {seeds.length}"
     return {
+        "batch of walks": walks or None,
         "number of nodes": sum(shape.num_nodes),
         "number of edges": sum(shape.num_edges),
         "number of inputs": seeds.count,
@@ -68,6 +70,6 @@ def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
         "strategy": sampling.strategy,
         "true_negatives": seeds.avoided is not None,
         "type of the inputs": str([side.node_type for side in seeds.sides]),
-        "checksum of the inputs": _checksum(*seeds.tensors()),
-        "checksum of the graph, with its times and weights": _checksum(*rows),
+        "checksum of the inputs": checksum(*seeds.tensors()),
+        "checksum of the graph, with its times and weights": checksum(*rows),
     }

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
 from gpusample.core import subgraph as ids
 from gpusample.core.marks import mark
-from gpusample.core.seeds import LinkSeeds, MixedSeeds
+from gpusample.core.seeds import LinkSeeds, MixedSeeds, WalkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
@@ -57,6 +57,7 @@ class BatchWriter:
         self._types, self._parts = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
         self._mixed = setup.seeds.sides if isinstance(setup.seeds, MixedSeeds) else ()
+        self._walks = isinstance(setup.seeds, WalkSeeds)
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
         # An output's `place` numbers its dict: each part's, each part's attributes', the inputs',
@@ -72,8 +73,8 @@ class BatchWriter:
             self._add_edges(part, contents)
         self._add_inputs(contents)
         # On a GPU, `trim` would have to wait to look at these.
-        on_gpu = backend.device.type == "cuda"
-        self._marked = [key for key in self._keys if on_gpu and key[1] in _INDICES]
+        marks = backend.device.type == "cuda" and not self._walks
+        self._marked = [key for key in self._keys if marks and key[1] in _INDICES]
         levels = padding.levels if padding else [0] * self._parts
         levels = [*levels, *[int(bool(padding))] * (_POSITIVES if self._links else 1)]
         levels += [1] if self._links else [int(bool(padding))] * len(self._mixed)
@@ -165,6 +166,7 @@ class BatchWriter:
     def _add_edges(self, part: int, contents: Contents) -> None:
         relation, edge_ids = part - self._types, array_number(part, ids.EDGE_IDS)
         ends = array_number(part, ids.SOURCES), array_number(part, ids.TARGETS)
+        ends = ends[::-1] if self._walks else ends
         nodes = self.setup.graph.shape.ends[relation] if self.padding else (None, None)
         self._add_pairs(part, "edge_index", part, ends, contents.id_dtype, nodes)
         if contents.edge_ids[relation]:

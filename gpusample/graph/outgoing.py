@@ -30,12 +30,15 @@ def outgoing(edges: EdgeList) -> EdgeList:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _RowIds:
-    """The `Ids` of a CSR's targets, by position."""
+class RowIds:
+    """The `Ids` of the rows that a CSR's positions are in."""
 
     offsets: Tensor
-    num_nodes: int
     num_edges: int
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.offsets) - 1
 
     def chunks(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
         for first in range(0, self.num_edges, tuning.CHUNK_EDGES):
@@ -48,7 +51,7 @@ class _RowIds:
 
 def _transposed(old: Relation, num_sources: int) -> Relation:
     """On the host. The sort is stable and meets the targets in order, so rows come out sorted."""
-    targets = _RowIds(old.offsets, len(old.offsets) - 1, old.num_edges)
+    targets = RowIds(old.offsets, old.num_edges)
     sources = End(old.sources[:: old.stride], num_sources, "edge_index")
     dtypes, backend = (old.sources.dtype, old.offsets.dtype), backend_for(old.offsets.device)
     new = build_csr(targets, sources, dtypes, True, backend, lambda _: None)

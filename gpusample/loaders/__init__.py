@@ -2,5 +2,6 @@
 
 from gpusample.loaders.link import GPULinkNeighborLoader
 from gpusample.loaders.node import GPUNeighborLoader
+from gpusample.loaders.saint import GPUGraphSAINTLoader
 
-__all__ = ["GPULinkNeighborLoader", "GPUNeighborLoader"]
+__all__ = ["GPUGraphSAINTLoader", "GPULinkNeighborLoader", "GPUNeighborLoader"]

@@ -1,4 +1,4 @@
-"""What the node and link loaders share: everything but their arguments."""
+"""What the loaders share: everything but their arguments."""
 
 import contextlib
 import functools
@@ -82,11 +82,19 @@ class Loader(Arguments, DataLoader):
 
     device: torch.device
     dataset, sampler, batch_sampler = _Ordering(), _Ordering(), _Ordering()
+    _source_type = Source
     _source: Source
     _choice: Choice
     _assigned: set[str]
     _contents: list[object]  # what `_editable` gave at the set-up
     _begun_as: tuple[Schedule, state.Fingerprint] | None  # if an epoch has outlived its arguments
+
+    def _read_options(self, data: GraphData, structure: Structure) -> Options:
+        return read_options(self, data, structure)
+
+    def _read_schedule(self, count: int, assigned: Collection[str]) -> Schedule:
+        order.lay_out(self, self._order, count, assigned)
+        return read_schedule(self, self, count, self._order)
 
     def _read_inputs(self, structure: Structure, options: Options) -> Inputs:
         raise NotImplementedError
@@ -179,10 +187,9 @@ class Loader(Arguments, DataLoader):
     def _set_up(self, old: Source | None, assigned: Collection[str]) -> None:
         graph, levels = self._read_data(old, assigned)
         structure = levels.structure
-        options = read_options(self, unwrapped(graph), structure)
+        options = self._read_options(unwrapped(graph), structure)
         inputs = self._read_inputs(structure, options)
-        order.lay_out(self, self._order, inputs.seeds.count, assigned)
-        schedule = read_schedule(self, self, inputs.seeds.count, self._order)
+        schedule = self._read_schedule(inputs.seeds.count, assigned)
         if schedule.sampler is None:
             self.sampler.set_epoch = self._note
         choice = self._choice if old else None
@@ -190,7 +197,7 @@ class Loader(Arguments, DataLoader):
         settings = read_settings(self, structure, options, inputs, schedule, choice)
         levels.watch(self.time_attr, self.weight_attr)
         moves = "device" in assigned or "memory_budget" in assigned
-        source = Source(
+        source = self._source_type(
             graph, settings, levels, self._live, None if moves or not old else old.engine
         )
         self._shown.forget_inputs()

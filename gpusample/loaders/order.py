@@ -38,7 +38,7 @@ def check_samplers(loader: DataLoader[int], order: dict[str, Any]) -> None:
         return
     sampler = loader.sampler
     made: dict[str, dict[str, object]] = {
-        "batch_sampler": {"batch_size": loader.batch_size, "drop_last": loader.drop_last},
+        "batch_sampler": {"batch_size": order.get("batch_size", 1), "drop_last": loader.drop_last},
         "sampler": {"data_source": loader.dataset} if order.get("sampler") is None else {},
     }
     made["batch_sampler"]["sampler"] = sampler

@@ -10,7 +10,11 @@ from gpusample.engine.schedule import Epoch, Schedule
 VERSION = 1
 # The entries of a fingerprint that the first release did not have, each with the value that leaves
 # batches as they were. A state holds one only if it differs, so older states lack nothing.
-LATER_OPTIONS: Fingerprint = {"strategy": "uniform", "true_negatives": False}
+LATER_OPTIONS: Fingerprint = {
+    "strategy": "uniform",
+    "true_negatives": False,
+    "batch of walks": None,
+}
 _RECIPE_KEYS = (
     *("shuffle_seed", "shuffle_state", "sampler_epoch", "sampler_options"),
     *("positions", "bounds", "rank"),

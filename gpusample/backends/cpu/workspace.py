@@ -7,18 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cpu import induce, sample, table
+from gpusample.backends.cpu import induce, sample, scan, table
 from gpusample.backends.cpu.native import call
 from gpusample.backends.cpu.rows import Csr, Rule
 from gpusample.backends.cpu.sample import Scratch
 from gpusample.backends.cpu.seeds import Pool, draw_negatives, find_true_negatives
+from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.capacity import LARGEST_BATCH, SlotCounts, check_batch_size, is_dense
 from gpusample.core.keys import derive
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.seeds import Group, LinkSeeds, MixedSeeds, Seeds
+from gpusample.core.seeds import Group, LinkSeeds, MixedSeeds, Seeds, WalkSeeds
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph, Tally
 
 _NO_INT32, _NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
@@ -163,6 +164,8 @@ class CpuWorkspace:
     def _list_seeds(self, inputs: Inputs) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """Each seeded node type with its first nodes and their owners."""
         seeds, size = inputs.seeds, len(self._positions)
+        if isinstance(seeds, WalkSeeds):
+            return [(0, self._list_walks(size * seeds.roots, seeds.length), _NO_INT32)]
         by_side = [self._positions] * len(seeds.sides)
         if isinstance(seeds, MixedSeeds):
             self._positions, starts, _ = seeds.arrange(self._positions, (0, size))
@@ -205,6 +208,18 @@ class CpuWorkspace:
             listed.append((node_type, ids, owners))
         return listed
 
+    def _list_walks(self, count: int, length: int) -> np.ndarray:
+        """The twin of `list_walks`, and the merge that follows it."""
+        graph, roots = self._setup.graph, np.empty(count, np.int64)
+        everywhere = Pool(graph.shape.num_nodes[0], _NO_INT64, _NO_INT64, _NO_INT64)
+        draw_negatives(everywhere, self._key, 0, _NO_INT64, roots)
+        walks = np.empty((count, length + 1), np.int64)
+        walks[:, 0] = roots
+        Walker(graph.relations[0]).fill(derive(int(self._key), 1), walks, 0, count)
+        nodes = walks.astype(self._id_dtype).ravel()
+        nodes.sort()
+        return nodes[np.diff(nodes, prepend=-1) != 0]
+
     def _avoid_edges(
         self,
         links: LinkSeeds,
@@ -229,6 +244,8 @@ class CpuWorkspace:
         self._tally.freeze()
 
     def expand(self, step: Step) -> None:
+        if step.draw is Draw.INDUCED and not self._setup.plan.disjoint:
+            return self._scan(step)
         relation, source, target = step.relation, step.source, step.target
         csr, rule = self._csrs[relation], self._rules[step.salt]
         begin, end = self._tally.rows(step)
@@ -265,9 +282,27 @@ class CpuWorkspace:
             )
             if wanted:
                 self._room_for_nodes(source, self._known[source] + (1 if rule.induced else wanted))
-                self._room_for_edges(relation, self._drawn[relation] + wanted)
-                if wanted > len(self._scratch.picks):
-                    self._scratch = self._new_scratch(2 * wanted)
+                self._room_for_slots(relation, wanted)
+
+    def _scan(self, step: Step) -> None:
+        relation, source, known = step.relation, step.source, self._known[step.source]
+        self._room_for_nodes(source, known + 1)
+        nodes, (row, end) = self._nodes[source], self._tally.rows(step)
+        bitmap = scan.new_bitmap(nodes.ids[:known], self._setup.graph.shape.num_nodes[source])
+        rows = self._csrs[relation], self._rules[step.salt], bitmap, self._nodes[step.target]
+        while row < end:
+            stop_if_cancelled()
+            found = self._links, self._tables[source], nodes, known
+            out = self._edges[relation], self._drawn[relation], self._scratch.picks
+            row, self._drawn[relation], wanted = call(
+                scan.scan_rows, self._dtypes, *rows, row, end, *found, *out
+            )
+            self._room_for_slots(relation, wanted)
+
+    def _room_for_slots(self, relation: int, wanted: int) -> None:
+        self._room_for_edges(relation, self._drawn[relation] + wanted)
+        if wanted > len(self._scratch.picks):
+            self._scratch = self._new_scratch(2 * wanted)
 
     def _members(self, node_type: int) -> induce.Members:
         ids, owners = (array[: self._known[node_type]] for array in self._nodes[node_type])

@@ -15,7 +15,7 @@ from gpusample.core import tuning
 from gpusample.core.capacity import Bound, Capacity
 from gpusample.core.limits import MOST_ATTEMPTS
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.seeds import LinkSeeds
+from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.core.subgraph import Tally
 
 _NO_TABLE = structs.Table()
@@ -64,8 +64,21 @@ class CudaExpander:
         self._owner_times = arrays.empty(self._owners, torch.int64) if disjoint else None
         self._owner_inputs = arrays.empty(self._owners, torch.int32) if disjoint else None
         self._links = _NO_TABLE
-        if size:
+        if size and isinstance(setup.seeds, WalkSeeds):
+            self._list_walks(setup.seeds, size, inputs[0])
+        elif size:
             self._list_seeds(size, inputs)
+
+    def _list_walks(self, seeds: WalkSeeds, size: int, inputs: structs.Inputs) -> None:
+        arrays, graph, (listed,) = self._arrays, self._setup.graph, self._capacity.seeds
+        slots = arrays.marked(structs.Slots(0, arrays.new_column(), stride=1), listed)
+        csr, keys = structs.Csr(*_CSR_FIELDS(graph.relations[0])), arrays.keys(slots.width)
+        walks = inputs.batches, seeds.roots, seeds.length, graph.shape.num_nodes[0]
+        out = slots.end, keys, slots.width
+        arrays.launch_on_graph("list_walks", size * seeds.roots, csr, *walks, *out)
+        keys, order, self._columns.nodes[0] = arrays.merge(slots, keys)
+        places = arrays.empty(slots.width, torch.int32)
+        arrays.launch("emit_seeds", listed, slots, keys, order, self._nodes[0], places)
 
     def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
         arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds

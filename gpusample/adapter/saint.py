@@ -1,0 +1,136 @@
+"""Reads the arguments of GraphSAINT's loader, and adds the normalisation to its attributes."""
+
+import dataclasses
+import hashlib
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gpusample.adapter import sizes
+from gpusample.adapter.arguments import WalkArguments
+from gpusample.adapter.attributes import Attributes
+from gpusample.adapter.inputs import Inputs
+from gpusample.adapter.source import Source
+from gpusample.adapter.structure import Structure, unwrapped
+from gpusample.adapter.values import describe_value, whole_number
+from gpusample.core.limits import LARGEST_BATCH, check_limit
+from gpusample.core.reporting import progress_bar
+from gpusample.core.seeds import Side, WalkSeeds
+from gpusample.engine import norms
+from gpusample.engine.engine import Engine
+from gpusample.engine.fingerprint import checksum, fingerprint
+from gpusample.engine.request import Request
+from gpusample.features.attributes import Attribute
+from gpusample.memory.sharing import derived
+
+NORMS = "node_norm", "edge_norm"
+_MOST_STEPS = 2**31 - 1  # which is also as far as the counts go
+
+
+@dataclass(frozen=True, eq=False)
+class WalkInputs(Inputs):
+    """The steps of an epoch, with what their normalisation is to be."""
+
+    coverage: int = 0
+    folder: Path | None = None
+    log: bool = False
+
+
+def read_walk_inputs(given: WalkArguments, structure: Structure) -> WalkInputs:
+    roots = whole_number(given.batch_size, "batch_size", 1)
+    length = whole_number(given.walk_length, "walk_length", 0)
+    cause = f"batch_size={roots:,} with walk_length={length:,} lists"
+    check_limit(roots * (length + 1), LARGEST_BATCH, cause, "nodes", "lower one of them")
+    if not structure.shape.num_nodes[0]:
+        raise ValueError("the graph has no nodes for walks to start from")
+    if not isinstance(given.save_dir, str | os.PathLike | None):
+        raise TypeError(f"save_dir must be a path, not {describe_value(given.save_dir)}")
+    steps = whole_number(given.num_steps, "num_steps", 1, _MOST_STEPS)
+    return WalkInputs(
+        WalkSeeds(steps, (Side(0, None),), roots=roots, length=length),
+        None,
+        (),
+        coverage=whole_number(given.sample_coverage, "sample_coverage", 0, _MOST_STEPS),
+        folder=None if given.save_dir is None else Path(given.save_dir).expanduser(),
+        log=bool(given.log),
+    )
+
+
+class NormedSource(Source):
+    """A source whose engines also gather `node_norm` and `edge_norm`, if they are asked for."""
+
+    norms: dict[str, Tensor] | None = None
+
+    def _replace_engine(self, request: Request, attributes: Attributes) -> None:
+        inputs = self.settings.inputs
+        assert isinstance(inputs, WalkInputs)
+        if not inputs.coverage:
+            return super()._replace_engine(request, attributes)
+        for key in filter(unwrapped(self.graph).__contains__, NORMS):
+            raise ValueError(f"data has a {key} already: delete it, or set sample_coverage=0")
+        if self.norms is None:
+            sizes.check_job(request, self.settings.structure)
+            counting = Engine(norms.counting_request(request))
+            self.norms = dict(zip(NORMS, _norms(counting, request, inputs), strict=True))
+            _shared = counting.graph  # until the new engine has found it
+            del counting
+        pairs = zip(request.attributes, self.norms.items(), strict=True)
+        parts = tuple(part | {key: Attribute.of(key, value)} for part, (key, value) in pairs)
+        return super()._replace_engine(dataclasses.replace(request, attributes=parts), attributes)
+
+
+def _norms(counting: Engine, request: Request, inputs: WalkInputs) -> list[Tensor]:
+    """Those that another loader has, or those that were saved, or else new ones."""
+    (rows,), seeds = counting.graph.relations, request.seeds
+    assert rows.edge_ids is not None and isinstance(seeds, WalkSeeds)
+    found = fingerprint(counting, ())
+    decisive = [
+        found[name] for name in ("seed", "checksum of the graph, with its times and weights")
+    ]
+    decisive += checksum(rows.edge_ids[:: rows.stride]), seeds.roots, seeds.count
+    digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:16]
+    name = f"gpugraphsaintloader_{seeds.length}_{inputs.coverage}_{digest}.pt"
+    path, counts = (
+        inputs.folder and inputs.folder / name,
+        (*request.shape.num_nodes, rows.num_edges),
+    )
+
+    def make() -> Iterable[Tensor]:
+        if path and path.exists():
+            return _load(path, counts)
+        if path:  # before the work, in case it cannot be made
+            path.parent.mkdir(parents=True, exist_ok=True)
+        label, total = "Compute GraphSAINT normalization", counts[0] * inputs.coverage
+        with progress_bar(inputs.log, label, total, "") as bar:
+            return norms.estimate(counting, seeds.count, inputs.coverage, bar.update)
+
+    made = derived(name, [], make)
+    if path and not path.exists():
+        _save(path, made)
+    return made
+
+
+def _save(path: Path, tensors: list[Tensor]) -> None:
+    """The file appears whole, since another rank may be looking for it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        torch.save(tuple(tensors), partial := Path(scratch, path.name))
+        partial.replace(path)
+
+
+def _load(path: Path, counts: tuple[int, ...]) -> Iterable[Tensor]:
+    damaged = ValueError(f"{path} is damaged: delete it, and the norms are computed again")
+    try:
+        found = torch.load(path, "cpu", weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise damaged from error
+    shapes = [getattr(tensor, "shape", None) for tensor in found] if type(found) is tuple else None
+    if shapes != [(count,) for count in counts]:
+        raise damaged
+    return found

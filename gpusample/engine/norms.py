@@ -1,0 +1,73 @@
+"""GraphSAINT's normalisation, from how often trial subgraphs hold each node and edge."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.select import backend_for
+from gpusample.core.keys import derive
+from gpusample.engine.cursor import Cursor
+from gpusample.engine.engine import Engine
+from gpusample.engine.request import Request
+from gpusample.engine.schedule import Schedule
+from gpusample.engine.writer import Batch
+from gpusample.graph.outgoing import RowIds
+
+_CPU = torch.device("cpu")
+_TRIALS = 256  # to an epoch of the counting engine
+_BRANCH = 4  # below a loader's seed, after those of its schedule
+_LARGEST_EDGE_NORM, _UNSEEN = 1e4, 0.1
+
+
+def counting_request(request: Request) -> Request:
+    """For subgraphs like `request`'s with ids alone, which are the same on every rank."""
+    seed = derive(request.schedule.seed or 0, _BRANCH)
+    return Request(
+        request.shape,
+        request.edges,
+        dataclasses.replace(request.seeds, count=_TRIALS),
+        Schedule(_TRIALS, 1, seed=seed),
+        request.sampling,
+        dataclasses.replace(request.resources, host_ids=frozenset()),
+        attributes=({}, {}),
+    )
+
+
+def estimate(
+    engine: Engine, num_steps: int, coverage: int, advance: Callable[[int], object]
+) -> tuple[Tensor, Tensor]:
+    """`node_norm` and `edge_norm` on the host, as PyG defines them."""
+    trials, node_counts, edge_counts = _count(engine, num_steps, coverage, advance)
+    (rows,) = engine.graph.relations
+    assert rows.edge_ids is not None
+    edge_norm = torch.empty_like(edge_counts)
+    for first, sources in RowIds(rows.offsets.cpu(), rows.num_edges).chunks(_CPU):
+        ids = rows.edge_ids[:: rows.stride][first : first + len(sources)].cpu()
+        edge_norm[ids] = node_counts[sources]
+    edge_norm.div_(edge_counts).clamp_(max=_LARGEST_EDGE_NORM).nan_to_num_(_UNSEEN)
+    return trials / node_counts.clamp_(min=_UNSEEN) / len(node_counts), edge_norm
+
+
+def _count(
+    engine: Engine, num_steps: int, coverage: int, advance: Callable[[int], object]
+) -> tuple[int, Tensor, Tensor]:
+    """Draws `num_steps` subgraphs at a time, until they have `coverage` times the graph's nodes."""
+    sizes = *engine.graph.shape.num_nodes, *engine.graph.shape.num_edges
+    fits = 4 * sum(sizes) <= engine.footprint.placement.spare
+    counter = engine.backend if fits else backend_for(_CPU)
+    counts = [counter.empty((size,), torch.int32).zero_() for size in sizes]
+    trials = nodes = 0
+    while True:
+        cursor = Cursor[Batch](engine, engine.begin(trials // _TRIALS))
+        with contextlib.closing(cursor):
+            for batch in cursor:
+                found = batch.parts[0]["n_id"], batch.parts[1]["e_id"]
+                for ids, own in zip(found, counts, strict=True):
+                    counter.count_ids(ids.to(counter.device), own)
+                trials, nodes = trials + 1, nodes + len(found[0])
+                advance(len(found[0]))
+                if nodes >= coverage * sizes[0] and trials % num_steps == 0:
+                    return trials, counts[0].cpu().float(), counts[1].cpu().float()
