@@ -1,4 +1,4 @@
-"""Small loaders that reach every kernel, for a sanitizer or a simulator to watch."""
+"""Small loaders and walks that reach every kernel, for a sanitizer or a simulator to watch."""
 
 import copy
 import warnings
@@ -12,7 +12,13 @@ from torch_geometric.data import Data
 from benchmarks import graphs
 from benchmarks.checks import check_equal
 from benchmarks.options import CPU
-from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
+from gpusample import (
+    GPUGraphSAINTLoader,
+    GPULinkNeighborLoader,
+    GPUNeighborLoader,
+    datasets,
+    random_walk,
+)
 from gpusample.core import tuning
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
@@ -36,7 +42,13 @@ class Case(NamedTuple):
         options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "seed": 0, "progress": False}
         with mock.patch.dict(vars(tuning), self.constants or {}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "gpusample has too little memory")
-            loader = kind(self.data, self.fanouts, device=device, **options | self.options)
+            if "start" in self.options:
+                walks = random_walk(self.data, seed=0, device=device, **self.options).cpu()
+                return [Data(edge_index=walks.unfold(1, 2, 1).flatten(0, 1).t().contiguous())]
+            options |= self.options | {"device": device}
+            if "walk_length" in options:
+                return [batch.cpu() for batch in GPUGraphSAINTLoader(self.data, **options)]
+            loader = kind(self.data, self.fanouts, **options)
             return [batch.cpu() for batch in loader]
 
 
@@ -74,6 +86,11 @@ def cases(graph: Data | None = None) -> Iterator[Case]:
     true = {"edge_label_index": hubs.repeat(2, 1), "true_negatives": True}
     true |= {"neg_sampling": ("triplet", 8)}
     yield Case("true-negatives", data, [1], true, {"SCANNED_ROW": 16})
+    walks = {"start": torch.arange(70) % size, "length": 5}
+    yield Case("walks", data, [], walks)
+    yield Case("biased-walks", data, [], walks | {"p": 4, "q": 0.25, "weight_attr": "weight"})
+    yield Case("extreme-walks", data, [], walks | {"p": 1e9, "q": 1e9}, {"WIDE_IDS_FROM": 0})
+    yield Case("graphsaint", data, [], {"walk_length": 2, "num_steps": 3})
     sparse = Data(edge_index=torch.randint(40, (2, 900), generator=generator) << 9, num_nodes=2**15)
     crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # all want the same words of a front
     yield Case("crowded-front", sparse, [5, 3], crowding)

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import os
-import pickle
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -128,7 +127,9 @@ def _load(path: Path, counts: tuple[int, ...]) -> Iterable[Tensor]:
     damaged = ValueError(f"{path} is damaged: delete it, and the norms are computed again")
     try:
         found = torch.load(path, "cpu", weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # an unpickler raises all kinds
         raise damaged from error
     shapes = [getattr(tensor, "shape", None) for tensor in found] if type(found) is tuple else None
     if shapes != [(count,) for count in counts]:

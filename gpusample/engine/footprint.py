@@ -13,7 +13,7 @@ from gpusample.backends.gpus import ROUNDING
 from gpusample.core import tuning
 from gpusample.core.capacity import SlotCounts
 from gpusample.core.room import Room, with_margin
-from gpusample.core.seeds import LinkSeeds
+from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute, Role
@@ -168,7 +168,8 @@ class Planner:
     def _error(self, needed: int, situation: str, budget: int | None) -> torch.OutOfMemoryError:
         """The error for a lack of memory, with only the advice that would help this request."""
         request = self._request
-        mends = ["lower batch_size or num_neighbors"]
+        walks = isinstance(request.seeds, WalkSeeds)
+        mends = [f"lower batch_size or {'walk_length' if walks else 'num_neighbors'}"]
         mends += ["lower the capacities in pad"] * (not isinstance(request.pad, bool))
         attributes = request.kept_attributes()[len(request.shape.num_nodes) :]
         needless = any(k and not a for k, a in zip(request.kept_edge_ids, attributes, strict=True))

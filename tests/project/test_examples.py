@@ -52,6 +52,7 @@ def save(path, nodes=120, edges=600, without=(), hetero=False):
         ("link_prediction", 2, 0.7),
         ("temporal", 1, 0.65),
         ("serving", 2, 0.65),
+        ("node2vec", 1, 0.55),
     ],
 )
 def test_learns_with_no_download(name, epochs, least, run):
@@ -59,7 +60,7 @@ def test_learns_with_no_download(name, epochs, least, run):
 
 
 @pytest.mark.parametrize(
-    "name", ["node_classification", "heterogeneous", "link_prediction", "temporal"]
+    "name", ["node_classification", "heterogeneous", "link_prediction", "temporal", "node2vec"]
 )
 def test_runs_on_a_file_without_features(name, device, run, tmp_path, capsys):
     path = save(tmp_path, 60, 160, without=["x"], hetero=name == "heterogeneous")

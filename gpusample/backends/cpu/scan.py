@@ -12,9 +12,9 @@ from gpusample.backends.cpu.sample import Edges, Nodes, emit_edges
 from gpusample.backends.cpu.table import Table, warm
 
 _BITS_PER_NODE = 64
-_BLOCK_EDGES = 512  # that have passed, before they are relabelled
+_BLOCK_EDGES = 128  # that have passed, before they are relabelled
 _EDGES_PER_CALL = 2**24  # then Python gets a turn, and can be interrupted
-_ROWS_AHEAD, _LINES_AHEAD, _LINE = 3, 16, 64
+_ROWS_AHEAD, _LINES_AHEAD, _LINE = 4, 8, 64
 _SIX, _LOW, _ONE = np.uint64(6), np.uint64(63), np.uint64(1)
 
 
