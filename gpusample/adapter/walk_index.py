@@ -45,7 +45,7 @@ def read_outgoing(data: Data, structure: Structure, weight_attr: str | None) -> 
 class Index(NamedTuple):
     """A graph's outgoing edges, with what tells whether the data still has them."""
 
-    signature: Hashable
+    signature: object
     held: list[object]  # the values whose identities are in the signature
     shape: Shape
     edges: EdgeList

@@ -25,5 +25,5 @@ class Bias(NamedTuple):
         """For node2vec's parameters. None if they favour nothing."""
         if p == q == 1:
             return None
-        pairs = permutations((1 / Fraction(p), 1, 1 / Fraction(q)), 2)
+        pairs = permutations((1 / Fraction(p), Fraction(1), 1 / Fraction(q)), 2)
         return cls(*(min(ONE * a // b, ONE) for a, b in pairs))

@@ -58,7 +58,8 @@ def test_a_batch_is_the_subgraph_on_its_nodes(device):
     data = random_graph()
     data.name = "graph"
     loader = load(data, device)
-    assert len(loader) == len(batches := list(loader)) == 6 and loader.batch_size == 5
+    batches = list(loader)
+    assert len(loader) == len(batches) == 6 and loader.batch_size == 5
     for batch in batches:
         assert batch.x.device == device and not is_as_sampled(batch.edge_index)
         assert set(batch.keys()) == {*data.keys(), "n_id", "e_id", "num_nodes"}

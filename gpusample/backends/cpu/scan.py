@@ -50,7 +50,7 @@ def _sift(rows: Csr, bitmap: np.ndarray, first: int, end: int, picks: np.ndarray
         picks[count] = place
         count += (bitmap[(node >> _SIX) & mask] >> (node & _LOW)) & _ONE
         place += stride
-    return np.int64(count)
+    return int(np.int64(count))
 
 
 @jit
@@ -80,7 +80,7 @@ def scan_rows(
             prefetch_item(rows.offsets, frontier.ids[min(row + 4 * _ROWS_AHEAD, end - 1)])
             _prefetch_row(rows, frontier.ids[min(row + _ROWS_AHEAD, end - 1)])
             node = frontier.ids[row]
-            first, last = np.int64(rows.offsets[node]), np.int64(rows.offsets[node + 1])
+            first, last = int(np.int64(rows.offsets[node])), int(np.int64(rows.offsets[node + 1]))
             if at + last - first > room:
                 if not at:
                     return row, drawn, last - first

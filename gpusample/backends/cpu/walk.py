@@ -4,7 +4,7 @@ A walk is a chain of cache misses, so a block of walks takes each step together,
 loading what the next one needs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
 
 @helper
-def _row(rows: Rows, node: int) -> tuple[int, int]:
+def _row(rows: Rows, node: int) -> tuple[Any, Any]:
     return np.int64(rows.offsets[np.uint64(node)]), np.int64(rows.offsets[np.uint64(node + 1)])
 
 
@@ -40,7 +40,7 @@ def _weight_of(rows: Rows, begin: int, end: int) -> int:
 
 
 @helper
-def _node_at(rows: Rows, position: int) -> int:
+def _node_at(rows: Rows, position: int) -> Any:
     return np.int64(rows.nodes[np.uint64(position * rows.stride)])
 
 
@@ -72,7 +72,7 @@ def _pass(rows: Rows, low: int, high: int, node: int) -> int:
 
 
 @helper
-def _mass(weight: int, unit: np.uint64, one: np.uint64, other: np.uint64) -> int:
+def _mass(weight: int, unit: np.uint64, one: np.uint64, other: np.uint64) -> np.int64:
     return np.int64(multiply_high(np.uint64(weight) * unit, min(one, other)))
 
 
