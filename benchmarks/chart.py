@@ -1,25 +1,23 @@
-"""The picture of the products suite."""
+"""A picture of some sections of a report."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import importlib.util
 
 from benchmarks.contenders import LIMIT
-from benchmarks.report import Section, number
+from benchmarks.environment import summary
+from benchmarks.report import Report, number
 
-_PANELS = {
-    "loader": "Whole loader, per batch",
-    "sampling": "Sampling alone, per batch",
-    "build": "Building the loader",
-    "build_memory": "Extra peak host memory while building",
-}
 _OURS, _OTHERS, _LIMIT, _INK = "#1b6ec2", "#8d96a0", "#d3d8de", "#24292f"
 
 
-def draw(sections: Sequence[Section], title: str, caption: str, path: Path) -> None:
-    """Bars are medians, and whiskers span the rounds."""
+def draw(report: Report, title: str, titles: dict[str, str]) -> None:
+    """Saves SUITE.png, with a panel for each section that `titles` names."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return report.say("There is no chart, which needs `pip install matplotlib`.\n")
     from matplotlib.figure import Figure
 
-    shown = [s for key in _PANELS for s in sections if s.key == key and s.rows]
+    shown = [s for key in titles for s in report.sections if s.key == key and s.rows]
+    if not shown:
+        return None
     heights = [len(section.rows) for section in shown]
     size = 8, 0.9 + 0.3 * sum(heights) + 0.45 * len(shown)
     figure = Figure(figsize=size, dpi=160, layout="constrained")
@@ -39,13 +37,14 @@ def draw(sections: Sequence[Section], title: str, caption: str, path: Path) -> N
             axes.text(high + longest / 70, place, label, va="center", size=9, weight=weight)
         names = [row.name.replace(", filter_per_worker=False", "") for row in rows]
         axes.set_yticks(range(len(rows)), names, size=9)
-        axes.set(xticks=[], xlim=(0, longest * 1.2), ylim=(len(rows) - 0.5, -0.5))
+        axes.set(xticks=[], xlim=(0, longest * 1.25), ylim=(len(rows) - 0.5, -0.5))
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.set_title(_PANELS[section.key], loc="left", size=10, weight="bold", color=_INK)
+        axes.set_title(titles[section.key], loc="left", size=10, weight="bold", color=_INK)
     figure.suptitle(title, size=11, color=_INK)
+    caption = f"Shorter is better. Medians, with their range.\n{summary(report.context)}"
     figure.supxlabel(caption, size=7.5, color="#57606a")
-    figure.savefig(path, facecolor="white")
+    return figure.savefig(report.folder / f"{report.suite}.png", facecolor="white")
 
 
 def _advantage(ratio: float, unit: str) -> str:

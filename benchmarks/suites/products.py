@@ -1,11 +1,9 @@
 """The main suite."""
 
 import gc
-import importlib.util
 
 from benchmarks import chart, contenders, graphs, model, on_gpu, pyg, ways
 from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
-from benchmarks.environment import summary
 from benchmarks.options import CPU, Options
 from benchmarks.report import Report, Section
 from benchmarks.suites import headline, startup
@@ -13,6 +11,13 @@ from benchmarks.timing import Contender
 from benchmarks.workload import Workload
 
 _GRAPH_BYTES = {"with edge ids": (True, 8.2), "edge_ids=False": (False, 4.2)}
+
+_PANELS = {
+    "loader": "Whole loader, per batch",
+    "sampling": "Sampling alone, per batch",
+    "build": "Building the loader",
+    "build_memory": "Extra peak host memory while building",
+}
 
 
 def run(options: Options, report: Report) -> None:
@@ -26,12 +31,7 @@ def run(options: Options, report: Report) -> None:
     del workload
     gc.collect()  # the fresh processes need the memory
     startup.measure(folder, options, report)
-
-    if importlib.util.find_spec("matplotlib") is None:
-        report.say("There is no chart, which needs `pip install matplotlib`.\n")
-    elif any(section.rows for section in report.sections):
-        caption = f"Shorter is better. Medians, with their range.\n{summary(report.context)}"
-        chart.draw(report.sections, title, caption, report.folder / "products.png")
+    chart.draw(report, title, _PANELS)
 
 
 def _steady_state(workload: Workload, options: Options, report: Report) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
-from benchmarks import contenders, graphs, model, pyg, ways
+from benchmarks import chart, contenders, graphs, model, pyg, ways
 from benchmarks.memory import tensor_peak
 from benchmarks.model import Trainer
 from benchmarks.options import Options
@@ -40,6 +40,12 @@ def run(options: Options, report: Report) -> None:
         _waste(section, padded)
     with report.section("training", f"An epoch of GraphSAGE of width {_WIDTH}") as section:
         _epoch(section, workload, padded, options)
+    with report.section("epoch", "The same, for a whole epoch") as whole:
+        for row in section.rows:
+            whole.add(row.name, [step * workload.epoch / 1e3 for step in row.samples], "s")
+        whole.baseline = section.baseline
+    panel = f"An epoch of {workload.epoch} steps, at the rate of those timed"
+    chart.draw(report, f"Training GraphSAGE on the {workload.name}", {"epoch": panel})
     del workload, padded
     with report.section("hetero", f"A step of to_hetero(GraphSAGE) {size}") as section:
         section.notes.append(f"On a {(typed := _mag(options))}.")

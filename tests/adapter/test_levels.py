@@ -126,7 +126,9 @@ def with_matrix(beside):
 @pytest.mark.parametrize("options", [{}, {"time_attr": "stamp", "input_time": [9] * 60}], ids=len)
 def test_a_matrix_beside_an_unsorted_edge_list(device, options):
     data = with_matrix(beside=True)
-    batch = GPUNeighborLoader(data, [3], device=device, **options)(range(9)).cpu()
+    batch = GPUNeighborLoader(data, [-1 if options else 3], device=device, **options)(
+        range(9)
+    ).cpu()
     assert torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
     assert torch.equal(batch.edge_attr, data.edge_attr[batch.e_id])
     assert torch.equal(batch.adj_t.to_dense()[(*batch.edge_index.flip(0),)], data.w[batch.e_id])
