@@ -4,13 +4,16 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from gpusample.core.ranges import GATHER, WAIT, ranged
 
 _CPU = torch.device("cpu")
 _RULE = (
@@ -20,23 +23,42 @@ _RULE = (
 
 
 class Turn(NamedTuple):
-    """What a rank is about to read. All ranks have to agree on it."""
+    """What a rank is about to read. All ranks have to agree on its first five fields."""
 
     attribute: int  # counted in order of construction
     epoch: int
     batch: int
+    ahead: int  # whether the batch is the one after that which is being taken
     by_nccl: int
     edited: int  # whether the rank's slice has changed, which outdates the caches of the others
+    lacks: int = 0  # whether the rows have not come ahead
+    wants_next: int = 0  # whether the rank would like those of the next batch ahead
 
     def __str__(self) -> str:
         batch = f"batch {self.batch} of epoch {self.epoch}" if self.epoch >= 0 else "a direct call"
-        return f"SplitFeatures number {self.attribute} for {batch}"
+        return f"SplitFeatures number {self.attribute} for {batch}{', ahead' * self.ahead}"
+
+
+class Step(NamedTuple):
+    """A piece of work that is done ahead."""
+
+    action: Callable[[], None]
+    on_gpu: bool
+
+
+class _Early(Protocol):
+    def steps(self) -> list[Step]: ...
+
+
+class _DisagreementError(RuntimeError):
+    """All ranks see the same turns, so all raise this or none does, and they stay in step."""
 
 
 class Exchange:
     """The process groups over which ranks swap rows. Attributes share them, to save GPU memory.
 
     Ranks meet over gloo first. It raises if one is missing, where NCCL would end the process.
+    Its groups are used by one thread at a time: the caller's inside `idle`, and else its own.
     """
 
     def __init__(self, parent: "dist.ProcessGroup", timeout: timedelta) -> None:
@@ -44,6 +66,8 @@ class Exchange:
         self.timeout, self.attributes = timeout, itertools.count()
         self.failure: str | None = None
         self._lock = threading.Lock()
+        self._thread = futures.ThreadPoolExecutor(1, "gpusample-exchange")  # joined at exit
+        self._job: futures.Future[None] | None = None
         self._partial = len(self.ranks) < dist.get_world_size()
         self._gloo, self._nccl = self._new_group("gloo"), None
         if "nccl" in dist.get_backend_config(parent):
@@ -51,6 +75,9 @@ class Exchange:
             bound = getattr(dist.group.WORLD, "bound_device_id", None)
             self._nccl = parent if bound and self._partial else self._new_group("nccl")
         self.rank = dist.get_rank(self._gloo)
+        # Or gloo's thread may be the one to free its tensors, for which it needs the GIL. That
+        # deadlocks torch 2.7 if the group is being destroyed, and aborts a process that is ending.
+        self._latest: dist.Work | None = None
 
     def _new_group(self, backend: str) -> "dist.ProcessGroup":
         group: dist.ProcessGroup = dist.new_group(
@@ -62,38 +89,76 @@ class Exchange:
         """Where ids and rows have to lie to be sent, for a loader on `device`."""
         return _CPU if self._nccl is None else device
 
-    @contextlib.contextmanager
-    def meeting(self, turn: Turn, asked: list[int]) -> Iterator[list[int]]:
-        """Tells each rank how many rows it is asked for, and gives how many each asks for in turn.
+    def is_usable(self) -> bool:
+        futures.wait([job] if (job := self._job) else [])
+        return self.failure is None
 
-        The ids and rows are to be swapped inside the block.
-        """
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Waits for the work ahead, raises its error, and leaves the groups to the caller."""
         with self._lock:
+            if self._job:
+                ranged(WAIT, self._job.exception)()
+                done, self._job = self._job, None
+                done.result()
             if self.failure is not None:
                 raise RuntimeError(
                     f"the ranks are out of step since an earlier read failed ({self.failure}). "
                     "Make the SplitFeatures anew on every rank, or restart the job."
                 )
-            mine = torch.tensor([(*turn, count) for count in asked], device=_CPU)
-            theirs, ones = torch.empty_like(mine), [1] * len(asked)
-            with self._in_step():
-                self.swap(turn, mine, ones, theirs, ones)
-            # All ranks see the same turns, so all raise or none does, and they stay in step.
-            self._compare([Turn(*row) for row in theirs[:, :-1].tolist()])
-            with self._in_step():
-                yield theirs[:, -1].tolist()
+            yield
+
+    def start(self, fetches: Sequence[_Early]) -> None:
+        """Takes the steps that touch a GPU, and leaves the rest to the thread.
+
+        All fetches take a step before any takes the next, so the host waits behind no one's rows.
+        """
+        steps = [*itertools.chain(*zip(*(fetch.steps() for fetch in fetches), strict=True))]
+        with self.idle(), self._working_ahead():
+            for step in steps:
+                if step.on_gpu:
+                    step.action()
+            if rest := [step for step in steps if not step.on_gpu]:
+                self._job = self._thread.submit(ranged(GATHER, self._work), rest)
+
+    def _work(self, steps: list[Step]) -> None:
+        with self._working_ahead():
+            for step in steps:
+                step.action()
+
+    @contextlib.contextmanager
+    def _working_ahead(self) -> Iterator[None]:
+        """If ranks disagree, nothing is fetched. They find that out again at their next batch."""
+        with contextlib.suppress(_DisagreementError), self.in_step():
+            yield
+
+    def meet(self, turn: Turn, asked: list[int]) -> tuple[list[int], list[Turn]]:
+        """Tells each rank how many rows it is asked for. Gives what each asks for, and its turn.
+
+        Every exchange opens with this message, so ranks that are at odds still understand it.
+        """
+        mine = torch.tensor([(*turn, count) for count in asked], device=_CPU)
+        theirs, ones = torch.empty_like(mine), [1] * len(asked)
+        self.swap(turn, mine, ones, theirs, ones)
+        rows = theirs.tolist()
+        self._compare(turns := [Turn(*row[:-1]) for row in rows])
+        return [row[-1] for row in rows], turns
 
     def swap(self, turn: Turn, out: Tensor, sent: list[int], into: Tensor, due: list[int]) -> None:
         """Sends `sent[r]` rows to each rank r and receives `due[r]`, as bytes to suit any dtype."""
         size = into.shape[1:].numel() * into.itemsize
         try:
-            dist.all_to_all_single(
+            work = dist.all_to_all_single(
                 into.view(-1).view(torch.uint8),
                 out.view(-1).view(torch.uint8),
                 [count * size for count in due],
                 [count * size for count in sent],
                 self._nccl if into.is_cuda else self._gloo,
+                not into.is_cuda,  # with NCCL, only the current stream waits
             )
+            if work:
+                self._latest = work
+                work.wait()
         except RuntimeError as error:
             raise RuntimeError(
                 f"rank {self.ranks[self.rank]} could not read {turn}: another rank has died, has "
@@ -101,10 +166,12 @@ class Exchange:
             ) from error
 
     @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def in_step(self) -> Iterator[None]:
         """After a read is cut short, the next would take its leftover messages for its own."""
         try:
             yield
+        except _DisagreementError:
+            raise
         except BaseException as error:
             self.failure = f"{type(error).__name__}: {error}".partition(". ")[0]
             raise
@@ -113,14 +180,16 @@ class Exchange:
         own, name = turns[self.rank], f"rank {self.ranks[self.rank]}"
         for rank, turn in zip(self.ranks, turns, strict=True):
             if turn.edited:
-                raise RuntimeError(
+                raise _DisagreementError(
                     f"rank {rank} has edited its slice in place, so cached rows are out of date. "
                     "Make the SplitFeatures anew on every rank."
                 )
-            if turn[:3] != own[:3]:
-                raise RuntimeError(f"{name} reads {own}, but rank {rank} reads {turn}. {_RULE}")
+            if turn[:4] != own[:4]:
+                raise _DisagreementError(
+                    f"{name} reads {own}, but rank {rank} reads {turn}. {_RULE}"
+                )
             if turn.by_nccl != own.by_nccl:
-                raise RuntimeError(
+                raise _DisagreementError(
                     f"of {name} and rank {rank}, only one has its loader on a GPU. With NCCL, "
                     "give all ranks a GPU or all device='cpu'."
                 )
@@ -138,7 +207,7 @@ def timeout_of(group: "dist.ProcessGroup") -> timedelta:
 def is_usable(parent: "dist.ProcessGroup", timeout: timedelta) -> bool:
     """Whether this rank has an exchange that is still in step."""
     found = _exchanges.get(parent, {}).get(timeout)
-    return found is not None and found.failure is None
+    return found is not None and found.is_usable()
 
 
 def exchange_for(parent: "dist.ProcessGroup", timeout: timedelta, reuse: bool) -> Exchange:

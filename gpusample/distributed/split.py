@@ -16,6 +16,7 @@ from torch import Tensor
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.distributed.exchange import exchange_for, is_usable, timeout_of
+from gpusample.distributed.fetch import Share
 from gpusample.distributed.split_store import SplitStore
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.features.cache import RowCache
@@ -37,7 +38,8 @@ class SplitFeatures(StoreMaker):
     """A node attribute that is split over the ranks of `torch.distributed`.
 
     The whole attribute is the ranks' slices, concatenated in rank order. Batches are the same as
-    with the whole, but their rows arrive by all-to-all, so all ranks must iterate in step.
+    with the whole, but their rows arrive by all-to-all, so all ranks must iterate in step. The next
+    batch's rows are fetched while this one is in use, unless the loader has `prefetch=0`.
 
         data.x = SplitFeatures(x.tensor_split(world_size)[rank].to(device))
         loader = GPUNeighborLoader(data, [15, 10, 5], batch_size=1024, shard=True)
@@ -114,7 +116,7 @@ class SplitFeatures(StoreMaker):
             (wanted := heat())[at_hand.start : at_hand.stop] = -1
             cache = RowCache(wanted, count, tuple(self.shape[1:]), self.dtype, backend)
         slices = self._exchange, self._number, self._bounds, self._slice
-        return SplitStore(*slices, served, served_on, backend, cache, caches_own=not at_hand)
+        return SplitStore(Share(*slices, served, served_on, backend, cache, not at_hand))
 
     def _at_hand(self, device: torch.device) -> range:
         """The rows that a cache on `device` would bring no closer."""

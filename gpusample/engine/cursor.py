@@ -11,6 +11,7 @@ from gpusample.engine.late import Rewrite
 from gpusample.engine.prefetch import Batches
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import Batch
+from gpusample.features.stores import lend
 
 T = TypeVar("T")
 
@@ -35,7 +36,8 @@ class Cursor(Generic[T]):
         """A batch passes `rewrite` before its late attributes are read, and `convert` after."""
         self.engine, self.epoch, self._convert, self._rewrite = engine, epoch, convert, rewrite
         self._written: Batches | None = None
-        self._next = epoch.batch  # the batch that `_written` gives next
+        self._coming: list[Batch | Exception | None] = []  # taken from `_written` before its turn
+        self._next = epoch.batch  # the batch that `_take` gives next
         self._process = os.getpid()
 
     def __iter__(self) -> "Cursor[T]":
@@ -55,14 +57,14 @@ class Cursor(Generic[T]):
         if self.is_over:
             raise StopIteration
         if self._process != os.getpid():  # a fork copies no threads
-            self._process, self._written = os.getpid(), None
+            self._process, self._written, self._coming = os.getpid(), None, []
         if self._next != self.epoch.batch:
             self.close()
         return self.engine.making_room(ranged(BATCH, self._make), "to go on with the epoch")
 
     def close(self) -> None:
         """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
-        written, self._written = self._written, None
+        written, self._written, self._coming = self._written, None, []
         if written is not None:
             written.close()
 
@@ -77,18 +79,37 @@ class Cursor(Generic[T]):
         for side, fields in enumerate(batch.sides):
             fields["num_own_inputs"] = fields["batch_size"] - repeated.count(side)
 
+    def _take(self, written: Batches) -> Batch | None:
+        if not self._coming:
+            return next(written, None)
+        if isinstance(self._coming[0], Exception):
+            raise self._coming.pop()  # type: ignore[misc]
+        if batch := self._coming[0]:
+            lend(*batch.outputs)  # the current stream may be another by now
+        self._coming = []
+        return batch
+
+    def _peek(self, written: Batches) -> Batch | None:
+        """The next batch, if there is one. An error in making it is kept for its turn."""
+        try:
+            self._coming = [batch := next(written, None)]
+        except Exception as error:
+            self._coming, batch = [error], None
+        return batch
+
     def _make(self) -> T:
         engine, epoch, schedule = self.engine, self.epoch, self.engine.request.schedule
         if self._written is None:
             self._written = engine.write_ahead(epoch)
         try:
             self._next = epoch.batch + 1
-            batch = next(self._written, None)
+            batch = self._take(self._written)
             if batch is not None:
                 if schedule.shard:
                     self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
                 place = epoch.current_run(), epoch.number, epoch.batch
-                made = self._convert(engine.read_late(batch, self._rewrite, *place))
+                coming = self._peek(self._written) if engine.fetches_ahead else None
+                made = self._convert(engine.read_late(batch, self._rewrite, *place, coming))
         except BaseException:
             self.close()
             raise

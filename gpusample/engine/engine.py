@@ -17,7 +17,7 @@ from gpusample.core.seeds import Group, LinkSeeds, Run
 from gpusample.engine import carry, prefetch
 from gpusample.engine.brought import BroughtSeeds
 from gpusample.engine.footprint import Planner
-from gpusample.engine.late import LateReader, Rewrite, is_deferred
+from gpusample.engine.late import LateReader, Rewrite, fetched_ahead, is_deferred
 from gpusample.engine.request import Request
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
@@ -63,6 +63,7 @@ class Engine:
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
         self._brought = BroughtSeeds(request, self.writer)
         self.read_late = LateReader(request, late)
+        self.fetches_ahead = bool(fetched_ahead(request, self.footprint.prefetch))
         self._watched = [
             (a, a.value._version)
             for a in self.stores
@@ -104,9 +105,12 @@ class Engine:
         crowded = placement.stepped_down or self.room.has_shrunk or self.request.known_limits
         foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
         batches = prefetch.on_streams(self.writer, wanted, ahead != 0, foresee)
-        if any(store.job.remote for store in self.writer.stores):
-            depth = prefetch.HOST_DEPTH if ahead is None else min(ahead, prefetch.HOST_DEPTH)
-            return prefetch.across_bus(batches, self.backend.bus, depth)  # type: ignore[attr-defined]
+        # Ids that are to be sent ahead must not be written behind the model's kernels either.
+        if (remote := any(store.job.remote for store in self.writer.stores)) or self.fetches_ahead:
+            most = prefetch.HOST_DEPTH * remote
+            depth = most if ahead is None else min(ahead, most)
+            bus, lead = self.backend.bus, max(depth, self.fetches_ahead)  # type: ignore[attr-defined]
+            return prefetch.across_bus(batches, bus, depth, lead)
         return batches
 
     def edited_attributes(self) -> list[Attribute]:

@@ -14,6 +14,7 @@ from gpusample.core import tuning
 from gpusample.core.capacity import SlotCounts
 from gpusample.core.room import Room, with_margin
 from gpusample.core.seeds import LinkSeeds, WalkSeeds
+from gpusample.engine.late import fetched_ahead
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.request import Request
 from gpusample.features.attributes import Attribute, Role
@@ -23,6 +24,7 @@ from gpusample.memory.placement import Demand, Item, Placement
 
 _HELD_BATCHES = 2  # a training loop still holds one batch while it asks for the next
 _NODE_BYTES, _EDGE_BYTES = 17, 25  # of a batch's ids and masks
+_FETCH_COPIES, _FETCH_BYTES = 2, 64  # of a fetch under way: rows sent and received; ids for each
 _ROWS_MARGIN = 1.25  # over the largest trial batch
 
 
@@ -207,9 +209,18 @@ class Planner:
             count * (own + sum(a.row_bytes for a in part.values())) + (4 + len(part)) * ROUNDING
             for count, own, part in zip(rows, ids, request.kept_attributes(), strict=True)
         )
+        fetched = fetched_ahead(request, prefetch)
+        fetching = outputs * bool(fetched) + sum(
+            count * (_FETCH_COPIES * attribute.row_bytes + _FETCH_BYTES) + 8 * ROUNDING
+            for count, part in zip(rows, request.kept_attributes(), strict=True)
+            for attribute in part.values()
+            if attribute in fetched
+        )
         return Demand(
             group_size=self._group() if ahead else 1,
             workspace=lambda group: orders + peak.of_group(group) + ahead * held.of_group(group),
-            batches=lambda remote: outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)),
+            batches=lambda remote: (
+                outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)) + fetching
+            ),
             scratch=self._scratch,
         )

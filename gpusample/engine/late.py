@@ -16,11 +16,11 @@ from gpusample.core.seeds import Run
 from gpusample.engine.host_ids import HostIds
 from gpusample.engine.request import Request
 from gpusample.engine.writer import Batch, Fields
-from gpusample.features import ragged
+from gpusample.features import fetched, ragged
 from gpusample.features.attributes import Attribute, Role
 from gpusample.features.cache import as_bytes
 from gpusample.features.deferred import Deferred
-from gpusample.features.stores import DirectStore, Store, lend
+from gpusample.features.stores import DirectStore, Store, StoreMaker, lend
 
 Rewrite = Callable[[Batch], Batch]
 
@@ -31,6 +31,17 @@ def is_deferred(request: Request, part: int, key: str, store: Store) -> bool:
         return False
     traceable = request.pad is False or _table(store) is not None  # by torch.compile
     return store.deferrable and traceable and not request.attributes[part][key].axis
+
+
+def fetched_ahead(request: Request, prefetch: int | None) -> list[Attribute]:
+    """The attributes whose rows are fetched a batch ahead.
+
+    A rewrite decides which rows those are, and is the user's code, so it cannot be run early.
+    """
+    if prefetch == 0 or request.rewritten:
+        return []
+    attributes = (attribute for part in request.kept_attributes() for attribute in part.values())
+    return [attribute for attribute in attributes if isinstance(attribute.value, StoreMaker)]
 
 
 def _table(store: Store) -> Tensor | None:
@@ -71,13 +82,22 @@ class LateReader:
         self._to_host = HostIds(request) if moves else None
 
     def __call__(
-        self, batch: Batch, rewrite: Rewrite | None, run: Run, epoch: int, number: int
+        self,
+        batch: Batch,
+        rewrite: Rewrite | None,
+        run: Run,
+        epoch: int,
+        number: int,
+        coming: Batch | None = None,
     ) -> Batch:
-        """`epoch` and `number` name the batch. Both are -1 outside an epoch, for all of `run`."""
+        """`epoch` and `number` name the batch. Both are -1 outside an epoch, for all of `run`.
+
+        `coming` is the next batch. It is given tickets for the rows that are fetched ahead.
+        """
         if rewrite:
             batch = rewrite(batch)
         if self._reads or self._ragged or self._whole:
-            ranged(GATHER, self._read)(batch, epoch, number)
+            ranged(GATHER, self._read)(batch, (epoch, number), coming)
         for part, key, store, attribute in self._deferred:
             batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
         for part, key, axis in self._axes:
@@ -89,12 +109,21 @@ class LateReader:
             self._to_host(batch, run, max(number - run.first, 0), rewrite is not None)
         return batch
 
-    def _read(self, batch: Batch, epoch: int, number: int) -> None:
-        attributes = batch.attributes
+    def _read(self, batch: Batch, place: fetched.Place, coming: Batch | None) -> None:
+        attributes, tickets = batch.attributes, []
         for part, key, store, index_key, mask_key in self._reads:
-            store.announce(epoch, number)
-            if (index := batch.parts[part].get(index_key)) is not None:
-                attributes[part][key] = _cleared(store.read(index), batch.parts[part].get(mask_key))
+            if (index := batch.parts[part].get(index_key)) is None:
+                continue
+            if isinstance(store, fetched.FetchedStore):
+                later = coming.parts[part][index_key] if coming else None
+                rows, ticket = store.take(index, place, attributes[part].pop(key, None), later)
+                tickets += [ticket] if ticket else []
+                if coming:
+                    coming.attributes[part][key] = ticket
+            else:
+                rows = store.read(index)
+            attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        fetched.start(tickets)
         for part, key, tensor in self._whole:
             if attributes[part]:  # else a rewrite has dropped the ids
                 lend(tensor)

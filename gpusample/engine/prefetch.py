@@ -114,8 +114,11 @@ def on_streams(
             sampled.release()
 
 
-def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int) -> Batches:
-    """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model."""
+def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int, lead: int) -> Batches:
+    """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model.
+
+    A batch is complete when it is given. The host stays within `lead` batches of the consumer.
+    """
     ready: deque[tuple[Batch, torch.cuda.Event]] = deque()
     taken: deque[torch.cuda.Event] = deque()
 
@@ -132,7 +135,7 @@ def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int) -> Batch
             out.record_stream(consumer)
         # The allocator holds outputs until the consumer has passed them, so keep close to it.
         taken.append(consumer.record_event())
-        if len(taken) > depth:
+        if len(taken) > lead:
             ranged(WAIT, taken.popleft().synchronize)()
         return made
 

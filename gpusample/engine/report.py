@@ -5,6 +5,7 @@ import torch
 from gpusample.core import tuning
 from gpusample.core.reporting import format_bytes
 from gpusample.engine.engine import Engine
+from gpusample.engine.late import fetched_ahead
 
 
 def step_down_message(engine: Engine) -> str:
@@ -38,9 +39,10 @@ def describe(engine: Engine) -> str:
     rows = [
         ("graph (CSR)", "host, pinned" if memory.graph_on_host else str(device), memory.graph.size)
     ]
+    early = fetched_ahead(engine.request, ahead)
     for attribute, store in engine.stores.items():
         size = attribute.size(device) if attribute.rows is None else attribute.rows.nbytes
-        rows.append((attribute.name, store.where, size))
+        rows.append((attribute.name, store.where + ", fetched ahead" * (attribute in early), size))
         if cache := store.cache:
             rate = cache.hit_rate()
             share = f"{len(cache.rows) / len(cache.places):.0%} of rows"

@@ -27,16 +27,13 @@ class Store(ABC):
     cache: RowCache | None = None
     keep: object = None  # the user's value, whose identity the store is shared by
 
-    def announce(self, epoch: int, batch: int) -> None:  # noqa: B027
-        """Names the batch that the next read is for; both are -1 outside an epoch."""
-
     @abstractmethod
     def read(self, index: Tensor) -> Any:
         """`value[index]` on the loader's device, where `index` is too. Tensors come rows first."""
 
 
 class StoreMaker(ABC):
-    """A per-node value that is no tensor, and makes its own store."""
+    """A per-node value that is no tensor, and makes its own store, which fetches its rows."""
 
     shape: tuple[int, ...]
     itemsize: int

@@ -18,7 +18,16 @@ from torch_geometric.data import HeteroData
 from gpusample import GPUNeighborLoader, SplitFeatures
 from gpusample.features.stores import DirectStore
 from support.ranks import contents, graph, launcher
-from support.split_graphs import NODES, SHORT, assert_same_batches, own, sharded, split
+from support.split_graphs import (
+    NODES,
+    SHORT,
+    assert_same_batches,
+    error_of,
+    own,
+    sharded,
+    split,
+    watching,
+)
 
 launch = pytest.fixture(launcher, scope="module")
 
@@ -33,6 +42,9 @@ def on_options(rank, world):
         {"kind": "link"},
         {"disjoint": True},
         {"pad": True},
+        {"prefetch": 0},
+        {"prefetch": 2 * rank},
+        {"defer": ["x", "y"]},
         {"count": 1},
         {"shard": False},
         {"transform_sampler_output": lambda out: out},
@@ -102,33 +114,17 @@ def test_each_subgroup_holds_a_whole_copy(launch):
     assert launch(on_subgroups, 4) == [None] * 4
 
 
-@contextlib.contextmanager
-def watching_requests():
-    """Lists the ids that each read of one attribute sends, which are its second message."""
-    requests, calls, real = [], [], dist.all_to_all_single
-
-    def spy(into, out, due, sent, group):
-        assert group not in (None, dist.group.WORLD)
-        calls.append(None)
-        if len(calls) % 3 == 2:
-            requests.append(out.view(torch.int64).tolist())
-        real(into, out, due, sent, group)
-
-    with mock.patch.object(dist, "all_to_all_single", spy):
-        yield requests
-
-
 def on_traffic(rank, world):
     whole = graph()
     mine = set(own(range(NODES), rank, world))
     degrees = whole.edge_index[0].bincount(minlength=NODES).tolist()
     hot = {node for node in range(NODES) if degrees[node] >= 7} - mine
     loader = sharded(split(whole, rank, world, cache_rows=len(hot)), disjoint=True)
-    with watching_requests() as requests:
+    with watching() as traffic:
         batches = [batch.n_id.tolist() for _ in range(2) for batch in loader]
     assert any(len(set(ids)) < len(ids) for ids in batches)
     cached, hits, remote = set(), 0, 0
-    for ids, requested in zip(map(set, batches), requests, strict=True):
+    for ids, requested in zip(map(set, batches), traffic.requests, strict=True):
         assert requested == sorted(ids - cached)
         hits, remote = hits + len(ids & cached), remote + len(ids - mine)
         cached |= ids & hot
@@ -144,22 +140,16 @@ def test_rows_are_requested_once_a_batch_and_hot_ones_once_in_all(launch):
 def on_building_alone(rank, world):
     data = split(graph(), rank, world, timeout=SHORT)
     if rank == 0:
-        with watching_requests() as requests:
+        with watching() as traffic:
             loader = sharded(data, pad=True)
             iter(loader), loader.describe(), loader.load_state_dict(loader.state_dict())
-        assert not requests
+        assert not traffic.messages
     dist.barrier()
     assert_same_batches(data, graph())
 
 
 def test_one_rank_can_build_a_loader_alone(launch):
     assert launch(on_building_alone, 2) == [None] * 2
-
-
-def error_of(action):
-    with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
-        action()
-    return f"{caught.typename}: {caught.value}"
 
 
 def on_killed(rank, world):
@@ -176,7 +166,7 @@ def test_a_killed_rank_gives_the_others_an_error(launch, world):
     results = launch(on_killed, world, timeout=20)
     assert results.pop(1) == -signal.SIGKILL
     for first, again in results:
-        assert "for batch 1 of epoch 0: another rank has died" in first
+        assert re.search("for batch 1 of epoch 0(, ahead)?: another rank has died", first)
         assert "out of step since an earlier read failed" in again
 
 
@@ -226,12 +216,12 @@ def on_bad_request(rank, world, message, value):
     loader = sharded(split(graph(), rank, world, cache_rows=0))
     real, calls = dist.all_to_all_single, []
 
-    def garble(into, out, due, sent, group):
+    def garble(into, out, due, sent, *rest):
         if rank == 1 and len(calls) == message:  # the last number of what goes to rank 0
             out = out.clone()
             out.view(torch.int64)[sent[0] // 8 - 1] = value
         calls.append(None)
-        real(into, out, due, sent, group)
+        return real(into, out, due, sent, *rest)
 
     with mock.patch.object(dist, "all_to_all_single", garble):
         return error_of(lambda: list(loader))
@@ -243,6 +233,8 @@ def on_bad_request(rank, world, message, value):
         (0, 31, "rank 1 asks for 31 distinct rows"),
         (1, 30, "a rank asks for row 30"),
         (1, -1, "a rank asks for row -1"),
+        (3, 31, "rank 1 asks for 31 distinct rows"),  # in the fetch ahead
+        (4, 30, "a rank asks for row 30"),
     ],
 )
 def test_requests_are_checked_before_the_gather(launch, message, value, words):
@@ -252,7 +244,7 @@ def test_requests_are_checked_before_the_gather(launch, message, value, words):
 
 
 def on_failing_gather(rank, world):
-    batches = iter(sharded(split(graph(), rank, world)))
+    batches = iter(sharded(split(graph(), rank, world), prefetch=0))
     next(batches)
     failing = mock.patch.object(DirectStore, "read", side_effect=RuntimeError("full"))
     with failing if rank else contextlib.nullcontext():

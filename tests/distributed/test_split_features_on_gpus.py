@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import threading
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from gpusample import SplitFeatures
+from gpusample.distributed.fetch import Fetch
+from gpusample.loaders.base import engine_of
 from support.nccl import gloo_for_nccl
-from support.ranks import graph, launcher
-from support.split_graphs import assert_same_batches, own, sharded
-from virtual_gpu import VirtualGPU
+from support.ranks import contents, graph, launcher
+from support.split_graphs import assert_same_batches, assert_whole, own, sharded, split, watching
+from virtual_gpu import VirtualGPU, machine
 
 launch = pytest.fixture(launcher, scope="module")
 
@@ -31,8 +35,12 @@ def on_gpus(rank, world, backend):
         for stream in streams:
             with torch.cuda.stream(stream):
                 batch = next(batches)
-                assert torch.equal(batch.x.cpu(), whole.x[batch.n_id.cpu()])
+                assert_whole(batch, whole)
+        next(iter(loader))  # which leaves a fetch under way
     assert_same_batches(data, whole, 1, "cpu")
+    assert_same_batches(data, whole, 1, "cuda", count=12, prefetch=None if rank else 0, pad=True)
+    if backend == "gloo":
+        assert_same_batches(data, whole, 1, "cuda" if rank else "cpu", count=20)
     if backend == "NCCL":
         with pytest.raises(RuntimeError, match="only one has its loader on a GPU"):
             list(sharded(data, device="cuda" if rank else "cpu"))
@@ -47,6 +55,125 @@ def on_virtual_gpus(rank, world, backend):
 @pytest.mark.parametrize("backend", ["gloo", "NCCL"])
 def test_on_virtual_gpus(launch, needs_compiler, backend):
     assert launch(on_virtual_gpus, 2, backend) == [None] * 2
+
+
+def includes(clock, event):
+    """Whether all that came before an event is known to have finished."""
+    return all(tick <= clock.get(stream, 0) for stream, tick in event._clock.items())
+
+
+def on_streams(rank, world, home):
+    """The host never waits for a step here, so each is still running when the next is queued."""
+    whole = graph()
+    whole.z = whole.x * 2
+    with VirtualGPU(), gloo_for_nccl() as launches:
+        data, host = copy.copy(whole), machine.current().ordering.host
+        for key in "xz":
+            data[key] = SplitFeatures(own(whole[key], rank, world).clone().to(home), cache_rows=20)
+        loader, step, sums = sharded(data, device="cuda", count=48), None, []
+        for number, batch in enumerate(loader):
+            assert len(launches) == 4 * min(number + 2, len(loader))  # ids and rows, of x and z
+            sums.append(batch.x.sum() + batch.z.sum())
+            before, step = step, torch.cuda.current_stream().record_event()
+            for rows in launches[-2:] if 0 < number < len(loader) - 1 else ():
+                assert not includes(rows._clock, before)  # they do not wait for the last step,
+                assert not includes(step._clock, rows)  # this one does not wait for them,
+                assert not includes(host, rows)  # and the host waits for neither
+                assert not includes(host, before)
+        plain = [batch.x.sum() + batch.z.sum() for batch in sharded(whole, count=48)]
+        assert torch.equal(torch.stack(sums).cpu(), torch.stack(plain))
+        assert not [thread for thread in threading.enumerate() if "gpusample" in thread.name]
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_nccl_moves_the_next_batchs_rows_beside_the_step(launch, needs_compiler, home):
+    assert launch(on_streams, 2, home) == [None] * 2
+
+
+def on_two_loaders(rank, world, backend):
+    """Nothing makes the host wait, so a missing event or `record_stream` shows."""
+    whole, made = graph(), []
+    with VirtualGPU(), gloo_for_nccl() if backend == "NCCL" else contextlib.nullcontext():
+        data = copy.copy(whole)
+        data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=50)
+        data.y = whole.y.cuda()
+        train = sharded(data, device="cuda", count=32)
+        other = sharded(data, device="cuda", count=16, seed=2, prefetch=None if rank else 0)
+        batches = iter(train)
+        for number in range(len(train)):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                batch = next(batches)
+                made.append((batch.n_id.clone(), batch.x.clone()))
+            if number % 2:
+                made += [(b.n_id.clone(), b.x.clone()) for b in (next(iter(other)), other([0, 5]))]
+        torch.cuda.synchronize()
+        assert all(torch.equal(x.cpu(), whole.x[n_id.cpu()]) for n_id, x in made)
+        for number, batch in enumerate(train):
+            assert torch.equal(batch.y.cpu(), whole.y[batch.n_id.cpu()] + number * rank)
+            if rank:
+                data.y += 1
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("backend", ["gloo", "NCCL"])
+def test_loaders_share_a_cache_across_streams(launch, needs_compiler, backend):
+    assert launch(on_two_loaders, 2, backend) == [None] * 2
+
+
+def on_gloo_beside_a_gpu(rank, world):
+    whole = graph()
+    with VirtualGPU(), watching() as traffic:
+        loader = sharded(split(whole, rank, world), device="cuda", count=24)
+        for number, batch in enumerate(loader):
+            traffic.await_rows(min(number + 2, len(loader)))
+            assert_whole(batch, whole)
+    return [message.on_callers_thread for message in traffic.of("rows")]
+
+
+@pytest.mark.virtual_gpu
+def test_gloo_moves_a_gpus_rows_beside_the_step(launch, needs_compiler):
+    assert launch(on_gloo_beside_a_gpu, 2) == [[True, False, False]] * 2
+
+
+def on_memory(rank, world):
+    whole = graph(features=4096)
+    with VirtualGPU() as gpu, gloo_for_nccl():
+        data = copy.copy(whole)
+        data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=0)
+        plain, ample = (sharded(data, device="cuda", pad=True, prefetch=p) for p in (0, None))
+        least, most = (engine_of(loader).footprint.placement for loader in (plain, ample))
+        gpu.stats.reset()
+        resident = torch.cuda.memory_allocated()
+        for _ in ample:
+            pass
+        peak = gpu.stats.peak_memory - resident
+        assert least.workspace + least.batches < peak <= most.workspace + most.batches
+
+        # Only one rank is short of memory, and still serves what the other asks for ahead.
+        budget = None if rank else (least.batches + most.batches) // 2
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            loader = assert_same_batches(data, whole, 1, "cuda", pad=True, memory_budget=budget)
+        assert ("fetched ahead" in loader.describe()) == bool(rank)
+
+        sort, failures = Fetch._sort, []
+
+        def fail_ahead(fetch, index):
+            if rank and fetch._turn.ahead and fetch._turn.batch % 2:
+                failures.append(fetch._turn.batch)
+                raise torch.OutOfMemoryError
+            sort(fetch, index)
+
+        with mock.patch.object(Fetch, "_sort", fail_ahead):
+            batches = [*map(contents, sharded(data, device="cuda"))]
+        assert batches == [*map(contents, sharded(whole))]
+    return failures
+
+
+@pytest.mark.virtual_gpu
+def test_the_memory_plan_counts_the_fetch_and_gives_it_up(launch, needs_compiler):
+    assert launch(on_memory, 2) == [[], [1, 3]]
 
 
 def leaving_tensors_to_gloo(rank, world):
