@@ -75,9 +75,10 @@ class Exchange:
             bound = getattr(dist.group.WORLD, "bound_device_id", None)
             self._nccl = parent if bound and self._partial else self._new_group("nccl")
         self.rank = dist.get_rank(self._gloo)
-        # Or gloo's thread may be the one to free its tensors, for which it needs the GIL. That
-        # deadlocks torch 2.7 if the group is being destroyed, and aborts a process that is ending.
-        self._latest: dist.Work | None = None
+        # The latest transfers, or gloo's thread might be the one to free their tensors. It needs
+        # the GIL for that, which deadlocks torch 2.7 if the group is being destroyed, and aborts a
+        # process that is ending. By `Turn.ahead`, so that freeing rows costs the caller no time.
+        self._latest: dict[int, dist.Work] = {}
 
     def _new_group(self, backend: str) -> "dist.ProcessGroup":
         group: dist.ProcessGroup = dist.new_group(
@@ -157,7 +158,7 @@ class Exchange:
                 not into.is_cuda,  # with NCCL, only the current stream waits
             )
             if work:
-                self._latest = work
+                self._latest[turn.ahead] = work
                 work.wait()
         except RuntimeError as error:
             raise RuntimeError(

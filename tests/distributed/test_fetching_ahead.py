@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -255,6 +256,28 @@ def test_a_failure_on_the_thread_is_raised_by_the_next_batch(launch):
     assert "could not read" in waiting
     assert first == "RuntimeError: full"
     assert "an earlier read failed (RuntimeError: full)" in again
+
+
+def on_backing_out(rank, world):
+    """Rank 1 agrees to a fetch ahead, fails before it, and asks for the same batch again."""
+    whole = graph()
+    data = split(whole, rank, world)
+    batches = iter(sharded(data))
+    if rank:
+        with mock.patch.object(Fetch, "assemble", side_effect=RuntimeError("full")):
+            assert error_of(batches.__next__) == "RuntimeError: full"
+        assert "batch 1 of epoch 0, ahead" in error_of(batches.__next__)
+    else:
+        assert_whole(next(batches), whole)
+    error = error_of(batches.__next__)
+    assert_same_batches(data, whole)
+    return error
+
+
+def test_a_rank_that_misses_a_fetch_ahead_gives_all_an_error_at_once(launch):
+    ahead, behind = launch(on_backing_out, 2)
+    assert re.search("rank 0 reads .* batch 1 of epoch 0, but rank 1 .* batch 0 of", ahead)
+    assert re.search("rank 1 reads .* batch 0 of epoch 0, but rank 0 .* batch 1 of", behind)
 
 
 ENDING = """
