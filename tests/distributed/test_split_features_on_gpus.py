@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import threading
 import warnings
 from unittest import mock
@@ -57,73 +58,81 @@ def test_on_virtual_gpus(launch, needs_compiler, backend):
     assert launch(on_virtual_gpus, 2, backend) == [None] * 2
 
 
+def virtually(rank, world, backend, function, *args):
+    """All that `function` has made is freed while the virtual GPU still watches."""
+    with VirtualGPU(), gloo_for_nccl() if backend == "NCCL" else contextlib.nullcontext() as sent:
+        result = function(rank, world, sent, *args)
+        gc.collect()
+    return result
+
+
 def includes(clock, event):
     """Whether all that came before an event is known to have finished."""
     return all(tick <= clock.get(stream, 0) for stream, tick in event._clock.items())
 
 
-def on_streams(rank, world, home):
-    """The host never waits for a step here, so each is still running when the next is queued."""
+def on_streams(rank, world, launches, home):
+    """The program never waits for a step, so each is still running when the next is queued."""
     whole = graph()
     whole.z = whole.x * 2
-    with VirtualGPU(), gloo_for_nccl() as launches:
-        data, host = copy.copy(whole), machine.current().ordering.host
-        for key in "xz":
-            data[key] = SplitFeatures(own(whole[key], rank, world).clone().to(home), cache_rows=20)
-        loader, step, sums = sharded(data, device="cuda", count=48), None, []
-        for number, batch in enumerate(loader):
-            assert len(launches) == 4 * min(number + 2, len(loader))  # ids and rows, of x and z
-            sums.append(batch.x.sum() + batch.z.sum())
-            before, step = step, torch.cuda.current_stream().record_event()
-            for rows in launches[-2:] if 0 < number < len(loader) - 1 else ():
-                assert not includes(rows._clock, before)  # they do not wait for the last step,
-                assert not includes(step._clock, rows)  # this one does not wait for them,
-                assert not includes(host, rows)  # and the host waits for neither
-                assert not includes(host, before)
-        plain = [batch.x.sum() + batch.z.sum() for batch in sharded(whole, count=48)]
-        assert torch.equal(torch.stack(sums).cpu(), torch.stack(plain))
-        assert not [thread for thread in threading.enumerate() if "gpusample" in thread.name]
+    data, host = copy.copy(whole), machine.current().ordering.host
+    for key in "xz":
+        data[key] = SplitFeatures(own(whole[key], rank, world).clone().to(home), cache_rows=20)
+    loader, steps, sums = sharded(data, device="cuda", count=48), [], []
+    for number, batch in enumerate(loader):
+        assert len(launches) == 4 * min(number + 2, len(loader))  # ids and rows, of x and z
+        sums.append(batch.x.sum() + batch.z.sum())
+        steps.append(torch.cuda.current_stream().record_event())
+        for rows in launches[-2:] if 1 < number < len(loader) - 1 else ():
+            earlier, before, step = steps[-3:]
+            assert not includes(rows._clock, before)  # they do not wait for the last step,
+            assert not includes(step._clock, rows)  # this one does not wait for them,
+            assert not includes(host, rows)  # and the host waits for neither
+            assert not includes(host, before)
+            assert includes(host, earlier)  # or it would run off, and fill the GPU with batches
+    plain = [batch.x.sum() + batch.z.sum() for batch in sharded(whole, count=48)]
+    assert torch.equal(torch.stack(sums).cpu(), torch.stack(plain))
+    assert not [thread for thread in threading.enumerate() if "gpusample" in thread.name]
 
 
 @pytest.mark.virtual_gpu
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
 def test_nccl_moves_the_next_batchs_rows_beside_the_step(launch, needs_compiler, home):
-    assert launch(on_streams, 2, home) == [None] * 2
+    assert launch(virtually, 2, "NCCL", on_streams, home) == [None] * 2
 
 
-def on_two_loaders(rank, world, backend):
+def on_two_loaders(rank, world, launches):
     """Nothing makes the host wait, so a missing event or `record_stream` shows."""
     whole, made = graph(), []
-    with VirtualGPU(), gloo_for_nccl() if backend == "NCCL" else contextlib.nullcontext():
-        data = copy.copy(whole)
-        data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=50)
-        data.y = whole.y.cuda()
-        train = sharded(data, device="cuda", count=32)
-        other = sharded(data, device="cuda", count=16, seed=2, prefetch=None if rank else 0)
-        batches = iter(train)
-        for number in range(len(train)):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                batch = next(batches)
-                made.append((batch.n_id.clone(), batch.x.clone()))
-            if number % 2:
-                made += [(b.n_id.clone(), b.x.clone()) for b in (next(iter(other)), other([0, 5]))]
-        torch.cuda.synchronize()
-        assert all(torch.equal(x.cpu(), whole.x[n_id.cpu()]) for n_id, x in made)
-        for number, batch in enumerate(train):
-            assert torch.equal(batch.y.cpu(), whole.y[batch.n_id.cpu()] + number * rank)
-            if rank:
-                data.y += 1
+    data = copy.copy(whole)
+    data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=50)
+    data.y = whole.y.cuda()
+    train = sharded(data, device="cuda", count=32)
+    other = sharded(data, device="cuda", count=16, seed=2, prefetch=None if rank else 0)
+    batches = iter(train)
+    for number in range(len(train)):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            batch = next(batches)
+            made.append((batch.n_id.clone(), batch.x.clone()))
+        if number % 2:
+            made += [(b.n_id.clone(), b.x.clone()) for b in (next(iter(other)), other([0, 5]))]
+    torch.cuda.synchronize()
+    assert all(torch.equal(x.cpu(), whole.x[n_id.cpu()]) for n_id, x in made)
+    for number, batch in enumerate(train):
+        assert torch.equal(batch.y.cpu(), whole.y[batch.n_id.cpu()] + number * rank)
+        if rank:
+            data.y += 1
 
 
 @pytest.mark.virtual_gpu
 @pytest.mark.parametrize("backend", ["gloo", "NCCL"])
 def test_loaders_share_a_cache_across_streams(launch, needs_compiler, backend):
-    assert launch(on_two_loaders, 2, backend) == [None] * 2
+    assert launch(virtually, 2, backend, on_two_loaders) == [None] * 2
 
 
-def on_gloo_beside_a_gpu(rank, world):
+def on_gloo_beside_a_gpu(rank, world, launches):
     whole = graph()
-    with VirtualGPU(), watching() as traffic:
+    with watching() as traffic:
         loader = sharded(split(whole, rank, world), device="cuda", count=24)
         for number, batch in enumerate(loader):
             traffic.await_rows(min(number + 2, len(loader)))
@@ -133,47 +142,46 @@ def on_gloo_beside_a_gpu(rank, world):
 
 @pytest.mark.virtual_gpu
 def test_gloo_moves_a_gpus_rows_beside_the_step(launch, needs_compiler):
-    assert launch(on_gloo_beside_a_gpu, 2) == [[True, False, False]] * 2
+    assert launch(virtually, 2, "gloo", on_gloo_beside_a_gpu) == [[True, False, False]] * 2
 
 
-def on_memory(rank, world):
-    whole = graph(features=4096)
-    with VirtualGPU() as gpu, gloo_for_nccl():
-        data = copy.copy(whole)
-        data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=0)
-        plain, ample = (sharded(data, device="cuda", pad=True, prefetch=p) for p in (0, None))
-        least, most = (engine_of(loader).footprint.placement for loader in (plain, ample))
-        gpu.stats.reset()
-        resident = torch.cuda.memory_allocated()
-        for _ in ample:
-            pass
-        peak = gpu.stats.peak_memory - resident
-        assert least.workspace + least.batches < peak <= most.workspace + most.batches
+def on_memory(rank, world, launches):
+    whole = graph(features=1024)
+    data = copy.copy(whole)
+    data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=0)
+    plain, ample = (sharded(data, device="cuda", pad=True, prefetch=p) for p in (0, None))
+    least, most = (engine_of(loader).footprint.placement for loader in (plain, ample))
+    (stats := machine.current().stats).reset()
+    resident = torch.cuda.memory_allocated()
+    for _ in ample:
+        pass
+    peak = stats.peak_memory - resident
+    assert least.workspace + least.batches < peak <= most.workspace + most.batches
 
-        # Only one rank is short of memory, and still serves what the other asks for ahead.
-        budget = None if rank else (least.batches + most.batches) // 2
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            loader = assert_same_batches(data, whole, 1, "cuda", pad=True, memory_budget=budget)
-        assert ("fetched ahead" in loader.describe()) == bool(rank)
+    # Only one rank is short of memory, and still serves what the other asks for ahead.
+    budget = None if rank else (least.batches + most.batches) // 2
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loader = assert_same_batches(data, whole, 1, "cuda", pad=True, memory_budget=budget)
+    assert ("fetched ahead" in loader.describe()) == bool(rank)
 
-        sort, failures = Fetch._sort, []
+    sort, failures = Fetch._sort, []
 
-        def fail_ahead(fetch, index):
-            if rank and fetch._turn.ahead and fetch._turn.batch % 2:
-                failures.append(fetch._turn.batch)
-                raise torch.OutOfMemoryError
-            sort(fetch, index)
+    def fail_ahead(fetch, index):
+        if rank and fetch._turn.ahead and fetch._turn.batch % 2:
+            failures.append(fetch._turn.batch)
+            raise torch.OutOfMemoryError
+        sort(fetch, index)
 
-        with mock.patch.object(Fetch, "_sort", fail_ahead):
-            batches = [*map(contents, sharded(data, device="cuda"))]
-        assert batches == [*map(contents, sharded(whole))]
+    with mock.patch.object(Fetch, "_sort", fail_ahead):
+        batches = [*map(contents, sharded(data, device="cuda"))]
+    assert batches == [*map(contents, sharded(whole))]
     return failures
 
 
 @pytest.mark.virtual_gpu
 def test_the_memory_plan_counts_the_fetch_and_gives_it_up(launch, needs_compiler):
-    assert launch(on_memory, 2) == [[], [1, 3]]
+    assert launch(virtually, 2, "NCCL", on_memory) == [[], [1, 3]]
 
 
 def leaving_tensors_to_gloo(rank, world):
