@@ -125,6 +125,19 @@ def test_loaders_interleave_leave_and_resume(launch, world):
     assert launch(on_interleaving, world) == [None] * world
 
 
+def on_a_sampler_without_length(rank, world):
+    class Positions:
+        def __iter__(self):
+            yield from range(rank, 140, 2)  # more batches than are read at a time
+
+    options = {"shard": False, "shuffle": False, "sampler": Positions(), "batch_size": 1}
+    assert_same_batches(split(graph(), rank, world), graph(), 1, kind="link", count=140, **options)
+
+
+def test_an_epoch_of_unknown_length_ends_on_all_ranks(launch):
+    assert launch(on_a_sampler_without_length, 2) == [None] * 2
+
+
 def on_one_rank_starting_again(rank, world):
     """An edit, an error and a resume each make rank 1 drop rows that rank 0 keeps."""
 
