@@ -30,8 +30,9 @@ class Sink:
     def __init__(self, progress: bool | None = False, limit: int | None = None) -> None:
         self._progress, self.limit = progress, limit
 
-    def bar(self, label: str, total: int, unit: str = "") -> AbstractContextManager[Bar]:
-        return progress_bar(self._progress if total else False, label, total, unit)
+    def bar(self, label: str, total: int | None, unit: str = "") -> AbstractContextManager[Bar]:
+        """A bar, or just a count if `total` is None. No work gets neither."""
+        return progress_bar(False if total == 0 else self._progress, label, total or 0, unit)
 
     def need(self, size: int) -> None:
         """Fails now, and not after an hour, if `size` more bytes are known not to fit."""

@@ -14,7 +14,9 @@ import torch
 from gpusample import GPUNeighborLoader, datasets
 from gpusample.datasets import _ids
 from gpusample.datasets._sink import Sink
+from gpusample.datasets._tables import database, values
 from gpusample.datasets._tables.database import connected
+from gpusample.datasets._tables.table import Column
 from support.tables import EDGES, GRAPH, LONG, NODES, named_edges, plain
 
 PAIR = pandas.DataFrame({"from": ["a"], "to": ["b"]})
@@ -75,6 +77,39 @@ def test_parts_must_share_their_header(files):
         datasets.tables("e")
 
 
+def test_a_partition_replaces_no_column(files):
+    files({"e/c1=x/0.csv": "from,to\na,b\n"})
+    assert named_edges(datasets.tables("e")) == [("a", "b")]
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"), [("day=1/more", "more is a folder"), ("_delta_log", "a Delta table")]
+)
+def test_a_folder_holds_just_its_parts(files, folder, message):
+    files({"e/0.csv": "from,to\na,b\n", f"e/{folder}/1.csv": "from,to\nb,c\n"})
+    with pytest.raises(ValueError, match=f"^e: .*{message}"):
+        datasets.tables("e")
+
+
+@pytest.mark.parametrize("reach", [1, 3000, 20_000])
+def test_rows_are_put_back_in_order(tune, monkeypatch, reach):
+    tune(CHUNK_BYTES=1)
+    monkeypatch.setattr(database, "_MOST_WAITING", 4000)
+    places = np.argsort(np.arange(20_000) + np.random.default_rng(0).integers(reach, size=20_000))
+    with connected(Sink()) as db:
+        query = f"SELECT place, -place FROM {db.register(pandas.DataFrame({'place': places}))}"
+        found = np.concatenate([part for (part,) in db.ordered_chunks(query, 2)])
+    assert np.array_equal(found, -np.arange(20_000))
+
+
+def test_features_are_read_with_no_join():
+    """They are matched with the nodes by their order, which a join need not keep."""
+    cells = values.number(Column(0, "", "VARCHAR"), ",")
+    with connected(Sink()) as db:
+        ((_, plan),) = db.rows(f"EXPLAIN SELECT {cells} FROM (SELECT range::TEXT c0 FROM range(9))")
+    assert "PROJECTION" in plan.upper() and "JOIN" not in plan.upper()
+
+
 def test_the_account(files, capsys):
     files(
         {
@@ -126,6 +161,12 @@ def test_features_labels_and_split(files, as_text):
 def test_a_column_that_begins_late():
     nodes = pandas.DataFrame({"id": ["a", "b", *map(str, range(3000))], "w": [None] * 3001 + ["4"]})
     assert datasets.tables(PAIR, nodes).data.x.unique().tolist() == [4]
+
+
+def test_a_fraction_among_pandas_objects():
+    nodes = pandas.DataFrame({"id": range(5000), "w": pandas.Series([1] * 5000, dtype=object)})
+    nodes.loc[1237, "w"] = 2.5
+    assert datasets.tables(pandas.DataFrame({"a": [0], "b": [1]}), nodes).data.x[1237] == 2.5
 
 
 def test_ids_match_across_types(files):

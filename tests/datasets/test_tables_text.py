@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gpusample import datasets
-from gpusample.datasets._tables import delimited
+from gpusample.datasets._tables import sniffing
 from support.tables import EDGES, GRAPH, NODES, named_edges, plain
 
 
@@ -21,6 +21,7 @@ def dated(form):
 SAME = {
     "clean": lambda text: text,
     "tabs, gzipped": lambda text: gzip.compress(separated(text, "\t").encode()),
+    "spaces": lambda text: "% A graph\n" + separated(text, " ").replace(" \n", ' ""\n'),
     "bars": lambda text: separated(text, "|"),
     "spaces after commas": lambda text: separated(text, ", "),
     "German Excel": lambda text: (
@@ -30,7 +31,7 @@ SAME = {
     "no header": lambda text: text.partition("\n")[2],
     "comments": lambda text: "# A graph, small\n#\n# " + text.replace("\nNA,", "\n# more\nNA,"),
     "a title": lambda text: "My graph\n" + text,
-    "a padded title": lambda text: ("My graph,,,,,\n" if text == NODES else "") + text,
+    "a padded title": lambda text: f"My graph{',' * text.split()[0].count(',')}\n,\n{text}",
     "details": lambda text: "My graph,\nExported today\n\n" + text,
     "empty rows": lambda text: text.replace("\nNA,", "\n\n  \n,,\nNA,") + "\n\n",
     "joined files": lambda text: text.replace("\nNA,", f"\n{text.split()[0]}\nNA,"),
@@ -50,6 +51,14 @@ def test_the_same_graph(files, change):
     ("text", "edges"),
     [
         ("# Nodes: 3\n# FromNodeId\tToNodeId\n10\t9\n9\t0\n", [(10, 9), (9, 0)]),
+        ("# A graph, small\n# From To\n10 9\n# more\n9 0 \n", [(10, 9), (9, 0)]),
+        ("#Nodes 3\n#u v\n1 2\n", [(1, 2)]),
+        ('from,to,note\na,b,"one\n\n# two\n"\nb,c,\n', [("a", "b"), ("b", "c")]),
+        ("u v\n1 2\n", [(1, 2)]),
+        ("a b\nb c\n", [("a", "b"), ("b", "c")]),
+        ("1,2\n", [(1, 2)]),
+        ("Title\n1,2\n2,3\n", [(1, 2), (2, 3)]),
+        ("1,2,\\N\n3,4,5\n", [(1, 2), (3, 4)]),
         ("a,b\nb,c\n", [("a", "b"), ("b", "c")]),
         ("user1,user2\nuser2,user3\n", [("user1", "user2"), ("user2", "user3")]),
         ("left,right\nb,c\n", [("b", "c")]),
@@ -70,6 +79,27 @@ def test_numbered_columns_are_a_header(files):
     assert datasets.tables("e.csv", "n.csv").data.x.tolist() == [[0.5, 2], [3, 4]]
 
 
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [("7 0\n8 1\n", [7, 8]), ("New York\nSan Jose\n", ["New York", "San Jose"])],
+)
+def test_spaces_among_nodes(files, text, ids):
+    files({"e.csv": f"from,to\n{ids[0]},{ids[1]}\n", "n.txt": text})
+    assert datasets.tables("e.csv", "n.txt").node_ids.tolist() == ids
+
+
+def test_a_row_that_looks_like_a_comment_is_counted(files, capsys):
+    files({"e.csv": "from,to\na,b\n# 1,b\n"})
+    assert named_edges(datasets.tables("e.csv")) == [("a", "b")]
+    assert "Left out 1 row" in capsys.readouterr().out
+
+
+def test_a_header_among_the_rows_is_a_warning(files):
+    files({"late.csv": "Exported,2024-01-31\nsource,target\na,b\n"})
+    with pytest.warns(UserWarning, match="the row of 'source' is read as data"):
+        datasets.tables("late.csv")
+
+
 def test_what_lies_beyond_the_first_rows(files):
     rows = "".join(f"u{n},v{n}\n" for n in range(30_000))
     files({"e.csv": f'a,b\n{rows}"c,d",a\n'})
@@ -79,9 +109,15 @@ def test_what_lies_beyond_the_first_rows(files):
 
 LATE = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(3000))
 REFUSED = {
-    "spaces": ("1 2\n2 3\n", None, "no column 1 for target; its first row is one cell, '1 2'"),
+    "one column": ("1\n2\n", None, "no column 1 for target; its first row is one cell, '1'"),
+    "aligned": (" 1 20\n30  4\n", None, "' 1 20' is padded with spaces"),
+    "spaces and tabs": ("1 2\t5\n2 3\t6\n", None, "both ' ' and '.t'"),
+    "wider at the end": ("1,2\n2,3\n3,4,5\n", None, "line 1 is '1,2', and line 3 has 3 cells"),
+    "sizes or a row": ("3 4\n1 2 5\n2 3 6\n", None, "'3 4' may be a title or a row"),
+    "a quote above": ('# a,"b\n1,2\n2,3\n', None, "line 2 cannot be read as a row"),
+    "a title or a row": ("a,\nb,1\nc,2\n", None, "'a,' may be a title or a row"),
     "ragged": ("s,t\na,b\nb,c\nc,d,e\nd,e,f\ne,f,g\n", None, "line [14]"),
-    "short row": ("from,to\na,b\nc\nd,e\n", None, "line 3 is 'c': Expected Number of Columns: 2"),
+    "short row": ("from,to\na,b\nc\nd,e\n", None, "line 3 is 'c', but most rows have 2 cells"),
     "open quote": ('from,to\na,b\nb,"c\nc,d\n', None, "quote"),
     "two separators": ("a;1,5\nb;2,5\n", None, "both ';' and ','"),
     "two line ends": ("from,to\r\na,b\nb,c\n", None, "two kinds of line end"),
@@ -96,7 +132,6 @@ REFUSED = {
     "rounded": ("from,to\n1.23457E+18,1\n", None, "'1.23457E.18', which was rounded"),
     "no match": ("from,to\n7,8\n", NODES, "every edge names an unknown node, such as '7'"),
     "repeat": (EDGES, NODES + "NA,,,,2020-01-01,\n", "column 'id' has the id 'NA' in 2 rows"),
-    "title": (EDGES, "Mine,,\nwho,a,b\nNA,1,2\n", "'Mine', looks like a title"),
     "typo": (EDGES, NODES.replace(",45,", ",4S,"), "column 'age' has '4S', which is no finite"),
     "late typo": (EDGES, LATE + "x,1O\n", "column 'w' has '1O'"),
     "too large": (EDGES, NODES.replace(",45,", ",1e50,"), "column 'age' has '1e50'"),
@@ -120,13 +155,14 @@ LONG = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(25_000))
     ("content", "message"),
     [
         (LONG.encode() + b"x,\xe9\nNA,1\n", "line 25,002.*UTF-8"),
+        (LONG + "#x,1,2\n", "line 25,002 is '#x,1,2'"),
         (LONG + "x,1\r\ny,2\r\n", "line end"),
         (gzip.compress(LONG.encode())[:-2000], "end of GZIP"),
     ],
-    ids=["Latin-1", "line ends", "cut gzip"],
+    ids=["Latin-1", "no comment", "line ends", "cut gzip"],
 )
 def test_damage_far_down(files, monkeypatch, content, message):
-    monkeypatch.setattr(delimited, "_HEAD_BYTES", 1000)
+    monkeypatch.setattr(sniffing, "_HEAD_BYTES", 1000)
     files({"e.csv": "from,to\nn1,n2\n", "n.csv": content})
     with pytest.raises(ValueError, match=f"^n.csv: .*{message}"):
         datasets.tables("e.csv", "n.csv")

@@ -24,7 +24,7 @@ def edges_of(graph):
 def test_the_command_keeps_the_ids(files, run):
     files({"e.csv": EDGES, "n.csv": NODES})
     status, _, bars = run("prepare", "e.csv", "graph", "--nodes", "n.csv", "--label", "5")
-    assert status == 0 and "Reading e.csv: 100%" in bars
+    assert status == 0 and "Reading n.csv: 100%" in bars and "Reading e.csv: 5.00 rows" in bars
     graph = pickle.loads(pickle.dumps(load("graph", verify=True)))
     assert plain(graph) | {"edge_index": edges_of(graph).tolist()} == GRAPH
     assert graph.node_ids.nodes("NAN").tolist() == [1]

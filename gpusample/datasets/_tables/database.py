@@ -1,4 +1,4 @@
-"""A DuckDB session that can read the files that it is handed, and nothing else."""
+"""A DuckDB session that reads local files, and loads no extension."""
 
 import contextlib
 import errno
@@ -18,6 +18,7 @@ from gpusample.datasets._sink import Bar, Sink
 
 _MEMORY = "2GiB"  # beyond it, joins and sorts go to the disk
 _VECTOR = 2048  # rows, the unit in which DuckDB hands results over
+_MOST_WAITING = 2**16  # rows that came before their turn
 _POLL_SECONDS = 0.2
 _SETTINGS = {
     "autoinstall_known_extensions": False,
@@ -25,9 +26,12 @@ _SETTINGS = {
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
     "enable_external_file_cache": False,
+    "pandas_analyze_sample": 2**40,  # from a sample of whole numbers, it would round any others
     "memory_limit": _MEMORY,
-    # The ids are the hash table of each join, and the edges stream past it, as written.
-    "disabled_optimizers": "join_order,build_side_probe_side",
+    "preserve_insertion_order": True,  # which holds for a query with no join or grouping
+    # The ids are the hash table of each join, and the edges stream past it, as written. A long
+    # `IN (...)` would become one more join, which runs for all rows and may change their order.
+    "disabled_optimizers": "join_order,build_side_probe_side,in_clause",
 }
 
 
@@ -60,6 +64,14 @@ class Database:
         self._linked[str(link)] = file
         return str(link)
 
+    @contextlib.contextmanager
+    def text_file(self, text: str) -> Iterator[str]:
+        """The path of a passing file that holds `text`."""
+        with tempfile.NamedTemporaryFile(dir=self._links) as file:
+            file.write(text.encode())
+            file.flush()
+            yield file.name
+
     def register(self, frame: object, name: str = "") -> str:
         name = name or self.new_name()
         self._connection.register(name, frame)
@@ -75,18 +87,41 @@ class Database:
             return self._connection.fetchall()
 
     def chunks(
-        self, query: str, width: int, label: str = "", total: int = 0
+        self, query: str, width: int, label: str = "", total: int | None = 0
     ) -> Iterator[list[np.ndarray]]:
         """A result's columns, in parts that fit a chunk if a row has `width` numbers.
 
-        The bar counts the rows if their `total` is known, and otherwise follows the query.
+        The bar counts the rows, since DuckDB tells no progress while it streams them.
         """
         vectors = max(1, tuning.CHUNK_BYTES // 16 // (8 * width * _VECTOR))
-        with self.sink.bar(label, (total or 100) if label else 0, "" if total else "%") as bar:
-            self._execute(query, (), None if total else bar)
+        with self.sink.bar(label, total) as bar:
+            self._execute(query, (), None)
             while len(frame := self._connection.fetch_df_chunk(vectors)):
                 yield [column.to_numpy() for _, column in frame.items()]
-                bar.update(len(frame) if total else 0)
+                bar.update(len(frame))
+
+    def ordered_chunks(self, query: str, width: int) -> Iterator[list[np.ndarray]]:
+        """Like `chunks`, in the order of a first column `place`, which counts from 0 and is cut.
+
+        A join promises no order, but moves rows far only when it spills. So they are put back as
+        they come, and DuckDB sorts the rest once too many have to wait.
+        """
+        done = 0
+        waiting: list[np.ndarray] = []
+        for cells in self.chunks(query, width):
+            if waiting:
+                cells = [np.concatenate(pair) for pair in zip(waiting, cells, strict=True)]
+            due = np.arange(done, done + len(cells[0]))
+            if (cells[0] != due).any():
+                order = cells[0].argsort(kind="stable")
+                cells = [own[order] for own in cells]
+            ready = int(np.count_nonzero(cells[0] == due))
+            yield [own[:ready] for own in cells[1:]]
+            done, waiting = done + ready, [own[ready:] for own in cells] if ready < len(due) else []
+            if len(due) - ready > _MOST_WAITING:
+                rest = f"SELECT * EXCLUDE place FROM ({query}) WHERE place >= {done} ORDER BY place"
+                yield from self.chunks(rest, width)
+                return
 
     def _execute(self, query: str, values: Sequence[object], bar: Bar | None) -> None:
         """Runs on a thread, so that this one can move the bar and be interrupted."""
@@ -117,7 +152,7 @@ class Database:
             if isinstance(error, duckdb.Error):  # the rest is advice on options that users lack
                 text = text.partition("\n\n")[0].partition("\nPossible")[0].split("Error: ", 1)[-1]
             if "state machine" in text:
-                text += " It may have two kinds of line end, or a quote that is out of place."
+                text = "it has two kinds of line end, such as CRLF and LF, or a quote out of place"
             for link, file in self._linked.items():
                 text = text.replace(link, str(file))
             if "No space left" in text or "max_temp_directory_size" in text:

@@ -1,24 +1,14 @@
-"""CSV and TSV. DuckDB finds the dialect and parses, and every cell stays text.
+"""CSV and TSV as a table, in which every cell stays text and no line is lost unsaid."""
 
-Its sniffer is not trusted with what loses rows or alters ids: it would skip data above a ragged
-row, end the id `C#` at a comment, and take the first of a list of named edges for a header.
-"""
-
-import codecs
-import csv
-import gzip
 import re
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from gpusample.datasets._tables.database import Database, literal
-from gpusample.datasets._tables.table import SAMPLE_ROWS, Column, Table, counted
+from gpusample.datasets._tables.sniffing import COMMENT, EMPTY, first_row, sniff
+from gpusample.datasets._tables.table import MISSING, Column, Table, counted
 from gpusample.datasets._tables.values import looks_typed
 
-GZIP = b"\x1f\x8b"
-_HEAD_BYTES, _HEAD_LINES = 2**20, 200
-_COMMENT = r"[#%]( |#+( |$)|$)"  # at the start of a line. `#python` is an id.
 _ID_NAME = re.compile(
     r"#?(source|target|src|dst|dest|destination|from|to|head|tail|node|id|key|name|user|item)"
     r"([ _.:]?(node|id|name))*|\w+[ _.]id",
@@ -30,81 +20,46 @@ _MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
 class TextTable(Table):
     """One or more text files. Its first row counts as the header until `settle_header`."""
 
-    def __init__(self, db: Database, name: str, files: list[Path], links: list[str], hive: bool):
-        lines = _head(files[0])
-        self._links, self._files, self._rejects = links, files, db.new_name()
-        comments = next((at for at, line in enumerate(lines) if not _is_remark(line)), None)
-        if comments is None:
-            raise ValueError("it has no rows")
-        self.separator = _sniff(db, links[0], comments, f"sample_size = {SAMPLE_ROWS}")[0]
-        cells = [next(csv.reader([line], delimiter=self.separator), []) for line in lines]
-        start = _start(lines, cells)
-        _, escape, sniffed = _sniff(db, links[0], start, f"delim = {literal(self.separator)}")
-        self._width = sniffed
-        self._check_separator(lines, start)
-        types = ", ".join(f"c{at}: 'VARCHAR'" for at in range(sniffed))
-        self._options = (
-            f"auto_detect = false, columns = {{{types}}}, delim = {literal(self.separator)}, "
-            f"quote = '\"', escape = {literal(escape if len(escape) == 1 else chr(34))}, "
-            f"comment = '', skip = {start}, store_rejects = true, "
-            f"rejects_table = '{self._rejects}', rejects_scan = '{self._rejects}_scans', "
-            f"rejects_limit = {_MOST_REJECTS}, hive_types_autocast = false"
-        )
-        self._hive, self._skipped = hive, [line for line in lines[:start] if line.strip(",; \t")]
+    def __init__(
+        self, db: Database, name: str, files: list[Path], links: list[str], hive: bool, least: int
+    ) -> None:
         super().__init__(db, name, "", [])
-        if len(cells[start]) != sniffed and '"' not in lines[start]:
+        self._layout = layout = sniff(db, files[0], least)
+        self._files, self._links, self._hive, self._rejects = files, links, hive, db.new_name()
+        self._options, self.separator = layout.options(len(layout.above)), layout.separator
+        self._first = first_row(db, links[0], self._options)
+        if self._first != layout.first_row and "\n" not in "".join(layout.first_row):
             raise ValueError(
-                f"line {start + 1} has {counted(len(cells[start]), 'cell')}, and most rows have "
-                f"{sniffed}: {lines[start][:80]!r}"
+                f"line {len(layout.above) + 1} cannot be read as a row; a quote above it may be "
+                "out of place, or the file may have two kinds of line end, such as CRLF and LF"
             )
-        self._first = self._first_row(links[0])
+        mark = "^[#%]+$" if self.separator == " " else "^[#%]+ "
+        self.is_comment = f"if(c0 < '&', regexp_matches(c0, '{mark}'), false)"
         self._read_as(header=True)
-        if self._skipped:
-            count = counted(len(self._skipped), "line")
-            self.notes.append(f"Skipped {count} above the table, from {self._skipped[0][:60]!r}.")
-
-    def _check_separator(self, lines: list[str], start: int) -> None:
-        bare = [re.sub(r'"[^"]*"', "", line) for line in lines[start:] if line.strip()]
-        if self._width == 1 and re.search("[,;\t]", bare[0]):
-            odd = [at + 1 for at, line in enumerate(lines) if line.count('"') % 2]
-            raise ValueError(
-                f"its lines cannot be cut into cells: a quote is out of place"
-                f"{f', perhaps in line {odd[0]}' if odd else ''}, or the rows differ in length"
-            )
-        for other in ";\t" if self.separator == "," else "":
-            if all(other in line for line in bare):
-                raise ValueError(
-                    f"both {other!r} and ',' may separate the cells of {lines[start][:80]!r}; "
-                    "add a header row, or put the cells in quotes"
-                )
-
-    def _first_row(self, link: str) -> list[str]:
-        source = f"read_csv({literal(link)}, {self._options}, header = false)"
-        found = self.db.rows(f"SELECT * FROM {source} LIMIT 1")
-        return [(cell or "").strip() for row in found for cell in row[: self._width]]
+        if skipped := [line for line in layout.above if not re.match(EMPTY, line)]:
+            count = counted(len(skipped), "line")
+            self.notes.append(f"Skipped {count} above the table, from {skipped[0][:60]!r}.")
 
     def _read_as(self, header: bool) -> None:
-        links = ", ".join(map(literal, self._links))
-        options = f"{self._options}, header = {header}, hive_partitioning = {self._hive}"
-        source = f"read_csv([{links}], {options})"
-        names = self._first if header else self._names_in_comment()
-        names = names + [name for name, _ in self.db.columns(source)[self._width :]]
-        self.columns = [Column(at, name, "VARCHAR") for at, name in enumerate(names)]
-        # `nullstr` could do this, but not where a backslash escapes quotes, as Spark's does.
-        cells = "nullif(COLUMNS(*), '\\N') AS '\\0'"
         self.source = (
-            f"(SELECT {cells} FROM {source} WHERE NOT coalesce("
-            f"(c0 ^@ '#' OR c0 ^@ '%') AND regexp_matches(c0, '^[#%]+ '), false))"
+            f"read_csv([{', '.join(map(literal, self._links))}], {self._options}, "
+            f"header = {header}, hive_partitioning = {self._hive}, hive_types_autocast = false, "
+            f"store_rejects = true, rejects_table = '{self._rejects}', "
+            f"rejects_scan = '{self._rejects}_scans', rejects_limit = {_MOST_REJECTS})"
         )
+        names = self._first if header else self._names_in_comment()
+        names = names + [name for name, _ in self.db.columns(self.source)[len(names) :]]
+        self.columns = [Column(at, name, "VARCHAR") for at, name in enumerate(names)]
         vars(self).pop("sample", None)
 
     def _names_in_comment(self) -> list[str]:
         """As in SNAP's `# FromNodeId  ToNodeId`."""
-        last = self._skipped[-1] if self._skipped else ""
-        names = [name.strip() for name in last.lstrip("#% ").split(self.separator)]
-        return (
-            names if re.match(_COMMENT, last) and len(names) == self._width else [""] * self._width
+        last, width = "".join(self._layout.above[-1:]), len(self._layout.types)
+        names = [name.strip() for name in last.strip("#% ").split(self.separator)]
+        fits = (
+            last.startswith(("#", "%")) and len(names) == width and not any(map(looks_typed, names))
         )
+        return names if fits else [""] * width
 
     def named(self, name: str) -> list[Column]:
         found = super().named(name)
@@ -125,38 +80,30 @@ class TextTable(Table):
         """
         if not self._first:
             return
+        usual = named or all(_ID_NAME.fullmatch(column.name) for column in ids)
         with self.db.naming(self.name):
-            header = named or all(_ID_NAME.fullmatch(column.name) for column in ids)
-            verdict = header or self._is_header(ids)
+            verdict = usual or self._is_header(ids)
         if verdict is None and not is_id():
             verdict = True
             self.notes.append("The first row is taken as a header, since no other row has its ids.")
-        if not verdict:
-            self._read_as(header=False)
-            self.notes.append("The first row is data, and not a header.")
-            return
-        for file, link in zip(self._files[1:], self._links[1:], strict=True):
-            if (row := self._first_row(link)) != self._first:
-                raise ValueError(f"{file} begins with {row}, and not with the header {self._first}")
-        if self._width > 1:  # files that were joined end to end repeat it
-            cells = (f"c{at} = {literal(name)}" for at, name in enumerate(self._first[:3]) if name)
-            repeat = " AND ".join(cells) or "false"
-            self.source = f"(SELECT * FROM {self.source} WHERE NOT coalesce({repeat}, false))"
+        with self.db.naming(self.name):
+            if not usual:
+                self._check_no_later_header(ids)
+            if verdict:
+                self._keep_header()
+            else:
+                self._drop_header()
 
     def _is_header(self, ids: list[Column]) -> bool | None:
-        """What the first rows tell, if anything."""
-        sample, columns = self.sample, self.columns[: self._width]
+        """The sniffer's verdict, where words above numbers or dates bear it out."""
+        sample, columns = self.sample, self.columns[: len(self._first)]
         if any(own.name in sample[other] for own in ids for other in ids):
             return False
-        for column in columns:
-            below = sample[column]
-            if (
-                column.name
-                and not looks_typed(column.name)
-                and below
-                and all(map(looks_typed, below))
-            ):
-                return True
+        typed = [c.name for c in columns if self._layout.types[c.position] != "VARCHAR"]
+        if self._layout.has_header and any(
+            name.lower() not in MISSING and not looks_typed(name) for name in typed
+        ):
+            return True
         if not columns[0].name and sample[columns[0]][:2] == ["0", "1"]:
             return True  # above pandas' index
         rest = [int(c.name) if c.name.isdecimal() else -9 for c in columns if c not in ids]
@@ -164,23 +111,56 @@ class TextTable(Table):
             return None  # numbered columns, or years
         return False if any(looks_typed(c.name) or c.name in sample[c] for c in columns) else None
 
+    def _check_no_later_header(self, ids: list[Column]) -> None:
+        tests = (f"regexp_full_match({c.text}, {literal(_ID_NAME.pattern)}, 'i')" for c in ids)
+        others = f"NOT ({' AND '.join(f'{c.sql} = {literal(c.name)}' for c in ids)})"
+        query = f"SELECT {ids[0].text} FROM (FROM {self.rows} LIMIT 5) WHERE {' AND '.join(tests)}"
+        if len(found := self.db.rows(f"{query} AND {others}")) == 1:
+            self.warn(
+                f"the row of {found[0][0]!r} is read as data; remove any lines above a header"
+            )
+
+    def _drop_header(self) -> None:
+        titles, row_like = self._layout.titles, f"^[0-9]+[{self.separator}]|[{self.separator}]$"
+        if len(titles) > 1 or any(re.search(row_like, title) for title in titles):
+            raise ValueError(
+                f"it has no header, so {titles[0][:80]!r} may be a title or a row; add a header"
+            )
+        self._read_as(header=False)
+        self.notes.append("The first row is data, and not a header.")
+
+    def _keep_header(self) -> None:
+        for file, link in zip(self._files[1:], self._links[1:], strict=True):
+            if (row := first_row(self.db, link, self._options)) != self._first:
+                raise ValueError(f"{file} begins with {row}, and not with the header {self._first}")
+        if len(self._first) > 1:  # files that were joined end to end repeat it
+            cells = (f"c{at} = {literal(name)}" for at, name in enumerate(self._first[:3]) if name)
+            repeat = " AND ".join(cells) or "false"
+            self.source = f"(SELECT * FROM {self.rows} WHERE NOT coalesce({repeat}, false))"
+
     def listing(self) -> str:
-        if self._width > 1:
+        if len(self.columns) > 1:
             return super().listing()
         return (
-            f"its first row is one cell, {self.columns[0].name[:80]!r}: separate cells by commas, "
-            "tabs, semicolons or |"
+            f"its first row is one cell, {self._layout.first_row[0][:80]!r}: separate "
+            "cells by commas, tabs, semicolons, | or single spaces"
         )
 
     def key(self, column: Column) -> str:
         cell = column.sql  # few have a space, and trimming all would take longer than parsing
-        return f"if(contains({cell}, ' '), nullif(trim({cell}), ''), {cell})"
+        return (
+            f"CASE WHEN {cell} = '\\N' OR {self.is_comment} THEN NULL "
+            f"WHEN contains({cell}, ' ') THEN nullif({column.text}, '') ELSE {cell} END"
+        )
 
     def check_lines(self) -> None:
+        """Only comments and empty rows may have failed to parse."""
+        word = f"[#%][^{self.separator}]*$"
         found = self.db.rows(
             f"SELECT line, csv_line, error_message, file_path FROM {self._rejects} "
             f"JOIN {self._rejects}_scans USING (scan_id, file_id) "
-            "WHERE NOT regexp_matches(csv_line, '^\\s*([#%]|[\\s,;|]*$)') ORDER BY ALL LIMIT 1"
+            "WHERE NOT regexp_matches(trim(csv_line, ?), ?) ORDER BY ALL LIMIT 1",
+            *(" \r\n", f"^({COMMENT}|{word}|{EMPTY})"),
         )
         for line, text, cause, link in found:
             part = f" of {link}" if len(self._links) > 1 else ""
@@ -192,65 +172,3 @@ class TextTable(Table):
             raise ValueError(
                 f"it has {_MOST_REJECTS:,} or more comments among its rows; remove them"
             )
-
-
-def _sniff(db: Database, link: str, skip: int, option: str) -> tuple[str, str, int]:
-    """The separator, the escape for quotes and the number of columns, whatever a few rows say."""
-    ((separator, escape, width),) = db.rows(
-        f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, skip = {skip}, quote = '\"', "
-        f"comment = '', header = false, all_varchar = true, ignore_errors = true, {option})",
-        link,
-    )
-    return separator, escape, width
-
-
-def is_gzipped(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(len(GZIP)) == GZIP
-
-
-def head_bytes(file: Path, count: int) -> bytes:
-    try:
-        with (gzip.open if is_gzipped(file) else open)(file, "rb") as stream:
-            return stream.read(count)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
-
-
-def _head(file: Path) -> list[str]:
-    """The first lines."""
-    head = head_bytes(file, _HEAD_BYTES)
-    try:
-        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
-    except UnicodeDecodeError as error:
-        line = head.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
-        ) from None
-    if len(set(re.findall(r"\r\n|\r(?=.)|\n", re.sub(r'"[^"]*("|\Z)', "", text)))) > 1:
-        raise ValueError("it has two kinds of line end, such as CRLF and LF; save it with one")
-    return re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)[:_HEAD_LINES]
-
-
-def _is_remark(line: str) -> bool:
-    return not line.strip() or bool(re.match(f"{_COMMENT}|sep=.$", line))
-
-
-def _start(lines: list[str], cells: list[list[str]]) -> int:
-    """The table's first line: below comments and a title, or a few short rows and an empty one."""
-    filled = [
-        0 if _is_remark(line) else sum(bool(cell.strip()) for cell in row)
-        for line, row in zip(lines, cells, strict=True)
-    ]
-    start, most = 0, max(filled)
-    if not most:
-        raise ValueError("it has no rows")
-    for at, count in enumerate(filled):
-        if count >= min(most, 3):
-            break
-        titled = count == 1 and any(
-            row and _ID_NAME.fullmatch(row[0]) for row in cells[at + 1 :][:1]
-        )
-        if not count or len(cells[at]) == 1 or (titled and filled[at + 1] == most > 2):
-            start = at + 1
-    return start

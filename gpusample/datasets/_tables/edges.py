@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from gpusample.datasets._sink import Bar
 from gpusample.datasets._tables import times
 from gpusample.datasets._tables.nodes import Nodes
 from gpusample.datasets._tables.table import Column, Table, counted
@@ -32,7 +33,7 @@ def read_edges(
     has_ids = " AND ".join(f"{key} IS NOT NULL" for key in keys)
     time = times.time_of(table, columns.time, search_time, has_ids, "edge_time")
     joined = (
-        f"(SELECT row_number() OVER () AS place, {keys[0]} AS source, {keys[1]} AS target, "
+        f"(SELECT row_number() OVER () - 1 AS place, {keys[0]} AS source, {keys[1]} AS target, "
         f"{time or 0} AS moment FROM {table.rows}) "
         f"LEFT JOIN {ends[0].table} AS s ON source = s.id "
         f"LEFT JOIN {ends[1].table} AS t ON target = t.id"
@@ -43,16 +44,21 @@ def read_edges(
         *(["coalesce(moment, 0)"] if time else []),
     ]
     rows = no_id = 0
+    dtype = np.dtype(np.int64 if time or db.sink.in_memory else np.int32)
 
-    def parts() -> Iterator[np.ndarray]:
+    def parts(bar: Bar) -> Iterator[np.ndarray]:
         nonlocal rows, no_id
-        query = f"SELECT {', '.join(listed)} FROM {joined} ORDER BY place"  # a join may reorder
-        for cells in db.chunks(query, len(listed), f"Reading {table.name}"):
-            known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=np.int64)
+        query = f"SELECT place, {', '.join(listed)} FROM {joined}"
+        for cells in db.ordered_chunks(query, len(listed) + 1):
+            known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=dtype)
             rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
             yield block if known.all() else block[known]
+            bar.update(len(block))
 
-    found = from_numpy(db.sink.spool(parts(), np.dtype(np.int64), len(listed)))
+    # Counting the rows of a text file would take one more pass.
+    total = None if table.separator else db.rows(f"SELECT count(*) FROM {table.rows}")[0][0]
+    with db.sink.bar(f"Reading {table.name}", total, " rows") as bar:
+        found = from_numpy(db.sink.spool(parts(bar), dtype, len(listed)))
     table.check_lines()
     if no_id:
         table.notes.append(f"Left out {counted(no_id, 'row')} with no source or no target.")

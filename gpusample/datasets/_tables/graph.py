@@ -108,8 +108,8 @@ def _open(
     if not isinstance(edges, Mapping):
         if isinstance(nodes, Mapping):
             raise TypeError("nodes is a dict by type, so edges must be one too")
-        edge_table = open_table(db, edges, "edges")
-        return {None: edge_table}, {} if nodes is None else {None: open_table(db, nodes, "nodes")}
+        edge_tables: dict[EdgeType | None, Table] = {None: open_table(db, edges, "edges", 2)}
+        return edge_tables, {} if nodes is None else {None: open_table(db, nodes, "nodes", 1)}
     nodes = {} if nodes is None else nodes
     if not isinstance(nodes, Mapping) or not all(isinstance(key, str) for key in nodes):
         raise TypeError("edges is a dict by type, so nodes must be one too, such as {'user': ...}")
@@ -121,8 +121,8 @@ def _open(
     if strays := nodes.keys() - {end for key in edges for end in key[::2]}:
         raise ValueError(f"nodes has the type {min(strays)!r}, which none of {list(edges)} joins")
     return (
-        {key: open_table(db, table, f"edges[{key!r}]") for key, table in edges.items()},
-        {key: open_table(db, table, f"nodes[{key!r}]") for key, table in nodes.items()},
+        {key: open_table(db, table, f"edges[{key!r}]", 2) for key, table in edges.items()},
+        {key: open_table(db, table, f"nodes[{key!r}]", 1) for key, table in nodes.items()},
     )
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from gpusample.datasets._tables.database import Database, literal
-from gpusample.datasets._tables.delimited import TextTable, head_bytes, is_gzipped
+from gpusample.datasets._tables.delimited import TextTable
+from gpusample.datasets._tables.sniffing import head_bytes, is_gzipped
 from gpusample.datasets._tables.table import Column, Table
 
 _PARQUET = b"PAR1"
 _SUFFIX = re.compile(r"\.(parquet|pq|(csv|tsv|tab|txt|dat|edges|edgelist)(\.gz)?)$", re.IGNORECASE)
 _FRAMES = ("DataFrame", "LazyFrame", "Table", "RecordBatch")
 _LIBRARIES = {"pandas": "pandas", "polars": "Polars", "pyarrow": "Arrow"}
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"ARROW1": "an Arrow file",
@@ -35,8 +37,8 @@ def is_table(path: Path) -> bool:
     return bool(_SUFFIX.search(path.name)) and not zipfile.is_zipfile(path)
 
 
-def open_table(db: Database, given: object, role: str) -> Table:
-    """`role` is what to call a table that has no name."""
+def open_table(db: Database, given: object, role: str, id_columns: int) -> Table:
+    """`role` is what to call a table that has no name. It must have at least `id_columns`."""
     if library := _library(given):
         name = f"{role} ({library})"
         with db.naming(name):
@@ -51,10 +53,12 @@ def open_table(db: Database, given: object, role: str) -> Table:
         hint = "download it first" if "://" in name else "give a table's file or a folder of parts"
         raise FileNotFoundError(f"{name} is not a file or a folder on this machine; {hint}")
     with db.naming(name):
-        return _open_files(db, name, path)
+        return _open_files(db, name, path, id_columns)
 
 
-def _open_files(db: Database, name: str, path: Path) -> Table:
+def _open_files(db: Database, name: str, path: Path, id_columns: int) -> Table:
+    if path.is_dir():
+        _check_folders(path)
     heads = {file: head_bytes(file, 16) for file in (_parts(path) if path.is_dir() else [path])}
     files = [file for file, head in heads.items() if head]
     if not files:
@@ -73,13 +77,30 @@ def _open_files(db: Database, name: str, path: Path) -> Table:
     hive = any(folders.values())
     links = [db.link(file, ".gz" if is_gzipped(file) else ".part", folders[file]) for file in files]
     if not parquet:
-        return TextTable(db, name, files, links, hive)
+        return TextTable(db, name, files, links, hive, id_columns)
     options = f"union_by_name = true, hive_partitioning = {hive}, hive_types_autocast = false"
     return _typed(db, name, f"read_parquet([{', '.join(map(literal, links))}], {options})")
 
 
 def _typed(db: Database, name: str, source: str) -> Table:
     return Table(db, name, source, [Column(at, *own) for at, own in enumerate(db.columns(source))])
+
+
+def _check_folders(folder: Path) -> None:
+    """Refuses a folder whose `_parts` are not just its table."""
+    for path in sorted(filter(Path.is_dir, folder.iterdir())):
+        if path.name in _LOGS:
+            raise ValueError(
+                f"it is a {_LOGS[path.name]} table, whose files may hold deleted rows; "
+                "export it as Parquet, or give it as a data frame"
+            )
+        if "=" in path.name:
+            _check_folders(path)
+        elif not path.name.startswith(("_", ".")) and any(path.iterdir()):
+            raise ValueError(
+                f"{path} is a folder, and no partition such as year=2024; move its parts up, or "
+                "move it away"
+            )
 
 
 def _parts(folder: Path) -> list[Path]:

@@ -5,6 +5,7 @@ import numbers
 import re
 import textwrap
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpusample.core.reporting import warn_once
 from gpusample.datasets._tables.database import Database, literal
@@ -38,8 +39,8 @@ class Column:
 
     @property
     def text(self) -> str:
-        """SQL for its values as text, with no spaces around them."""
-        return f"trim({self.sql}::VARCHAR)"
+        """SQL for its values as text, with no spaces around them, and NULL for a dump's `\\N`."""
+        return f"nullif(trim({self.sql}::VARCHAR), '\\N')"
 
     @property
     def is_missing(self) -> str:
@@ -73,8 +74,10 @@ class Table:
     columns: list[Column]
     fates: dict[Column, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    kinds: dict[Column, Any] = field(default_factory=dict)  # as `values.kind_of` has found them
 
     separator = ""  # of a text file's cells
+    is_comment = "false"  # SQL for whether a row is one
 
     @property
     def rows(self) -> str:
@@ -90,7 +93,9 @@ class Table:
         """The first distinct values of each column of text, less the missing ones."""
         texts = [column for column in self.columns if column.is_text]
         listed = ", ".join(column.text for column in texts) or "1"
-        rows = self.db.rows(f"SELECT {listed} FROM {self.rows} LIMIT {SAMPLE_ROWS}")
+        rows = self.db.rows(
+            f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {SAMPLE_ROWS}"
+        )
         cells = (dict.fromkeys(row[at] for row in rows) for at in range(len(texts)))
         return {
             column: [cell for cell in own if cell and cell.lower() not in MISSING]
@@ -101,7 +106,7 @@ class Table:
         """Finds a value for each of `columns` that has none in the first rows."""
         if empty := [column for column in columns if self.sample.get(column) == []]:
             listed = ", ".join(f"min({c.text}) FILTER (NOT {c.is_missing})" for c in empty)
-            (found,) = self.db.rows(f"SELECT {listed} FROM {self.rows}")
+            (found,) = self.db.rows(f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment}")
             self.sample.update({c: [cell] for c, cell in zip(empty, found, strict=True) if cell})
 
     def named(self, name: str) -> list[Column]:

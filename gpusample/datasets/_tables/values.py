@@ -1,5 +1,6 @@
 """What a column of text holds, by its first values, and the SQL that reads all of them so."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -52,6 +53,13 @@ def kind_of(table: Table, column: Column) -> Kind:
         return Kind.DATE if column.is_date else Kind.OTHER
     if not (values := table.sample[column]):
         return Kind.EMPTY
+    if column not in table.kinds:
+        table.kinds[column] = _kind_of_texts(values)
+    return table.kinds[column]
+
+
+def _kind_of_texts(values: list[str]) -> Kind:
+    """The first kind whose test over half of them pass."""
     if all(value.lower() in _TRUTHS for value in values):
         return Kind.TRUTH
     tests: dict[Kind, Callable[[str], object]] = {
@@ -60,7 +68,7 @@ def kind_of(table: Table, column: Column) -> Kind:
         Kind.LIST: _LIST.fullmatch,
     }
     for kind, test in tests.items():
-        if 2 * sum(bool(test(value)) for value in values) > len(values):
+        if any(itertools.islice((v for v in values if test(v)), len(values) // 2, None)):
             return kind
     return Kind.TEXT
 
@@ -89,14 +97,19 @@ def number(column: Column, mark: str) -> str:
     """SQL for a column of numbers as DOUBLE, with `NAN` and `BAD` among them."""
     if not column.is_text:
         return f"coalesce({column.sql}::DOUBLE, {NAN})"
-    text, other = column.text, "," if mark == "." else "."
+    cell = Column(0, "", column.type) if mark == "." else column
+    text, other = cell.text, "," if mark == "." else "."
     digits = f"replace(regexp_replace({text}, {literal(f'[{other}{_GAPS}]')}, '', 'g'), ',', '.')"
     spelled = (
-        f"CASE WHEN {column.is_missing} THEN {NAN} "
+        f"CASE WHEN {cell.is_missing} THEN {NAN} "
         f"WHEN regexp_full_match({text}, {literal(_FORMS[mark])}) THEN {digits}::DOUBLE "
         f"ELSE {BAD} END"
     )
-    return f"coalesce(TRY_CAST({column.sql} AS DOUBLE), {spelled})" if mark == "." else spelled
+    if mark == ",":
+        return spelled
+    # Outside a comprehension, DuckDB would trim all cells ahead, and not the few that need it.
+    rest = f"[{spelled} FOR {cell.sql} IN [{column.sql}]][1]"
+    return f"coalesce(TRY_CAST({column.sql} AS DOUBLE), {rest})"
 
 
 def truth(column: Column) -> str:
