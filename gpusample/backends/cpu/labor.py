@@ -3,20 +3,12 @@
 import numpy as np
 
 from gpusample.backends.cpu.common import derive, heapsort
-from gpusample.backends.cpu.native import helper, leading_zeros, prefetch_item
+from gpusample.backends.cpu.native import helper, leading_zeros
 from gpusample.backends.cpu.rows import Csr, Rule
 
 _OWN_NUMBERS = 2**62
 _LARGEST = 2**63 - 1
 _COUNTED = 48  # so many entries are put in order by counting, which has no branch to mispredict
-_LINE, _LINES_AHEAD = 64, 8
-
-
-@helper
-def prefetch_row(rows: Csr, first: int, size: int) -> None:
-    step = _LINE // rows.sources.itemsize
-    for at in range(0, min(size * rows.stride, _LINES_AHEAD * step), step):
-        prefetch_item(rows.sources, first * rows.stride + at)
 
 
 @helper

@@ -10,9 +10,9 @@ import numpy as np
 
 from gpusample.backends.cpu.common import count_up_to, derive, draw_below
 from gpusample.backends.cpu.induce import Members, probe_row, probes_pay
-from gpusample.backends.cpu.labor import draw_shared, prefetch_row
+from gpusample.backends.cpu.labor import draw_shared
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
-from gpusample.backends.cpu.rows import Csr, Rule, takes_all
+from gpusample.backends.cpu.rows import Csr, Rule, prefetch_row, takes_all
 from gpusample.backends.cpu.table import Table, claim, has_room, warm
 from gpusample.backends.cpu.weighted import draw_weighted
 from gpusample.core.plan import REVERSES, TARGETS

@@ -7,14 +7,14 @@ any step's edges, so the bitmap may have false positives.
 import numpy as np
 
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
-from gpusample.backends.cpu.rows import Csr, Rule
+from gpusample.backends.cpu.rows import Csr, Rule, prefetch_row
 from gpusample.backends.cpu.sample import Edges, Nodes, emit_edges
 from gpusample.backends.cpu.table import Table, warm
 
 _BITS_PER_NODE = 64
 _BLOCK_EDGES = 128  # that have passed, before they are relabelled
 _EDGES_PER_CALL = 2**24  # then Python gets a turn, and can be interrupted
-_ROWS_AHEAD, _LINES_AHEAD, _LINE = 4, 8, 64
+_ROWS_AHEAD = 4
 _SIX, _LOW, _ONE = np.uint64(6), np.uint64(63), np.uint64(1)
 
 
@@ -30,14 +30,6 @@ def _set_bits(bitmap: np.ndarray, ids: np.ndarray) -> None:
     for i in range(len(ids)):
         node = np.uint64(ids[i])
         bitmap[(node >> _SIX) & np.uint64(len(bitmap) - 1)] |= _ONE << (node & _LOW)
-
-
-@helper
-def _prefetch_row(rows: Csr, node: int) -> None:
-    first, step = np.int64(rows.offsets[node]) * rows.stride, _LINE // rows.sources.itemsize
-    end = min(np.int64(rows.offsets[node + 1]) * rows.stride, first + _LINES_AHEAD * step)
-    for position in range(first, end + step - 1, step):
-        prefetch_item(rows.sources, position)
 
 
 @helper
@@ -78,7 +70,9 @@ def scan_rows(
         at, room = 0, min(len(picks), len(edges.sources) - drawn)
         while row < end and at < _BLOCK_EDGES and work < _EDGES_PER_CALL:
             prefetch_item(rows.offsets, frontier.ids[min(row + 4 * _ROWS_AHEAD, end - 1)])
-            _prefetch_row(rows, frontier.ids[min(row + _ROWS_AHEAD, end - 1)])
+            coming = frontier.ids[min(row + _ROWS_AHEAD, end - 1)]
+            begin = np.int64(rows.offsets[coming])
+            prefetch_row(rows, begin, rows.offsets[coming + 1] - begin)
             node = frontier.ids[row]
             first, last = int(np.int64(rows.offsets[node])), int(np.int64(rows.offsets[node + 1]))
             if at + last - first > room:

@@ -1,15 +1,17 @@
 """Random walks: the twins of walk.cu, which explains the draws.
 
 A walk is a chain of cache misses, so a block of walks takes each step together, and one pass starts
-loading what the next one needs.
+loading what the next one needs. The rows are those of graph/outgoing.py, whose `sources` list where
+each node's edges lead, in rising order.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpusample.backends.cpu.common import derive, draw_below, find_weighted, weight_between
 from gpusample.backends.cpu.native import helper, jit, multiply_high, prefetch_item
+from gpusample.backends.cpu.rows import Csr
 from gpusample.core import walks
 from gpusample.core.walks import Bias
 
@@ -20,50 +22,41 @@ _SPARE_TRIES = 4
 _BACK, _NEAR, _FAR = range(3)
 
 
-class Rows(NamedTuple):
-    """A `Relation` whose rows list where each node's edges lead, in rising order."""
-
-    offsets: np.ndarray
-    nodes: np.ndarray
-    weights: np.ndarray  # or empty
-    stride: int
-
-
 @helper
-def _row(rows: Rows, node: int) -> tuple[Any, Any]:
+def _row(rows: Csr, node: int) -> tuple[Any, Any]:
     return np.int64(rows.offsets[np.uint64(node)]), np.int64(rows.offsets[np.uint64(node + 1)])
 
 
 @helper
-def _weight_of(rows: Rows, begin: int, end: int) -> int:
+def _weight_of(rows: Csr, begin: int, end: int) -> int:
     return weight_between(rows.weights, begin, end) if len(rows.weights) else end - begin
 
 
 @helper
-def _node_at(rows: Rows, position: int) -> Any:
-    return np.int64(rows.nodes[np.uint64(position * rows.stride)])
+def _node_at(rows: Csr, position: int) -> Any:
+    return np.int64(rows.sources[np.uint64(position * rows.stride)])
 
 
 @helper
-def _by_weight(rows: Rows, first: int, end: int, point: int) -> int:
+def _by_weight(rows: Csr, first: int, end: int, point: int) -> int:
     if len(rows.weights):
         return first + find_weighted(rows.weights, first, end - first, point)
     return first + point
 
 
 @helper
-def _seek(rows: Rows, low: int, high: int, node: int) -> int:
+def _seek(rows: Csr, low: int, high: int, node: int) -> int:
     while low < high:
         middle = (low + high) >> 1
-        prefetch_item(rows.nodes, ((low + middle) >> 1) * rows.stride)
-        prefetch_item(rows.nodes, ((middle + high) >> 1) * rows.stride)
+        prefetch_item(rows.sources, ((low + middle) >> 1) * rows.stride)
+        prefetch_item(rows.sources, ((middle + high) >> 1) * rows.stride)
         before = _node_at(rows, middle) < node
         low, high = (middle + 1 if before else low), (high if before else middle)
     return low
 
 
 @helper
-def _pass(rows: Rows, low: int, high: int, node: int) -> int:
+def _pass(rows: Csr, low: int, high: int, node: int) -> int:
     if low == high or _node_at(rows, low) != node:
         return low
     if low + 1 == high or _node_at(rows, low + 1) != node:
@@ -89,7 +82,7 @@ def _draw_move(
 
 @helper
 def _cross_rows(
-    rows: Rows, first: int, end: int, previous: int, back: int, move: int, point: int
+    rows: Csr, first: int, end: int, previous: int, back: int, move: int, point: int
 ) -> int:
     at, near = first, 0
     other, other_end = _row(rows, previous)
@@ -115,7 +108,7 @@ def _cross_rows(
 
 @helper
 def _biased_step(
-    rows: Rows, bias: Bias, key: np.uint64, first: int, end: int, total: int, previous: int
+    rows: Csr, bias: Bias, key: np.uint64, first: int, end: int, total: int, previous: int
 ) -> tuple[int, int]:
     """The position of the edge that is taken, and the work that it took."""
     low = _seek(rows, first, end, previous)
@@ -149,7 +142,7 @@ def _biased_step(
 
 @jit
 def walk(
-    rows: Rows,
+    rows: Csr,
     bias: Bias | None,
     key: np.uint64,
     out: np.ndarray,
@@ -176,7 +169,7 @@ def walk(
                 for i in range(size):
                     first, end = _row(rows, nodes[i])
                     if bias is not None:
-                        prefetch_item(rows.nodes, ((first + end) >> 1) * rows.stride)
+                        prefetch_item(rows.sources, ((first + end) >> 1) * rows.stride)
                     for position in (first, (first + end) >> 1, end):
                         prefetch_item(rows.weights, position if len(rows.weights) else 0)
             for i in range(size):
@@ -191,7 +184,7 @@ def walk(
                 elif total:
                     position = _by_weight(rows, first, end, draw_below(own, step, total))
                 picks[i] = position
-                prefetch_item(rows.nodes, position * rows.stride)
+                prefetch_item(rows.sources, position * rows.stride)
             for i in range(size):
                 if picks[i] >= 0:
                     nodes[i] = _node_at(rows, picks[i])

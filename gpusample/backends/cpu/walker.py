@@ -7,22 +7,20 @@ import numpy as np
 
 from gpusample.backends.cpu import walk
 from gpusample.backends.cpu.native import call
+from gpusample.backends.cpu.rows import Csr
 from gpusample.core import tuning
 from gpusample.core.cancel import cancel_on, stop_if_cancelled
 from gpusample.core.graph import Relation
 from gpusample.core.walks import Bias
 
 _STEPS_PER_THREAD = 2**16
-_NO_WEIGHTS = np.zeros(0, np.int64)
 
 
 class Walker:
     """The walks of one relation under one bias. It fills arrays whose first column is given."""
 
     def __init__(self, relation: Relation, bias: Bias | None = None) -> None:
-        weights = _NO_WEIGHTS if relation.weights is None else relation.weights.numpy()
-        arrays = relation.offsets.numpy(), relation.sources.numpy(), weights
-        self._rows = walk.Rows(*arrays, relation.stride)
+        self._rows = Csr.of(relation)
         self._bias = bias and Bias._make(map(np.uint64, bias))
         self._variant = relation.offsets.dtype, relation.sources.dtype, bias is None
 

@@ -1,0 +1,126 @@
+"""Lists one batch's seeds, which is all that differs between nodes, links and walks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpusample.backends.cpu import table
+from gpusample.backends.cpu.rows import NO_INT32, NO_INT64, Csr, as_array
+from gpusample.backends.cpu.seeds import Pool, draw_negatives, find_true_negatives
+from gpusample.backends.cpu.walker import Walker
+from gpusample.backends.protocol import Setup
+from gpusample.core.cancel import stop_if_cancelled
+from gpusample.core.keys import derive
+from gpusample.core.seeds import LinkSeeds, MixedSeeds, Seeds, WalkSeeds
+
+FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
+
+
+class Inputs(NamedTuple):
+    """Some seeds, with their tensors as arrays."""
+
+    seeds: Seeds
+    ids: list[np.ndarray]  # by side
+    times: np.ndarray
+    pools: list[Pool | None]
+
+    @classmethod
+    def of(cls, seeds: Seeds) -> "Inputs":
+        pools = [
+            Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
+            if pool
+            else None
+            for pool in [side.pool for side in seeds.sides]
+        ]
+        return cls(seeds, [as_array(s.ids) for s in seeds.sides], as_array(seeds.times), pools)
+
+
+class Listing:
+    """The nodes that a batch starts from, and the arrays of its `Subgraph` that describe them."""
+
+    def __init__(
+        self, setup: Setup, csrs: list[Csr], inputs: Inputs, key: np.uint64, positions: np.ndarray
+    ) -> None:
+        self._setup, self._key, self.positions = setup, key, positions
+        self.links = table.NO_TABLE  # the positive ones, if steps exclude them
+        self.owner_times, self.owner_inputs = NO_INT64, NO_INT32
+        self.places: list[np.ndarray] = [NO_INT32] * len(setup.graph.shape.num_nodes)
+        self.nodes = self._list_seeds(inputs, csrs) if len(positions) else []
+
+    def _list_seeds(self, inputs: Inputs, csrs: list[Csr]) -> list[FirstNodes]:
+        seeds, size = inputs.seeds, len(self.positions)
+        if isinstance(seeds, WalkSeeds):
+            return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
+        by_side = [self.positions] * len(seeds.sides)
+        if isinstance(seeds, MixedSeeds):
+            self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
+            by_side = np.split(self.positions, starts[1:, 0])
+        times = inputs.times[self.positions] if len(inputs.times) else NO_INT64
+        lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
+        links = seeds if isinstance(seeds, LinkSeeds) else None
+        if links and any(links.exclude):
+            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
+            self.links = table.hash_table(size, sources)
+            table.enroll_nodes(self.links, *lists, size)
+        for side, pool in enumerate(inputs.pools):
+            if pool:
+                negatives = np.empty(seeds.negatives(size), np.int64)
+                draw_negatives(pool, self._key, side, times, negatives)
+                lists[side] = np.concatenate((lists[side], negatives))
+        if links and links.avoided is not None:
+            self._avoid_edges(links, csrs[links.avoided], inputs.pools, times, *lists)
+        if self._setup.plan.disjoint and links:
+            numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
+            self.owner_inputs = np.concatenate(numbers)
+            self.owner_times = times[self.owner_inputs] if len(times) else NO_INT64
+        elif self._setup.plan.disjoint:
+            self.owner_inputs, self.owner_times = np.arange(size, dtype=np.int32), times
+
+        node_types = [side.node_type for side in seeds.sides]
+        if len(node_types) == 2 and node_types[0] == node_types[1]:
+            node_types, lists = node_types[:1], [np.concatenate(lists)]
+        listed, first_owner = [], 0
+        for node_type, ids in zip(node_types, lists, strict=True):
+            owners = NO_INT32
+            if links and links.merged:
+                ids, self.places[node_type] = np.unique(ids, return_inverse=True)
+            elif self._setup.plan.disjoint:
+                places = self.places[node_type] = np.arange(len(ids), dtype=np.int32)
+                owners, first_owner = places + first_owner, first_owner + len(ids)
+                if links and links.triplets and node_type == node_types[-1]:
+                    block = places[-seeds.negatives(size) :]
+                    block[:] = block.reshape(-1, size).T.flatten()
+            listed.append((node_type, ids, owners))
+        return listed
+
+    def _list_walks(self, count: int, length: int) -> np.ndarray:
+        """The twin of `list_walks`, and the merge that follows it."""
+        graph, roots = self._setup.graph, np.empty(count, np.int64)
+        everywhere = Pool(graph.shape.num_nodes[0], NO_INT64, NO_INT64, NO_INT64)
+        draw_negatives(everywhere, self._key, 0, NO_INT64, roots)
+        walks = np.empty((count, length + 1), np.int64)
+        walks[:, 0] = roots
+        Walker(graph.relations[0]).fill(derive(int(self._key), 1), walks, 0, count)
+        nodes = walks.astype(as_array(None, graph.shape.id_dtype).dtype).ravel()
+        nodes.sort()
+        return nodes[np.diff(nodes, prepend=-1) != 0]
+
+    def _avoid_edges(
+        self,
+        links: LinkSeeds,
+        csr: Csr,
+        pools: list[Pool | None],
+        times: np.ndarray,
+        *lists: np.ndarray,
+    ) -> None:
+        """Redraws the negatives at the ends of both sides' lists that are edges."""
+        size, number = len(self.positions), 0
+        sources, targets = lists[0][size:], lists[1][size:]
+        if links.triplets:
+            sources = lists[0][links.input_of(np.arange(len(targets)), size)]
+        while number < len(targets):
+            stop_if_cancelled()
+            arguments = csr, *pools, self._key, times, sources, targets, number
+            number, stuck = find_true_negatives(*arguments)
+            if stuck:
+                raise links.stuck(number, self.positions)
