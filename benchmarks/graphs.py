@@ -75,6 +75,13 @@ def products(folder: Path) -> Workload:
     return Workload(name, Data(x=x, edge_index=edge_index, y=y), FANOUTS, seeds, BATCH_SIZE)
 
 
+def small(options: Options) -> Workload:
+    """Batches so small that Python's overhead decides."""
+    nodes = options.scaled(3000)
+    data = datasets.synthetic(nodes, 10 * nodes, 16).data
+    return Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
+
+
 def mag(options: Options) -> Workload:
     """ogbn-mag's types and sizes, with reverse relations, and the fanouts of PyG's example."""
     data = hetero(

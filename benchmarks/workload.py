@@ -11,6 +11,8 @@ from torch_geometric.data import Data
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 
+_SMALL_BATCH, _SMALL_BATCHES = 256, 64
+
 
 @dataclass(frozen=True, eq=False)
 class Workload:
@@ -57,6 +59,11 @@ class Workload:
         """The same edges with no attributes to gather."""
         data = Data(edge_index=self.data.edge_index, num_nodes=self.data.num_nodes)
         return dataclasses.replace(self, data=data)
+
+    def in_small_batches(self) -> "Workload":
+        """A short epoch for a `memory_budget`, which full batches in flight would use up."""
+        seeds = self.seeds[: _SMALL_BATCH * _SMALL_BATCHES]
+        return dataclasses.replace(self, seeds=seeds, largest_batch=_SMALL_BATCH)
 
     @functools.cached_property
     def degrees(self) -> list[Tensor]:

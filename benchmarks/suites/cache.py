@@ -25,7 +25,6 @@ _COUNTED_BATCHES = 16
 _BUDGET_PERCENT = range(90, 10, -10)
 # Features leave the GPU only if that saves more than the batches in flight take, and at the main
 # workload's batch size those are larger than all the features.
-_TIER_BATCH_SIZE, _TIER_BATCHES = 256, 64
 
 
 def run(options: Options, report: Report) -> None:
@@ -37,8 +36,7 @@ def run(options: Options, report: Report) -> None:
         _hit_rates(section, workload)
     with report.section("tiers", "Whole loader under a memory_budget, per batch") as section:
         if contenders.has_gpu(options, section, "Each tier's speed"):
-            seeds = workload.seeds[: _TIER_BATCH_SIZE * _TIER_BATCHES]
-            smaller = dataclasses.replace(workload, seeds=seeds, largest_batch=_TIER_BATCH_SIZE)
+            smaller = workload.in_small_batches()
             section.notes.append(f"{smaller}. Tiers run one after another.")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "gpusample has too little memory")

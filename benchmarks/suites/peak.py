@@ -1,6 +1,5 @@
 """A loader's memory plan, against what torch's allocator has really handed out."""
 
-import dataclasses
 import gc
 import warnings
 from typing import Any
@@ -19,8 +18,6 @@ _CASES: dict[str, dict[str, Any]] = {
     "pad=True": {"pad": True},
     "disjoint=True": {"disjoint": True},
 }
-# Small batches, or the batches in flight outweigh whatever a budget could send to the host.
-_SMALL_BATCH, _SMALL_BATCHES = 256, 64
 _BUDGET_PERCENT = (85, 70, 45)  # of the plan with no budget
 
 
@@ -34,8 +31,7 @@ def run(options: Options, report: Report) -> None:
         for name, arguments in _CASES.items():
             _measure(section, name, workload, options.device, arguments)
 
-        seeds = workload.seeds[: _SMALL_BATCH * _SMALL_BATCHES]
-        small = dataclasses.replace(workload, seeds=seeds, largest_batch=_SMALL_BATCH)
+        small = workload.in_small_batches()
         name = f"batch size {small.batch_size}"
         planned = _measure(section, name, small, options.device, {})
         for percent in _BUDGET_PERCENT:

@@ -15,7 +15,6 @@ from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import Contender, epochs, now
 from benchmarks.workload import Workload
-from gpusample import datasets
 
 PLAIN, TO_LAYER, BY_HAND, TRIM = "plain model", "trim_to_layer", "written by hand", "trim"
 _WAYS = {PLAIN: ways.plain, TO_LAYER: ways.to_layer, BY_HAND: ways.by_hand, TRIM: ways.trimmed}
@@ -126,9 +125,7 @@ def _mag(options: Options) -> Workload:
 
 
 def _small(section: Section, options: Options) -> None:
-    nodes = options.scaled(3000)
-    data = datasets.synthetic(nodes, 10 * nodes, 16).data
-    workload = Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
+    workload = graphs.small(options)
     section.notes.append(f"On a {workload}.")
     field = [_stepping(name, workload, options, width=_SMALL_WIDTH) for name in (PLAIN, TRIM)]
     contenders.compete(section, field, workload, options)

@@ -8,17 +8,13 @@ from benchmarks import contenders, graphs, on_gpu, pyg
 from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.workload import Workload
-from gpusample import datasets
 
 _TIMES = 10**6
 
 
 def small(options: Options, report: Report) -> None:
     """Batches of 32 from 3,000 nodes, where Python's overhead decides."""
-    nodes = options.scaled(3000)
-    data = datasets.synthetic(nodes, 10 * nodes, 16).data
-    workload = Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
-    compare(workload, options, report)
+    compare(graphs.small(options), options, report)
 
 
 def hetero(options: Options, report: Report) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from fractions import Fraction
 
-from scipy.stats import chisquare
+from support.chances import p_value
 
 
 def path_probabilities(edges, start, length, p=1, q=1, weights=None):
@@ -34,11 +34,6 @@ def path_probabilities(edges, start, length, p=1, q=1, weights=None):
 def assert_fits(outcomes, probabilities):
     """By chi-square. Nothing may turn up that is not expected once in a thousand such tests."""
     counts = Counter(outcomes)
-    expected = {outcome: p * counts.total() for outcome, p in probabilities.items()}
-    assert all(expected.get(outcome, 0) > 1e-3 for outcome in counts)
-    cells = sorted((mean, counts[outcome]) for outcome, mean in expected.items())
-    while cells[0][0] < 5:
-        cells[:2] = [tuple(map(sum, zip(*cells[:2], strict=True)))]
-        cells.sort()
-    means, observed = zip(*cells, strict=True)
-    assert len(cells) == 1 or chisquare(observed, means).pvalue > 1e-4
+    assert all(probabilities.get(outcome, 0) * counts.total() > 1e-3 for outcome in counts)
+    found = p_value(counts, probabilities)
+    assert found is None or found > 1e-4
