@@ -3,19 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gpusample.adapter.structure import NodeType, Structure
-from gpusample.adapter.values import (
-    as_tensor,
-    check_length,
-    describe_value,
-    flat,
-    is_integer,
-    own_copy,
-)
-from gpusample.graph.csr import check_ids
+from gpusample.adapter.inputs import Given, read_ids
+from gpusample.adapter.structure import Structure
 
 
 def read_rows(nodes: Any, structure: Structure) -> dict[int, Tensor]:
@@ -32,18 +23,7 @@ def read_rows(nodes: Any, structure: Structure) -> dict[int, Tensor]:
         if name is not None and not structure.hetero:
             raise ValueError(f"nodes names the node type {name!r}, but the graph has no types")
         number = structure.node_type(name, "nodes")
-        rows[number] = _ids(value, structure.shape.num_nodes[number], name)
+        one = type(value) is int or getattr(value, "ndim", None) == 0
+        given = Given("nodes", [value] if one else value)
+        rows[number], _ = read_ids(given, structure.shape.num_nodes[number], name)
     return rows
-
-
-def _ids(value: object, count: int, name: NodeType) -> Tensor:
-    nodes = flat(torch.atleast_1d(as_tensor([value] if type(value) is int else value, "nodes")))
-    if nodes.dtype == torch.bool:
-        check_length(nodes, "nodes, being a mask,", count, "node")
-        nodes = nodes.nonzero().view(-1)
-    if nodes.dim() != 1 or (len(nodes) and not is_integer(nodes)):
-        raise TypeError(
-            f"nodes must be a list of node ids or a boolean mask, not {describe_value(nodes)}"
-        )
-    check_ids(ids := own_copy(nodes), count, "nodes", name)
-    return ids
