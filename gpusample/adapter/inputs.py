@@ -30,6 +30,7 @@ from gpusample.graph.csr import check_ids
 from gpusample.memory.sharing import snapshot
 
 _NUMBERS = int, float
+_WRITTEN = "input_id", "batch_size", "seed_time"
 ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
 
 
@@ -105,6 +106,8 @@ def read_nodes(
     options: Options,
 ) -> Inputs:
     """Seeds of one type or several."""
+    if input_ids.value is None and (usual := _read_usual(nodes, times, structure, options)):
+        return usual
     by_type = _split_types(nodes, structure)
     for other in times, input_ids:
         if isinstance(other.value, dict):
@@ -125,8 +128,32 @@ def read_nodes(
     given_times = (times.of_type(name).value for name in by_type)
     columns = [columns_of(own, "seed_time") for own in given_times]
     first, *others = by_type
-    written = ("input_id", "batch_size", *["seed_time"] * seeds.reports_times)
+    written = _WRITTEN[: 2 + seeds.reports_times]
     return Inputs(seeds, first, written, (), min(columns), other_types=tuple(others))
+
+
+def _read_usual(
+    nodes: Given, times: Given, structure: Structure, options: Options
+) -> Inputs | None:
+    """What a server is mostly asked for: a few ids, with their times. None for anything else.
+
+    The general way would take as long as sampling from them.
+    """
+    name, value, timed = None, nodes.value, options.temporal
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is str:
+        name, value = value
+    if name not in structure.node_types or timed == (times.value is None):
+        return None
+    number, ids = structure.node_types.index(name), short_list(value)
+    if not (ids and 0 <= min(ids) <= max(ids) < structure.shape.num_nodes[number]):
+        return None
+    stamps = short_list([times.value] * len(ids) if type(times.value) is int else times.value)
+    if timed and not (stamps and len(stamps) == len(ids)):
+        return None
+    _warn_if_unreached(name, number, structure)
+    side = Side(number, torch.from_numpy(np.array(ids, np.int64)))
+    own = torch.from_numpy(np.array(stamps, np.int64)) if timed else None
+    return Inputs(NodeSeeds(len(ids), (side,), own, timed), name, _WRITTEN[: 2 + timed])
 
 
 def _is_one_number(value: object) -> bool:
@@ -164,12 +191,16 @@ def _read_type(
             f"{whose} have no {options.time_attr!r} of their own: pass {given_times.name}"
         )
 
+    _warn_if_unreached(name, number, structure)
+    return NodeSeeds(count, (Side(number, ids),), times, given_times.value is not None, input_ids)
+
+
+def _warn_if_unreached(name: NodeType, number: int, structure: Structure) -> None:
     if structure.hetero and all(target != number for _, target in structure.shape.ends):
         warn_once(
             f"no edge type points at the seeds' type {name!r}, so batches will have no edges. "
             "Add reverse edge types, for example with torch_geometric.transforms.ToUndirected."
         )
-    return NodeSeeds(count, (Side(number, ids),), times, given_times.value is not None, input_ids)
 
 
 def _joined(each: list[NodeSeeds]) -> MixedSeeds:
@@ -218,8 +249,6 @@ def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
 def read_ids(given: Given, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
     """The seeds, and whether they were given as a mask."""
     name, value = given
-    if (short := short_list(value)) is not None and short.view(np.uint64).max() < num_nodes:
-        return torch.from_numpy(short), False
     if isinstance(value, range) and value:  # before it is listed
         check_ids(as_tensor([value[0], value[-1]], name), num_nodes, name, node_type)
     nodes = as_tensor(value, name).cpu()

@@ -98,19 +98,16 @@ def as_integers(value: object, name: str) -> Tensor:
     return tensor.long() if bool(whole.all()) else tensor
 
 
-def short_list(value: object) -> np.ndarray | None:
-    """An int64 copy of a short and plain list of integers, and None for anything else.
-
-    Checking one through torch would take longer than sampling from it.
-    """
+def short_list(value: object) -> list[int] | None:
+    """A short and plain list of 64-bit integers as Python's, and None for anything else."""
     if type(value) is Tensor:
-        plain = value.dtype is torch.int64 and value.layout is torch.strided and value.ndim == 1
-        if plain and value.is_cpu and value.numel() <= _SHORT:
-            value = np.array(value.tolist())  # `numpy` would stop the user's storage from growing
-    elif type(value) is list and len(value) <= _SHORT and {*map(type, value)} == {int}:
-        value = np.array(value)
-    if type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1:
-        return value.copy() if 0 < len(value) <= _SHORT else None
+        plain = value.dtype is torch.int64 and value.layout is torch.strided and value.is_cpu
+        return value.tolist() if plain and value.ndim == 1 and value.numel() <= _SHORT else None
+    if type(value) is np.ndarray:
+        plain = value.dtype == np.int64 and value.ndim == 1
+        return value.tolist() if plain and len(value) <= _SHORT else None
+    if type(value) is list and len(value) <= _SHORT and {*map(type, value)} == {int}:
+        return value if -(2**63) <= min(value) <= max(value) < 2**63 else None
     return None
 
 
@@ -148,8 +145,6 @@ read_times = read_once(_checked_times)
 
 
 def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
-    if (short := short_list(value)) is not None and len(short) == length:
-        return torch.from_numpy(short)
     return own_copy(_checked_times(flat(as_integers(value, name)), name, length, per))
 
 

@@ -1,7 +1,6 @@
 """Where batches start: the inputs of a loader, and which of them make up each batch."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -213,7 +212,7 @@ class Run:
     bounds: list[int]
     seeds: Seeds | None = None
 
-    @functools.cached_property
+    @property
     def order(self) -> np.ndarray:
         """The positions, for NumPy."""
         return self.positions.numpy()

@@ -1,5 +1,6 @@
 """Which inputs make up each batch of an epoch: shuffling, samplers, shards and resuming."""
 
+import functools
 import itertools
 import zlib
 from collections import deque
@@ -26,6 +27,7 @@ from gpusample.engine.stream import Stream
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
+_FEW = 512
 _CPU = torch.device("cpu")
 # Torch's samplers, with the attributes that decide what they give. Weights may well change.
 _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
@@ -36,6 +38,16 @@ _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
     SubsetRandomSampler: ("indices",),
     WeightedRandomSampler: ("replacement", "num_samples"),
 }
+
+
+def _first_positions(count: int) -> Tensor:
+    return _few_positions(count) if count <= _FEW else torch.arange(count, device=_CPU)
+
+
+@functools.cache
+def _few_positions(count: int) -> Tensor:
+    """They are shared between requests, and only read."""
+    return torch.from_numpy(np.arange(count))
 
 
 def length_of(sampler: Any) -> int | None:
@@ -226,7 +238,7 @@ class Schedule:
 
     def bringing(self, seeds: Seeds, *path: int) -> Run:
         """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
-        key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
+        key, positions = self._key(_EPOCHS, *path), _first_positions(seeds.count)
         return Run(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
     def trials(self, size: int, count: int) -> Run:

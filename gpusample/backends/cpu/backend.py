@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gpusample.backends.cpu import csr
 from gpusample.backends.cpu.finish import Finisher
+from gpusample.backends.cpu.rows import as_array
 from gpusample.backends.cpu.walker import Walker
-from gpusample.backends.cpu.workspace import CpuWorkspace, as_array
+from gpusample.backends.cpu.workspace import CpuWorkspace
 from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation

@@ -1,5 +1,6 @@
 """Writes a batch's outputs, by address: the twin of finish.cu."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,7 +13,6 @@ from gpusample.core.subgraph import IdArray
 _LINE = 64
 _BYTES_AHEAD, _ROWS_AHEAD = 4096, 64  # for wide rows, and for narrow ones
 _BYTES_PER_CALL = 2**28  # then Python gets a turn, and can be interrupted
-_NO_LEVELS = np.zeros(0, np.int64)
 
 
 @helper
@@ -60,6 +60,8 @@ def gather_rows(outs: np.ndarray, rows: int, index: int, width: int, stores: np.
         else:
             ahead = min(32, _BYTES_AHEAD // size + 1)
             for row in range(rows):
+                # A row's page is looked up well before its lines are asked for.
+                prefetch(source + _read(index, width, min(row + 4 * ahead, rows - 1)) * size)
                 coming = source + _read(index, width, min(row + ahead, rows - 1)) * size
                 for line in range(coming & -_LINE, coming + min(size, _BYTES_AHEAD), _LINE):
                     prefetch(line)
@@ -70,6 +72,34 @@ def gather_rows(outs: np.ndarray, rows: int, index: int, width: int, stores: np.
 def clear_rows(outs: np.ndarray, rows: int, stores: np.ndarray) -> None:
     for store in range(len(stores)):
         clear_bytes(outs[stores[store, 0]], rows * stores[store, 1])
+
+
+@helper
+def _write_plain(
+    operation: int, out: int, rows: int, size: int, index: int, width: int, source: int
+) -> None:
+    if operation == IDS and not source:
+        for row in range(rows):
+            _write(out, size, row, _read(index, width, row))
+        return
+    for row in range(rows):
+        value = _read(source, 4, _read(index, width, row)) if operation == IDS else source
+        _write(out, size, row, value)
+
+
+@jit
+def write_jobs(jobs: np.ndarray, numbers: np.ndarray, arrays: int, extents: int) -> None:
+    """All jobs that are no gathers, for a batch without padding.
+
+    `numbers` holds the outputs' addresses; from `arrays` on, each one's address and width; and from
+    `extents` on, each one's rows.
+    """
+    for job in range(len(jobs)):
+        operation, size, source, table = jobs[job, 0], jobs[job, 1], jobs[job, 5], jobs[job, 6]
+        rows, array = numbers[extents + jobs[job, 3]], arrays + 2 * jobs[job, 4]
+        out = numbers[jobs[job, 2]] + jobs[job, 7] * rows * size
+        source = source if table < 0 else numbers[arrays + 2 * table]
+        _write_plain(operation, out, rows, size, numbers[array], numbers[array + 1], source)
 
 
 @jit
@@ -83,20 +113,15 @@ def write_values(
     source: int,
     nodes: np.ndarray,
 ) -> None:
-    if operation == IDS and not source and not len(nodes):
-        for row in range(rows):
-            _write(out, size, row, _read(index, width, row))
+    """A stretch of one job. Local ids move to where the layout `nodes` puts them, if it is given."""
+    if not len(nodes):
+        _write_plain(operation, out, rows, size, index, width, source)
         return
     for row in range(rows):
-        value = _read(index, width, row) if operation == IDS else source
-        if len(nodes):
-            shift = 0
-            for level in range(0, len(nodes) - 2, 2):
-                shift = nodes[level + 1] - nodes[level] if value >= nodes[level] else shift
-            value += shift
-        elif operation == IDS:
-            value = _read(source, 4, value)
-        _write(out, size, row, value)
+        value, shift = _read(index, width, row), 0
+        for level in range(0, len(nodes) - 2, 2):
+            shift = nodes[level + 1] - nodes[level] if value >= nodes[level] else shift
+        _write(out, size, row, value + shift)
 
 
 @jit
@@ -114,6 +139,11 @@ class Finisher:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._others = [job for job in jobs if job.operation != GATHER]
+        table = [
+            (*job[:6], -1 if job.table is None else job.table, job.half) for job in self._others
+        ]
+        self._table = np.array(table, np.int64).reshape(-1, 8)
+        self._most_rows = _BYTES_PER_CALL // max(sum(job.row_bytes for job in jobs), 1)
         by_index: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for job in jobs:
             if job.operation == GATHER:
@@ -128,15 +158,20 @@ class Finisher:
         self, outputs: Sequence[int], arrays: Sequence[IdArray], extents: Sequence[Extent]
     ) -> None:
         stop_if_cancelled()
+        counts, layouts = zip(*extents, strict=True)
+        if not any(layouts) and max(counts) <= self._most_rows:  # the usual case, made short
+            numbers = np.array([*outputs, *itertools.chain(*arrays), *counts], np.int64)
+            if self._others:
+                write_jobs(self._table, numbers, len(outputs), len(numbers) - len(counts))
+            for extent, array, stores, _ in self._gathers:
+                gather_rows(numbers, counts[extent], *arrays[array], stores)
+            return
         for job in self._others:
             if extents[job.extent][0]:
                 _write_ids(job, outputs[job.output], arrays, extents)
-        outs = np.array(outputs, np.int64) if self._gathers else _NO_LEVELS
+        outs = np.array(outputs, np.int64)
         for extent, array, stores, size in self._gathers:
             (rows, layout), (index, width) = extents[extent], arrays[array]
-            if not layout and rows * size <= _BYTES_PER_CALL:  # the usual case, made short
-                gather_rows(outs, rows, index, width, stores)
-                continue
             sizes = np.zeros_like(outs)
             sizes[stores[:, 0]] = stores[:, 1]
             for level, to, row, count in _stretches(layout or (rows, rows), size):
@@ -152,8 +187,6 @@ def _write_ids(job: Job, out: int, arrays: Sequence[IdArray], extents: Sequence[
     (rows, layout), (index, width) = extents[extent], arrays[array]
     out += half * rows * size
     source = source if table is None else arrays[table][0]
-    if not layout and rows * size <= _BYTES_PER_CALL:
-        return write_values(operation, out, rows, size, index, width, source, _NO_LEVELS)
     nodes = () if ends is None else extents[ends][1]
     levels = np.array(nodes, np.int64)
     for level, to, row, count in _stretches(layout or (rows, rows), size):

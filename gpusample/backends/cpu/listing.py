@@ -11,7 +11,7 @@ from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.protocol import Setup
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.keys import derive
-from gpusample.core.seeds import LinkSeeds, MixedSeeds, Seeds, WalkSeeds
+from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, WalkSeeds
 
 FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
 
@@ -49,6 +49,8 @@ class Listing:
 
     def _list_seeds(self, inputs: Inputs, csrs: list[Csr]) -> list[FirstNodes]:
         seeds, size = inputs.seeds, len(self.positions)
+        if type(seeds) is NodeSeeds:
+            return [self._list_nodes(inputs, size)]
         if isinstance(seeds, WalkSeeds):
             return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
         by_side = [self.positions] * len(seeds.sides)
@@ -92,6 +94,14 @@ class Listing:
                     block[:] = block.reshape(-1, size).T.flatten()
             listed.append((node_type, ids, owners))
         return listed
+
+    def _list_nodes(self, inputs: Inputs, size: int) -> FirstNodes:
+        (ids,), positions = inputs.ids, self.positions
+        if self._setup.plan.disjoint:
+            self.owner_inputs = np.arange(size, dtype=np.int32)
+            self.owner_times = inputs.times[positions] if len(inputs.times) else NO_INT64
+        nodes = ids[positions] if len(ids) else positions
+        return inputs.seeds.sides[0].node_type, nodes, self.owner_inputs
 
     def _list_walks(self, count: int, length: int) -> np.ndarray:
         """The twin of `list_walks`, and the merge that follows it."""

@@ -1,6 +1,7 @@
 """One thread's buffers, and the hop loop's operations on the one batch that they hold."""
 
 import ctypes
+import itertools
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,7 @@ class CpuWorkspace:
             for size, most in zip(shape.num_nodes, setup.capacity.nodes, strict=True)
         ]
         self._scratch = self._new_scratch(_FIRST_ROOM)
+        self._located: list[list[IdArray]] = []  # those buffers by part, until one is replaced
         self._known = [0] * len(shape.num_nodes)
         self._whole = True  # false while a batch is being sampled, or if one was interrupted
 
@@ -195,6 +197,7 @@ class CpuWorkspace:
     def _room_for_nodes(self, node_type: int, size: int) -> None:
         known, old = self._known[node_type], self._tables[node_type]
         if size > len(self._nodes[node_type].ids):
+            self._located = []
             self._nodes[node_type] = sample.Nodes(
                 *(_grown(a, size, known) for a in self._nodes[node_type])
             )
@@ -203,7 +206,7 @@ class CpuWorkspace:
             table.enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
     def _room_for_edges(self, relation: int, size: int) -> None:
-        drawn = self._drawn[relation]
+        drawn, self._located = self._drawn[relation], []
         self._edges[relation] = sample.Edges(
             *(_grown(a, size, drawn) for a in self._edges[relation])
         )
@@ -230,13 +233,14 @@ class CpuWorkspace:
 
     def subgraph(self, batch: int) -> Subgraph:
         listing = self._listing
-        arrays = [listing.positions, listing.owner_times, listing.owner_inputs]
-        for nodes, places in zip(self._nodes, listing.places, strict=True):
-            arrays += *nodes, places
-        for edges in self._edges:
-            arrays += edges
-        ends = self._tally.ends(self._setup.plan.keeps_hops)
-        return Subgraph(len(listing.positions), [*map(_id_array, arrays)], ends)
+        if not self._located:
+            self._located = [[*map(_id_array, own)] for own in (*self._nodes, *self._edges)]
+        arrays = [*map(_id_array, (listing.positions, listing.owner_times, listing.owner_inputs))]
+        for own, places in itertools.zip_longest(self._located, listing.places):
+            arrays += own if places is None else (*own, _id_array(places))
+        return Subgraph(
+            len(listing.positions), arrays, self._tally.ends(self._setup.plan.keeps_hops)
+        )
 
     def needs(self) -> SlotCounts:
         return {}  # its buffers grow as they fill
