@@ -23,7 +23,7 @@ from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
 from gpusample.features.attributes import Attribute, Role
-from gpusample.features.stores import DirectStore, Store, StoreMaker
+from gpusample.features.stores import DirectStore, Store, StoreMaker, await_host_reads
 from gpusample.graph.relations import out_degrees
 
 T = TypeVar("T")
@@ -73,10 +73,12 @@ class Engine:
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
         if run.seeds:
-            return self.read_late(self._brought.batch(run, gather=True), rewrite, run, -1, -1)
-        with self._lock:
-            self._workspace = self._workspace or self.writer.new_workspace()
-            written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
+            written = self._brought.batch(run, gather=True)
+        else:
+            with self._lock:
+                self._workspace = self._workspace or self.writer.new_workspace()
+                written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
+        await_host_reads(self.writer.stores, self.backend.device)
         return self.read_late(written, rewrite, run, -1, -1)
 
     def ids(self, run: Run) -> Batch:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.backends import gpus
 from gpusample.core.ranges import GATHER, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine.host_ids import HostIds
@@ -20,7 +21,7 @@ from gpusample.features import fetched, ragged
 from gpusample.features.attributes import Attribute, Role
 from gpusample.features.cache import as_bytes
 from gpusample.features.deferred import Deferred
-from gpusample.features.stores import DirectStore, Store, StoreMaker, lend
+from gpusample.features.stores import DirectStore, Store, StoreMaker, await_host_reads, lend
 
 Rewrite = Callable[[Batch], Batch]
 
@@ -37,8 +38,10 @@ def fetched_ahead(request: Request, prefetch: int | None) -> list[Attribute]:
     """The attributes whose rows are fetched a batch ahead.
 
     A rewrite decides which rows those are, and is the user's code, so it cannot be run early.
+    On a GPU, rows that come ahead change streams, which the allocator has to take note of.
     """
-    if prefetch == 0 or request.rewritten:
+    on_gpu = request.resources.choice.device.type == "cuda"
+    if prefetch == 0 or request.rewritten or (on_gpu and not gpus.records_streams()):
         return []
     attributes = (attribute for part in request.kept_attributes() for attribute in part.values())
     return [attribute for attribute in attributes if isinstance(attribute.value, StoreMaker)]
@@ -78,7 +81,9 @@ class LateReader:
             if attribute.axis
         ]
         self._unshown = () if request.edge_ids else range(types, len(late))
-        moves = request.resources.host_ids and request.resources.choice.device.type == "cuda"
+        self._stores = [read[2] for read in self._reads] + [read[2] for read in self._ragged]
+        self._device = request.resources.choice.device
+        moves = request.resources.host_ids and self._device.type == "cuda"
         self._to_host = HostIds(request) if moves else None
 
     def __call__(
@@ -135,6 +140,7 @@ class LateReader:
             bounds = [(store, fields[key + ragged.BOUNDS]) for fields, key, store in columns]
             for (fields, key, _), cells in zip(columns, ragged.read_cells(bounds), strict=True):
                 fields[key], fields[key + ragged.BOUNDS] = cells
+        await_host_reads(self._stores, self._device)
 
 
 def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
@@ -147,7 +153,10 @@ def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
 
 
 def _gather(store: Store, index: Tensor, real: Tensor | None) -> Any:
-    return _cleared(ranged(GATHER, store.read)(index), real)
+    lend(index, *([] if real is None else [real]))  # the read may be on any stream
+    rows = _cleared(ranged(GATHER, store.read)(index), real)
+    await_host_reads([store], index.device)
+    return rows
 
 
 def _cleared(rows: Any, real: Tensor | None) -> Any:

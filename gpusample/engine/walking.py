@@ -22,9 +22,7 @@ def place_rows(backend: Backend, edges: EdgeList, shape: Shape, walk_bytes: int)
         raise lack_of_memory(device, walk_bytes)
     if placed.hosted:
         return pinned_relation(backend, edges, shape, None)
-    relation = relation_on(backend, edges, shape, None, placed.via_host)
-    torch.cuda.current_stream(device).synchronize()  # from here on, any stream may read it
-    return relation
+    return relation_on(backend, edges, shape, None, placed.via_host)
 
 
 def lack_of_memory(device: torch.device, walk_bytes: int) -> torch.OutOfMemoryError:

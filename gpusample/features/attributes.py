@@ -102,11 +102,13 @@ class Attribute:
         return find(self._key(device)) is not None
 
     def on_device(self, backend: Backend, progress: bool | None) -> Store:
-        return shared(self._key(backend.device), lambda: self._make(backend, progress))
+        device = backend.device
+        return shared(self._key(device), lambda: self._make(backend, progress), device)
 
     def opened(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
         """The store of a StoreMaker."""
-        store = shared(self._key(backend.device), lambda: self.value.open(backend, heat))
+        device = backend.device
+        store = shared(self._key(device), lambda: self.value.open(backend, heat), device)
         store.keep = self.value
         return store
 
@@ -126,7 +128,7 @@ class Attribute:
                 store.where += ", copy" if copied else ", contiguous copy"
             return store
 
-        return shared((self._key(backend.device), "host", cached > 0), make)
+        return shared((self._key(backend.device), "host", cached > 0), make, backend.device)
 
     def cached_rows(self, device: torch.device) -> int | None:
         """The size of the cache that another loader keeps for it on `device`."""

@@ -13,7 +13,7 @@ from gpusample.features.cache import RowCache, as_bytes
 from gpusample.features.other_stores import SparseStore
 from gpusample.features.stores import DirectStore, StagedStore, Store
 from gpusample.memory.sharing import withdraw
-from gpusample.memory.stamps import row_words, same_bits, same_memory
+from gpusample.memory.stamps import row_words, rows_at, same_bits, same_memory
 
 
 def withdraw_edited(attribute: Attribute, device: torch.device, ids: Tensor | None = None) -> None:
@@ -51,17 +51,18 @@ class RowUpdate:
     def apply(self, backend: Backend, progress: bool | None) -> Store:
         """Writes the rows, and shares the result as the attribute's store."""
         copy, cache, rows, ids = self._copy, self._cache, self._rows, self._ids
+        held = self._holder() is not None  # asked first: a holder may queue a read during the wait
         if copy.is_cuda:  # other streams may still be reading it
             torch.cuda.synchronize(copy.device)
         size, slots = len(copy if cache else rows), ids
-        if self._holder() is not None or size > len(copy):
+        if held or size > len(copy):
             copy = backend.empty((size, *copy.shape[1:]), copy.dtype)
             copy[: len(self._copy)] = self._copy
         if cache:
             cache = cache.over(copy, len(rows))
             ids, slots = _cached(cache, ids)
         for own, places in _pieces(rows, ids, slots):
-            values = row_words(rows[own]).view(torch.uint8).to(copy.device)
+            values = row_words(rows_at(rows, own)).view(torch.uint8).to(copy.device)
             as_bytes(copy)[places.to(copy.device)] = values
         if copy.is_cuda:
             torch.cuda.current_stream(copy.device).synchronize()
@@ -92,8 +93,10 @@ def _holds(store: Store, rows: Tensor | None, ids: Tensor | None) -> bool:
 
 def _match(copy: Tensor, rows: Tensor, ids: Tensor, slots: Tensor) -> bool:
     """Whether `copy[slots]` is `rows[ids]`."""
-    pieces = _pieces(rows, ids, slots)
-    return all(same_bits(copy[places.to(copy.device)], rows[own]) for own, places in pieces)
+    return all(
+        same_bits(rows_at(copy, places.to(copy.device)), rows_at(rows, own))
+        for own, places in _pieces(rows, ids, slots)
+    )
 
 
 def _cached(cache: RowCache, ids: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from gpusample.backends.protocol import GATHER, Backend, Extent, Job
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.ranges import WAIT, ranged
 from gpusample.features.cache import RowCache, as_bytes
 
 _CPU = torch.device("cpu")
@@ -131,6 +132,12 @@ def lend(*tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def await_host_reads(stores: Iterable[Store], device: torch.device) -> None:
+    """Waits for the current stream if any of these is in host memory, which users may edit."""
+    if any(isinstance(store, DirectStore) and store.job.remote for store in stores):
+        ranged(WAIT, torch.cuda.current_stream(device).synchronize)()
 
 
 def host_store(

@@ -8,7 +8,7 @@ import torch
 from gpusample.backends.protocol import Backend
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
-from gpusample.graph.refine import row_pieces
+from gpusample.graph.refine import longer_rows
 from gpusample.memory import host
 from gpusample.memory.sharing import find, shared
 
@@ -27,7 +27,7 @@ def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> R
             return relation
         return dataclasses.replace(relation, by_source=index, keep=(relation, pin))
 
-    return shared(_key(relation, backend.device), make)
+    return shared(_key(relation, backend.device), make, backend.device)
 
 
 def missing_bytes(relation: Relation, device: torch.device) -> int:
@@ -48,8 +48,7 @@ def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
     """Sorts some long rows at a time, on the `worker`."""
     offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
     index = torch.full((relation.num_edges,), -1, dtype=offsets.dtype, device=sources.device)
-    long = (offsets.diff() > tuning.SCANNED_ROW).nonzero().view(-1)
-    for begins, sizes in row_pieces(offsets, long):
+    for begins, sizes in longer_rows(offsets, tuning.SCANNED_ROW):
         first, end = int(begins[0]), int(begins[-1] + sizes[-1])
         own = sources[first:end].to(worker)
         if len(sizes) == 1:

@@ -44,6 +44,14 @@ def row_pieces(offsets: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]
     return zip(firsts.split(counts), degrees.split(counts), strict=True)
 
 
+def longer_rows(offsets: Tensor, degree: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The `row_pieces` of all rows above a degree, with no array as long as the rows are many."""
+    step = piece_edges(offsets.device)
+    for first in range(0, len(offsets) - 1, step):
+        rows = (offsets[first : first + step + 1].diff() > degree).nonzero().view(-1)
+        yield from row_pieces(offsets, rows.add_(first))
+
+
 def _view(array: Tensor | None, relation: Relation) -> Tensor:
     assert array is not None
     return array[:: relation.stride]
@@ -53,7 +61,7 @@ def sort_by_source(relation: Relation, num_sources: int) -> None:
     """Stably sorts each row in place. Pieces that are in order already are only read."""
     offsets = relation.offsets
     arrays = [_view(a, relation) for a in (relation.sources, relation.edge_ids) if a is not None]
-    for begins, sizes in row_pieces(offsets, offsets.diff().nonzero().view(-1)):
+    for begins, sizes in longer_rows(offsets, 0):
         span = slice(int(begins[0]), int(begins[-1] + sizes[-1]))
         keys = arrays[0][span]
         if len(sizes) > 1:

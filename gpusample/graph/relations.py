@@ -96,7 +96,8 @@ def relation_on(
                 relation = _build(edges, shape, backend, bar.update)
         return _recorded(relation, edges)
 
-    return edges.ready(shape, backend.device) or shared(edges.key(shape, backend.device), make)
+    device = backend.device
+    return edges.ready(shape, device) or shared(edges.key(shape, device), make, device)
 
 
 def _recorded(relation: Relation, edges: EdgeList) -> Relation:
@@ -144,7 +145,7 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         def make() -> Relation:
             return _recorded(_build(plainer, shape, backend, advance), plainer)
 
-        rows = shared(plainer.key(shape, backend.device), make)
+        rows = shared(plainer.key(shape, backend.device), make, backend.device)
         relation = refine.add_weights(rows, edges.weights, backend, advance)
         if edges.edge_ids:
             return dataclasses.replace(relation, keep=(rows,))  # others can go on sharing them

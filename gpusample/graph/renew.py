@@ -70,10 +70,10 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
         return dataclasses.replace(rows, weights=sums, readings=readings, keep=(rows, edges))
 
     try:
-        rows = shared(plainer.key(shape, device), make_rows)
-        return rows if edges.weights is None else shared(edges.key(shape, device), weigh)
+        rows = shared(plainer.key(shape, device), make_rows, device)
+        return rows if edges.weights is None else shared(edges.key(shape, device), weigh, device)
     finally:
-        if device.type == "cuda":  # `old` may be freed next, and any stream may read the result
+        if device.type == "cuda":  # `old` may be freed next
             torch.cuda.current_stream(device).synchronize()
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from gpusample.core.graph import Relation
-from gpusample.graph.refine import row_pieces
+from gpusample.graph.refine import longer_rows
 from gpusample.memory.sharing import shared
 
 _CPU = torch.device("cpu")
@@ -22,7 +22,7 @@ def with_repeats(relation: Relation, device: torch.device, via_host: bool) -> Re
     return (
         relation
         if relation.repeats is not None
-        else shared(("repeats", id(relation), device), make)
+        else shared(("repeats", id(relation), device), make, device)
     )
 
 
@@ -35,7 +35,7 @@ def _marks(relation: Relation, worker: torch.device) -> torch.Tensor:
     """Sorts some rows at a time by source, on the `worker`, unless they are in that order."""
     offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
     marks = torch.zeros(size(relation.num_edges) // 8, dtype=torch.int64, device=worker)
-    for begins, sizes in row_pieces(offsets, offsets.diff().nonzero().view(-1)):
+    for begins, sizes in longer_rows(offsets, 0):
         first, end = int(begins[0]), int(begins[-1] + sizes[-1])
         own = sources[first:end].to(worker)
         keys = torch.repeat_interleave(sizes).mul_(int(own.max()) + 1).add_(own)

@@ -14,6 +14,7 @@ from torch import Tensor
 from gpusample.memory.stamps import same_bits, stamp
 
 T = TypeVar("T")
+_CPU = torch.device("cpu")
 _Reader = Callable[[object, str, int, str], Tensor]
 _copies: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _derived: dict[Hashable, tuple[Sequence["weakref.ref[Tensor]"], object]] = {}
@@ -35,13 +36,24 @@ def find(key: Hashable) -> Any:
     return _copies.get(key)
 
 
-def shared(key: Hashable, make: Callable[[], T]) -> T:
-    """The one copy under `key`. It must keep alive every value whose identity is in that."""
+def shared(key: Hashable, make: Callable[[], T], device: torch.device = _CPU) -> T:
+    """The one copy under `key`. It must keep alive every value whose identity is in that.
+
+    `device` is where `make` works.
+    """
     with _lock:
         if (found := _copies.get(key)) is None:
             with torch.inference_mode(False), torch.no_grad():
-                found = _copies[key] = make()
+                found = make()
+            _complete(device)
+            _copies[key] = found
         return found
+
+
+def _complete(device: torch.device) -> None:
+    """Waits for what has just been made, since another thread may read it on any stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def withdraw(is_stale: Callable[[Any], bool]) -> None:
@@ -88,6 +100,8 @@ def derived(
             reread.add(key)
         if whole and all(map(same_bits, found, made)):
             return found
+        for device in {tensor.device for tensor in made}:
+            _complete(device)
         forget = _derived.pop
         references = [weakref.ref(tensor, lambda _: forget(key, None)) for tensor in made]
         _derived[key] = references, (sources, keep)

@@ -81,6 +81,13 @@ def row_words(rows: Tensor) -> Tensor:
     return flat.view(_WORDS[width]).view(len(rows), -1)
 
 
+def rows_at(rows: Tensor, ids: Tensor) -> Tensor:
+    """`rows[ids]`, also for types that torch cannot index, such as wide unsigned ones on a GPU."""
+    if rows.is_complex() or rows.is_neg():
+        return rows[ids]
+    return _words(rows)[ids].view(rows.dtype)
+
+
 def _words(part: Tensor) -> Tensor:
     return part.detach().resolve_neg().view(_WORDS[part.itemsize])
 
