@@ -113,7 +113,7 @@ def write_values(
     source: int,
     nodes: np.ndarray,
 ) -> None:
-    """A stretch of one job. Local ids move to where the layout `nodes` puts them, if it is given."""
+    """A stretch of one job. Local ids move to where the layout `nodes`, if any, puts them."""
     if not len(nodes):
         _write_plain(operation, out, rows, size, index, width, source)
         return

@@ -65,7 +65,7 @@ class CudaBackend:
         self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
         out = self.empty((len(starts), length + 1), torch.int64)
-        csr, threads = structs.Csr(*(getattr(rows, f) for f in structs.Csr._fields)), len(starts)
+        csr, threads = structs.Csr.of(rows), len(starts)
         if rows.offsets.is_cpu:
             threads = min(threads, tuning.BUS_BLOCKS * tuning.BLOCK_SIZE)
         for array in csr:  # the caller may free them at once, and has any stream

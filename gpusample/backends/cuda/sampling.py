@@ -1,6 +1,5 @@
 """The hop loop's operations as launches over a group. The host sees bounds, never sizes."""
 
-import operator
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,18 +8,16 @@ from torch import Tensor
 
 from gpusample.backends.cuda import induce, labor, structs
 from gpusample.backends.cuda.arrays import Arrays, whole_words
+from gpusample.backends.cuda.listing import Listing
 from gpusample.backends.cuda.tables import Claims, DenseTables, with_front
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.capacity import Bound, Capacity
-from gpusample.core.limits import MOST_ATTEMPTS
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.core.subgraph import Tally
 
 _NO_TABLE = structs.Table()
 _PICK_WORDS = 3  # of a Pick in sample.cu
-_CSR_FIELDS = operator.attrgetter(*structs.Csr._fields)
 
 
 def count_columns(setup: Setup) -> int:
@@ -55,105 +52,11 @@ class CudaExpander:
                 not induced or not disjoint
             )
 
-        self._nodes = [arrays.nodes(width, disjoint) for width in capacity.nodes]
+        self._listing = Listing(setup, capacity, arrays, self._columns.nodes, size, inputs)
+        self._nodes, self._links = self._listing.nodes, self._listing.links
         self._edges: dict[int, structs.Edges] = {}
         self._claims: dict[int, Claims] = {}
         self._members: dict[int, structs.Members] = {}
-        self._places: dict[int, Tensor] = {}
-        self._owners = sum(capacity.seeds)
-        self._owner_times = arrays.empty(self._owners, torch.int64) if disjoint else None
-        self._owner_inputs = arrays.empty(self._owners, torch.int32) if disjoint else None
-        self._links = _NO_TABLE
-        if size and isinstance(setup.seeds, WalkSeeds):
-            self._list_walks(setup.seeds, size, inputs[0])
-        elif size:
-            self._list_seeds(size, inputs)
-
-    def _list_walks(self, seeds: WalkSeeds, size: int, inputs: structs.Inputs) -> None:
-        arrays, graph, (listed,) = self._arrays, self._setup.graph, self._capacity.seeds
-        slots = arrays.marked(structs.Slots(0, arrays.new_column(), stride=1), listed)
-        csr, keys = structs.Csr(*_CSR_FIELDS(graph.relations[0])), arrays.keys(slots.width)
-        walks = inputs.batches, seeds.roots, seeds.length, graph.shape.num_nodes[0]
-        out = slots.end, keys, slots.width
-        arrays.launch_on_graph("list_walks", size * seeds.roots, csr, *walks, *out)
-        keys, order, self._columns.nodes[0] = arrays.merge(slots, keys)
-        places = arrays.empty(slots.width, torch.int32)
-        arrays.launch("emit_seeds", listed, slots, keys, order, self._nodes[0], places)
-
-    def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
-        arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds
-        known = self._columns.nodes
-        types = dict.fromkeys(side.node_type for side in seeds.sides)
-        widths = {node_type: listed[node_type] for node_type in types}
-        slots, keys = {}, {}
-        merged = excluded = triplets = False
-        if isinstance(seeds, LinkSeeds):
-            merged, excluded, triplets = seeds.merged, any(seeds.exclude), seeds.triplets
-        if merged:
-            slots = {
-                node_type: arrays.marked(structs.Slots(0, 0, stride=1), listed[node_type])
-                for node_type in types
-            }
-            widths = {node_type: slots[node_type].width for node_type in types}
-            keys = {node_type: arrays.keys(widths[node_type]) for node_type in types}
-        if merged or self._setup.plan.disjoint:
-            self._places = {
-                node_type: arrays.empty(widths[node_type], torch.int32) for node_type in types
-            }
-        if excluded:
-            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
-            self._links = arrays.hash_table(size, sources)
-        pools = [
-            structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
-            if pool
-            else structs.Pool()
-            for pool in [side.pool for side in seeds.sides]
-        ]
-        attempts, negatives = None, seeds.negatives(size)
-        if seeds.avoided is not None:
-            attempts, arrays.stuck = arrays.empty(negatives, torch.int32), arrays.new_column()
-            csr, links = self._csr(seeds.avoided), (inputs[1], seeds.sides[0].ids, *pools, merged)
-            outcome = MOST_ATTEMPTS, arrays.stuck, attempts, negatives
-            arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
-
-        for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
-            node_type, total = side.node_type, arrays.new_column()
-            listing = structs.Listing(
-                known[node_type],
-                total,
-                keys.get(node_type),
-                self._places.get(node_type),
-                widths[node_type],
-                self._owner_times,
-                self._owner_inputs,
-                self._owners,
-            )
-            partners = seeds.sides[0].ids if excluded and number else None
-            arrays.launch(
-                "list_seeds",
-                length,
-                inputs[number],
-                side.ids,
-                pools[number],
-                number,
-                triplets,
-                self._nodes[node_type],
-                listing,
-                partners,
-                self._links,
-                attempts,
-                negatives,
-            )
-            known[node_type] = total
-
-        for node_type, unsorted in keys.items():
-            listing_slots = slots[node_type]._replace(end=known[node_type])
-            ordered, order, known[node_type] = arrays.merge(listing_slots, unsorted)
-            outputs = self._nodes[node_type], self._places[node_type]
-            arrays.launch("emit_seeds", listed[node_type], listing_slots, ordered, order, *outputs)
-
-    def _csr(self, relation: int) -> structs.Csr:
-        return structs.Csr(*_CSR_FIELDS(self._setup.graph.relations[relation]))
 
     def freeze(self) -> None:
         self._columns.freeze()
@@ -163,7 +66,8 @@ class CudaExpander:
         induced = step.draw is Draw.INDUCED
         if not bound.rows or (induced and not self._nodes[step.source].width):
             return
-        relation, csr = self._setup.graph.relations[step.relation], self._csr(step.relation)
+        relation = self._setup.graph.relations[step.relation]
+        csr = structs.Csr.of(relation)
         slots, rule, draws = self._measure_rows(step, bound, csr)
         if draws is not None and induced and self._setup.plan.disjoint:
             rows = csr, self._nodes[step.target], slots, rule
@@ -215,7 +119,7 @@ class CudaExpander:
         rule = rule._replace(ranges=arrays.empty(2 * bound.rows, arrays.launcher.offset_dtype))
         draws = None if bound.stride else arrays.empty(bound.rows, torch.int64)
         rows = csr, self._nodes[step.target], slots, rule
-        timing = self._owner_times, self._owners, plan.window, plan.newest
+        timing = self._listing.owner_times, self._listing.owners, plan.window, plan.newest
         arrays.launch_on_graph("measure_rows", bound.rows, *rows, *timing, draws)
         return slots, rule, draws
 
@@ -246,7 +150,7 @@ class CudaExpander:
             table = self._dense[node_type].fresh(arrays, marked.width)
         else:
             table = arrays.hash_table(nodes.width, self._setup.graph.shape.num_nodes[node_type])
-        owners = self._owners if self._setup.plan.disjoint else 1
+        owners = self._listing.owners if self._setup.plan.disjoint else 1
         table = with_front(arrays, table, owners, marked.width)
         claims = self._claims[node_type] = Claims(arrays, table, marked, whole_words(seeds))
         if known := self._columns.nodes[node_type]:
@@ -279,9 +183,9 @@ class CudaExpander:
 
     def results(self) -> tuple[list[Tensor | None], list[list[int]]]:
         """The arrays of a `Subgraph` after the positions, and the columns that hold its ends."""
-        arrays = [self._owner_times, self._owner_inputs]
+        arrays = [self._listing.owner_times, self._listing.owner_inputs]
         for node_type, (ids, owners, _) in enumerate(self._nodes):
-            arrays += ids, owners, self._places.get(node_type)
+            arrays += ids, owners, self._listing.places.get(node_type)
         for relation in range(len(self._columns.edges)):
             arrays += self._edges.get(relation, (None,) * 3)[:3]
         return arrays, self._columns.ends(self._setup.plan.keeps_hops)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gpusample.core.graph import Relation
+
 Array = Tensor | None
 
 
@@ -59,6 +61,10 @@ class Csr(NamedTuple):
     weights: Array
     by_source: Array
     stride: int
+
+    @classmethod
+    def of(cls, relation: Relation) -> "Csr":
+        return cls(*[getattr(relation, name) for name in cls._fields])
 
 
 class Rule(NamedTuple):

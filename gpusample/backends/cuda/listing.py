@@ -1,0 +1,124 @@
+"""Lists a group's seeds, which is all that differs between nodes, links and walks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpusample.backends.cuda import structs
+from gpusample.backends.cuda.arrays import Arrays
+from gpusample.backends.protocol import Setup
+from gpusample.core.capacity import Capacity
+from gpusample.core.limits import MOST_ATTEMPTS
+from gpusample.core.seeds import LinkSeeds, WalkSeeds
+
+
+class Listing:
+    """A group's arrays of nodes, with the seeds in them, and the arrays that describe those."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        capacity: Capacity,
+        arrays: Arrays,
+        known: list[int],
+        size: int,
+        inputs: Sequence[structs.Inputs],
+    ) -> None:
+        """`known` gets the column that counts each type's seeds."""
+        self._setup, self._capacity, self._arrays, self._known = setup, capacity, arrays, known
+        disjoint = setup.plan.disjoint
+        self.nodes = [arrays.nodes(width, disjoint) for width in capacity.nodes]
+        self.places: dict[int, Tensor] = {}
+        self.owners = sum(capacity.seeds)
+        self.owner_times = arrays.empty(self.owners, torch.int64) if disjoint else None
+        self.owner_inputs = arrays.empty(self.owners, torch.int32) if disjoint else None
+        self.links = structs.Table()  # the positive ones, if steps exclude them
+        if size and isinstance(setup.seeds, WalkSeeds):
+            self._list_walks(setup.seeds, size, inputs[0])
+        elif size:
+            self._list_seeds(size, inputs)
+
+    def _list_walks(self, seeds: WalkSeeds, size: int, inputs: structs.Inputs) -> None:
+        arrays, graph, (listed,) = self._arrays, self._setup.graph, self._capacity.seeds
+        slots = arrays.marked(structs.Slots(0, arrays.new_column(), stride=1), listed)
+        csr, keys = structs.Csr.of(graph.relations[0]), arrays.keys(slots.width)
+        walks = inputs.batches, seeds.roots, seeds.length, graph.shape.num_nodes[0]
+        out = slots.end, keys, slots.width
+        arrays.launch_on_graph("list_walks", size * seeds.roots, csr, *walks, *out)
+        keys, order, self._known[0] = arrays.merge(slots, keys)
+        places = arrays.empty(slots.width, torch.int32)
+        arrays.launch("emit_seeds", listed, slots, keys, order, self.nodes[0], places)
+
+    def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
+        arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds
+        known = self._known
+        types = dict.fromkeys(side.node_type for side in seeds.sides)
+        widths = {node_type: listed[node_type] for node_type in types}
+        slots, keys = {}, {}
+        merged = excluded = triplets = False
+        if isinstance(seeds, LinkSeeds):
+            merged, excluded, triplets = seeds.merged, any(seeds.exclude), seeds.triplets
+        if merged:
+            slots = {
+                node_type: arrays.marked(structs.Slots(0, 0, stride=1), listed[node_type])
+                for node_type in types
+            }
+            widths = {node_type: slots[node_type].width for node_type in types}
+            keys = {node_type: arrays.keys(widths[node_type]) for node_type in types}
+        if merged or self._setup.plan.disjoint:
+            self.places = {
+                node_type: arrays.empty(widths[node_type], torch.int32) for node_type in types
+            }
+        if excluded:
+            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
+            self.links = arrays.hash_table(size, sources)
+        pools = [
+            structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
+            if pool
+            else structs.Pool()
+            for pool in [side.pool for side in seeds.sides]
+        ]
+        attempts, negatives = None, seeds.negatives(size)
+        if seeds.avoided is not None:
+            attempts, arrays.stuck = arrays.empty(negatives, torch.int32), arrays.new_column()
+            csr = structs.Csr.of(self._setup.graph.relations[seeds.avoided])
+            links = inputs[1], seeds.sides[0].ids, *pools, merged
+            outcome = MOST_ATTEMPTS, arrays.stuck, attempts, negatives
+            arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
+
+        for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
+            node_type, total = side.node_type, arrays.new_column()
+            listing = structs.Listing(
+                known[node_type],
+                total,
+                keys.get(node_type),
+                self.places.get(node_type),
+                widths[node_type],
+                self.owner_times,
+                self.owner_inputs,
+                self.owners,
+            )
+            partners = seeds.sides[0].ids if excluded and number else None
+            arrays.launch(
+                "list_seeds",
+                length,
+                inputs[number],
+                side.ids,
+                pools[number],
+                number,
+                triplets,
+                self.nodes[node_type],
+                listing,
+                partners,
+                self.links,
+                attempts,
+                negatives,
+            )
+            known[node_type] = total
+
+        for node_type, unsorted in keys.items():
+            listing_slots = slots[node_type]._replace(end=known[node_type])
+            ordered, order, known[node_type] = arrays.merge(listing_slots, unsorted)
+            outputs = self.nodes[node_type], self.places[node_type]
+            arrays.launch("emit_seeds", listed[node_type], listing_slots, ordered, order, *outputs)
