@@ -98,6 +98,15 @@ def test_pieces_and_short_lists_change_no_batch(device, tune, fanout, constants)
     assert_same_epochs(load(device), expected)
 
 
+def test_a_list_that_is_made_again_holds_no_edge_twice(cuda, tune):
+    """With no spare cells, about one row in twenty has too few entries at first."""
+    tune(LABOR_SPARE=0)
+    data, options = copies(range(20), 400), {"batch_size": 400, **LABOR}
+    (batch,) = GPUNeighborLoader(data, [3], range(400), device=cuda, **options)
+    assert len(set(batch.e_id.tolist())) == 1200
+    assert_same(batch, *GPUNeighborLoader(data, [3], range(400), device="cpu", **options))
+
+
 def test_parallel_edges_are_marked(device, tune):
     tune(CHUNK_EDGES=64)
     data, seen, expected = random_graph(20, 400), set(), 0

@@ -68,6 +68,19 @@ def test_sequential_with_a_hook_and_in_a_list():
     torch.testing.assert_close(inference([torch.sin, model, nn.Tanh()], data), expected)
 
 
+def test_layers_that_normalise_the_same_edges_in_different_ways():
+    """Each of the later ones differs from the first only in its loops, or only in its weights."""
+    weighted = "x, edge_index, edge_weight -> x"
+    layers = [
+        (gnn.GCNConv(W, W), weighted),
+        (gnn.GCNConv(W, W, improved=True), weighted),
+        (gnn.GCNConv(W, W), "x, edge_index -> x"),
+    ]
+    data = with_attributes(make_graph())
+    model = shaken(gnn.Sequential("x, edge_index, edge_weight", layers))
+    assert_exact(model, data, data.x, data.edge_index, data.edge_weight)
+
+
 class Light(nn.Module):
     """It takes the whole graph, and its input is a parameter."""
 

@@ -37,6 +37,15 @@ def test_a_dict_of_one_type_is_that_type():
     assert_same_epochs(found, load(("paper", [7, 0]), input_time=[3, 9], **times))
 
 
+@pytest.mark.parametrize("given", ["author", "paper"])
+def test_times_for_one_type_show_those_of_all(given):
+    nodes, data = {"author": [4, 2], "paper": [7, 0]}, random_hetero()
+    (batch,) = load(nodes, time_attr="time", input_time={given: [3, 9]})
+    for kind, ids in nodes.items():
+        times = [3, 9] if kind == given else data[kind].time[ids].tolist()
+        assert batch[kind].seed_time.tolist() == times
+
+
 def test_shuffled_shards_with_times_and_padding(device):
     options = {"time_attr": "time", "input_time": 9, "shuffle": True, "pad": True}
     seen, shapes = [], set()

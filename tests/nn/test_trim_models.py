@@ -111,6 +111,23 @@ def test_sequential(batch):
     assert rows(check(shaken(gnn.Sequential("x, edge_index", layers)), batch)) == levels(batch, 2)
 
 
+def test_layers_that_normalise_the_same_edges_in_different_ways(batch):
+    """Each of the later ones differs from the first only in its loops, or only in its weights."""
+    weighted = "x, edge_index, edge_weight -> x"
+    layers = [
+        (gnn.GCNConv(W, W), weighted),
+        (gnn.GCNConv(W, W, improved=True), weighted),
+        (gnn.GCNConv(W, W), "x, edge_index -> x"),
+    ]
+
+    def plain(model, b):
+        return model(b.x, b.edge_index, b.edge_weight)[: b.batch_size]
+
+    model = shaken(gnn.Sequential("x, edge_index, edge_weight", layers))
+    fast = check(model, batch, plain, lambda fast, b: fast(b, b.x, b.edge_index, b.edge_weight))
+    assert rows(fast) == levels(batch, 3)
+
+
 def test_other_arguments_are_passed_on(batch):
     model = shaken(gnn.GCN(W, 6, 2))
 

@@ -40,6 +40,13 @@ def test_a_pickle_holds_a_frame_only_once_it_has_changed(tmp_path):
     assert listed(load(tmp_path).tf) != listed(graph.tf)
 
 
+def test_a_pickle_holds_an_edit_of_the_offsets_alone(tmp_path):
+    graph = prepare(frame_graph(), tmp_path)
+    graph.tf.feat_dict[torch_frame.multicategorical].offset[1:9] = 0
+    assert listed(pickle.loads(pickle.dumps(graph)).tf) == listed(graph.tf)
+    assert listed(load(tmp_path).tf) != listed(graph.tf)
+
+
 def test_only_a_folder_with_a_frame_needs_version_2_and_the_extra(tmp_path, monkeypatch):
     data = frame_graph()
     prepare(data, tmp_path / "with")

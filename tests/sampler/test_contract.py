@@ -9,7 +9,7 @@ from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, NeighborSampl
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
 from support.compare import assert_same, assert_same_epochs, fields
-from support.graphs import WRITES, random_graph, random_hetero, ring
+from support.graphs import CITES, WRITES, random_graph, random_hetero, ring
 from support.requirements import pyg_extension
 
 IDS, TIMES = torch.tensor([3, 0, 8, 1, 20]), torch.tensor([4, 19, 12, 11, 7])
@@ -68,6 +68,18 @@ def test_one_sampler_for_nodes_of_two_types_and_links(device):
         assert_same(NodeLoader(data, sampler, kind).filter_fn(out), expected)
         out = sampler.sample_from_edges(EdgeSamplerInput(None, *LINKS, None, TIMES, WRITES))
         assert out.node["paper"][out.metadata[1][1]].tolist() == LINKS[1].tolist()
+
+
+def test_each_request_excludes_the_links_of_its_own_type(device):
+    data = random_hetero()
+    sampler = GPUNeighborSampler(data, [-1], exclude_edges="target", device=device)
+    for kind in WRITES, CITES, WRITES:
+        edges = data[kind].edge_index
+        links = edges[:, :5]
+        out = sampler.sample_from_edges(EdgeSamplerInput(None, *links, input_type=kind))
+        found = set(map(tuple, edges[:, out.edge[kind]].T.tolist()))
+        into_targets = set(map(tuple, edges[:, torch.isin(edges[1], links[1])].T.tolist()))
+        assert into_targets - found == set(map(tuple, links.T.tolist()))
 
 
 @both_graphs

@@ -75,6 +75,18 @@ def test_rows_are_written_in_place_unless_a_request_holds_them(virtual_gpu):
     assert (before[7, 0], sampler.sample([7]).x[0, 0]) == (1, 2) and request
 
 
+def test_rows_are_not_written_under_a_gather_on_another_stream(cuda):
+    """Nothing makes the host wait for the request, so only `refresh` can order the two."""
+    sampler = GPUNeighborSampler(data := random_graph(), [1], device=cuda)
+    before = data.x[7].tolist()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        batch = sampler.sample([7])
+    data.x[7] = 5
+    sampler.refresh([7])
+    stream.synchronize()
+    assert batch.x[0].tolist() == before and sampler.sample([7]).x[0].tolist() == [5] * 4
+
+
 @pytest.mark.filterwarnings("ignore:.*has changed")
 def test_it_goes_on_after_bad_data_and_after_a_failure_to_build(cuda, monkeypatch):
     sampler = GPUNeighborSampler(data := random_graph(), [3, 2], device=cuda)
