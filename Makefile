@@ -10,8 +10,8 @@ BIN := .venv/bin
 demo doctor: .venv/.ready
 	$(BIN)/gpusample $@ $(ARGS)
 
-test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+test: .venv/.ready-dev
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.ready-dev
 	$(BIN)/ruff check .
