@@ -39,9 +39,14 @@ def run(args: argparse.Namespace) -> None:
     dataset = _load(args)
     task = Task(dataset)
     y = task.check_labels()
-    if args.undirected:
+    unreached = task.target is not None and all(t[2] != task.target for t in task.data.edge_types)
+    if unreached and isinstance(dataset, PreparedGraph):
+        raise CommandError(f"no edges point at {task.target!r}; prepare it with --undirected")
+    if args.undirected or unreached:
         add_missing_reverses(task.data)
     show("Dataset", dataset)
+    if unreached and not args.undirected:
+        show("Edges", f"none point at {task.target!r}, so their reverses are added")
     show("Split", _complete_split(task, y, args.seed))
     if args.time:
         show("Time", "read, and not used: the model sees every edge")

@@ -72,14 +72,24 @@ def test_nodes_with_no_features_get_embeddings(run, nodes):
     assert percent(report, "Test accuracy") > 65
 
 
-def test_types(run, nodes):
+@pytest.mark.parametrize("undirected", ["--undirected", ""])
+def test_types(run, nodes, undirected):
     tags = pandas.DataFrame({"post": nodes.id, "tag": nodes.kind + (nodes.index % 2).astype(str)})
     tags.to_csv("tags.csv", index=False)
     nodes.to_csv("posts.csv", index=False)
-    source = "post:has:tag=tags.csv --nodes post=posts.csv --label post=kind --undirected"
-    status, report, _ = run("train", *source.split(), *QUICK, "--predictions", "out.parquet")
+    source = "post:has:tag=tags.csv", "--nodes", "post=posts.csv", "--label", "post=kind"
+    options = *undirected.split(), *QUICK, "--predictions", "out.parquet"
+    status, report, _ = run("train", *source, *options)
     assert status == 0 and percent(report, "Test accuracy") == 100
     assert pandas.read_parquet("out.parquet").prediction.tolist() == nodes.kind.tolist()
+    assert ("reverses are added" in report) == (not undirected)
+
+    assert run("prepare", *source, "graph", *undirected.split(), "--no-progress")[0] == 0
+    prepared = run("train", "graph", "--epochs", "1", "--device", "cpu")
+    if undirected:
+        assert prepared[0] == 0
+    else:
+        check_refusal(prepared, "no edges point at 'post'.*--undirected")
 
 
 def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
