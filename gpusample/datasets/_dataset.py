@@ -40,11 +40,15 @@ class Dataset:
     class_names: list[Id] | None = None
 
     def __repr__(self) -> str:
-        split = " / ".join(f"{len(ids):,}" for ids in (self.train_idx, self.val_idx, self.test_idx))
-        return (
-            f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, "
-            f"{self.num_classes} classes, split {split}"
-        )
+        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
+        return f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, {task}"
+
+
+def describe_task(num_classes: int, *split: Tensor) -> str:
+    """The number of classes and the sizes of the split, for a report."""
+    classes = f"{num_classes} classes" if num_classes else "no labels"
+    sizes = " / ".join(f"{len(ids):,}" for ids in split)
+    return f"{classes}, split {sizes}" if any(map(len, split)) else classes
 
 
 def add_reverse_relations(data: HeteroData) -> None:

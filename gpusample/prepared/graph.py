@@ -13,6 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from gpusample.adapter.frames import frame_identity, is_plain_frame
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
+from gpusample.datasets._dataset import describe_task
 from gpusample.datasets._ids import Id, NodeIds
 from gpusample.memory.sharing import identity
 from gpusample.prepared import reader
@@ -143,10 +144,10 @@ class PreparedGraph(IndexedGraph):
         return iter(self.data.to_dict().items())
 
     def __repr__(self) -> str:
-        split = " / ".join(f"{len(ids):,}" for ids in (self.train_idx, self.val_idx, self.test_idx))
+        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
         return (
             f"{self.name}: {self.num_nodes:,} nodes, {self.num_edges:,} edges, "
-            f"{self.num_classes} classes, split {split}, prepared in {self.path}"
+            f"{task}, prepared in {self.path}"
         )
 
     def __copy__(self) -> "PreparedGraph":

@@ -37,6 +37,7 @@ def test_from_tables_to_predictions(run, nodes, device):
     outputs = "--predictions", "out.csv", "--save", "model.pt", "--device", str(device)
     status, report, _ = run("train", *TABLES, *QUICK, *outputs)
     assert status == 0 and row(report, "Split").startswith("150 train, 50 val, 50 test")
+    assert row(report, "Dataset") == "e: 280 nodes, 3,600 edges, 3 classes"
     assert percent(report, "Test accuracy") > 70 > 50 > percent(report, "Majority class")
 
     header, *rows = csv.reader(Path("out.csv").read_text().splitlines())
