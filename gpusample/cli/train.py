@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         accuracy = float((predicted[test] == y[test]).float().mean())
     else:
         accuracy = training.accuracy(training.loader("test"), "Testing")
-    majority = int(y[task.split["train"]].bincount().argmax())
+    majority = int(y[y >= 0].bincount().argmax())  # training nodes are often balanced
     baseline = float((y[test] == majority).float().mean())
     show("Test accuracy", f"{accuracy:.1%}")
     show("Majority class", f"{baseline:.1%} (always {names[majority]!r})")

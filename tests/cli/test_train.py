@@ -93,6 +93,13 @@ def test_types(run, nodes, undirected):
         check_refusal(prepared, "no edges point at 'post'.*--undirected")
 
 
+def test_the_majority_is_not_that_of_a_balanced_training_set(run, files):
+    split = {"train_idx": [0, 1], "val_idx": [2], "test_idx": [3, 4]}
+    np.savez("g.npz", edge_index=[[0], [1]], y=[0, 1, 1, 1, 1], **split)
+    _, report, _ = run("train", "g.npz", "--epochs", "1", "--device", "cpu")
+    assert row(report, "Majority class") == "100.0% (always 1)"
+
+
 def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
     gpusample.prepare(datasets.synthetic(200, 1000, 4, 2), "graph")
     _, report, _ = run("train", "graph", "--epochs", "1", "--predictions", "out.csv")
