@@ -12,6 +12,7 @@ demo doctor: .venv/.ready
 
 test: .venv/.ready-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(MAKE) lint
 
 lint: .venv/.ready-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,13 @@
 """A neighbor loader for PyTorch Geometric that samples on the GPU."""
 
+import warnings
+
+import torch  # noqa: F401  (first, so that the filters that it sets outlive the block)
+
+with warnings.catch_warnings():  # PyG's import calls it, which no user can mend
+    warnings.filterwarnings("ignore", "`torch.jit.script` is ", FutureWarning)
+    import torch_geometric  # noqa: F401
+
 from gpusample import datasets
 from gpusample.distributed.split import SplitFeatures
 from gpusample.layerwise import inference

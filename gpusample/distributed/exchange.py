@@ -81,7 +81,7 @@ class Exchange:
         self._latest: dict[int, dist.Work] = {}
 
     def _new_group(self, backend: str) -> "dist.ProcessGroup":
-        group: dist.ProcessGroup = dist.new_group(
+        group: dist.ProcessGroup = dist.new_group(  # type: ignore[assignment]  # we are a member
             self.ranks, self.timeout, backend, use_local_synchronization=self._partial
         )
         return group

@@ -29,7 +29,8 @@ def describe(engine: Engine) -> str:
     on_gpu, ahead = device.type == "cuda", memory.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
     size = engine.room.group_size
-    work = f"{size} at a time" if on_gpu else f"on up to {tuning.cpu_threads()} threads"
+    threads = f"up to {count} threads" if (count := tuning.cpu_threads()) > 1 else "one thread"
+    work = f"{size} at a time" if on_gpu else f"on {threads}"
     lines = [
         f"back end: {backend} ({reason})",
         f"graph: {sum(shape.num_nodes):,} nodes, {sum(shape.num_edges):,} edges; batches are made "
