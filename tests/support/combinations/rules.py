@@ -173,6 +173,8 @@ def check_no_leak(case, batch, places):
         for other in case.fanouts if case.subgraph_type == "bidirectional" else ():
             if ends(other) == ends(kind)[::-1]:
                 found |= {edge[1::-1] for edge in allowed(other, number)}
+                for twin in (k for k in case.fanouts if ends(k) == ends(kind)):
+                    found |= {edge[:2] for edge in allowed(twin, number)}  # mirrored twice
         return found
 
     for kind in case.fanouts:
