@@ -244,6 +244,14 @@ def _mirrored(case, batch):
         rows, columns = ({k: batch[k, "edge_index"][side] for k in case.fanouts} for side in (0, 1))
         ids = {kind: batch[kind, "e_id"] for kind in case.fanouts}
         out = HeteroSamplerOutput({}, rows, columns, ids).to_bidirectional()
+        again, kinds = out.to_bidirectional(), list(case.fanouts)
+        for at, kind in enumerate(
+            kinds
+        ):  # unlike PyG, a type mirrors what earlier merges have made
+            pairs_before = [(k, (k[2], f"rev_{k[1]}", k[0])) for k in kinds[:at]]
+            merged = {k for pair in pairs_before if pair[1] in kinds for k in pair}
+            if any(ends(other) == ends(kind)[::-1] for other in merged):
+                out.row[kind], out.col[kind] = again.row[kind], again.col[kind]
         return {k: (torch.stack([out.row[k], out.col[k]]), out.edge[k]) for k in case.fanouts}
     edge_index, first = batch[None, "edge_index"], {}
     both = pairs(edge_index) + pairs(edge_index.flip(0))
