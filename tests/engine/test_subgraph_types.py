@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch_geometric.data import HeteroData
 
 from gpusample import GPUNeighborLoader
 from support.compare import assert_same_epochs, fields
