@@ -144,8 +144,9 @@ KERNEL walk_plain(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i6
     walk<false>(csr, {}, derive(key, i), (Id)starts[i], length, out + i * (length + 1ll));
 }
 
-// The same with a bias, which takes more registers.
-KERNEL walk_biased(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i64* out,
+// The same with a bias, which could take more registers than the largest block leaves each thread.
+KERNEL __launch_bounds__(1024)
+       walk_biased(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i64* out,
                    u64 back_near, u64 back_far, u64 near_back, u64 near_far, u64 far_back,
                    u64 far_near) {
   const Bias bias = {back_near, back_far, near_back, near_far, far_back, far_near};

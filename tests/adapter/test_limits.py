@@ -31,7 +31,7 @@ def wide():
 def test_the_docs_state_each_limit():
     text = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     figures = [value for name, value in vars(limits).items() if name.isupper()]
-    assert len(figures) == 5 and all(f"| {figure:,} " in text for figure in figures)
+    assert len(figures) == 6 and all(f"| {figure:,} " in text for figure in figures)
 
 
 @pytest.mark.filterwarnings("ignore:Unable to accurately infer")

@@ -121,6 +121,7 @@ def test_the_first_command_gives_the_headline(gpu, groups, check, monkeypatch, c
     monkeypatch.setitem(sys.modules, "torch_sparse", types.SimpleNamespace(__version__="9.9"))
     monkeypatch.setattr(NeighborSampler, "_sample", sample_without_sizes)
     monkeypatch.setattr(pyg, "_MOST_WORKERS", 1)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # its pinning is real
     monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 16.0)
     with gloo_for_nccl():
         report, outcomes, suites = check(status=0)

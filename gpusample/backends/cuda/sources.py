@@ -8,6 +8,7 @@ from typing import NamedTuple
 _PACKAGE = Path(__file__).resolve().parents[2]
 FOLDER = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
+_KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\S+\s+)?(\w+)\((.*?)\)", re.M | re.S)
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(\d+)\])?")
 
 
@@ -50,7 +51,7 @@ def kernels() -> dict[str, tuple[str, tuple[Field, ...]]]:
     return {
         name: (path.stem, _fields(parameters.split(",")))
         for path in sorted(FOLDER.glob("*.cu"))
-        for name, parameters in re.findall(r"^KERNEL (\w+)\((.*?)\)", _code(path), re.M | re.S)
+        for name, parameters in _KERNEL.findall(_code(path))
     }
 
 
