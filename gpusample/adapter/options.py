@@ -158,4 +158,5 @@ def _pair_up(structure: Structure) -> tuple[Mirror, ...]:
             mirrors.append(Mirror(relation, edge_types.index(opposite[0])))
         else:
             warn_once(f"the edge type {edge_type} has no reverse type, so it stays one-way")
-    return tuple(mirrors)
+    # A type takes the mirrors of drawn edges alone, so it comes before its partner is merged.
+    return tuple(sorted(mirrors, key=lambda mirror: mirror.mutual))

@@ -154,11 +154,11 @@ def test_no_hops(device, kind, disjoint):
     assert batch.edge_index.tolist() == among_seeds
 
 
-def test_a_type_mirrors_what_an_earlier_merge_has_made(device):
+def test_a_type_mirrors_only_drawn_edges_as_in_pyg(device):
     data = HeteroData(user={"num_nodes": 3}, item={"num_nodes": 1})
     data["user", "rates", "item"].edge_index = torch.tensor([[1], [0]])
     data["item", "rev_rates", "user"].edge_index = torch.tensor([[0], [0]])
     data["user", "buys", "item"].edge_index = torch.tensor([[2], [0]])
     options = {"subgraph_type": "bidirectional", "device": device}
     (batch,) = GPUNeighborLoader(data, [-1, -1], ("user", [0]), **options)
-    assert batch["user"].n_id[batch["buys"].edge_index[0]].tolist() == [0, 1, 2]
+    assert batch["user"].n_id[batch["buys"].edge_index[0]].tolist() == [0, 2]

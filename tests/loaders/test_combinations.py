@@ -196,6 +196,13 @@ def listed_fields(batch, ignore=()):
     }
 
 
+def is_sound(batch, data, kind):
+    """Whether PyG's edges have the sources that the graph gives them."""
+    ids = dict(enumerate(batch[ends(kind)[0], "n_id"].tolist()))
+    sources = storages(data)[1][kind].edge_index[0, batch[kind, "e_id"]]
+    return [*map(ids.get, batch[kind, "edge_index"][0].tolist())] == sources.tolist()
+
+
 def compare_with_pyg(case, plain):
     pyg_extension("pyg_lib")
     data, key = copy.copy(case.data), case.plain.get("time_attr")
@@ -218,6 +225,10 @@ def compare_with_pyg(case, plain):
         ignore.append("num_sampled_nodes")
     for batch in plain:
         theirs = fields(loader(rules.positions(case, batch)))
+        if case.subgraph_type == "directional" and not all(
+            is_sound(theirs, data, k) for k in edges
+        ):
+            continue  # pyg-lib gives garbage in about one case of 5,000
         for kind in (kind for kind in edges if (kind, "e_id") in theirs):
             theirs[kind, "e_id"] = theirs.pop((kind, "edge_number"))
         ours = rules.with_subgraph_type(case, batch)

@@ -173,8 +173,6 @@ def check_no_leak(case, batch, places):
         for other in case.fanouts if case.subgraph_type == "bidirectional" else ():
             if ends(other) == ends(kind)[::-1]:
                 found |= {edge[1::-1] for edge in allowed(other, number)}
-                for twin in (k for k in case.fanouts if ends(k) == ends(kind)):
-                    found |= {edge[:2] for edge in allowed(twin, number)}  # mirrored twice
         return found
 
     for kind in case.fanouts:
@@ -244,14 +242,6 @@ def _mirrored(case, batch):
         rows, columns = ({k: batch[k, "edge_index"][side] for k in case.fanouts} for side in (0, 1))
         ids = {kind: batch[kind, "e_id"] for kind in case.fanouts}
         out = HeteroSamplerOutput({}, rows, columns, ids).to_bidirectional()
-        again, kinds = out.to_bidirectional(), list(case.fanouts)
-        for at, kind in enumerate(
-            kinds
-        ):  # unlike PyG, a type mirrors what earlier merges have made
-            pairs_before = [(k, (k[2], f"rev_{k[1]}", k[0])) for k in kinds[:at]]
-            merged = {k for pair in pairs_before if pair[1] in kinds for k in pair}
-            if any(ends(other) == ends(kind)[::-1] for other in merged):
-                out.row[kind], out.col[kind] = again.row[kind], again.col[kind]
         return {k: (torch.stack([out.row[k], out.col[k]]), out.edge[k]) for k in case.fanouts}
     edge_index, first = batch[None, "edge_index"], {}
     both = pairs(edge_index) + pairs(edge_index.flip(0))
