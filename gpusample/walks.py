@@ -17,6 +17,7 @@ from gpusample.backends.select import Device, backend_for, choose_device
 from gpusample.core.keys import derive
 from gpusample.core.limits import LARGEST_BATCH, check_limit
 from gpusample.core.walks import Bias
+from gpusample.engine.schedule import draw_seed
 from gpusample.engine.walking import lack_of_memory
 from gpusample.graph.csr import check_ids
 
@@ -70,7 +71,7 @@ def random_walk(
     size = 8 * len(starts) * (length + 2)
     check_room(size, f"making {len(starts):,} walks of length {length:,}", mend, backend.device)
     if seed is None:
-        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        seed = draw_seed(None)
     relation = index.on(backend, size)
     try:
         return backend.walk(relation, starts.to(backend.device), length, bias, derive(seed, 0))

@@ -1,6 +1,5 @@
 """Which inputs make up each batch of an epoch: shuffling, samplers, shards and resuming."""
 
-import functools
 import itertools
 import zlib
 from collections import deque
@@ -27,7 +26,6 @@ from gpusample.engine.stream import Stream
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
-_FEW = 512
 _CPU = torch.device("cpu")
 # Torch's samplers, with the attributes that decide what they give. Weights may well change.
 _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
@@ -40,14 +38,10 @@ _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
 }
 
 
-def _first_positions(count: int) -> Tensor:
-    return _few_positions(count) if count <= _FEW else torch.arange(count, device=_CPU)
-
-
-@functools.cache
-def _few_positions(count: int) -> Tensor:
-    """They are shared between requests, and only read."""
-    return torch.from_numpy(np.arange(count))
+def draw_seed(generator: torch.Generator | None) -> int:
+    """The next number of a generator, or of torch's own."""
+    device = _CPU if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def length_of(sampler: Any) -> int | None:
@@ -194,7 +188,7 @@ class Schedule:
         elif self.shuffle and (self.seed is not None or self.shard):
             recipe["shuffle_seed"] = derive(self.seed or 0, _SHUFFLES, number)
         elif self.shuffle:
-            recipe["shuffle_seed"] = self._draw(None)
+            recipe["shuffle_seed"] = draw_seed(None)
         return self.rebuild(number, key, recipe, generator)
 
     def rebuild(
@@ -238,7 +232,7 @@ class Schedule:
 
     def bringing(self, seeds: Seeds, *path: int) -> Run:
         """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
-        key, positions = self._key(_EPOCHS, *path), _first_positions(seeds.count)
+        key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
         return Run(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
     def trials(self, size: int, count: int) -> Run:
@@ -288,12 +282,7 @@ class Schedule:
         return Stream(key, iter(sampler), *cut, self.checked)
 
     def _key(self, *path: int) -> int:
-        return self._draw(self.generator) if self.seed is None else derive(self.seed, *path)
-
-    @staticmethod
-    def _draw(generator: torch.Generator | None) -> int:
-        device = _CPU if generator is None else generator.device
-        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+        return draw_seed(self.generator) if self.seed is None else derive(self.seed, *path)
 
     def _order(self, generator: torch.Generator | None, sharded: bool = True) -> Tensor:
         if generator is None:
