@@ -13,6 +13,7 @@ from torch_geometric.data.storage import BaseStorage
 from gpusample.adapter.adjacency import Adjacency, read_adjacency
 from gpusample.adapter.indexed import EDGES_ELSEWHERE, IndexedGraph
 from gpusample.adapter.values import as_tensor, describe_value, is_integer, same_values
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Shape
 from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.features.stores import StoreMaker
@@ -85,7 +86,7 @@ def data_device(data: GraphData) -> torch.device:
     """The first GPU that holds any of the data, else the CPU."""
     values = (value for storage in data.stores for value in storage.values())
     on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
-    return next(on_gpu, torch.device("cpu"))
+    return next(on_gpu, CPU)
 
 
 def read_structure(graph: GraphData | IndexedGraph) -> Structure:

@@ -9,12 +9,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from gpusample.core.devices import CPU
 from gpusample.core.reporting import format_bytes
 from gpusample.features.attributes import dense_view
 from gpusample.memory import host
 from gpusample.memory.sharing import read_once
 
-_CPU = torch.device("cpu")
 _SHORT = 512  # entries
 _SURE_ROOM = 2**30  # bytes that are not worth asking the system about
 
@@ -41,7 +41,7 @@ def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) ->
     return number
 
 
-def check_room(size: int, cause: str, mend: str, device: torch.device = _CPU) -> None:
+def check_room(size: int, cause: str, mend: str, device: torch.device = CPU) -> None:
     """Refuses what needs `size` bytes at the least, if the host and `device` together lack them."""
     if size < _SURE_ROOM:
         return
@@ -61,18 +61,18 @@ def as_tensor(value: object, name: str) -> Tensor:
         value = value.detach() if value.requires_grad else value
     elif isinstance(value, range):
         check_room(8 * len(value), f"{name}, being {value},", "shorten it")
-        return torch.arange(len(value), device=_CPU).mul_(value.step).add_(value.start)
+        return torch.arange(len(value), device=CPU).mul_(value.step).add_(value.start)
     elif hasattr(value, "__array__"):  # NumPy's and pandas' containers, by position
         array = np.asarray(value)
         value = array.tolist() if array.dtype == object else array
     if isinstance(value, list | tuple):
         if not value:
-            return torch.empty(0, dtype=torch.int64, device=_CPU)
+            return torch.empty(0, dtype=torch.int64, device=CPU)
         try:
             if all(isinstance(item, Tensor) for item in value):
                 return torch.stack(list(value))
             if np.isscalar(value[0]):
-                return torch.tensor(value, device=_CPU)
+                return torch.tensor(value, device=CPU)
             value = np.array(value)
             if value.dtype == object:
                 value = np.array(value.tolist())
@@ -128,7 +128,7 @@ def is_integer(tensor: Tensor) -> bool:
 def own_copy(tensor: Tensor) -> Tensor:
     """Contiguous int64 on the host, safe from the user's later edits."""
     with torch.inference_mode(False):
-        return tensor.to(_CPU, torch.int64, copy=True).contiguous()
+        return tensor.to(CPU, torch.int64, copy=True).contiguous()
 
 
 def _checked_times(value: object, name: str, length: int, per: str) -> Tensor:

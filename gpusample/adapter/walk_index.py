@@ -14,14 +14,13 @@ from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.options import read_edge_weights
 from gpusample.adapter.structure import STRUCTURE_KEYS, Structure, read_structure, unwrapped
 from gpusample.backends.protocol import Backend
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation, Shape
 from gpusample.engine.walking import place_rows
 from gpusample.graph.outgoing import outgoing
 from gpusample.graph.relations import EdgeList
 from gpusample.memory.sharing import identity
 from gpusample.memory.stamps import stamp
-
-_CPU = torch.device("cpu")
 
 
 def check_one_type(graph: object, what: str) -> Data:
@@ -76,7 +75,7 @@ def index_of(graph: Data | IndexedGraph, weight_attr: str | None) -> Index:
         structure = read_structure(graph)
         edges = read_outgoing(unwrapped(graph), structure, weight_attr)
         edges = dataclasses.replace(edges, edge_ids=False)
-        same = old and old.edges.key(old.shape, _CPU) == edges.key(structure.shape, _CPU)
+        same = old and old.edges.key(old.shape, CPU) == edges.key(structure.shape, CPU)
         relations = old.relations if old and same else {}
         for name in [name for name in known if known[name].edges.version != edges.version]:
             del known[name]

@@ -9,10 +9,10 @@ import torch
 from gpusample.backends import gpus, ranks
 from gpusample.backends.cuda import cache, sources
 from gpusample.backends.protocol import Backend
+from gpusample.core.devices import CPU
 from gpusample.core.reporting import format_bytes, warn_once
 
 Device = torch.device | str | int | None
-_CPU = torch.device("cpu")
 _MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
 
 
@@ -27,18 +27,18 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose_device(device: Device, data_device: torch.device = _CPU) -> Choice:
+def choose_device(device: Device, data_device: torch.device = CPU) -> Choice:
     """Resolves a loader's `device` argument, given where its data lies."""
     if device is None or device == "auto":
         if not torch.cuda.is_available():
-            return Choice(_CPU, "torch finds no CUDA GPU")
+            return Choice(CPU, "torch finds no CUDA GPU")
         try:
             _require_cupy()
             choice = _choose_gpu(device == "auto", data_device)
             _require_compiler(choice.device)
         except _CannotCompile as problem:
             warn_once(f"gpusample samples on the CPU although there is a GPU: {problem}")
-            return Choice(_CPU, str(problem))
+            return Choice(CPU, str(problem))
         return choice
 
     try:
@@ -49,7 +49,7 @@ def choose_device(device: Device, data_device: torch.device = _CPU) -> Choice:
         raise ValueError(f"device={device!r} is not one of None, 'auto', 'cpu', 'cuda' or 'cuda:N'")
     reason = f"device='{wanted}' was asked for"
     if wanted.type == "cpu":
-        return Choice(_CPU, reason)
+        return Choice(CPU, reason)
     if not torch.cuda.is_available():
         raise RuntimeError(f"{reason}, but torch {torch.__version__} finds no CUDA GPU")
     try:

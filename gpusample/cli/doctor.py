@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 from gpusample import datasets
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import CommandError, show
+from gpusample.core.devices import CPU
 from gpusample.loaders import GPUNeighborLoader
 
 _PACKAGES = ("gpusample", "torch", "torch-geometric", "numba", "numpy")
@@ -85,7 +86,7 @@ def _free(free: int, total: int) -> str:
 
 def _check(device: torch.device) -> str:
     data = datasets.synthetic(num_nodes=300, num_edges=6000, num_features=8, num_classes=3).data
-    expected = _sample(data, torch.device("cpu"))
+    expected = _sample(data, CPU)
     for batch in expected:
         same_edges = torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
         if not (same_edges and torch.equal(batch.x, data.x[batch.n_id])):

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gpusample.core.devices import CPU
 from gpusample.core.ranges import GATHER, WAIT, ranged
 
-_CPU = torch.device("cpu")
 _RULE = (
     "With SplitFeatures, every rank must take the same batches of the same loaders in the same "
     "order: use shard=True, and leave an epoch early on all ranks or on none."
@@ -88,7 +88,7 @@ class Exchange:
 
     def wire(self, device: torch.device) -> torch.device:
         """Where ids and rows have to lie to be sent, for a loader on `device`."""
-        return _CPU if self._nccl is None else device
+        return CPU if self._nccl is None else device
 
     def is_usable(self) -> bool:
         futures.wait([job] if (job := self._job) else [])
@@ -138,7 +138,7 @@ class Exchange:
 
         Every exchange opens with this message, so ranks that are at odds still understand it.
         """
-        mine = torch.tensor([(*turn, count) for count in asked], device=_CPU)
+        mine = torch.tensor([(*turn, count) for count in asked], device=CPU)
         theirs, ones = torch.empty_like(mine), [1] * len(asked)
         self.swap(turn, mine, ones, theirs, ones)
         rows = theirs.tolist()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.select import backend_for
+from gpusample.core.devices import CPU
 from gpusample.core.keys import derive
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
@@ -16,7 +17,6 @@ from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
 from gpusample.graph.outgoing import RowIds
 
-_CPU = torch.device("cpu")
 _TRIALS = 256  # to an epoch of the counting engine
 _BRANCH = 4  # below a loader's seed, after those of its schedule
 _LARGEST_EDGE_NORM, _UNSEEN = 1e4, 0.1
@@ -44,7 +44,7 @@ def estimate(
     (rows,) = engine.graph.relations
     assert rows.edge_ids is not None
     edge_norm = torch.empty_like(edge_counts)
-    for first, sources in RowIds(rows.offsets.cpu(), rows.num_edges).chunks(_CPU):
+    for first, sources in RowIds(rows.offsets.cpu(), rows.num_edges).chunks(CPU):
         ids = rows.edge_ids[:: rows.stride][first : first + len(sources)].cpu()
         edge_norm[ids] = node_counts[sources]
     edge_norm.div_(edge_counts).clamp_(max=_LARGEST_EDGE_NORM).nan_to_num_(_UNSEEN)
@@ -57,7 +57,7 @@ def _count(
     """Draws `num_steps` subgraphs at a time, until they have `coverage` times the graph's nodes."""
     sizes = *engine.graph.shape.num_nodes, *engine.graph.shape.num_edges
     fits = 4 * sum(sizes) <= engine.footprint.placement.spare
-    counter = engine.backend if fits else backend_for(_CPU)
+    counter = engine.backend if fits else backend_for(CPU)
     counts = [counter.empty((size,), torch.int32).zero_() for size in sizes]
     trials = nodes = 0
     while True:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.select import backend_for
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation
 from gpusample.core.seeds import Seeds
 from gpusample.engine import carry
@@ -54,7 +55,7 @@ class Renewal:
         """Raises now the errors that the engine would find in the edges."""
         request = self._request
         for edges in request.edge_lists():
-            places = request.resources.choice.device, torch.device("cpu")
+            places = request.resources.choice.device, CPU
             if not any(edges.ready(request.shape, device) for device in places):
                 relations.check_ends(edges)
 
@@ -102,7 +103,7 @@ def with_old_tensors(seeds: Seeds, old: Seeds) -> Seeds:
         return next((other for other in alike if same_bits(other, tensor)), tensor)
 
     others = {name: find(getattr(seeds, name)) for name in listed}
-    return dataclasses.replace(seeds.to(torch.device("cpu"), find), **others)  # type: ignore[arg-type]
+    return dataclasses.replace(seeds.to(CPU, find), **others)  # type: ignore[arg-type]
 
 
 def _fits_beside(old: Engine, request: Request) -> bool:

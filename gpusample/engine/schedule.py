@@ -19,6 +19,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from gpusample.core.devices import CPU
 from gpusample.core.keys import derive
 from gpusample.core.seeds import Run, Seeds
 from gpusample.engine.stream import Stream
@@ -26,7 +27,6 @@ from gpusample.engine.stream import Stream
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
-_CPU = torch.device("cpu")
 # Torch's samplers, with the attributes that decide what they give. Weights may well change.
 _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
     BatchSampler: ("batch_size", "drop_last"),
@@ -40,7 +40,7 @@ _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """The next number of a generator, or of torch's own."""
-    device = _CPU if generator is None else generator.device
+    device = CPU if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
@@ -242,7 +242,7 @@ class Schedule:
             generator = torch.Generator().manual_seed(key)
             order = self._order(generator, sharded=False)
         else:
-            order = torch.arange(self.count, device=_CPU)
+            order = torch.arange(self.count, device=CPU)
         starts = (trial * (self.count - size) // (count - 1) for trial in range(count))
         positions = torch.cat([order[start : start + size] for start in starts])
         return Run(key, 0, positions, [trial * size for trial in range(count + 1)])
@@ -251,9 +251,9 @@ class Schedule:
         try:
             if hasattr(positions, "__array__") and not isinstance(positions, Tensor):
                 positions = np.array(positions)  # torch would read a pandas Series by its labels
-            tensor = torch.as_tensor(positions, device=_CPU)
+            tensor = torch.as_tensor(positions, device=CPU)
             if tensor.is_floating_point() and not isinstance(positions, Tensor):
-                tensor = torch.as_tensor(positions, dtype=torch.float64, device=_CPU)
+                tensor = torch.as_tensor(positions, dtype=torch.float64, device=CPU)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{origin} must give integer positions: {error}") from None
         odd = tensor.dtype == torch.bool or (
@@ -286,14 +286,12 @@ class Schedule:
 
     def _order(self, generator: torch.Generator | None, sharded: bool = True) -> Tensor:
         if generator is None:
-            order = torch.arange(self.count, device=_CPU)
+            order = torch.arange(self.count, device=CPU)
         else:
             order = torch.randperm(self.count, generator=generator, device=generator.device).cpu()
         if self.shard and sharded and self.count:
             rank, world = self.shard
-            order = order[
-                torch.arange(rank, self._share() * world, world, device=_CPU) % self.count
-            ]
+            order = order[torch.arange(rank, self._share() * world, world, device=CPU) % self.count]
         return order
 
     def _cut(self, size: int) -> list[int]:

@@ -13,14 +13,13 @@ from torch import Tensor
 from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
+from gpusample.core.devices import CPU
 from gpusample.core.reporting import progress_bar
 from gpusample.features import ragged
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
 from gpusample.features.stores import DirectStore, Heat, Store, StoreMaker, host_store
 from gpusample.memory import host
 from gpusample.memory.sharing import find, identity, shared
-
-_CPU = torch.device("cpu")
 
 
 def dense_view(value: Any) -> Tensor | None:
@@ -116,9 +115,9 @@ class Attribute:
         """A dense attribute in host memory, with `cached` rows on the back end's GPU."""
 
         def make() -> Store:
-            rows = self.on_device(backend_for(_CPU), progress)
+            rows = self.on_device(backend_for(CPU), progress)
             assert isinstance(rows, DirectStore)
-            in_place = self._lies_on(_CPU)
+            in_place = self._lies_on(CPU)
             tensor, pin, copied = host.Pinned(rows.tensor, None)
             if gpus.records_streams():  # pinned rows are gathered on a stream of their own
                 tensor, pin, copied = host.pinned(tensor, backend, own=not in_place)
@@ -138,7 +137,7 @@ class Attribute:
     def stores(self, device: torch.device) -> list[Store]:
         """All that loaders on `device` share for it, and the CPU's, which those are made from."""
         key = self._key(device)
-        keys = {key, (key, "host", True), (key, "host", False), self._key(_CPU)}
+        keys = {key, (key, "host", True), (key, "host", False), self._key(CPU)}
         return [store for store in map(find, keys) if store]
 
     def is_placed(self, device: torch.device) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 from gpusample.backends.protocol import GATHER, Backend, Extent, Job
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.core.ranges import WAIT, ranged
 from gpusample.features.cache import RowCache, as_bytes
 
-_CPU = torch.device("cpu")
 _BYTES_PER_THREAD = 2**22
 Heat = Callable[[], Tensor] | RowCache  # what decides the cached rows, or a cache that has them
 
@@ -115,7 +115,7 @@ class StagedStore(Store):
     def _fetch(self, index: Tensor) -> Tensor:
         rows, index = self.rows, index.cpu()
         staged = torch.empty(
-            (len(index), *rows.tail), dtype=rows.dtype, device=_CPU, pin_memory=True
+            (len(index), *rows.tail), dtype=rows.dtype, device=CPU, pin_memory=True
         )
         # Several threads keep several page faults in flight.
         threads = min(tuning.CPU_THREADS, staged.nbytes // _BYTES_PER_THREAD)
@@ -144,7 +144,7 @@ def host_store(
     tensor: Tensor, pin: object | None, cached: int, heat: Heat, backend: Backend
 ) -> Store:
     """A store for a GPU over a contiguous CPU tensor, which it reads directly if it is pinned."""
-    on_cpu = DirectStore(tensor, backend_for(_CPU), "host")
+    on_cpu = DirectStore(tensor, backend_for(CPU), "host")
     cache = None
     if isinstance(heat, RowCache):
         cache = heat

@@ -7,12 +7,11 @@ import torch
 
 from gpusample.backends.protocol import Backend
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation
 from gpusample.graph.refine import longer_rows
 from gpusample.memory import host
 from gpusample.memory.sharing import find, shared
-
-_CPU = torch.device("cpu")
 
 
 def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> Relation:
@@ -21,7 +20,7 @@ def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> R
         return relation
 
     def make() -> Relation:
-        index = _index(relation, _CPU if via_host else relation.offsets.device)
+        index = _index(relation, CPU if via_host else relation.offsets.device)
         pin = index.device == backend.device or host.pin(index, backend, own=True)
         if pin is None:  # the rows are then read whole
             return relation

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Reading, Relation, Shape
 from gpusample.core.reporting import progress_bar
 from gpusample.graph import refine
@@ -18,7 +19,6 @@ from gpusample.memory import host
 from gpusample.memory.sharing import derived, find, identity, shared
 from gpusample.memory.stamps import checksums, stamp
 
-_CPU = torch.device("cpu")
 _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffers
 
 
@@ -88,7 +88,7 @@ def relation_on(
 
     def make() -> Relation:
         if via_host:
-            relation = relation_on(backend_for(_CPU), edges, shape, progress)
+            relation = relation_on(backend_for(CPU), edges, shape, progress)
             relation = _converted(relation, shape, edges.edge_ids, backend)
         else:
             passes = 2 + (edges.times is not None) + (edges.weights is not None)
@@ -113,16 +113,16 @@ def pinned_relation(
     backend: Backend, edges: EdgeList, shape: Shape, progress: bool | None
 ) -> Relation:
     """The relation in host memory, where a GPU can read it."""
-    relation = relation_on(backend_for(_CPU), edges, shape, progress)
+    relation = relation_on(backend_for(CPU), edges, shape, progress)
     pins = _pins(relation, backend)
     if None in pins:  # a file that cannot be pinned, so copy it into RAM
         mapped = relation
 
         def copy() -> Relation:
-            in_ram = _converted(mapped, shape, edges.edge_ids, backend_for(_CPU))
+            in_ram = _converted(mapped, shape, edges.edge_ids, backend_for(CPU))
             return dataclasses.replace(in_ram, keep=(edges,))
 
-        relation = shared((edges.key(shape, _CPU), "in RAM"), copy)
+        relation = shared((edges.key(shape, CPU), "in RAM"), copy)
         pins = _pins(relation, backend)
     if None in pins:
         raise MemoryError(
@@ -168,7 +168,7 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
         if edges.as_matrix:
             refine.sort_by_source(relation, edges.num_sources)
         return relation
-    if backend.device == _CPU and has_widths(edges.content, shape):
+    if backend.device == CPU and has_widths(edges.content, shape):
         return edges.content
     return _converted(edges.content, shape, edges.edge_ids, backend)
 
@@ -217,7 +217,7 @@ def _converted(relation: Relation, shape: Shape, edge_ids: bool, backend: Backen
 
 def out_degrees(relations: list[Relation], num_nodes: int) -> Tensor:
     """How often each node is a source, on the host. That predicts how often it is sampled."""
-    counts, cpu = torch.zeros(num_nodes, dtype=torch.int64, device=_CPU), backend_for(_CPU)
+    counts, cpu = torch.zeros(num_nodes, dtype=torch.int64, device=CPU), backend_for(CPU)
     for relation in relations:
         flat, step = relation.sources, relation.stride * tuning.CHUNK_EDGES
         for begin in range(0, len(flat), step):
@@ -231,7 +231,7 @@ def edge_ends(edges: EdgeList) -> list[Tensor]:
     content = edges.content
 
     def read() -> Tensor:
-        ends = torch.empty((2, edges.num_edges), dtype=torch.int64, device=_CPU)
+        ends = torch.empty((2, edges.num_edges), dtype=torch.int64, device=CPU)
         if isinstance(content, Relation):
             assert content.edge_ids is not None
             order = content.edge_ids[:: content.stride]
@@ -239,7 +239,7 @@ def edge_ends(edges: EdgeList) -> list[Tensor]:
             ends[1, order] = torch.repeat_interleave(content.offsets.diff().long())
         else:
             for row, end in zip(ends, content, strict=True):
-                for first, chunk in end.chunks(_CPU):
+                for first, chunk in end.chunks(CPU):
                     row[first : first + len(chunk)] = chunk
         return ends
 

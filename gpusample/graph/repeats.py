@@ -4,18 +4,17 @@ import dataclasses
 
 import torch
 
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation
 from gpusample.graph.refine import longer_rows
 from gpusample.memory.sharing import shared
-
-_CPU = torch.device("cpu")
 
 
 def with_repeats(relation: Relation, device: torch.device, via_host: bool) -> Relation:
     """The relation with its `repeats` on the device, which is empty if no edges are parallel."""
 
     def make() -> Relation:
-        marks = _marks(relation, _CPU if via_host else relation.offsets.device)
+        marks = _marks(relation, CPU if via_host else relation.offsets.device)
         repeats = marks.to(device) if marks.any() else marks.new_empty(0, device=device)
         return dataclasses.replace(relation, repeats=repeats, keep=(relation,))
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from gpusample.core.graph import Relation
 
-CPU = torch.device("cpu")
 Reader = Callable[[Tensor], Tensor]
 
 

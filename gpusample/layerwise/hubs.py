@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GATv2Conv, TransformerConv, aggr
 from torch_geometric.nn.resolver import aggregation_resolver
 
-from gpusample.layerwise.blocks import CPU, Block, Neighborhoods
+from gpusample.core.devices import CPU
+from gpusample.layerwise.blocks import Block, Neighborhoods
 from gpusample.layerwise.layers import GraphLayer
 from gpusample.nn.modules import twin
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from gpusample.backends import gpus
 from gpusample.backends.select import Choice
+from gpusample.core.devices import CPU
 from gpusample.core.reporting import format_bytes
 from gpusample.engine.engine import Engine
 from gpusample.layerwise import trial
-from gpusample.layerwise.blocks import CPU
 from gpusample.layerwise.hubs import hub_output
 from gpusample.layerwise.layers import FACTORS, TARGETS, GraphLayer, degree_factors
 from gpusample.layerwise.source import Source, blocks, neighborhoods

@@ -17,6 +17,7 @@ from gpusample.adapter.structure import (
 )
 from gpusample.adapter.values import describe_value
 from gpusample.backends.select import Choice, backend_for
+from gpusample.core.devices import CPU
 from gpusample.core.seeds import NodeSeeds, Side
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
@@ -25,7 +26,7 @@ from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
 from gpusample.features.attributes import Attribute
 from gpusample.features.stores import Store, StoreMaker
-from gpusample.layerwise.blocks import CPU, Block, Neighborhoods
+from gpusample.layerwise.blocks import Block, Neighborhoods
 from gpusample.layerwise.layers import GraphLayer
 
 _USUAL = ("edge_weight", "edge_attr")  # a model would go on without them, and differ

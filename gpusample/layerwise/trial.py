@@ -17,8 +17,9 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from gpusample.adapter.values import describe_value
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation
-from gpusample.layerwise.blocks import CPU, Neighborhoods, Reader
+from gpusample.layerwise.blocks import Neighborhoods, Reader
 from gpusample.layerwise.hubs import in_pieces
 from gpusample.layerwise.layers import FACTORS, TARGETS, GraphLayer, RowLayer, degree_factors
 from gpusample.layerwise.source import sample_rows

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gpusample.core.devices import CPU
 from gpusample.memory.stamps import same_bits, stamp
 
 T = TypeVar("T")
-_CPU = torch.device("cpu")
 _Reader = Callable[[object, str, int, str], Tensor]
 _copies: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _derived: dict[Hashable, tuple[Sequence["weakref.ref[Tensor]"], object]] = {}
@@ -36,7 +36,7 @@ def find(key: Hashable) -> Any:
     return _copies.get(key)
 
 
-def shared(key: Hashable, make: Callable[[], T], device: torch.device = _CPU) -> T:
+def shared(key: Hashable, make: Callable[[], T], device: torch.device = CPU) -> T:
     """The one copy under `key`. It must keep alive every value whose identity is in that.
 
     `device` is where `make` works.

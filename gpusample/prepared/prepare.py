@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.values import describe_value, whole_number
+from gpusample.core.devices import CPU
 from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import read_archive, read_arrays, read_folder
@@ -73,7 +73,7 @@ def prepare(
         raise TypeError(f"time_attr must be an attribute's name, not {describe_value(time_attr)}")
     limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
     folder = Path(path).expanduser()
-    with claimed(Path(os.path.realpath(folder))) as arrays, torch.device("cpu"):
+    with claimed(Path(os.path.realpath(folder))) as arrays, CPU:
         scratch = Scratch(arrays, progress, limit)
         if nodes is not None or columns or names_tables(source):
             dataset = read_tables(source, nodes, Choices.of(columns or {}), scratch)

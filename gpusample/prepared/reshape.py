@@ -12,6 +12,7 @@ from torch import Tensor
 from gpusample.adapter.frames import is_plain_frame
 from gpusample.backends.cpu.native import jit
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.core.edge_types import reverse_of, twins
 from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
@@ -19,8 +20,6 @@ from gpusample.prepared import frames, npy
 from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
 from gpusample.prepared.scratch import Scratch
 from gpusample.prepared.sorting import sort_edges
-
-_CPU = torch.device("cpu")
 
 
 def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
@@ -61,7 +60,7 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
 
     def inside() -> Iterator[Tensor]:
         with scratch.bar("Selecting edges", edges.count) as bar:
-            chunks = zip(edges.sources.chunks(_CPU), edges.targets.chunks(_CPU), strict=True)
+            chunks = zip(edges.sources.chunks(CPU), edges.targets.chunks(CPU), strict=True)
             for (first, sources), (_, targets) in chunks:
                 yield ((sources < limit) & (targets < limit)).nonzero()[:, 0] + first
                 bar.update(len(sources))

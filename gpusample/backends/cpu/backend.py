@@ -15,6 +15,7 @@ from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.cpu.workspace import CpuWorkspace
 from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation
 from gpusample.core.walks import Bias
 
@@ -26,7 +27,7 @@ _BLOCK_EDGES = 8192
 class CpuBackend:
     """The `Backend` of the CPU, made of the Numba twins of the CUDA kernels."""
 
-    device = torch.device("cpu")
+    device = CPU
 
     def __init__(self, low: int = 0, high: int = 2**63 - 1) -> None:
         """`place_edges` fills the rows [low, high) only."""

@@ -10,6 +10,7 @@ from gpusample.backends.cuda.launcher import Launcher
 from gpusample.core import tuning
 from gpusample.core.capacity import check_batch_size, hash_size
 from gpusample.core.plan import Step
+from gpusample.core.seeds import LinkSeeds
 
 _SCAN_WORDS_PER_THREAD = 8
 
@@ -27,6 +28,13 @@ class Need(NamedTuple):
     slots: int
 
 
+class Stuck(NamedTuple):
+    """The column that tells of a true negative that was not found, and the links it was for."""
+
+    column: int
+    links: LinkSeeds
+
+
 class Arrays:
     """The allocator and launcher of one group. Each array has one row for each batch."""
 
@@ -38,7 +46,7 @@ class Arrays:
         self._group = launcher.pack(self.group)
         self._columns = iter(range(1, columns))
         self.needs: list[Need] = []
-        self.stuck = 0  # the column that tells of a true negative that was not found
+        self.stuck: Stuck | None = None
 
     def new_column(self) -> int:
         return next(self._columns)

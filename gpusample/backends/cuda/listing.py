@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cuda import structs
-from gpusample.backends.cuda.arrays import Arrays
+from gpusample.backends.cuda.arrays import Arrays, Stuck
 from gpusample.backends.protocol import Setup
 from gpusample.core.capacity import Capacity
 from gpusample.core.limits import MOST_ATTEMPTS
@@ -80,11 +80,12 @@ class Listing:
             for pool in [side.pool for side in seeds.sides]
         ]
         attempts, negatives = None, seeds.negatives(size)
-        if seeds.avoided is not None:
-            attempts, arrays.stuck = arrays.empty(negatives, torch.int32), arrays.new_column()
+        if isinstance(seeds, LinkSeeds) and seeds.avoided is not None:
+            attempts = arrays.empty(negatives, torch.int32)
+            arrays.stuck = Stuck(arrays.new_column(), seeds)
             csr = structs.Csr.of(self._setup.graph.relations[seeds.avoided])
             links = inputs[1], seeds.sides[0].ids, *pools, merged
-            outcome = MOST_ATTEMPTS, arrays.stuck, attempts, negatives
+            outcome = MOST_ATTEMPTS, arrays.stuck.column, attempts, negatives
             arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
 
         for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda.arrays import Need
+from gpusample.backends.cuda.arrays import Need, Stuck
 from gpusample.backends.gpus import current_handle
 from gpusample.core.capacity import SlotCounts
 from gpusample.core.ranges import SAMPLE, WAIT, ranged
 from gpusample.core.room import larger
-from gpusample.core.seeds import Group, LinkSeeds, Seeds
+from gpusample.core.seeds import Group, LinkSeeds
 from gpusample.core.subgraph import ABSENT, IdArray, Subgraph
 
 _NO_NEEDS: SlotCounts = {}
@@ -57,12 +57,12 @@ class CudaSampled:
         arrays: list[Tensor | None],
         ends: list[list[int]],
         needs: list[Need],
-        stuck: tuple[int, Seeds],
+        stuck: Stuck | None,
         readers: Readers,
         again: Callable[[Group, SlotCounts], "CudaSampled"],
     ) -> None:
         """`ends`, `needs` and `stuck` name columns of `counts`. `again` redraws a batch."""
-        self._needs, self._again, (self._stuck, self._seeds) = needs, again, stuck
+        self._needs, self._again, self._stuck = needs, again, stuck
         self._outgrown: dict[int, dict[int, int]] = {}  # by batch: what it needs
         self._redrawn: CudaSampled | None = None
         self._group, self._readers, self._ends = group, readers, ends
@@ -79,7 +79,7 @@ class CudaSampled:
         if self._redrawn:
             self._release_redrawn()
         if self._stuck:
-            self._check_negatives(batch)
+            self._check_negatives(batch, *self._stuck)
         if batch not in self._outgrown:
             self._handles.add(self._readers.current())
             return self._subgraphs[batch - self._group.start]
@@ -108,13 +108,11 @@ class CudaSampled:
                 needs[salt] = max(needs.get(salt, 0), int(counts[row, at]))
         self._subgraphs = self._read()
 
-    def _check_negatives(self, batch: int) -> None:
-        (run, start, _), seeds = self._group, self._seeds
-        if (left := self._pinned.numpy()[batch - start, self._stuck]) and isinstance(
-            seeds, LinkSeeds
-        ):
+    def _check_negatives(self, batch: int, column: int, links: LinkSeeds) -> None:
+        run, start, _ = self._group
+        if left := self._pinned.numpy()[batch - start, column]:
             positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
-            raise seeds.stuck(seeds.negatives(len(positions)) - int(left), positions)
+            raise links.stuck(links.negatives(len(positions)) - int(left), positions)
 
     def _release_redrawn(self) -> None:
         redrawn, self._redrawn = self._redrawn, None

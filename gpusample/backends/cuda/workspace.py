@@ -49,8 +49,7 @@ class CudaWorkspace:
                 setup.plan.run(expander)
                 results = arrays.group.counts, uploaded.shown, *expander.results(), arrays.needs
                 again = functools.partial(self._again, limits)
-                stuck = arrays.stuck, setup.seeds
-                return CudaSampled(group, *results, stuck, self._readers, again)
+                return CudaSampled(group, *results, arrays.stuck, self._readers, again)
             except BaseException:
                 self._readers.side.synchronize()  # the graph may be freed next
                 raise
