@@ -12,11 +12,12 @@ from benchmarks.stages import FAILED, PASSED, Stage
 from benchmarks.suites.headline import LOADER_MS, SAMPLING_MS
 
 _CHECKS = ("equality", "kernels", "twin", "nccl", "peak", "capture", "large", "tests", *SANITIZERS)
-# The sections that hold our time and PyG's, and the target.
+# The section with our time, that with the rivals' (PyG's has a prefix), and the target.
 _ROWS = {
     "Sampling, device time": ("device_time", None, SAMPLING_MS),
-    "Whole loader": ("loader", "pyg_loader", LOADER_MS),
-    "Training": ("training", "pyg_training", None),
+    "Whole loader": ("loader", "loader", LOADER_MS),
+    "Training with trim_to_layer": ("training", "training", None),
+    "The same, but gpusample with trim": ("trim", "training", None),
 }
 
 
@@ -45,9 +46,9 @@ def times(results: dict[str, Any]) -> str:
         return f"{number(found['median'])} ms" if found else "not measured"
 
     cells = []
-    for title, (key, peer_key, target) in _ROWS.items():
-        ours, peer = row(key, OURS["cuda"]), row(peer_key, pyg.NAME)
-        rivals = [shown(peer), shown(row(key, TORCH))] if peer_key else ["", ""]
+    for title, (key, against, target) in _ROWS.items():
+        ours, peer = row(key, OURS["cuda"]), row(f"pyg_{against}", pyg.NAME)
+        rivals = [shown(peer), shown(row(against, TORCH))] if against else ["", ""]
         ratio = f"{number(peer['median'] / ours['median'])}x" if ours and peer else ""
         verdict = f"{target} ms" if target else ""
         if target and ours:

@@ -30,7 +30,13 @@ def run(options: Options, report: Report) -> None:
         return
     device_time(workload, options, report)
 
-    name = f"a trimmed {model.title(workload, options.device)}"
+    network = f"a {model.title(workload, options.device)}"
+    with report.section("trim", f"Training {network} through trim, an epoch") as section:
+        deferring = contenders.ours(workload.loader(options.device, defer="x"))
+        fast = model.Trainer(workload, options.device, ways.trimmed)
+        _add_epochs(section, model.training(deferring, fast), workload, options)
+
+    name = f"{network} with trim_to_layer"
     trainer = model.Trainer(workload, options.device, ways.to_layer)
     with report.section("training", f"Training {name}, an epoch") as section:
         for contender in field:

@@ -140,6 +140,7 @@ def test_the_first_command_gives_the_headline(gpu, groups, check, monkeypatch, c
         assert {"gpusample, CUDA", "plain torch on the GPU"} <= medians(
             suites["headline"][key]
         ).keys()
+    assert medians(suites["headline"]["trim"]).keys() == {"gpusample, CUDA"}
     assert [[*medians(s).values()] for s in suites["twin"].values()][1:] == [[2]] * 5
     assert groups == [None, torch.device("cuda", 0)] and not dist.is_initialized()
     assert len(suites["nccl"]["bound"]["rows"]) == len(suites["large"]["large"]["rows"]) == 2
