@@ -17,16 +17,12 @@ from gpusample.memory.sharing import shared
 def outgoing(edges: EdgeList) -> EdgeList:
     """The reversed edges, under their old ids."""
     content = edges.content
-    return dataclasses.replace(
-        edges,
-        num_sources=edges.num_targets,
-        num_targets=edges.num_sources,
-        content=content[::-1]
+    turned = (
+        content[::-1]
         if isinstance(content, tuple)
-        else shared(("outgoing", id(content)), lambda: _transposed(content, edges.num_sources)),
-        as_matrix=True,
-        version=("reversed", edges.version),
+        else shared(("outgoing", id(content)), lambda: _transposed(content, edges.num_sources))
     )
+    return dataclasses.replace(edges.reversed(turned), as_matrix=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -44,6 +44,16 @@ class EdgeList:
             version = stamp(self.origin, ends) if ends else id(self.origin)
             object.__setattr__(self, "version", version)
 
+    def reversed(self, content: tuple[End, End] | Relation) -> "EdgeList":
+        """These edges turned round, as `content` holds them."""
+        return dataclasses.replace(
+            self,
+            num_sources=self.num_targets,
+            num_targets=self.num_sources,
+            content=content,
+            version=("reversed", self.version),
+        )
+
     def key(self, shape: Shape, device: torch.device) -> Hashable:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids

@@ -39,13 +39,7 @@ def _reversed(edges: EdgeList) -> EdgeList:
     else:
         sizes = edges.num_sources, edges.num_targets
         sources, targets = map(End, edge_ends(edges), sizes, ("edge_index",) * 2, (None, None))
-    return dataclasses.replace(
-        edges,
-        num_sources=edges.num_targets,
-        num_targets=edges.num_sources,
-        content=(targets, sources),
-        version=("reversed", edges.version),
-    )
+    return edges.reversed((targets, sources))
 
 
 def turned_back(batch: Batch) -> Batch:
