@@ -28,6 +28,10 @@ STEPS = (
     Step(("link",), 120),
     Step(("weighted",), 120),
     Step(("temporal",), 110),
+    Step(("labor",), 90),
+    Step(("walks",), 80),
+    Step(("saint",), 90),
+    Step(("serving",), 40),
 )
 STAGES = tuple(name for step in STEPS for name in step.stages)
 COMMAND_SECONDS = 520  # nine minutes, less the start and the report

@@ -171,6 +171,8 @@ def test_the_remaining_commands(gpu, check, children_run_here, no_compiler, monk
     assert len(suites["sweep"]["loader"]["rows"]) >= 4
     assert medians(suites["hetero"]["launches"])["gpusample's kernels"] > 20
     assert "no compiler here" in str(suites["training"]["training"]["missing"])
+    for suite in ("walks", "saint", "serving"):
+        assert "gpusample, CUDA" in medians(next(iter(suites[suite].values())))
 
 
 def test_the_headline_says_what_it_lacks(gpu, check, monkeypatch, tmp_path):
