@@ -12,12 +12,12 @@ from benchmarks.stages import FAILED, PASSED, Stage
 from benchmarks.suites.headline import LOADER_MS, SAMPLING_MS
 
 _CHECKS = ("equality", "kernels", "twin", "nccl", "peak", "capture", "large", "tests", *SANITIZERS)
-# The section with our time, that with the rivals' (PyG's has a prefix), and the target.
+# The sections that hold our time, PyG's and plain torch's, and the target.
 _ROWS = {
-    "Sampling, device time": ("device_time", None, SAMPLING_MS),
-    "Whole loader": ("loader", "loader", LOADER_MS),
-    "Training with trim_to_layer": ("training", "training", None),
-    "The same, but gpusample with trim": ("trim", "training", None),
+    "Sampling, device time": ("device_time", None, None, SAMPLING_MS),
+    "Whole loader": ("loader", "pyg_loader", "loader", LOADER_MS),
+    "Training with trim_to_layer": ("training", "pyg_training", "training", None),
+    "The same, but gpusample with trim": ("trim", "pyg_training", "training", None),
 }
 
 
@@ -46,9 +46,9 @@ def times(results: dict[str, Any]) -> str:
         return f"{number(found['median'])} ms" if found else "not measured"
 
     cells = []
-    for title, (key, against, target) in _ROWS.items():
-        ours, peer = row(key, OURS["cuda"]), row(f"pyg_{against}", pyg.NAME)
-        rivals = [shown(peer), shown(row(against, TORCH))] if against else ["", ""]
+    for title, (key, peer_key, torch_key, target) in _ROWS.items():
+        ours, peer = row(key, OURS["cuda"]), row(peer_key, pyg.NAME)
+        rivals = [shown(peer), shown(row(torch_key, TORCH))] if peer_key else ["", ""]
         ratio = f"{number(peer['median'] / ours['median'])}x" if ours and peer else ""
         verdict = f"{target} ms" if target else ""
         if target and ours:
