@@ -11,7 +11,6 @@ from torch_geometric.data import Data
 
 from benchmarks import graphs
 from benchmarks.checks import check_equal
-from benchmarks.options import CPU
 from gpusample import (
     GPUGraphSAINTLoader,
     GPULinkNeighborLoader,
@@ -20,6 +19,7 @@ from gpusample import (
     random_walk,
 )
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 

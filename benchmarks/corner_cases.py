@@ -16,9 +16,9 @@ from torch_geometric.loader import NeighborLoader
 
 from benchmarks import checks
 from benchmarks.memory import Peak, return_free_memory
-from benchmarks.options import CPU
 from benchmarks.timing import epochs, now
 from benchmarks.workload import Workload
+from gpusample.core.devices import CPU
 
 _DEGREE, _TIMES = 20, 10**6
 _WARM_UP = 0.002  # a size at which hubs are still long enough to take their own code paths

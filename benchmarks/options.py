@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-CPU = torch.device("cpu")
+from gpusample.core.devices import CPU
+
 SMALLEST_SCALE = 0.0001  # of the twin
 
 

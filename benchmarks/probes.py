@@ -14,10 +14,10 @@ import torch
 from benchmarks import contenders, corner_cases, graphs, pyg, tables
 from benchmarks.checks import check
 from benchmarks.memory import MIB, Peak
-from benchmarks.options import CPU
 from benchmarks.timing import Contender, now
 from benchmarks.workload import Workload
 from gpusample import datasets, load, prepare
+from gpusample.core.devices import CPU
 
 _BATCHES = {"cpu": 6, "cuda": 64}  # enough for a pipeline to be full
 

@@ -16,10 +16,11 @@ from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 from benchmarks import hops
 from benchmarks.environment import cores
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Section, number
 from benchmarks.timing import Batches, Contender, warm_up
 from benchmarks.workload import Workload
+from gpusample.core.devices import CPU
 
 NAME = "PyG"
 _MOST_WORKERS = 32  # each holds two batches in shared memory

@@ -13,10 +13,11 @@ import torch
 
 from benchmarks import contenders, graphs
 from benchmarks.memory import MIB
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs, race
 from benchmarks.workload import Workload
+from gpusample.core.devices import CPU
 from gpusample.graph.relations import out_degrees
 from gpusample.loaders.base import engine_of
 

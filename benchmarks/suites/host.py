@@ -11,12 +11,13 @@ from unittest import mock
 import torch
 
 from benchmarks import contenders, graphs
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.timing import Contender, epochs, race
 from benchmarks.workload import Workload
 from gpusample import datasets
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 from gpusample.engine import prefetch
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import BatchWriter

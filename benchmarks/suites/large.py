@@ -12,11 +12,12 @@ from torch_geometric.data import Data
 
 from benchmarks import contenders, graphs
 from benchmarks.checks import WrongBatchError
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.workload import Workload
 from gpusample.backends import gpus
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 
 _BITS, _DEGREE = 31, 64
 _COLUMNS = 32  # of x, whose last rows then lie beyond 2^32 bytes

@@ -15,11 +15,12 @@ import torch.distributed as dist
 
 from benchmarks import contenders, graphs
 from benchmarks.checks import check_equal
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs
 from benchmarks.workload import Workload
 from gpusample import SplitFeatures
+from gpusample.core.devices import CPU
 
 _BATCHES = 6
 _LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}

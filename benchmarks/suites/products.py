@@ -4,11 +4,12 @@ import gc
 
 from benchmarks import chart, contenders, graphs, model, on_gpu, pyg, ways
 from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.suites import headline, startup
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
+from gpusample.core.devices import CPU
 
 _GRAPH_BYTES = {"with edge ids": (True, 8.2), "edge_ids=False": (False, 4.2)}
 

@@ -7,11 +7,12 @@ from unittest import mock
 
 from benchmarks import contenders, graphs, on_gpu
 from benchmarks.checks import check, check_equal
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs
 from benchmarks.workload import Workload
 from gpusample.core import tuning
+from gpusample.core.devices import CPU
 
 _BATCHES = 32  # two groups, so the second finds the tables as the first has left them
 # The node table, and the bits of an offset and of a node id.

@@ -17,12 +17,13 @@ from torch_geometric.data import Data
 
 from benchmarks import __main__ as command
 from benchmarks import checks, graphs, hops, memory, processes, pyg, stages, timing
-from benchmarks.options import CPU, Options
+from benchmarks.options import Options
 from benchmarks.report import Section
 from benchmarks.suites import SUITES, accuracy
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
+from gpusample.core.devices import CPU
 from support import benchmark_runs
 from support.benchmark_runs import medians
 from support.requirements import need
