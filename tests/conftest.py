@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import random
 import shutil
 
 import pytest
@@ -53,6 +54,24 @@ def _each_test_gets_its_warnings():
 @pytest.fixture(autouse=True)
 def _nothing_is_left_to_chance():
     torch.default_generator.manual_seed(0)  # which loaders without a seed draw from
+    random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _pyg_lib_samples_on_one_thread(monkeypatch):
+    """Its threads share a generator among edge types, so with several no seed settles a batch."""
+    if (sample := getattr(torch.ops.pyg, "hetero_neighbor_sample", None)) is None:
+        return
+
+    def on_one_thread(*arguments):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return sample(*arguments)
+        finally:
+            torch.set_num_threads(threads)
+
+    monkeypatch.setattr(torch.ops.pyg, "hetero_neighbor_sample", on_one_thread)
 
 
 @pytest.fixture

@@ -208,16 +208,14 @@ def test_random_batches_have_the_same_sizes(hetero, options):
     for store in data.edge_stores:
         store.edge_weight = torch.linspace(0.1, 3, store.num_edges)
     options = options | {"input_nodes": ("paper", SEEDS) if isinstance(data, HeteroData) else SEEDS}
-    torch.manual_seed(0)
-    loaders = (
-        GPUNeighborLoader(data, [3, 2], device="cpu", **options),
-        NeighborLoader(data, [3, 2], **options),
-    )
-    sizes = torch.tensor(
-        [
-            [(b.num_nodes, b.num_edges) for b in (load([0, 1, 2]) for _ in range(400))]
-            for load in loaders
-        ]
-    )
-    for column in (0, 1):
-        assert ks_2samp(*sizes[:, :, column], method="asymp").pvalue > 1e-3
+
+    def sizes(make, **more):
+        torch.manual_seed(0)
+        load = make(data, [3, 2], **options, **more)
+        batches = (load([0, 1, 2]) for _ in range(400))
+        return torch.tensor([(batch.num_nodes, batch.num_edges) for batch in batches]).t()
+
+    ours, theirs = sizes(GPUNeighborLoader, device="cpu"), sizes(NeighborLoader)
+    assert torch.equal(theirs, sizes(NeighborLoader)), "the seed does not settle PyG's batches"
+    for pair in zip(ours, theirs, strict=True):
+        assert ks_2samp(*pair, method="asymp").pvalue > 1e-3
