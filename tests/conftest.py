@@ -9,6 +9,8 @@ import shutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch_geometric.sampler import NeighborSampler
+from torch_geometric.typing import WITH_PYG_LIB
 
 from gpusample.backends.select import backend_for
 from gpusample.core import reporting, tuning
@@ -60,18 +62,19 @@ def _nothing_is_left_to_chance():
 @pytest.fixture(autouse=True)
 def _pyg_lib_samples_on_one_thread(monkeypatch):
     """Its threads share a generator among edge types, so with several no seed settles a batch."""
-    if (sample := getattr(torch.ops.pyg, "hetero_neighbor_sample", None)) is None:
+    if not WITH_PYG_LIB:
         return
+    sample = NeighborSampler._sample
 
-    def on_one_thread(*arguments):
+    def on_one_thread(*arguments, **options):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            return sample(*arguments)
+            return sample(*arguments, **options)
         finally:
             torch.set_num_threads(threads)
 
-    monkeypatch.setattr(torch.ops.pyg, "hetero_neighbor_sample", on_one_thread)
+    monkeypatch.setattr(NeighborSampler, "_sample", on_one_thread)
 
 
 @pytest.fixture
