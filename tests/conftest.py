@@ -54,9 +54,10 @@ def _each_test_gets_its_warnings():
 
 
 @pytest.fixture(autouse=True)
-def _nothing_is_left_to_chance():
+def _nothing_is_left_to_chance(request):
     torch.default_generator.manual_seed(0)  # which loaders without a seed draw from
-    random.seed(0)
+    # PyG's Sequential caches its code under a name drawn from `random`, so each test needs its own.
+    random.seed(request.node.nodeid)
 
 
 @pytest.fixture(autouse=True)
