@@ -1,7 +1,6 @@
 """Workloads that each strain one part of a loader, and their measure in a fresh process."""
 
 import dataclasses
-import gc
 import itertools
 import statistics
 import warnings
@@ -15,7 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 from benchmarks import checks
-from benchmarks.memory import Peak, return_free_memory
+from benchmarks.memory import Peak
 from benchmarks.timing import epochs, now
 from benchmarks.workload import Workload
 from gpusample.core.devices import CPU
@@ -127,8 +126,6 @@ def _measure(corner: Corner, ours: bool, size: float, seconds: float) -> dict[st
         return NeighborLoader(**workload.arguments(), **order, neighbor_sampler=shared)
 
     first = build() if corner.timed == "second loader" else None
-    gc.collect()
-    return_free_memory()
     with Peak() as peak:
         begin = now(CPU)
         loader = build(first)

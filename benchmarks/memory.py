@@ -1,6 +1,7 @@
 """This process's own memory."""
 
 import ctypes
+import gc
 import json
 import sys
 import tempfile
@@ -23,7 +24,11 @@ def anonymous_bytes() -> int:
 
 
 def return_free_memory() -> None:
-    """Or what is allocated next could reuse it, and go unseen. Only glibc can be asked to."""
+    """Give freed memory back to the system, or what is allocated next could reuse it unseen.
+
+    Only glibc can be asked to.
+    """
+    gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -64,6 +69,7 @@ class Peak:
     """
 
     def __enter__(self) -> "Peak":
+        return_free_memory()
         self._start = self._most = anonymous_bytes()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)

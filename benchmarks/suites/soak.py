@@ -10,7 +10,7 @@ import threading
 import torch
 
 from benchmarks import contenders
-from benchmarks.memory import MIB, anonymous_bytes
+from benchmarks.memory import MIB, anonymous_bytes, return_free_memory
 from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.timing import epochs
@@ -38,6 +38,7 @@ def run(options: Options, report: Report) -> None:
     with report.section("soak", f"{total // count * count:,} batches") as section:
         loader = workload.loader(options.device)
         contenders.checked(contenders.ours(loader), workload)
+        return_free_memory()
         readings = []
         for _ in range(count):  # each stretch ends by leaving an epoch unfinished
             with contextlib.closing(epochs(loader)) as batches:

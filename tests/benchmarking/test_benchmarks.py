@@ -113,11 +113,20 @@ def test_roc_auc_counts_pairs():
     assert found == pytest.approx((1.5 + 2 + 0) / 6)
 
 
-def test_soak_fails_only_if_memory_grows(bench, monkeypatch):
+@pytest.fixture
+def used_heap():
+    """750 MiB that are free but still resident, as earlier work can leave them."""
+    blocks = [bytearray(b"x") * 2**16 for _ in range(12_000)]
+    del blocks[:-1]  # the last keeps the heap from shrinking
+    yield
+    blocks.clear()
+
+
+def test_soak_fails_only_if_memory_grows(bench, monkeypatch, used_heap):
     assert all(target["holds"] for target in bench("soak")["soak"]["targets"])
     kept = []
     monkeypatch.setattr(
-        GPUNeighborLoader, "filter_fn", lambda self, batch: kept.append(np.ones(2**23)) or batch
+        GPUNeighborLoader, "filter_fn", lambda self, batch: kept.append(np.ones(2**20)) or batch
     )
     assert "grows" in bench("soak", status=1)["soak"]["error"]
 
@@ -161,7 +170,7 @@ def test_a_probe_runs_in_a_fresh_process(tmp_path):
     assert any((tmp_path / "graph").iterdir())
 
 
-def test_peak_counts_anonymous_memory_but_no_files(tmp_path):
+def test_peak_counts_anonymous_memory_but_no_files(tmp_path, used_heap):
     np.save(tmp_path / "file.npy", np.ones(2**24))
     with memory.Peak() as peak:
         mapped = np.load(tmp_path / "file.npy", mmap_mode="r")
