@@ -25,11 +25,12 @@ from gpusample.datasets._ogb import DEFAULT_ROOT
 
 
 def _parser() -> argparse.ArgumentParser:
-    listed = "\n".join(f"  {name:<10}{run.__doc__}" for name, run in SUITES.items())
+    width = max(map(len, SUITES))
+    listed = "\n".join(f"  {name:<{width}} {run.__doc__}" for name, run in SUITES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"suites:\n{listed}\n  {'all':<10}All of these.",
+        epilog=f"suites:\n{listed}\n  {'all':<{width}} All of these.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -314,3 +314,10 @@ def test_bad_arguments(arguments, complaint, capsys):
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
     assert complaint in capsys.readouterr().err
+
+
+def test_help_sets_each_suite_apart_from_what_it_does(capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--help"])
+    listed = capsys.readouterr().out.split("suites:\n")[1].splitlines()
+    assert [line.split()[0] for line in listed] == [*SUITES, "all"]
