@@ -271,9 +271,10 @@ def test_nccl_finds_garbled_rows(gpu, groups, bench):
         swap = dist.all_to_all_single
 
         def garbling(into, out, *rest):
-            swap(into, out, *rest)
+            work = swap(into, out, *rest)
             if len(into) > 20_000:  # the rows, and not their ids
                 into[0].bitwise_not_()
+            return work
 
         patch.setattr(dist, "all_to_all_single", garbling)
         found = errors(bench("nccl", "--device", "cuda", status=1))
