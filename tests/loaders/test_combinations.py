@@ -18,8 +18,8 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, prepare
 from gpusample.core import tuning
 from support.combinations import rules
-from support.combinations.cases import TUNINGS, draw
 from support.combinations.graphs import EDGE_KEYS, FORMS, ends, storages
+from support.combinations.options import TUNINGS, draw
 from support.compare import fields
 from support.reference import check_batch
 from support.requirements import pyg_extension
