@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from torch_geometric.sampler import NeighborSampler
 from torch_geometric.typing import WITH_PYG_LIB
 
-from gpusample.backends.select import backend_for
+from gpusample.backends.select import backend_for, cuda_backend_for
 from gpusample.core import reporting, tuning
 from support.requirements import need
 from virtual_gpu import VirtualGPU
@@ -102,8 +102,9 @@ def virtual_gpu(needs_compiler, monkeypatch):
     with contextlib.ExitStack() as stack:
 
         def plug_in(**options):
-            backend_for.cache_clear()  # a back end holds the kernels and streams of its GPU
-            stack.callback(backend_for.cache_clear)
+            for cached in (backend_for, cuda_backend_for):  # they hold a GPU's kernels and streams
+                cached.cache_clear()
+                stack.callback(cached.cache_clear)
             gpu = stack.enter_context(VirtualGPU(**options))
             stack.callback(gc.collect)  # so that unsafe frees are seen
             return gpu

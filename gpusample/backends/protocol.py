@@ -26,6 +26,17 @@ Layout = tuple[int, ...]
 Extent = tuple[int, Layout]  # the rows of an output, padding included, and their layout
 MOST_LEVELS = 30
 
+SUMMED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # as sums.cu numbers them
+
+
+def block_bits(edges: int) -> int:
+    """Return log2 of the length of the blocks in which a hub's edges are summed.
+
+    A thread adds up to two blocks' edges and one sum for each block, so about the square root of
+    the edges keeps its work shortest.
+    """
+    return max(6, edges.bit_length() // 2 - 2)
+
 
 class Job(NamedTuple):
     """How one output is written, for any batch. `i` counts real rows, and padding rows are zero.

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
@@ -11,6 +11,9 @@ from gpusample.backends.cuda import cache, sources
 from gpusample.backends.protocol import Backend
 from gpusample.core.devices import CPU
 from gpusample.core.reporting import format_bytes, warn_once
+
+if TYPE_CHECKING:
+    from gpusample.backends.cuda.backend import CudaBackend
 
 Device = torch.device | str | int | None
 _MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
@@ -131,3 +134,14 @@ def backend_for(device: torch.device) -> Backend:
     from gpusample.backends.cpu.backend import CpuBackend
 
     return CpuBackend()
+
+
+@functools.cache
+def cuda_backend_for(device: torch.device) -> "CudaBackend | None":
+    """Return a GPU's back end, or None if its kernels cannot be compiled, as without CuPy."""
+    try:
+        _require_cupy()
+        _require_compiler(device)
+    except _CannotCompile:
+        return None
+    return cast("CudaBackend", backend_for(device))

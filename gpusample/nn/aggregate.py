@@ -1,16 +1,13 @@
 """Sums, means and extremes of neighbors' rows, without a tensor of messages."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpusample.nn.edges import Cut, Edges
+from gpusample.nn.sums import edge_pieces, sum_rows
 from gpusample.nn.values import Unread
-
-_MOST_PIECES = 16
 
 
 def aggregate(x: Tensor | Unread, cut: Cut, how: str, weights: Tensor | None) -> Tensor:
@@ -21,25 +18,17 @@ def aggregate(x: Tensor | Unread, cut: Cut, how: str, weights: Tensor | None) ->
         real = None if deferred.real is None else deferred.real[sources]
         assert deferred.table is not None
         x, sources = deferred.table, deferred.index[sources]
-        targets = targets.to(sources.dtype)
     if weights is not None:
         dtype = torch.promote_types(x.dtype, weights.dtype)
         if x.dtype != dtype and x.size(0) > sources.size(0):  # convert no more than is read
-            x, sources = x[sources], torch.arange(sources.size(0), device=x.device).to(targets)
+            x, sources = x[sources], torch.arange(sources.size(0), device=x.device)
         x, weights = x.to(dtype), weights.reshape(-1).to(dtype)
     if how in ("amax", "amin"):
         assert weights is None
         return _Extreme.apply(x, sources, targets.long(), real, cut.rows, how)
     if real is not None:
         weights = real.to(x.dtype) if weights is None else weights * real
-    rows = torch.arange(cut.rows, dtype=targets.dtype, device=targets.device)
-    offsets = torch.searchsorted(targets.contiguous(), rows, out_int32=rows.dtype == torch.int32)
-    if weights is None:
-        return F.embedding_bag(sources, x, offsets, mode=how)
-    out = F.embedding_bag(sources, x, offsets, mode="sum", per_sample_weights=weights)
-    if how == "sum":
-        return out
-    return out / offsets.diff(append=offsets.new_full((1,), len(sources))).clamp(min=1)[:, None]
+    return sum_rows(x, sources, targets, cut.rows, weights, how == "mean")
 
 
 class _Extreme(torch.autograd.Function):
@@ -59,7 +48,7 @@ class _Extreme(torch.autograd.Function):
         how: str,
     ) -> Tensor:
         out = x.new_full((rows, x.size(1)), -torch.inf if how == "amax" else torch.inf)
-        for span in _pieces(len(sources), rows):
+        for span in edge_pieces(len(sources), rows):
             messages = x.index_select(0, sources[span])
             if real is not None:
                 messages.masked_fill_(~real[span, None], 0)
@@ -72,7 +61,7 @@ class _Extreme(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, sources, targets, out = ctx.saved_tensors
-        spans = list(_pieces(len(sources), len(out)))
+        spans = list(edge_pieces(len(sources), len(out)))
 
         def won(span: slice) -> Tensor:
             return (x[sources[span]] == out[targets[span]]).to(x.dtype)
@@ -84,11 +73,6 @@ class _Extreme(torch.autograd.Function):
         for span in spans:
             result.index_add_(0, sources[span], won(span) * shares[targets[span]])
         return result, None, None, None, None, None
-
-
-def _pieces(edges: int, rows: int) -> Iterator[slice]:
-    step = max(rows, -(-edges // _MOST_PIECES), 1)
-    return (slice(begin, begin + step) for begin in range(0, edges, step))
 
 
 def gcn_weights(

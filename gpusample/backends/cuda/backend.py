@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import structs
+from gpusample.backends.cuda import structs, sums
 from gpusample.backends.cuda.jobs import launches
 from gpusample.backends.cuda.launcher import Launcher
 from gpusample.backends.cuda.workspace import CudaWorkspace
@@ -75,6 +75,13 @@ class CudaBackend:
         arguments = csr, key, starts, len(starts), length, out, *(bias or ())
         launcher.over("walk_biased" if bias else "walk_plain", threads, 1, *arguments)
         return out
+
+    def sum_rows(
+        self, x: Tensor, sources: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool
+    ) -> Tensor:
+        """Sum `weights[e] * x[sources[e]]` into row r, for e from offsets[r] to offsets[r + 1]."""
+        launcher = self._launcher(sources.dtype, torch.int64)
+        return sums.sum_rows(launcher, x, sources, offsets, weights, mean)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker

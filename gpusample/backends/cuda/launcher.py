@@ -50,7 +50,7 @@ class Launcher:
     def __init__(self, device: torch.device, ids: torch.dtype, offsets: torch.dtype) -> None:
         self.device, self._index = device, device.index
         self.id_dtype, self.offset_dtype = ids, offsets
-        self._dtypes = {"Id": ids, "Offset": offsets, "uint4": torch.int32}
+        self._dtypes = {"Id": ids, "Offset": offsets, "uint4": torch.int32, "float": torch.float32}
         self._dtypes |= dict.fromkeys(("i32", "u32"), torch.int32)
         self._dtypes |= dict.fromkeys(("i64", "u64"), torch.int64)
         self._modules: dict[str, cupy.RawModule] = {}
@@ -165,14 +165,15 @@ class Launcher:
 
     def _member(self, label: str, field: sources.Field) -> _Check:
         if field.pointer:
-            dtype = self._dtypes[field.type]
+            dtype = None if field.type == "void" else self._dtypes[field.type]
 
             def check_pointer(value: object) -> int:
                 if value is None:
                     return 0
-                if not isinstance(value, Tensor) or value.dtype != dtype:
+                if not isinstance(value, Tensor) or dtype not in (value.dtype, None):
                     found = getattr(value, "dtype", type(value).__name__)
-                    raise TypeError(f"{label} must be a tensor of {dtype}, not {found}")
+                    wanted = dtype or "any dtype"
+                    raise TypeError(f"{label} must be a tensor of {wanted}, not {found}")
                 try:
                     return self.address(value)
                 except ValueError as error:

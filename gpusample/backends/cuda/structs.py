@@ -124,3 +124,20 @@ class Packed(NamedTuple):
 
     struct: str
     content: bytes | bytearray
+
+
+class Sums(NamedTuple):
+    x: Tensor
+    sources: Tensor
+    weights: Tensor | None
+    offsets: Tensor
+    block_sums: Tensor
+    out: Tensor
+    x_rows: int
+    rows: int
+    blocks: int
+    block_bits: int
+    pieces: int
+    columns: int
+    type: int
+    mean: bool

@@ -1,0 +1,113 @@
+"""Weighted sums of neighbors' rows, as one operator whose gradient is the same operator.
+
+torch's own gradient of `embedding_bag` is not used. On a GPU, older versions of torch lack it for
+bfloat16 weights, and overflow a 32-bit index in it on large inputs.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpusample.backends.protocol import SUMMED_DTYPES, block_bits
+from gpusample.backends.select import cuda_backend_for
+
+_MOST_PIECES = 16
+_NAME = "gpusample::sum_rows"
+
+
+def sum_rows(
+    x: Tensor, sources: Tensor, targets: Tensor, rows: int, weights: Tensor | None, mean: bool
+) -> Tensor:
+    """Return the sum or mean of `weights[:, None] * x[sources]` for each of `rows` targets.
+
+    The targets must be sorted and below `rows`, and the weights must have the dtype of `x`.
+    """
+    return _Sum.apply(x, weights, sources, targets, rows, mean)
+
+
+def edge_pieces(edges: int, rows: int) -> Iterator[slice]:
+    """Cut the edges into a few slices, so that one slice's messages take little memory."""
+    step = max(rows, -(-edges // _MOST_PIECES), 1)
+    return (slice(begin, begin + step) for begin in range(0, max(edges, 1), step))
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor | None,
+        sources: Tensor,
+        targets: Tensor,
+        rows: int,
+        mean: bool,
+    ) -> Tensor:
+        numbers = torch.arange(rows + 1, dtype=targets.dtype, device=targets.device)
+        offsets = torch.searchsorted(targets.contiguous(), numbers)
+        ctx.x_rows, ctx.mean = x.size(0), mean
+        kept = x if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(kept, weights, sources, targets, offsets)
+        return torch.ops.gpusample.sum_rows.default(x, sources, offsets, weights, mean)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights, sources, targets, offsets = ctx.saved_tensors
+        if ctx.mean:
+            gradient = _divided(gradient, offsets.diff())
+        of_x = of_weights = None
+        if ctx.needs_input_grad[0]:
+            # A radix sort takes half as many passes over 32-bit keys.
+            keys = sources.int() if ctx.x_rows < 2**31 - 1 else sources
+            keys, order = keys.sort(stable=True)
+            moved = None if weights is None else weights[order]
+            of_x = sum_rows(gradient, targets[order], keys, ctx.x_rows, moved, False)
+        if ctx.needs_input_grad[1]:
+            spans = edge_pieces(sources.size(0), gradient.size(0))
+            of_weights = torch.cat([(x[sources[s]] * gradient[targets[s]]).sum(1) for s in spans])
+        return of_x, of_weights, None, None, None, None
+
+
+def _divided(sums: Tensor, counts: Tensor) -> Tensor:
+    """Divide each row by its count, in at least float32, since a count may not fit float16."""
+    exact = torch.promote_types(sums.dtype, torch.float32)
+    return (sums / counts.clamp(min=1).to(exact)[:, None]).to(sums.dtype)
+
+
+def _compute(
+    x: Tensor, sources: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool
+) -> Tensor:
+    """Sum the edges from `offsets[r]` to `offsets[r + 1]` into row `r`."""
+    if not (sources.size(0) and x.size(1)):
+        return x.new_zeros((offsets.size(0) - 1, x.size(1)))
+    if x.is_cuda and x.dtype in SUMMED_DTYPES and (backend := cuda_backend_for(x.device)):
+        return backend.sum_rows(x, sources, offsets, weights, mean)
+
+    x, sources, starts, counts = x.detach(), sources.long(), offsets[:-1], offsets.diff()
+    weights = None if weights is None else weights.detach()
+    block = 1 << block_bits(sources.size(0))
+    if x.is_cpu and counts.max() <= block and (weights is None or not mean):
+        mode = "mean" if mean else "sum"
+        return F.embedding_bag(sources, x, starts, mode=mode, per_sample_weights=weights)
+    # `embedding_bag` gives each bag to one thread, so a hub is summed a block of edges at a time.
+    cuts = torch.arange(0, sources.size(0), block, device=x.device)
+    bags = torch.cat([starts, cuts]).sort().values
+    parts = F.embedding_bag(sources, x, bags, mode="sum", per_sample_weights=weights)
+    numbers = torch.arange(bags.size(0), device=x.device)
+    parts = parts.to(torch.promote_types(x.dtype, torch.float32))
+    out = F.embedding_bag(numbers, parts, torch.searchsorted(bags, starts), mode="sum")
+    return (_divided(out, counts) if mean else out).to(x.dtype)
+
+
+def _output_for_tracing(x: Tensor, sources: Tensor, offsets: Tensor, *_: object) -> Tensor:
+    return x.new_empty((offsets.size(0) - 1, x.size(1)))
+
+
+# As an operator, it is one call to torch.compile, which cannot trace the launch of a kernel.
+torch.library.define(
+    _NAME, "(Tensor x, Tensor sources, Tensor offsets, Tensor? weights, bool mean) -> Tensor"
+)
+torch.library.impl(_NAME, "default", _compute)
+torch.library.register_fake(_NAME, _output_for_tracing)
