@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import NamedTuple, Protocol
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +18,7 @@ from torch import Tensor
 from gpusample.core.devices import CPU
 from gpusample.core.ranges import GATHER, WAIT, ranged
 
+_ORDER_VARIABLE, _ORDER_SINCE = "NCCL_LAUNCH_ORDER_IMPLICIT", (2, 26)
 _RULE = (
     "With SplitFeatures, every rank must take the same batches of the same loaders in the same "
     "order: use shard=True, and leave an epoch early on all ranks or on none."
@@ -148,15 +151,18 @@ class Exchange:
     def swap(self, turn: Turn, out: Tensor, sent: list[int], into: Tensor, due: list[int]) -> None:
         """Sends `sent[r]` rows to each rank r and receives `due[r]`, as bytes to suit any dtype."""
         size = into.shape[1:].numel() * into.itemsize
+        # A transfer is made ahead only if NCCL keeps the order itself.
+        fenced = into.is_cuda and not turn.ahead
         try:
-            work = dist.all_to_all_single(
-                into.view(-1).view(torch.uint8),
-                out.view(-1).view(torch.uint8),
-                [count * size for count in due],
-                [count * size for count in sent],
-                self._nccl if into.is_cuda else self._gloo,
-                not into.is_cuda,  # with NCCL, only the current stream waits
-            )
+            with _in_order_with_default_stream(into.device) if fenced else contextlib.nullcontext():
+                work = dist.all_to_all_single(
+                    into.view(-1).view(torch.uint8),
+                    out.view(-1).view(torch.uint8),
+                    [count * size for count in due],
+                    [count * size for count in sent],
+                    self._nccl if into.is_cuda else self._gloo,
+                    not into.is_cuda,  # with NCCL, only the current stream waits
+                )
             if work:
                 self._latest[turn.ahead] = work
                 work.wait()
@@ -198,6 +204,27 @@ class Exchange:
 
 _exchanges: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[timedelta, Exchange]]"
 _exchanges = weakref.WeakKeyDictionary()
+
+
+def nccl_keeps_order() -> bool:
+    """Return whether NCCL runs the kernels of all communicators in the order of their launches.
+
+    Without that, two communicators can deadlock unless streams order them. NCCL reads the variable
+    once, at a moment that cannot be seen, so it must have been set since the process began.
+    """
+    if os.environ.get(_ORDER_VARIABLE) != "1" or not dist.is_nccl_available():
+        return False
+    at_start = psutil.Process().environ().get(_ORDER_VARIABLE)
+    return at_start == "1" and torch.cuda.nccl.version() >= _ORDER_SINCE
+
+
+@contextlib.contextmanager
+def _in_order_with_default_stream(device: torch.device) -> Iterator[None]:
+    """Keep a transfer between DDP's all-reduces, also if the caller takes batches on a stream."""
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    current.wait_stream(default)
+    yield
+    default.wait_stream(current)
 
 
 def timeout_of(group: "dist.ProcessGroup") -> timedelta:

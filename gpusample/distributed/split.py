@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
-from gpusample.distributed.exchange import exchange_for, is_usable, timeout_of
+from gpusample.distributed.exchange import exchange_for, is_usable, nccl_keeps_order, timeout_of
 from gpusample.distributed.fetch import Share
 from gpusample.distributed.split_store import SplitStore
 from gpusample.features.attributes import Attribute, dense_view
@@ -32,6 +32,7 @@ class _Offer(NamedTuple):
     rows: int = 0
     terms: str = ""  # which have to be the same everywhere
     has_exchange: bool = False
+    nccl_keeps_order: bool = False
 
 
 class SplitFeatures(StoreMaker):
@@ -39,7 +40,8 @@ class SplitFeatures(StoreMaker):
 
     The whole attribute is the ranks' slices, concatenated in rank order. Batches are the same as
     with the whole, but their rows arrive by all-to-all, so all ranks must iterate in step. The next
-    batch's rows are fetched while this one is in use, unless the loader has `prefetch=0`.
+    batch's rows are fetched while this one is in use, unless the loader has `prefetch=0`. Over
+    NCCL, that is safe and is done only if all ranks are started with NCCL_LAUNCH_ORDER_IMPLICIT=1.
 
         data.x = SplitFeatures(x.tensor_split(world_size)[rank].to(device))
         loader = GPUNeighborLoader(data, [15, 10, 5], batch_size=1024, shard=True)
@@ -68,7 +70,7 @@ class SplitFeatures(StoreMaker):
         try:
             view = _checked(rows, cache_rows, timeout)
             terms = f"{view.dtype} rows of shape {list(view.shape[1:])} and timeout {timeout}"
-            offer = _Offer(None, len(view), terms, is_usable(group, timeout))
+            offer = _Offer(None, len(view), terms, is_usable(group, timeout), nccl_keeps_order())
         except (TypeError, ValueError) as error:
             offer = _Offer(error)  # to be raised on all ranks, or the rest would wait
         # NCCL exchanges objects on the current GPU, which is GPU 0 on all ranks unless they set it.
@@ -77,6 +79,7 @@ class SplitFeatures(StoreMaker):
             offers = _agreed(offer, group)
 
         self._exchange = exchange_for(group, timeout, all(o.has_exchange for o in offers))
+        self._nccl_keeps_order = all(offer.nccl_keeps_order for offer in offers)
         self._number = next(self._exchange.attributes)
         self._slice = Attribute.of("the slice", rows)
         self._home = view.device
@@ -103,6 +106,9 @@ class SplitFeatures(StoreMaker):
         cache = cached and cached * math.prod(self.shape[1:]) * self.itemsize + 4 * self.shape[0]
         return cache + (self._slice.size(device) if self._home.type == "cuda" else 0)
 
+    def can_fetch_ahead(self, device: torch.device) -> bool:
+        return self._nccl_keeps_order or self._exchange.wire(device).type != "cuda"
+
     def open(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
         device, wire = backend.device, self._exchange.wire(backend.device)
         if self._home.type == "cuda":
@@ -116,7 +122,8 @@ class SplitFeatures(StoreMaker):
             (wanted := heat())[at_hand.start : at_hand.stop] = -1
             cache = RowCache(wanted, count, tuple(self.shape[1:]), self.dtype, backend)
         slices = self._exchange, self._number, self._bounds, self._slice
-        return SplitStore(Share(*slices, served, served_on, backend, cache, not at_hand))
+        share = Share(*slices, served, served_on, backend, cache, not at_hand)
+        return SplitStore(share, self.can_fetch_ahead(device))
 
     def _at_hand(self, device: torch.device) -> range:
         """The rows that a cache on `device` would bring no closer."""

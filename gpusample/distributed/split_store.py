@@ -17,8 +17,8 @@ class SplitStore(FetchedStore):
     The hit rate is that of each batch's distinct rows, short of those that the slice has at hand.
     """
 
-    def __init__(self, share: Share) -> None:
-        self._share, self.cache = share, share.cache
+    def __init__(self, share: Share, can_fetch_ahead: bool) -> None:
+        self._share, self._can_fetch_ahead, self.cache = share, can_fetch_ahead, share.cache
         self.where = (
             f"{(share.end - share.begin) / max(share.bounds[-1], 1):.0%} here "
             f"({share.served.where}), split over {len(share.exchange.ranks)} ranks by "
@@ -35,7 +35,8 @@ class SplitStore(FetchedStore):
         share, exchange, (epoch, batch) = self._share, self._share.exchange, place
         with exchange.idle():
             rows = ticket.rows() if ticket else None
-            turn = share.turn(*place)._replace(lacks=rows is None, wants_next=coming is not None)
+            wants_next = self._can_fetch_ahead and coming is not None
+            turn = share.turn(*place)._replace(lacks=rows is None, wants_next=wants_next)
             fetch = Fetch(share, turn, index if rows is None else None)
             with exchange.in_step():
                 owed, turns = exchange.meet(turn, fetch.asked)

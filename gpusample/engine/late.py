@@ -40,11 +40,15 @@ def fetched_ahead(request: Request, prefetch: int | None) -> list[Attribute]:
     A rewrite decides which rows those are, and is the user's code, so it cannot be run early.
     On a GPU, rows that come ahead change streams, which the allocator has to take note of.
     """
-    on_gpu = request.resources.choice.device.type == "cuda"
-    if prefetch == 0 or request.rewritten or (on_gpu and not gpus.records_streams()):
+    device = request.resources.choice.device
+    if prefetch == 0 or request.rewritten or (device.type == "cuda" and not gpus.records_streams()):
         return []
-    attributes = (attribute for part in request.kept_attributes() for attribute in part.values())
-    return [attribute for attribute in attributes if isinstance(attribute.value, StoreMaker)]
+    return [
+        attribute
+        for part in request.kept_attributes()
+        for attribute in part.values()
+        if isinstance(attribute.value, StoreMaker) and attribute.value.can_fetch_ahead(device)
+    ]
 
 
 def _table(store: Store) -> Tensor | None:
@@ -67,6 +71,9 @@ class LateReader:
                 attribute = request.attributes[part][key]
                 if is_deferred(request, part, key, store):
                     self._deferred.append((part, key, store, attribute))
+                    if (table := _table(store)) is not None:
+                        # Or the CUDA graphs of torch.compile would copy all of it at each replay.
+                        torch._dynamo.mark_static_address(table, guard=False)
                 elif (role := attribute.role) is Role.ENTRIES:
                     self._ragged.append((part, key, store))
                 elif role is Role.WHOLE:

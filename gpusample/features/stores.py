@@ -44,6 +44,10 @@ class StoreMaker(ABC):
         """What its store adds to a device's memory."""
 
     @abstractmethod
+    def can_fetch_ahead(self, device: torch.device) -> bool:
+        """Return whether a loader on `device` may fetch rows while the model is running."""
+
+    @abstractmethod
     def open(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
         """`heat()` gives each node's out-degree, on the host."""
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gpusample import SplitFeatures
+from gpusample.distributed.exchange import nccl_keeps_order
 from gpusample.distributed.fetch import Fetch
 from gpusample.loaders.base import engine_of
 from support.nccl import gloo_for_nccl
@@ -99,6 +100,59 @@ def on_streams(rank, world, launches, home):
 @pytest.mark.parametrize("home", ["cuda", "cpu"])
 def test_nccl_moves_the_next_batchs_rows_beside_the_step(launch, needs_compiler, home):
     assert launch(virtually, 2, "NCCL", on_streams, home) == [None] * 2
+
+
+def between_steps(rank, world, ranks_in_order, own_stream):
+    """DDP's all-reduce is part of the step, so each transfer has to come before or after that."""
+    whole, steps = graph(), []
+    with VirtualGPU(), gloo_for_nccl(rank in ranks_in_order) as transfers:
+        data = copy.copy(whole)
+        data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=20)
+        loader = sharded(data, device="cuda", count=32, prefetch=None if rank else 0)
+        batches, side = iter(loader), torch.cuda.Stream() if own_stream else None
+        torch.cuda.synchronize()
+        for _ in range(len(loader)):
+            with torch.cuda.stream(side or torch.cuda.current_stream()):
+                assert_whole(next(batches), whole)
+            torch.ones(1, device="cuda")
+            steps.append(torch.cuda.current_stream().record_event())
+        assert len(transfers) >= 2 * len(steps)
+        ordered = all(
+            includes(step._clock, transfer) or includes(transfer._clock, step)
+            for step in steps
+            for transfer in transfers
+        )
+        return ordered, "fetched ahead" in loader.describe()
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.parametrize("ranks_in_order", [(), (1,)], ids=["default", "one rank"])
+def test_streams_order_the_transfers_unless_nccl_does_on_all_ranks(
+    launch, needs_compiler, ranks_in_order, own_stream
+):
+    assert launch(between_steps, 2, ranks_in_order, own_stream) == [(True, False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("at_start", "now", "version", "expected"),
+    [
+        ("1", "1", (2, 26, 2), True),
+        ("", "", (2, 30, 0), False),
+        ("", "1", (2, 30, 0), False),
+        ("1", "0", (2, 30, 0), False),
+        ("1", "1", (2, 25, 1), False),
+    ],
+)
+def test_nccl_keeps_order_only_if_told_from_the_start(
+    monkeypatch, at_start, now, version, expected
+):
+    name = "NCCL_LAUNCH_ORDER_IMPLICIT"
+    monkeypatch.setenv(name, now)
+    monkeypatch.setattr("psutil.Process.environ", lambda process: {name: at_start})
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: version)
+    assert nccl_keeps_order() is expected
 
 
 def on_two_loaders(rank, world, launches):

@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as gnn
 
@@ -150,6 +152,23 @@ def test_padded_batches_compile_once(make, defer):
     torch.testing.assert_close(*gradients)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     assert counter.frame_count == 1
+
+
+def test_a_replay_of_the_compiled_step_would_not_copy_the_graphs_features():
+    """The CUDA graphs of mode="reduce-overhead" copy each input that is not marked as static."""
+    data, copied = sparse_graph(), []
+
+    def note_inputs(graph, inputs):
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        copied.extend(t.shape for number, t in enumerate(inputs) if number not in static)
+        return make_boxed_func(graph.forward)
+
+    torch.compiler.reset()
+    backend, model = aot_autograd(fw_compiler=note_inputs), shaken(gnn.GraphSAGE(W, 6, 2))
+    batch = next(iter(padded(data, torch.arange(8), defer="x")))
+    torch.compile(trim(model), backend=backend, fullgraph=True, dynamic=False)(batch)
+    assert batch.edge_index.shape in copied and data.x.shape not in copied
+    assert not vars(data.x)  # the mark is not on the user's tensor
 
 
 def test_a_heterogeneous_model_compiles_once():

@@ -8,13 +8,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from gpusample.distributed import split
+
 
 @contextlib.contextmanager
-def gloo_for_nccl():
+def gloo_for_nccl(keeps_order=True):
     """The group that would be NCCL's takes only GPU tensors, and the other only host ones.
 
     A transfer is work on the current stream, for which the host does not wait. Gives a list with an
     event after each. Only this thread may launch one, or ranks could disagree on their order.
+    `keeps_order` plays NCCL_LAUNCH_ORDER_IMPLICIT=1.
     """
     new_group, all_to_all, groups = dist.new_group, dist.all_to_all_single, {}
     caller, launches = threading.current_thread(), []
@@ -37,7 +40,10 @@ def gloo_for_nccl():
         launches.append(torch.cuda.current_stream().record_event())
         return None
 
-    with mock.patch.multiple(
-        dist, new_group=make, all_to_all_single=swap, get_backend_config=lambda _: "cuda:nccl"
+    with (
+        mock.patch.object(split, "nccl_keeps_order", lambda: keeps_order),
+        mock.patch.multiple(
+            dist, new_group=make, all_to_all_single=swap, get_backend_config=lambda _: "cuda:nccl"
+        ),
     ):
         yield launches
