@@ -1,4 +1,4 @@
-"""Small loaders and walks that reach every kernel, for a sanitizer or a simulator to watch."""
+"""Small loaders and walks that reach every kernel, for compute-sanitizer to watch."""
 
 import copy
 import warnings
@@ -52,10 +52,9 @@ class Case(NamedTuple):
             return [batch.cpu() for batch in loader]
 
 
-def cases(graph: Data | None = None) -> Iterator[Case]:
-    """On a generated graph, or on a homogeneous one with generated times and weights."""
+def cases() -> Iterator[Case]:
     generator = torch.Generator().manual_seed(0)
-    data = datasets.synthetic(150, 3000, 12, 3).data if graph is None else copy.copy(graph)
+    data = datasets.synthetic(150, 3000, 12, 3).data
     size = data.num_nodes
     data.time = torch.randint(100, (data.num_edges,), generator=generator)
     data.weight = torch.rand(data.num_edges, generator=generator)

@@ -6,6 +6,8 @@
 // A table may have a front: one word for each key that gets in, so that the keys of a batch crowd
 // into far fewer cache lines. A key tries two neighbouring words, chosen by its low bits, and keeps
 // the first that is free. The word holds its other bits above the value. The rest go to the table.
+// Sampling is bound by its random accesses to DRAM, so the front pays where the table would not stay
+// in the L2 cache, and most of all before a hashed table.
 #pragma once
 #include "common.cuh"
 
