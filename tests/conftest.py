@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from torch_geometric.sampler import NeighborSampler
 from torch_geometric.typing import WITH_PYG_LIB
 
-from gpusample.backends.select import backend_for, cuda_backend_for
+from gpusample.backends.select import backend_for, choose_device, cuda_backend_for
 from gpusample.core import reporting, tuning
 from support.requirements import need
 from virtual_gpu import VirtualGPU
@@ -20,6 +20,8 @@ from virtual_gpu import VirtualGPU
 pytest.register_assert_rewrite("support.compare", "support.reference", "support.combinations")
 
 HAS_REAL_GPU = torch.cuda.is_available()
+if HAS_REAL_GPU:  # this imports the real CuPy, which each virtual GPU then puts back
+    choose_device(None)
 
 settings.register_profile(
     "quick",

@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -188,3 +190,12 @@ def test_the_rest_is_not_modelled(cupy):
     ):
         with pytest.raises(NotModelledError):
             attempt()
+
+
+def test_a_module_that_has_imported_cupy_follows_the_block(monkeypatch):
+    real, user = pytest.importorskip("cupy"), types.ModuleType("user")
+    user.cupy = real
+    monkeypatch.setitem(sys.modules, "user", user)
+    with VirtualGPU():
+        assert user.cupy is sys.modules["cupy"] is not real
+    assert user.cupy is real

@@ -184,3 +184,21 @@ def test_graphsage_trains_as_on_the_cpu(wrapped):
         losses = train("cuda")
     assert losses == pytest.approx(expected, abs=1e-3)
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_backward_pass_and_an_operator_in_python_see_the_device(gpu):
+    seen, library = [], torch.library.Library("virtual_gpu_tests", "FRAGMENT")
+    library.define("note(Tensor x) -> Tensor")
+    library.impl("note", lambda x: seen.append(x.device) or x + 1, "CompositeExplicitAutograd")
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    x.register_hook(lambda gradient: seen.append(gradient.device))
+    (2 * x).sum().backward()
+    assert torch.ops.virtual_gpu_tests.note.default(x.grad).tolist() == [3, 3]
+    assert seen == [torch.device("cuda", 0)] * 2
+
+
+def test_cudas_autocast_lowers_a_product(gpu):
+    x = torch.ones(2, 2, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.is_autocast_enabled("cuda") and (x @ x).dtype == torch.bfloat16
+    assert (x @ x).dtype == torch.float32
