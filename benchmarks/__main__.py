@@ -15,13 +15,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import options
+from benchmarks import options, pyg, torch_sparse_build
 from benchmarks.environment import environment, summary
 from benchmarks.report import Report, Section
 from benchmarks.suites import SUITES
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
-from gpusample.datasets._ogb import DEFAULT_ROOT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,16 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     add("suites", nargs="*", default=["products"], metavar="SUITE", help="default: products")
     add("--scale", type=options.scale, default=1.0, help="shrinks the workloads (default: 1)")
     add("--out", type=Path, default="reports", metavar="DIR", help="default: %(default)s")
-    add(
-        "--root",
-        type=Path,
-        default=DEFAULT_ROOT,
-        metavar="DIR",
-        help="OGB's datasets; graphs are cached in its benchmarks/ (default: %(default)s)",
-    )
-    add("--download", action="store_true", help="fetch ogbn-products if it is not under --root")
+    options.add_inputs(parser)
     add("--device", help="cpu, cuda, cuda:N or auto (default: a GPU if usable)")
-    add("--npz", type=Path, nargs="+", default=[], metavar="FILE", help="graphs for accuracy")
     add("--rounds", type=at_least(1), default=5, help="turns for each contender (default: 5)")
     add("--seconds", type=options.seconds, default=1.0, help="the least for a turn (default: 1)")
     add("--processes", type=at_least(1), default=3, help="for each start-up measure (default: 3)")
@@ -60,9 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, all")
     if args.download and args.scale != 1:
         parser.error(f"ogbn-products cannot shrink; drop --download or --scale {args.scale:g}")
-    for path in args.npz:
-        if not path.is_file():
-            parser.error(f"--npz {path} is not a file")
     try:
         device = choose_device(args.device).device
         args.out.mkdir(parents=True, exist_ok=True)
@@ -73,14 +61,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     chosen = options.Options(
         args.scale,
-        args.root.expanduser().resolve(),
+        args.root,
         args.download,
         device,
         args.rounds,
         args.seconds,
         args.processes,
         tuple(args.npz),
+        args.torch_sparse,
     )
+    if pyg.sampler() is None and (built := torch_sparse_build.library_under(chosen.root)).exists():
+        torch_sparse_build.load(built)
     names = SUITES if "all" in args.suites else dict.fromkeys(args.suites)
     failed = [name for name in names if not _run(name, chosen, args.out)]
     print(f"Results are in {args.out}." + f" FAILED: {', '.join(failed)}." * bool(failed))

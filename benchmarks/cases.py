@@ -1,4 +1,4 @@
-"""Small loaders and walks that reach every kernel, for compute-sanitizer to watch."""
+"""Small loaders, walks and sums that reach every kernel, for compute-sanitizer to watch."""
 
 import copy
 import warnings
@@ -20,6 +20,7 @@ from gpusample import (
 )
 from gpusample.core import tuning
 from gpusample.core.devices import CPU
+from gpusample.nn.sums import sum_rows
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 
@@ -45,11 +46,21 @@ class Case(NamedTuple):
             if "start" in self.options:
                 walks = random_walk(self.data, seed=0, device=device, **self.options).cpu()
                 return [Data(edge_index=walks.unfold(1, 2, 1).flatten(0, 1).t().contiguous())]
+            if "summed" in self.options:
+                return [_sums(self.data, self.options["summed"], device)]
             options |= self.options | {"device": device}
             if "walk_length" in options:
                 return [batch.cpu() for batch in GPUGraphSAINTLoader(self.data, **options)]
             loader = kind(self.data, self.fanouts, **options)
             return [batch.cpu() for batch in loader]
+
+
+def _sums(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
+    """Sum rows of small whole numbers, which every order of additions gives exactly."""
+    edges = data.edge_index[:, data.edge_index[1].argsort(stable=True)].to(device)
+    x = data.x.to(device, dtype).requires_grad_()
+    out = sum_rows(x, edges[0], edges[1], data.num_nodes, None, False)
+    return Data(out=out.detach().cpu(), gradient=torch.autograd.grad(out, x, x.detach())[0].cpu())
 
 
 def cases() -> Iterator[Case]:
@@ -106,6 +117,12 @@ def cases() -> Iterator[Case]:
         large.x = torch.rand(size, width, generator=generator)
         budget = {"memory_budget": large.x.nbytes, "pad": width % 2 == 1}
         yield Case(f"host-{width}", large, [2], nodes | budget)
+
+    star = torch.randint(200, (2, 400), generator=generator)
+    star[0, :150], star[1, 250:] = 0, 1  # a hub in each direction
+    for dtype, width in ((torch.float32, 8), (torch.bfloat16, 3), (torch.float16, 4)):
+        rows = torch.randint(2, (200, width), generator=generator)
+        yield Case(f"sums-{dtype}", Data(x=rows, edge_index=star), [], {"summed": dtype})
 
     hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
     hetero["b"].x = torch.rand(30, 5, generator=generator)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from benchmarks import pyg
 from benchmarks.checks import WrongBatchError, check
 from benchmarks.options import Options
 from benchmarks.report import Section, number
-from benchmarks.timing import Batches, Contender, epochs, race
+from benchmarks.timing import Batches, Contender, epochs, race, turn, warm_up
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
 from gpusample.backends.select import choose_device
@@ -22,6 +23,7 @@ from gpusample.core import tuning
 OURS = {"cpu": "gpusample, CPU", "cuda": "gpusample, CUDA"}
 TORCH, LIMIT = "plain torch on the GPU", "limit: a plain copy"
 _CHECKED_BATCHES = 2
+_ENOUGH_SECONDS = 12  # of one contender's epochs, after which it gets no further round
 
 
 class Size(NamedTuple):
@@ -120,6 +122,21 @@ def compete(
         details = f"{total} an epoch at this rate", size
         section.add(contender.name, times, "ms", "; ".join(map(str, filter(None, details))))
     section.baseline = best_pyg(section) or (TORCH if section.median(TORCH) else None)
+
+
+def add_epochs(
+    section: Section, contender: Contender, workload: Workload, options: Options
+) -> None:
+    """Time whole epochs of one contender, and add them to the section as a row."""
+    size = None if contender.step else checked(contender, workload)
+    if not contender.lead:  # or each turn warms up by itself
+        warm_up(contender, options.seconds)
+    times, begin = [], time.monotonic()
+    for _ in range(options.rounds):
+        times.append(1e3 * workload.epoch * turn(contender, workload.epoch))
+        if time.monotonic() - begin > _ENOUGH_SECONDS:
+            break
+    section.add(contender.name, times, "ms", f"{size} a batch" if size else "")
 
 
 def best_pyg(section: Section) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -23,6 +24,16 @@ _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"  # gathers depend on
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def missing_package(error: BaseException | None) -> str | None:
+    """Return the package whose absence has caused an error, if that is the cause."""
+    while error is not None:
+        if isinstance(error, ImportError) and error.name:
+            package = error.name.partition(".")[0]
+            return package if importlib.util.find_spec(package) is None else None
+        error = error.__cause__
+    return None
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import filelock
 import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
@@ -16,6 +17,7 @@ from benchmarks.workload import Workload
 from gpusample import datasets
 from gpusample.datasets._dataset import add_reverse_relations
 
+PRODUCTS = "ogbn-products"
 FANOUTS, BATCH_SIZE = [15, 10, 5], 1024
 ARRAYS = ("edge_index", "x", "y")
 _MAG_NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
@@ -28,13 +30,19 @@ _MAG_EDGES = {
 _MAG_SEEDS = 629_571
 
 
+def has_products(options: Options) -> bool:
+    """Return whether the real ogbn-products is on disk or may be downloaded. It cannot shrink."""
+    return options.download or (options.scale == 1 and any(options.root.glob("ogbn_products*/raw")))
+
+
+def read_products(options: Options) -> datasets.Dataset:
+    return datasets.ogb(PRODUCTS, options.root, download=options.download)
+
+
 def products_folder(options: Options) -> Path:
-    """ogbn-products if it is on disk or may be downloaded, else its twin."""
-    if options.download or (options.scale == 1 and any(options.root.glob("ogbn_products*/raw"))):
-        return _cached(
-            options.root / "benchmarks" / "ogbn-products",
-            lambda: datasets.ogb("ogbn-products", options.root, download=options.download),
-        )
+    """Return the folder of ogbn-products' arrays if they can be had, and else of its twin's."""
+    if has_products(options):
+        return _cached(options.root / "benchmarks" / PRODUCTS, lambda: read_products(options))
     return twin_folder(options)
 
 
@@ -46,10 +54,16 @@ def twin_folder(options: Options, share: float = 1.0) -> Path:
 
 
 def _cached(folder: Path, make: Callable[[], datasets.Dataset]) -> Path:
-    if folder.exists():
-        return folder
-    dataset = make()
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    """Of several processes that want the same graph, one makes it while the others wait."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not folder.exists():
+                _save(make(), folder)
+    return folder
+
+
+def _save(dataset: datasets.Dataset, folder: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         partial = Path(scratch, folder.name)
         partial.mkdir()
@@ -58,12 +72,7 @@ def _cached(folder: Path, make: Callable[[], datasets.Dataset]) -> Path:
         np.save(partial / "train_idx.npy", dataset.train_idx.numpy())
         name = dataset.name.replace("products-twin", "synthetic twin of ogbn-products")
         (partial / "name.json").write_text(json.dumps(name.replace(":", " at scale ")))
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.exists():  # else another run was quicker
-                raise
-    return folder
+        partial.rename(folder)
 
 
 def products(folder: Path) -> Workload:
@@ -94,6 +103,15 @@ def mag(options: Options) -> Workload:
     seeds = torch.randperm(papers, generator=generator)[: options.scaled(_MAG_SEEDS)]
     name = "synthetic graph of ogbn-mag's shape"
     return Workload(name, data, [10, 10], seeds, BATCH_SIZE, "paper")
+
+
+def mag_with_features(options: Options) -> Workload:
+    """Return the same workload with features for every node type, as a model needs."""
+    workload = mag(options)
+    for nodes in workload.data.node_stores:
+        if "x" not in nodes:
+            nodes.x = torch.randn(nodes.num_nodes, workload.data["paper"].x.size(1))
+    return workload
 
 
 def hetero(nodes: dict[str, int], edges: dict[tuple[str, str, str], int]) -> HeteroData:

@@ -17,7 +17,7 @@ from benchmarks.workload import Workload
 
 # The reference recipe's width. On a CPU it is halved, or an untrimmed step takes several seconds.
 WIDTH = {"cuda": 256, "cpu": 128}
-_CPU_ROUNDS = 3
+_CPU_ROUNDS, _RATE = 3, 0.003
 
 
 def network(workload: Workload, width: int, kind: type[nn.Module] = GraphSAGE) -> nn.Module:
@@ -32,6 +32,12 @@ def network(workload: Workload, width: int, kind: type[nn.Module] = GraphSAGE) -
     return model
 
 
+def optimizer(model: nn.Module, rate: float = _RATE) -> torch.optim.Optimizer:
+    """Return Adam, which on a GPU is torch's fused one, for every contender alike."""
+    weights = list(model.parameters())
+    return torch.optim.Adam(weights, lr=rate, fused=weights[0].is_cuda or None)
+
+
 class Trainer:
     """Calling it takes one optimizer step on a batch, by one of `benchmarks.ways`."""
 
@@ -41,13 +47,13 @@ class Trainer:
         device: torch.device,
         way: Way,
         width: int | None = None,
-        rate: float = 0.003,
+        rate: float = _RATE,
         kind: type[nn.Module] = GraphSAGE,
     ) -> None:
         self._workload = workload
         self.model = network(workload, width or WIDTH[device.type], kind).to(device)
         self._forward = way(self.model, workload)
-        self._optimizer = torch.optim.Adam(self.model.parameters(), lr=rate)
+        self._optimizer = optimizer(self.model, rate)
 
     def compile(self) -> None:
         self._forward = torch.compile(self._forward, fullgraph=True, dynamic=False)

@@ -1,12 +1,15 @@
 """Measures that look inside a CUDA loader."""
 
 import contextlib
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch.profiler import ProfilerActivity
+from torch.utils._triton import has_triton
 
 from benchmarks.report import Section
 from benchmarks.workload import Workload
@@ -15,6 +18,24 @@ from gpusample.core.capacity import is_dense
 from gpusample.loaders.base import engine_of
 
 _FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
+# CUDA's calls that give the GPU work, and those in which the host waits for it.
+_LAUNCH = re.compile(r"cu(da)?(Launch|GraphLaunch|Memcpy|Memset)")
+_WAIT = re.compile(r"cu(da)?(Stream|Event)Synchronize")
+
+
+class Event(NamedTuple):
+    """A call of CUDA's on the host, or a kernel or a copy on the GPU."""
+
+    name: str
+    microseconds: float  # on the GPU, and 0 for a call
+
+
+class Profile(NamedTuple):
+    """What an average step does."""
+
+    launches: float  # the replay of a graph is one
+    waits: float
+    kernels: Counter[str]  # microseconds on the GPU, by name
 
 
 def add_device_time(section: Section, name: str, loader: Any, rounds: int) -> None:
@@ -81,6 +102,44 @@ def captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[]
     with torch.cuda.graph(graph, stream=stream):
         work()
     return graph.replay
+
+
+def can_compile() -> bool:
+    """Return whether torch.compile can make kernels for this GPU."""
+    return has_triton()
+
+
+@contextlib.contextmanager
+def tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def traced(work: Callable[[], object]) -> list[Event]:
+    """Run `work` under torch's profiler."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        work()
+        torch.cuda.synchronize()
+    return [
+        Event(event.name, event.device_time if event.device_type.name == "CUDA" else 0)
+        for event in profiler.events()
+        if not event.is_user_annotation
+    ]
+
+
+def profile(steps: Iterable[object]) -> Profile:
+    """Profile an iterator that takes a step for each item."""
+    taken: list[None] = []
+    events = traced(lambda: taken.extend(None for _ in steps))
+    kernels: Counter[str] = Counter()
+    for name, microseconds in events:
+        kernels[name] += microseconds / len(taken)  # type: ignore[assignment]
+    launches, waits = (sum(bool(kind.match(e.name)) for e in events) for kind in (_LAUNCH, _WAIT))
+    return Profile(launches / len(taken), waits / len(taken), +kernels)
 
 
 @contextlib.contextmanager

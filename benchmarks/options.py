@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from gpusample.core.devices import CPU
+from gpusample.datasets._ogb import DEFAULT_ROOT
 
 SMALLEST_SCALE = 0.0001  # of the twin
 
@@ -22,6 +23,7 @@ class Options:
     seconds: float  # of one contender's turn in a round
     processes: int  # for each measure that needs a fresh one
     npz: tuple[Path, ...]
+    torch_sparse: Path | None = None  # its source archive
 
     @property
     def on_gpu(self) -> bool:
@@ -45,3 +47,25 @@ def seconds(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
     return float(text)
+
+
+def absolute(text: str) -> Path:
+    """Return a path that also holds in a child process, which starts in the checkout."""
+    return Path(text).expanduser().resolve()
+
+
+def file(text: str) -> Path:
+    if not (path := absolute(text)).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return path
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    """Add the options that name real graphs and the rival's source."""
+    add = parser.add_argument
+    about = f"OGB's datasets; graphs are cached in its benchmarks/ (default: {DEFAULT_ROOT})"
+    add("--root", type=absolute, default=absolute(DEFAULT_ROOT), metavar="DIR", help=about)
+    add("--npz", type=file, nargs="+", default=[], metavar="FILE", help="real graphs to train on")
+    add("--download", action="store_true", help="fetch ogbn-products if it is not under --root")
+    about = "torch-sparse's source archive, for a machine with no network"
+    add("--torch-sparse", type=file, metavar="ARCHIVE", help=about)

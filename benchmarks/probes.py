@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import contenders, corner_cases, graphs, pyg, tables
+from benchmarks import contenders, corner_cases, graphs, pyg, tables, torch_sparse_build
 from benchmarks.checks import check
 from benchmarks.memory import MIB, Peak
 from benchmarks.timing import Contender, now
@@ -82,6 +83,8 @@ def first_batch(folder: str, path: str | None) -> dict[str, float]:
 
 def main(argv: Sequence[str]) -> int:
     name, arguments, result = argv
+    if built := os.environ.get(torch_sparse_build.VARIABLE):
+        torch_sparse_build.load(Path(built))
     functions = {"start": start, "preparing": preparing, "first_batch": first_batch}
     function = {**functions, "corner": corner_cases.measure, "converting": tables.converting}[name]
     Path(result).write_text(json.dumps(function(**json.loads(arguments))))  # type: ignore[operator]

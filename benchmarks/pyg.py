@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib
 import multiprocessing
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
-from benchmarks import hops
+from benchmarks import hops, torch_sparse_build
 from benchmarks.environment import cores
 from benchmarks.options import Options
 from benchmarks.report import Section, number
@@ -28,14 +29,12 @@ _MOST_WORKERS = 32  # each holds two batches in shared memory
 
 def sampler() -> str | None:
     """The name and version of the library that PyG samples with."""
-    typing = torch_geometric.typing
-    for name, present in (
-        ("pyg-lib", typing.WITH_PYG_LIB),
-        ("torch-sparse", typing.WITH_TORCH_SPARSE),
-    ):
-        if present:
-            return f"{name} {importlib.import_module(name.replace('-', '_')).__version__}"
-    return None
+    if torch_geometric.typing.WITH_PYG_LIB:
+        return f"pyg-lib {importlib.import_module('pyg_lib').__version__}"
+    if not torch_geometric.typing.WITH_TORCH_SPARSE:
+        return None
+    installed = sys.modules.get("torch_sparse")  # or else it has been built here
+    return f"torch-sparse {installed.__version__ if installed else torch_sparse_build.VERSION}"
 
 
 def is_here(section: Section, workload: Workload | None = None) -> bool:
@@ -46,7 +45,7 @@ def is_here(section: Section, workload: Workload | None = None) -> bool:
     section.missing[NAME] = (
         "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
         "installation guide, or `conda install -c conda-forge pyg-lib`."
-    ) + " torch-sparse will also do." * plain
+    ) + " torch-sparse will also do, and the suite `sampler` builds that." * plain
     return False
 
 

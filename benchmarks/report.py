@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks.environment import missing_package
+
 
 @dataclass
 class Row:
@@ -117,18 +119,21 @@ class Report:
             partial.replace(self.folder / f"{self.suite}.{suffix}")
 
     def describe(self, workload: object) -> None:
-        self.context["workload"] = str(workload)
+        self.context |= {"workload": str(workload), "graph": getattr(workload, "name", "")}
         self.say(f"{workload}\n")
 
     @contextlib.contextmanager
     def section(self, key: str, title: str) -> Iterator[Section]:
-        """An error fails the section, and the suite goes on with the next."""
+        """An error fails the section, unless it is a missing package, and the suite goes on."""
         section = Section(key, title)
         print(f"[{self.suite}: {key}]", file=sys.stderr, flush=True)
         try:
             yield section
-        except Exception:
-            section.error = traceback.format_exc().strip()
+        except Exception as error:
+            if package := missing_package(error):
+                section.missing[title] = f"It needs {package}, which is not installed."
+            else:
+                section.error = traceback.format_exc().strip()
         self.add(section)
 
     def add(self, section: Section) -> None:

@@ -1,6 +1,6 @@
 """Everything that needs a real GPU, in runs with a deadline. It needs no install or network.
 
-The default stages tell whether the batches are correct and what an epoch takes, and the report
+The default stages tell whether the results are correct and what an epoch takes, and the report
 lists the commands for the rest. It is report.md, with results.json and the logs beside it. A stage
 that fails does not stop the others. The exit status is 1 unless each has passed or been skipped.
 """
@@ -13,14 +13,20 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import options
+import psutil
+import torch
+
+from benchmarks import graphs, options
 from benchmarks.gpu_check import commands, output, plan
 from benchmarks.stages import GRACE_SECONDS, PASSED, SKIPPED, Stage, run_together
+from gpusample.backends import gpus
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
 
 _SPARE_SECONDS = GRACE_SECONDS + 17  # for the imports, stopping a stage and writing the report
-_PASSED_ON = ("scale", "rounds", "seconds")
+# A slow step may use the later steps' time, but this share of it is kept for them in case it hangs.
+_RESERVED_SHARE = 0.5
+_PASSED_ON = ("scale", "rounds", "seconds", "root", "npz", "torch_sparse")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,56 +39,91 @@ def _parser() -> argparse.ArgumentParser:
         choices=(*plan.STAGES, "all"),
         default=plan.commands(plan.STAGES)[0],
         metavar="STAGE",
-        help="any of %(choices)s (default: the first ones, up to large)",
+        help="any of %(choices)s (default: the first ones, up to headline)",
     )
-    add("--minutes", type=options.seconds, default=9, help="the deadline (default: 9)")
-    add("--scale", type=options.scale, default=1, help="as for the benchmark (default: 1)")
-    add("--rounds", type=at_least(1), default=3, help="likewise (default: 3)")
-    add("--seconds", type=options.seconds, default=0.3, help="likewise (default: 0.3)")
+    options.add_inputs(parser)
+    add("--minutes", type=options.seconds, help="the deadline (default: under 9; 24 for all)")
+    add("--scale", type=options.scale, help="shrinks the graphs (default: 1, or what fits)")
+    add("--rounds", type=at_least(1), default=3, help="timed epochs of each kind (default: 3)")
+    add("--seconds", type=options.seconds, default=0.3, help="the least for a turn (default: 0.3)")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    deadline = time.monotonic() + 60 * args.minutes - _SPARE_SECONDS
-    try:
-        choose_device("cuda")
-    except (RuntimeError, ImportError) as error:
-        parser.error(f"nothing can be checked: {error}")
-    try:
-        args.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"cannot make {args.out} ({error}); name a folder that can be written")
-    steps = plan.steps(plan.STAGES if "all" in args.stages else args.stages)
-    flags = {key: f"--{key}={getattr(args, key)}" for key in _PASSED_ON}
-    changed = [flag for key, flag in flags.items() if getattr(args, key) != parser.get_default(key)]
+    device = _prepare(parser, args)
+    chosen = plan.STAGES if "all" in args.stages else args.stages
+    total = plan.seconds(chosen) if args.minutes is None else 60 * args.minutes - _SPARE_SECONDS
+    deadline, steps = time.monotonic() + total, plan.steps(chosen)
+    given = {key: _flag(key, getattr(args, key)) for key in _PASSED_ON}
+    flags = [word for words in given.values() for word in words]
+    changed = [w for k in given if getattr(args, k) != parser.get_default(k) for w in given[k]]
+    free = gpus.free_bytes(device), psutil.virtual_memory().available
+    scales = [args.scale or step.scale(*free) for step in steps]
+    notes = [] if args.scale else output.scale_notes(steps, scales, *free)
+    print(*notes, sep="\n")
 
     with tempfile.TemporaryDirectory(prefix="gpusample-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        groups = [[commands.stage(n, [*flags.values()], scratch) for n in s.stages] for s in steps]
+        groups = [
+            [commands.stage(name, flags, scratch, scale) for name in step.stages]
+            for step, scale in zip(steps, scales, strict=True)
+        ]
         stages = [stage for group in groups for stage in group]
-        total, share = deadline - time.monotonic(), sum(step.seconds for step in steps)
-        reserved = share  # for the later steps. What one step leaves, the next may use.
+        later = allowed = sum(step.seconds for step in steps)
         for step, group in zip(steps, groups, strict=True):
             print(f"Running {', '.join(step.stages)}", flush=True)
-            reserved -= step.seconds
-            run_together(group, deadline - total * reserved / share - time.monotonic())
+            later -= step.seconds
+            reserved = _RESERVED_SHARE * total * later / allowed
+            run_together(group, deadline - reserved - time.monotonic())
             for stage in group:
                 _read_results(stage, scratch / "results" / f"{stage.name}.json")
             # After every step, so that there is a report even if this process is killed.
-            summary = output.write(stages, changed, scratch / "results", args.out)
+            summary = output.write(stages, changed, notes, scratch / "results", args.out)
     print(f"\n{summary}\n\nThe report is {args.out / 'report.md'}.")
     return int(any(stage.outcome not in (PASSED, SKIPPED) for stage in stages))
+
+
+def _prepare(parser: argparse.ArgumentParser, args: argparse.Namespace) -> torch.device:
+    """Refuse what cannot run, and fetch and read ogbn-products before the clock starts."""
+    try:
+        device = choose_device("cuda").device
+    except (RuntimeError, ImportError) as error:
+        parser.error(f"nothing can be checked: {error}")
+    if args.download and args.scale not in (None, 1):
+        parser.error(f"ogbn-products cannot shrink; drop --download or --scale {args.scale:g}")
+    for folder in (args.out, args.root):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"cannot make {folder} ({error}); name a folder that can be written")
+    asked = options.Options(args.scale or 1, args.root, args.download, device, 1, 0, 1, ())
+    if graphs.has_products(asked):
+        try:
+            graphs.products_folder(asked)
+        except (ImportError, OSError, ValueError) as error:
+            parser.error(f"cannot read ogbn-products under {args.root}: {error}")
+    return device
+
+
+def _flag(key: str, value: object) -> list[str]:
+    name = f"--{key.replace('_', '-')}"
+    if isinstance(value, list):
+        return [name, *map(str, value)] if value else []
+    return [] if value is None else [f"{name}={value}"]
 
 
 def _read_results(stage: Stage, path: Path) -> None:
     """A suite ends well if it lacks the means to run, but then it has not passed."""
     sections = json.loads(path.read_text("utf-8"))["sections"] if path.exists() else []
+    missing = [(name, why) for section in sections for name, why in section["missing"].items()]
     if errors := [section["error"] for section in sections if section["error"]]:
         stage.remark += f"; {errors[0].splitlines()[-1][:200]}"
     elif stage.outcome == PASSED and sections and not any(s["rows"] for s in sections):
-        stage.skip(" ".join(why for section in sections for why in section["missing"].values()))
+        stage.skip(" ".join(why for _, why in missing))
+    elif stage.outcome == PASSED and missing:
+        stage.remark = f"without {', '.join(dict(missing))}"
 
 
 if __name__ == "__main__":

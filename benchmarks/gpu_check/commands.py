@@ -2,61 +2,42 @@
 
 import importlib.util
 import os
-import platform
 import re
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from benchmarks.environment import cores
-from benchmarks.processes import CHECKOUT, python
+from benchmarks.gpu_check.plan import SANITIZERS
+from benchmarks.processes import python
 from benchmarks.stages import Stage
 from gpusample.backends.cuda import sources
 
-SAMPLERS = CHECKOUT / ".pyg-sampler"  # which scripts/build_pyg_sampler.py fills
-SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 _CASES = "benchmarks.kernel_cases"
 _MOST_WORKERS = 8  # of pytest. Each has a CUDA context, and they take turns on the GPU.
 
 
-def stage(name: str, flags: Sequence[str], scratch: Path) -> Stage:
+def stage(name: str, flags: Sequence[str], scratch: Path, scale: float = 1) -> Stage:
     """`flags` are for the stages that are suites of the benchmark."""
     log = scratch / f"{name}.log"
     if name in ("equality", "tests"):
-        return _tests(name, log)
+        return _tests(name, log, scale)
     if name in SANITIZERS:
         return _sanitizer(name, log)
     if name == "kernels":
         return Stage(name, python(_CASES, "--compare"), log, summarize=_last_line)
     command = python("benchmarks", name, "--device", "cuda", "--processes", 1, *flags)
-    command += [f"--out={scratch / 'results'}", f"--root={scratch / 'data'}"]
-    return Stage(name, command, log, _with_sampler())
+    return Stage(name, [*command, f"--scale={scale}", f"--out={scratch / 'results'}"], log)
 
 
-def sampler_folder() -> Path:
-    """Where a sampler for this Python and torch would be."""
-    version = torch.__version__.partition("+")[0]
-    return SAMPLERS / f"{sys.implementation.cache_tag}-torch-{version}-{platform.machine()}"
-
-
-def _with_sampler() -> dict[str, str]:
-    """The tests do without it, since PyG would hand their GPU tensors to its CPU-only operators."""
-    if importlib.util.find_spec("pyg_lib") or not sampler_folder().is_dir():
-        return {}
-    paths = str(sampler_folder()), os.environ.get("PYTHONPATH")
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
-def _tests(name: str, log: Path) -> Stage:
+def _tests(name: str, log: Path, scale: float) -> Stage:
     command = python("pytest", "-m", "real_gpu", "-q", "-rsfE", "--tb=short")
     # Were a plugin broken, or one file not to import, the rest should still run.
     command += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
     command += ["-p", "benchmarks.gpu_check.pytest_plugin"] + ["--equality"] * (name == "equality")
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
-    if importlib.util.find_spec("xdist") and (workers := min(cores() // 2, _MOST_WORKERS)) > 1:
+    workers = min(cores() // 2, int(_MOST_WORKERS * min(scale, 1)))
+    if importlib.util.find_spec("xdist") and workers > 1:
         command += ["-p", "xdist.plugin", "-n", str(workers)]
     tests = Stage(name, command, log, variables, summarize=_test_counts)
     if absent := [n for n in ("pytest", "hypothesis") if importlib.util.find_spec(n) is None]:
@@ -88,7 +69,7 @@ def _last_line(log: str) -> str:
 
 def _test_counts(log: str) -> str:
     counts = re.findall(r"^(\d+ \w+.*) in \d+\.\d+s", log, re.M)[-1:]
-    absent = sorted(set(re.findall(r"\S+\.py needs \w+(?=, which is not installed)", log)))
+    absent = sorted(set(re.findall(r"\S+ needs \w+(?=, which is not installed)", log)))
     return "; ".join([*counts, *absent])
 
 

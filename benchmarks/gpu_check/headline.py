@@ -1,82 +1,130 @@
-"""The top of the report: whether the batches are correct, and what an epoch takes."""
+"""The top of the report: whether the results are correct, and what an epoch takes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import pyg
-from benchmarks.contenders import OURS, TORCH
+from benchmarks.contenders import OURS
 from benchmarks.environment import summary
-from benchmarks.gpu_check.commands import SANITIZERS, sampler_folder
+from benchmarks.gpu_check.plan import CHECKS
 from benchmarks.report import number, table
-from benchmarks.stages import FAILED, PASSED, Stage
-from benchmarks.suites.headline import LOADER_MS, SAMPLING_MS
+from benchmarks.stages import FAILED, PASSED, SKIPPED, Stage
+from benchmarks.suites import headline as goals
 
-_CHECKS = ("equality", "kernels", "twin", "nccl", "peak", "capture", "large", "tests", *SANITIZERS)
-# The sections that hold our time, PyG's and plain torch's, and the target.
-_ROWS = {
-    "Sampling, device time": ("device_time", None, None, SAMPLING_MS),
-    "Whole loader": ("loader", "pyg_loader", "loader", LOADER_MS),
-    "Training with trim_to_layer": ("training", "pyg_training", "training", None),
-    "The same, but gpusample with trim": ("trim", "pyg_training", "training", None),
-}
+Suites = dict[str, dict[str, Any]]  # each suite's JSON, by its name
+
+
+class _Time(NamedTuple):
+    name: str
+    milliseconds: float
+    detail: str
+    graph: str
 
 
 def correctness(stages: Sequence[Stage]) -> str:
-    """Empty if none of the stages is a check."""
+    """Return the verdict, which is empty if none of the stages is a check."""
     outcomes: dict[str, list[str]] = {}
     for stage in stages:
-        if stage.name in _CHECKS:
+        unasked = stage.name == "real" and stage.outcome == SKIPPED  # no real graph was named
+        if stage.name in CHECKS and not unasked:
             outcomes.setdefault(stage.outcome, []).append(stage.name)
     if not outcomes:
         return ""
-    answer = "NO" if FAILED in outcomes else "yes" if [*outcomes] == [PASSED] else "not settled"
+    if FAILED in outcomes:
+        answer = "NO"
+    elif PASSED in outcomes and outcomes.keys() <= {PASSED, SKIPPED}:
+        answer = "yes, in all that this machine can run" if SKIPPED in outcomes else "yes"
+    else:
+        answer = "not settled"
     listed = (f"{outcome.capitalize()}: {', '.join(names)}." for outcome, names in outcomes.items())
     return f"**Correct: {answer}.** {' '.join(listed)}"
 
 
-def times(results: dict[str, Any]) -> str:
-    """Takes the JSON of the headline suite, however far that has got."""
-    sections = {section["key"]: section for section in results["sections"]}
+def times(suites: Suites) -> str:
+    """Return the table of epochs, from however much the suites `headline` and `step` have done."""
+    if (first := suites.get("headline") or suites.get("step")) is None:
+        return ""
 
-    def row(key: str | None, name: str) -> dict[str, Any] | None:
-        rows = sections[key]["rows"] if key in sections else []
-        return next((row for row in rows if row["name"].startswith(name)), None)
+    def ours(section: str) -> _Time | None:
+        return _fastest(suites, "headline", section, OURS["cuda"])
 
-    def shown(found: dict[str, Any] | None) -> str:
-        return f"{number(found['median'])} ms" if found else "not measured"
+    loading = _fastest(suites, "headline", "pyg_loader", pyg.NAME)
+    training = _fastest(suites, "headline", "pyg_training", pyg.NAME)
+    floor = _fastest(suites, "headline", "training", goals.FREE_BATCHES)
+    step, tf32 = (_fastest(suites, "step", section, "") for section in ("float32", "tf32"))
+    rows = [
+        _row("Sampling, device time", ours("device_time"), goal=goals.SAMPLING_MS),
+        _row("Whole loader", ours("loader"), "PyG", loading, goals.LOADER_MS),
+        _row('Whole loader, defer="x"', ours("deferred"), goal=goals.DEFERRED_MS),
+        _row("Training with trim_to_layer", ours("training"), "PyG", training),
+        _row("Training with trim", step, "PyG", training, goals.TRAINING_MS, goals.TIMES_PYG),
+        _row("Training with trim", step, "PyG's floor", floor),
+        _row("Training with trim, TF32", tf32),
+    ]
+    header = ["An epoch", "Graph", "gpusample", "Against", "Its time", "Ratio", "Goal on an H100"]
 
-    cells = []
-    for title, (key, peer_key, torch_key, target) in _ROWS.items():
-        ours, peer = row(key, OURS["cuda"]), row(peer_key, pyg.NAME)
-        rivals = [shown(peer), shown(row(torch_key, TORCH))] if peer_key else ["", ""]
-        ratio = f"{number(peer['median'] / ours['median'])}x" if ours and peer else ""
-        verdict = f"{target} ms" if target else ""
-        if target and ours:
-            verdict += ": holds" if ours["median"] <= target else ": MISSED"
-        cells.append([title, shown(ours), *rivals, ratio, verdict])
-    header = ["An epoch", "gpusample", "PyG", "Plain torch", "PyG / gpusample", "Target on an H100"]
-
-    notes = [summary(results), results.get("workload"), _peer(results, row("pyg_loader", pyg.NAME))]
-    if (sampling := row("device_time", OURS["cuda"])) and sampling["detail"]:
-        notes.append(f"The device time is an upper bound: {sampling['detail']}")
-    if (scale := results["options"]["scale"]) != 1:
-        notes.append(f"This run is at scale {scale:g}, and the targets are for scale 1")
-    return "\n".join([table(header, cells), "", *(f"- {note}." for note in notes if note)])
+    notes = [summary(first), first.get("workload"), _rival(suites, loading)]
+    if floor:
+        notes.append(f"PyG's floor is its step with trim_to_layer on {goals.FREE_BATCHES}")
+    for precision, found in (("float32", step), ("TF32", tf32)):
+        if found:
+            notes.append(f"In {precision}, the fastest step is {found.name}: {found.detail}")
+    if (sampling := ours("device_time")) and sampling.detail:
+        notes.append(f"The device time is an upper bound: {sampling.detail}")
+    if (scale := first["options"]["scale"]) != 1:
+        notes.append(f"These times are at scale {scale:g}, and the goals are for scale 1")
+    return "\n".join([table(header, rows), "", *(f"- {note}." for note in notes if note)])
 
 
-def _peer(results: dict[str, Any], best: dict[str, Any] | None) -> str:
+def _fastest(suites: Suites, suite: str, key: str, prefix: str) -> _Time | None:
+    """Return the fastest of a section's rows whose names begin with `prefix`."""
+    sections = [s for s in suites.get(suite, {}).get("sections", []) if s["key"] == key]
+    rows = [
+        row for section in sections for row in section["rows"] if row["name"].startswith(prefix)
+    ]
+    if not rows:
+        return None
+    best = min(rows, key=lambda row: row["median"])
+    return _Time(best["name"], best["median"], best["detail"], suites[suite]["graph"])
+
+
+def _row(
+    title: str,
+    ours: _Time | None,
+    rival_name: str = "",
+    rival: _Time | None = None,
+    goal: int | None = None,
+    ratio_goal: int | None = None,
+) -> list[str]:
+    ratio = rival.milliseconds / ours.milliseconds if ours and rival else None
+    verdicts = []
+    if goal:
+        verdicts.append(_verdict(f"{goal} ms", ours.milliseconds <= goal if ours else None))
+    if ratio_goal:
+        verdicts.append(_verdict(f"{ratio_goal}x", ratio >= ratio_goal if ratio else None))
+    against = [
+        rival_name,
+        _shown(rival) if rival_name else "",
+        f"{number(ratio)}x" if ratio else "",
+    ]
+    return [title, ours.graph if ours else "", _shown(ours), *against, "; ".join(verdicts)]
+
+
+def _shown(time: _Time | None) -> str:
+    return f"{number(time.milliseconds)} ms" if time else "not measured"
+
+
+def _verdict(goal: str, holds: bool | None) -> str:
+    return goal if holds is None else f"{goal}: {'holds' if holds else 'MISSED'}"
+
+
+def _rival(suites: Suites, best: _Time | None) -> str:
+    results = suites.get("headline", {})
     if sampler := results.get("sampler"):
-        setting = f", and is fastest with {best['name'].partition(', ')[2]}" if best else ""
+        setting = f", and is fastest with {best.name.partition(', ')[2]}" if best else ""
         if sampler.startswith("torch-sparse"):
-            setting += ". **pyg-lib samples many times faster, so the ratios flatter gpusample**"
+            setting += ". **pyg-lib samples many times faster, so go by the ratio to the floor**"
         return f"PyG samples with {sampler}{setting}"
-    if not any(section["key"] == "pyg_loader" for section in results["sections"]):
-        return "The stage did not get as far as PyG"
-    folder = sampler_folder()
-    others = [path.name for path in folder.parent.glob("*")]
-    state = "does not load" if folder.name in others else "is missing"
-    return (
-        f"PyG has no sampler: {folder.parent.name}/{folder.name} {state}"
-        + f" (that folder has {', '.join(others)})" * bool(others and not folder.exists())
-        + ". scripts/build_pyg_sampler.py builds one"
-    )
+    if any(section["key"] == "pyg_loader" for section in results.get("sections", [])):
+        return "PyG has no sampler. The stage `sampler` builds one, or says why it cannot"
+    return "PyG's loader has not been timed"

@@ -1,7 +1,7 @@
-"""The files of a run: report.md, results.json, logs.txt and perhaps a chart."""
+"""The files of a run: report.md, results.json and logs.txt."""
 
 import json
-import shutil
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,18 +10,41 @@ from benchmarks.processes import tail
 from benchmarks.report import table
 from benchmarks.stages import FAILED, PASSED, SKIPPED, Stage
 
+_COMMAND = "python", "-m", "benchmarks.gpu_check"
 _LOG_CHARACTERS = 200_000  # kept from each end of a log. The first error is often the cause.
 
 
-def write(stages: Sequence[Stage], flags: Sequence[str], results: Path, out: Path) -> str:
+def scale_notes(
+    steps: Sequence[plan.Step], scales: Sequence[float], gpu_bytes: int, host_bytes: int
+) -> list[str]:
+    """Return a sentence for each scale below 1, which names its stages."""
+    shrunk: dict[float, list[str]] = {}
+    for step, scale in zip(steps, scales, strict=True):
+        if scale < 1:
+            shrunk.setdefault(scale, []).extend(step.stages)
+    free = f"{gpu_bytes / plan.GIB:.3g} GiB free and the host {host_bytes / plan.GIB:.3g} GiB"
+    return [
+        f"The GPU has {free}, so these stages are scaled down to {scale:g}: {', '.join(names)}."
+        for scale, names in shrunk.items()
+    ]
+
+
+def write(
+    stages: Sequence[Stage], flags: Sequence[str], notes: Sequence[str], results: Path, out: Path
+) -> str:
     """Returns the top of the report. `flags` are repeated in the commands that remain."""
     paths = {stage.name: results / f"{stage.name}.json" for stage in stages}
     suites = {n: json.loads(path.read_text("utf-8")) for n, path in paths.items() if path.exists()}
-    rows = [[s.name, s.outcome, f"{s.seconds:.0f} s" * (s.seconds > 0), s.remark] for s in stages]
+    rows = []
+    for stage in stages:
+        graph = suites.get(stage.name, {}).get("graph", "")
+        seconds = f"{stage.seconds:.0f} s" if stage.seconds else ""
+        rows.append([stage.name, stage.outcome, seconds, graph, stage.remark])
     top = (
         headline.correctness(stages),
-        headline.times(suites["headline"]) if "headline" in suites else "",
-        table(["Stage", "Outcome", "Time", "Remark"], rows),
+        *notes,
+        headline.times(suites),
+        table(["Stage", "Outcome", "Time", "Graph", "Remark"], rows),
         _remaining(stages, flags),
     )
     parts = ["# gpusample on a GPU", summary := "\n\n".join(filter(None, top))]
@@ -37,8 +60,6 @@ def write(stages: Sequence[Stage], flags: Sequence[str], results: Path, out: Pat
     (out / "results.json").write_text(json.dumps({"stages": outcomes, "suites": suites}, indent=1))
     logs = (f"======== {stage.name}\n{_ends(stage.log)}\n" for stage in logged)
     (out / "logs.txt").write_text("\n".join(logs), "utf-8")
-    if (results / "products.png").exists():
-        shutil.copy(results / "products.png", out)
     return summary
 
 
@@ -47,7 +68,7 @@ def _remaining(stages: Sequence[Stage], flags: Sequence[str]) -> str:
     ended = {stage.name for stage in stages if stage.outcome in (PASSED, FAILED, SKIPPED)}
     later = plan.STAGES[plan.STAGES.index(stages[0].name) :]
     lines = [
-        " ".join([f"python -m benchmarks.gpu_check OUT_DIR/{names[0]}", *flags, "--stages", *names])
+        shlex.join([*_COMMAND, f"OUT_DIR/{names[0]}", *flags, "--stages", *names])
         for names in plan.commands(set(later) - ended)
     ]
     return "\n".join(["These commands remain:", "", "```", *lines, "```"]) if lines else ""

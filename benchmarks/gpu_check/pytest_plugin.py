@@ -1,18 +1,21 @@
 """A pytest plugin for a machine that lacks packages, and whose time may run out."""
 
-import importlib.util
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-# The files whose tests compare a GPU's batches with the CPU's or with a plain Python sampler's.
+from benchmarks.environment import missing_package
+
+# The files whose tests compare a GPU's results with the CPU's or with a plain reference.
 EQUALITY_TESTS = (
     "test_sampling.py",
     "test_rare_paths.py",
     "test_subgraph_types.py",
     "test_padding.py",
     "test_links.py",
+    "test_sums.py",
 )
 
 
@@ -23,17 +26,31 @@ class _Module(pytest.Module):
         try:
             return super().collect()
         except self.CollectError as error:
-            cause = error.__cause__
-            if isinstance(cause, ModuleNotFoundError) and cause.name:
-                package = cause.name.partition(".")[0]
-                if importlib.util.find_spec(package) is None:
-                    reason = f"{self.path.name} needs {package}, which is not installed"
-                    pytest.skip(reason, allow_module_level=True)
+            if package := missing_package(error):
+                pytest.skip(_reason(self.path.name, package), allow_module_level=True)
             raise
 
 
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.Module:
     return _Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Skip a test that turns out to need a package that is not installed."""
+    try:
+        return (yield)
+    except Exception as error:
+        if package := missing_package(error):
+            pytest.skip(_reason(item.name.partition("[")[0], package))
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call  # a fixture may need one too
+
+
+def _reason(test: str, package: str) -> str:
+    return f"{test} needs {package}, which is not installed"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

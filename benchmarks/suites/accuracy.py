@@ -5,19 +5,15 @@ import copy
 import itertools
 import math
 import statistics
-from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 
-from benchmarks import contenders, pyg, ways
+from benchmarks import contenders, labelled, pyg, ways
 from benchmarks.model import Trainer
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
-from examples.common import roc_auc
 from gpusample import datasets
 
 _OURS, _TRIM, _LABOR = "gpusample", "gpusample + trim", "gpusample, labor"
@@ -43,34 +39,12 @@ def run(options: Options, report: Report) -> None:
         name = path.stem if path else "synthetic"
         with report.section(name, f"Test scores on {name}, over {_SEEDS} seeds") as section:
             nodes = options.scaled(20_000)
-            dataset = _read(path) if path else datasets.synthetic(nodes, 20 * nodes)
+            dataset = labelled.read(path) if path else datasets.synthetic(nodes, 20 * nodes)
             _compare(section, dataset, steps, options)
 
 
-def _read(path: Path) -> datasets.Dataset:
-    dataset = datasets.npz(path)
-    return datasets.npz(path, reverse_relations=True) if dataset.target_type else dataset
-
-
-def _workload(dataset: datasets.Dataset) -> Workload:
-    """Only what the model reads. A node type without features gets a constant."""
-    graph, target = dataset.data, dataset.target_type
-    seeds = graph[target] if target else graph
-    splits = dataset.train_idx, dataset.val_idx, dataset.test_idx
-    if not ("x" in seeds and "y" in seeds and all(map(len, splits))):
-        raise ValueError(f"{dataset.name} must have features, labels and a split")
-    if target is None:
-        data = Data(x=graph.x.float(), edge_index=graph.edge_index, y=graph.y)
-    else:
-        data = HeteroData({kind: {"edge_index": e} for kind, e in graph.edge_index_dict.items()})
-        for kind, nodes in graph.node_items():
-            data[kind].x = nodes.x.float() if "x" in nodes else torch.ones(nodes.num_nodes, 1)
-        data[target].y = seeds.y
-    return Workload(dataset.name, data, _FANOUTS, dataset.train_idx, _BATCH_SIZE, target)
-
-
 def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
-    workload, device = _workload(dataset), options.device
+    workload, device = labelled.workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
     field = {
         _TRIM: (contenders.ours(workload.loader(device, defer="x")), ways.trimmed),
         _OURS: (contenders.ours(workload.loader(device)), ways.plain),
@@ -119,14 +93,9 @@ def _train(
             with torch.no_grad():
                 out = ways.on_all_nodes(trainer.model.eval(), whole, workload).cpu()
             results.append(
-                [_scores(out[ids], labels[ids]) for ids in (dataset.val_idx, dataset.test_idx)]
+                [
+                    labelled.scores(out[ids], labels[ids])
+                    for ids in (dataset.val_idx, dataset.test_idx)
+                ]
             )
     return max(results, key=lambda pair: pair[0].get("ROC AUC", pair[0]["accuracy"]))[1]
-
-
-def _scores(out: Tensor, labels: Tensor) -> dict[str, float]:
-    scores = {"accuracy": 100 * float((out.argmax(1) == labels).double().mean())}
-    if out.size(1) == 2:
-        margins = out[:, 1] - out[:, 0]
-        scores["ROC AUC"] = 100 * roc_auc(margins[labels == 1], margins[labels != 1])
-    return scores

@@ -1,16 +1,18 @@
 """Whole epochs of the main workload, which are the first figures wanted from a GPU."""
 
-import time
+import itertools
 
 from benchmarks import contenders, graphs, model, on_gpu, pyg, ways
-from benchmarks.contenders import OURS
+from benchmarks.contenders import OURS, add_epochs
 from benchmarks.options import Options
 from benchmarks.report import Report, Section
-from benchmarks.timing import Contender, turn, warm_up
+from benchmarks.timing import Batches, Contender
 from benchmarks.workload import Workload
 
-SAMPLING_MS, LOADER_MS = 15, 50  # the targets for an epoch on an H100
-_ENOUGH_SECONDS = 15  # of one contender's epochs, after which it gets no further round
+# The goals for an epoch on an H100 or H200.
+SAMPLING_MS, LOADER_MS, DEFERRED_MS, TRAINING_MS, TIMES_PYG = 8, 35, 12, 250, 20
+FREE_BATCHES = "batches that are already on the GPU"
+_KEPT_BATCHES = 8
 
 
 def run(options: Options, report: Report) -> None:
@@ -20,27 +22,24 @@ def run(options: Options, report: Report) -> None:
             return
         workload = graphs.products(graphs.products_folder(options))
         report.describe(workload)
-        field = [contenders.ours(workload.loader(options.device))]
-        _add_epochs(section, field[0], workload, options)
+        ours = contenders.ours(workload.loader(options.device))
+        add_epochs(section, ours, workload, options)
         expect_epoch(section, section.median(OURS["cuda"]))
-        field.append(contenders.plain_torch(workload, options.device))
-        for rival in (field[1], contenders.copy_limit(field[0])):
-            _add_epochs(section, rival, workload, options)
+        add_epochs(section, contenders.plain_torch(workload, options.device), workload, options)
+        add_epochs(section, contenders.copy_limit(ours), workload, options)
     if not section.rows:
         return
+    with report.section("deferred", 'Whole loader with defer="x", an epoch') as section:
+        deferring = contenders.ours(workload.loader(options.device, defer="x"))
+        add_epochs(section, deferring, workload, options)
     device_time(workload, options, report)
 
-    network = f"a {model.title(workload, options.device)}"
-    with report.section("trim", f"Training {network} through trim, an epoch") as section:
-        deferring = contenders.ours(workload.loader(options.device, defer="x"))
-        fast = model.Trainer(workload, options.device, ways.trimmed)
-        _add_epochs(section, model.training(deferring, fast), workload, options)
-
-    name = f"{network} with trim_to_layer"
+    name = f"a {model.title(workload, options.device)} with trim_to_layer"
     trainer = model.Trainer(workload, options.device, ways.to_layer)
     with report.section("training", f"Training {name}, an epoch") as section:
-        for contender in field:
-            _add_epochs(section, model.training(contender, trainer), workload, options)
+        for contender in (ours, _free_batches(ours)):
+            add_epochs(section, model.training(contender, trainer), workload, options)
+        section.notes.append(f"No loader for PyG can beat the time on {FREE_BATCHES}.")
 
     # PyG comes last, since it takes longest, and its workers can hang or die.
     best = None
@@ -48,11 +47,11 @@ def run(options: Options, report: Report) -> None:
         if pyg.is_here(section):
             report.context["sampler"] = pyg.sampler()
             best = pyg.PyG(workload).search(options, section)[0]
-            _add_epochs(section, best, workload, options)
+            add_epochs(section, best, workload, options)
             section.notes.append("The copy to the GPU is included, and starting workers is not.")
     if best:
         with report.section("pyg_training", f"Training {name} from it, an epoch") as section:
-            _add_epochs(section, model.training(best, trainer), workload, options)
+            add_epochs(section, model.training(best, trainer), workload, options)
 
 
 def device_time(workload: Workload, options: Options, report: Report) -> None:
@@ -69,15 +68,11 @@ def expect_epoch(section: Section, milliseconds: float | None) -> None:
     section.at_most(f"On an H100, {LOADER_MS} ms an epoch", milliseconds, LOADER_MS, "ms")
 
 
-def _add_epochs(
-    section: Section, contender: Contender, workload: Workload, options: Options
-) -> None:
-    size = None if contender.step else contenders.checked(contender, workload)
-    if not contender.lead:  # or each turn warms up by itself
-        warm_up(contender, options.seconds)
-    times, begin = [], time.monotonic()
-    for _ in range(options.rounds):
-        times.append(1e3 * workload.epoch * turn(contender, workload.epoch))
-        if time.monotonic() - begin > _ENOUGH_SECONDS:
-            break
-    section.add(contender.name, times, "ms", f"{size} a batch" if size else "")
+def _free_batches(source: Contender) -> Contender:
+    """Return a loader that costs nothing, because it repeats a few batches of `source`."""
+    kept = source.take(min(_KEPT_BATCHES, source.unit))
+
+    def batches() -> Batches:
+        yield from itertools.cycle(kept)
+
+    return Contender(FREE_BATCHES, batches, source.device)

@@ -1,5 +1,6 @@
 """A graph of over 2^31 edges, whose ends are formulas, so that checking needs no second copy."""
 
+import gc
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +19,13 @@ from benchmarks.workload import Workload
 from gpusample.backends import gpus
 from gpusample.core import tuning
 from gpusample.core.devices import CPU
+from gpusample.nn.sums import sum_rows
 
 _BITS, _DEGREE = 31, 64
 _COLUMNS = 32  # of x, whose last rows then lie beyond 2^32 bytes
 _STRIDE, _MIXER = 1_000_003, 2_654_435_761  # primes; times an edge id, each fits 63 bits
 _BATCHES, _CHUNK = 32, 2**25
+_SUM_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,35 @@ class Formula:
 
 
 def run(options: Options, report: Report) -> None:
-    """A graph of over 2^31 edges on a GPU; fails unless its batches fit the graph's formulas."""
+    """A graph of over 2^31 edges on a GPU; fails unless batches and sums fit its formulas."""
     bits = _BITS + min(0, round(math.log2(options.scale)))
-    formula = Formula(2**bits)
+    _sample(Formula(2**bits), bits, options, report)
+    with report.section("sums", f"Sums over rows of over 2^{bits} elements in all") as section:
+        if contenders.has_gpu(options, section):
+            _check_sums(section, 2**bits // 16 * 17 // _SUM_WIDTH, options.device)
+
+
+def _check_sums(section: Section, rows: int, device: torch.device) -> None:
+    """Each row is the sum of two others, in small whole numbers, so that bfloat16 is exact."""
+    gc.collect()  # for the memory of the graph
+    if (free := gpus.free_bytes(device)) < (needed := 7 * rows * _SUM_WIDTH):
+        sizes = f"{needed / 2**30:.3g} GiB on the GPU, and {free / 2**30:.3g} GiB are free"
+        section.missing["The sums"] = f"They need {sizes}."
+        return
+    ids, columns = torch.arange(rows, device=device), torch.arange(_SUM_WIDTH, device=device) % 5
+    values, mirrored, shifted = ids % 61, ids.flip(0), ids.roll(-1)
+    x = (values.bfloat16()[:, None] + columns.bfloat16()).requires_grad_()
+    sources = torch.stack([mirrored, shifted], 1).view(-1)
+    out = sum_rows(x, sources, ids.repeat_interleave(2), rows, None, False)
+    (gradient,) = torch.autograd.grad(out, x, x.detach())
+    for name, found, other in (("sum", out.detach(), shifted), ("gradient", gradient, ids.roll(1))):
+        found.sub_((values[mirrored] + values[other]).bfloat16()[:, None]).sub_(2 * columns)
+        if wrong := int(found.any(1).sum()):
+            raise RuntimeError(f"{wrong:,} of the {rows:,} rows of the {name} are wrong")
+    section.add("sums and gradients that are exact", [rows * _SUM_WIDTH], "elements")
+
+
+def _sample(formula: Formula, bits: int, options: Options, report: Report) -> None:
     with report.section("large", f"A graph of over 2^{bits} edges") as section:
         if not contenders.has_gpu(options, section):
             return

@@ -47,7 +47,7 @@ def run(options: Options, report: Report) -> None:
     chart.draw(report, f"Training GraphSAGE on the {workload.name}", {"epoch": panel})
     del workload, padded
     with report.section("hetero", f"A step of to_hetero(GraphSAGE) {size}") as section:
-        section.notes.append(f"On a {(typed := _mag(options))}.")
+        section.notes.append(f"On a {(typed := graphs.mag_with_features(options))}.")
         _against_pyg(section, typed, GraphSAGE, 3, options)
     with report.section("small", f"A small step of GraphSAGE of width {_SMALL_WIDTH}") as section:
         _small(section, options)
@@ -114,14 +114,6 @@ def _against_pyg(
     section.baseline = rival
     claim = f"{bound}x as fast as" if bound > 1 else "Faster than"
     section.at_least(f"{claim} PyG's best exact way", section.ratio(rival, TRIM), bound)
-
-
-def _mag(options: Options) -> Workload:
-    workload = graphs.mag(options)
-    for nodes in workload.data.node_stores:
-        if "x" not in nodes:
-            nodes.x = torch.randn(nodes.num_nodes, workload.data["paper"].x.size(1))
-    return workload
 
 
 def _small(section: Section, options: Options) -> None:

@@ -105,7 +105,7 @@ def _facts(name: str) -> dict[str, str]:
     """The dataset's column in OGB's table of addresses and versions."""
     # Importing ogb starts a thread that goes online and can keep Python from exiting.
     if not (package := importlib.util.find_spec("ogb")) or not package.origin:
-        raise ImportError("OGB datasets need the ogb package; run `pip install ogb`")
+        raise ImportError("OGB datasets need the ogb package; run `pip install ogb`", name="ogb")
     with (Path(package.origin).parent / "nodeproppred/master.csv").open(newline="") as table:
         return {row[""]: row[name] for row in csv.DictReader(table)}
 

@@ -68,7 +68,8 @@ def restore(entry: Entry, open_array: Callable[[str], Tensor]) -> TensorFrame:
     if not WITH_TORCH_FRAME:
         raise ImportError(
             "this prepared graph holds a TensorFrame, which needs PyTorch Frame: "
-            "pip install 'gpusample[frame]'"
+            "pip install 'gpusample[frame]'",
+            name="torch_frame",
         )
     rows, kinds = entry["rows"], torch_frame.data
 

@@ -16,28 +16,23 @@ import torch
 from torch_geometric.data import Data
 
 from benchmarks import __main__ as command
-from benchmarks import checks, graphs, hops, memory, processes, pyg, stages, timing
+from benchmarks import checks, graphs, hops, labelled, memory, processes, pyg, stages, timing
 from benchmarks.options import Options
 from benchmarks.report import Section
-from benchmarks.suites import SUITES, accuracy
+from benchmarks.suites import SUITES
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
 from gpusample.core.devices import CPU
-from support import benchmark_runs
 from support.benchmark_runs import medians
 from support.requirements import need
 
 HAS_PYG = pyg.sampler() is not None
-GPU_ONLY = ("sweep", "headline", "twin", "large", "capture", "nccl", "peak")
-TESTED_APART = ("products", "accuracy", "soak", "corners")
+GPU_ONLY = ("sweep", "headline", "step", "real", "models", "replay", "large", "nccl", "peak")
+GPU_ONLY += ("twin", "twin-samplers", "twin-walks")
+TESTED_APART = ("products", "accuracy", "soak", "corners", "sampler")
 # PyG's workers are forked from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-
-
-bench = pytest.fixture(benchmark_runs.bench)
-children_run_here = pytest.fixture(benchmark_runs.children_run_here)
-no_compiler = pytest.fixture(benchmark_runs.no_compiler)
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +69,10 @@ def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
 
 @pytest.mark.parametrize("suite", GPU_ONLY)
 def test_a_suite_for_gpus_says_so(suite, bench):
-    (section,) = bench(suite).values()
-    assert not section["rows"] and "NVIDIA GPU" in section["missing"]["gpusample, CUDA"]
+    sections = bench(suite)
+    assert sections
+    for section in sections.values():
+        assert not section["rows"] and "NVIDIA GPU" in section["missing"]["gpusample, CUDA"]
 
 
 @pytest.mark.parametrize("hetero", [False, True])
@@ -109,7 +106,7 @@ def test_accuracy_reads_a_graph_and_adds_roc_auc_for_two_classes(bench, tmp_path
 
 def test_roc_auc_counts_pairs():
     scores, positive = torch.tensor([1.0, 2, 2, 3, 0]), torch.tensor([0, 1, 0, 1, 1]).bool()
-    found = accuracy.roc_auc(scores[positive], scores[~positive])
+    found = labelled.roc_auc(scores[positive], scores[~positive])
     assert found == pytest.approx((1.5 + 2 + 0) / 6)
 
 

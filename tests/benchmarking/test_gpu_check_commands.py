@@ -1,18 +1,22 @@
-"""What `gpu_check` starts, and when: pytest, compute-sanitizer and a sampler that was brought."""
+"""What `gpu_check` starts, and when: pytest, compute-sanitizer and the build of PyG's sampler."""
 
-import os
-import runpy
+import ctypes
+import shutil
 import sys
+import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from benchmarks import processes, stages
+from benchmarks import graphs, processes, pyg, stages, torch_sparse_build
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import commands, plan, pytest_plugin
+from gpusample import datasets
 from gpusample.backends.cuda import sources
 
-BUILDER = runpy.run_path(str(processes.CHECKOUT / "scripts" / "build_pyg_sampler.py"))
 TEST = """
 import os, pytest
 @pytest.mark.real_gpu
@@ -40,10 +44,20 @@ def run_tests(tmp_path, monkeypatch):
     return run
 
 
-def test_a_file_that_lacks_a_package_is_skipped_and_named(run_tests, monkeypatch):
+def test_a_file_or_a_test_that_lacks_a_package_is_skipped_and_named(run_tests, monkeypatch):
     monkeypatch.setattr(commands, "cores", lambda: 4)
-    stage, ran = run_tests("tests", test_a="from not_installed.part import name", test_b="")
+    late = """
+import pytest
+@pytest.fixture
+def table(): import no_database
+@pytest.mark.real_gpu
+def test_fixture(table): pass
+@pytest.mark.real_gpu
+def test_body(): import no_plots
+"""
+    stage, ran = run_tests("tests", test_a="from not_installed.part import name", test_b=late)
     assert stage.outcome == "passed" and "test_a.py needs not_installed" in stage.remark
+    assert "test_body needs no_plots; test_fixture needs no_database" in stage.remark
     assert "1 passed" in stage.remark and ran in ([["test_b", "gw0"]], [["test_b", "gw1"]])
 
 
@@ -91,58 +105,114 @@ def test_steps_keep_time_for_later_ones_and_what_is_cut_remains(virtual_gpu, mon
 
     def run_together(group, seconds):
         allowed.append(seconds)
-        hangs = group[0].name == "headline"
+        hangs = group[0].name == "large"
         clock[0] += seconds if hangs else 10
         for stage in group:
             stage.outcome = "timed out" if hangs else "passed"
 
     monkeypatch.setattr(gpu_check, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(gpu_check, "run_together", run_together)
+    monkeypatch.chdir(tmp_path)
     assert gpu_check.main([str(tmp_path)]) == 1
-    checks, headline, capture, large = (step.seconds for step in plan.STEPS[:4])
-    assert allowed == pytest.approx([checks, checks - 10 + headline, capture, capture - 10 + large])
-    assert "gpu_check OUT_DIR/headline --stages headline\n" in (tmp_path / "report.md").read_text()
-    for names in plan.commands(plan.STAGES):
-        assert sum(step.seconds for step in plan.steps(names)) < 9 * 60
+    checks, *later = (step.seconds for step in plan.STEPS[:5])
+    assert allowed[0] == checks + sum(later) / 2  # a slow check may borrow half of the rest
+    assert allowed[2:] == pytest.approx(
+        [later[1] / 2, later[1] / 2 - 10 + later[2] / 2, allowed[4]]
+    )
+    assert clock[0] <= plan.COMMAND_SECONDS and allowed[4] > later[3] / 2
+    assert "gpu_check OUT_DIR/large --stages large tests " in (tmp_path / "report.md").read_text()
 
 
-@pytest.mark.parametrize("arguments", [["--stages", "nothing"], ["--minutes", "nan"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [["--stages", "nothing"], ["--minutes", "nan"], ["--npz", "absent"], ["--torch-sparse", "."]],
+)
 def test_bad_arguments(arguments, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main([str(tmp_path), *arguments])
     assert f"argument {arguments[0]}" in capsys.readouterr().err
 
 
-def test_a_sampler_is_built_where_the_check_finds_it(tmp_path, monkeypatch):
-    (source := tmp_path / "source").mkdir()
-    (source / "pyproject.toml").write_text(
-        '[build-system]\nrequires = []\nbuild-backend = "hatchling.build"\n'
-        '[project]\nname = "pyg_lib"\nversion = "1"'
+def test_everything_fits_its_time():
+    lists = plan.commands(plan.STAGES)
+    seconds = [plan.seconds(names) + gpu_check._SPARE_SECONDS for names in lists]
+    assert max(seconds) < 9 * 60 and sum(seconds) < 25 * 60
+    assert plan.seconds(plan.STAGES) + gpu_check._SPARE_SECONDS < 25 * 60
+
+
+@pytest.mark.virtual_gpu
+@pytest.mark.parametrize(
+    ("gpu_gib", "host_gib", "checks", "timings"),
+    [(80, 120, 1, 1), (15, 30, 0.25, 1), (80, 7, 0.0625, 0.5)],
+)
+def test_a_small_machine_scales_down_and_says_so(
+    virtual_gpu, monkeypatch, tmp_path, gpu_gib, host_gib, checks, timings
+):
+    virtual_gpu(memory=gpu_gib * 2**30)
+    memory, started = types.SimpleNamespace(available=host_gib * 2**30), {}
+    monkeypatch.setattr(gpu_check.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(
+        gpu_check,
+        "run_together",
+        lambda group, _: started.update({s.name: s.command for s in group}),
     )
-    (source / "pyg_lib.py").write_text(
-        'import torch\ntorch.library.define("pyg::neighbor_sample", "(Tensor seeds) -> Tensor")'
-    )
+    gpu_check.main([str(tmp_path), f"--root={tmp_path}"])
+    for name, scale in (("twin", checks), ("headline", timings), ("large", 1)):
+        assert f"--scale={float(scale)}" in started[name]
+    report = (tmp_path / "report.md").read_text()
+    said = f"The GPU has {gpu_gib} GiB free and the host {host_gib} GiB, so these stages are scaled"
+    assert (f"{said} down to {checks}: equality, " in report) == (checks < 1)
+
+
+def test_processes_that_want_the_same_graph_make_it_once(tmp_path):
+    made, both = [], threading.Barrier(2)
+
+    def make():
+        made.append(time.sleep(0.2))  # long enough for the other to find no folder
+        return datasets.products_twin(0.0001)
+
+    def want(_):
+        both.wait()
+        return graphs.products(graphs._cached(tmp_path / "twin", make)).data.num_nodes
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(want, range(2))] == [245, 245] and len(made) == 1
+
+
+def test_the_two_files_of_an_archive_are_built_and_loaded(tmp_path, needs_compiler):
+    """The archive stands in for torch-sparse's, and needs a header from the same place."""
+    files = {
+        "third_party/parallel-hashmap/answer.h": "#define ANSWER 42",
+        "csrc/cpu/neighbor_sample_cpu.cpp": '#include "answer.h"\nint answer() { return ANSWER; }',
+        "csrc/neighbor_sample.cpp": "#include <c10/core/Device.h>\nint answer();\n"
+        'extern "C" int probe() { return answer() + c10::Device("cuda:3").index(); }',
+    }
+    for name, text in files.items():
+        (tmp_path / "source" / "release" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "source" / "release" / name).write_text(text)
+    archive = shutil.make_archive(tmp_path / "archive", "gztar", tmp_path / "source")
+    library = torch_sparse_build.library_under(tmp_path)
+    torch_sparse_build.build(Path(archive), library)
+    assert ctypes.CDLL(library).probe() == 45 and [*library.parent.iterdir()] == [library]
+
+
+def test_a_built_sampler_is_used_only_if_pyg_has_none(bench, tmp_path, monkeypatch):
+    (library := torch_sparse_build.library_under(tmp_path / "data")).parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.setattr(torch_sparse_build, "load", (loaded := []).append)
+    for installed, expected in (("pyg-lib 1", []), (None, [library])):
+        monkeypatch.setattr(pyg, "sampler", lambda installed=installed: installed)
+        bench("step")
+        assert loaded == expected
+
+
+def test_without_the_archive_the_sampler_says_how_to_bring_it(
+    bench, needs_compiler, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pyg, "sampler", lambda: None)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PYTHONPATH", "earlier")
-    monkeypatch.setattr(commands, "SAMPLERS", tmp_path / "built")
-    monkeypatch.setattr(commands.importlib.util, "find_spec", lambda name: None)
-    (tmp_path / "built" / "cpython-30-torch-1.0.0-x86_64").mkdir(parents=True)
-    assert commands.stage("headline", [], tmp_path).variables == {}
-
-    assert BUILDER["main"](["--pyg-lib", str(source), "--into", str(tmp_path / "built")]) == 0
-    found, earlier = commands.stage("headline", [], tmp_path).variables["PYTHONPATH"].split(":")
-    assert "pyg_lib.py" in os.listdir(found) and earlier == "earlier"
-    assert "PYTHONPATH" not in commands.stage("tests", [], tmp_path).variables
-    assert BUILDER["HOME"] == processes.CHECKOUT / ".pyg-sampler"
-
-
-def test_a_failed_build_falls_back_and_leaves_nothing(tmp_path, capfd):
-    """The interpreter is a script, whose pip installs anything and in which nothing loads."""
-    target = '{"python": "a", "torch": "b", "machine": "c"}'
-    python = tmp_path / "python"
-    python.write_text(f"#!/bin/sh\ncase $1 in -W) echo '{target}';; -m) echo $@;; *) exit 1;; esac")
-    python.chmod(0o755)
-    arguments = ["--python", str(python), "--pyg-lib", "source", "--into", str(tmp_path / "built")]
-    assert BUILDER["main"](arguments) == 1 and not (tmp_path / "built").exists()
-    first, second = (line for line in capfd.readouterr().out.splitlines() if "pip" in line)
-    assert first.endswith(" source") and " torch-sparse==" in second
+    assert "name it with --torch-sparse" in bench("sampler")["sampler"]["missing"]["PyG"]
+    (other := tmp_path / "other.tar.gz").write_text("not an archive")
+    sections = bench("sampler", "--torch-sparse", str(other), status=1)
+    assert "is not torch-sparse's source archive" in sections["sampler"]["error"]
+    assert not any((tmp_path / "data" / "benchmarks").iterdir())

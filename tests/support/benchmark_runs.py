@@ -33,6 +33,10 @@ def medians(section):
     return {row["name"]: row["median"] for row in section["rows"]}
 
 
+def errors(sections):
+    return {key: s["error"].splitlines()[-1] for key, s in sections.items() if s["error"]}
+
+
 def children_run_here(monkeypatch):
     """Each child process becomes a call, which saves its imports and lets it see a virtual GPU."""
     started = []

@@ -161,8 +161,10 @@ class Database:
 
 
 def require_duckdb() -> None:
-    if not all(map(importlib.util.find_spec, ("duckdb", "pandas"))):
-        raise ImportError("tables need the `tables` extra; run `pip install duckdb pandas`")
+    for package in ("duckdb", "pandas"):
+        if importlib.util.find_spec(package) is None:
+            advice = "tables need the `tables` extra; run `pip install duckdb pandas`"
+            raise ImportError(advice, name=package)
 
 
 @contextlib.contextmanager

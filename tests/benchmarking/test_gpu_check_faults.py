@@ -1,0 +1,245 @@
+"""A planted fault for each check of `gpu_check`, on the virtual GPU at a tiny scale."""
+
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import graphs, kernel_cases, on_gpu, steps
+from benchmarks.suites import large, models, twin
+from gpusample import datasets
+from gpusample.backends.cuda import sources
+from gpusample.core import tuning
+from gpusample.layerwise import run as layerwise
+from gpusample.nn import sums
+from support.benchmark_runs import errors
+from support.nccl import gloo_for_nccl
+
+pytestmark = pytest.mark.virtual_gpu
+PARTS = "train", "val", "test"
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Call it to replace some text in the source of a module of kernels."""
+    source = sources.source
+
+    def replace(module, old, new):
+        assert source(module).count(old) == 1
+        edited = source(module).replace(old, new)
+        monkeypatch.setattr(
+            sources, "source", lambda name: edited if name == module else source(name)
+        )
+
+    return replace
+
+
+@pytest.fixture
+def failures(gpu, bench):
+    """Call it with a suite that must fail. It gives each failed section's message."""
+    return lambda *arguments: errors(bench(*arguments, "--device", "cuda", status=1))
+
+
+def test_the_kernel_cases_find_a_wrong_batch(gpu, spoil, monkeypatch, capsys):
+    first = next(kernel_cases.cases.cases())
+    monkeypatch.setattr(kernel_cases.cases, "cases", lambda: [first])
+    spoil(lambda batch: batch.e_id[-1].add_(1))
+    assert kernel_cases.main(["--compare"]) == 1
+    assert f"{first.name}: FAILED" in capsys.readouterr().out
+
+
+def test_twin_finds_the_widths_that_are_wrong(failures, spoil):
+    spoil(lambda batch: tuning.WIDE_OFFSETS_FROM or batch.e_id[-1].add_(1))
+    found = failures("twin")
+    assert found.keys() == {"dense_front_wide", "hashed_wide"}
+    assert all("batch 0: 1 of the" in error and "e_id differ" in error for error in found.values())
+
+
+CLAIM = "atomicMin(words + key, table.base + value) - table.base"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (
+            "< value) return found ^ tag;",
+            "< value) return 0;",
+            {"dense_front_wide", "hashed_front", "hashed_wide"},
+        ),
+        (
+            f"return {CLAIM};",
+            f"key = {CLAIM}; return table.mask && key < value ? 0 : key;",
+            {"hashed"},
+        ),
+        (
+            f"return {CLAIM};",
+            f"key = {CLAIM}; return !table.mask && key < value ? 0 : key;",
+            {"dense", "defaults", "pinned"},
+        ),
+    ],
+    ids=["front", "hashed", "dense"],
+)
+def test_twin_finds_the_node_table_that_mistakes_a_node(failures, plant, old, new, expected):
+    plant("sample", old, new)
+    assert failures("twin").keys() == expected
+
+
+def test_twin_finds_rows_that_are_not_fetched_from_pinned_memory(failures, plant):
+    plant("finish", "inside && !cached", "inside && cached")
+    assert failures("twin").keys() == {"pinned"}
+
+
+def test_twin_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
+    spoil(lambda batch: batch.edge_index[0, -1].add_(1))
+    plant("walk", "key += (counter + 1)", "key += (counter + 2)")
+    suites = {"twin": twin.TABLES, "twin-samplers": twin.SAMPLERS, "twin-walks": twin.WALKS}
+    for suite, cases in suites.items():
+        found = failures(suite)
+        assert found.keys() == cases.keys() and all("batch 0: " in e for e in found.values())
+
+
+def test_twin_notices_a_case_that_misses_its_aim(failures, monkeypatch):
+    monkeypatch.setattr(on_gpu, "variant", lambda loader: ("dense", 32, 32))
+    pinned = twin.TABLES["defaults"]._replace(kernel="fetch_rows")
+    monkeypatch.setitem(twin.TABLES, "pinned", pinned)
+    found = failures("twin")
+    assert "did not launch fetch_rows" in found.pop("pinned")
+    assert len(found) == 4 and all("were to force" in error for error in found.values())
+
+
+def test_real_finds_a_wrong_batch(failures, spoil, tmp_path):
+    data = datasets.synthetic(100, 500, 4, 3).data
+    masks = {f"{part}_mask": np.arange(100) % 3 == n for n, part in enumerate(PARTS)}
+    np.savez(tmp_path / "own.npz", x=data.x, y=data.y, edge_index=data.edge_index, **masks)
+    spoil(lambda batch: batch.x[-1].add_(1))
+    assert "values of x differ" in failures("real", "--npz", str(tmp_path / "own.npz"))["own.npz"]
+
+
+SUMMING = {"GraphSAGE", "GCN", "GIN", "GraphConv with learned edge weights", "to_hetero GraphSAGE"}
+
+
+def test_models_finds_a_dropped_edge(failures, plant):
+    plant("sums", "if (begin + k < end) loaded", "if (begin + k < end && k != 1) loaded")
+    found = failures("models")
+    assert {f"trim {name}" for name in SUMMING} <= found.keys()
+    assert "in float32, on a plain batch, the output has an error" in found["trim GCN"]
+
+
+def test_models_finds_a_fault_in_bfloat16_alone(failures, plant):
+    plant("sums", "__uint_as_float((u32)value << 16)", "__uint_as_float((u32)value >> 6 << 22)")
+    found = failures("models")
+    assert len(found) >= 3 and all("in bfloat16 autocast" in error for error in found.values())
+
+
+def test_models_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, monkeypatch):
+    def with_a_wrong_row(*arguments, **options):
+        out = layerwise.inference(*arguments, **options)
+        (out["paper"] if isinstance(out, dict) else out)[-1].mul_(-1)
+        return out
+
+    monkeypatch.setattr(models, "inference", with_a_wrong_row)
+    monkeypatch.setattr(sums, "_divided", lambda gradient, counts: gradient)
+    found = failures("models")
+    assert sum(key.startswith("inference") for key in found) == 6
+    assert "the gradient of convs.0" in found["trim GraphSAGE"] and "trim GIN" not in found
+
+
+def test_large_finds_a_row_number_that_wraps(failures, plant):
+    plant("sums", "rows[places[k] * pieces]", "rows[places[k] * pieces % (1 << 16)]")
+    assert "rows of the sum are wrong" in failures("large")["sums"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda batch: batch.e_id.remainder_(2**14), "not the graph's edge"),
+        (lambda batch: batch.e_id.add_(2**14).remainder_(2**15).sub_(2**14), "outside the graph"),
+        (lambda batch: batch.x[-1].zero_(), "x is not"),
+        (lambda batch: batch.edge_index[1, -1].zero_(), "neighbors"),
+        (lambda batch: batch.n_id[-1].copy_(batch.n_id[0]), "listed twice"),
+        (lambda batch: batch.input_id.copy_(batch.input_id.flip(0)), "seeds"),
+    ],
+    ids=["unsigned wrap", "signed wrap", "x", "degrees", "repeat", "seeds"],
+)
+def test_large_finds_wrong_batches(gpu, bench, spoil, monkeypatch, edit, complaint):
+    monkeypatch.setattr(graphs, "FANOUTS", [8])
+    monkeypatch.setattr(large, "_BITS", 31 - 4)  # so that the boundary is 2**14
+    spoil(edit)
+    assert complaint in errors(bench("large", "--device", "cuda", status=1))["large"]
+
+
+def test_large_fails_if_no_edge_is_beyond_the_boundary(gpu, bench, monkeypatch):
+    monkeypatch.setattr(large.Formula, "edges", property(lambda formula: formula.boundary // 16))
+    assert "proves nothing" in errors(bench("large", "--device", "cuda", status=1))["large"]
+
+
+def test_the_large_graph_is_as_its_formulas_say():
+    formula = large.Formula(2**12)
+    data, ids = formula.data(*[torch.device("cpu")] * 2), torch.arange(formula.edges)
+    assert torch.equal(formula.positions(ids), data.edge_index[1].argsort(stable=True).argsort())
+
+    full = large.Formula(2**31)
+    last, nodes = full.edges - 1, full.nodes
+    exact = [(last * large._MIXER >> 7) % nodes, last * large._STRIDE % nodes]
+    assert last > 2**31 and full.ends(torch.tensor([last])).flatten().tolist() == exact
+    assert nodes % large._STRIDE and full.rows(torch.tensor([nodes - 1])).max() > 2**30
+
+
+@pytest.mark.parametrize(("free", "outcome"), [(2**20, "skipped"), (2**23, "passed")])
+def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, outcome):
+    monkeypatch.setattr(graphs, "FANOUTS", [8])
+    monkeypatch.setattr(large, "gpus", types.SimpleNamespace(free_bytes=lambda device: free))
+    report, outcomes, _ = check("--stages", "large", status=0)
+    assert outcomes == {"large": outcome}
+    if outcome == "skipped":
+        assert "**Correct: not settled.**" in report and "GiB are free. |" in report
+    else:
+        assert gpu.stats.bytes_to_host > 8 * 2**18  # edge_index is kept there
+
+
+def test_replay_finds_a_stale_input(failures, monkeypatch):
+    monkeypatch.setattr(steps, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
+    found = failures("replay")
+    assert found.keys() == {"captured"} and "the losses are" in found["captured"]
+
+
+def test_replay_finds_a_compiled_step_that_differs(failures, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: lambda batch: 2 * model(batch))
+    assert failures("replay").keys() == {"torch.compile"}
+
+
+def test_nccl_finds_garbled_rows(gpu, groups, bench):
+    with gloo_for_nccl(), pytest.MonkeyPatch.context() as patch:
+        swap = dist.all_to_all_single
+
+        def garbling(into, out, *rest):
+            work = swap(into, out, *rest)
+            if len(into) > 20_000:  # the rows, and not their ids
+                into[0].bitwise_not_()
+            return work
+
+        patch.setattr(dist, "all_to_all_single", garbling)
+        found = errors(bench("nccl", "--device", "cuda", status=1))
+    assert len(found) == 2 and all("values of x differ" in error for error in found.values())
+
+
+def test_nccl_notices_rows_that_take_another_way(gpu, groups, bench):
+    sections = bench("nccl", "--device", "cuda", status=1)
+    assert "do not travel by NCCL" in sections["unbound"]["error"]
+
+
+def test_peak_finds_memory_that_is_not_planned(gpu, bench, spoil):
+    spoil(lambda batch: batch.update({"extra": batch.x.new_empty(2**22)}))
+    assert (
+        "within the plan: defaults" in errors(bench("peak", "--device", "cuda", status=1))["peak"]
+    )
+
+
+def test_peak_holds_a_loader_to_its_budget(gpu, bench, monkeypatch):
+    monkeypatch.setattr(graphs, "FANOUTS", [3])  # so that a batch is smaller than the features
+    targets = bench("peak", "--device", "cuda")["peak"]["targets"]
+    assert sum("within the budget" in target["claim"] for target in targets) >= 2
+    monkeypatch.setattr("gpusample.adapter.settings.parse_budget", lambda budget: None)
+    assert "within the budget" in errors(bench("peak", "--device", "cuda", status=1))["peak"]
