@@ -1,1 +1,1 @@
-"""What release 0.1.0 gave and what its users have stored. record.py says how to add to it."""
+"""What the releases gave and what their users have stored. record.py says how to add to it."""

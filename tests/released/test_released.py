@@ -1,13 +1,15 @@
-"""The package gives the batches that its release gave, and opens what that release stored."""
+"""The package gives the batches that its releases gave, and opens what they stored."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from torch_geometric.data import Data
 
-from released import stored
-from released.cases import CASES
+import gpusample
+from released import catalog, release_0_2, stored
+from released.catalog import CASES, file_of
 from released.digests import digest
 from released.stored import HERE
 
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in b
 
 
 def saved_state(name):
-    return torch.load(HERE / "states" / f"{name}.pt", weights_only=True)
+    return torch.load(file_of("states", name), weights_only=True)
 
 
 def comparable(value):
@@ -34,8 +36,8 @@ def devices(batches):
 
 def test_every_case_has_a_record_and_every_record_a_case():
     assert BATCHES.keys() == CASES.keys()
-    assert STATES.keys() == stored.STATES.keys()
-    assert PICKLES.keys() == stored.PICKLES.keys()
+    assert STATES.keys() == catalog.STATES.keys()
+    assert PICKLES.keys() == catalog.PICKLES.keys()
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -47,7 +49,7 @@ def test_batches(device, name, tmp_path):
 
 @pytest.mark.parametrize("name", STATES)
 def test_a_saved_state_resumes(device, name):
-    loader = stored.STATES[name][0].loader(device)
+    loader = catalog.STATES[name][0].loader(device)
     loader.load_state_dict(saved_state(name))
     assert digest(stored.following(loader)) == STATES[name]
 
@@ -56,19 +58,49 @@ def test_a_saved_state_resumes(device, name):
 def test_the_same_state_is_saved_today(name):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(3)
-        loader, _rest = stored.interrupted(*stored.STATES[name])
+        loader, _rest = stored.interrupted(*catalog.STATES[name])
     state = loader.state_dict()
-    state.pop("sampler_options", None)  # which the release did not record, and does not read
+    if not name.startswith(release_0_2.PREFIX):
+        state.pop("sampler_options", None)  # which 0.1.0 did not record, and does not read
     assert comparable(state) == comparable(saved_state(name))
 
 
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_pickle_opens(device, name):
     """Their loaders have `device=None`, so they take a GPU if there is one."""
-    with (HERE / "pickles" / f"{name}.pickle").open("rb") as file:
-        batches = stored.following(stored.Unpickler(file).load())
+    with file_of("pickles", name).open("rb") as file:
+        batches = release_0_2.following(stored.Unpickler(file).load())
     assert digest(batches) == PICKLES[name]
     assert device.type == "cpu" or devices(batches) == {device}
+
+
+def test_saved_norms_are_found_and_read(device, tmp_path, monkeypatch):
+    (file,) = shutil.copytree(release_0_2.FOLDER / "norms", tmp_path / "norms").iterdir()
+    monkeypatch.setattr("gpusample.engine.norms.estimate", None)
+    loader = release_0_2.with_saved_norms(device, tmp_path / "norms")
+    torch.testing.assert_close(
+        (loader.node_norm, loader.edge_norm), torch.load(file), rtol=0, atol=0
+    )
+    assert [*file.parent.iterdir()] == [file]
+
+
+def test_a_folder_of_version_2_opens(device):
+    pytest.importorskip("torch_frame")
+    folder, data = release_0_2.FOLDER / "prepared_v2", release_0_2.framed()
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 2
+    options = {"input_time": [20] * 24, "time_attr": "edge_time", "batch_size": 9, "seed": 1}
+    found, expected = (
+        [batch.cpu() for batch in gpusample.GPUNeighborLoader(g, [3, 2], device=device, **options)]
+        for g in (gpusample.load(folder), data)
+    )
+    assert [batch.pop("tf") == data.tf[batch.n_id] for batch in found + expected] == [True] * 6
+    assert digest(found) == digest(expected)
+
+
+@pytest.mark.parametrize("name", release_0_2.MODELS)
+def test_a_saved_model_gives_its_scores(device, name):
+    expected = torch.load(release_0_2.FOLDER / f"scores_{name}.pt")
+    torch.testing.assert_close(release_0_2.scores_of(name, device), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_digest_tells_names_dtypes_shapes_values_and_order_apart():
