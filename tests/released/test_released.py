@@ -87,6 +87,7 @@ def test_saved_norms_are_found_and_read(device, tmp_path, monkeypatch):
 def test_a_folder_of_version_2_opens(device):
     pytest.importorskip("torch_frame")
     folder, data = release_0_2.FOLDER / "prepared_v2", release_0_2.framed()
+    data.num_nodes = 24  # which a prepared graph always has
     assert json.loads((folder / "manifest.json").read_text())["version"] == 2
     options = {"input_time": [20] * 24, "time_attr": "edge_time", "batch_size": 9, "seed": 1}
     found, expected = (
