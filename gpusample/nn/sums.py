@@ -45,12 +45,12 @@ class _Sum(torch.autograd.Function):
         rows: int,
         mean: bool,
     ) -> Tensor:
-        numbers = torch.arange(rows + 1, dtype=targets.dtype, device=targets.device)
-        offsets = torch.searchsorted(targets.contiguous(), numbers)
+        operator = torch.ops.gpusample.sum_rows.default
+        out, offsets = operator(x, sources, targets, rows, weights, mean)
         ctx.x_rows, ctx.mean = x.size(0), mean
         kept = x if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(kept, weights, sources, targets, offsets)
-        return torch.ops.gpusample.sum_rows.default(x, sources, offsets, weights, mean)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,6 +74,19 @@ def _divided(sums: Tensor, counts: Tensor) -> Tensor:
     """Divide each row by its count, in at least float32, since a count may not fit float16."""
     exact = torch.promote_types(sums.dtype, torch.float32)
     return (sums / counts.clamp(min=1).to(exact)[:, None]).to(sums.dtype)
+
+
+def _operator(
+    x: Tensor, sources: Tensor, targets: Tensor, rows: int, weights: Tensor | None, mean: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the sums, and the position at which each target's edges begin.
+
+    The search is hidden from torch.compile too. In torch 2.11, its kernel for a GPU ignores where a
+    view begins, and would search the first row of `edge_index` in place of the second.
+    """
+    numbers = torch.arange(rows + 1, dtype=targets.dtype, device=targets.device)
+    offsets = torch.searchsorted(targets.contiguous(), numbers)
+    return _compute(x, sources, offsets, weights, mean), offsets
 
 
 def _compute(
@@ -101,13 +114,17 @@ def _compute(
     return (_divided(out, counts) if mean else out).to(x.dtype)
 
 
-def _output_for_tracing(x: Tensor, sources: Tensor, offsets: Tensor, *_: object) -> Tensor:
-    return x.new_empty((offsets.size(0) - 1, x.size(1)))
+def _output_for_tracing(
+    x: Tensor, sources: Tensor, targets: Tensor, rows: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty((rows, x.size(1))), x.new_empty((rows + 1,), dtype=torch.int64)
 
 
 # As an operator, it is one call to torch.compile, which cannot trace the launch of a kernel.
 torch.library.define(
-    _NAME, "(Tensor x, Tensor sources, Tensor offsets, Tensor? weights, bool mean) -> Tensor"
+    _NAME,
+    "(Tensor x, Tensor sources, Tensor targets, SymInt rows, Tensor? weights, bool mean)"
+    " -> (Tensor, Tensor)",
 )
-torch.library.impl(_NAME, "default", _compute)
+torch.library.impl(_NAME, "default", _operator)
 torch.library.register_fake(_NAME, _output_for_tracing)

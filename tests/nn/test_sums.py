@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as gnn
 
@@ -151,3 +152,11 @@ def test_learned_bfloat16_weights_train_without_the_gradient_of_embedding_bag(de
         gradients.append(weights.grad.cpu())
     assert gradients[0].any()
     torch.testing.assert_close(*gradients, rtol=0.03, atol=0.03)
+
+
+def test_the_compiler_is_given_no_search_of_a_view():
+    """torch 2.11's Triton kernel for `searchsorted` would read edge_index from its first row."""
+    x, edges = torch.randn(4, 2, requires_grad=True), torch.tensor([[3, 0, 1], [0, 0, 2]])
+    both_passes = lambda x, e: torch.autograd.grad(sum_rows(x, *e, 3, None, True).sum(), x)  # noqa: E731
+    traced = make_fx(both_passes, tracing_mode="fake")(x, edges)
+    assert traced.code.count("gpusample.sum_rows") == 2 and "searchsorted" not in traced.code
