@@ -154,7 +154,7 @@ class Exchange:
         # A transfer is made ahead only if NCCL keeps the order itself.
         fenced = into.is_cuda and not turn.ahead
         try:
-            with _in_order_with_default_stream(into.device) if fenced else contextlib.nullcontext():
+            with _alone_on(into.device) if fenced else contextlib.nullcontext():
                 work = dist.all_to_all_single(
                     into.view(-1).view(torch.uint8),
                     out.view(-1).view(torch.uint8),
@@ -209,7 +209,7 @@ _exchanges = weakref.WeakKeyDictionary()
 def nccl_keeps_order() -> bool:
     """Return whether NCCL runs the kernels of all communicators in the order of their launches.
 
-    Without that, two communicators can deadlock unless streams order them. NCCL reads the variable
+    Without that, two communicators can deadlock unless they take turns. NCCL reads the variable
     once, at a moment that cannot be seen, so it must have been set since the process began.
     """
     if os.environ.get(_ORDER_VARIABLE) != "1" or not dist.is_nccl_available():
@@ -219,12 +219,11 @@ def nccl_keeps_order() -> bool:
 
 
 @contextlib.contextmanager
-def _in_order_with_default_stream(device: torch.device) -> Iterator[None]:
-    """Keep a transfer between DDP's all-reduces, also if the caller takes batches on a stream."""
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-    current.wait_stream(default)
+def _alone_on(device: torch.device) -> Iterator[None]:
+    """Keep a transfer apart from DDP's all-reduces, whichever streams the caller uses."""
+    torch.cuda.synchronize(device)
     yield
-    default.wait_stream(current)
+    torch.cuda.current_stream(device).synchronize()
 
 
 def timeout_of(group: "dist.ProcessGroup") -> timedelta:

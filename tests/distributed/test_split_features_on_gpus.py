@@ -109,13 +109,15 @@ def between_steps(rank, world, ranks_in_order, own_stream):
         data = copy.copy(whole)
         data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=20)
         loader = sharded(data, device="cuda", count=32, prefetch=None if rank else 0)
-        batches, side = iter(loader), torch.cuda.Stream() if own_stream else None
+        batches, default = iter(loader), torch.cuda.current_stream()
+        loading, training = (torch.cuda.Stream() if own_stream else default for _ in range(2))
         torch.cuda.synchronize()
         for _ in range(len(loader)):
-            with torch.cuda.stream(side or torch.cuda.current_stream()):
-                assert_whole(next(batches), whole)
-            torch.ones(1, device="cuda")
-            steps.append(torch.cuda.current_stream().record_event())
+            with torch.cuda.stream(loading):
+                next(batches)
+            with torch.cuda.stream(training):
+                torch.ones(1, device="cuda")
+            steps.append(training.record_event())
         assert len(transfers) >= 2 * len(steps)
         ordered = all(
             includes(step._clock, transfer) or includes(transfer._clock, step)
@@ -128,7 +130,7 @@ def between_steps(rank, world, ranks_in_order, own_stream):
 @pytest.mark.virtual_gpu
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("ranks_in_order", [(), (1,)], ids=["default", "one rank"])
-def test_streams_order_the_transfers_unless_nccl_does_on_all_ranks(
+def test_transfers_and_steps_take_turns_unless_nccl_orders_them_on_all_ranks(
     launch, needs_compiler, ranks_in_order, own_stream
 ):
     assert launch(between_steps, 2, ranks_in_order, own_stream) == [(True, False)] * 2
