@@ -10,6 +10,7 @@ import gc
 import json
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -86,7 +87,10 @@ def _run(name: str, chosen: options.Options, folder: Path) -> bool:
         report.say(f"This run is at scale {chosen.scale:g}. The targets are set for scale 1.\n")
     torch.manual_seed(0)
     try:
-        SUITES[name](chosen, report)
+        with warnings.catch_warnings():
+            # Or the plain model would be checked and timed under the name of trim.
+            warnings.filterwarnings("error", "trim cannot")
+            SUITES[name](chosen, report)
     except Exception:
         report.add(Section("suite", "The suite stopped", error=traceback.format_exc().strip()))
     gc.collect()

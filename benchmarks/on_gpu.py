@@ -110,9 +110,9 @@ def can_compile() -> bool:
 
 
 @contextlib.contextmanager
-def tf32() -> Iterator[None]:
+def matmul_precision(precision: str) -> Iterator[None]:
     before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision(precision)
     try:
         yield
     finally:

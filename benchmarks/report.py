@@ -47,6 +47,17 @@ class Section:
     def add(self, name: str, samples: Sequence[float], unit: str, detail: str = "") -> None:
         self.rows.append(Row(name, list(samples), unit, detail))
 
+    @contextlib.contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """An error ends this part alone. It fails the section, unless a package is missing."""
+        try:
+            yield
+        except Exception as error:
+            if package := missing_package(error):
+                self.missing[name] = f"It needs {package}, which is not installed."
+            else:
+                self.error = self.error or traceback.format_exc().strip()
+
     def median(self, name: str | None) -> float | None:
         return next((row.median for row in self.rows if row.name == name), None)
 
@@ -124,16 +135,11 @@ class Report:
 
     @contextlib.contextmanager
     def section(self, key: str, title: str) -> Iterator[Section]:
-        """An error fails the section, unless it is a missing package, and the suite goes on."""
+        """An error ends the section, and the suite goes on with the next."""
         section = Section(key, title)
         print(f"[{self.suite}: {key}]", file=sys.stderr, flush=True)
-        try:
+        with section.part(title):
             yield section
-        except Exception as error:
-            if package := missing_package(error):
-                section.missing[title] = f"It needs {package}, which is not installed."
-            else:
-                section.error = traceback.format_exc().strip()
         self.add(section)
 
     def add(self, section: Section) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.environment import cores
-from benchmarks.gpu_check.plan import SANITIZERS
+from benchmarks.gpu_check.plan import CHECKS, SANITIZERS
 from benchmarks.processes import python
 from benchmarks.stages import Stage
 from gpusample.backends.cuda import sources
@@ -27,7 +27,9 @@ def stage(name: str, flags: Sequence[str], scratch: Path, scale: float = 1) -> S
     if name == "kernels":
         return Stage(name, python(_CASES, "--compare"), log, summarize=_last_line)
     command = python("benchmarks", name, "--device", "cuda", "--processes", 1, *flags)
-    return Stage(name, [*command, f"--scale={scale}", f"--out={scratch / 'results'}"], log)
+    command += [f"--scale={scale}", f"--out={scratch / 'results'}"]
+    # Checks share the cores, where a thread that spins while it waits would slow the others.
+    return Stage(name, command, log, {"OMP_WAIT_POLICY": "passive"} if name in CHECKS else {})
 
 
 def _tests(name: str, log: Path, scale: float) -> Stage:

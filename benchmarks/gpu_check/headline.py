@@ -14,9 +14,9 @@ from benchmarks.suites import headline as goals
 Suites = dict[str, dict[str, Any]]  # each suite's JSON, by its name
 
 
-class _Time(NamedTuple):
+class _Figure(NamedTuple):
     name: str
-    milliseconds: float
+    value: float  # for a time, in milliseconds
     detail: str
     graph: str
 
@@ -45,7 +45,7 @@ def times(suites: Suites) -> str:
     if (first := suites.get("headline") or suites.get("step")) is None:
         return ""
 
-    def ours(section: str) -> _Time | None:
+    def ours(section: str) -> _Figure | None:
         return _fastest(suites, "headline", section, OURS["cuda"])
 
     loading = _fastest(suites, "headline", "pyg_loader", pyg.NAME)
@@ -66,9 +66,14 @@ def times(suites: Suites) -> str:
     notes = [summary(first), first.get("workload"), _rival(suites, loading)]
     if floor:
         notes.append(f"PyG's floor is its step with trim_to_layer on {goals.FREE_BATCHES}")
-    for precision, found in (("float32", step), ("TF32", tf32)):
-        if found:
-            notes.append(f"In {precision}, the fastest step is {found.name}: {found.detail}")
+    if step:
+        counts = _fastest(suites, "step", "launches", step.name)
+        launches = (
+            f": a step has {number(counts.value)} launches, {counts.detail}" if counts else ""
+        )
+        notes.append(f"In float32, the fastest step is {step.name}{launches}")
+    if tf32:
+        notes.append(f"In TF32, the fastest step is {tf32.name}")
     if (sampling := ours("device_time")) and sampling.detail:
         notes.append(f"The device time is an upper bound: {sampling.detail}")
     if (scale := first["options"]["scale"]) != 1:
@@ -76,7 +81,7 @@ def times(suites: Suites) -> str:
     return "\n".join([table(header, rows), "", *(f"- {note}." for note in notes if note)])
 
 
-def _fastest(suites: Suites, suite: str, key: str, prefix: str) -> _Time | None:
+def _fastest(suites: Suites, suite: str, key: str, prefix: str) -> _Figure | None:
     """Return the fastest of a section's rows whose names begin with `prefix`."""
     sections = [s for s in suites.get(suite, {}).get("sections", []) if s["key"] == key]
     rows = [
@@ -85,21 +90,21 @@ def _fastest(suites: Suites, suite: str, key: str, prefix: str) -> _Time | None:
     if not rows:
         return None
     best = min(rows, key=lambda row: row["median"])
-    return _Time(best["name"], best["median"], best["detail"], suites[suite]["graph"])
+    return _Figure(best["name"], best["median"], best["detail"], suites[suite]["graph"])
 
 
 def _row(
     title: str,
-    ours: _Time | None,
+    ours: _Figure | None,
     rival_name: str = "",
-    rival: _Time | None = None,
+    rival: _Figure | None = None,
     goal: int | None = None,
     ratio_goal: int | None = None,
 ) -> list[str]:
-    ratio = rival.milliseconds / ours.milliseconds if ours and rival else None
+    ratio = rival.value / ours.value if ours and rival else None
     verdicts = []
     if goal:
-        verdicts.append(_verdict(f"{goal} ms", ours.milliseconds <= goal if ours else None))
+        verdicts.append(_verdict(f"{goal} ms", ours.value <= goal if ours else None))
     if ratio_goal:
         verdicts.append(_verdict(f"{ratio_goal}x", ratio >= ratio_goal if ratio else None))
     against = [
@@ -110,15 +115,15 @@ def _row(
     return [title, ours.graph if ours else "", _shown(ours), *against, "; ".join(verdicts)]
 
 
-def _shown(time: _Time | None) -> str:
-    return f"{number(time.milliseconds)} ms" if time else "not measured"
+def _shown(time: _Figure | None) -> str:
+    return f"{number(time.value)} ms" if time else "not measured"
 
 
 def _verdict(goal: str, holds: bool | None) -> str:
     return goal if holds is None else f"{goal}: {'holds' if holds else 'MISSED'}"
 
 
-def _rival(suites: Suites, best: _Time | None) -> str:
+def _rival(suites: Suites, best: _Figure | None) -> str:
     results = suites.get("headline", {})
     if sampler := results.get("sampler"):
         setting = f", and is fastest with {best.name.partition(', ')[2]}" if best else ""

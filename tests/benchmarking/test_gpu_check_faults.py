@@ -1,6 +1,7 @@
 """A planted fault for each check of `gpu_check`, on the virtual GPU at a tiny scale."""
 
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -202,12 +203,27 @@ def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, out
 def test_replay_finds_a_stale_input(failures, monkeypatch):
     monkeypatch.setattr(steps, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
     found = failures("replay")
-    assert found.keys() == {"captured"} and "the losses are" in found["captured"]
+    assert found.keys() == {"captured"} and "against eager steps" in found["captured"]
 
 
-def test_replay_finds_a_compiled_step_that_differs(failures, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda model, **options: lambda batch: 2 * model(batch))
-    assert failures("replay").keys() == {"torch.compile"}
+def test_replay_finds_a_wrong_gradient_in_one_layer(failures, monkeypatch):
+    def compile_wrongly(model, **options):
+        next(model.parameters()).register_hook(lambda gradient: 0.95 * gradient)
+        return model
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
+    found = failures("replay")
+    assert found.keys() == {"torch.compile"} and "the change of convs.0" in found["torch.compile"]
+
+
+def test_a_step_that_runs_the_whole_model_is_not_timed_and_the_others_are(gpu, bench, monkeypatch):
+    def give_up(batch):
+        warnings.warn("trim cannot trace GraphSAGE, so it runs whole", stacklevel=1)
+
+    monkeypatch.setattr(torch, "compile", lambda model, **options: give_up)
+    sections = bench("step", "--device", "cuda", status=1)
+    assert "trim cannot trace" in errors(sections)["float32"] and sections["kernels"]["rows"]
+    assert [row["name"] for row in sections["tf32"]["rows"]] == ["eager", "captured"]
 
 
 def test_nccl_finds_garbled_rows(gpu, groups, bench):
