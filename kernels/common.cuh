@@ -15,6 +15,7 @@ typedef OFFSET Offset;  // a position in the CSR, or an edge id
 #define INLINE __device__ __forceinline__
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr i64 OLDEST = -0x7fffffffffffffffll - 1;  // of all times
 
 // The blocks of one grid row share out [0, count), which is below 2^31.
 #define FOR_EACH(i, count) \

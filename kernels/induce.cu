@@ -51,7 +51,7 @@ KERNEL count_probes(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
 
 // One thread per probe. `finds.ends` starts as zeros.
 KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Members members,
-                  Table links, i32 exclude, Finds finds) {
+                  Table links, const i64* records, i64 owners, i32 exclude, Finds finds) {
   const u32 size = count_rows(group, slots);
   FOR_EACH(slot, first_slot(slots, size)) {
     const Place at = locate(slots, size, slot);
@@ -75,7 +75,8 @@ KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, 
       member = count_up_to(keys, span[1], base + source) - 1;
       edges = member >= 0 && keys[member] == base + source;
     }
-    if (!edges || is_excluded(links, exclude, source, node)) continue;
+    const Owner* owner = find_owner(records, owners, owner_of(frontier, at.row));
+    if (!edges || is_excluded(links, owner, exclude, source, node)) continue;
     own(finds.ends, slots.width)[slot] = edges;
     own(finds.firsts, slots.width)[slot] = first;
     own(finds.sources, slots.width)[slot] = (i32)own(members.locals, members.width)[span[0] + member];

@@ -11,17 +11,16 @@ INLINE Offset count_draws(const Rule& rule, Offset size) {
 
 // One thread per row: narrows it by time, and counts its draws if rows are to be packed.
 KERNEL measure_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
-                    const i64* owner_times, i64 owners, i64 window, i32 newest, i64* draws) {
+                    const i64* records, i64 owners, i32 newest, i64* draws) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   FOR_EACH(row, (u32)slots.rows) {
     Range range = {0, 0};
     if (row < size) range = whole_row(csr, own(frontier.ids, frontier.width)[begin + row]);
     if (row < size && csr.times) {
       const i64* times = csr.times + range.first;
-      const i64 now = own(owner_times, owners)[owner_of(frontier, begin + row)];
-      const i64 stop = count_up_to(times, range.size, now);
-      const bool limited = window >= 0 && now > (i64)((1ull << 63) + window);
-      i64 start = limited ? count_up_to(times, stop, now - window - 1) : 0;
+      const Owner& owner = *find_owner(records, owners, owner_of(frontier, begin + row));
+      const i64 stop = count_up_to(times, range.size, owner.latest);
+      i64 start = owner.earliest > OLDEST ? count_up_to(times, stop, owner.earliest - 1) : 0;
       if (newest && rule.fanout >= 0 && stop - start > rule.fanout) start = stop - rule.fanout;
       range = {(Offset)(range.first + start), (Offset)(stop - start)};
     }
@@ -190,8 +189,8 @@ INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, co
 // the two has lost, so no second pass reads the table. A race leaves open only to whom a slot has
 // lost. An induced step claims nothing, and keeps the edges whose source the batch already has.
 KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
-                    const Offset* picks, Table firsts, Table links, i32 exclude, Table table,
-                    i32 induced) {
+                    const Offset* picks, Table firsts, Table links, const i64* records, i64 owners,
+                    i32 exclude, Table table, i32 induced) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
   const u64 key = step_key(group, rule.salt);
@@ -210,7 +209,8 @@ KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
         const i64 position = (i64)(range.first + pick) * csr.stride;
         source = csr.sources[position];
         if (slots.edge_ids) id = csr.edge_ids[position];
-        if (is_excluded(links, exclude, source, node)) source = -1;
+        if (is_excluded(links, find_owner(records, owners, owner), exclude, source, node))
+          source = -1;
       }
     }
     const u32 mine = slots.first_claim + slot;

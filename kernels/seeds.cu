@@ -6,7 +6,10 @@
 struct Inputs {
   const i64* batches;
   const i64* positions;
-  const i64* times;  // by position, or null
+  const i64* times;  // these four are by position, or null; see Seeds in core/seeds.py
+  const i64* earliest;
+  const i64* latest;
+  const i64* newest_negative;
 };
 
 struct Pool {
@@ -25,7 +28,8 @@ struct Listing {
   i64 width;
   i64* owner_times;
   i32* owner_inputs;
-  i64 owners;  // entries per batch in those two
+  i64* records;  // an Owner for each, or null without time
+  i64 owners;    // entries per batch in those three
 };
 
 // A node no newer than `time`, or the oldest if there is none or none has any weight.
@@ -37,33 +41,50 @@ INLINE i64 draw_negative(const Pool& pool, u64 key, u32 number, u32 attempt, i64
   return pool.nodes ? pool.nodes[pick] : pick;
 }
 
-// One thread per negative link: finds its first attempt that is no edge. A triplet has no pool of
-// `sources`, but its input's from `ids`. If a link runs out of attempts, the column `stuck` gets how
-// many links there are from the first such on.
-KERNEL find_true_negatives(Group group, Csr csr, Inputs inputs, const i64* ids, Pool sources,
-                           Pool targets, i32 merged, i32 most, i32 stuck, i32* attempts, i64 width) {
+// The loader's own links, as sorted keys target * range + source.
+struct Positives {
+  const i64* keys;
+  i64 size;
+  u64 range;
+};
+
+INLINE bool is_positive(const Positives& positives, i64 source, i64 target) {
+  const i64 key = (i64)(target * positives.range + source);
+  const i64 up_to = count_up_to(positives.keys, positives.size, key);
+  return up_to && positives.keys[up_to - 1] == key;
+}
+
+// One thread per negative link: finds its first attempt that is neither a positive nor an edge of
+// `csr`, which may be null. A triplet has no pool of `sources`, but its input's from `ids`. If a link
+// runs out of attempts, the column `stuck` gets how many links there are from the first such on.
+KERNEL find_true_negatives(Group group, Csr csr, Positives positives, Inputs inputs,
+                           const i64* ids, Pool sources, Pool targets, i32 merged, i32 most,
+                           i32 stuck, i32* attempts, i64 width) {
   const i64* batch = own(inputs.batches, 4);
   const u32 size = (u32)batch[1], negatives = (u32)batch[2];
   const u64 source_key = step_key(group, 0), target_key = step_key(group, 1);
   FOR_EACH(i, negatives) {
     const u32 input = merged && !sources.size ? i / (negatives / size) : i % size;
     const i64 position = inputs.positions[batch[0] + input];
-    const i64 time = inputs.times ? inputs.times[position] : 0;
+    const i64 time = inputs.times ? inputs.newest_negative[position] : 0;
     i32 attempt = 0;
     for (; attempt < most; ++attempt) {
       const i64 source =
           sources.size ? draw_negative(sources, source_key, i, attempt, time) : ids[position];
-      if (!has_edge(csr, (Id)source, (Id)draw_negative(targets, target_key, i, attempt, time))) break;
+      const i64 target = draw_negative(targets, target_key, i, attempt, time);
+      if (is_positive(positives, source, target)) continue;
+      if (!csr.offsets || !has_edge(csr, (Id)source, (Id)target)) break;
     }
     own(attempts, width)[i] = attempt;
     if (attempt == most) atomicMax(&count(group, stuck), (i32)(negatives - i));
   }
 }
 
-// One thread per entry. With `partners`, the links (partner, node) are also entered in `links`.
+// One thread per entry. If steps exclude the links from `sources` to `targets`, they go into the
+// owners' records, or without time into the table `links`.
 KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 salt, i32 triplets,
-                  Nodes nodes, Listing listing, const i64* partners, Table links,
-                  const i32* attempts, i64 attempts_width) {
+                  Nodes nodes, Listing listing, const i64* sources, const i64* targets,
+                  Table links, const i32* attempts, i64 attempts_width) {
   const i64* batch = own(inputs.batches, 4);
   const u32 size = (u32)batch[1], negatives = (u32)batch[2], first_owner = (u32)batch[3];
   const u32 offset = count(group, listing.offset);
@@ -72,13 +93,14 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
   FOR_EACH(i, size + negatives) {
     const u32 input = i % size, local = offset + i, owner = first_owner + i;
     const i64 position = inputs.positions[batch[0] + input];
-    const i64 time = inputs.times ? inputs.times[position] : 0;
+    const u64 link = sources ? key_of(links, targets[position], sources[position]) : NO_KEY;
     i64 node = ids ? ids[position] : position;
     if (i >= size) {
       const u32 attempt = attempts ? own(attempts, attempts_width)[i - size] : 0;
+      const i64 time = inputs.times ? inputs.newest_negative[position] : 0;
       node = draw_negative(pool, step_key(group, salt), i - size, attempt, time);
-    } else if (partners) {
-      claim(links, key_of(links, node, partners[position]), 0);
+    } else if (links.words && salt) {
+      claim(links, link, 0);
     }
 
     if (listing.keys) {
@@ -88,7 +110,11 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
     own(nodes.ids, nodes.width)[local] = (Id)node;
     if (!nodes.owners) continue;
     own(nodes.owners, nodes.width)[local] = owner;
-    own(listing.owner_times, listing.owners)[owner] = time;
+    own(listing.owner_times, listing.owners)[owner] = inputs.times ? inputs.times[position] : 0;
+    if (listing.records) {
+      const i64 earliest = inputs.earliest ? inputs.earliest[position] : OLDEST;
+      own((Owner*)listing.records, listing.owners)[owner] = {earliest, inputs.latest[position], link};
+    }
     own(listing.owner_inputs, listing.owners)[owner] = input;
     const u32 place = triplets && i >= size ? size + input * (negatives / size) + i / size - 1 : i;
     own(listing.places, listing.width)[offset + place] = local;

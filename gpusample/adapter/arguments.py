@@ -40,12 +40,13 @@ class Arguments:
     memory_budget: int | str | None
     pad: object
     shard: object
-    time_window: int | None
+    time_window: float | None
     input_id: object
     custom_cls: type | None
     defer: object = None
     host_ids: object = False
     strategy: str = "uniform"
+    strict_time: bool | None = None
 
 
 class NodeArguments(Arguments):

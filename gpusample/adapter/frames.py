@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch_geometric.typing import TensorFrame, torch_frame
 
+from gpusample.core.changes import identity
 from gpusample.engine.writer import Fields
 from gpusample.features import ragged
 from gpusample.features.attributes import Attribute, Role
-from gpusample.memory.sharing import identity
 
 # The columns of one semantic type: a Tensor, a MultiEmbeddingTensor or a MultiNestedTensor.
 Block: TypeAlias = Any

@@ -12,6 +12,7 @@ from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 from gpusample.adapter.arguments import NodeArguments
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import NodeType, OwnerType, Structure
+from gpusample.adapter.times import at_times, read_seed_times
 from gpusample.adapter.values import (
     as_integers,
     as_tensor,
@@ -20,12 +21,11 @@ from gpusample.adapter.values import (
     flat,
     is_integer,
     own_copy,
-    read_input_times,
     short_list,
-    whole_number,
 )
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, Side
+from gpusample.core.times import floats_of
 from gpusample.graph.csr import check_ids
 from gpusample.memory.sharing import snapshot
 
@@ -58,10 +58,10 @@ class Inputs:
             raise AttributeError(f"input_data {ONE_TYPE}: read input_nodes")
         if isinstance(seeds, LinkSeeds):
             return EdgeSamplerInput(
-                seeds.input_ids, *ids, seeds.labels, seeds.times, self.input_type
+                seeds.input_ids, *ids, seeds.labels, seeds.given_times(), self.input_type
             )
         nodes = torch.arange(seeds.count, device="cpu") if ids[0] is None else ids[0]
-        times = seeds.times if seeds.reports_times else None
+        times = seeds.given_times() if seeds.reports_times else None
         return NodeSamplerInput(seeds.input_ids, nodes, times, self.input_type)
 
 
@@ -124,7 +124,7 @@ def read_nodes(
         _read_type(name, own, times.of_type(name), input_ids.of_type(name), structure, options)
         for name, own in by_type.items()
     ]
-    seeds = each[0] if len(each) == 1 else _joined(each)
+    seeds = _with_periods(each[0] if len(each) == 1 else _joined(each), options)
     given_times = (times.of_type(name).value for name in by_type)
     columns = [columns_of(own, "seed_time") for own in given_times]
     first, *others = by_type
@@ -153,7 +153,13 @@ def _read_usual(
     _warn_if_unreached(name, number, structure)
     side = Side(number, torch.from_numpy(np.array(ids, np.int64)))
     own = torch.from_numpy(np.array(stamps, np.int64)) if timed else None
-    return Inputs(NodeSeeds(len(ids), (side,), own, timed), name, _WRITTEN[: 2 + timed])
+    seeds = _with_periods(NodeSeeds(len(ids), (side,), own, timed), options)
+    return Inputs(seeds, name, _WRITTEN[: 2 + timed])
+
+
+def _with_periods(seeds: Seeds, options: Options) -> Seeds:
+    """Takes seeds whose `times` are still the user's numbers."""
+    return at_times(seeds, seeds.times, options.time_rule, bool(options.time_rule.strict))
 
 
 def _is_one_number(value: object) -> bool:
@@ -178,13 +184,13 @@ def _read_type(
         input_ids = read_input_ids(given_ids.value, count, given_ids.name)
 
     times = None
-    if _is_one_number(given_times.value):
-        time = whole_number(given_times.value, given_times.name, -(2**63))
-        times = torch.from_numpy(np.full(count, time, np.int64))
-    elif given_times.value is not None:
-        times = read_input_times(given_times.value, given_times.name, count, "seed")
+    if given_times.value is not None:
+        times = read_seed_times(
+            given_times.value, given_times.name, count, "seed", options.time_rule
+        )
     elif (own := options.node_times.get(number)) is not None:
         times = snapshot(own) if ids is None else own_copy(own[ids.to(own.device)])
+        times = floats_of(times) if options.time_rule.dtype.is_floating_point else times
     elif options.temporal:
         whose = "the seeds" if name is None else f"seeds of type {name!r}"
         raise ValueError(
@@ -211,6 +217,8 @@ def _joined(each: list[NodeSeeds]) -> MixedSeeds:
         parts = [torch.arange(s.count, device="cpu") if t is None else t.cpu() for t, s in pairs]
         if len({part.shape[1:] for part in parts}) > 1:
             raise ValueError("input_id must be a column for every node type, or for none")
+        if len({part.is_floating_point() for part in parts}) > 1:  # torch would choose float32
+            parts = [part.double() for part in parts]
         with torch.inference_mode(False):
             return torch.cat(parts)
 

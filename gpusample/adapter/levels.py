@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch_geometric.data.storage import BaseStorage
 
@@ -19,8 +18,8 @@ from gpusample.adapter.structure import (
     same_edges,
 )
 from gpusample.adapter.values import as_tensor, same_values
+from gpusample.core.changes import Watch, arrays_of, identity
 from gpusample.core.reporting import warn_once
-from gpusample.memory.sharing import identity
 
 Level = Literal["node", "edge", "graph"]
 _NODE_NAMES = ("x", "y", "pos", "n_id")
@@ -57,20 +56,6 @@ def _is_list(key: str) -> bool:
     return any(word in key for word in _LISTS)
 
 
-class _Seen:
-    """A value, and what tells whether it has been edited in place through torch."""
-
-    def __init__(self, value: object) -> None:
-        """Edits of a sparse matrix do not count: they change its values, or replace its indices."""
-        self.value = value
-        dense = getattr(value, "layout", None) == torch.strided
-        tensors = [value] if isinstance(value, Tensor) and dense else []
-        self._versions = [(t, t._version) for t in tensors if not t.is_inference()]
-
-    def is_edited(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._versions)
-
-
 class Levels:
     """What has been decided about one graph's attributes, and the check that it still holds."""
 
@@ -80,9 +65,11 @@ class Levels:
         # The level of each attribute, with its identity and size when it was last seen.
         self._known: dict[tuple[OwnerType, str], tuple[Level, Hashable, int]] = {}
         self._expected: dict[tuple[OwnerType, str], Level] = {}  # at the first reading
-        self._origins = [_Seen(edges.origin) for edges in structure.edges]
-        self._sources: dict[EdgeType, tuple[Hashable, list[object]]] = {}  # as last seen
-        self._watched: dict[str | None, dict[OwnerType, _Seen]] = {}
+        # An edit of a sparse matrix leaves the edges that were read from it as they were.
+        dense = [e.origin if len(arrays_of(e.origin)) == 1 else None for e in structure.edges]
+        self._origins = [*map(Watch, dense)]
+        self._sources: dict[EdgeType, list[Watch]] = {}  # on what held its edges last
+        self._watched: dict[str | None, dict[OwnerType, Watch]] = {}
         self._counts = list(structure.shape.num_edges)  # of the data's own edges, as they are now
         self._replaced: set[OwnerType] = set()  # the types whose edges are no longer those sampled
         self.values: list[Tensor | None] = [form and form.values for form in structure.adjacencies]
@@ -90,9 +77,9 @@ class Levels:
     def follow_edges(self, owner: EdgeType, storage: BaseStorage) -> None:
         """Notices other edges than those that are sampled, and a matrix's new values."""
         relation, key = self.structure.edge_types.index(owner), edge_source(storage)
-        held = [storage[name] for name in STRUCTURE_KEYS if name in storage]
-        source = tuple(map(identity, held)), held  # which keeps the identities valid
-        if self._sources.setdefault(owner, source)[0] == source[0] or key is None:
+        source = [Watch(storage[name]) for name in STRUCTURE_KEYS if name in storage]
+        before = self._sources.setdefault(owner, source)
+        if [own.version for own in before] == [own.version for own in source] or key is None:
             return
         edges, form = read_edges(storage, owner)
         self._sources[owner], self._counts[relation] = source, edges.num_edges
@@ -164,10 +151,10 @@ class Levels:
 
     @staticmethod
     def _check_watched(
-        seen: dict[OwnerType, _Seen], owner: OwnerType, name: str, value: object
+        seen: dict[OwnerType, Watch], owner: OwnerType, name: str, value: object
     ) -> None:
         if owner not in seen or seen[owner].is_edited() or seen[owner].value is not value:
-            old, seen[owner] = seen.get(owner), _Seen(value)
+            old, seen[owner] = seen.get(owner), Watch(value)
             if old and (
                 old.is_edited()
                 or not same_values(as_tensor(old.value, name), as_tensor(value, name))

@@ -12,12 +12,13 @@ from gpusample.adapter.arguments import LinkArguments
 from gpusample.adapter.inputs import Inputs, columns_of, read_input_ids
 from gpusample.adapter.options import Options
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
+from gpusample.adapter.timed_links import are_edges
+from gpusample.adapter.times import at_times, read_seed_times
 from gpusample.adapter.values import (
     as_integers,
     as_tensor,
     flat,
     own_copy,
-    read_input_times,
     read_weights,
 )
 from gpusample.core.edge_types import reverse_of, running_back, twins
@@ -46,7 +47,10 @@ def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampli
     return negatives
 
 
-def read_link_inputs(given: LinkArguments, structure: Structure, options: Options) -> Inputs:
+def read_link_inputs(
+    given: LinkArguments, structure: Structure, options: Options, request: bool = False
+) -> Inputs:
+    """With `request`, these are the links of one of a sampler's many calls."""
     link_type, pairs = _split_type(given.edge_label_index, structure)
     names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
@@ -58,9 +62,9 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
     if (given.edge_label_time is not None) != options.temporal:
         present, missing = ("time_attr", "edge_label_time")[:: 1 if options.temporal else -1]
         raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
-    times = None
+    times, rule = None, options.time_rule
     if options.temporal:
-        times = read_input_times(given.edge_label_time, "edge_label_time", count, "link")
+        times = read_seed_times(given.edge_label_time, "edge_label_time", count, "link", rule)
 
     negatives = given.neg_sampling
     triplets = negatives is not None and negatives.is_triplet()
@@ -72,11 +76,14 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
     ]
     exclude = _exclusions(given.exclude_edges, link_type, structure, options)
     labels = read_labels(given.edge_label, count, negatives)
-    avoids = given.true_negatives and negatives is not None and link_type in structure.edge_types
+    redraws, positives = given.true_negatives and negatives is not None, None
+    if redraws and pairs is not None:  # or they are the graph's edges, which are avoided anyway
+        with torch.inference_mode(False):
+            positives = (ends[1] * structure.shape.num_nodes[types[0]] + ends[0]).sort().values
+    avoids = redraws and link_type in structure.edge_types
     seeds = LinkSeeds(
         count,
         tuple(map(Side, types, ends, pools)),
-        times,
         reports_times=options.temporal,
         input_ids=read_input_ids(given.input_id, count),
         labels=labels,
@@ -85,12 +92,28 @@ def read_link_inputs(given: LinkArguments, structure: Structure, options: Option
         merged=not options.sampling.disjoint,
         exclude=_through_mirrors(exclude, options.sampling.mirrors),
         avoided=structure.edge_types.index(link_type) if avoids else None,
+        positives=positives,
     )
+    strict = rule.strict
+    if strict is None and times is not None:
+        own = _positives(given, count)
+        links = [end[own] for end in ends], types, times[own]
+        strict = are_edges(*links, structure.shape, options, indexed=request)
+    seeds = at_times(seeds, times, rule, bool(strict))
     # Beside a batch's edge_label_index, any other labels would be taken for its own.
     replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
     columns = columns_of(given.edge_label_time, "seed_time" if triplets else "edge_label_time")
     written = ("input_id", "edge_label_index", *replaced)
     return Inputs(seeds, link_type, written, stale, columns, tuple(exclude))
+
+
+def _positives(given: LinkArguments, count: int) -> Tensor | slice:
+    """Return which links are positives. Those that bring their own negatives label them 0 or -1."""
+    if given.neg_sampling is None and given.edge_label is not None:
+        labels = flat(as_tensor(given.edge_label, "edge_label")).cpu()
+        if labels.shape == (count,) and bool((labels > 0).any()):
+            return labels > 0
+    return slice(None)
 
 
 def _split_type(value: Any, structure: Structure) -> tuple[EdgeType, object]:

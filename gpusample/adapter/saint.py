@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,11 +66,13 @@ class NormedSource(Source):
 
     norms: dict[str, Tensor] | None = None
 
-    def _replace_engine(self, request: Request, attributes: Attributes) -> None:
+    def _replace_engine(
+        self, request: Request, attributes: Attributes, checked: Sequence[object]
+    ) -> None:
         inputs = self.settings.inputs
         assert isinstance(inputs, WalkInputs)
         if not inputs.coverage:
-            return super()._replace_engine(request, attributes)
+            return super()._replace_engine(request, attributes, checked)
         for key in filter(unwrapped(self.graph).__contains__, NORMS):
             raise ValueError(f"data has a {key} already: delete it, or set sample_coverage=0")
         if self.norms is None:
@@ -81,7 +83,8 @@ class NormedSource(Source):
             del counting
         pairs = zip(request.attributes, self.norms.items(), strict=True)
         parts = tuple(part | {key: Attribute.of(key, value)} for part, (key, value) in pairs)
-        return super()._replace_engine(dataclasses.replace(request, attributes=parts), attributes)
+        request = dataclasses.replace(request, attributes=parts)
+        return super()._replace_engine(request, attributes, checked)
 
 
 def _norms(counting: Engine, request: Request, inputs: WalkInputs) -> list[Tensor]:

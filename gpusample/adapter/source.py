@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from gpusample.adapter import sizes
 from gpusample.adapter.attributes import Attributes, read_attributes
@@ -27,7 +29,7 @@ from gpusample.engine.late import Rewrite
 from gpusample.engine.renewal import Renewal, extended_relations
 from gpusample.engine.request import Fanouts, Request
 from gpusample.engine.schedule import Epoch
-from gpusample.memory.sharing import rereading
+from gpusample.features.attributes import Attribute
 
 Transform = Callable[[Any], Any] | None
 
@@ -63,6 +65,7 @@ class Source:
         self._checked_forms: dict[object, int] = {}  # the same, for seeds that runs bring
         self._lock = threading.RLock()
         self._attributes: Attributes | None = None  # as they were last read
+        self._edited: set[str] = set()  # the attributes that were edited between two requests
         self._retired = False  # another has taken over, and only epochs under way still use it
         self._refused = False  # another has failed to, so the data may well be unreadable
 
@@ -70,8 +73,13 @@ class Source:
     def _own_engine(self) -> Engine | None:
         return None if self._signature is None else self.engine
 
-    def refresh(self, fanouts: Fanouts, transform: Transform) -> Current:
-        """`transform` is the user's `transform_sampler_output`."""
+    def refresh(
+        self, fanouts: Fanouts, transform: Transform, checked: Sequence[object] = ()
+    ) -> Current:
+        """`transform` is the user's `transform_sampler_output`.
+
+        `checked` holds the stores that have just been compared with the data.
+        """
         settings, structure = self.settings, self.settings.structure
         if transform is not None and settings.pad is not False:
             raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
@@ -80,9 +88,9 @@ class Source:
         with self._lock:
             attributes = self._read_attributes()
             signature = fanouts, transform is None, attributes.signature()
-            if self.engine is None or signature != self._signature:
+            if not self.engine or signature != self._signature or self.engine.edited_attributes():
                 request = settings.request(fanouts, attributes, rewritten=transform is not None)
-                self._replace_engine(request, attributes)
+                self._replace_engine(request, attributes, checked)
                 self._signature = signature
             engine = self.engine
         assert engine
@@ -112,8 +120,7 @@ class Source:
         rows = None if nodes is None else read_rows(nodes, structure)
         if self.graph is old.graph and self.levels is not old.levels:
             self.levels.expect(old.levels)
-        with rereading():
-            attributes, _ = self._read_attributes(), self.settings.options.on_host
+        attributes, _ = self._read_attributes(), self.settings.options.on_host
         if rows is not None:
             self.settings = self.settings.with_inputs_of(old.settings)
         request = self.settings.request(fanouts, attributes, rewritten=transform is not None)
@@ -125,21 +132,19 @@ class Source:
             with old._lock:
                 old.engine = None
             renewal.upload_rows()
-        with rereading(False):
-            current = self.refresh(fanouts, transform)
+        current = self.refresh(fanouts, transform, renewal.kept)
         with old._lock:
             old.engine, old._retired = None, True
         return current
 
     @contextlib.contextmanager
-    def standing_by(self, nodes: object) -> Iterator[None]:
-        """For the making of a source that is to take over, with the `nodes` that it will get.
+    def standing_by(self) -> Iterator[None]:
+        """For the making of a source that is to take over.
 
         If that fails, this one goes on with the data as it was, until it can be read again.
         """
         try:
-            with rereading(nodes is None or bool(self.settings.options.node_times)):
-                yield
+            yield
         except BaseException:
             self._refused = True
             raise
@@ -153,18 +158,39 @@ class Source:
         for attribute in cursor.engine.edited_attributes():
             if self._retired and attribute.read_again(live=False).is_placed(device):
                 continue  # `take_over` has made a copy
-            self._live.add(attribute.name)
-            if attribute.value.device != device:
-                warn_once(
-                    f"{attribute.name} is edited during an epoch, so each batch now fetches it "
-                    f"from {attribute.value.device}, which is slow. Keep it on {device}."
-                )
+            self._stop_copying(attribute, device)
         with self._lock:
             if self._retired:
                 self.engine, self._signature = cursor.engine, ()
             current = self.refresh(cursor.engine.request.sampling.fanouts, transform)
             self.engine = None if self._retired else self.engine
         return current.cursor(cursor.epoch)
+
+    def keep_up(self, engine: Engine) -> bool:
+        """Prepare `refresh` to follow the data between requests. Return whether it can be read.
+
+        An attribute that is edited a second time is from then on read where it lies.
+        """
+        with self._lock:
+            try:
+                self._read_attributes()
+            except (ValueError, TypeError) as error:  # another thread may be growing the graph
+                warn_once(f"the sampler goes on with the data as it was. {error}")
+                return False
+            for attribute in engine.edited_attributes():
+                if attribute.name in self._edited:
+                    self._stop_copying(attribute, engine.backend.device)
+                self._edited.add(attribute.name)
+            self.engine = engine
+            return True
+
+    def _stop_copying(self, attribute: Attribute, device: torch.device) -> None:
+        self._live.add(attribute.name)
+        if attribute.rows is not None and (home := attribute.rows.device) != device:
+            warn_once(
+                f"{attribute.name} is edited between batches, so each batch now fetches it from "
+                f"{home}, which is slow. Keep it on {device}."
+            )
 
     def check_size(self, request: Request, run: Run) -> None:
         """Holds a run's largest batch against the limits, unless one as large has passed."""
@@ -189,7 +215,7 @@ class Source:
         """Equal for two sources with the same nodes, edges, times, weights and count of inputs."""
         engine, base = self._own_engine, self.settings.base
         relations = engine.graph.relations if engine else ()
-        sums = [{role: r.checksums for role, r in own.readings.items()} for own in relations]
+        sums = [{role: r.hashes for role, r in own.readings.items()} for own in relations]
         return base.shape, base.seeds.count, sums
 
     def _read_attributes(self) -> Attributes:
@@ -206,12 +232,14 @@ class Source:
         assert last
         return last.read_again(self._live)
 
-    def _replace_engine(self, request: Request, attributes: Attributes) -> None:
+    def _replace_engine(
+        self, request: Request, attributes: Attributes, checked: Sequence[object]
+    ) -> None:
         if not self._own_engine or self._own_engine.request.sampling != request.sampling:
             sizes.check_job(request, self.settings.structure)
             self._checked_forms = {}
             self._checked_size = request.planned_size * (request.schedule.sampler is None)
-        old, kept = None, list[object]()
+        old, kept = None, [*checked]
         if self.engine:  # the rest goes first, so that its memory is free for the plan
             old = self.engine.graph if self._own_engine else None
             versions = {edges.version for edges in request.edges}
@@ -222,6 +250,6 @@ class Source:
             if not (old or versions <= {edges.version for edges in self.engine.request.edges}):
                 kept += extended_relations(self.engine, request)
         self.engine = None
-        self.engine, self._fingerprint = Engine(request, old), {}
+        self.engine, self._fingerprint = Engine(request, old, kept), {}
         if self.engine.footprint.placement.stepped_down:
             warn_once(report.step_down_message(self.engine))

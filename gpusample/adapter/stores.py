@@ -14,7 +14,6 @@ from gpusample.core import tuning
 from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.core.reporting import warn_once
 from gpusample.features.attributes import dense_view
-from gpusample.memory.sharing import derived
 
 Counts = dict[OwnerType, int]
 
@@ -66,8 +65,7 @@ def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | No
     if edge_attrs:
         sources, targets = (ends if hetero else {None: ends} for ends in graph.coo()[:2])
         for kind in sources:
-            edge_index = torch.stack([sources[kind], targets[kind]])
-            typed_storage(data, kind).edge_index = _shared(edge_index, graph, kind)
+            typed_storage(data, kind).edge_index = torch.stack([sources[kind], targets[kind]])
             num_edges[kind] = len(sources[kind])
 
     tables = [
@@ -93,13 +91,6 @@ def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | No
         if not (hetero and owner is None):
             typed_storage(data, owner).num_nodes = size
     return data
-
-
-def _shared(edge_index: Tensor, graph: GraphStore, kind: OwnerType) -> Tensor:
-    """The tensor that another loader has read, if it is equal, so that they share one index."""
-    (earlier,) = derived(("edges", id(graph), kind), [], lambda: [edge_index], keep=graph)
-    alike = (earlier.dtype, earlier.device) == (edge_index.dtype, edge_index.device)
-    return earlier if alike and torch.equal(earlier, edge_index) else edge_index
 
 
 def _fetch(features: FeatureStore, attr: TensorAttr, ids: Tensor | None) -> Any:

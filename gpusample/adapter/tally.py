@@ -43,7 +43,10 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
     if len(seeds.sides) > 1:
         frontier = [_new(keys, keys[:0]) for keys in frontier]
     starts = [keys % nodes for keys in frontier]
-    now = None if seeds.times is None else np.tile(seeds.times.numpy()[places], len(seeds.sides))
+    since, now, _ = (
+        None if keys is None else np.tile(keys.numpy()[places], len(seeds.sides))
+        for keys in seeds.period
+    )
 
     counts, last, scale = [0] * len(shape.ends), False, 1.0
     for fanouts in sampling.fanouts[:_MOST_HOPS]:
@@ -62,7 +65,7 @@ def count_draws(request: Request, positions: Tensor) -> Iterator[list[int]]:
             if edges.times is not None and now is not None:
                 timed = sources.clip(0, len(edges.times) - 1) if edges.node_times else ids
                 times, limit = edges.times.cpu().numpy()[timed], now[owners[rows]]
-                recent = (sampling.window < 0) | (limit - times <= sampling.window)
+                recent = since is None or times >= since[owners[rows]]
                 weights = weights * ((times <= limit) & recent)
             totals = np.bincount(rows, weights, len(targets))
             filled = np.count_nonzero(totals)

@@ -1,5 +1,6 @@
 """Checks on the plain arguments that several parts of the adapter take."""
 
+import datetime
 import math
 import operator
 from typing import SupportsIndex
@@ -13,7 +14,7 @@ from gpusample.core.devices import CPU
 from gpusample.core.reporting import format_bytes
 from gpusample.features.attributes import dense_view
 from gpusample.memory import host
-from gpusample.memory.sharing import read_once
+from gpusample.memory.sharing import by_content
 
 _SHORT = 512  # entries
 _SURE_ROOM = 2**30  # bytes that are not worth asking the system about
@@ -26,7 +27,20 @@ def describe_value(value: object) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
+def refuse_dates(value: object, name: str) -> None:
+    """A date's number depends on its unit, which need not be that of the graph's times."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    dated = getattr(getattr(first, "dtype", None), "kind", "") in ("M", "m")
+    if dated or isinstance(first, datetime.date | datetime.timedelta):
+        raise TypeError(
+            f"{name} holds dates or durations, and must hold numbers in the unit of the graph's "
+            "times. For a graph from tables, that is seconds since 1970."
+        )
+
+
 def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "Mm":
+        raise TypeError(f"{name} must be an integer, not {value.dtype}")
     if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
@@ -131,30 +145,16 @@ def own_copy(tensor: Tensor) -> Tensor:
         return tensor.to(CPU, torch.int64, copy=True).contiguous()
 
 
-def _checked_times(value: object, name: str, length: int, per: str) -> Tensor:
-    times = as_tensor(value, name)
-    if not is_integer(times):
-        raise TypeError(
-            f"{name} must hold integers, not {times.dtype}: scale the times and call .long()"
-        )
-    check_length(times, name, length, per)
-    return times if times.dtype == torch.int64 else times.long()
-
-
-read_times = read_once(_checked_times)
-
-
-def read_input_times(value: object, name: str, length: int, per: str) -> Tensor:
-    return own_copy(_checked_times(flat(as_integers(value, name)), name, length, per))
-
-
-@read_once
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
     weights = as_tensor(value, name)
     if not weights.is_floating_point():
         raise TypeError(f"{name} must hold floats, not {weights.dtype}: call .float()")
     check_length(weights, name, length, per)
-    low, high = torch.stack(torch.aminmax(weights)).tolist() if length else (0, 0)
+    return by_content("weights", value, weights, lambda: _checked_weights(weights, name))
+
+
+def _checked_weights(weights: Tensor, name: str) -> Tensor:
+    low, high = torch.stack(torch.aminmax(weights)).tolist() if len(weights) else (0, 0)
     if not 0 <= low <= high < float("inf"):
         raise ValueError(
             f"{name} holds the weight {high if low >= 0 else low}: weights must be finite and "

@@ -1,6 +1,6 @@
 """A graph as the back ends see it. A homogeneous one has one node type and one relation."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.core.changes import Hashes
 
 
 class Reading(NamedTuple):
     """What one of the user's arrays held when a relation was made from it."""
 
-    name: Hashable  # equal for as long as torch sees no edit of the array
     length: int
-    checksums: tuple[bytes, ...]
+    hashes: Hashes
 
 
 class TimeOrder(NamedTuple):
     """A relation whose rows have been sorted ahead, with the times that it was sorted by."""
 
     relation: "Relation"
-    times: Tensor  # by edge id or by source, of any integer type
+    times: Tensor  # by edge id or by source, of any type of numbers
     of_nodes: bool
 
 
@@ -41,7 +41,7 @@ class Relation:
     edge_ids: Tensor | None
     stride: int
     max_degree: int
-    times: Tensor | None = None  # int64, by position
+    times: Tensor | None = None  # int64 keys (see core/times.py), by position
     weights: Tensor | None = None  # int64 prefix sums from 0, modulo 2**64; one more than edges
     # A long row's positions in order of source, then of position. Other rows hold -1.
     by_source: Tensor | None = None

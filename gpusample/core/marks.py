@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from gpusample.core.changes import edit_count
+
 _NAME = "_gpusample_mark"
 
 
@@ -13,4 +15,4 @@ def mark(tensor: Tensor) -> None:
 def is_as_sampled(tensor: Tensor) -> bool:
     """Whether it is marked, and torch has counted no edit since."""
     marked = tensor.__dict__.get(_NAME) == id(tensor)
-    return marked and not tensor.is_inference() and tensor._version == 0
+    return marked and edit_count(tensor) == 0

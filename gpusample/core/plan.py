@@ -79,7 +79,6 @@ class Plan:
     replace: bool = False
     disjoint: bool = False
     newest: bool = False  # of the eligible edges, consider the `fanout` latest only
-    window: int = -1  # how much older than its seed an edge may be; -1 for no limit
 
     @property
     def steps(self) -> list[Step]:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from gpusample.core.limits import MOST_ATTEMPTS
 
+_PER_INPUT = "times", "earliest", "latest", "newest_negative", "positives"
+
 
 def _converted(tensor: Tensor | None, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
     return None if tensor is None else convert(tensor)
@@ -50,11 +52,41 @@ class Seeds:
 
     count: int
     sides: tuple[Side, ...]
-    times: Tensor | None = None
+    times: Tensor | None = None  # int64, whose low bytes are a time of `time_dtype`
     reports_times: bool = False  # whether a batch shows them
     input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
-    # The relation whose edges no negative link may be.
-    avoided: int | None = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    time_dtype: torch.dtype = torch.int64
+    # The keys of the first and last times that each input may sample, and of its newest negative.
+    earliest: Tensor | None = None  # None for no limit
+    latest: Tensor | None = None  # None if those are `times`
+    newest_negative: Tensor | None = None  # None if those are the latest
+    avoided: int | None = None  # the relation whose edges no negative link may be
+    positives: Tensor | None = None  # nor these links: sorted, as target * sources + source
+
+    @property
+    def period(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """By input, the keys of its earliest edge, its latest edge and its newest negative."""
+        latest = self.times if self.latest is None else self.latest
+        return (
+            self.earliest,
+            latest,
+            latest if self.newest_negative is None else self.newest_negative,
+        )
+
+    @property
+    def redraws_negatives(self) -> bool:
+        return self.avoided is not None or self.positives is not None
+
+    def given_times(self) -> Tensor | None:
+        """Return the times in their own dtype."""
+        words = torch.int32 if self.time_dtype.itemsize == 4 else torch.int64
+        return None if self.times is None else self.times.to(words).view(self.time_dtype)
+
+    def per_input(self) -> list[Tensor]:
+        """Return the distinct tensors that sampling reads and that have an entry for each input."""
+        found = *(getattr(self, name) for name in _PER_INPUT), *(side.ids for side in self.sides)
+        return [*{id(tensor): tensor for tensor in found if tensor is not None}.values()]
 
     def negatives(self, inputs: int) -> int:
         return 0
@@ -74,14 +106,18 @@ class Seeds:
         return counts
 
     def tensors(self) -> list[Tensor | None]:
-        """Those that sampling reads. A saved state has their checksum, in this order."""
+        """Those that the user's inputs give. A saved state has their checksum, in this order."""
         pools = [side.pool for side in self.sides if side.pool]
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
         return [self.times, *(side.ids for side in self.sides), *arrays]
 
     def form(self) -> Hashable:
         """Equal for seeds whose batches have the same fields, whichever inputs they list."""
-        return self.reports_times, *[(side.node_type, not side.pool) for side in self.sides]
+        return (
+            self.reports_times,
+            self.time_dtype,
+            *[(side.node_type, not side.pool) for side in self.sides],
+        )
 
     def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> "Arrangement":
         """How the sides list the batches that `bounds` cuts out of `positions`."""
@@ -89,9 +125,11 @@ class Seeds:
         return Arrangement(positions, np.tile(cuts[:-1], sides), np.tile(np.diff(cuts), sides))
 
     def with_inputs(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        """With each side's ids, and the times, converted."""
-        sides = (Side(s.node_type, _converted(s.ids, convert), s.pool) for s in self.sides)
-        return dataclasses.replace(self, sides=tuple(sides), times=_converted(self.times, convert))
+        """With each of the tensors of `per_input` converted."""
+        new = {id(tensor): convert(tensor) for tensor in self.per_input()}
+        sides = tuple(Side(s.node_type, new.get(id(s.ids)), s.pool) for s in self.sides)
+        others: dict[str, Any] = {name: new.get(id(getattr(self, name))) for name in _PER_INPUT}
+        return dataclasses.replace(self, sides=sides, **others)
 
     def with_pools(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """With the tensors of each side's pool converted."""
@@ -163,7 +201,8 @@ class LinkSeeds(Seeds):
         return self.exclude[relation]
 
     def form(self) -> Hashable:
-        return super().form(), self.amount, self.triplets, self.exclude, self.avoided
+        redraws = self.avoided, self.redraws_negatives
+        return super().form(), self.amount, self.triplets, self.exclude, redraws
 
     def input_of(self, negative: Any, inputs: int) -> Any:
         """The input whose source a triplet's negative has. seeds.cu has a twin of this."""
@@ -176,7 +215,7 @@ class LinkSeeds(Seeds):
             node = int(sources[int(positions[self.input_of(negative, len(positions))])])
             cause = f"node {node} has too few non-neighbors"
         return ValueError(
-            f"true_negatives drew {MOST_ATTEMPTS:,} edges of the graph in a row, so {cause}, "
+            f"true_negatives drew {MOST_ATTEMPTS:,} edges or links in a row, so {cause}, "
             "among those that neg_sampling's weights and the times allow. Leave such links out of "
             "edge_label_index, or turn true_negatives off."
         )

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
 from gpusample.features.attributes import Attribute, Role
+from gpusample.features.renew import withdraw_edited
 from gpusample.features.stores import DirectStore, Store, StoreMaker, await_host_reads
 from gpusample.graph.relations import out_degrees
 
@@ -39,8 +40,13 @@ class Engine:
     A request never changes. A new engine finds the CSR and the stores of any other that is alive.
     """
 
-    def __init__(self, request: Request, old: Graph | None = None) -> None:
-        """`old` is an earlier engine's graph, which is kept even if the user's has been edited."""
+    def __init__(
+        self, request: Request, old: Graph | None = None, current: Collection[object] = ()
+    ) -> None:
+        """`old` is an earlier engine's graph, which is kept even if the user's has been edited.
+
+        Another engine's store is compared with the user's value first, unless it is in `current`.
+        """
         self.request, self.backend = request, backend_for(request.resources.choice.device)
         self._workspace: Workspace | None = None  # for single batches
         self._foreseen: dict[int, Epoch] = {}
@@ -48,12 +54,16 @@ class Engine:
         device = self.backend.device
         if device.type == "cuda":
             carry.free_all()  # or the plan would count that memory as taken
+        parts = request.kept_attributes()
+        attributes = [attribute for part in parts for attribute in part.values()]
+        self._watches = [(a, watch) for a in attributes if (watch := a.watch(device))]
+        for attribute in attributes:
+            withdraw_edited(attribute, device, current=current)
         self._planner = Planner(request)
         self.setup, self.footprint, padding = settle(request, self.backend, self._planner, old)
         self.graph, self.room = self.setup.graph, self.setup.room
 
         with self._planner.explaining(self.footprint, "to set up", resident=True):
-            parts = request.kept_attributes()
             self.stores = {
                 a: self._store(a, n) for n, part in enumerate(parts) for a in part.values()
             }
@@ -64,11 +74,6 @@ class Engine:
         self._brought = BroughtSeeds(request, self.writer)
         self.read_late = LateReader(request, late)
         self.fetches_ahead = bool(fetched_ahead(request, self.footprint.prefetch))
-        self._watched = [
-            (a, a.value._version)
-            for a in self.stores
-            if a.rows is not None and isinstance(a.value, Tensor) and not a.value.is_inference()
-        ]
 
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
@@ -116,12 +121,13 @@ class Engine:
         return batches
 
     def edited_attributes(self) -> list[Attribute]:
-        """The attributes that torch has edited in place since they were read."""
-        return [a for a, version in self._watched if a.value._version != version]
+        """The attributes that have been edited in place since they were read."""
+        return [attribute for attribute, watch in self._watches if watch.is_edited()]
 
     def reusable_stores(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
         """The stores that an engine with these attributes will share, if they are kept alive."""
         wanted = {id(a.value) for part in attributes for a in part.values()}
+        wanted -= {id(attribute.value) for attribute in self.edited_attributes()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
     def making_room(self, work: Callable[[], T], situation: str) -> T:

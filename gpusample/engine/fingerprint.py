@@ -1,15 +1,14 @@
 """What decides an engine's batches, in the form that a saved state holds it."""
 
-import torch
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.core.changes import mixed_sum
 from gpusample.core.keys import derive
 from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.engine.engine import Engine
 
 Fingerprint = dict[str, object]
-_ODD = 0x2545F4914F6CDD1D
 
 
 def checksum(*arrays: Tensor | None) -> int:
@@ -19,10 +18,7 @@ def checksum(*arrays: Tensor | None) -> int:
         part = 0
         for begin in range(0, 0 if array is None else len(array), tuning.CHUNK_EDGES):
             assert array is not None
-            values = array[begin : begin + tuning.CHUNK_EDGES].long()
-            mixed = torch.arange(begin, begin + len(values), device=values.device).mul_(_ODD)
-            mixed = mixed.add_(values).mul_(_ODD)
-            part += int(mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum())
+            part += int(mixed_sum(array[begin : begin + tuning.CHUNK_EDGES], begin))
         total = derive(total, part % 2**64)
     return total
 
@@ -64,7 +60,8 @@ def fingerprint(engine: Engine, exclusions: tuple[int, ...]) -> Fingerprint:
         "disjoint": sampling.disjoint,
         "subgraph_type": sampling.subgraph_type,
         "temporal_strategy": "last" if sampling.newest else "uniform",
-        "time_window": None if sampling.window < 0 else sampling.window,
+        "time_window": sampling.window,
+        "strict_time": sampling.strict_time,
         "neg_sampling": f"{'triplet' if triplets else 'binary'} {float(amount)}",
         "exclude_edges": str([*exclusions] or [0] * len(shape.ends)),
         "strategy": sampling.strategy,

@@ -77,7 +77,12 @@ class Planner:
             ready=len(shared) == len(edges),
         )
         self._scratch = max((own.scratch(shape) for own in edges), default=0)
-        arrays = *seeds.tensors(), seeds.input_ids, isinstance(seeds, LinkSeeds) and seeds.labels
+        labels = isinstance(seeds, LinkSeeds) and seeds.labels
+        arrays = (
+            *{id(t): t for t in (*seeds.tensors(), *seeds.per_input())}.values(),
+            seeds.input_ids,
+            labels,
+        )
         size = sum(getattr(array, "nbytes", 0) for array in arrays) + 12 * ROUNDING
         if request.sampling.strategy == "labor":  # these stay on the device, as the inputs do
             size += sum(repeats.size(count) + ROUNDING for count in shape.num_edges)

@@ -20,7 +20,7 @@ from gpusample.features import renew as stores
 from gpusample.features.attributes import Attribute
 from gpusample.features.stores import Store
 from gpusample.graph import renew as relations
-from gpusample.memory.stamps import same_bits
+from gpusample.memory.bits import same_bits
 
 Rows = Mapping[int, Tensor]  # by node type: checked int64 ids on the host
 
@@ -34,8 +34,7 @@ class Renewal:
     def __init__(self, old: Engine | None, request: Request, rows: Rows | None) -> None:
         """With `rows`, edits that torch has not counted are looked for in those nodes alone."""
         self._request, device = request, request.resources.choice.device
-        relations.withdraw_edited(request.edges, only_node_times=rows is not None)
-        self._kept: list[object] = [*extended_relations(old, request)] if old else []
+        self.kept: list[object] = [*extended_relations(old, request)] if old else []
         self._updates: list[stores.RowUpdate] = []
         earlier = {a.name: (a, store) for a, store in old.stores.items()} if old else {}
         for part, attributes in enumerate(request.kept_attributes()):
@@ -43,12 +42,12 @@ class Renewal:
                 ids = rows.get(part) if rows and attribute.is_by_id else None
                 if rows is None or part in rows:
                     stores.withdraw_edited(attribute, device, ids)
-                self._kept += attribute.stores(device)
+                self.kept += attribute.stores(device)
                 if ids is not None and attribute.name in earlier:
                     self._plan_update(attribute, *earlier[attribute.name], ids)
         if old:
             contents = old.writer.contents
-            self._kept += old.setup.seeds, contents.input_ids, contents.labels
+            self.kept += old.setup.seeds, contents.input_ids, contents.labels
         self.fits_beside = not self._updates and (not old or _fits_beside(old, request))
 
     def check_edges(self) -> None:
@@ -66,7 +65,7 @@ class Renewal:
         while self._updates:
             # Without room for a second copy, the memory plan decides as for a new attribute.
             with contextlib.suppress(torch.OutOfMemoryError), torch.inference_mode(False):
-                self._kept.append(self._updates.pop().apply(backend, resources.progress))
+                self.kept.append(self._updates.pop().apply(backend, resources.progress))
 
     def _plan_update(self, attribute: Attribute, was: Attribute, store: Store, ids: Tensor) -> None:
         device = self._request.resources.choice.device
@@ -75,7 +74,7 @@ class Renewal:
         if stores.RowUpdate.suits(attribute, store, was.rows, device):
             self._updates.append(stores.RowUpdate(attribute, store, was.rows, ids))
         if isinstance(store.keep, tuple):
-            self._kept.append(store.keep)  # its pin, so that the pages stay locked
+            self.kept.append(store.keep)  # its pin, so that the pages stay locked
 
 
 def extended_relations(old: Engine, request: Request) -> list[Relation]:
@@ -96,7 +95,7 @@ def extended_relations(old: Engine, request: Request) -> list[Relation]:
 def with_old_tensors(seeds: Seeds, old: Seeds) -> Seeds:
     """The same seeds, made of `old`'s tensors where they are equal, and so of their uploads."""
     listed = [name for name in ("input_ids", "labels") if getattr(seeds, name, None) is not None]
-    known = [*old.tensors(), *(getattr(old, name, None) for name in listed)]
+    known = [*old.tensors(), *old.per_input(), *(getattr(old, name, None) for name in listed)]
 
     def find(tensor: Tensor, _: object = None) -> Tensor:
         alike = (other for other in known if other is not None and other.device == tensor.device)

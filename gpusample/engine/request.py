@@ -30,7 +30,9 @@ class Sampling:
     replace: bool = False
     disjoint: bool = False
     newest: bool = False  # whether only the latest edges are drawn from
-    window: int = -1  # how much older than its seed an edge may be; -1 for no limit
+    # The seeds' periods follow from these two, which are here for a saved state.
+    window: int | float | None = None
+    strict_time: bool | None = None
     subgraph_type: str = "directional"  # or "induced" or "bidirectional"
     mirrors: tuple[Mirror, ...] = ()  # for "bidirectional"
     strategy: str = "uniform"  # or "labor"
@@ -149,7 +151,6 @@ class Request:
             replace=sampling.replace,
             disjoint=sampling.disjoint,
             newest=sampling.newest,
-            window=sampling.window,
         )
 
     def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:

@@ -210,7 +210,7 @@ class BatchWriter:
         elif links.amount:
             self._add_ones(place, "edge_label", positives, torch.float32)
         if timed:
-            self._add_ids(place, "edge_label_time", pairs, ids.OWNER_TIMES)
+            self._add_ids(place, "edge_label_time", pairs, ids.OWNER_TIMES, links.time_dtype)
         if self.padding:
             self._add_ones(place, "pad_label_mask", pairs)
 
@@ -225,7 +225,7 @@ class BatchWriter:
         if self.padding:
             self._add_ones(place, "pad_input_mask", extent)
         if times is not None:
-            self._add_ids(place, "seed_time", extent, times)
+            self._add_ids(place, "seed_time", extent, times, self.setup.seeds.time_dtype)
 
     def _add(
         self,

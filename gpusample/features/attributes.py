@@ -13,13 +13,14 @@ from torch import Tensor
 from gpusample.backends import gpus
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
+from gpusample.core.changes import Watch, identity
 from gpusample.core.devices import CPU
 from gpusample.core.reporting import progress_bar
 from gpusample.features import ragged
 from gpusample.features.other_stores import ListStore, SparseStore, TorchStore
 from gpusample.features.stores import DirectStore, Heat, Store, StoreMaker, host_store
 from gpusample.memory import host
-from gpusample.memory.sharing import find, identity, shared
+from gpusample.memory.sharing import find, shared
 
 
 def dense_view(value: Any) -> Tensor | None:
@@ -60,13 +61,20 @@ class Attribute:
     @classmethod
     def of(cls, name: str, value: Any, axis: int = 0, live: bool = False) -> "Attribute":
         view = dense_view(value)
-        if live and view is not None and isinstance(value, Tensor):
+        if live and view is not None:
             return cls(name, value, axis, None, ("live", id(value)), True)
         rows = None if view is None else view.movedim(axis, 0)
         return cls(name, value, axis, rows, identity(value))
 
     def is_current(self) -> bool:
         return self.live or self.version == identity(self.value)
+
+    def watch(self, device: torch.device) -> Watch | None:
+        """Return a watch on the value, unless each batch reads it as it is yielded."""
+        if self.rows is None and not self._is_sparse():
+            return None
+        # A GPU gathers from its own memory just in time, so only a copy of that can be outdated.
+        return Watch(self.value, wait=self.rows is not None and not self._lies_on(device))
 
     @property
     def is_by_id(self) -> bool:
@@ -174,7 +182,7 @@ class Attribute:
         if self._is_sparse():
             return SparseStore(self.value, device)
         if self.rows is None:
-            if isinstance(self.value, list | tuple | np.ndarray):
+            if isinstance(self.value, list | tuple | np.ndarray) and not self.live:
                 return ListStore(self.value, self.axis)
             return TorchStore(self.value, self.axis, device)
         if self._lies_on(device):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.core.changes import edit_count
+
 
 class Deferred:
     """`value[index]`, with zeros where `real` is false.
@@ -26,11 +28,11 @@ class Deferred:
         self.table, self.index, self.real = table, index, real
         self.rows: Any = None  # once they are read
         self._gather, self._name = gather, name
-        self._watched = [(item, _edits(item)) for item in watched]
+        self._watched = [(item, edit_count(item)) for item in watched]
         self._edits_at_read: int | None = None
 
     def check(self) -> None:
-        if any(_edits(item) != edits for item, edits in self._watched):
+        if any(edit_count(item) != edits for item, edits in self._watched):
             raise RuntimeError(
                 f"{self._name} is deferred, but it or the batch's n_id has been edited in place "
                 "since the batch was made: read it from the batch before that, or do not defer it"
@@ -43,12 +45,12 @@ class Deferred:
             return self.leading(self.index.size(0))
         self.check()
         self.rows = self._gather() if self._gather else self.leading(self.index.size(0))
-        self._edits_at_read = _edits(self.rows)
+        self._edits_at_read = edit_count(self.rows)
         return self.rows
 
     def forget(self) -> None:
         """Drops the rows that have been read, if the table can give the same again."""
-        if self.table is not None and _edits(self.rows) == self._edits_at_read:
+        if self.table is not None and edit_count(self.rows) == self._edits_at_read:
             self.rows, self._gather = None, None
 
     def leading(self, count: int) -> Tensor:
@@ -58,8 +60,3 @@ class Deferred:
         if self.real is not None:
             rows.masked_fill_(~self.real[:count].view(-1, *[1] * (rows.dim() - 1)), 0)
         return rows
-
-
-def _edits(item: object) -> int | None:
-    """How often it has been edited in place, if torch counts that."""
-    return item._version if isinstance(item, Tensor) and not item.is_inference() else None

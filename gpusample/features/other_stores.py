@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpusample.core.changes import Hashes, arrays_of, content_hash
 from gpusample.features.stores import Store, lend
+from gpusample.memory import host
 
 
 class TorchStore(Store):
@@ -21,6 +23,7 @@ class TorchStore(Store):
 
     def read(self, index: Tensor) -> Any:
         value: Any = self.keep
+        value = host.from_numpy(value) if isinstance(value, np.ndarray) else value
         index = index.to(value.device).long()
         if not isinstance(value, Tensor):
             return value[index].to(self._device)
@@ -49,6 +52,7 @@ class SparseStore(Store):
 
     def __init__(self, value: Tensor, device: torch.device) -> None:
         self.keep, self.where = value, str(device)
+        self._hashes = self._hash()
         self._layout, self._tail = value.layout, value.shape[1:]
         blocked = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
         if blocked:  # a batch's rows need not fill whole blocks
@@ -58,6 +62,13 @@ class SparseStore(Store):
         self._values, self._columns = entries.values().to(device), indices[1:].clone()
         bounds = torch.arange(value.size(0) + 1, device=device)
         self._offsets = torch.searchsorted(indices[0].contiguous(), bounds)
+
+    def is_current(self) -> bool:
+        """Return whether the tensor still holds what this copy was made from."""
+        return self._hashes == self._hash()
+
+    def _hash(self) -> list[Hashes]:
+        return [content_hash(torch.as_tensor(part).reshape(-1)) for part in arrays_of(self.keep)]
 
     def read(self, index: Tensor) -> Tensor:
         lend(self._offsets, self._columns, self._values)

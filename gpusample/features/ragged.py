@@ -13,7 +13,7 @@ from torch import Tensor
 from gpusample.core import tuning
 from gpusample.core.ranges import WAIT, ranged
 from gpusample.features.stores import Store
-from gpusample.memory.sharing import derived
+from gpusample.memory.sharing import by_content
 
 BOUNDS = ".bounds"  # appended to the key of the entries
 INDEX_BYTES = 24  # for each entry of a batch, while it is read
@@ -35,13 +35,13 @@ def check_offsets(offsets: Tensor, rows: int, columns: int, entries: int, name: 
 def bounds_of(offsets: Tensor, rows: int, columns: int, entries: int, name: str) -> Tensor:
     """For each row, where each of its cells begins and where the last ends: a checked copy."""
 
-    def make() -> list[Tensor]:
+    def make() -> Tensor:
         check_offsets(offsets, rows, columns, entries, name)
         dtype = torch.int32 if entries < 2**31 else torch.int64
         bounds = offsets.new_empty((rows, columns + 1), dtype=dtype)
-        return [bounds.copy_(offsets.unfold(0, columns + 1, columns)) if rows else bounds]
+        return bounds.copy_(offsets.unfold(0, columns + 1, columns)) if rows else bounds
 
-    return derived(("bounds", rows, columns, entries), [offsets], make)[0]
+    return by_content(("bounds", rows, columns, entries), offsets, offsets.reshape(-1), make)
 
 
 class Cells(NamedTuple):

@@ -1,7 +1,7 @@
 """Brings the shared copies of an attribute up to date, in full or in some rows."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -12,13 +12,23 @@ from gpusample.features.attributes import Attribute
 from gpusample.features.cache import RowCache, as_bytes
 from gpusample.features.other_stores import SparseStore
 from gpusample.features.stores import DirectStore, StagedStore, Store
+from gpusample.memory.bits import row_words, rows_at, same_bits, same_memory
 from gpusample.memory.sharing import withdraw
-from gpusample.memory.stamps import row_words, rows_at, same_bits, same_memory
 
 
-def withdraw_edited(attribute: Attribute, device: torch.device, ids: Tensor | None = None) -> None:
-    """Stops sharing the copies that differ from the value, in the given rows or in any."""
-    stale = [s for s in attribute.stores(device) if not _holds(s, attribute.rows, ids)]
+def withdraw_edited(
+    attribute: Attribute,
+    device: torch.device,
+    ids: Tensor | None = None,
+    current: Collection[object] = (),
+) -> None:
+    """Stop sharing the copies that differ from the value, in the given rows or in any.
+
+    Those in `current` are known not to.
+    """
+    known = {*map(id, current)}
+    copies = [store for store in attribute.stores(device) if id(store) not in known]
+    stale = [store for store in copies if not _holds(store, attribute.rows, ids)]
     if stale:
         withdraw(lambda copy: copy in stale)
 
@@ -80,7 +90,7 @@ def _dense(store: Store) -> Tensor:
 
 def _holds(store: Store, rows: Tensor | None, ids: Tensor | None) -> bool:
     if rows is None:  # but for sparse ones, these are read where they lie
-        return not isinstance(store, SparseStore)
+        return not isinstance(store, SparseStore) or store.is_current()
     whole = _dense(store)
     if ids is None or same_memory(whole, rows):
         holds = same_bits(whole, rows)

@@ -15,6 +15,7 @@ from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import Pool
+from gpusample.core.times import keys_of
 from gpusample.graph.csr import Advance, Allocate, empty_relation
 from gpusample.memory.sharing import derived
 
@@ -94,7 +95,7 @@ def sort_by_time(
     cuts = sorted({min(cut, len(offsets) - 1) for row in after for cut in (row - 1, row)})
     for low, high in itertools.pairwise(cuts):
         span = slice(int(offsets[low]), int(offsets[high]))
-        ordered[span], order = times[keys[span]].sort(stable=True)
+        ordered[span], order = keys_of(times[keys[span]]).sort(stable=True)
         if high - low > 1:
             degrees = offsets[low : high + 1].diff()
             rows = torch.repeat_interleave(degrees, output_size=len(order))

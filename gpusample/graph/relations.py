@@ -10,14 +10,15 @@ from torch import Tensor
 from gpusample.backends.protocol import Backend
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.changes import Hashes, content_hash, identity
 from gpusample.core.devices import CPU
 from gpusample.core.graph import Reading, Relation, Shape
 from gpusample.core.reporting import progress_bar
+from gpusample.core.times import keys_of
 from gpusample.graph import refine
 from gpusample.graph.csr import Advance, End, build_csr, empty_relation
 from gpusample.memory import host
-from gpusample.memory.sharing import derived, find, identity, shared
-from gpusample.memory.stamps import checksums, stamp
+from gpusample.memory.sharing import derived, find, shared, withdraw
 
 _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffers
 
@@ -26,23 +27,25 @@ _SCRATCH_PER_EDGE = 64  # of a chunk: its ends as int64, and torch.sort's buffer
 class EdgeList:
     """The edges of one type, of checked shape and on their way to a CSR, with what it must hold."""
 
-    origin: object  # the user's object, by whose identity the CSR is shared
+    origin: object  # the user's object
     num_edges: int
     num_sources: int
     num_targets: int
     content: tuple[End, End] | Relation  # sources and targets, or a checked CSR on the host
-    times: Tensor | None = None  # shared by identity, like the weights: see `sharing.derived`
+    times: Tensor | None = None  # keys, shared by identity like the weights: see `by_content`
     node_times: bool = False
     weights: Tensor | None = None
     edge_ids: bool = True
     as_matrix: bool = False  # whether a row lists its edges by source, and not by id
-    version: Hashable = None  # the origin's stamp when the edges were read
+    version: Hashable = None  # by which the CSR is shared: what the origin held when it was read
+    end_hashes: frozenset[Hashes] = frozenset()  # of the two vectors, at that time
 
     def __post_init__(self) -> None:
         if self.version is None:
-            ends = [] if isinstance(self.content, Relation) else [end.ids for end in self.content]
-            version = stamp(self.origin, ends) if ends else id(self.origin)
-            object.__setattr__(self, "version", version)
+            ends = () if isinstance(self.content, Relation) else self.content
+            hashes = tuple(content_hash(end.ids) for end in ends)
+            object.__setattr__(self, "version", hashes or id(self.origin))
+            object.__setattr__(self, "end_hashes", frozenset(hashes))
 
     def reversed(self, content: tuple[End, End] | Relation) -> "EdgeList":
         """These edges turned round, as `content` holds them."""
@@ -59,16 +62,12 @@ class EdgeList:
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids
         return self.version, sizes, extras, self.as_matrix, device
 
-    def arrays(self) -> dict[str, tuple[Hashable, Tensor]]:
-        """The user's vectors that the relation is made from, by role, each with its name."""
-        found: dict[str, tuple[Hashable, Tensor]] = {}
-        if not isinstance(self.content, Relation):
-            for role, end in zip(("sources", "targets"), self.content, strict=True):
-                found[role] = (self.version, role), end.ids
-        for role, values in (("times", self.times), ("weights", self.weights)):
-            if values is not None:
-                found[role] = identity(values), values
-        return found
+    def arrays(self) -> dict[str, Tensor]:
+        """The user's vectors that the relation is made from, by role."""
+        ends = () if isinstance(self.content, Relation) else (end.ids for end in self.content)
+        found = dict(zip(("sources", "targets"), ends, strict=False))
+        extras = {"times": self.times, "weights": self.weights}
+        return found | {role: values for role, values in extras.items() if values is not None}
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
         """Another loader's copy. One with edge ids also serves those who need none."""
@@ -107,14 +106,19 @@ def relation_on(
         return _recorded(relation, edges)
 
     device = backend.device
-    return edges.ready(shape, device) or shared(edges.key(shape, device), make, device)
+    relation = edges.ready(shape, device) or shared(edges.key(shape, device), make, device)
+    built_from = [relation.readings.get(role) for role in ("sources", "targets")]
+    if edges.end_hashes and {own and own.hashes for own in built_from} != edges.end_hashes:
+        # The edges were edited after they were read, so its key does not say what it holds.
+        withdraw(lambda copy: isinstance(copy, Relation) and copy.readings == relation.readings)
+    return relation
 
 
 def _recorded(relation: Relation, edges: EdgeList) -> Relation:
     """With a reading of each array that it has just been made from, which it keeps alive."""
     readings = {
-        role: relation.readings.get(role) or Reading(name, len(array), checksums(array))
-        for role, (name, array) in edges.arrays().items()
+        role: relation.readings.get(role) or Reading(len(array), content_hash(array))
+        for role, array in edges.arrays().items()
     }
     return dataclasses.replace(relation, readings=readings, keep=(*relation.keep, edges))
 
@@ -191,7 +195,7 @@ def _stored_order(edges: EdgeList) -> Relation | None:
     if len(order.times) != len(edges.times):
         return None
     pieces = (times.split(tuning.CHUNK_EDGES) for times in (order.times, edges.times))
-    same = all(torch.equal(old.long(), new.cpu()) for old, new in zip(*pieces, strict=True))
+    same = all(torch.equal(keys_of(old), new.cpu()) for old, new in zip(*pieces, strict=True))
     return order.relation if same else None
 
 

@@ -1,36 +1,17 @@
-"""Holds relations against the user's arrays as they are now: unchanged, appended to, or neither."""
+"""Extends a relation if the user has only appended to the arrays that it was made from."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
+from gpusample.core.changes import Hashes, content_hash
 from gpusample.core.graph import Reading, Relation, Shape
 from gpusample.graph import append, refine
 from gpusample.graph.relations import EdgeList, has_widths
-from gpusample.memory.sharing import shared, withdraw
-from gpusample.memory.stamps import checksums
-
-
-def withdraw_edited(edges: Sequence[EdgeList], only_node_times: bool = False) -> None:
-    """Stops sharing the relations whose arrays have had edits that torch does not count."""
-    arrays = {
-        name: array
-        for own in edges
-        for role, (name, array) in own.arrays().items()
-        if not only_node_times or (role == "times" and own.node_times)
-    }
-    now: dict[object, tuple[bytes, ...]] = {}
-
-    def differs(reading: Reading) -> bool:
-        if reading.name in arrays and reading.name not in now:
-            now[reading.name] = checksums(arrays[reading.name])
-        return now.get(reading.name, reading.checksums) != reading.checksums
-
-    withdraw(lambda copy: isinstance(copy, Relation) and any(map(differs, copy.readings.values())))
+from gpusample.memory.sharing import shared
 
 
 def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Relation | None:
@@ -42,11 +23,11 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
         return None
     assert isinstance(edges.content, tuple)
     readings = {}
-    for role, (name, array) in edges.arrays().items():
+    for role, array in edges.arrays().items():
         known = _beginning(old.readings.get(role), array)
         if not known and role != "weights":
             return None
-        readings[role] = Reading(name, len(array), checksums(array, known))
+        readings[role] = Reading(len(array), content_hash(array, known))
         same_weights = bool(known)  # they come last
 
     backend = backend_for(device := old.offsets.device)
@@ -101,7 +82,7 @@ def _could_extend(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -
     )
 
 
-def _beginning(reading: Reading | None, array: Tensor) -> tuple[bytes, ...]:
-    """The reading's checksums if the array begins with what was read, and otherwise none."""
-    same = reading and checksums(array[: reading.length]) == reading.checksums
-    return reading.checksums if reading and same else ()
+def _beginning(reading: Reading | None, array: Tensor) -> Hashes:
+    """The reading's hashes if the array begins with what was read, and otherwise none."""
+    same = reading and content_hash(array[: reading.length]) == reading.hashes
+    return reading.hashes if reading and same else ()

@@ -69,7 +69,7 @@ class Loader(Configurable):
             self._note_down(_begun_as=(old.settings.base.schedule, old.fingerprint()))
 
     def refresh(self, nodes: object = None) -> None:
-        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+        """Reads `data` again: new nodes, edges, times and weights, and every edit in place.
 
         Later epochs and calls give what a new loader would. An epoch under way ends on the graph
         that it began with. If the data is refused, the loader goes on with what it had.
@@ -88,7 +88,7 @@ class Loader(Configurable):
                 self._before_change(old)
             before, sampled = dict(vars(self)), old.sampled_from()
             try:
-                with old.standing_by(nodes):
+                with old.standing_by():
                     self._note_down(_assigned=set())
                     self._set_up(old, {"data", *assigned})
                     fanouts = read_fanouts(self.num_neighbors, self._source.settings.structure)

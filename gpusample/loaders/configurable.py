@@ -26,6 +26,7 @@ from gpusample.adapter.structure import (
 )
 from gpusample.adapter.values import describe_value
 from gpusample.backends.select import Choice, Device, choose_device
+from gpusample.core.changes import Watch
 from gpusample.engine.schedule import Schedule
 from gpusample.loaders import order
 from gpusample.loaders.sampler import Shown, options_of
@@ -34,6 +35,12 @@ _TRANSFORMS = ("transform", "transform_sampler_output")
 # The arguments that are read at each use, or never. Assigning any other sets the loader up again.
 _UNSETTLED = (*_TRANSFORMS, "num_neighbors", "filter_per_worker", "is_sorted", "neighbor_sampler")
 _ORDERING = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}
+
+
+def as_it_stands(value: object) -> list[object]:
+    """Return a record that equals an earlier one unless the value has been replaced or edited."""
+    # The value only keeps its id valid. Lists compare in order, so no two tensors are compared.
+    return [Watch(value).version, value]
 
 
 class _Ordering:
@@ -85,7 +92,8 @@ class Configurable(Arguments, DataLoader):
         """A record of the arguments that can be changed without being assigned."""
         batches = self._order.get("batch_sampler") if self.shard else None
         cuts = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
-        return [repr(self.pad), repr(self.shard), repr(self.host_ids), cuts]
+        texts = map(repr, (self.pad, self.shard, self.host_ids))
+        return [*texts, cuts, as_it_stands(getattr(self, "input_id", None))]
 
     def _before_change(self, old: Source) -> None:
         """Called before other arguments replace those of `old`."""

@@ -14,8 +14,8 @@ from gpusample.adapter.options import Options
 from gpusample.adapter.structure import Structure
 from gpusample.backends.select import Device
 from gpusample.loaders.base import Loader
+from gpusample.loaders.configurable import as_it_stands
 from gpusample.loaders.sampler import SamplerView
-from gpusample.memory.sharing import identity
 from gpusample.sampler import GPUNeighborSampler
 
 
@@ -34,8 +34,9 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
 
     Args:
         exclude_edges: "target" drops a batch's positive links from its message edges, and
-            "target_and_reverse" their reverses too, also in the reverse edge type.
-        true_negatives: Draws a negative again while it is an edge of the graph.
+            "target_and_reverse" their reverses too, also in the reverse edge type. With time, each
+            link's subgraph lacks only that link.
+        true_negatives: Draws a negative again while it is an edge or one of the links.
     """
 
     @keeping(LinkArguments)
@@ -69,7 +70,8 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
         memory_budget: int | str | None = None,
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
-        time_window: int | None = None,
+        time_window: float | None = None,
+        strict_time: bool | None = None,
         defer: str | Collection[str] | None = None,
         exclude_edges: str | None = None,
         host_ids: bool | str | Collection[str] = False,
@@ -100,8 +102,7 @@ class GPULinkNeighborLoader(Loader, LinkArguments, LinkNeighborLoader):
 
     def _editable(self) -> list[object]:
         fields = vars(self.neg_sampling).values() if self.neg_sampling else ()
-        # Each value follows its identity, only to keep that valid: lists compare in order.
-        return [*super()._editable(), *([identity(value), value] for value in fields)]
+        return [*super()._editable(), *map(as_it_stands, (self.edge_label, *fields))]
 
     @property
     def link_sampler(self) -> SamplerView:

@@ -43,6 +43,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         shard: True splits the inputs over the ranks of `torch.distributed`, and
             `(rank, world_size)` does so without a process group.
         time_window: With `time_attr`, only edges at most this much older than the seed.
+        strict_time: True samples only what is earlier than the seed's time, and False that time
+            too, as PyG does. None is False, except for links that are edges at their own times.
         defer: Node attributes that are gathered only if something reads them. `trim` can read
             them in place.
         host_ids: True puts `n_id`, `e_id` and `input_id` on the host, as PyG does; or name some of
@@ -79,7 +81,8 @@ class GPUNeighborLoader(Loader, NodeArguments, NeighborLoader):
         memory_budget: int | str | None = None,
         pad: bool | dict[str, Any] = False,
         shard: bool | tuple[int, int] = False,
-        time_window: int | None = None,
+        time_window: float | None = None,
+        strict_time: bool | None = None,
         defer: str | Collection[str] | None = None,
         host_ids: bool | str | Collection[str] = False,
         strategy: str = "uniform",

@@ -11,6 +11,7 @@ from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput, NumNeigh
 
 from gpusample.adapter.fanouts import ShownFanouts
 from gpusample.adapter.source import Current, Source
+from gpusample.core.changes import Watch
 from gpusample.sampler.neighbor import OPTIONS, GPUNeighborSampler
 from gpusample.sampler.reading import Reading
 
@@ -39,7 +40,7 @@ class Shown:
 
     def forget_inputs(self) -> None:
         self._inputs: object = None
-        self._versions: dict[str, int] = {}
+        self._watches: dict[str, Watch] = {}
 
     def fanouts(self, loader: _Loader) -> NumNeighbors:
         self._take_fanouts(loader)
@@ -55,14 +56,14 @@ class Shown:
             kind = _NodeInputs if isinstance(inputs, NodeSamplerInput) else _EdgeInputs
             self._inputs = object.__new__(kind)
             vars(self._inputs).update(vars(inputs) | own)
-            self._versions = {name: tensor._version for name, tensor in own.items()}
+            self._watches = {name: Watch(tensor) for name, tensor in own.items()}
         return self._inputs
 
     def take_edits(self, loader: _Loader) -> None:
         """Edited fanouts become the loader's. Edited inputs are refused, and thrown away."""
         self._take_fanouts(loader)
-        for name, version in self._versions.items():
-            if getattr(self._inputs, name)._version != version:
+        for name, watch in self._watches.items():
+            if watch.is_edited():
                 self.forget_inputs()
                 raise ValueError(f"input_data.{name} is a copy, and has been edited: {_INSTEAD}")
 

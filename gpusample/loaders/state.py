@@ -14,6 +14,7 @@ LATER_OPTIONS: Fingerprint = {
     "strategy": "uniform",
     "true_negatives": False,
     "batch of walks": None,
+    "strict_time": None,
 }
 _RECIPE_KEYS = (
     *("shuffle_seed", "shuffle_state", "sampler_epoch", "sampler_options"),

@@ -1,35 +1,20 @@
 """One copy of anything derived from the user's tensors, for as long as some loader uses it."""
 
-import contextlib
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gpusample.core.changes import content_hash, identity
 from gpusample.core.devices import CPU
-from gpusample.memory.stamps import same_bits, stamp
 
 T = TypeVar("T")
-_Reader = Callable[[object, str, int, str], Tensor]
 _copies: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _derived: dict[Hashable, tuple[Sequence["weakref.ref[Tensor]"], object]] = {}
 _lock = threading.RLock()
-_reread: ContextVar[set[Hashable] | None] = ContextVar("reread", default=None)
-
-
-def identity(value: object) -> Hashable:
-    """A key that changes if a value is replaced or edited through torch, valid while it lives."""
-    if not isinstance(value, Tensor):
-        return id(value)
-    # Inference tensors count no edits, and values with a gradient are never copied.
-    version = None if value.is_inference() or value.requires_grad else value._version
-    plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return id(value), version, value.requires_grad, value.data_ptr() if plain else value.shape
 
 
 def find(key: Hashable) -> Any:
@@ -63,16 +48,6 @@ def withdraw(is_stale: Callable[[Any], bool]) -> None:
             _copies.pop(key, None)
 
 
-@contextlib.contextmanager
-def rereading(wanted: bool = True) -> Iterator[None]:
-    """Has `derived` make everything once more, and replace what an uncounted edit has outdated."""
-    token = _reread.set(set() if wanted else None)
-    try:
-        yield
-    finally:
-        _reread.reset(token)
-
-
 def derived(
     purpose: Hashable,
     sources: Sequence[object],
@@ -81,25 +56,21 @@ def derived(
 ) -> list[Tensor]:
     """The tensors that `make` gives for `sources`. Nobody may edit them.
 
-    They are the same objects for as long as all of them live and no source is edited, so what is
-    made from them in turn can be shared by their identity. `keep` lives as long, as any value
-    must whose identity is in `purpose`.
+    They are the same objects for as long as all of them live and the sources keep their identity,
+    so what is made from them in turn can be shared by theirs. A source must be gpusample's own, or
+    else its hash must be in `purpose`. `keep` lives as long as the tensors, as any value must whose
+    identity is in `purpose`.
     """
-    key = purpose, *map(stamp, sources)
+    key = purpose, *map(identity, sources)
     with _lock:
         references, _ = _derived.get(key, ((), ()))
         found = [tensor for reference in references if (tensor := reference()) is not None]
         for tensor in found:  # torch asks for this after following a weak reference
             tensor._fix_weakref()  # type: ignore[attr-defined]
-        whole, reread = 0 < len(found) == len(references), _reread.get()
-        if whole and (reread is None or key in reread):
+        if 0 < len(found) == len(references):
             return found
         with torch.inference_mode(False), torch.no_grad():
             made = [tensor.detach() for tensor in make()]  # no source then keeps itself alive
-        if reread is not None:
-            reread.add(key)
-        if whole and all(map(same_bits, found, made)):
-            return found
         for device in {tensor.device for tensor in made}:
             _complete(device)
         forget = _derived.pop
@@ -120,11 +91,10 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return derived(device, [tensor], lambda: [tensor.to(device)])[0]
 
 
-def read_once(read: _Reader) -> _Reader:
-    """Shares what `read(value, name, length, per)` checks and converts. Errors use the strings."""
-
-    @functools.wraps(read)
-    def once(value: object, name: str, length: int, per: str) -> Tensor:
-        return derived((read, length), [value], lambda: [read(value, name, length, per)])[0]
-
-    return once
+def by_content(
+    purpose: Hashable, value: object, vector: Tensor, make: Callable[[], Tensor]
+) -> Tensor:
+    """Share what `make` gives for a user's `value`, for as long as that holds the same `vector`."""
+    origin = value if not isinstance(value, Tensor) or value._base is None else value._base
+    place = id(origin), vector.device, vector.data_ptr() if isinstance(value, Tensor) else None
+    return derived((purpose, place, content_hash(vector)), [], lambda: [make()], keep=origin)[0]

@@ -5,8 +5,10 @@ import itertools
 from torch import Tensor
 
 from gpusample.adapter.structure import label
-from gpusample.adapter.values import describe_value, is_integer
+from gpusample.adapter.times import check_times, read_times
+from gpusample.adapter.values import describe_value
 from gpusample.backends.cpu.backend import CpuBackend
+from gpusample.core import tuning
 from gpusample.core.edge_types import EdgeType
 from gpusample.core.graph import Relation
 from gpusample.graph.refine import sort_by_time
@@ -28,11 +30,8 @@ def times_of(contents: Contents, key: str) -> dict[EdgeType | None, tuple[Tensor
                 f"{label(key, owner)} must be a tensor with one time for each node or edge, not "
                 f"{describe_value(times)}"
             )
-        if not is_integer(times):
-            raise TypeError(
-                f"{label(key, owner)} must hold integers, not {times.dtype}: scale the times and "
-                "call .long()"
-            )
+        for piece in read_times(times, label(key, owner)).split(tuning.CHUNK_EDGES):
+            check_times(piece, label(key, owner))
     if not any(kinds):
         parts = *contents.nodes.values(), *contents.edges.values()
         keys = sorted({name for part in parts for name in part.values})  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """PyG's contract for a sampler: its input objects in, and its output objects out, on the host."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
 from gpusample.adapter.arguments import LinkArguments
 from gpusample.adapter.inputs import Given, Inputs, read_input_ids, read_nodes
-from gpusample.adapter.links import read_labels, read_link_inputs, read_negative_sampling
+from gpusample.adapter.links import read_link_inputs, read_negative_sampling
 from gpusample.adapter.options import Options
 from gpusample.adapter.sampler_output import as_output
 from gpusample.adapter.structure import Structure
@@ -49,10 +50,10 @@ def link_inputs(
     given.edge_label_time, given.exclude_edges = index.time, exclude_edges
     given.neg_sampling = read_negative_sampling(neg_sampling, None)
     given.true_negatives = true_negatives
-    given.edge_label = given.input_id = None
-    read_labels(index.label, len(row), given.neg_sampling)
+    given.edge_label, given.input_id = index.label, None
     read_input_ids(index.input_id, len(row))
-    return read_link_inputs(given, structure, options)
+    inputs = read_link_inputs(given, structure, options, request=True)
+    return dataclasses.replace(inputs, seeds=dataclasses.replace(inputs.seeds, labels=None))  # type: ignore[call-arg]
 
 
 def _check_kind(index: object, kind: type) -> None:

@@ -19,18 +19,19 @@ from torch_geometric.sampler.base import SubgraphType
 from gpusample.adapter.fanouts import ShownFanouts
 from gpusample.adapter.inputs import Given, Inputs, read_nodes
 from gpusample.adapter.settings import read_seed
+from gpusample.adapter.structure import unwrapped
 from gpusample.backends.select import Device
 from gpusample.core.ranges import BATCH, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine import report
 from gpusample.sampler import backward, contract
-from gpusample.sampler.reading import BareReading, Reading, SamplerArguments, read, read_again
+from gpusample.sampler.reading import BareReading, Held, Reading, SamplerArguments, read, read_again
 
 T = TypeVar("T")
 # The arguments that say how to sample, which a loader takes from its `neighbor_sampler`.
 OPTIONS = (
     *("num_neighbors", "replace", "subgraph_type", "disjoint", "directed"),
-    *("temporal_strategy", "time_attr", "time_window", "weight_attr", "strategy"),
+    *("temporal_strategy", "time_attr", "time_window", "strict_time", "weight_attr", "strategy"),
 )
 _NO_INPUT_IDS = Given("input_id", None)
 
@@ -39,7 +40,7 @@ class GPUNeighborSampler(BaseSampler):
     """PyG's `NeighborSampler` on the device, which also gives finished batches on request.
 
     A batch is the one that `GPUNeighborLoader` gives for the same seeds. Any number of threads may
-    ask at once. The data is read now, and again by `refresh`.
+    ask at once. A request gets the current attributes, and the edges as of the last `refresh`.
 
         sampler = GPUNeighborSampler(data, [10, 10], time_attr="time")
         batch = sampler.sample([4, 8, 15], time=now, seed=0)
@@ -59,6 +60,7 @@ class GPUNeighborSampler(BaseSampler):
     _reading: Reading | BareReading
     _shown: ShownFanouts
     _requests: Iterator[int]  # numbers those that have no seed
+    _refreshing = False
 
     def __init__(
         self,
@@ -80,7 +82,8 @@ class GPUNeighborSampler(BaseSampler):
         edge_ids: bool = True,
         progress: bool | None = None,
         memory_budget: int | str | None = None,
-        time_window: int | None = None,
+        time_window: float | None = None,
+        strict_time: bool | None = None,
         host_ids: bool | str | Collection[str] = False,
         exclude_edges: str | None = None,
         strategy: str = "uniform",
@@ -108,7 +111,7 @@ class GPUNeighborSampler(BaseSampler):
         """
         if nodes is None:
             raise TypeError("nodes must be node ids or a mask, not None")
-        reading = self._read()
+        reading = self._follow()
         given = Given("nodes", nodes), Given("time", time), _NO_INPUT_IDS
         inputs = read_nodes(*given, reading.structure, reading.source.settings.options.on_host)
         engine, assemble, _ = reading.current
@@ -119,7 +122,7 @@ class GPUNeighborSampler(BaseSampler):
 
     def sample_from_nodes(self, index: NodeSamplerInput) -> Any:  # type: ignore[override]
         """PyG's `SamplerOutput` or `HeteroSamplerOutput` around some nodes, on the host."""
-        reading = self._read()
+        reading = self._follow()
         options = reading.source.settings.options.on_host
         return self._output(reading, index, contract.node_inputs(index, reading.structure, options))
 
@@ -127,7 +130,7 @@ class GPUNeighborSampler(BaseSampler):
         self, index: EdgeSamplerInput, neg_sampling: NegativeSampling | None = None
     ) -> Any:
         """The same around some links, and the negatives that it draws for them."""
-        reading = self._read()
+        reading = self._follow()
         options = reading.source.settings.options.on_host
         rules = neg_sampling, self.exclude_edges, self.true_negatives
         inputs = contract.link_inputs(index, *rules, reading.structure, options)
@@ -161,7 +164,7 @@ class GPUNeighborSampler(BaseSampler):
         return engine.making_room(lambda: ranged(BATCH, make)(run), "for this request")
 
     def refresh(self, nodes: object = None) -> None:
-        """Reads `data` again: new nodes, edges, times and weights, and edits that torch cannot see.
+        """Reads `data` again: new nodes, edges, times and weights, and every edit in place.
 
         Requests on other threads get the old graph until the new one is ready. If the data is
         refused, the sampler goes on with what it had.
@@ -176,8 +179,11 @@ class GPUNeighborSampler(BaseSampler):
 
         with self._lock:
             source = self._read().source
-            source.engine = self._read().current.engine  # a copy's refresh may have taken it
-            self._reading = read_again(self._given, source, nodes, let_go)
+            self._refreshing = True
+            try:
+                self._reading = read_again(self._given, source, nodes, let_go)
+            finally:
+                self._refreshing = False
 
     def describe(self) -> str:
         """The back end and why it was chosen, and what lives where."""
@@ -195,6 +201,23 @@ class GPUNeighborSampler(BaseSampler):
             if isinstance(self._reading, BareReading):
                 self._reading = self._reading.finish()
             return self._reading
+
+    def _follow(self) -> Reading:
+        """Return the reading for the attributes as they are now, as a loader's epoch has them."""
+        # While `refresh` holds the lock, requests get the old graph without waiting for it.
+        if self._read().is_outdated() and self._lock.acquire(blocking=not self._refreshing):
+            try:
+                self._catch_up()
+            finally:
+                self._lock.release()
+        return self._read()
+
+    def _catch_up(self) -> None:
+        if (old := self._read()).is_outdated():
+            held = Held(unwrapped(old.source.graph))
+            readable = old.source.keep_up(old.current.engine)
+            # The old engine goes first, so that its copies leave room for the new ones.
+            self._reading = BareReading.of(old) if readable else old._replace(held=held)
 
     def _arguments(self) -> dict[str, Any]:
         """Those of a sampler like this one."""
@@ -235,12 +258,13 @@ class GPUNeighborSampler(BaseSampler):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
-        twin._open(self._arguments(), self._read())
+        reading = self._read()
+        twin._open(self._arguments(), reading._replace(source=copy.copy(reading.source)))
         return twin
 
     def __getstate__(self) -> Any:
         """The arguments, and the attributes that a subclass has added."""
-        runtime = "_given", "_reading", "_shown", "_requests", "_lock"
+        runtime = "_given", "_reading", "_shown", "_requests", "_lock", "_refreshing"
         return self._arguments(), {k: v for k, v in vars(self).items() if k not in runtime}
 
     def __setstate__(self, saved: Any) -> None:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from gpusample.adapter import pyg_private
 from gpusample.adapter.arguments import Arguments, LinkArguments
 from gpusample.adapter.fanouts import read_fanouts
+from gpusample.adapter.frames import is_plain_frame
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.levels import Levels
 from gpusample.adapter.links import check_exclusion
@@ -15,9 +17,11 @@ from gpusample.adapter.options import Options, read_options
 from gpusample.adapter.settings import read_seed, read_settings
 from gpusample.adapter.source import Current, Source
 from gpusample.adapter.stores import is_store_pair, read_stores
-from gpusample.adapter.structure import Structure, data_device, read_structure, unwrapped
+from gpusample.adapter.structure import GraphData, Structure, data_device, read_structure, unwrapped
+from gpusample.adapter.times import at_times
 from gpusample.backends.select import Device, choose_device
 from gpusample.core.seeds import MixedSeeds, Side
+from gpusample.core.times import floats_of
 from gpusample.engine.request import Fanouts
 from gpusample.engine.schedule import Schedule
 from gpusample.sampler import backward
@@ -34,6 +38,23 @@ class SamplerArguments(LinkArguments):
     prefetch, pad = 0, False
 
 
+class Held:
+    """The objects that the data holds, noted so that a request can tell cheaply if they change."""
+
+    def __init__(self, data: GraphData) -> None:
+        self._dicts = [pyg_private.entries(storage) for storage in data.stores]
+        frames = [v for own in self._dicts for v in own.values() if is_plain_frame(v)]
+        self._dicts += [frame.feat_dict for frame in frames]
+        self._kept = [[*own.values()] for own in self._dicts]  # so that their ids stay theirs
+        self._ids = self._list()
+
+    def has_changed(self) -> bool:
+        return self._list() != self._ids
+
+    def _list(self) -> list[tuple[object, ...]]:
+        return [(*own, *map(id, own.values())) for own in self._dicts]
+
+
 class Reading(NamedTuple):
     """All that a request needs. It never changes, so a request sees one version of the data."""
 
@@ -41,6 +62,13 @@ class Reading(NamedTuple):
     current: Current
     structure: Structure  # with the edges in the direction that they are sampled against
     backward: bool = False
+    held: "Held | None" = None  # None if a loader follows the data itself
+
+    def is_outdated(self) -> bool:
+        """Return whether an attribute has been replaced, added, deleted or edited."""
+        return bool(
+            self.held and (self.held.has_changed() or self.current.engine.edited_attributes())
+        )
 
 
 class BareReading(NamedTuple):
@@ -53,12 +81,13 @@ class BareReading(NamedTuple):
 
     @classmethod
     def of(cls, reading: Reading) -> "BareReading":
-        source, current, structure, is_backward = reading
+        source, current, structure, is_backward, _ = reading
         return cls(source, current.engine.request.sampling.fanouts, structure, is_backward)
 
     def finish(self, current: Current | None = None) -> Reading:
+        held = Held(unwrapped(self.source.graph))
         current = current or self.source.refresh(self.fanouts, None)
-        return Reading(self.source, current, self.structure, self.backward)
+        return Reading(self.source, current, self.structure, self.backward, held)
 
 
 def read(given: SamplerArguments, earlier: Reading | BareReading | None = None) -> Reading:
@@ -70,7 +99,7 @@ def read_again(
     given: SamplerArguments, old: Source, nodes: object, let_go: Callable[[], None]
 ) -> Reading:
     """The reading that follows that of `old` in a `refresh`. See `Source.take_over`."""
-    with old.standing_by(nodes):
+    with old.standing_by():
         bare = _read_bare(given, None)
         bare.source.engine = old.engine
         return bare.finish(bare.source.take_over(old, bare.fanouts, None, nodes, let_go))
@@ -110,7 +139,10 @@ def _typical(given: Arguments, structure: Structure, options: Options) -> tuple[
         times = torch.full_like(ids, max((int(own.max()) for own in known), default=0))
     ends = torch.tensor([*map(len, lists)], device="cpu").cumsum(0).tolist()
     sides = tuple(Side(node_type, ids) for node_type in range(len(counts)))
-    seeds = MixedSeeds(len(ids), sides, times, ends=tuple(ends))
+    seeds = MixedSeeds(len(ids), sides, ends=tuple(ends))
+    if times is not None and options.time_rule.dtype.is_floating_point:
+        times = floats_of(times)
+    seeds = at_times(seeds, times, options.time_rule, False)
     schedule = Schedule(len(ids), None, sampler=[range(len(ids))], seed=read_seed(given.seed))
     first, *others = structure.node_types or (None,)
     return Inputs(seeds, first, (), other_types=tuple(others)), schedule

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpusample.backends.select import backend_for
+from gpusample.core import changes
 from gpusample.core.graph import Shape
 from gpusample.graph import append
 from gpusample.graph.csr import End
 from gpusample.graph.relations import EdgeList, relation_on
 from gpusample.graph.renew import extended
-from gpusample.memory import stamps
 
 WIDTHS = [{}, {"WIDE_IDS_FROM": 0}, {"WIDE_OFFSETS_FROM": 0}]
 
@@ -87,8 +87,8 @@ def test_a_list_whose_beginning_has_changed_is_no_append(role):
 
 @pytest.mark.parametrize("length", [0, 7, 8, 9, 16])
 def test_checksums_go_on_from_those_of_a_beginning(monkeypatch, length):
-    monkeypatch.setattr(stamps, "_BLOCK", 8)
+    monkeypatch.setattr(changes, "_BLOCK", 8)
     line = torch.arange(30)
-    whole = stamps.checksums(line)
+    whole = changes.content_hash(line)
     assert len(set(whole)) == 4
-    assert stamps.checksums(line, stamps.checksums(line[:length])) == whole
+    assert changes.content_hash(line, changes.content_hash(line[:length])) == whole

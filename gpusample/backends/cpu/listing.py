@@ -5,13 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from gpusample.backends.cpu import table
-from gpusample.backends.cpu.rows import NO_INT32, NO_INT64, Csr, as_array
+from gpusample.backends.cpu.rows import (
+    EARLIEST,
+    LATEST,
+    LINK,
+    NO_INT32,
+    NO_INT64,
+    RECORD_WORDS,
+    Csr,
+    as_array,
+)
 from gpusample.backends.cpu.seeds import Pool, draw_negatives, find_true_negatives
 from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.protocol import Setup
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.keys import derive
 from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, WalkSeeds
+from gpusample.core.times import OLDEST
 
 FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
 
@@ -23,6 +33,9 @@ class Inputs(NamedTuple):
     ids: list[np.ndarray]  # by side
     times: np.ndarray
     pools: list[Pool | None]
+    earliest: np.ndarray
+    latest: np.ndarray
+    newest_negative: np.ndarray
 
     @classmethod
     def of(cls, seeds: Seeds) -> "Inputs":
@@ -32,7 +45,11 @@ class Inputs(NamedTuple):
             else None
             for pool in [side.pool for side in seeds.sides]
         ]
-        return cls(seeds, [as_array(s.ids) for s in seeds.sides], as_array(seeds.times), pools)
+        ids, times = [as_array(side.ids) for side in seeds.sides], as_array(seeds.times)
+        earliest, latest, newest = (
+            times if t is seeds.times else as_array(t) for t in seeds.period
+        )
+        return cls(seeds, ids, times, pools, earliest, latest, newest)
 
 
 class Listing:
@@ -43,7 +60,7 @@ class Listing:
     ) -> None:
         self._setup, self._key, self.positions = setup, key, positions
         self.links = table.NO_TABLE  # the positive ones, if steps exclude them
-        self.owner_times, self.owner_inputs = NO_INT64, NO_INT32
+        self.owner_times, self.owner_inputs, self.records = NO_INT64, NO_INT32, NO_INT64
         self.places: list[np.ndarray] = [NO_INT32] * len(setup.graph.shape.num_nodes)
         self.nodes = self._list_seeds(inputs, csrs) if len(positions) else []
 
@@ -57,11 +74,14 @@ class Listing:
         if isinstance(seeds, MixedSeeds):
             self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
             by_side = np.split(self.positions, starts[1:, 0])
-        times = inputs.times[self.positions] if len(inputs.times) else NO_INT64
+        timed = len(inputs.times) > 0
+        times = inputs.newest_negative[self.positions] if timed else NO_INT64
         lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
         links = seeds if isinstance(seeds, LinkSeeds) else None
-        if links and any(links.exclude):
-            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
+        sources, keys = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type], None
+        if links and any(links.exclude) and timed:
+            self.links, keys = self.links._replace(key_range=sources), lists[1] * sources + lists[0]
+        elif links and any(links.exclude):
             self.links = table.hash_table(size, sources)
             table.enroll_nodes(self.links, *lists, size)
         for side, pool in enumerate(inputs.pools):
@@ -69,14 +89,18 @@ class Listing:
                 negatives = np.empty(seeds.negatives(size), np.int64)
                 draw_negatives(pool, self._key, side, times, negatives)
                 lists[side] = np.concatenate((lists[side], negatives))
-        if links and links.avoided is not None:
-            self._avoid_edges(links, csrs[links.avoided], inputs.pools, times, *lists)
+        if links and links.redraws_negatives:
+            csr = None if links.avoided is None else csrs[links.avoided]
+            self._avoid_edges(links, csr, inputs.pools, times, *lists)
         if self._setup.plan.disjoint and links:
             numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
             self.owner_inputs = np.concatenate(numbers)
-            self.owner_times = times[self.owner_inputs] if len(times) else NO_INT64
         elif self._setup.plan.disjoint:
-            self.owner_inputs, self.owner_times = np.arange(size, dtype=np.int32), times
+            self.owner_inputs = np.arange(size, dtype=np.int32)
+        if timed:
+            self._record_times(inputs, self.positions[self.owner_inputs])
+        if keys is not None:
+            self.records[LINK::RECORD_WORDS] = keys[self.owner_inputs]
 
         node_types = [side.node_type for side in seeds.sides]
         if len(node_types) == 2 and node_types[0] == node_types[1]:
@@ -99,9 +123,18 @@ class Listing:
         (ids,), positions = inputs.ids, self.positions
         if self._setup.plan.disjoint:
             self.owner_inputs = np.arange(size, dtype=np.int32)
-            self.owner_times = inputs.times[positions] if len(inputs.times) else NO_INT64
+        if len(inputs.times):
+            self._record_times(inputs, positions)
         nodes = ids[positions] if len(ids) else positions
         return inputs.seeds.sides[0].node_type, nodes, self.owner_inputs
+
+    def _record_times(self, inputs: Inputs, positions: np.ndarray) -> None:
+        """`positions` has the input of each owner."""
+        self.owner_times = inputs.times[positions]
+        self.records = np.empty(RECORD_WORDS * len(positions), np.int64)
+        self.records[LATEST::RECORD_WORDS] = inputs.latest[positions]
+        earliest = inputs.earliest[positions] if len(inputs.earliest) else OLDEST
+        self.records[EARLIEST::RECORD_WORDS] = earliest
 
     def _list_walks(self, count: int, length: int) -> np.ndarray:
         """The twin of `list_walks`, and the merge that follows it."""
@@ -118,19 +151,21 @@ class Listing:
     def _avoid_edges(
         self,
         links: LinkSeeds,
-        csr: Csr,
+        csr: Csr | None,
         pools: list[Pool | None],
         times: np.ndarray,
         *lists: np.ndarray,
     ) -> None:
-        """Redraws the negatives at the ends of both sides' lists that are edges."""
+        """Redraws the negatives at the ends of both sides' lists that are edges or positives."""
         size, number = len(self.positions), 0
         sources, targets = lists[0][size:], lists[1][size:]
         if links.triplets:
             sources = lists[0][links.input_of(np.arange(len(targets)), size)]
+        key_range = self._setup.graph.shape.num_nodes[links.sides[0].node_type]
+        taken = csr, as_array(links.positives), key_range
         while number < len(targets):
             stop_if_cancelled()
-            arguments = csr, *pools, self._key, times, sources, targets, number
+            arguments = *taken, *pools, self._key, times, sources, targets, number
             number, stuck = find_true_negatives(*arguments)
             if stuck:
                 raise links.stuck(number, self.positions)

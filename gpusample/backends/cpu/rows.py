@@ -10,6 +10,8 @@ from gpusample.backends.cpu.native import helper, prefetch_item
 from gpusample.core.graph import Relation
 
 NO_INT32, NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
+# What a timed batch records of each owner, as the Owner of rows.cuh.
+EARLIEST, LATEST, LINK, RECORD_WORDS = range(4)
 _LINE, _LINES_AHEAD = 64, 8  # the bytes of a cache line, and how many of a row are loaded early
 
 
@@ -51,7 +53,6 @@ class Rule(NamedTuple):
     fanout: int
     replace: bool
     newest: bool
-    window: int
     exclude: int
     induced: bool
     short: bool  # the fanout is small enough to search the earlier picks

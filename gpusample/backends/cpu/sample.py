@@ -12,16 +12,25 @@ from gpusample.backends.cpu.common import count_up_to, derive, draw_below
 from gpusample.backends.cpu.induce import Members, probe_row, probes_pay
 from gpusample.backends.cpu.labor import draw_shared
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
-from gpusample.backends.cpu.rows import Csr, Rule, prefetch_row, takes_all
+from gpusample.backends.cpu.rows import (
+    EARLIEST,
+    LATEST,
+    LINK,
+    RECORD_WORDS,
+    Csr,
+    Rule,
+    prefetch_row,
+    takes_all,
+)
 from gpusample.backends.cpu.table import Table, claim, has_room, warm
 from gpusample.backends.cpu.weighted import draw_weighted
 from gpusample.core.plan import REVERSES, TARGETS
+from gpusample.core.times import OLDEST
 
 BLOCK_ROWS = 512
 _BLOCK_SLOTS = 2048  # whose cache lines stay in L2 until the next pass
 _SLOTS_PER_CALL = 2**22  # then Python gets a turn, and can be interrupted
 _ROWS_AHEAD = 16
-_OLDEST = -(2**63)
 
 
 class Nodes(NamedTuple):
@@ -52,7 +61,7 @@ def measure_rows(
     rows: Csr,
     rule: Rule,
     frontier: Nodes,
-    owner_times: np.ndarray,
+    records: np.ndarray,
     row: int,
     end: int,
     ranges: np.ndarray,
@@ -67,10 +76,10 @@ def measure_rows(
         if len(rows.times):
             coming = frontier.ids[min(row + count + _ROWS_AHEAD // 2, end - 1)]
             prefetch_item(rows.times, (rows.offsets[coming] + rows.offsets[coming + 1]) // 2)
-            now = owner_times[frontier.owners[row + count]]
-            stop, start = count_up_to(rows.times, first, size, now), 0
-            if rule.window >= 0 and now > _OLDEST + rule.window:
-                start = count_up_to(rows.times, first, stop, now - rule.window - 1)
+            record = RECORD_WORDS * np.int64(frontier.owners[row + count])
+            stop, start = count_up_to(rows.times, first, size, records[record + LATEST]), 0
+            if records[record + EARLIEST] > OLDEST:
+                start = count_up_to(rows.times, first, stop, records[record + EARLIEST] - 1)
             if rule.newest and rule.fanout >= 0:
                 start = max(start, stop - rule.fanout)
             first, size = first + start, stop - start
@@ -85,7 +94,7 @@ def count_slots(
     rows: Csr,
     rule: Rule,
     frontier: Nodes,
-    owner_times: np.ndarray,
+    records: np.ndarray,
     row: int,
     end: int,
     ranges: np.ndarray,
@@ -93,7 +102,7 @@ def count_slots(
     """How many a step needs, found without drawing them."""
     total = 0
     while row < end:
-        count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, ranges)
+        count, slots = measure_rows(rows, rule, frontier, records, row, end, ranges)
         row, total = row + count, total + slots
     return total
 
@@ -144,10 +153,21 @@ def _draw_row(rule: Rule, key: np.uint64, size: int, scratch: Scratch, at: int) 
 
 
 @helper
-def _is_excluded(links: Table, exclude: int, source: int, target: int) -> bool:
-    if exclude & TARGETS and claim(links, target * links.key_range + source, -1) >= 0:
+def _is_link(links: Table, records: np.ndarray, owner: int, source: int, target: int) -> bool:
+    """With time, an owner excludes only its own link: the batch's others may be its history."""
+    key = target * links.key_range + source
+    if len(records):
+        return bool(records[RECORD_WORDS * np.int64(owner) + LINK] == key)
+    return claim(links, key, -1) >= 0
+
+
+@helper
+def _is_excluded(
+    links: Table, records: np.ndarray, owner: int, rule: Rule, source: int, target: int
+) -> bool:
+    if rule.exclude & TARGETS and _is_link(links, records, owner, source, target):
         return True
-    return exclude & REVERSES != 0 and claim(links, source * links.key_range + target, -1) >= 0
+    return rule.exclude & REVERSES != 0 and _is_link(links, records, owner, target, source)
 
 
 @helper
@@ -157,6 +177,7 @@ def emit_edges(
     found: np.ndarray,
     count: int,
     links: Table,
+    records: np.ndarray,
     table: Table,
     nodes: Nodes,
     known: int,
@@ -167,9 +188,9 @@ def emit_edges(
     first = drawn
     for slot in range(count):
         source, target = found[slot], edges.targets[first + slot]
-        if rule.exclude and _is_excluded(links, rule.exclude, source, frontier.ids[target]):
-            continue
         owner = frontier.owners[target] if len(nodes.owners) else 0
+        if rule.exclude and _is_excluded(links, records, owner, rule, source, frontier.ids[target]):
+            continue
         local = claim(table, owner * table.key_range + source, -1 if rule.induced else known)
         if local < 0:
             continue
@@ -192,7 +213,7 @@ def sample_edges(
     rule: Rule,
     batch_key: np.uint64,
     frontier: Nodes,
-    owner_times: np.ndarray,
+    records: np.ndarray,
     begin: int,
     row: int,
     end: int,
@@ -215,7 +236,7 @@ def sample_edges(
     """
     key, picks, seen, work = derive(batch_key, rule.salt), scratch.picks, scratch.seen, 0
     while row < end and work < _SLOTS_PER_CALL:
-        count, slots = measure_rows(rows, rule, frontier, owner_times, row, end, scratch.ranges)
+        count, slots = measure_rows(rows, rule, frontier, records, row, end, scratch.ranges)
         most = known + (1 if rule.induced else slots)  # nodes, with the one that is overwritten
         room = min(len(picks), len(edges.sources) - drawn)
         if slots > room or most > len(nodes.ids) or not has_room(table, most):
@@ -254,7 +275,7 @@ def sample_edges(
             warm(table, owner * table.key_range + source)
 
         known, drawn = emit_edges(
-            rule, frontier, picks, at, links, table, nodes, known, edges, drawn
+            rule, frontier, picks, at, links, records, table, nodes, known, edges, drawn
         )
         row += count
         work += count + at

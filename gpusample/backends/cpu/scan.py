@@ -88,5 +88,8 @@ def scan_rows(
                     edges.ids[edge] = rows.edge_ids[place]
                 warm(table, source)
             at, row, work = passed, row + 1, work + 1 + last - first
-        _, drawn = emit_edges(rule, frontier, picks, at, links, table, nodes, known, edges, drawn)
+        untimed = picks[:0]  # there are no records, since timed batches are disjoint
+        _, drawn = emit_edges(
+            rule, frontier, picks, at, links, untimed, table, nodes, known, edges, drawn
+        )
     return row, drawn, 0

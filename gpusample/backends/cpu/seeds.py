@@ -49,9 +49,24 @@ def draw_negatives(
         out[number] = draw_negative(pool, key, number, 0, times)
 
 
+@helper
+def _is_taken(
+    rows: Csr | None, positives: np.ndarray, key_range: int, source: int, target: int
+) -> bool:
+    key = target * key_range + source
+    up_to = count_up_to(positives, 0, len(positives), key)
+    if up_to and positives[up_to - 1] == key:
+        return True
+    if rows is None:
+        return False
+    return has_edge(rows, source, target)
+
+
 @jit
 def find_true_negatives(
-    rows: Csr,
+    rows: Csr | None,
+    positives: np.ndarray,
+    key_range: int,
     source_pool: Pool | None,
     target_pool: Pool,
     batch_key: np.uint64,
@@ -60,14 +75,15 @@ def find_true_negatives(
     targets: np.ndarray,
     number: int,
 ) -> tuple[int, bool]:
-    """Draws links again while they are edges, from `number` on. Triplets keep their sources.
+    """Draws links again while they are edges or positives, from `number` on.
 
-    Returns the next link, for Python to get a turn, and whether that one is out of attempts.
+    Triplets keep their sources. Returns the next link, for Python to get a turn, and whether
+    that one is out of attempts.
     """
     source_key, target_key, work = derive(batch_key, 0), derive(batch_key, 1), 0
     while number < len(targets) and work < _ATTEMPTS_PER_CALL:
         attempt = 1
-        while has_edge(rows, sources[number], targets[number]):
+        while _is_taken(rows, positives, key_range, sources[number], targets[number]):
             if attempt == MOST_ATTEMPTS:
                 return number, True
             if source_pool is not None:

@@ -55,7 +55,6 @@ class CpuWorkspace:
                 step.fanout,
                 plan.replace,
                 plan.newest,
-                plan.window,
                 step.exclude,
                 step.draw is Draw.INDUCED,
                 step.fanout <= tuning.SHORT_ROW,
@@ -133,7 +132,7 @@ class CpuWorkspace:
         weights = csr.weights if step.draw is Draw.WEIGHTED else None
         repeats = self._repeats[relation] if step.draw is Draw.LABOR else None
         if not rule.induced and (end - begin) * self._most_draws[step.salt] > LARGEST_BATCH:
-            rows = csr, rule, self._nodes[target], self._listing.owner_times, begin, end
+            rows = csr, rule, self._nodes[target], self._listing.records, begin, end
             check_batch_size(sample.count_slots(*rows, self._scratch.ranges))
         row = begin
         while row < end:
@@ -145,7 +144,7 @@ class CpuWorkspace:
                 rule,
                 self._key,
                 self._nodes[target],
-                self._listing.owner_times,
+                self._listing.records,
                 begin,
                 row,
                 end,

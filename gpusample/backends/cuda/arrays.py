@@ -63,7 +63,7 @@ class Arrays:
 
     def launch_on_graph(self, kernel: str, items: int, csr: structs.Csr, *others: object) -> None:
         """For a kernel that reads the graph, which may lie across the bus."""
-        if csr.offsets.is_cpu:
+        if csr.offsets is not None and csr.offsets.is_cpu:
             items = min(items, max(tuning.BUS_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
         self.launch(kernel, items, csr, *others)
 

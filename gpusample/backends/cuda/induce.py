@@ -27,7 +27,7 @@ def induce(
     rows: Rows,
     draws: Tensor,
     members: structs.Members,
-    links: structs.Table,
+    links: tuple[structs.Table, Tensor | None, int],
     positions: int,
     edges: structs.Edges,
 ) -> int:
@@ -46,7 +46,7 @@ def induce(
     firsts, sources = (arrays.empty(width, t) for t in (arrays.launcher.offset_dtype, torch.int32))
     finds = structs.Finds(ends, firsts, sources)
     arrays.launch_on_graph(
-        "probe_rows", width, csr, frontier, slots, rule, members, links, step.exclude, finds
+        "probe_rows", width, csr, frontier, slots, rule, members, *links, step.exclude, finds
     )
     arrays.pack(step, ends, width, width)
 

@@ -12,6 +12,9 @@ from gpusample.core.capacity import Capacity
 from gpusample.core.limits import MOST_ATTEMPTS
 from gpusample.core.seeds import LinkSeeds, WalkSeeds
 
+_RECORD_WORDS = 3  # of an Owner in rows.cuh
+_NO_EDGES = structs.Csr(None, None, None, None, None, None, 1)  # type: ignore[arg-type]
+
 
 class Listing:
     """A group's arrays of nodes, with the seeds in them, and the arrays that describe those."""
@@ -33,6 +36,8 @@ class Listing:
         self.owners = sum(capacity.seeds)
         self.owner_times = arrays.empty(self.owners, torch.int64) if disjoint else None
         self.owner_inputs = arrays.empty(self.owners, torch.int32) if disjoint else None
+        timed = setup.seeds.times is not None
+        self.records = arrays.empty(_RECORD_WORDS * self.owners, torch.int64) if timed else None
         self.links = structs.Table()  # the positive ones, if steps exclude them
         if size and isinstance(setup.seeds, WalkSeeds):
             self._list_walks(setup.seeds, size, inputs[0])
@@ -70,9 +75,12 @@ class Listing:
             self.places = {
                 node_type: arrays.empty(widths[node_type], torch.int32) for node_type in types
             }
-        if excluded:
-            sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
+        sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
+        link_ends = [side.ids for side in seeds.sides] if excluded else [None, None]
+        if excluded and self.records is None:
             self.links = arrays.hash_table(size, sources)
+        elif excluded:
+            self.links = structs.Table(key_range=sources)
         pools = [
             structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
             if pool
@@ -80,11 +88,14 @@ class Listing:
             for pool in [side.pool for side in seeds.sides]
         ]
         attempts, negatives = None, seeds.negatives(size)
-        if isinstance(seeds, LinkSeeds) and seeds.avoided is not None:
+        if isinstance(seeds, LinkSeeds) and seeds.redraws_negatives:
             attempts = arrays.empty(negatives, torch.int32)
             arrays.stuck = Stuck(arrays.new_column(), seeds)
-            csr = structs.Csr.of(self._setup.graph.relations[seeds.avoided])
-            links = inputs[1], seeds.sides[0].ids, *pools, merged
+            csr, own = _NO_EDGES, seeds.positives
+            if seeds.avoided is not None:
+                csr = structs.Csr.of(self._setup.graph.relations[seeds.avoided])
+            positives = structs.Positives(own, 0 if own is None else len(own), sources)
+            links = positives, inputs[1], seeds.sides[0].ids, *pools, merged
             outcome = MOST_ATTEMPTS, arrays.stuck.column, attempts, negatives
             arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
 
@@ -98,9 +109,9 @@ class Listing:
                 widths[node_type],
                 self.owner_times,
                 self.owner_inputs,
+                self.records,
                 self.owners,
             )
-            partners = seeds.sides[0].ids if excluded and number else None
             arrays.launch(
                 "list_seeds",
                 length,
@@ -111,7 +122,7 @@ class Listing:
                 triplets,
                 self.nodes[node_type],
                 listing,
-                partners,
+                *link_ends,
                 self.links,
                 attempts,
                 negatives,

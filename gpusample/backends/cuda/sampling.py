@@ -53,7 +53,8 @@ class CudaExpander:
             )
 
         self._listing = Listing(setup, capacity, arrays, self._columns.nodes, size, inputs)
-        self._nodes, self._links = self._listing.nodes, self._listing.links
+        self._nodes = self._listing.nodes
+        self._links = self._listing.links, self._listing.records, self._listing.owners
         self._edges: dict[int, structs.Edges] = {}
         self._claims: dict[int, Claims] = {}
         self._members: dict[int, structs.Members] = {}
@@ -98,7 +99,7 @@ class CudaExpander:
         elif long:
             firsts = arrays.hash_table(count, relation.max_degree)
             arrays.launch_on_graph("claim_draws", count, *common, firsts)
-        drawing = picks, firsts, self._links, step.exclude, claims.table, induced
+        drawing = picks, firsts, *self._links, step.exclude, claims.table, induced
         arrays.launch_on_graph("sample_edges", count, *common, *drawing)
         columns.edges[step.relation], columns.nodes[step.source] = arrays.scan(
             packed, width, columns.edges[step.relation], columns.nodes[step.source]
@@ -119,7 +120,7 @@ class CudaExpander:
         rule = rule._replace(ranges=arrays.empty(2 * bound.rows, arrays.launcher.offset_dtype))
         draws = None if bound.stride else arrays.empty(bound.rows, torch.int64)
         rows = csr, self._nodes[step.target], slots, rule
-        timing = self._listing.owner_times, self._listing.owners, plan.window, plan.newest
+        timing = self._listing.records, self._listing.owners, plan.newest
         arrays.launch_on_graph("measure_rows", bound.rows, *rows, *timing, draws)
         return slots, rule, draws
 

@@ -98,7 +98,16 @@ class Shortlists(NamedTuple):
 class Inputs(NamedTuple):
     batches: Tensor
     positions: Tensor
-    times: Array
+    times: Array = None
+    earliest: Array = None
+    latest: Array = None
+    newest_negative: Array = None
+
+
+class Positives(NamedTuple):
+    keys: Array
+    size: int
+    range: int
 
 
 class Pool(NamedTuple):
@@ -116,6 +125,7 @@ class Listing(NamedTuple):
     width: int
     owner_times: Array
     owner_inputs: Array
+    records: Array
     owners: int
 
 

@@ -27,7 +27,8 @@ class Upload(NamedTuple):
         """By side, those of the batches from `first` on."""
         seeds, batches = self.setup.seeds, len(self.run)
         starts = (_WORDS * (side * batches + first) for side in range(len(seeds.sides)))
-        return [structs.Inputs(self.table[at:], self.positions, seeds.times) for at in starts]
+        arrays = self.positions, seeds.times, *seeds.period
+        return [structs.Inputs(self.table[at:], *arrays) for at in starts]
 
 
 def upload(run: Run, setup: Setup, device: torch.device) -> Upload:
@@ -36,8 +37,7 @@ def upload(run: Run, setup: Setup, device: torch.device) -> Upload:
     arrays = {"table": _table(seeds, arranged), "positions": arranged.positions}
     brought: dict[int, np.ndarray] = {}
     if run.seeds:
-        tensors = seeds.times, *(side.ids for side in seeds.sides)
-        brought = {id(tensor): tensor.numpy() for tensor in tensors if tensor is not None}
+        brought = {id(tensor): tensor.numpy() for tensor in seeds.per_input()}
         if seeds.input_ids is not None:
             arrays["shown"] = seeds.input_ids.numpy()[arranged.positions]
     parts = [*arrays.values(), *brought.values()]
