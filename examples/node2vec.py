@@ -13,7 +13,7 @@ from gpusample import datasets, random_walk
 
 
 class WalkingNode2Vec(Node2Vec):
-    """PyG's model, loader and loss. Its constructor demands pyg-lib, so this has its own."""
+    """PyG's model and loss. Its constructor demands pyg-lib, so this has its own."""
 
     def __init__(self, data, width, walk_length, context_size, walks_per_node=1, p=1, q=1):
         torch.nn.Module.__init__(self)
@@ -23,13 +23,25 @@ class WalkingNode2Vec(Node2Vec):
         self.embedding_dim, self.embedding = width, torch.nn.Embedding(self.num_nodes, width)
         torch.nn.init.normal_(self.embedding.weight, std=0.1)
 
-    def pos_sample(self, batch):
-        starts, device = batch.repeat(self.walks_per_node), self.embedding.weight.device
-        walks = random_walk(self.data, starts, self.walk_length, self.p, self.q, device=device)
-        return walks.unfold(1, self.context_size, 1).flatten(0, 1)
 
-    def neg_sample(self, batch):
-        return super().neg_sample(batch.to(self.embedding.weight.device))
+class WalkLoader:
+    """Positive and negative walks. A `random_walk` hashes the edges, so each serves 256 batches."""
+
+    def __init__(self, model, batch_size):
+        self.model, self.batch_size = model, batch_size
+
+    def __len__(self):
+        return -(-self.model.num_nodes // self.batch_size)
+
+    def __iter__(self):
+        model, repeats = self.model, self.model.walks_per_node
+        options = {"p": model.p, "q": model.q, "device": model.embedding.weight.device}
+        for nodes in torch.randperm(model.num_nodes).split(256 * self.batch_size):
+            starts = nodes.repeat_interleave(repeats)
+            many = random_walk(model.data, starts, model.walk_length, **options)
+            for walks in many.split(self.batch_size * repeats):
+                contexts = walks.unfold(1, model.context_size, 1).flatten(0, 1)
+                yield contexts, model.neg_sample(walks[::repeats, 0])
 
 
 def main(argv=None):
@@ -40,7 +52,7 @@ def main(argv=None):
     data, train_idx = dataset.data, dataset.train_idx
     device = random_walk(data, [], 0, device=args.device).device  # this also indexes the edges
     model = WalkingNode2Vec(data, 32, walk_length=20, context_size=5, q=0.5).to(device)
-    loader = model.loader(batch_size=args.batch_size, shuffle=True)
+    loader = WalkLoader(model, args.batch_size)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
     def evaluate():

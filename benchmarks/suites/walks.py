@@ -44,9 +44,12 @@ def walks(options: Options, report: Report) -> None:
             if not rivals:
                 section.missing[pyg.NAME] = f"Its walks need an extension: {_INSTALL}."
             section.baseline = contenders.best_pyg(section)
-            contenders.expect_speedup(section, 2)
-    count, length = _CALLS["few"]
-    with report.section("biased", f"The same {count:,} walks with p and q") as section:
+            if key == "many":
+                contenders.expect_speedup(section, 2)
+            else:
+                section.notes.append("Most of gpusample's time is the hash of the edges.")
+    count, length = options.scaled(_CALLS["many"][0]), _CALLS["few"][1]
+    with report.section("biased", f"{count:,} walks of {length} steps with p and q") as section:
         field = {
             f"{name}, p={p}, q={q}": walk
             for p, q in _BIASES

@@ -12,7 +12,7 @@ from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import TensorFrame
 
 from gpusample.adapter.frames import FrameForm, is_plain_frame
-from gpusample.adapter.levels import Levels
+from gpusample.adapter.levels import Levels, must_be_sliced
 from gpusample.adapter.structure import (
     STRUCTURE_KEYS,
     GraphData,
@@ -113,7 +113,7 @@ def read_attributes(
             if isinstance(value, StoreMaker) and size != counts[0]:
                 raise ValueError(f"{label(key, owner)} has {size} rows, and not one per node")
             if size is None:
-                _warn_if_unsliced(value, label(key, owner), counts)
+                _check_unsliced(value, key, label(key, owner), counts)
                 level = "graph"
             else:
                 level = levels(owner, storage, key, size, counts)
@@ -132,9 +132,9 @@ def read_attributes(
 
     for owner, form, values in zip(edges, structure.adjacencies, levels.values, strict=True):
         if form and form.reordered and edges[owner]:
-            warn_once(
-                f"{label(form.key, owner)} does not store its edges row by row, the order that "
-                f"{sorted(edges[owner])} are taken to have. If they have another, use edge_index."
+            raise ValueError(
+                f"{label(form.key, owner)} does not store its edges row by row, so the order of "
+                f"{sorted(edges[owner])} is in doubt: use edge_index, or a CSR matrix in that order"
             )
         if form and values is not None:
             edges[owner][ADJACENCY_VALUES] = Attribute.of(label(form.key, owner), values)
@@ -147,10 +147,14 @@ def _is_structure(storage: BaseStorage, key: str) -> bool:
     return key in STRUCTURE_KEYS and not (key == "adj" and dense)
 
 
-def _warn_if_unsliced(value: object, name: str, counts: tuple[int, int]) -> None:
+def _check_unsliced(value: object, key: str, name: str, counts: tuple[int, int]) -> None:
     shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and shape and shape[0] in counts and shape[0] > 1:
-        warn_once(
-            f"{name} is a {type(value).__name__} that cannot be sliced, so each batch gets all of "
-            "it. If it is per node or per edge, make it a dense tensor."
-        )
+    if not (isinstance(shape, tuple) and shape and shape[0] in counts and shape[0] > 1):
+        return
+    found = f"{name} is a {type(value).__name__} that cannot be sliced"
+    if must_be_sliced(key, counts):
+        raise TypeError(f"{found}: make it a tensor")
+    warn_once(
+        f"{found}, so each batch gets all of it. If it is per node or per edge, make it a dense "
+        "tensor."
+    )

@@ -4,14 +4,13 @@ PyTorch Frame is optional. PyG has imported it if it is installed, and else ther
 """
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch_geometric.typing import TensorFrame, torch_frame
 
-from gpusample.core.changes import identity
 from gpusample.engine.writer import Fields
 from gpusample.features import ragged
 from gpusample.features.attributes import Attribute, Role
@@ -78,14 +77,13 @@ def is_plain_frame(value: object) -> bool:
     )
 
 
-def frame_identity(frame: TensorFrame) -> Hashable:
-    """A key that changes if any part of a plain frame is replaced, or edited through torch."""
-    tensors = [
+def tensors_of(frame: TensorFrame) -> list[Tensor]:
+    """Return all the tensors that a plain frame is made of."""
+    return [
         tensor
         for _, block in blocks_of(frame)
         for tensor in ([block] if isinstance(block, Tensor) else [block.values, block.offset])
     ]
-    return id(frame), repr(frame.col_names_dict), *map(identity, tensors)
 
 
 def check_frame(frame: TensorFrame, title: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch_geometric.data.storage import BaseStorage
 
@@ -24,6 +25,7 @@ from gpusample.core.reporting import warn_once
 Level = Literal["node", "edge", "graph"]
 _NODE_NAMES = ("x", "y", "pos", "n_id")
 _EDGE_NAMES = ("edge_attr", "edge_weight", "edge_type", "edge_time", "e_id")
+_MASKS = ("train_mask", "val_mask", "test_mask")
 _LISTS = ("index", "idx", "edge_label", "face")  # names of what is long and has no level
 _NEAR = 0.9
 _REFRESH = "To read the data anew, call refresh()."
@@ -31,6 +33,13 @@ _REFRESH = "To read the data anew, call refresh()."
 
 def is_node_name(key: str) -> bool:
     return "edge" not in key and ("node" in key or "mask" in key or key in _NODE_NAMES)
+
+
+def must_be_sliced(key: str, counts: tuple[int, int]) -> bool:
+    """Return whether models read an attribute of this name by a batch's own nodes or edges."""
+    num_nodes, num_edges = counts
+    per_node = num_nodes > 0 and key in (*_NODE_NAMES, *_MASKS)
+    return per_node or (num_edges > 0 and key in _EDGE_NAMES)
 
 
 def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
@@ -145,7 +154,7 @@ class Levels:
                 f"does not fit those that are sampled. {_REFRESH}"
             )
         if level == "graph" and (was is None or old_size <= 1):
-            self._check_graph_level(name, storage, key, size, counts)
+            self._check_graph_level(owner, storage, key, size, counts)
         self._known[owner, key] = level, version, size
         return level
 
@@ -168,9 +177,9 @@ class Levels:
         return self._counts[self.structure.edge_types.index(owner)]
 
     def _check_graph_level(
-        self, name: str, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
+        self, owner: OwnerType, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
     ) -> None:
-        num_nodes, num_edges = counts
+        (num_nodes, num_edges), name = counts, label(key, owner)
         if size <= 1 or _is_list(key):
             return
         if num_nodes >= 0 and "num_nodes" in storage and size == count_nodes(storage, []):
@@ -180,11 +189,26 @@ class Levels:
             )
         long = 0 < _NEAR * (num_nodes if num_nodes >= 0 else num_edges) <= size
         near = _NEAR * num_edges <= size <= num_edges / _NEAR
-        named = (num_nodes > 0 and is_node_name(key)) or (num_edges > 0 and key in _EDGE_NAMES)
-        if long or near or named:
-            pairs = zip(counts, ("nodes", "edges"), strict=True)
-            sizes = " and ".join(f"{count} {noun}" for count, noun in pairs if count >= 0)
-            warn_once(
-                f"{name} has {size} entries for {sizes}, so each batch gets all of it, unsliced. "
-                "If it is meant to be per node or per edge, correct its length."
+        pairs = zip(counts, ("nodes", "edges"), strict=True)
+        sizes = " and ".join(f"{count} {noun}" for count, noun in pairs if count >= 0)
+        found = f"{name} has {size} entries for {sizes}"
+        per_edge = near or "edge" in key or num_nodes < 0
+        if size > num_edges > 0 and per_edge and self._is_torch_matrix(owner):
+            raise ValueError(
+                f"{found}. A sparse matrix of torch's merges repeated edges, so their attributes "
+                "no longer fit it: use edge_index, or call coalesce() on the data first."
             )
+        if must_be_sliced(key, counts) or ("edge" in key and near):
+            raise ValueError(
+                f"{found}, so a batch's rows cannot be found: correct its length or num_nodes, "
+                "or rename it if it describes the whole graph"
+            )
+        if long or near or (num_nodes > 0 and is_node_name(key)):
+            warn_once(
+                f"{found}, so each batch gets all of it, unsliced. If it is meant to be per node "
+                "or per edge, correct its length."
+            )
+
+    def _is_torch_matrix(self, owner: OwnerType) -> bool:
+        form = self.structure.adjacencies[self.structure.edge_types.index(owner)]
+        return form is not None and isinstance(form.layout, torch.layout)

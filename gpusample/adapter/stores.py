@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, TensorAttr
+from torch_geometric.data.graph_store import EdgeLayout
 
 from gpusample.adapter.levels import is_node_name
 from gpusample.adapter.structure import GraphData, OwnerType, ends_of, typed_storage
@@ -80,10 +81,11 @@ def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | No
             warn_once(f"{table.name} belongs to no type, so batches do not get it")
             continue
         per_edge = table.is_per_edge(num_nodes, num_edges)
-        if per_edge and len({a.layout for a in edge_attrs if a.edge_type == table.owner}) > 1:
-            warn_once(
-                f"the graph store has its edges in several layouts, and {table.name} is taken to "
-                "follow graph_store.coo(). If it does not, keep only the layout that it follows."
+        layouts = {attr.layout for attr in edge_attrs if attr.edge_type == table.owner}
+        if per_edge and len(layouts) > 1 and EdgeLayout.COO not in layouts:
+            raise ValueError(
+                f"the graph store has its edges as CSR and as CSC, and {table.name} may follow "
+                "either: keep only the layout that it follows"
             )
         count = (num_edges if per_edge else num_nodes).get(table.owner)
         typed_storage(data, table.owner)[table.attr.attr_name] = _rows(table, count, per_edge)

@@ -6,7 +6,8 @@ enough for every batch. Whatever is newly built or called goes by `content_hash`
 """
 
 import ctypes
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from gpusample.core import tuning
+
 _WATCHED_WHOLE = 2**15  # bytes; of a larger array, a watch compares evenly spaced runs
 _RUNS, _RUN_BYTES = 256, 64
 _BLOCK = 2**20  # entries to one of an array's hashes
+_THREADED_BLOCKS = 4
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ODD = 0x2545F4914F6CDD1D
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -123,15 +128,26 @@ def content_hash(array: Tensor, known: Hashes = ()) -> Hashes:
     return *whole, *(kind + digest for digest in _digests(blocks))
 
 
-def _digests(blocks: tuple[Tensor, ...]) -> Iterator[bytes]:
-    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(blocks[0].itemsize, torch.int64)
-    plain = (block.resolve_conj().resolve_neg().contiguous() for block in blocks)
+def _digests(blocks: tuple[Tensor, ...]) -> list[bytes]:
     if blocks[0].is_cuda:  # where a download would take a hundred times as long
-        sums = torch.stack([mixed_sum(block.view(words), 0) for block in plain]).tolist()
-        yield from (f"{total} {len(b)}".encode() for total, b in zip(sums, blocks, strict=True))
-        return
-    for block in plain:
-        yield xxhash.xxh3_128_digest((ctypes.c_char * block.nbytes).from_address(block.data_ptr()))
+        word = _WORDS.get(blocks[0].itemsize, torch.int64)
+        sums = torch.stack([mixed_sum(_plain(block).view(word), 0) for block in blocks]).tolist()
+        return [f"{total} {len(b)}".encode() for total, b in zip(sums, blocks, strict=True)]
+    if len(blocks) < _THREADED_BLOCKS:
+        return [*map(_digest, blocks)]
+    with ThreadPoolExecutor(tuning.cpu_threads(), "gpusample") as pool:
+        return [*pool.map(_digest, blocks)]
+
+
+def _plain(block: Tensor) -> Tensor:
+    return block.resolve_conj().resolve_neg().contiguous()
+
+
+def _digest(block: Tensor) -> bytes:
+    block = _plain(block)
+    state = xxhash.xxh3_128()
+    state.update((ctypes.c_char * block.nbytes).from_address(block.data_ptr()))  # without the GIL
+    return state.digest()
 
 
 def mixed_sum(values: Tensor, first: int) -> Tensor:

@@ -46,6 +46,12 @@ def _is_unwritten(mapping: Mapping) -> bool:
     return all(entry.split(f"\n{key}:")[1].split()[0] == "0" for key in ("Anonymous", "Swap"))
 
 
+def has_private_pages(tensor: Tensor) -> bool:
+    """Return whether this process has written to the privately mapped file under a tensor."""
+    mapping = allocations.mapping_under(tensor) if tensor.is_cpu and tensor.numel() else None
+    return bool(mapping and mapping.is_file and mapping.private and not _is_unwritten(mapping))
+
+
 def _mapped_again(tensor: Tensor, mapping: Mapping) -> Tensor:
     """A file's contiguous tensor in a shared mapping of its own, or failing that the same tensor.
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.adapter.frames import frame_identity, is_plain_frame
+from gpusample.adapter.frames import is_plain_frame, tensors_of
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.structure import OwnerType
+from gpusample.core.changes import Watch
 from gpusample.datasets._dataset import describe_task
 from gpusample.datasets._ids import Id, NodeIds
-from gpusample.memory.sharing import identity
+from gpusample.memory import host
 from gpusample.prepared import reader
 from gpusample.prepared.to_data import with_edges
 
@@ -57,8 +58,14 @@ class _InFile(NamedTuple):
     number: int
 
 
+def _tensors(value: Any) -> list[Tensor]:
+    return tensors_of(value) if is_plain_frame(value) else [value]
+
+
 def _version(value: object) -> Hashable:
-    return frame_identity(value) if is_plain_frame(value) else identity(value)
+    """Return a key that changes if a stored tensor or frame, or a part of it, is edited."""
+    columns = repr(getattr(value, "col_names_dict", None))
+    return id(value), columns, *(Watch(tensor).version for tensor in _tensors(value))
 
 
 class PreparedGraph(IndexedGraph):
@@ -157,9 +164,13 @@ class PreparedGraph(IndexedGraph):
 
     def __getstate__(self) -> dict[str, object]:
         twin = copy.copy(self)
-        numbers = {version: number for number, (_, version) in enumerate(self._mapped)}
+        numbers = {
+            id(value): number
+            for number, (value, version) in enumerate(self._mapped)
+            if _version(value) == version and not any(map(host.has_private_pages, _tensors(value)))
+        }
         for owner, key in twin._slots():
-            if (number := numbers.get(_version(owner[key]))) is not None:
+            if (number := numbers.get(id(owner[key]))) is not None:
                 owner[key] = _InFile(number)
         in_files = {"_relations", "_mapped", "node_ids"}
         return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}

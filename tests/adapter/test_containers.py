@@ -66,5 +66,9 @@ def test_a_column_of_times_stays_a_column(device):
 def test_what_is_no_exact_whole_number_is_refused(values):
     with pytest.raises(TypeError, match="input_nodes"):
         GPUNeighborLoader(ring(), [1], values)
-    with pytest.raises(TypeError, match="input_time"):
+
+
+@pytest.mark.parametrize("values", [torch.tensor([2.0**25]), pd.Series([1, None]), ["1"]], ids=str)
+def test_what_is_no_exact_time_is_refused(values):
+    with pytest.raises((TypeError, ValueError), match="input_time"):
         GPUNeighborLoader(random_graph(), [1], [0] * len(values), values, time_attr="time")

@@ -68,7 +68,7 @@ NODE_CASES = [
     ({"subgraph_type": "full"}, ValueError, "subgraph_type='full'"),
     ({"temporal_strategy": "first"}, ValueError, "temporal_strategy='first'"),
     ({"time_attr": "t"}, ValueError, "time_attr='t' is not an attribute"),
-    (TIMED | {"data": graph_with(t=torch.rand(6))}, TypeError, "data.t must hold integers"),
+    (TIMED | {"data": graph_with(t=torch.rand(6) > 0)}, TypeError, "data.t must hold integers"),
     (TIMED | {"data": graph_with(t=torch.zeros(6, 1).long())}, ValueError, "not [6, 1]"),
     (TIMED | {"data": graph_with(t=torch.arange(12))}, ValueError, "pass input_time"),
     (TIMED | {"input_nodes": [True] + [False] * 5, "input_time": range(6)}, ValueError, "per seed"),
@@ -89,7 +89,7 @@ NODE_CASES = [
     (HETERO | {"input_nodes": None}, ValueError, "must be a node type"),
     (HETERO | {"input_nodes": ("author", [25])}, IndexError, "25 nodes of type 'author'"),
     (
-        HETERO | {"data": hetero_with(HOSTS, edge_index=torch.tensor([[5], [0]]))},
+        HETERO | {"data": hetero_with(HOSTS, edge_index=torch.tensor([[5] * 30, [0] * 30]))},
         IndexError,
         "5 nodes of type 'venue'",
     ),

@@ -3,8 +3,11 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from torch_geometric.data import Data
+from torch_geometric.transforms import ToSparseTensor
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from support.compare import assert_same_epochs
@@ -156,3 +159,28 @@ def test_a_matrix_of_other_edges_is_refused():
     data.edge_index = data.edge_index.flip(0)
     with pytest.raises(ValueError, match=r"adj_t and data\.edge_index hold different edges"):
         GPUNeighborLoader(data, [3])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("key", ["edge_attr", "edge_cost"])
+def test_attributes_of_edges_that_a_matrix_has_merged_are_refused(layout, key):
+    data = Data(edge_index=torch.tensor([[0, 0, 0, 1, 2], [1, 1, 1, 2, 0]]), num_nodes=4)
+    data[key] = torch.arange(5.0)[:, None]
+    with pytest.raises(ValueError, match="merges repeated edges"):
+        GPUNeighborLoader(ToSparseTensor(layout=layout)(data), [-1], device="cpu")
+
+
+@pytest.mark.parametrize("key", ["y", "pos", "train_mask", "edge_attr", "edge_weight"])
+def test_a_usual_attribute_of_another_length_is_refused(key):
+    data = random_graph()
+    data.num_nodes, data[key] = 60, torch.zeros(30)
+    with pytest.raises(ValueError, match=f"data.{key} has 30 entries for 60 nodes and 500 edges"):
+        GPUNeighborLoader(data, [2], device="cpu")
+
+
+def test_labels_that_cannot_be_sliced_are_refused():
+    data = random_graph()
+    data.y = pd.Series(range(60))
+    with pytest.raises(TypeError, match="y is a Series that cannot be sliced"):
+        GPUNeighborLoader(data, [2], device="cpu")

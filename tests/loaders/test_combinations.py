@@ -27,7 +27,9 @@ from support.requirements import pyg_extension
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 HAS_PYG = os.environ.get("GPUSAMPLE_TEST_PYG") or importlib.util.find_spec("pyg_lib")
 LOADERS = {False: GPUNeighborLoader, True: GPULinkNeighborLoader}
-SAMPLER_OPTIONS = ("replace", "subgraph_type", "temporal_strategy", "weight_attr", "time_window")
+SAMPLER_OPTIONS = (
+    *("replace", "subgraph_type", "temporal_strategy", "weight_attr", "time_window", "strict_time"),
+)
 
 
 def pytest_generate_tests(metafunc):
@@ -92,9 +94,8 @@ def plain_batches(case):
         places = rules.positions(case, got)
         times = None if case.times is None else case.times[places].tolist()
         fanouts = case.plain["num_neighbors"]
-        check_batch(
-            batch, case.data, fanouts, times, rules.banned_edges(case, places), **case.plain
-        )
+        options = case.plain | {"strict_time": rules.is_strict(case)}
+        check_batch(batch, case.data, fanouts, times, rules.banned_edges(case, places), **options)
         rules.check_seeds(case, got)
         rules.check_rows(case, got)
     rules.check_order(case, found[: len(found) // (1 + (case.route == "two epochs"))])
@@ -215,8 +216,9 @@ def compare_with_pyg(case, plain):
         storage.edge_number = order = order[targets[order].argsort(stable=True)]
         storage.edge_index = storage.edge_index[:, order]
         storage.update({name: storage[name][order] for name in EDGE_KEYS if name in storage})
+    options = {name: value for name, value in case.plain.items() if name != "strict_time"}
     loader = (LinkNeighborLoader if case.links else NeighborLoader)(
-        data, **case.plain, subgraph_type=case.subgraph_type, is_sorted=True
+        data, **options, subgraph_type=case.subgraph_type, is_sorted=True
     )
     ignore = ["num_own_inputs"]
     if case.subgraph_type == "bidirectional":  # of merged edges, PyG keeps any one

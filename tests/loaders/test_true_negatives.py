@@ -73,12 +73,12 @@ def test_only_edges_of_the_links_type_count(device):
     drawn = torch.stack([batch["author"].n_id[sources], batch["paper"].n_id[targets]])
     drawn, edges = (set(map(tuple, e.T.tolist())) for e in (drawn, data[WRITES].edge_index))
     assert not drawn & edges and len(drawn) > 0.9 * (25 * 40 - len(edges))
-    new = ("author", "reads", "paper"), data[WRITES].edge_index
-    loaders = (
-        GPULinkNeighborLoader(data, [1], new, **options | {"true_negatives": true})
-        for true in (0, 1)
-    )
-    assert_same_epochs(*loaders)
+    new = ("author", "reads", "paper"), data[WRITES].edge_index[:, :1]
+    options |= {"neg_sampling": ("binary", 2000)}
+    (batch,) = GPULinkNeighborLoader(data, [1], new, device=device, **options)
+    sources, targets = batch[new[0]].edge_label_index[:, 1:]
+    drawn = torch.stack([batch["author"].n_id[sources], batch["paper"].n_id[targets]])
+    assert len(set(map(tuple, drawn.T.tolist())) & edges) > len(edges) / 2
 
 
 @pytest.mark.parametrize("disjoint", [False, True])
@@ -139,3 +139,25 @@ def test_what_it_cannot_honour_is_refused():
     )
     with pytest.raises(ValueError, match="its true_negatives is False"):
         true.load_state_dict(plain.state_dict())
+
+
+@pytest.mark.parametrize("mode", ["binary", "triplet"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_no_negative_is_a_link_that_is_held_out_of_the_graph(device, mode, typed):
+    pairs = torch.cartesian_prod(torch.arange(6), torch.arange(6)).T
+    kinds = (pairs[0] + pairs[1]) % 3  # a third are edges, a third links, and a third free
+    data, links = Data(edge_index=pairs[:, kinds == 0], num_nodes=6), pairs[:, kinds == 1]
+    if typed:  # the links' type has no edges at all
+        data = data.to_heterogeneous(node_type_names=["a"], edge_type_names=[("a", "to", "a")])
+        links = ("a", "new", "a"), links
+    options = {"neg_sampling": (mode, 9), "true_negatives": True, "batch_size": 5, "seed": 0}
+    found = set()
+    for batch in GPULinkNeighborLoader(data, [1], links, device=device, **options):
+        nodes = batch["a"] if typed else batch
+        if mode == "binary":
+            own = batch["a", "new", "a"] if typed else batch
+            drawn = nodes.n_id[own.edge_label_index[:, own.edge_label == 0]].sum(0)
+        else:
+            drawn = nodes.n_id[nodes.src_index, None] + nodes.n_id[nodes.dst_neg_index]
+        found |= set((drawn % 3).view(-1).tolist())
+    assert found == ({0, 2} if typed else {2})

@@ -11,7 +11,10 @@ from support.compare import fields
 
 
 def check_batch(batch, data, fanouts, seed_times=None, excluded=(), **options):
-    """`seed_times` is by input; `excluded` holds (edge type, source, target); options are PyG's."""
+    """`seed_times` is by input, and the options are the loader's.
+
+    `excluded` holds (edge type, source, target), or is a function from an input to those.
+    """
     hetero = isinstance(data, HeteroData)
     node_types, edge_types = (data.node_types, data.edge_types) if hetero else ([None], [None])
     ends = {kind: (kind[0], kind[2]) if hetero else (None, None) for kind in edge_types}
@@ -45,7 +48,8 @@ def check_batch(batch, data, fanouts, seed_times=None, excluded=(), **options):
                 now = seed_times[number] if options.get("time_attr") else None
                 row_edges = [edge for edge, end in enumerate(targets) if end == target]
                 eligible = _in_time(row_edges, sources, now, given, kind, source_type, options)
-                banned = {edge for edge in row_edges if (kind, sources[edge], target) in excluded}
+                links = excluded(number) if callable(excluded) else excluded
+                banned = {edge for edge in row_edges if (kind, sources[edge], target) in links}
                 weights = given.get((kind, options.get("weight_attr")))
                 _check_draw(picks, eligible, banned, weights, fanouts[kind][hop], options)
                 for edge in picks:
@@ -80,13 +84,14 @@ def _in_time(edges, sources, now, given, kind, source_type, options):
     """The edges that a seed at `now` may see, and whether they are now ordered by time."""
     name = options.get("time_attr")
     if name in ("stamp", "edge_time") and (kind, name) in given:
-        times = {edge: int(given[kind, name][edge]) for edge in edges}
+        times = {edge: given[kind, name][edge].item() for edge in edges}
     elif name in ("time", "node_time") and (source_type, name) in given:
-        times = {edge: int(given[source_type, name][sources[edge]]) for edge in edges}
+        times = {edge: given[source_type, name][sources[edge]].item() for edge in edges}
     else:
         return edges, False
     window = options.get("time_window")
     seen = [e for e in edges if times[e] <= now and (window is None or now - times[e] <= window)]
+    seen = [e for e in seen if times[e] < now or not options.get("strict_time")]
     return sorted(seen, key=times.get), True
 
 

@@ -124,6 +124,15 @@ def time(case, random):
         return _sometimes(random, case.plain, 0.4, disjoint=[True])
     case.plain["time_attr"] = key = random.choice(["node_time", *["edge_time"] * bool(edges)])
     case.times = numbers(random, case.count, 10) + case.start - 1
+    if case.links and case.kind in edges and key in edges[case.kind] and random.random() < 0.7:
+        listed = edges[case.kind].edge_index.T.tolist()  # links get their edges' times
+        for number, link in enumerate(case.inputs.T.tolist()):
+            if link in listed:
+                case.times[number] = edges[case.kind][key][listed.index(link)]
+    for kind, storage in edges.items() if case.hetero and key == "edge_time" else ():
+        paired = any(kind[1] == f"rev_{k[1]}" or k[1] == f"rev_{kind[1]}" for k in edges)
+        if paired and key not in storage:  # a type needs times if its reverse has them
+            storage[key] = numbers(random, storage.num_edges, 8) + case.start
     name = "edge_label_time" if case.links else "input_time"
     if not case.links and key == "node_time" and key in nodes[case.kind] and random.random() < 0.4:
         case.times = nodes[case.kind][key][case.inputs]
@@ -164,6 +173,37 @@ def several_types(case, random):
     case.effects = [
         lambda batch: batch.update({(n, "input_id"): ids[n][batch[n, "input_id"]] for n in names})
     ]
+
+
+@option
+def strict_time(case, random):
+    """PyG includes a seed's own time."""
+    if case.times is not None and case.certain:
+        case.plain["strict_time"] = False
+    elif case.times is not None:
+        _sometimes(random, case.plain, 0.4, strict_time=[True, True, False])
+
+
+@option
+def floating_times(case, random):
+    """Quarters of the integer times, which floats hold exactly."""
+    if case.times is None or case.certain or abs(case.start) > 100 or random.random() < 0.5:
+        return
+    dtype, key = random.choice([torch.float32, torch.float64]), case.plain["time_attr"]
+
+    def quarters(value):
+        if isinstance(value, dict):
+            return {name: quarters(own) for name, own in value.items()}
+        return torch.as_tensor(value).to(dtype) / 4
+
+    for storage in (storage for storage in case.data.stores if key in storage):
+        storage[key] = quarters(storage[key])
+    case.times = quarters(case.times)
+    for arguments in case.plain, case.full:
+        for name in arguments.keys() & {"input_time", "edge_label_time"}:
+            arguments[name] = quarters(arguments[name])
+    if case.plain.get("time_window", 0) in (1, 3):
+        case.plain["time_window"] /= 4
 
 
 @option
@@ -237,6 +277,7 @@ def true_negatives(case, random):
     if negatives is None or case.certain or case.plain.get("time_attr") == "node_time":
         return
     free = torch.ones([case.size(end) for end in ends(case.kind)], dtype=torch.bool)
+    free[tuple(case.inputs)] = False
     if case.kind in edges:
         free[tuple(edges[case.kind].edge_index)] = False
     if negatives.dst_weight is not None:

@@ -31,8 +31,34 @@ def _by_type(case, places):
 
 
 def banned_edges(case, places):
-    links = pairs(case.inputs[:, places]) if case.banned else []
-    return {(kind, *(link[::-1] if back else link)) for kind, back in case.banned for link in links}
+    """A function from an input's number to the edges it may not see. With time, only its own."""
+
+    def banned(number):
+        own = places if case.times is None else [places[number]]
+        links = pairs(case.inputs[:, own]) if case.banned else []
+        return {(kind, *link[:: -1 if back else 1]) for kind, back in case.banned for link in links}
+
+    return functools.cache(banned)
+
+
+def is_strict(case):
+    """Whether seeds see only what is earlier: if asked, or if all positive links are edges."""
+    if "strict_time" in case.plain or not case.links or case.times is None:
+        return case.plain.get("strict_time", False)
+    nodes, edges = storages(case.data)
+    key, known = case.plain["time_attr"], set()
+    for kind, storage in edges.items():
+        owner = nodes[ends(kind)[0]] if key == "node_time" else storage
+        for edge, link in enumerate(pairs(storage.edge_index) if key in owner else ()):
+            time = owner[key][link[0] if key == "node_time" else edge].item()
+            known.add((frozenset(zip(ends(kind), link, strict=True)), time))
+    links = [*zip(pairs(case.inputs), case.times.tolist(), strict=True)]
+    labels = case.plain.get("edge_label", torch.zeros(0))
+    if "neg_sampling" not in case.plain and labels.dim() == 1 and labels.any():
+        links = [link for link, label in zip(links, labels, strict=True) if label > 0]
+    return all(
+        (frozenset(zip(ends(case.kind), link, strict=True)), time) in known for link, time in links
+    )
 
 
 def check_order(case, batches):
@@ -116,11 +142,13 @@ def check_seeds(case, batch):
         if case.plain.get("time_attr") == "node_time" and "node_time" in nodes[node_type]:
             born = nodes[node_type].node_time  # the oldest node stands in if none is old enough
             assert (born[ids] <= case.times[places][owners].clamp(min=born.min()))[size:].all()
-    if case.plain.get("true_negatives") and case.kind in (edges := storages(case.data)[1]):
+    if case.plain.get("true_negatives"):
+        edges = storages(case.data)[1]
+        known = pairs(edges[case.kind].edge_index) if case.kind in edges else []
         sources, targets = (batch[kind, "n_id"][local].tolist() for kind, local, _ in sides)
         sources = sources * len(targets) if negatives.is_triplet() else sources
         drawn = list(zip(sources, targets, strict=False))[size:]
-        assert not set(drawn) & set(map(tuple, pairs(edges[case.kind].edge_index)))
+        assert not set(drawn) & {*known, *pairs(case.inputs)}
     for node_type, ids in listed.items():
         seeds = batch[node_type, "n_id"][: batch[node_type, "num_sampled_nodes"][0]].tolist()
         assert seeds == (sorted(set(ids)) if case.links and not case.disjoint else ids)
@@ -140,19 +168,21 @@ def allowed_edges(case, places):
     """A function that lists the edges of a type that one input may see, with their ids."""
     nodes, edges = storages(case.data)
     banned, key = banned_edges(case, places), case.plain.get("time_attr")
-    window = case.plain.get("time_window", math.inf)
+    window, strict = case.plain.get("time_window", math.inf), is_strict(case)
 
     def allowed(kind, number):
         listed, storage = pairs(edges[kind].edge_index), nodes[ends(kind)[0]]
-        found = [(s, t, edge) for edge, (s, t) in enumerate(listed) if (kind, s, t) not in banned]
+        links = banned(number)
+        found = [(s, t, edge) for edge, (s, t) in enumerate(listed) if (kind, s, t) not in links]
         if key == "node_time" and key in storage:
             times = storage[key][edges[kind].edge_index[0]].tolist()
         elif key == "edge_time" and key in edges[kind]:
             times = edges[kind][key].tolist()
         else:
             return found
-        now = int(case.times[places[number]])
+        now = case.times[places[number]].item()
         found = [edge for edge in found if 0 <= now - times[edge[2]] <= window]
+        found = [edge for edge in found if times[edge[2]] < now or not strict]
         return sorted(found, key=lambda edge: times[edge[2]])
 
     return functools.cache(allowed)
@@ -180,7 +210,9 @@ def check_no_leak(case, batch, places):
         for row, column in pairs(batch[kind, "edge_index"]):
             (source, number), (target, same) = sources[row], targets[column]
             assert number == same, f"an edge of {kind} joins two inputs' subgraphs"
-            assert (kind, source, target) not in banned, "an excluded link is a message edge"
+            assert (kind, source, target) not in banned(number), (
+                "an excluded link is a message edge"
+            )
             assert (source, target) in legal(kind, number), f"{kind} has an edge it may not have"
 
 
