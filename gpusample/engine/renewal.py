@@ -37,10 +37,12 @@ class Renewal:
         self.kept: list[object] = [*extended_relations(old, request)] if old else []
         self._updates: list[stores.RowUpdate] = []
         earlier = {a.name: (a, store) for a, store in old.stores.items()} if old else {}
+        unedited = {id(attribute.value) for attribute, _ in earlier.values()}
+        unedited -= {id(attribute.value) for attribute in (old.edited_attributes() if old else ())}
         for part, attributes in enumerate(request.kept_attributes()):
             for attribute in attributes.values():
                 ids = rows.get(part) if rows and attribute.is_by_id else None
-                if rows is None or part in rows:
+                if rows is None or part in rows or id(attribute.value) not in unedited:
                     stores.withdraw_edited(attribute, device, ids)
                 self.kept += attribute.stores(device)
                 if ids is not None and attribute.name in earlier:

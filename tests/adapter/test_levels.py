@@ -1,6 +1,7 @@
 """What each attribute belongs to is decided once, and never guessed in silence."""
 
 import copy
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -161,14 +162,15 @@ def test_a_matrix_of_other_edges_is_refused():
         GPUNeighborLoader(data, [3])
 
 
-@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 @pytest.mark.parametrize("key", ["edge_attr", "edge_cost"])
 def test_attributes_of_edges_that_a_matrix_has_merged_are_refused(layout, key):
     data = Data(edge_index=torch.tensor([[0, 0, 0, 1, 2], [1, 1, 1, 2, 0]]), num_nodes=4)
     data[key] = torch.arange(5.0)[:, None]
+    with warnings.catch_warnings(action="ignore"):  # torch's, about its sparse layouts
+        data = ToSparseTensor(layout=layout)(data)
     with pytest.raises(ValueError, match="merges repeated edges"):
-        GPUNeighborLoader(ToSparseTensor(layout=layout)(data), [-1], device="cpu")
+        GPUNeighborLoader(data, [-1], device="cpu")
 
 
 @pytest.mark.parametrize("key", ["y", "pos", "train_mask", "edge_attr", "edge_weight"])

@@ -153,3 +153,11 @@ def test_a_pickled_prepared_graph_keeps_an_edit(tmp_path):
     assert len(pickle.dumps(graph)) < graph.x.nbytes / 10
     graph.x.numpy()[77, 1] = 3
     assert pickle.loads(pickle.dumps(graph)).x.nonzero().tolist() == [[77, 1]]
+
+
+def test_refreshing_some_nodes_keeps_no_stale_edge_attribute(device):
+    data = star(2, x=torch.zeros(3, 1), edge_attr=torch.zeros(2, 1))
+    loader = GPUNeighborLoader(data, [-1], [0], device=device)
+    data.edge_attr.numpy()[:] = 1
+    loader.refresh(nodes=[0])
+    assert next(iter(loader)).edge_attr.sum() == 2
