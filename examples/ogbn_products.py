@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch_geometric.nn import GraphSAGE
 
 from gpusample import GPUNeighborLoader, datasets, inference, trim
+from gpusample.core import files
 
 NO_LABEL = -1
 
@@ -129,9 +130,7 @@ class Run:
         state["cpu_random"] = torch.get_rng_state()  # for dropout
         if self.device.type == "cuda":
             state["cuda_random"] = torch.cuda.get_rng_state(self.device)
-        partial = path.with_name(f"{path.name}.partial")
-        torch.save(state, partial)
-        partial.replace(path)  # so that an interruption leaves the previous checkpoint whole
+        files.save(state, path)  # a kill or a full disk leaves the previous checkpoint whole
 
     def load(self, path):
         state = torch.load(path, map_location="cpu", weights_only=True)

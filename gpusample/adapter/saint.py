@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.source import Source
 from gpusample.adapter.structure import Structure, unwrapped
 from gpusample.adapter.values import describe_value, whole_number
+from gpusample.core import files
 from gpusample.core.limits import LARGEST_BATCH, check_limit
 from gpusample.core.reporting import progress_bar
 from gpusample.core.seeds import Side, WalkSeeds
@@ -114,16 +114,9 @@ def _norms(counting: Engine, request: Request, inputs: WalkInputs) -> list[Tenso
 
     made = derived(name, [], make)
     if path and not path.exists():
-        _save(path, made)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.save(tuple(made), path)
     return made
-
-
-def _save(path: Path, tensors: list[Tensor]) -> None:
-    """The file appears whole, since another rank may be looking for it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        torch.save(tuple(tensors), partial := Path(scratch, path.name))
-        partial.replace(path)
 
 
 def _load(path: Path, counts: tuple[int, ...]) -> Iterable[Tensor]:

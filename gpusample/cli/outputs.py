@@ -1,21 +1,21 @@
 """The files that `train` writes. Each appears whole or not at all."""
 
 import argparse
-import contextlib
 import csv
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from gpusample.cli.recipe import Training
+from gpusample.cli.sources import table_arguments
+from gpusample.core import files
 from gpusample.datasets import NodeIds
 from gpusample.datasets._ids import Id
+from gpusample.datasets._resolve import input_paths
 from gpusample.datasets._sink import Sink
 from gpusample.datasets._tables.database import connected, require_duckdb
 
@@ -46,19 +46,18 @@ class Predictions:
 
 def check(args: argparse.Namespace) -> None:
     """Refuses now what could not be written after the training, or would replace an input."""
-    words = [*args.sources, *(args.nodes or ())]
-    taken = {_resolved(own) for word in words for own in (word, word.partition("=")[2]) if own}
+    source, nodes, _ = table_arguments(args)
+    taken = input_paths(source, args.root) + input_paths(nodes, args.root)
     for option, word in ("--predictions", args.predictions), ("--save", args.save):
         if word is None:
             continue
-        file = _resolved(word)
-        if file in taken:
-            raise ValueError(f"{option} would overwrite {word}, which this command also names")
+        files.check_apart(Path(word), taken, option)
+        file = Path(word).expanduser().resolve()
         if (file.exists() and not file.is_file()) or not os.access(file.parent, os.W_OK):
             raise ValueError(
                 f"{option} must be a file in a folder that can be written, not {word!r}"
             )
-        taken.add(file)
+        taken.append(Path(word))
     if args.predictions is not None:
         suffix = Path(args.predictions).suffix.lower()
         if suffix not in (".csv", ".parquet"):
@@ -70,14 +69,13 @@ def check(args: argparse.Namespace) -> None:
 def save_model(file: Path, training: Training, class_names: list[Id] | None) -> None:
     """Writes only tensors and plain values, which load with `weights_only` on."""
     weights = {key: tensor.cpu() for key, tensor in training.model.state_dict().items()}
-    with _replacing(file) as draft:
-        torch.save({"options": training.options, "weights": weights, "classes": class_names}, draft)
+    files.save({"options": training.options, "weights": weights, "classes": class_names}, file)
 
 
 def save_predictions(file: Path, predictions: Predictions) -> str:
     """Writes CSV or Parquet, and says what it wrote."""
     summary = f"{len(predictions.classes):,} rows in {file}"
-    with _replacing(file) as draft:
+    with files.replacing(file) as draft:
         if file.suffix.lower() == ".parquet":
             _write_parquet(draft, predictions)
         elif guarded := _write_csv(draft, predictions):
@@ -114,15 +112,3 @@ def _write_parquet(file: Path, predictions: Predictions) -> None:
             db.register(pandas.DataFrame(block), "block")
             db.rows(f"{verb} SELECT * FROM block")
         db.rows("COPY predictions TO ? (FORMAT parquet)", str(file))
-
-
-@contextlib.contextmanager
-def _replacing(file: Path) -> Iterator[Path]:
-    file = _resolved(file)
-    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
-        yield (draft := Path(folder, "draft"))
-        draft.replace(file)
-
-
-def _resolved(path: str | Path) -> Path:
-    return Path(path).expanduser().resolve()

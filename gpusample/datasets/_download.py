@@ -2,13 +2,14 @@
 
 import http.client
 import sys
-import tempfile
 import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
 
 from tqdm.auto import tqdm
+
+from gpusample.core.files import replacing
 
 _TIMEOUT_SECONDS = 60  # of silence, not for the whole transfer
 _BLOCK_BYTES = 1 << 20
@@ -23,8 +24,9 @@ def download_folder(url: str, member: str, target: Path) -> None:
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     print(f"Downloading {url} to {target}", file=sys.stderr)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-        archive, unpacked = Path(scratch, "archive.zip"), Path(scratch, member)
+    with replacing(target) as draft:
+        archive, scratch = draft.with_name("archive.zip"), draft.with_name("unpacked")
+        unpacked = scratch / member
         try:
             _fetch(url, archive)
             with zipfile.ZipFile(archive) as contents:
@@ -37,7 +39,7 @@ def download_folder(url: str, member: str, target: Path) -> None:
             ) from error
         for empty in sorted(target.rglob("*"), reverse=True):
             empty.rmdir()
-        unpacked.replace(target)
+        unpacked.rename(draft)
 
 
 def _fetch(url: str, file: Path) -> None:

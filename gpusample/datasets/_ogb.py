@@ -8,16 +8,15 @@ downloads unasked, asks a server for its own latest version, and fails to load i
 import csv
 import importlib.util
 import os
-import uuid
 import zlib
 from pathlib import Path
 from pickle import PickleError
 
-import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.structure import read_structure
+from gpusample.core.files import save
 from gpusample.datasets._dataset import SPLITS, Dataset, add_reverse_relations
 from gpusample.datasets._download import download_folder
 from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
@@ -67,7 +66,7 @@ def read_ogb(name: str, root: Path, download: bool, sink: Sink) -> Dataset:
     Only a read into memory writes the cache. Any other leaves OGB's folder as it is.
     """
     facts = _facts(name)
-    folder = _find_folder(name, root.expanduser(), facts, download)
+    folder = _find_folder(name, root, facts, download)
     files, cache = RawFiles(folder, facts, sink), folder / _CACHE
     try:
         # Mapping the cache beats parsing text, but not unpacking an archive.
@@ -110,11 +109,16 @@ def _facts(name: str) -> dict[str, str]:
         return {row[""]: row[name] for row in csv.DictReader(table)}
 
 
+def folder_of(name: str, root: Path) -> Path:
+    """Where a dataset is, or would be downloaded to."""
+    folder = root.expanduser() / name.replace("-", "_")
+    preferred = folder.with_name(f"{folder.name}_pyg")
+    return preferred if preferred.exists() else folder
+
+
 def _find_folder(name: str, root: Path, facts: dict[str, str], download: bool) -> Path:
     """The dataset's folder, which must have its release file to count as complete."""
-    folder = root / name.replace("-", "_")
-    if (preferred := folder.with_name(f"{folder.name}_pyg")).exists():
-        folder = preferred
+    folder = folder_of(name, root)
     release = folder / f"RELEASE_v{facts['version']}.txt"
 
     # Empty folders are what a download by ogb itself leaves when it fails.
@@ -141,14 +145,9 @@ def _read_cache(cache: Path, mapped: bool) -> Fields:
 
 
 def _write_cache(cache: Path, fields: Fields) -> None:
-    """Saves what OGB's own class would, by one rename so that nobody finds half of it."""
+    """Saves what OGB's own class would."""
     cache.parent.mkdir(exist_ok=True)
-    partial = cache.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        torch.save((Data(**fields), None), partial)
-        partial.replace(cache)
-    finally:
-        partial.unlink(missing_ok=True)
+    save((Data(**fields), None), cache)
 
 
 def _dataset(name: str, fields: Fields, split: list[Tensor], num_classes: int) -> Dataset:

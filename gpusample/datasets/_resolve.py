@@ -8,7 +8,7 @@ from torch_geometric.data import HeteroData
 from gpusample.datasets._dataset import Dataset, add_reverse_relations
 from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import npz
-from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, ogb
+from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, folder_of, ogb
 from gpusample.datasets._saved import read_saved
 from gpusample.datasets._synthetic import products_twin, synthetic
 from gpusample.datasets._tables.graph import tables
@@ -53,6 +53,18 @@ def resolve(
         f"unknown dataset {word!r}; give the path of a table, an .npz file or a saved Data, "
         f"or one of synthetic, products-twin[:SCALE], {', '.join(NAMES)}"
     )
+
+
+def input_paths(source: object, root: str | os.PathLike[str]) -> list[Path]:
+    """The files and folders that are read for a dataset's name, a path, or a dict of paths."""
+    if isinstance(source, dict):
+        return [path for own in source.values() for path in input_paths(own, root)]
+    if not isinstance(source, str | os.PathLike):
+        return []
+    word = os.fspath(source)
+    if word in NAMES:
+        return [folder_of(word, Path(root))]
+    return [Path(word)] if os.path.exists(os.path.expanduser(word)) else []
 
 
 def _scale(word: str) -> float:

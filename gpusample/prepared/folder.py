@@ -9,10 +9,12 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpusample.core import files
 from gpusample.datasets._sink import NO_ROOM
 from gpusample.prepared import manifest
 
@@ -39,6 +41,9 @@ def claimed(folder: Path) -> Iterator[Path]:
             try:
                 sweep()
                 arrays.mkdir()
+                if live := _live(folder):
+                    files.copy_permissions(folder / live, arrays)
+                    arrays.chmod(arrays.stat().st_mode | stat.S_IRWXU)
                 yield arrays
             finally:
                 sweep()
@@ -58,24 +63,19 @@ def claimed(folder: Path) -> Iterator[Path]:
 
 
 def publish(arrays: Path, fields: manifest.Manifest) -> None:
-    """Makes `arrays`, whose files must be on the disk already, the folder's graph."""
-    draft = arrays / manifest.NAME
+    """Makes `arrays`, whose files must be on the disk already, the folder's graph.
+
+    Each file gets the permissions of the earlier graph's file of its name, or else of its manifest.
+    """
+    folder, draft = arrays.parent, arrays / manifest.NAME
+    if live := _live(folder):
+        for file in arrays.iterdir():
+            earlier = folder / live / file.name
+            files.copy_permissions(earlier if earlier.exists() else folder / manifest.NAME, file)
     draft.write_bytes(manifest.encode({"folder": arrays.name, **fields}))
-    for path in (draft, arrays, arrays.parent):
-        sync(path)
-    draft.replace(arrays.parent / manifest.NAME)
-    sync(arrays.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
+    files.sync(arrays)
+    files.sync(folder)
+    files.commit(draft, folder / manifest.NAME)
 
 
 def _check_is_ours(folder: Path) -> None:

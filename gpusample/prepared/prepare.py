@@ -9,11 +9,12 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.core.devices import CPU
+from gpusample.core.files import check_apart
 from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import read_archive, read_arrays, read_folder
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, from_object, read_ogb
-from gpusample.datasets._resolve import resolve
+from gpusample.datasets._resolve import input_paths, resolve
 from gpusample.datasets._saved import read_saved
 from gpusample.datasets._tables.graph import names_tables, read_tables
 from gpusample.datasets._tables.roles import Choices
@@ -51,7 +52,8 @@ def prepare(
             or a file that `datasets.resolve` takes; a folder of `.npy` files, or a dict of arrays,
             named as in an `.npz` file; or the edges that `datasets.tables` takes.
         path: A folder that is new or empty, or that holds a prepared graph to replace. If anything
-            stops the run, an earlier graph stays as it was.
+            stops the run, an earlier graph stays as it was. It may neither hold an input nor lie in
+            an input folder.
         nodes: The nodes that `datasets.tables` takes.
         columns: Its choices of columns, such as `{"source": "from", "label": "kind"}`.
         undirected: Add each reverse edge that is missing, with its edge's attributes. Reverses are
@@ -73,6 +75,10 @@ def prepare(
         raise TypeError(f"time_attr must be an attribute's name, not {describe_value(time_attr)}")
     limit = None if limit_nodes is None else whole_number(limit_nodes, "limit_nodes", 1)
     folder = Path(path).expanduser()
+    named = input_paths(source, root) + input_paths(nodes, root)
+    # A prepared graph is no source, but may have a name such as "synthetic".
+    inputs = [own for own in named if not (own / manifest.LOCK).exists()]
+    check_apart(folder, inputs, "the prepared graph")
     with claimed(Path(os.path.realpath(folder))) as arrays, CPU:
         scratch = Scratch(arrays, progress, limit)
         if nodes is not None or columns or names_tables(source):

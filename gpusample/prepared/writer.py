@@ -7,10 +7,11 @@ from torch import Tensor
 
 from gpusample.adapter.frames import is_plain_frame
 from gpusample.adapter.structure import OwnerType
+from gpusample.core.files import sync
 from gpusample.datasets._sink import Bar
 from gpusample.prepared import frames, manifest, npy, scan, time_order
 from gpusample.prepared.contents import Contents, Edges, Nodes, Value, widths
-from gpusample.prepared.folder import publish, sync
+from gpusample.prepared.folder import publish
 from gpusample.prepared.scratch import Scratch, view_key
 from gpusample.prepared.sorting import sort_edges
 

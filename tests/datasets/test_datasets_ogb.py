@@ -111,8 +111,8 @@ def test_names_a_damaged_cache(tmp_path):
 
 
 def test_an_interrupted_first_load_leaves_no_cache(tmp_path, monkeypatch):
-    def save_half(_, path):
-        Path(path).write_bytes(b"PK")
+    def save_half(_, stream):
+        stream.write(b"PK")
         raise KeyboardInterrupt
 
     write_folder(tmp_path, "ogbn-arxiv")

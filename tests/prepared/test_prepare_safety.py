@@ -22,6 +22,7 @@ from gpusample import GPUNeighborLoader, load, prepare
 from gpusample.core import tuning
 from gpusample.prepared import manifest, reader, scan, writer
 from support.compare import assert_same, assert_same_epochs
+from support.disks import snapshot
 from support.graphs import random_graph, random_hetero, ring
 from support.prepared_folders import as_data, file_of, manifest_of
 
@@ -48,10 +49,6 @@ def start(function, *arguments):
 def status_of(process):
     process.join(120)
     return process.exitcode
-
-
-def snapshot(folder):
-    return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
 
 
 def check_is_tidy(path):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import importlib.util
 import itertools
+import os
 import tempfile
 import urllib.parse
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from gpusample.core import tuning
-from gpusample.datasets._sink import Bar, Sink
+from gpusample.datasets._sink import NO_ROOM, Bar, Sink
 
 _MEMORY = "2GiB"  # beyond it, joins and sorts go to the disk
 _VECTOR = 2048  # rows, the unit in which DuckDB hands results over
 _MOST_WAITING = 2**16  # rows that came before their turn
 _POLL_SECONDS = 0.2
+_FULL_DISK = (*map(os.strerror, NO_ROOM), "max_temp_directory_size")  # in DuckDB's messages
 _SETTINGS = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -155,8 +157,8 @@ class Database:
                 text = "it has two kinds of line end, such as CRLF and LF, or a quote out of place"
             for link, file in self._linked.items():
                 text = text.replace(link, str(file))
-            if "No space left" in text or "max_temp_directory_size" in text:
-                raise OSError(errno.ENOSPC, f"the disk is too full to read {name}") from error
+            if any(sign in text for sign in _FULL_DISK):
+                raise OSError(errno.ENOSPC, f"the disk is too full for {name}") from error
             raise ValueError(f"{name}: {text}") from error
 
 
