@@ -6,7 +6,6 @@ import statistics
 from gpusample.cli.options import CommandError, add_dataset_options, load_dataset, show
 from gpusample.cli.recipe import Task, Training, add_training_options
 from gpusample.datasets import Dataset
-from gpusample.datasets._dataset import add_missing_reverses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     task = Task(dataset)
     _check(task)
     if isinstance(dataset, Dataset) and dataset.name == "ogbn-arxiv":
-        add_missing_reverses(task.data)  # its published results use citations in both directions
+        task.add_reverses()  # its published results use citations in both directions
     show("Dataset", dataset)
 
     training = Training(task, args, scale=False, embed=False)

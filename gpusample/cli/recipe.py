@@ -17,6 +17,7 @@ from gpusample import GPUNeighborLoader, PreparedGraph, trim
 from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
+from gpusample.datasets._reverses import add_missing_reverses, is_time_name
 
 _FEWEST_DEFAULT_EPOCHS = 3
 _READ = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
@@ -58,10 +59,22 @@ class Task:
         self.nodes = dict(self.data.node_items()) if typed else {None: self.data.stores[0]}
         for storage in self.nodes.values():
             storage.num_nodes = storage.num_nodes
+        self._drop_unread()
+        self.split = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
+
+    def add_reverses(self) -> None:
+        """Adds the missing reverse edges, which the edges' times have a part in deciding."""
+        for edges, given in zip(self.data.edge_stores, self.dataset.data.edge_stores, strict=True):
+            times = filter(is_time_name, given.edge_attrs())
+            edges.update({key: given[key] for key in times if isinstance(given[key], Tensor)})
+        with user_input():
+            add_missing_reverses(self.data)
+        self._drop_unread()
+
+    def _drop_unread(self) -> None:
         for storage in self.data.stores:
             for key in set(storage.keys()) - set(_READ):
                 del storage[key]
-        self.split = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
 
     def check_labels(self) -> Tensor:
         """The labels, as 1-D int64."""

@@ -11,7 +11,6 @@ from gpusample.cli import outputs
 from gpusample.cli.options import CommandError, add_ogb_options, load_dataset, show, user_input
 from gpusample.cli.recipe import Task, Training, add_training_options
 from gpusample.cli.sources import add_source, add_table_options, table_arguments
-from gpusample.datasets._dataset import add_missing_reverses
 
 _HELD_OUT = 5  # one labelled node in so many is for validation, and another for the test
 
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if unreached and isinstance(dataset, PreparedGraph):
         raise CommandError(f"no edges point at {task.target!r}; prepare it with --undirected")
     if args.undirected or unreached:
-        add_missing_reverses(task.data)
+        task.add_reverses()
     show("Dataset", dataset)
     if unreached and not args.undirected:
         show("Edges", f"none point at {task.target!r}, so their reverses are added")

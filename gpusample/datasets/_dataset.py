@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.core.edge_types import is_reverse, reverse_of, twins
 from gpusample.datasets._ids import Id, NodeIds
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
@@ -49,31 +47,3 @@ def describe_task(num_classes: int, *split: Tensor) -> str:
     classes = f"{num_classes} classes" if num_classes else "no labels"
     sizes = " / ".join(f"{len(ids):,}" for ids in split)
     return f"{classes}, split {sizes}" if any(map(len, split)) else classes
-
-
-def add_reverse_relations(data: HeteroData) -> None:
-    """Give each relation (a, r, b) a twin (b, rev_r, a) that shares its edge attributes."""
-    for edge_type, edges in data.edge_items():
-        reverse = reverse_of(edge_type)
-        if is_reverse(edge_type) or reverse in data.edge_types:
-            continue
-        data[reverse].update(edges.to_dict())
-        data[reverse].edge_index = edges.edge_index.flip(0)
-
-
-def add_missing_reverses(data: Data | HeteroData) -> None:
-    """Does in memory what `prepare` does with `undirected`."""
-    edge_types = data.edge_types if isinstance(data, HeteroData) else []
-    for edge_type, edges in zip(
-        edge_types if isinstance(data, HeteroData) else [None], data.edge_stores, strict=True
-    ):
-        if edge_type and twins(edge_type, edge_types):
-            continue
-        own = {key: edges[key] for key in edges.edge_attrs() if key != "edge_index"}
-        if edge_type and edge_type[0] != edge_type[2]:
-            data[reverse_of(edge_type)].update({**own, "edge_index": edges.edge_index.flip(0)})
-            continue
-        (sources, targets), count = edges.edge_index.long(), edges.size(0)
-        picks = ~torch.isin(targets * count + sources, sources * count + targets)
-        edges.update({key: torch.cat([value, value[picks]]) for key, value in own.items()})
-        edges.edge_index = torch.cat([edges.edge_index, edges.edge_index[:, picks].flip(0)], dim=1)

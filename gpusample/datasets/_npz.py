@@ -20,7 +20,8 @@ from gpusample.datasets._arrays import (
     reading,
     unpack,
 )
-from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._dataset import Dataset
+from gpusample.datasets._reverses import add_reverse_relations
 from gpusample.datasets._sink import Sink
 from gpusample.datasets._sparse import sparse_arrays
 from gpusample.datasets._task import with_task

@@ -17,9 +17,10 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from gpusample.adapter.structure import read_structure
 from gpusample.core.files import save
-from gpusample.datasets._dataset import SPLITS, Dataset, add_reverse_relations
+from gpusample.datasets._dataset import SPLITS, Dataset
 from gpusample.datasets._download import download_folder
 from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
+from gpusample.datasets._reverses import add_reverse_relations
 from gpusample.datasets._saved import load_safely
 from gpusample.datasets._sink import NO_ROOM, Sink
 from gpusample.graph.csr import check_ids

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from torch_geometric.data import HeteroData
 
-from gpusample.datasets._dataset import Dataset, add_reverse_relations
+from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._kinds import is_torch_file
 from gpusample.datasets._npz import npz
 from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES, folder_of, ogb
+from gpusample.datasets._reverses import add_reverse_relations
 from gpusample.datasets._saved import read_saved
 from gpusample.datasets._synthetic import products_twin, synthetic
 from gpusample.datasets._tables.graph import tables

@@ -25,7 +25,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """One end of a list's edges, and then of their reverses: of all, or of those picked."""
+    """One end of a list's edges, and then of some reverses: of all, or of those picked."""
 
     end: End
     opposite: End
@@ -64,14 +64,14 @@ class Edges:
     sources: End
     targets: End
     values: dict[str, Value]
-    mirrored: Tensor | None = None  # the edges whose reverses follow the list
+    mirrored: "tuple[Edges, Tensor] | None" = None  # the edges whose reverses follow the list
 
     def ends(self) -> tuple[Ids, Ids]:
         """The sources and the targets, with the reverses after the list."""
-        sources, targets, picks = self.sources, self.targets, self.mirrored
-        if picks is None:
-            return sources, targets
-        return Chain(sources, targets, picks), Chain(targets, sources, picks)
+        if self.mirrored is None:
+            return self.sources, self.targets
+        other, picks = self.mirrored
+        return Chain(self.sources, other.targets, picks), Chain(self.targets, other.sources, picks)
 
     @property
     def count(self) -> int:

@@ -56,8 +56,9 @@ def prepare(
             an input folder.
         nodes: The nodes that `datasets.tables` takes.
         columns: Its choices of columns, such as `{"source": "from", "label": "kind"}`.
-        undirected: Add each reverse edge that is missing, with its edge's attributes. Reverses are
-            numbered after the graph's own edges; those between two node types get a `rev_` type.
+        undirected: Add each reverse edge that is missing, with its edge's attributes. An edge with
+            a time needs one at the same time. Reverses are numbered after the graph's own edges;
+            those between two node types get a `rev_` type.
         limit_nodes: Keep the first so many nodes of each type, and the edges among them.
         time_attr: Also store the edges in the order of this attribute, so that a loader with the
             same `time_attr` starts without sorting.
@@ -89,7 +90,7 @@ def prepare(
         if limit is not None:
             contents = reshape.first_nodes(contents, limit, scratch)
         if undirected:
-            contents = reshape.undirected(contents, scratch)
+            contents = reshape.undirected(contents, time_attr, scratch)
         options: dict[str, object] = {"undirected": bool(undirected), "limit_nodes": limit}
         writer.write(contents, scratch, options, time_attr)
         return load(folder, progress=progress)  # before another run can replace it

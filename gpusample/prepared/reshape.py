@@ -4,22 +4,21 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpusample.adapter.frames import is_plain_frame
-from gpusample.backends.cpu.native import jit
-from gpusample.core import tuning
 from gpusample.core.devices import CPU
-from gpusample.core.edge_types import reverse_of, twins
+from gpusample.core.edge_types import EdgeType, reverse_of
+from gpusample.datasets._reverses import check_alike, reversed_into, shared_times
 from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
 from gpusample.prepared import frames, npy
-from gpusample.prepared.contents import Chain, Contents, Edges, Nodes, Value, widths
+from gpusample.prepared.contents import Contents, Edges, Nodes, Value
+from gpusample.prepared.pairing import missing_reverses
 from gpusample.prepared.scratch import Scratch
-from gpusample.prepared.sorting import sort_edges
 
 
 def first_nodes(contents: Contents, limit: int, scratch: Scratch) -> Contents:
@@ -74,21 +73,40 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
     return Edges(cut(edges.sources), cut(edges.targets), values)
 
 
-def undirected(contents: Contents, scratch: Scratch) -> Contents:
+def undirected(contents: Contents, time_attr: str | None, scratch: Scratch) -> Contents:
     """The graph with its missing reverse edges. Between two node types they get a `rev_` type."""
     result = dict(contents.edges)
     edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
     for edge_type, edges in contents.edges.items():
-        if edge_type is not None and twins(edge_type, edge_types):
-            continue
-        if edge_type is None or edge_type[0] == edge_type[2]:
-            picks = _one_way(edges, scratch)
-            values = {k: _selected(v, [None, picks], scratch) for k, v in edges.values.items()}
-            result[edge_type] = replace(edges, values=values, mirrored=picks)
-        else:
+        if others := reversed_into(edge_type, edge_types):
+            other = contents.edges[others[0]]
+            result[edge_type] = _completed(edge_type, edges, other, time_attr, scratch)
+        elif edge_type is not None:
             values = {key: value for key, value in edges.values.items() if value.sliced}
             result[reverse_of(edge_type)] = Edges(edges.targets, edges.sources, values)
     return replace(contents, edges=result)
+
+
+def _completed(
+    edge_type: EdgeType | None, edges: Edges, other: Edges, time_attr: str | None, scratch: Scratch
+) -> Edges:
+    """The edges, followed by the reverses of `other` that they lack."""
+    own, theirs = (
+        {key: value.content for key, value in part.values.items() if value.sliced}
+        for part in (edges, other)
+    )
+    picks = missing_reverses(edges, other, shared_times(own, theirs, time_attr), scratch)
+    if other is edges:
+        values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
+    elif len(picks):
+        check_alike(edge_type, own, theirs)
+        values = dict(edges.values)
+        for key, rows in own.items():
+            parts = [(cast(Tensor, rows), None), (cast(Tensor, theirs[key]), picks)]
+            values[key] = values[key]._replace(content=_joined(parts, scratch))
+    else:
+        return edges
+    return replace(edges, values=values, mirrored=(other, picks))
 
 
 def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:
@@ -106,62 +124,18 @@ def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -
 
 
 def _copied(rows: Tensor, selections: list[Tensor | None], scratch: Scratch) -> Tensor:
-    count = sum(len(rows if picks is None else picks) for picks in selections)
+    return _joined([(rows, picks) for picks in selections], scratch)
 
-    def parts() -> Iterator[Tensor]:
+
+def _joined(parts: list[tuple[Tensor, Tensor | None]], scratch: Scratch) -> Tensor:
+    """The picked rows of each of some like tensors, one after another."""
+    count = sum(len(rows if picks is None else picks) for rows, picks in parts)
+
+    def blocks() -> Iterator[Tensor]:
         with scratch.bar("Copying edges", count) as bar:
-            for block in itertools.chain(*(npy.blocks(rows, picks) for picks in selections)):
+            for block in itertools.chain(*(npy.blocks(rows, picks) for rows, picks in parts)):
                 yield block
                 bar.update(len(block))
 
-    return scratch.write(parts(), rows.dtype, (count, *rows.shape[1:]))
-
-
-def _one_way(edges: Edges, scratch: Scratch) -> Tensor:
-    """The numbers of the edges whose reverse is not in the list, in order."""
-    count, num_nodes = edges.count, edges.targets.num_nodes
-    dtypes = widths([num_nodes], [2 * count])
-    both = Chain(edges.sources, edges.targets, None), Chain(edges.targets, edges.sources, None)
-    relation, files = sort_edges(*both, dtypes, scratch, "Pairing edges")
-    assert relation.edge_ids is not None
-    arrays = relation.offsets.numpy(), relation.sources.numpy(), relation.edge_ids.numpy()
-
-    paired = scratch.reserve((count,), torch.bool)
-    seen_in = np.full(num_nodes, -1, arrays[1].dtype)
-    cuts = np.searchsorted(arrays[0], np.arange(0, 2 * count, tuning.CHUNK_EDGES)).tolist()
-    with scratch.bar("Finding one-way edges", 2 * count) as bar:
-        for low, high in itertools.pairwise([*cuts, num_nodes]):
-            _mark_paired(*arrays, relation.stride, low, high, seen_in, paired.numpy())
-            bar.update(int(arrays[0][high] - arrays[0][low]))
-    for file in (*files, paired):
-        scratch.release(file).unlink()
-    del relation, files, arrays
-
-    starts = range(0, count, tuning.CHUNK_EDGES)
-    parts = ((~paired[at : at + tuning.CHUNK_EDGES]).nonzero()[:, 0] + at for at in starts)
-    return scratch.write(parts, torch.int64, [None])
-
-
-@jit
-def _mark_paired(
-    offsets: np.ndarray,
-    sources: np.ndarray,
-    edge_ids: np.ndarray,
-    stride: int,
-    low: int,
-    high: int,
-    seen_in: np.ndarray,
-    paired: np.ndarray,
-) -> None:
-    """Marks the edges whose reverse is in the list, among those reversed into rows [low, high).
-
-    The sort is stable, so a row has its own edges first, and then the reversed ones.
-    """
-    count = len(paired)
-    for row in range(low, high):
-        for position in range(offsets[row], offsets[row + 1]):
-            source, edge = sources[position * stride], edge_ids[position * stride]
-            if edge < count:
-                seen_in[source] = row
-            elif seen_in[source] == row:
-                paired[edge - count] = True
+    first, _ = parts[0]
+    return scratch.write(blocks(), first.dtype, (count, *first.shape[1:]))

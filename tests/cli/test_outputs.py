@@ -106,10 +106,8 @@ def test_a_replaced_graph_keeps_its_permissions(inputs):
     for path in Path("graph").rglob("*"):
         path.chmod(0o750 if path.is_dir() else 0o640)
     prepare("e.csv", "graph", nodes="n.csv", columns={"label": "kind"})
-    modes = {
-        (path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in Path("graph").rglob("*")
-    }
-    assert modes == {(True, 0o750), (False, 0o640)}
+    modes = {stat.filemode(path.stat().st_mode) for path in Path("graph").rglob("*")}
+    assert modes == {"drwxr-x---", "-rw-r-----"}
 
 
 def test_a_full_disk_leaves_no_cache_of_ogb(tmp_path):

@@ -153,7 +153,13 @@ def test_undirected_has_the_types_and_edges_that_pyg_gives(path):
     data = random_hetero()
     stored = as_data(prepare(data, path, undirected=True))
     assert stored.edge_types == [*data.edge_types, ("paper", "rev_hosts", "venue")]
-    assert torch.equal(stored[WRITTEN].edge_index, data[WRITTEN].edge_index)
+    assert torch.equal(stored[WRITTEN].edge_index[:, :130], data[WRITTEN].edge_index)
+    assert (
+        stored[WRITES]
+        .edge_index.flip(0)
+        .unique(dim=1)
+        .equal(stored[WRITTEN].edge_index.unique(dim=1))
+    )
 
     del data[WRITTEN]
     stored, expected = as_data(prepare(data, path, undirected=True)), ToUndirected()(data)

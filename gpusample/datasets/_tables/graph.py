@@ -9,8 +9,9 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.edge_types import EdgeType
-from gpusample.datasets._dataset import Dataset, add_missing_reverses
+from gpusample.datasets._dataset import Dataset
 from gpusample.datasets._ogb import NAMES
+from gpusample.datasets._reverses import add_missing_reverses
 from gpusample.datasets._sink import Sink
 from gpusample.datasets._split import WORDS
 from gpusample.datasets._tables.database import Database, connected
@@ -56,8 +57,8 @@ def tables(
             A position means the edges'. By default, each table's first column of dates.
         features: The columns for `x`, of which text becomes one-hot. By default, all others that
             hold numbers, true and false, or lists of numbers.
-        undirected: Add each reverse edge that is missing, after the others. Between two node types
-            they get a `rev_` type.
+        undirected: Add each reverse edge that is missing, after the others. An edge with a time
+            needs one at the same time. Between two node types they get a `rev_` type.
 
     Raises:
         ValueError: A table cannot be read rightly. The message names it, the column and the cause.
