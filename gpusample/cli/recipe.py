@@ -18,6 +18,7 @@ from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
 from gpusample.datasets._reverses import add_missing_reverses, is_time_name
+from gpusample.datasets._split import check_disjoint
 
 _FEWEST_DEFAULT_EPOCHS = 3
 _READ = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
@@ -61,6 +62,8 @@ class Task:
             storage.num_nodes = storage.num_nodes
         self._drop_unread()
         self.split = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
+        with user_input():  # a prepared graph opens with whatever split it was stored with
+            check_disjoint(self.split)
 
     def add_reverses(self) -> None:
         """Adds the missing reverse edges, which the edges' times have a part in deciding."""

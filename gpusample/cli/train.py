@@ -11,6 +11,7 @@ from gpusample.cli import outputs
 from gpusample.cli.options import CommandError, add_ogb_options, load_dataset, show, user_input
 from gpusample.cli.recipe import Task, Training, add_training_options
 from gpusample.cli.sources import add_source, add_table_options, table_arguments
+from gpusample.datasets._task import unread_part
 
 _HELD_OUT = 5  # one labelled node in so many is for validation, and another for the test
 
@@ -38,6 +39,11 @@ def run(args: argparse.Namespace) -> None:
     dataset = _load(args)
     task = Task(dataset)
     y = task.check_labels()
+    if args.time and "time" in (dataset.data[task.target] if task.target else dataset.data):
+        raise CommandError(
+            "--time gives the labelled nodes times, but this model sees later nodes and edges too. "
+            "Leave it out to accept that, or train with a loader's time_attr"
+        )
     unreached = task.target is not None and all(t[2] != task.target for t in task.data.edge_types)
     if unreached and isinstance(dataset, PreparedGraph):
         raise CommandError(f"no edges point at {task.target!r}; prepare it with --undirected")
@@ -88,6 +94,12 @@ def _load(args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
 
 def _complete_split(task: Task, y: Tensor, seed: int) -> str:
     """Keeps the split's labelled nodes, draws the parts that it lacks, and says what it has."""
+    empty = [part for part, ids in task.split.items() if not len(ids)]
+    if name := unread_part(task.dataset.data, task.target, empty):
+        raise CommandError(
+            f"{name} looks like part of a split but is not read as one, and a random split could "
+            "train on its nodes. Save it as train_idx, val_idx or test_idx, or remove it"
+        )
     split = {part: ids[y[ids] >= 0] for part, ids in task.split.items()}
     drawn = [part for part, ids in split.items() if not len(ids)]
     if drawn:

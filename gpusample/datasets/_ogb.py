@@ -23,6 +23,7 @@ from gpusample.datasets._ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields
 from gpusample.datasets._reverses import add_reverse_relations
 from gpusample.datasets._saved import load_safely
 from gpusample.datasets._sink import NO_ROOM, Sink
+from gpusample.datasets._split import check_disjoint
 from gpusample.graph.csr import check_ids
 
 NAMES = ("ogbn-arxiv", "ogbn-products", "ogbn-papers100M", "ogbn-mag")
@@ -185,6 +186,7 @@ def _check_ids(dataset: Dataset, edges: bool) -> None:
     count = structure.shape.num_nodes[structure.node_type(target, "target_type")]
     for key in SPLITS:
         check_ids(getattr(dataset, key), count, key, target)
+    check_disjoint({key: getattr(dataset, key) for key in SPLITS})
     for edge_list in structure.edges if edges else ():
         assert isinstance(edge_list.content, tuple)
         for end in edge_list.content:

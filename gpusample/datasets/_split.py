@@ -1,9 +1,13 @@
 """The names and the forms that the parts of a split go by."""
 
+import itertools
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from gpusample.adapter.values import as_tensor, describe_value, is_integer
+from gpusample.datasets._ids import NodeIds
 from gpusample.graph.csr import check_ids
 
 WORDS = {
@@ -11,6 +15,8 @@ WORDS = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+# These mean the validation nodes to some people and the test nodes to others.
+HELD_OUT_WORDS = ("holdout", "heldout", "dev", "eval")
 FORMS = ("idx", "mask", "masks", "id", "ids", "index", "indices", "nid", "nids", "nodes")
 # For each part, the preferred name first.
 SPELLINGS = {
@@ -50,6 +56,19 @@ def selected(key: str, value: object, count: int | None, node_type: str | None =
     if is_integer(given) and not _is_binary(given):
         raise ValueError(f"{key!r} has numbers other than 0 and 1: if they are ids, end it in _idx")
     return given.bool().nonzero()[:, 0]
+
+
+def check_disjoint(split: Mapping[str, Tensor], ids: NodeIds | None = None) -> None:
+    """Refuses a node that is in two parts of a split. With `ids`, the error names it by its id."""
+    for (part, nodes), (other, others) in itertools.combinations(split.items(), 2):
+        if len(shared := others[torch.isin(others, nodes)].unique()):
+            example = int(shared[0]) if ids is None else ids[int(shared[0])]
+            count = "1 node" if len(shared) == 1 else f"{len(shared):,} nodes"
+            raise ValueError(
+                f"{part.removesuffix('_idx')}_idx and {other.removesuffix('_idx')}_idx share "
+                f"{count}, such as {example!r}, so a score would be too good; keep each node in "
+                "one part of the split"
+            )
 
 
 def lists_ids(key: str, value: Tensor, count: int) -> bool:

@@ -9,7 +9,15 @@ from gpusample.adapter.structure import label
 from gpusample.adapter.values import describe_value, is_integer
 from gpusample.core.reporting import warn_once
 from gpusample.datasets._dataset import SPLITS, Dataset
-from gpusample.datasets._split import FAULTS, FORMS, SPELLINGS, WORDS, selected
+from gpusample.datasets._split import (
+    FAULTS,
+    FORMS,
+    HELD_OUT_WORDS,
+    SPELLINGS,
+    WORDS,
+    check_disjoint,
+    selected,
+)
 from gpusample.features.attributes import dense_view
 
 _SURE_KEYS = (*SPLITS, "valid_idx")  # which have no other use, so that a fault in one is an error
@@ -41,6 +49,7 @@ def with_task(name: str, data: Data | HeteroData) -> Dataset:
         if not readings:
             _warn_of_unread(data, part)
         split.append(_choose(part, readings, () if untyped else _SURE_KEYS))
+    check_disjoint(dict(zip(WORDS, split, strict=True)))
     train, val, test = split
     count = _count_classes(nodes.get("num_classes", whole.get("num_classes")), nodes.get("y"))
     return Dataset(name, data, train, val, test, count, target)
@@ -89,13 +98,36 @@ def _warn_of_unread(data: Data | HeteroData, part: str) -> None:
     hetero = isinstance(data, HeteroData)
     for owner, storage in [(None, data.stores[0]), *(data.node_items() if hetero else ())]:
         for key in storage:
-            words = set(key.lower().split("_"))
-            if words & {*WORDS[part]} and words & {*FORMS} and "edge" not in words:
+            if _is_named_like(key, part):
                 where = " of one node type: the one with a y, if any has" if hetero else ""
                 warn_once(
                     f"{part}_idx is empty, and {label(key, owner)} is not read for it. It "
                     f"comes from the {part}_idx or {part}_mask{where}."
                 )
+
+
+def _is_named_like(key: str, part: str) -> bool:
+    words = set(key.lower().split("_"))
+    own = {*WORDS[part], *HELD_OUT_WORDS} if part == "test" else {*WORDS[part]}
+    return bool(words & own and words & {*FORMS}) and "edge" not in words
+
+
+def unread_part(data: Data | HeteroData, target: str | None, empty: list[str]) -> str | None:
+    """An attribute that seems to select nodes for one of the `empty` parts of the split."""
+    for owner in dict.fromkeys([target, None]):
+        for key, value in (data.stores[0] if owner is None else data[owner]).items():
+            whole_split = key.lower() == "split" and len(empty) == len(WORDS)
+            named = whole_split or any(_is_named_like(key, part) for part in empty)
+            if named and not _selects_nothing(key, value):
+                return label(key, owner)
+    return None
+
+
+def _selects_nothing(key: str, value: object) -> bool:
+    try:
+        return isinstance(value, str) or not len(selected(key, value, None))
+    except FAULTS:
+        return False
 
 
 def _count_classes(stated: object, labels: object) -> int:

@@ -13,7 +13,7 @@ from gpusample.adapter.structure import OwnerType, label, read_structure, storag
 from gpusample.adapter.values import describe_value
 from gpusample.datasets._dataset import SPLITS, Dataset
 from gpusample.datasets._ids import NodeIds
-from gpusample.datasets._split import node_ids
+from gpusample.datasets._split import check_disjoint, node_ids
 from gpusample.features.attributes import Attribute, dense_view
 from gpusample.graph.csr import check_ids
 from gpusample.prepared import frames
@@ -55,6 +55,7 @@ def contents_of(dataset: Dataset) -> Contents:
         structure.node_type(target, "target_type")
         for key, ids in splits.items():
             check_ids(ids, nodes[target].count, key, target)
+        check_disjoint(splits, nodes[target].ids)
     rest = whole(attributes.template.stores[0], None)
     task = splits, int(dataset.num_classes), target, dataset.class_names
     return Contents(str(dataset.name), nodes, edges, rest, structure.dtype, *task)

@@ -38,13 +38,13 @@ def read_arrays(read, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "split", "num_classes", "target_type"),
     [
-        (PLAIN | {"train_idx": np.int32([2, 0]), "test_idx": LAST}, [[2, 0], [], [2]], 2, None),
+        (PLAIN | {"train_idx": np.int32([1, 0]), "test_idx": LAST}, [[1, 0], [], [2]], 2, None),
         (PLAIN | {"train_mask": FIRST, "valid_mask": LAST}, [[0], [2], []], 2, None),
         (PLAIN | {"valid_idx": [1]}, [[], [1], []], 2, None),
         (PLAIN | {"val_mask": FIRST, "valid_mask": LAST}, [[], [0], []], 2, None),
         (PLAIN | {"idx_train": [0], "validation_mask": LAST}, [[0], [2], []], 2, None),
         (PLAIN | {"train_ids": [1], "mask_val": LAST, "test_index": [0]}, [[1], [2], [0]], 2, None),
-        (PLAIN | {"train": [2, 1], "valid": FIRST, "test": [0, 1, 0]}, [[2, 1], [0], [1]], 2, None),
+        (PLAIN | {"train": [2], "valid": FIRST, "test": [0, 1, 0]}, [[2], [0], [1]], 2, None),
         (PLAIN | {"valid": FIRST}, [[], [], []], 2, None),
         (PLAIN | {"train_idx": [[2], [0]], "val_idx": [1.0]}, [[2, 0], [1], []], 2, None),
         (
