@@ -94,9 +94,9 @@ def test_a_row_that_looks_like_a_comment_is_counted(files, capsys):
     assert "Left out 1 row" in capsys.readouterr().out
 
 
-def test_a_header_among_the_rows_is_a_warning(files):
+def test_a_header_among_the_rows_is_refused(files):
     files({"late.csv": "Exported,2024-01-31\nsource,target\na,b\n"})
-    with pytest.warns(UserWarning, match="the row of 'source' is read as data"):
+    with pytest.raises(ValueError, match="the row of 'source' looks like a header"):
         datasets.tables("late.csv")
 
 
@@ -131,6 +131,8 @@ REFUSED = {
     "7 and 7.0": ("from,to\n7,8.0\n8,7.0\n", None, "column 'to' has both the ids '.' and '..0'"),
     "rounded": ("from,to\n1.23457E+18,1\n", None, "'1.23457E.18', which was rounded"),
     "no match": ("from,to\n7,8\n", NODES, "every edge names an unknown node, such as '7'"),
+    "few match": ("from,to\n7,NA\nNA,7\nNA,NA\n", NODES, "2 edges of 3 with an unknown node"),
+    "totals": (EDGES, NODES + "Total,,193,,2020-01-01,\n", "the last row, 'Total', has no edges"),
     "repeat": (EDGES, NODES + "NA,,,,2020-01-01,\n", "column 'id' has the id 'NA' in 2 rows"),
     "typo": (EDGES, NODES.replace(",45,", ",4S,"), "column 'age' has '4S', which is no finite"),
     "late typo": (EDGES, LATE + "x,1O\n", "column 'w' has '1O'"),
@@ -157,7 +159,7 @@ LONG = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(25_000))
         (LONG.encode() + b"x,\xe9\nNA,1\n", "line 25,002.*UTF-8"),
         (LONG + "#x,1,2\n", "line 25,002 is '#x,1,2'"),
         (LONG + "x,1\r\ny,2\r\n", "line end"),
-        (gzip.compress(LONG.encode())[:-2000], "end of GZIP"),
+        (gzip.compress(LONG.encode())[:-2000], "cut short"),
     ],
     ids=["Latin-1", "no comment", "line ends", "cut gzip"],
 )
@@ -172,8 +174,8 @@ def test_damage_far_down(files, monkeypatch, content, message):
     ("cells", "result"),
     [
         (["2 Jan 1970", "Jan 3, 1970", "04.01.1970 00:01"], [86400, 172800, 259260]),
-        (["1970-01-01 00:00:01.9", "1969-12-31 23:59:59.5"], [1, -1]),
-        (["1700000000123456789", "2.5"], [1700000000123456789, 2]),
+        (["1970-01-01 00:00:01.9", "1969-12-31 23:59:59.5"], [1.9, -0.5]),
+        (["1700000000123456789", "2.0"], [1700000000123456789, 2]),
         (["01/02/2024", "03/04/2024"], "'01/02/2024', whose day or month may be first"),
         (["13/02/2024", "02/13/2024"], "both '02/13/2024' and '13/02/2024'"),
         (["13/02/24", "14/02/24"], "'13/02/24', which is no time"),
@@ -190,13 +192,19 @@ def test_times(files, cells, result):
         datasets.tables("e.tsv", time=2)
 
 
+def test_what_programs_write_for_no_label_is_no_class(files):
+    files({"e.csv": "from,to\na,b\n", "n.csv": "id,kind\na,red\nb,nan\nc,NULL\nd,#N/A\n"})
+    dataset = datasets.tables("e.csv", "n.csv", label="kind")
+    assert (dataset.class_names, dataset.data.y.tolist()) == (["red"], [0, -1, -1, -1])
+
+
 def test_doubts_are_warnings(files):
     nodes = "id,day,kind\na,01/02/2024,Red\nb,01/03/2024,red\nTotal,01/04/2024,NA\n"
-    files({"e.csv": "to,from\na,b\na,c\nc,a\n", "doubts.csv": nodes})
+    files({"e.csv": "to,from\na,b\na,Total\n", "doubts.csv": nodes})
     with pytest.warns(UserWarning) as caught:
         dataset = datasets.tables("e.csv", "doubts.csv", label="kind")
     said = "\n".join(str(warning.message) for warning in caught)
-    for doubt in "is no time", "'Red' and 'red'", "'NA' is a class", "'Total'", "2 edges of 3":
+    for doubt in "is no time", "'Red' and 'red'", "'NA' is a class":
         assert doubt in said
     assert "the source is column 'to' by default, and not column 'from'" in said
     assert "time" not in dataset.data and dataset.class_names == ["NA", "Red", "red"]

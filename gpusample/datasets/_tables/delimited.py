@@ -5,7 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpusample.datasets._tables.database import Database, literal
-from gpusample.datasets._tables.sniffing import COMMENT, EMPTY, first_row, sniff
+from gpusample.datasets._tables.sniffing import (
+    COMMENT,
+    EMPTY,
+    check_line_lengths,
+    check_same_lines_above,
+    first_row,
+    sniff,
+)
 from gpusample.datasets._tables.table import MISSING, Column, Table, counted
 from gpusample.datasets._tables.values import looks_typed
 
@@ -14,6 +21,8 @@ _ID_NAME = re.compile(
     r"([ _.:]?(node|id|name))*|\w+[ _.]id",
     re.IGNORECASE,
 )
+_LINE_END = "[\r\n]"
+_OPEN_QUOTE = "a quote in this comment takes in the lines below it"
 _MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
 
 
@@ -24,6 +33,9 @@ class TextTable(Table):
         self, db: Database, name: str, files: list[Path], links: list[str], hive: bool, least: int
     ) -> None:
         super().__init__(db, name, "", [])
+        with db.sink.bar(f"Checking the lines of {name}", None, "B") as bar:
+            for file in files:
+                check_line_lengths(file, f" of {file}" if len(files) > 1 else "", bar)
         self._layout = layout = sniff(db, files[0], least)
         self._files, self._links, self._hive, self._rejects = files, links, hive, db.new_name()
         self._options, self.separator = layout.options(len(layout.above)), layout.separator
@@ -41,6 +53,8 @@ class TextTable(Table):
             self.notes.append(f"Skipped {count} above the table, from {skipped[0][:60]!r}.")
 
     def _read_as(self, header: bool) -> None:
+        for file in () if header else self._files[1:]:  # a header shows where each part begins
+            check_same_lines_above(file, self._layout)
         self.source = (
             f"read_csv([{', '.join(map(literal, self._links))}], {self._options}, "
             f"header = {header}, hive_partitioning = {self._hive}, hive_types_autocast = false, "
@@ -64,7 +78,8 @@ class TextTable(Table):
     def named(self, name: str) -> list[Column]:
         found = super().named(name)
         if not found and name in self._names_in_comment():
-            self._read_as(header=False)
+            with self.db.naming(self.name):
+                self._read_as(header=False)
             self._first = []
             return super().named(name)
         return found
@@ -116,8 +131,9 @@ class TextTable(Table):
         others = f"NOT ({' AND '.join(f'{c.sql} = {literal(c.name)}' for c in ids)})"
         query = f"SELECT {ids[0].text} FROM (FROM {self.rows} LIMIT 5) WHERE {' AND '.join(tests)}"
         if len(found := self.db.rows(f"{query} AND {others}")) == 1:
-            self.warn(
-                f"the row of {found[0][0]!r} is read as data; remove any lines above a header"
+            raise ValueError(
+                f"the row of {found[0][0]!r} looks like a header, but is not the first; remove the "
+                "lines above it, or if it is data, add a header such as source,target"
             )
 
     def _drop_header(self) -> None:
@@ -153,19 +169,30 @@ class TextTable(Table):
             f"WHEN contains({cell}, ' ') THEN nullif({column.text}, '') ELSE {cell} END"
         )
 
+    def check_comments(self) -> None:
+        cells = f"concat_ws({literal(self.separator)}, {', '.join(c.sql for c in self.columns)})"
+        has_lines = f"regexp_matches({cells}, {literal(_LINE_END)})"
+        if text := self.first(cells, f"{self.is_comment} AND {has_lines}"):
+            raise ValueError(f"it has {str(text)[:80]!r}: {_OPEN_QUOTE}. Mend or remove the line.")
+
     def check_lines(self) -> None:
-        """Only comments and empty rows may have failed to parse."""
+        """Only comments and empty rows, each of one whole line, may have failed to parse."""
         word = f"[#%][^{self.separator}]*$"
         found = self.db.rows(
             f"SELECT line, csv_line, error_message, file_path FROM {self._rejects} "
             f"JOIN {self._rejects}_scans USING (scan_id, file_id) "
-            "WHERE NOT regexp_matches(trim(csv_line, ?), ?) ORDER BY ALL LIMIT 1",
-            *(" \r\n", f"^({COMMENT}|{word}|{EMPTY})"),
+            "WHERE error_type = 'LINE SIZE OVER MAXIMUM' "
+            "OR (error_type = 'UNQUOTED VALUE' AND NOT contains(csv_line, '\"')) "
+            "OR NOT regexp_matches(trim(csv_line, $1), $2) "
+            "OR regexp_matches(trim(csv_line, $1), $3) ORDER BY ALL LIMIT 1",
+            *(" \r\n", f"^({COMMENT}|{word}|{EMPTY})", _LINE_END),
         )
         for line, text, cause, link in found:
             part = f" of {link}" if len(self._links) > 1 else ""
             mend = "Save the file as UTF-8" if "unicode" in cause else "Mend or remove the line"
             cause = cause.strip().partition("\n")[0].rstrip(".")
+            if re.match(COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
+                cause = _OPEN_QUOTE
             raise ValueError(f"line {line:,}{part} is {text.strip()[:80]!r}: {cause}. {mend}.")
         query = f"SELECT scan_id FROM {self._rejects} GROUP BY ALL HAVING count(*) >= ?"
         if self.db.rows(query, _MOST_REJECTS):

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from gpusample.datasets._sink import Bar
-from gpusample.datasets._tables import times
 from gpusample.datasets._tables.nodes import Nodes
 from gpusample.datasets._tables.table import Column, Table, counted
+from gpusample.datasets._tables.time_columns import Times
 from gpusample.memory.host import from_numpy
 
 _UNKNOWN, _NO_ID = -1, -2  # in place of a node
@@ -21,20 +21,17 @@ class EdgeColumns:
 
     source: Column
     target: Column
-    time: Column | None
 
 
 def read_edges(
-    table: Table, columns: EdgeColumns, ends: tuple[Nodes, Nodes], search_time: bool
+    table: Table, columns: EdgeColumns, ends: tuple[Nodes, Nodes], time: Times | None
 ) -> dict[str, Tensor]:
     """`edge_index` and any `edge_time`, in the order of the rows."""
     db, keys = table.db, (table.key(columns.source), table.key(columns.target))
     table.fates |= {columns.source: "source", columns.target: "target"}
-    has_ids = " AND ".join(f"{key} IS NOT NULL" for key in keys)
-    time = times.time_of(table, columns.time, search_time, has_ids, "edge_time")
     joined = (
         f"(SELECT row_number() OVER () - 1 AS place, {keys[0]} AS source, {keys[1]} AS target, "
-        f"{time or 0} AS moment FROM {table.rows}) "
+        f"{time.sql if time else 0} AS moment FROM {table.rows}) "
         f"LEFT JOIN {ends[0].table} AS s ON source = s.id "
         f"LEFT JOIN {ends[1].table} AS t ON target = t.id"
     )
@@ -50,6 +47,8 @@ def read_edges(
         nonlocal rows, no_id
         query = f"SELECT place, {', '.join(listed)} FROM {joined}"
         for cells in db.ordered_chunks(query, len(listed) + 1):
+            if time:  # float64 travels beside the nodes as its bits
+                cells[2] = cells[2].astype(time.dtype, copy=False).view(np.int64)
             known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=dtype)
             rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
             yield block if known.all() else block[known]
@@ -58,9 +57,10 @@ def read_edges(
     # Counting the rows of a text file would take one more pass.
     total = None if table.separator else db.rows(f"SELECT count(*) FROM {table.rows}")[0][0]
     with db.sink.bar(f"Reading {table.name}", total, " rows") as bar:
-        found = from_numpy(db.sink.spool(parts(bar), dtype, len(listed)))
+        found = db.sink.spool(parts(bar), dtype, len(listed))
     table.check_lines()
     if no_id:
+        table.check_comments()
         table.notes.append(f"Left out {counted(no_id, 'row')} with no source or no target.")
     if unknown := rows - no_id - len(found):
         ((source_is_known, *ids),) = db.rows(
@@ -76,11 +76,16 @@ def read_edges(
             )
         share = f"{counted(unknown, 'edge')} of {rows - no_id:,}"
         note = f"{share} with an unknown node, such as {example}"
-        table.notes.append(f"Left out {note}.")
         if unknown > len(found):
-            table.warn(f"left out {note}")
+            raise ValueError(
+                f"it has {note}, and would lose over half its rows; check that both tables write "
+                "the ids alike, and add those nodes or remove their edges"
+            )
+        table.notes.append(f"Left out {note}.")
     if not len(found):
         raise ValueError(f"no row has ids in both {columns.source} and {columns.target}")
 
-    attributes = {"edge_index": found[:, :2].T} | ({"edge_time": found[:, 2]} if time else {})
+    attributes = {"edge_index": from_numpy(found)[:, :2].T}
+    if time:
+        attributes["edge_time"] = from_numpy(found.view(time.dtype))[:, 2]
     return {key: own.contiguous() if db.sink.in_memory else own for key, own in attributes.items()}

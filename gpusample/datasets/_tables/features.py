@@ -109,8 +109,8 @@ def _feature(table: Table, column: Column, has_id: str) -> _Feature:
             width = int(str(table.first(f"len({sql})", f"{has_id} AND len({sql}) > 0") or 0))
             return _Feature(column, kind, sql, width, f"lists of {counted(width, 'number')}")
         case Kind.DATE:
-            sql, how = times.seconds(table, column, has_id)
-            return _Feature(column, kind, sql, remark=how)
+            seconds, _, unit = times.seconds(table, column, has_id)
+            return _Feature(column, kind, seconds.whole, remark=unit)
         case Kind.TEXT:
             return _categories(table, column, has_id)
     raise ValueError(f"{column} is {kind.value}, so it cannot be among the features")

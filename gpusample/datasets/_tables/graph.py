@@ -16,10 +16,11 @@ from gpusample.datasets._sink import Sink
 from gpusample.datasets._split import WORDS
 from gpusample.datasets._tables.database import Database, connected
 from gpusample.datasets._tables.edges import read_edges
-from gpusample.datasets._tables.nodes import Nodes, from_edges, from_table
+from gpusample.datasets._tables.nodes import Nodes, check_no_totals, from_edges, from_table
 from gpusample.datasets._tables.opening import is_frame, is_table, open_table
 from gpusample.datasets._tables.roles import ByType, Choices, Roles
 from gpusample.datasets._tables.table import Choice, Table, counted
+from gpusample.datasets._tables.time_columns import Times, settle_times
 
 
 def tables(
@@ -55,6 +56,7 @@ def tables(
         label: The column of classes, for `y` and `class_names`. An empty cell becomes -1.
         time: The column of dates or numbers for `time` or `edge_time`, in each table that has it.
             A position means the edges'. By default, each table's first column of dates.
+            Times are int64 if all are whole, and otherwise float64.
         features: The columns for `x`, of which text becomes one-hot. By default, all others that
             hold numbers, true and false, or lists of numbers.
         undirected: Add each reverse edge that is missing, after the others. An edge with a time
@@ -74,7 +76,10 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
     """The graph in some tables. Its large arrays go to `sink`."""
     with connected(sink) as db:
         edge_tables, node_tables = _open(db, edges, nodes)
-        roles, search_time = Roles(choices, edge_tables, node_tables), choices.time is None
+        roles = Roles(choices, edge_tables, node_tables)
+        times: dict[Table, Times] = {}
+        for key, tables in ("time", node_tables.values()), ("edge_time", edge_tables.values()):
+            times |= settle_times({t: roles.time_candidates(t) for t in tables}, choices.time, key)
         ends = {key: (key[0], key[2]) if key else (None, None) for key in edge_tables}
         data = Data() if None in edge_tables else HeteroData()
         accounts: list[str] = []
@@ -82,7 +87,7 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
         found: dict[str | None, Nodes] = {}
         for node_type, table in node_tables.items():
             with db.naming(table.name):
-                found[node_type] = from_table(table, roles.node_columns(table), search_time)
+                found[node_type] = from_table(table, roles.node_columns(table), times.get(table))
             accounts.append(table.account(counted(len(found[node_type].ids), "node")))
         for node_type in (end for pair in ends.values() for end in pair):
             if node_type not in found:
@@ -91,13 +96,18 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
             storage = data if node_type is None else data[node_type]
             storage.update({**own.attributes, "num_nodes": len(own.ids)})
 
+        named: dict[str | None, list[torch.Tensor]] = {node_type: [] for node_type in found}
         for edge_type, table in edge_tables.items():
             source, target = ends[edge_type]
             with db.naming(table.name):
-                columns = roles.edge_columns(table)
-                attributes = read_edges(table, columns, (found[source], found[target]), search_time)
+                columns, pair = roles.edge_columns(table), (found[source], found[target])
+                attributes = read_edges(table, columns, pair, times.get(table))
+            named[source].append(attributes["edge_index"][0])
+            named[target].append(attributes["edge_index"][1])
             (data if edge_type is None else data[edge_type]).update(attributes)
             accounts.append(table.account(counted(attributes["edge_index"].size(1), "edge")))
+    for node_type, table in node_tables.items():
+        check_no_totals(table, found[node_type].ids, named[node_type])
     print(*accounts, sep="\n", flush=True)
     return _dataset(_name(edges), data, found)
 

@@ -1,4 +1,4 @@
-"""The columns of a node table that become the labels and the split."""
+"""The column of a node table that becomes the labels."""
 
 import re
 import unicodedata
@@ -6,12 +6,11 @@ import unicodedata
 import numpy as np
 
 from gpusample.datasets._ids import Id
-from gpusample.datasets._split import SPELLINGS, WORDS
-from gpusample.datasets._tables import values
 from gpusample.datasets._tables.table import MISSING, Column, Table
 
 _MOST_CLASSES = 100_000
 _SHOWN = 12
+_NO_LABEL = ("nan", "NaN", "NaT", "<NA>", "#N/A", "null", "NULL", "?")  # as programs write it
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)([.,]0+)?")
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 
@@ -58,6 +57,7 @@ def _meanings(table: Table, column: Column, texts: list[str]) -> dict[str, Id]:
     fractions = [text for text, whole in zip(present, wholes, strict=True) if not whole]
     if all(map(_FRACTION.fullmatch, fractions)) and (column.is_number or len(fractions) > 50):
         raise ValueError(f"{column} has numbers such as {fractions[0]}, and labels must be classes")
+    texts = [text for text in texts if text not in _NO_LABEL]
     seen: dict[str, str] = {}
     for text in texts:
         plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
@@ -66,18 +66,3 @@ def _meanings(table: Table, column: Column, texts: list[str]) -> dict[str, Id]:
         if text.lower() in MISSING:
             table.warn(f"{text!r} is a class of {column}; for no label, leave the cell empty")
     return {text: text for text in texts}
-
-
-def split_of(table: Table) -> dict[str, str]:
-    """SQL for the parts of a split: from masks such as `train_mask`, or from a column `split`."""
-    masks = {}
-    for column in [column for column in table.columns if column not in table.fates]:
-        name, words = column.name.lower(), {word.lower() for word in table.sample.get(column, ())}
-        for part, spellings in SPELLINGS.items():
-            if name in spellings and "mask" in name:
-                masks[part] = f"{values.truth(column)} = 1"
-                table.fates[column] = f"{part}_idx"
-        if name == "split" and words & {word for own in WORDS.values() for word in own}:
-            masks |= {part: f"lower({column.text}) IN {own}" for part, own in WORDS.items()}
-            table.fates[column] = "train_idx, val_idx and test_idx"
-    return masks

@@ -1,6 +1,7 @@
 """Numbers the nodes of one type: in the order of their table, or else of their ids."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,9 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from gpusample.datasets._ids import Id, NodeIds
-from gpusample.datasets._tables import features, labels, times
+from gpusample.datasets._split import check_disjoint
+from gpusample.datasets._tables import features, labels
 from gpusample.datasets._tables.database import Database
+from gpusample.datasets._tables.split import split_of
 from gpusample.datasets._tables.table import Column, Table, counted
+from gpusample.datasets._tables.time_columns import Times
 from gpusample.memory.host import from_numpy
 
 IdColumn = tuple[Table, Column]
@@ -26,7 +30,6 @@ class NodeColumns:
 
     id: Column
     label: Column | None
-    time: Column | None
     features: list[Column] | None
 
 
@@ -41,7 +44,7 @@ class Nodes:
     split: dict[str, Tensor] = field(default_factory=dict)
 
 
-def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
+def from_table(table: Table, columns: NodeColumns, time: Times | None) -> Nodes:
     """The nodes of a node table, with their attributes."""
     db, name, key = table.db, table.db.new_name(), table.key(columns.id)
     has_id = f"{key} IS NOT NULL"
@@ -49,9 +52,9 @@ def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
     kept = {"id": key}
     if columns.label:
         kept["label"], table.fates[columns.label] = labels.label_text(columns.label), "y"
-    if time := times.time_of(table, columns.time, search_time, has_id, "time"):
-        kept["time"] = time
-    split = labels.split_of(table)
+    if time:
+        kept["time"] = time.sql
+    split = split_of(table, columns.features or [], has_id)
     listed = ", ".join(f"{sql} AS {alias}" for alias, sql in (kept | split).items())
     ((rows,),) = db.rows(
         f"CREATE TABLE {name}_rows AS SELECT {listed} FROM {table.rows}",
@@ -65,16 +68,18 @@ def from_table(table: Table, columns: NodeColumns, search_time: bool) -> Nodes:
     if not count:
         raise ValueError(f"{columns.id} has no ids")
     if rows > count:
+        table.check_comments()
         table.notes.append(f"Left out {counted(rows - count, 'row')} with no id.")
-    _check_ids(table, columns.id, name, count)
+    _check_ids(table, columns.id, name)
 
     nodes = Nodes(name, _read_ids(db, name, count, [(table, columns.id)]))
     if columns.label:
         y, nodes.class_names = labels.read_labels(table, columns.label, name, count)
         nodes.attributes["y"] = from_numpy(y)
     if time:
-        nodes.attributes["time"] = _integers(db, f"SELECT time FROM {name}")
-    nodes.split = {part: _integers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
+        nodes.attributes["time"] = _numbers(db, f"SELECT time FROM {name}", time.dtype.type)
+    nodes.split = {part: _numbers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
+    check_disjoint(nodes.split, nodes.ids)
     if (x := features.read_features(table, columns.features, has_id, count)) is not None:
         nodes.attributes["x"] = from_numpy(x)
     table.check_lines()  # a cell that is not UTF-8 shows only when its column is read
@@ -106,7 +111,17 @@ def from_edges(db: Database, ends: list[IdColumn]) -> Nodes:
         return Nodes(name, _read_ids(db, name, count, ends))
 
 
-def _check_ids(table: Table, column: Column, name: str, count: int) -> None:
+def check_no_totals(table: Table, ids: NodeIds, ends: list[Tensor]) -> None:
+    """Refuses a last row that is named like a spreadsheet's totals, unless an edge names it."""
+    last = len(ids) - 1
+    if re.fullmatch(_TOTAL, str(ids[last])) and all(int(end.max()) < last for end in ends):
+        raise ValueError(
+            f"{table.name}: the last row, {ids[last]!r}, has no edges and may hold totals; remove "
+            "it, or move it up if it is a node"
+        )
+
+
+def _check_ids(table: Table, column: Column, name: str) -> None:
     _check_not_rounded(table.db, name, str(column))
     repeats = f"SELECT id, count(*) FROM {name} GROUP BY id HAVING count(*) > 1 ORDER BY min(node)"
     for id, times_found in table.db.rows(f"{repeats} LIMIT 1"):
@@ -114,9 +129,6 @@ def _check_ids(table: Table, column: Column, name: str, count: int) -> None:
             f"{column} has the id {id!r} in {times_found:,} rows; keep one row for each node, or "
             "choose another column as id"
         )
-    last = f"SELECT id FROM {name} WHERE node = {count - 1} AND regexp_full_match(id, '{_TOTAL}')"
-    for (id,) in table.db.rows(last):
-        table.warn(f"the last row is the node {id!r}; remove it if it holds totals")
 
 
 def _check_not_rounded(db: Database, name: str, place: str) -> None:
@@ -129,7 +141,7 @@ def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> N
     if all(table.separator or column.is_number for table, column in origins):
         other = f"SELECT 1 FROM {name} WHERE TRY_CAST(id AS BIGINT)::VARCHAR IS DISTINCT FROM id"
         if not db.rows(f"{other} LIMIT 1"):
-            return NodeIds(_integers(db, f"SELECT id::BIGINT FROM {name}"))
+            return NodeIds(_numbers(db, f"SELECT id::BIGINT FROM {name}"))
 
     def offsets() -> Iterator[np.ndarray]:
         done = 0
@@ -145,6 +157,6 @@ def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> N
     return NodeIds(from_numpy(text), from_numpy(starts))
 
 
-def _integers(db: Database, query: str) -> Tensor:
+def _numbers(db: Database, query: str, dtype: type = np.int64) -> Tensor:
     """A query's one column."""
-    return from_numpy(db.sink.spool((part for (part,) in db.chunks(query, 1)), np.dtype(np.int64)))
+    return from_numpy(db.sink.spool((part for (part,) in db.chunks(query, 1)), np.dtype(dtype)))

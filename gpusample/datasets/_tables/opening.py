@@ -129,5 +129,14 @@ def _scannable(frame: Any, library: str) -> object:
     """A frame that can be read many times, with pandas' index as a column if it has a name."""
     if library == "pandas":
         names = [name for name in frame.index.names if name and name not in frame.columns]
-        return frame.reset_index(names) if names else frame
+        return _without_zones(frame.reset_index(names) if names else frame)
     return frame.collect() if hasattr(frame, "collect") else frame
+
+
+def _without_zones(frame: Any) -> Any:
+    """A pandas frame with its nanoseconds in UTC. With a zone, DuckDB reads only microseconds."""
+    frame = frame.copy(deep=False)
+    for at, dtype in enumerate(frame.dtypes):
+        if hasattr(dtype, "tz") and (dates := frame.iloc[:, at].dt).nanosecond.any():
+            frame.isetitem(at, dates.tz_convert(None))
+    return frame

@@ -10,6 +10,7 @@ from gpusample.datasets._tables.delimited import TextTable
 from gpusample.datasets._tables.edges import EdgeColumns
 from gpusample.datasets._tables.nodes import IdColumn, NodeColumns
 from gpusample.datasets._tables.table import Choice, Column, Table
+from gpusample.datasets._tables.time_columns import Candidates
 
 T = TypeVar("T")
 ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
@@ -66,14 +67,21 @@ class Roles:
         source, target = self._ids(table)
         if source == target:
             raise ValueError(f"{source} is both the source and the target; choose the other too")
-        return EdgeColumns(source, target, self._one(table, "time"))
+        return EdgeColumns(source, target)
 
     def node_columns(self, table: Table) -> NodeColumns:
         chosen, label = self._chosen[table].get("features"), self._one(table, "label")
         features = None if chosen is None else [table.find(own, "features") for own in chosen]
         if label in (features or ()):
             raise ValueError(f"{label} is the label, so it cannot be among the features")
-        return NodeColumns(*self._ids(table), label, self._one(table, "time"), features)  # type: ignore[call-arg, arg-type]
+        return NodeColumns(self._ids(table)[0], label, features)
+
+    def time_candidates(self, table: Table) -> Candidates:
+        with table.db.naming(table.name):
+            ids, label = self._ids(table), self._one(table, "label")
+            free = [column for column in table.columns if column not in (*ids, label)]
+            has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
+            return Candidates(self._one(table, "time"), free, has_ids)
 
     def ends(self, node_type: str | None) -> list[IdColumn]:
         """The columns of edges that name nodes of a type."""

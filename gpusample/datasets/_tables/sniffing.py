@@ -6,20 +6,26 @@ above a longer one or makes each line one cell. Both are refused here.
 """
 
 import codecs
+import contextlib
 import gzip
+import io
 import itertools
 import re
 import statistics
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpusample.datasets._sink import Bar
 from gpusample.datasets._tables.database import Database, literal
 
 _GZIP = b"\x1f\x8b"
 _HEAD_BYTES, _HEAD_LINES = 2**20, 2048
+_LONGEST_LINE = 2_000_000  # bytes, which is DuckDB's default
 COMMENT = r"[#%]+( |$)"  # at the start of a line. `#python` is an id.
 EMPTY = r'[\s,;|"]*$'
+_REMARK = re.compile(f'{COMMENT}|{EMPTY}|"?sep=."?$')
 _PADDED = re.compile(r'("[^"]*"|[^,;\t|]*)([,;\t|])\2*')  # a title, as a spreadsheet saves it
 
 
@@ -86,6 +92,16 @@ def first_row(db: Database, link: str, options: str) -> list[str]:
     return [(cell or "").strip() for row in found for cell in row]
 
 
+def check_same_lines_above(file: Path, layout: Layout) -> None:
+    """Refuses a further part that has rows where the first has lines that are skipped."""
+    for line in _head(file)[: len(layout.above)] if layout.above else ():
+        if line not in layout.above and not (_REMARK.match(line) or line[0] in "#%"):
+            raise ValueError(
+                f"{file} has {line[:80]!r} where the first part has {len(layout.above)} lines "
+                "above its rows; remove those, or give every part as many"
+            )
+
+
 def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
     """Names the line that keeps one of `separators` from cutting all rows alike."""
     for separator in separators:
@@ -132,7 +148,7 @@ def _unquoted(line: str) -> str:
 
 def _without_remarks(head: list[str]) -> list[tuple[int, str]]:
     """The other lines, with their places. Above rows of numbers, `#` needs no space after it."""
-    remark = re.compile(f'{COMMENT}|{EMPTY}|"?sep=."?$').match
+    remark = _REMARK.match
     rows = itertools.dropwhile(lambda row: remark(row[1]), enumerate(head))
     kept = [(at, line) for at, line in rows if not remark(line) or line.count('"') % 2]
     rest = list(itertools.dropwhile(lambda row: row[1][0] in "#%", kept))
@@ -144,12 +160,44 @@ def is_gzipped(file: Path) -> bool:
         return stream.read(len(_GZIP)) == _GZIP
 
 
-def head_bytes(file: Path, count: int) -> bytes:
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        with (gzip.open if is_gzipped(file) else open)(file, "rb") as stream:
-            return stream.read(count)
+        with gzip.open(file) if is_gzipped(file) else file.open("rb") as stream:
+            yield stream
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
+
+
+def head_bytes(file: Path, count: int) -> bytes:
+    with _opened(file) as stream:
+        return stream.read(count)
+
+
+def check_line_lengths(file: Path, part: str, bar: Bar) -> None:
+    """Refuses a line over DuckDB's limit. DuckDB itself drops one that outgrows its buffer.
+
+    `part` follows the line's number in the message.
+    """
+    start = done = 0  # where the line begins that is open, and how far the file has been read
+    with _opened(file) as stream:
+        # No block goes beyond that line's limit, so the lines that end in it are short enough.
+        while block := stream.read(start + _LONGEST_LINE + 1 - done):
+            if (last := max(block.rfind(b"\n"), block.rfind(b"\r"))) >= 0:
+                start = done + last + 1
+            done += len(block)
+            bar.update(len(block))
+        if done - start <= _LONGEST_LINE:
+            return
+        stream.seek(0)
+        feeds = returns = 0
+        while block := stream.read(min(_LONGEST_LINE, start - stream.tell())):
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        text = stream.read(80).decode(errors="replace")
+    raise ValueError(
+        f"line {max(feeds, returns) + 1:,}{part} is {text!r}: Maximum line size of "
+        f"{_LONGEST_LINE} bytes exceeded. Mend or remove the line, or save the table as Parquet."
+    )
 
 
 def _head(file: Path) -> list[str]:

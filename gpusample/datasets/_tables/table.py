@@ -159,6 +159,9 @@ class Table:
     def check_lines(self) -> None:
         """After a pass over all rows, raises if any could not be read."""
 
+    def check_comments(self) -> None:
+        """Raises if a row that was left out as a comment has taken other rows with it."""
+
     def warn(self, doubt: str) -> None:
         warn_once(f"{self.name}: {doubt}")
 

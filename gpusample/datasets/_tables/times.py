@@ -1,53 +1,41 @@
-"""Dates and numbers as int64 times."""
+"""A column of dates or numbers as seconds."""
+
+from dataclasses import dataclass
 
 from gpusample.datasets._tables import values
 from gpusample.datasets._tables.database import literal
 from gpusample.datasets._tables.table import Column, Table
 from gpusample.datasets._tables.values import Kind
 
+_EXACT = "DECIMAL(38, 18)"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _SURE = ("%d.%m.%Y", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
 _DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
 _MEND = "write dates like 2024-01-31"
 
 
-def time_of(
-    table: Table, chosen: Column | None, search: bool, has_ids: str, key: str
-) -> str | None:
-    """SQL for a table's times: from `chosen`, or with `search` from its first column of dates.
+@dataclass(frozen=True)
+class Seconds:
+    """SQL for the forms of a column's times."""
 
-    `has_ids` is SQL for the rows that count, and `key` the attribute that the times become.
+    whole: str  # BIGINT, rounded down. It is NULL where a cell is no time.
+    has_fraction: str
+    floating: str  # the nearest DOUBLE
+    exact: str  # by which two times differ. It is NULL for a fraction that is a DOUBLE already.
+
+
+def seconds(table: Table, column: Column, has_ids: str) -> tuple[Seconds, bool, str]:
+    """A column's times, once all are known to fit; whether any has a fraction; and their unit.
+
+    `has_ids` is SQL for the rows that count.
     """
-    if chosen is not None:
-        sql, how = seconds(table, chosen, has_ids)
-        table.fates[chosen] = f"{key} ({how})"
-        return sql
-    for column in table.columns if search else ():
-        if column not in table.fates and values.kind_of(table, column) is Kind.DATE:
-            try:
-                return time_of(table, column, False, has_ids, key)
-            except ValueError as fault:
-                table.fates[column] = f"left out, since {fault}"
-                table.warn(f"there is no {key}, since {fault}")
-                break
-    return None
-
-
-def seconds(table: Table, column: Column, has_ids: str) -> tuple[str, str]:
-    """SQL for a column as BIGINT, once all its values are known to fit; and what they count."""
     table.fill_sample([column])
-    kind, how = values.kind_of(table, column), "seconds since 1970, UTC"
-    if kind is Kind.NUMBER:
-        exact = f"if(regexp_full_match({column.text}, '-?[0-9]+'), {column.text}, NULL)"
-        number = values.number(column, values.decimal_mark(table, column))
-        readings = [f"coalesce(TRY_CAST({exact} AS BIGINT), TRY_CAST(floor({number}) AS BIGINT))"]
-        fraction, how = f"{number} % 1 <> 0", "the numbers as they are"
+    if values.kind_of(table, column) is Kind.NUMBER:
+        forms, unit = [_numbers(table, column)], "the numbers as they are"
     else:
-        stamps = [f"TRY_CAST({column.sql} AS TIMESTAMPTZ)"]
-        if not column.is_date:
-            stamps = [_stamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
-        readings = [f"TRY_CAST(floor(epoch({stamp}::TIMESTAMP)) AS BIGINT)" for stamp in stamps]
-        fraction = f"epoch({stamps[0]}::TIMESTAMP) % 1 <> 0"
+        forms, unit = _dates(column), "seconds since 1970, UTC"
+    readings = [form.whole for form in forms]
+    fraction = f"coalesce({', '.join(form.has_fraction for form in forms)})"
 
     ((*unread, differing, fractions),) = table.db.rows(
         "SELECT min(cell) FILTER (one IS NULL), min(cell) FILTER (other IS NULL), "
@@ -68,7 +56,60 @@ def seconds(table: Table, column: Column, has_ids: str) -> tuple[str, str]:
         raise ValueError(f"{column} has {unread[0]!r}, which is no time that can be read; {_MEND}")
     if unread == [None, None] and differing:
         raise ValueError(f"{column} has {differing!r}, whose day or month may be first; {_MEND}")
-    return readings[0 if unread[0] is None else -1], how + (", rounded down" if fractions else "")
+    return forms[0 if unread[0] is None else -1], bool(fractions), unit
+
+
+def _numbers(table: Table, column: Column) -> Seconds:
+    mark = values.decimal_mark(table, column)
+    integer = (
+        f"TRY_CAST(if(regexp_full_match({column.text}, '-?[0-9]+'), {column.text}, NULL) AS BIGINT)"
+    )
+    number = values.number(column, mark)
+    if column.type in ("FLOAT", "DOUBLE"):
+        exact = f"if({number} % 1 = 0, TRY_CAST({number} AS BIGINT), NULL)::{_EXACT}"
+    else:
+        exact = f"TRY_CAST({values.plain_digits(column, mark)} AS {_EXACT})"
+    if column.type.startswith("DECIMAL"):  # whose own cast need not give the nearest DOUBLE
+        number = f"{column.text}::DOUBLE"
+    # DOUBLE holds every whole number of up to 15 digits, and is much faster than DECIMAL.
+    is_short = f"length({column.text}) <= 15 OR {number} % 1 <> 0 OR NOT isfinite({number})"
+    return Seconds(
+        whole=f"coalesce({integer}, if({is_short}, TRY_CAST(floor({number}) AS BIGINT), "
+        f"TRY_CAST(floor({exact}) AS BIGINT)))",
+        has_fraction=f"CASE WHEN {integer} IS NOT NULL THEN false WHEN {is_short} "
+        f"THEN {number} % 1 <> 0 ELSE {exact} % 1 <> 0 END",
+        floating=number,
+        exact=exact,
+    )
+
+
+def _dates(column: Column) -> list[Seconds]:
+    """The one reading of a column of dates, or those of text with the day and the month first."""
+    if column.is_date:
+        stamps = [f"TRY_CAST({column.sql} AS TIMESTAMPTZ)::TIMESTAMP"]
+    else:
+        stamps = [_stamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
+    forms = []
+    for stamp in stamps:
+        micros, nanos = f"epoch_us({stamp})", "0"  # TIMESTAMP has nothing finer than microseconds
+        if column.type.endswith("_NS"):
+            micros, nanos = f"(epoch_ns({column.sql}) // 1000)", f"(epoch_ns({column.sql}) % 1000)"
+        elif not column.is_date:
+            digits = f"regexp_extract({column.text}, ':[0-9]+[.][0-9]{{6}}([0-9]+)', 1)"
+            nanos = f"('0.' || {digits} || '0')::DOUBLE * 1000"
+        exact = (
+            f"({micros}::DECIMAL(20, 0) * 0.000001)::{_EXACT} + "
+            f"(({nanos})::DECIMAL(12, 9) * 0.000000001)::{_EXACT}"
+        )
+        forms.append(
+            Seconds(
+                whole=f"TRY_CAST(floor(epoch({stamp})) AS BIGINT)",
+                has_fraction=f"({micros} % 1000000 <> 0 OR {nanos} <> 0)",
+                floating=f"if({nanos} = 0, {micros} / 1e6, ({exact})::VARCHAR::DOUBLE)",
+                exact=exact,
+            )
+        )
+    return forms
 
 
 def _neither(readings: list[str], has_ids: str) -> str:

@@ -98,8 +98,7 @@ def number(column: Column, mark: str) -> str:
     if not column.is_text:
         return f"coalesce({column.sql}::DOUBLE, {NAN})"
     cell = Column(0, "", column.type) if mark == "." else column
-    text, other = cell.text, "," if mark == "." else "."
-    digits = f"replace(regexp_replace({text}, {literal(f'[{other}{_GAPS}]')}, '', 'g'), ',', '.')"
+    text, digits = cell.text, plain_digits(cell, mark)
     spelled = (
         f"CASE WHEN {cell.is_missing} THEN {NAN} "
         f"WHEN regexp_full_match({text}, {literal(_FORMS[mark])}) THEN {digits}::DOUBLE "
@@ -110,6 +109,12 @@ def number(column: Column, mark: str) -> str:
     # Outside a comprehension, DuckDB would trim all cells ahead, and not the few that need it.
     rest = f"[{spelled} FOR {cell.sql} IN [{column.sql}]][1]"
     return f"coalesce(TRY_CAST({column.sql} AS DOUBLE), {rest})"
+
+
+def plain_digits(column: Column, mark: str) -> str:
+    """SQL for numbers as text with a decimal point, and no marks between thousands."""
+    grouping = literal(f"[{',' if mark == '.' else '.'}{_GAPS}]")
+    return f"replace(regexp_replace({column.text}, {grouping}, '', 'g'), ',', '.')"
 
 
 def truth(column: Column) -> str:
