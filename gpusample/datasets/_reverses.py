@@ -17,7 +17,9 @@ from gpusample.adapter.structure import label
 from gpusample.core.edge_types import EdgeType, is_reverse, reverse_of, twins
 
 Values = Mapping[str, object]  # the attributes that have an entry for each edge of one type
-_TIME_NAME = re.compile(r"(^|_)((date)?time|(time)?stamp|date|day|year|t)s?(_|$)|_at$", re.I)
+_TIME_NAME = re.compile(
+    r"(^|_)((date)?time|(time)?stamp|date|hour|day|week|month|year|when|t)s?(_|$)|_at$", re.I
+)
 
 
 def is_time_name(key: str) -> bool:

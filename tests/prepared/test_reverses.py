@@ -84,6 +84,7 @@ def test_ann_has_met_bob_before_he_writes_back(files):
     ("key", "time_attr", "count"),
     [
         *[(key, None, 4) for key in ("time", "t", "edge_year", "Timestamp", "created_at", "stamp")],
+        *[(key, None, 4) for key in ("when", "edge_month")],
         ("block", "block", 4),
         ("edge_weight", None, 2),
         ("sentiment", None, 2),
