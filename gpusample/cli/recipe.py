@@ -17,7 +17,7 @@ from gpusample import GPUNeighborLoader, PreparedGraph, trim
 from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
-from gpusample.datasets._reverses import add_missing_reverses, is_time_name
+from gpusample.datasets._reverses import add_missing_reverses
 from gpusample.datasets._split import check_disjoint
 
 _FEWEST_DEFAULT_EPOCHS = 3
@@ -66,10 +66,10 @@ class Task:
             check_disjoint(self.split)
 
     def add_reverses(self) -> None:
-        """Adds the missing reverse edges, which the edges' times have a part in deciding."""
+        """Adds the missing reverse edges. As in `prepare`, the times of tables help decide."""
         for edges, given in zip(self.data.edge_stores, self.dataset.data.edge_stores, strict=True):
-            times = filter(is_time_name, given.edge_attrs())
-            edges.update({key: given[key] for key in times if isinstance(given[key], Tensor)})
+            if self.dataset.node_ids is not None and "edge_time" in given:
+                edges.edge_time = given.edge_time
         with user_input():
             add_missing_reverses(self.data)
         self._drop_unread()

@@ -28,10 +28,10 @@ def is_time_name(key: str) -> bool:
 
 
 def shared_times(
-    own: Values, other: Values, time_attr: str | None = None
+    own: Values, other: Values, names: Iterable[str]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each attribute of times that two lists of edges both have, the times of each list."""
-    keys = [key for key in own if key in other and (key == time_attr or is_time_name(key))]
+    """For each of the `names` of times that two lists of edges both have, the times of each."""
+    keys = [key for key in names if key in own and key in other]
     pairs = [(_column(own[key]), _column(other[key])) for key in keys]
     return [(first, second) for first, second in pairs if first is not None and second is not None]
 
@@ -92,7 +92,7 @@ def add_reverse_relations(data: HeteroData) -> None:
 
 
 def add_missing_reverses(data: Data | HeteroData) -> None:
-    """Does in memory what `prepare` does with `undirected`."""
+    """Does in memory what `prepare` does with `undirected`, with times known by their names."""
     _add_reverses(data, within_type=True)
 
 
@@ -129,7 +129,7 @@ def _completed(
     own, theirs = _values(edges), _values(other)
     (sources, targets), back, count = edges.edge_index.long(), other.edge_index, edges.size(1)
     pairs, reverses = sources * count + targets, back[1].long() * count + back[0]
-    if times := shared_times(own, theirs):
+    if times := shared_times(own, theirs, filter(is_time_name, own)):
         columns = [np.concatenate(both) for both in (*times, (pairs.numpy(), reverses.numpy()))]
         is_own = np.arange(len(columns[0])) < len(pairs)
         picks = ~torch.from_numpy(has_match(columns, is_own)[len(pairs) :])

@@ -56,9 +56,9 @@ def prepare(
             an input folder.
         nodes: The nodes that `datasets.tables` takes.
         columns: Its choices of columns, such as `{"source": "from", "label": "kind"}`.
-        undirected: Add each reverse edge that is missing, with its edge's attributes. An edge with
-            a time needs one at the same time. Reverses are numbered after the graph's own edges;
-            those between two node types get a `rev_` type.
+        undirected: Add each reverse edge that is missing, with its edge's attributes. With
+            `time_attr` or the times of tables, an edge needs one at the same time. Reverses are
+            numbered after the graph's own edges; those between two node types get a `rev_` type.
         limit_nodes: Keep the first so many nodes of each type, and the edges among them.
         time_attr: Also store the edges in the order of this attribute, so that a loader with the
             same `time_attr` starts without sorting.

@@ -12,7 +12,8 @@ from torch import Tensor
 from gpusample.adapter.frames import is_plain_frame
 from gpusample.core.devices import CPU
 from gpusample.core.edge_types import EdgeType, reverse_of
-from gpusample.datasets._reverses import check_alike, reversed_into, shared_times
+from gpusample.core.reporting import warn_once
+from gpusample.datasets._reverses import check_alike, is_time_name, reversed_into, shared_times
 from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
 from gpusample.prepared import frames, npy
@@ -75,27 +76,41 @@ def _among(edges: Edges, limit: int, scratch: Scratch) -> Edges:
 
 def undirected(contents: Contents, time_attr: str | None, scratch: Scratch) -> Contents:
     """The graph with its missing reverse edges. Between two node types they get a `rev_` type."""
-    result = dict(contents.edges)
+    result, times = dict(contents.edges), _time_names(contents, time_attr)
     edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
     for edge_type, edges in contents.edges.items():
         if others := reversed_into(edge_type, edge_types):
             other = contents.edges[others[0]]
-            result[edge_type] = _completed(edge_type, edges, other, time_attr, scratch)
+            result[edge_type] = _completed(edge_type, edges, other, times, scratch)
         elif edge_type is not None:
             values = {key: value for key, value in edges.values.items() if value.sliced}
             result[reverse_of(edge_type)] = Edges(edges.targets, edges.sources, values)
     return replace(contents, edges=result)
 
 
+def _time_names(contents: Contents, time_attr: str | None) -> list[str]:
+    """The attributes that are known to be times: `time_attr`, and the `edge_time` of tables."""
+    names = [] if time_attr is None else [time_attr]
+    if any(nodes.ids is not None for nodes in contents.nodes.values()):
+        names.append("edge_time")
+    keys = (key for edges in contents.edges.values() for key in edges.values)
+    if not names and (key := next(filter(is_time_name, keys), None)):
+        warn_once(
+            f"undirected takes any edge that runs back for a reverse, whatever its {key!r}. "
+            f"For temporal loaders, prepare the graph with time_attr={key!r}."
+        )
+    return names
+
+
 def _completed(
-    edge_type: EdgeType | None, edges: Edges, other: Edges, time_attr: str | None, scratch: Scratch
+    edge_type: EdgeType | None, edges: Edges, other: Edges, times: list[str], scratch: Scratch
 ) -> Edges:
     """The edges, followed by the reverses of `other` that they lack."""
     own, theirs = (
         {key: value.content for key, value in part.values.items() if value.sliced}
         for part in (edges, other)
     )
-    picks = missing_reverses(edges, other, shared_times(own, theirs, time_attr), scratch)
+    picks = missing_reverses(edges, other, shared_times(own, theirs, times), scratch)
     if other is edges:
         values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
     elif len(picks):

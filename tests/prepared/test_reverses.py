@@ -39,7 +39,7 @@ def in_memory(data, _):
 
 
 def on_disk(data, folder):
-    return prepare(data, folder, undirected=True).to_data()
+    return prepare(data, folder, undirected=True, time_attr="edge_time").to_data()
 
 
 def listed(data):
@@ -80,20 +80,35 @@ def test_ann_has_met_bob_before_he_writes_back(files):
         assert read.node_ids[batch.n_id] == ["ann", "bob"] and batch.edge_time.tolist() == [1]
 
 
+def test_times_of_tables_differ_by_their_fractions(files):
+    files({"e.csv": "from,to,when\nann,bob,0.2\nbob,ann,0.9\n"})
+    read = datasets.tables("e.csv", time="when", undirected=True)
+    stored = prepare("e.csv", "graph", columns={"time": "when"}, undirected=True)
+    again = prepare(datasets.tables("e.csv", time="when"), "again", undirected=True)
+    for graph in read.data, stored, again:
+        assert graph.edge_time.tolist() == [0.2, 0.9, 0.2, 0.9]
+
+
+def test_the_times_of_arrays_are_those_of_time_attr(files):
+    np.savez("g.npz", edge_index=[[0, 1], [1, 0]], num_nodes=3, year=[1, 9])
+    assert prepare("g.npz", "graph", undirected=True, time_attr="year").year.tolist() == [1, 9] * 2
+    with pytest.warns(UserWarning, match="time_attr='year'"):
+        assert prepare("g.npz", "graph", undirected=True).year.tolist() == [1, 9]
+
+
 @pytest.mark.parametrize(
-    ("key", "time_attr", "count"),
+    ("key", "count"),
     [
-        *[(key, None, 4) for key in ("time", "t", "edge_year", "Timestamp", "created_at", "stamp")],
-        *[(key, None, 4) for key in ("when", "edge_month")],
-        ("block", "block", 4),
-        ("edge_weight", None, 2),
-        ("sentiment", None, 2),
+        *[(key, 2) for key in ("time", "t", "edge_year", "Timestamp", "created_at", "when")],
+        *[(key, 1) for key in ("edge_weight", "sentiment")],
     ],
 )
-def test_times_are_known_by_their_name_or_by_time_attr(files, key, time_attr, count):
-    np.savez("g.npz", edge_index=[[0, 1], [1, 0]], num_nodes=3, **{key: [1, 9]})
-    graph = prepare("g.npz", "graph", undirected=True, time_attr=time_attr)
-    assert graph[key].tolist() == [1, 9, 1, 9][:count]
+def test_reverse_relations_know_times_by_their_name(key, count):
+    data = graph_of([(0, 0, 1, 1), (1, 1, 0, 9)], (LIKES, LIKED), 1)
+    for edges in data.edge_stores:
+        edges[key] = edges.pop("edge_time")
+    add_reverse_relations(data)
+    assert data[LIKES][key].tolist() == [1, 9][:count]
 
 
 def test_reverse_relations_complete_one_that_is_there():
