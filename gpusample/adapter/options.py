@@ -148,7 +148,13 @@ def _read_times(
 
 
 def _check_reverses(key: str, structure: Structure, timed: Collection[int]) -> None:
-    """A type with no times is sampled whole, so its reverse's future would show through it."""
+    """Refuse reverse edges whose times are missing or wrong, since the future would show."""
+    for number in timed:
+        if key in getattr(structure.edges[number].content, "unpaired", ()):
+            raise ValueError(
+                f"the graph was made undirected without regard to {key!r}, so some edges have only "
+                f"a later reverse: prepare it again with time_attr={key!r}"
+            )
     edge_types = structure.named_edge_types
     for edge_type in [edge_types[number] for number in timed] if structure.hetero else ():
         for twin in twins(edge_type, edge_types):

@@ -131,7 +131,7 @@ def content_hash(array: Tensor, known: Hashes = ()) -> Hashes:
 def _digests(blocks: tuple[Tensor, ...]) -> list[bytes]:
     if blocks[0].is_cuda:  # where a download would take a hundred times as long
         word = _WORDS.get(blocks[0].itemsize, torch.int64)
-        sums = torch.stack([mixed_sum(_plain(block).view(word), 0) for block in blocks]).tolist()
+        sums = torch.stack([mixed_sum(_plain(block).view(word)) for block in blocks]).tolist()
         return [f"{total} {len(b)}".encode() for total, b in zip(sums, blocks, strict=True)]
     if len(blocks) < _THREADED_BLOCKS:
         return [*map(_digest, blocks)]
@@ -150,8 +150,12 @@ def _digest(block: Tensor) -> bytes:
     return state.digest()
 
 
-def mixed_sum(values: Tensor, first: int) -> Tensor:
-    """Return the sum of a hash of each integer and its position, which counts from `first`."""
-    mixed = torch.arange(first, first + len(values), device=values.device).mul_(_ODD)
-    mixed = mixed.add_(values.long()).mul_(_ODD)
-    return mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum()
+def mixed_sum(values: Tensor) -> Tensor:
+    """Return the sum, modulo 2**64, of a hash of each integer and its position."""
+    total, step = torch.zeros((), dtype=torch.int64, device=values.device), tuning.CHUNK_EDGES
+    for first in range(0, len(values), step):
+        piece = values[first : first + step]
+        mixed = torch.arange(first, first + len(piece), device=values.device).mul_(_ODD)
+        mixed = mixed.add_(piece.long()).mul_(_ODD)
+        total += mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum()
+    return total

@@ -49,6 +49,8 @@ class Relation:
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
     readings: Mapping[str, Reading] = field(default_factory=dict)  # see `EdgeList.arrays`
     time_order: TimeOrder | None = None  # a prepared graph's
+    # The attributes in which `undirected` left some edge without a reverse of the same value.
+    unpaired: tuple[str, ...] = ()
 
     @property
     def num_edges(self) -> int:

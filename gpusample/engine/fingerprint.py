@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from gpusample.core import tuning
 from gpusample.core.changes import mixed_sum
 from gpusample.core.keys import derive
 from gpusample.core.seeds import LinkSeeds, WalkSeeds
@@ -15,11 +14,7 @@ def checksum(*arrays: Tensor | None) -> int:
     """Depends on values and their order, and not on device, integer width or chunk size."""
     total = 0
     for array in arrays:
-        part = 0
-        for begin in range(0, 0 if array is None else len(array), tuning.CHUNK_EDGES):
-            assert array is not None
-            part += int(mixed_sum(array[begin : begin + tuning.CHUNK_EDGES], begin))
-        total = derive(total, part % 2**64)
+        total = derive(total, 0 if array is None else int(mixed_sum(array)) % 2**64)
     return total
 
 

@@ -65,6 +65,7 @@ class Edges:
     targets: End
     values: dict[str, Value]
     mirrored: "tuple[Edges, Tensor] | None" = None  # the edges whose reverses follow the list
+    unpaired: tuple[str, ...] = ()  # see `Relation.unpaired`
 
     def ends(self) -> tuple[Ids, Ids]:
         """The sources and the targets, with the reverses after the list."""

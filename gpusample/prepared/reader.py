@@ -209,7 +209,8 @@ def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: 
         rising, max_degree = rising and degrees.min() >= 0, max(max_degree, int(degrees.max()))
     if not rising:
         raise _Fault(f"{entry['offsets']} does not rise from 0 to {count}")
-    relation = Relation(offsets, sources, edge_ids, stride, max_degree)
+    unpaired = tuple(entry.get("unpaired", ()))
+    relation = Relation(offsets, sources, edge_ids, stride, max_degree, unpaired=unpaired)
     if "time_order" not in entry:
         return relation
     order = _time_order(entry["time_order"], relation, num_sources, files)

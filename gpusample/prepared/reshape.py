@@ -12,8 +12,7 @@ from torch import Tensor
 from gpusample.adapter.frames import is_plain_frame
 from gpusample.core.devices import CPU
 from gpusample.core.edge_types import EdgeType, reverse_of
-from gpusample.core.reporting import warn_once
-from gpusample.datasets._reverses import check_alike, is_time_name, reversed_into, shared_times
+from gpusample.datasets._reverses import Values, check_alike, reversed_into, shared_times
 from gpusample.datasets._split import lists_ids
 from gpusample.graph.csr import End
 from gpusample.prepared import frames, npy
@@ -93,12 +92,6 @@ def _time_names(contents: Contents, time_attr: str | None) -> list[str]:
     names = [] if time_attr is None else [time_attr]
     if any(nodes.ids is not None for nodes in contents.nodes.values()):
         names.append("edge_time")
-    keys = (key for edges in contents.edges.values() for key in edges.values)
-    if not names and (key := next(filter(is_time_name, keys), None)):
-        warn_once(
-            f"undirected takes any edge that runs back for a reverse, whatever its {key!r}. "
-            f"For temporal loaders, prepare the graph with time_attr={key!r}."
-        )
     return names
 
 
@@ -111,6 +104,9 @@ def _completed(
         for part in (edges, other)
     )
     picks = missing_reverses(edges, other, shared_times(own, theirs, times), scratch)
+    edges = replace(
+        edges, unpaired=_unpaired(edges, other, own, theirs, times, len(picks), scratch)
+    )
     if other is edges:
         values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
     elif len(picks):
@@ -122,6 +118,24 @@ def _completed(
     else:
         return edges
     return replace(edges, values=values, mirrored=(other, picks))
+
+
+def _unpaired(
+    edges: Edges,
+    other: Edges,
+    own: Values,
+    theirs: Values,
+    times: list[str],
+    added: int,
+    scratch: Scratch,
+) -> tuple[str, ...]:
+    """Return the attributes that would have added more reverses, had they been the times."""
+    found = []
+    for key in own if added < other.count else ():
+        columns = [] if key in times else shared_times(own, theirs, [key])
+        if columns and len(missing_reverses(edges, other, columns, scratch)) > added:
+            found.append(key)
+    return tuple(found)
 
 
 def _selected(value: Value, selections: list[Tensor | None], scratch: Scratch) -> Value:

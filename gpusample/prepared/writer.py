@@ -105,6 +105,8 @@ def write(
         offsets = scratch.write([relation.offsets], dtypes[1], relation.offsets.shape)
         for key, file in zip(("offsets", *keys), (offsets, *files), strict=True):
             entry[key] = arrays.add(file, edge_type, key)
+        if part.unpaired:
+            entry["unpaired"] = list(part.unpaired)
         if edge_type in timed:
             values, of_nodes = timed[edge_type]
             times, files = time_order.sort_rows(relation, values, of_nodes, scratch, label)

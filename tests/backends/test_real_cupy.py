@@ -14,7 +14,7 @@ from support.requirements import need
 
 EXTREMES = {"i32": -(2**31), "u32": 2**32 - 1000, "i64": -(2**63), "u64": 2**64 - 1000}
 CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
-DTYPES = {"i64": torch.int64, "u64": torch.int64}
+DTYPES = {"i64": torch.int64, "u64": torch.int64, "float": torch.float32}
 
 
 def argument(field, numbers):

@@ -217,7 +217,7 @@ def test_loaders_share_one_copy(virtual_gpu):
     used = torch.cuda.memory_allocated()
     gpu.stats.reset()
     others = [GPUNeighborLoader(data, [-1]), GPUNeighborLoader(data, [2], edge_ids=False)]
-    assert (torch.cuda.memory_allocated(), gpu.stats.bytes_to_device) == (used, 0)
+    assert torch.cuda.memory_allocated() == used and not gpu.stats.launches
     del first, others
     assert torch.cuda.memory_allocated() == 0
 

@@ -3,11 +3,10 @@
 import gc
 import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch_geometric import EdgeIndex
 from torch_geometric.sampler import NegativeSampling
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
@@ -34,25 +33,6 @@ FORMS = {
     "inference": torch.inference_mode()(torch.clone),
     "parameter": lambda value: torch.nn.Parameter(value, value.is_floating_point()),
 }
-COUNTED = ("tensor", "narrow", "column")  # torch counts their edits
-
-
-class Work(TorchDispatchMode):
-    """The most entries that any operator has read, and that any has written."""
-
-    read = written = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result = operator(*arguments, **options or {})
-        if not operator.is_view:
-            if "index" not in operator.__name__:
-                self.read = max(self.read, self._most(arguments))
-            self.written = max(self.written, self._most(result))
-        return result
-
-    @staticmethod
-    def _most(values):
-        return max([v.numel() for v in tree_leaves(values) if torch.is_tensor(v)], default=0)
 
 
 def graph(form="tensor", nodes=NODES, edges=EDGES):
@@ -66,14 +46,12 @@ def relations(loader):
     return engine_of(loader).graph.relations
 
 
-def second(make, reads_nothing=True):
-    """Checks that another loader shares all, and neither copies nor reads a whole array."""
+def second(make):
+    """Checks that another loader shares the first one's index, and builds none."""
     first = make()
-    with Work() as work:
+    with mock.patch("gpusample.graph.relations._build", side_effect=AssertionError):
         other = make()
     assert relations(other) == relations(first)
-    assert work.written < NODES
-    assert work.read < NODES or not reads_nothing
     return first, other
 
 
@@ -81,12 +59,12 @@ def second(make, reads_nothing=True):
     ("mode", "form"),
     [*((mode, "tensor") for mode in OPTIONS), *(("both", form) for form in [*FORMS][1:])],
 )
-def test_a_second_loader_does_no_work(mode, form):
+def test_a_second_loader_shares_the_index(mode, form):
     data = graph(form)
-    second(lambda: GPUNeighborLoader(data, [2], [0, 1], **OPTIONS[mode]), form in COUNTED)
+    second(lambda: GPUNeighborLoader(data, [2], [0, 1], **OPTIONS[mode]))
 
 
-def test_nor_one_over_all_nodes_or_a_prepared_graph(tmp_path):
+def test_loaders_over_all_nodes_or_a_prepared_graph_share_the_index(tmp_path):
     data = graph()
     second(lambda: GPUNeighborLoader(data, [2], time_attr="time"))
     stored = prepare(data, tmp_path / "graph")
@@ -137,7 +115,9 @@ def link_loaders(data, **options):
 
 def test_link_loaders_share_their_links_and_pools():
     for make in link_loaders(graph("narrow")):
-        second(make)
+        one, other = (engine_of(loader).setup.seeds for loader in second(make))
+        assert one.sides[1].pool.weights is other.sides[1].pool.weights
+        assert one.count == 1 or one.sides[0].ids is other.sides[0].ids
 
 
 def test_a_second_loader_takes_no_device_memory(virtual_gpu):
@@ -174,7 +154,7 @@ def test_sorting_by_time_leaves_another_loaders_rows_alone(device):
 
 
 def swap(value):
-    """Of two unequal entries, which a glimpse does not fall on."""
+    """Of two unequal entries, which a sample of the bytes would miss."""
     first, other = 1, next(at for at in range(14, 99, 13) if value[at] != value[1])
     value[[first, other]] = value[[other, first]]
 

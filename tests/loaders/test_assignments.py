@@ -49,6 +49,7 @@ EITHER = {
     "time_attr": ("time", temporal),
     "temporal_strategy": ("last", temporal),
     "time_window": (1, temporal),
+    "strict_time": (True, temporal),
     "transform": (lambda batch: batch.update({"seen": 1}), {}),
     "transform_sampler_output": (without_ids, {}),
     "neighbor_sampler": (SHARED := object(), {}),
@@ -73,6 +74,7 @@ OWN = {
 }
 OF_SAMPLER = ["num_neighbors", "replace", "subgraph_type", "directed", "disjoint"]
 OF_SAMPLER += ["weight_attr", "time_attr", "temporal_strategy", "time_window", "strategy"]
+OF_SAMPLER += ["strict_time"]
 REFUSED = ["batch_size", "sampler", "batch_sampler", "drop_last", "dataset", "persistent_workers"]
 REFUSED += ["input_data", "multiprocessing_context"]
 IDLE = {  # in PyG too, none of them changes a batch

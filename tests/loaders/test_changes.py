@@ -9,7 +9,7 @@ from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, inference, prepa
 from support.compare import assert_same_epochs
 from support.graphs import WRITES, random_graph, random_hetero, ring
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(edited during|too little memory|use of fork)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(edited between|too little memory|use of fork)")
 
 
 def check_follows_edits(loader, data):
@@ -40,7 +40,7 @@ def test_an_edit_of_pinned_memory_leaves_the_current_batch_alone(cuda):
     assert "host, pinned" in loader.describe()
     batch = next(iterator := iter(loader))
     data.memory += 1
-    with pytest.warns(UserWarning, match="memory is edited during an epoch"):
+    with pytest.warns(UserWarning, match="memory is edited between batches"):
         assert next(iterator).memory.unique().tolist() == [1]
     assert not batch.memory.any()
 

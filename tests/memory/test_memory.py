@@ -252,12 +252,9 @@ def test_memory_that_moves_in_mid_epoch(virtual_gpu, device):
     gpu, data = virtual_gpu(), graph()
     loader = load(data, device, memory_budget=900 * KIB, prefetch=0)
     iterator = iter(loader)
-    next(iterator).cpu()
+    first = next(iterator).cpu()
     data.x.share_memory_()
-    with pytest.raises(RuntimeError, match="has moved"):
-        next(iterator)
-    loader.set_epoch(0)
-    assert_same_epochs(loader, load(data, "cpu"))
+    assert_same_epochs([first, *iterator], load(data, "cpu"))
     del loader, iterator
     gc.collect()
     assert not gpu.pins

@@ -61,14 +61,12 @@ def test_memory_is_unpinned_before_it_moves(virtual_gpu, strategy, move):
     gpu, data = virtual_gpu(), graph()
     loader = hosted(data)
     iterator = iter(loader)
-    next(iterator)  # and two more batches are reading x
+    first = next(iterator)  # and two more batches are reading x
     move(data.x)
     assert not gpu.pins  # or torch would take the next tensor at that address for pinned
-    with pytest.raises(RuntimeError, match="has moved"):
-        list(iterator)
-    loader.set_epoch(0)
-    assert_right(loader)
-    assert [pin[:2] for pin in gpu.pins] == [(data.x.data_ptr(), data.x.nbytes)]
+    assert_same_epochs([first, *iterator], load(data, "cpu"))
+    assert_right(hosted_again := hosted(data))
+    assert [pin[:2] for pin in gpu.pins] == [(hosted_again.data.x.data_ptr(), data.x.nbytes)]
 
 
 def test_a_second_loader_after_the_first_ones_memory_has_moved(cuda):

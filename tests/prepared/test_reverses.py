@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 
-from gpusample import GPUNeighborLoader, datasets, prepare
+from gpusample import GPUNeighborLoader, datasets, load, prepare
 from gpusample.cli import train
 from gpusample.datasets._reverses import add_missing_reverses, add_reverse_relations
 
@@ -92,8 +92,12 @@ def test_times_of_tables_differ_by_their_fractions(files):
 def test_the_times_of_arrays_are_those_of_time_attr(files):
     np.savez("g.npz", edge_index=[[0, 1], [1, 0]], num_nodes=3, year=[1, 9])
     assert prepare("g.npz", "graph", undirected=True, time_attr="year").year.tolist() == [1, 9] * 2
-    with pytest.warns(UserWarning, match="time_attr='year'"):
-        assert prepare("g.npz", "graph", undirected=True).year.tolist() == [1, 9]
+    assert prepare("g.npz", "graph", undirected=True).year.tolist() == [1, 9]
+    with pytest.raises(ValueError, match="prepare it again with time_attr='year'"):
+        GPUNeighborLoader(load("graph"), [-1], [0], 5, time_attr="year")
+    np.savez("g.npz", edge_index=[[0, 1], [1, 0]], num_nodes=3, year=[1, 1])
+    graph = prepare("g.npz", "graph", undirected=True)
+    assert GPUNeighborLoader(graph, [-1], [0], 5, time_attr="year")([0]).n_id.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(

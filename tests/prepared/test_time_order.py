@@ -68,7 +68,7 @@ def test_other_or_edited_times_are_sorted_again(tmp_path):
     ("key", "kind", "message"),
     [
         ("when", ValueError, r"time_attr='when' is no attribute .* \['edge_attr', 'stamp'"),
-        ("w", TypeError, r"\.w must hold integers"),
+        ("seen", TypeError, r"\.seen must hold integers"),
         ("x", ValueError, r"\.x must be a tensor with one time for each node or edge"),
         ("time", ValueError, "on node types and on edge types"),
         (3, TypeError, "time_attr must be an attribute's name"),
@@ -77,6 +77,8 @@ def test_other_or_edited_times_are_sorted_again(tmp_path):
 def test_bad_times_leave_the_earlier_graph(tmp_path, key, kind, message):
     prepare(data := random_hetero(), tmp_path)
     data[CITES].time = data[CITES].stamp
+    if key == "seen":
+        data[CITES].seen = data[CITES].stamp > 9
     with pytest.raises(kind, match=message):
         prepare(data, tmp_path, time_attr=key)
     assert "time" not in load(tmp_path)[CITES]

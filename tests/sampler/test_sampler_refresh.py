@@ -105,10 +105,11 @@ def test_it_goes_on_after_bad_data_and_after_a_failure_to_build(cuda, monkeypatc
     assert_as_new(sampler, [0, 60])
 
 
+@pytest.mark.filterwarnings("ignore:.*(has changed|goes on with the data)")
 def test_requests_see_one_graph_or_the_next_while_data_changes(device):
     def set_version(number):
         """Node 0 has so many edges, and every attribute holds that number."""
-        data.x = torch.full((9 + number // 2, 2), number)
+        data.x = torch.full((9 + number, 2), number)
         data.edge_index = torch.stack([torch.arange(number) % 8 + 1, torch.arange(number) * 0])
         assert served.acquire(timeout=60)  # a request that finds the data half changed
         data.y, data.edge_attr = data.x[:, 0].clone(), torch.full((number, 1), number)

@@ -118,7 +118,7 @@ def test_a_request_is_one_upload_and_one_wait(virtual_gpu, monkeypatch, fanouts)
         ((("book", [0]),), ValueError, "names the node type 'book'"),
         ((("venue", [0]),), ValueError, "have no 'time' of their own: pass time"),
         ((("paper", [0]), [1, 2]), ValueError, r"time must have shape \[1\]"),
-        ((("paper", [0]), 1.5), TypeError, "time must be an integer"),
+        ((("paper", [0]), float("nan")), ValueError, "time holds NaN"),
         ((("paper", [0]), 2**63), ValueError, "time must be from"),
         ((("paper", [0]), "now"), TypeError, "time must be a dense tensor"),
         ((("paper", [0]), 1, "a"), TypeError, "seed must be an integer"),

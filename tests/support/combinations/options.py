@@ -124,7 +124,8 @@ def time(case, random):
         return _sometimes(random, case.plain, 0.4, disjoint=[True])
     case.plain["time_attr"] = key = random.choice(["node_time", *["edge_time"] * bool(edges)])
     case.times = numbers(random, case.count, 10) + case.start - 1
-    if case.links and case.kind in edges and key in edges[case.kind] and random.random() < 0.7:
+    timed = case.links and key == "edge_time" and key in edges.get(case.kind, ())
+    if timed and random.random() < 0.7:
         listed = edges[case.kind].edge_index.T.tolist()  # links get their edges' times
         for number, link in enumerate(case.inputs.T.tolist()):
             if link in listed:
