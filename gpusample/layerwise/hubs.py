@@ -18,7 +18,7 @@ from torch_geometric.nn.resolver import aggregation_resolver
 from gpusample.core.devices import CPU
 from gpusample.layerwise.blocks import Block, Neighborhoods
 from gpusample.layerwise.layers import GraphLayer
-from gpusample.nn.modules import twin
+from gpusample.nn.modules import frozen, twin
 
 _LEAST_VARIANCE = 1e-5  # below it, StdAggregation gives 0
 _MERGES: list[Callable[..., Tensor]] = [torch.add, torch.add, torch.minimum, torch.maximum]
@@ -33,7 +33,7 @@ def hub_output(layer: GraphLayer, graph: Neighborhoods, hub: int, step: int) -> 
         return layer(graph.whole(nodes, step, graph.device))
     # A median, say, needs all messages at once, and the host has more room for them.
     state = {name: t.cpu() for name, t in (*module.named_parameters(), *module.named_buffers())}
-    call = partial(torch.func.functional_call, module, state)
+    call = partial(torch.func.functional_call, frozen(module), state)  # it swaps the tensors in
     out = layer(graph.whole(nodes, step, CPU), lambda *args, **edges: call(args, edges))
     return out.to(graph.device)
 

@@ -17,6 +17,7 @@ from gpusample.features.attributes import Attribute
 from gpusample.layerwise.layers import GraphLayer, RowLayer
 from gpusample.layerwise.source import Source
 from gpusample.nn.arguments import parameters
+from gpusample.nn.switches import Undo, switched
 from gpusample.nn.trimmed import Trimmed
 
 _LISTS = (list, tuple, nn.ModuleList)
@@ -204,16 +205,20 @@ def device_of(modules: list[nn.Module]) -> torch.device | None:
 @contextlib.contextmanager
 def evaluating(modules: list[nn.Module]) -> Iterator[None]:
     """Eval mode with no gradients. Each module gets its own mode back."""
-    modes = [module.training for module in modules]
-    try:
-        for module in modules:
-            if module.training:
-                module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in zip(modules, modes, strict=True):
-            if module.training != mode:
-                module.train(mode)
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
+    with switched(_set_eval, modules), torch.no_grad():
+        yield
+
+
+def _set_eval(module: nn.Module) -> Undo:
+    modes = [(part, part.training) for part in module.modules()]
+    if module.training:
+        module.eval()
+
+    def undo() -> None:
+        for part, mode in modes:
+            if part.training != mode:
+                part.train(mode)
+        for part, mode in modes:
+            part.training = mode
+
+    return undo

@@ -24,6 +24,7 @@ from gpusample.layerwise.hubs import in_pieces
 from gpusample.layerwise.layers import FACTORS, TARGETS, GraphLayer, RowLayer, degree_factors
 from gpusample.layerwise.source import sample_rows
 from gpusample.layerwise.steps import Input, Key, Step, modules_of
+from gpusample.nn.switches import Undo, switched
 
 NODES = 41
 _DEGREES = (13, 0, 3, 2, 1, *(2, 4, 1, 3, 6, 2) * 6)  # node 0 is the hub
@@ -41,18 +42,17 @@ class Checked(NamedTuple):
     row_bytes: int  # of the widest tensor that it makes per node or edge
 
 
-@contextlib.contextmanager
-def _plain_arithmetic() -> Iterator[None]:
+def _plain_arithmetic() -> contextlib.AbstractContextManager[None]:
     """Turns off cuDNN and oneDNN, which may use TF32 or bfloat16 for some shapes and not others.
 
     cuDNN does so by default. Allowing for that instead would let inexact layers through.
     """
-    libraries: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
-    with contextlib.ExitStack() as stack:
-        for library in libraries:
-            stack.callback(setattr, library, "enabled", library.enabled)
-            library.enabled = False
-        yield
+    return switched(_disable, [torch.backends.cudnn, torch.backends.mkldnn])
+
+
+def _disable(library: Any) -> Undo:
+    enabled, library.enabled = library.enabled, False
+    return lambda: setattr(library, "enabled", enabled)
 
 
 class Trial:
@@ -72,9 +72,12 @@ class Trial:
         far[[*_WATCHED, *sources[offsets[_WATCHED.start] : offsets[_WATCHED.stop]].tolist()]] = 0
         self._far = far.to(device)
 
-    @_plain_arithmetic()
     def check(self, steps: list[Step]) -> list[Checked]:
         """Tries the steps in order, and refuses any inexact one."""
+        with _plain_arithmetic():
+            return self._check(steps)
+
+    def _check(self, steps: list[Step]) -> list[Checked]:
         checked: list[Checked] = []
 
         def like(key: Key, count: int = NODES) -> Tensor:
@@ -251,6 +254,7 @@ def _watching(layer: GraphLayer | RowLayer, widths: list[int]) -> Iterator[None]
             yield
         except ValueError:
             for module, attributes in zip(modules, saved, strict=True):
+                attributes.pop("forward", None)  # another thread may have been intercepting it
                 vars(module).update(attributes)
             raise
 

@@ -1,4 +1,4 @@
-"""One call of a model on a batch, trimmed or whole."""
+"""One call of a model on a batch."""
 
 import contextlib
 import copy
@@ -7,19 +7,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter import pyg_private
 from gpusample.features.deferred import Deferred
+from gpusample.nn.foreign import stopping_at_foreign_code
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import intercepting, walk
 from gpusample.nn.recording import Handle
 from gpusample.nn.report import Note
 from gpusample.nn.rules import is_dense
+from gpusample.nn.switches import Undo, switched
 from gpusample.nn.trimming import Trimming
 from gpusample.nn.values import Given, Unread, Value, evaluate, leading, mapped
 
-_HOOKED = "it sets hooks on saved tensors, as torch.utils.checkpoint does"
+_KEPT = "the model or a hook keeps a tensor that it feeds"
 
 
 class Call(NamedTuple):
@@ -38,11 +41,6 @@ class _Wanted:
         self.value, self.rows = value, rows
 
 
-def run_whole(call: Call) -> Any:
-    args, kwargs = mapped((call.args, call.kwargs), Deferred, Deferred.read)
-    return call.layout.cut(call.model(*args, **kwargs), _rows, _first_rows)
-
-
 def run_trimmed(call: Call, exact: bool) -> tuple[Any, list[Note], bool]:
     """The output, what each layer computed, and whether a tensor has outlived the call."""
     recording, modules = Trimming(call.model, call.layout, exact), walk(call.model)
@@ -54,12 +52,18 @@ def run_trimmed(call: Call, exact: bool) -> tuple[Any, list[Note], bool]:
         wanted.append((tensor.stands_for, rows))
         return _Wanted(*wanted[-1])  # type: ignore[return-value]
 
-    with intercepting(filter(recording.intercepts, modules), recording.call):
-        out = call.layout.cut(_run_model(call, recording), _rows, place)
-    if kept := bool(recording.held()):
-        _settle_kept(recording, modules, call)
+    try:
+        with intercepting(filter(recording.intercepts, modules), recording.call):
+            out = call.layout.cut(_run_model(call, recording), _rows, place)
+    except Exception:
+        with contextlib.suppress(Exception):  # the model's own error is the one to show
+            _settle_assigned(recording, modules, call)
+        raise
+    if kept := recording.held():
+        recording.force(kept, lambda: _KEPT)
+        _settle_assigned(recording, modules, call)
     evaluate(wanted, last=True)
-    return _filled(out), recording.notes, kept
+    return _filled(out), recording.notes, bool(kept) and not recording.stopped
 
 
 def _filled(item: Any) -> Any:
@@ -88,8 +92,10 @@ def _run_model(call: Call, recording: Trimming) -> Any:
         kinds = Tensor, Deferred, Data, HeteroData
         args, kwargs = mapped((call.args, call.kwargs), kinds, stand_in)
         # A compiled part of the model would try to compile the recording.
-        eager = _NOTHING if call.layout.fixed else torch.compiler.set_stance("force_eager")
-        with eager, torch.autograd.graph.disable_saved_tensors_hooks(_HOOKED), recording:
+        eager = switched(_set_stance, [] if call.layout.fixed else ["force_eager"])
+        with eager, stopping_at_foreign_code(recording), recording:
+            if _is_transformed():
+                recording.stop("it is called under torch.func or forward-mode differentiation")
             return call.model(*args, **kwargs)
     finally:
         for write_back in batches:
@@ -98,7 +104,14 @@ def _run_model(call: Call, recording: Trimming) -> Any:
         batches.clear()
 
 
-_NOTHING = contextlib.nullcontext()
+def _is_transformed() -> bool:
+    """Whether derivatives are taken in a way that the aggregations do not implement."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _set_stance(stance: str) -> Undo:
+    setting = torch.compiler.set_stance(stance)  # which takes effect at once
+    return lambda: setting.__exit__(None, None, None)
 
 
 def _handle(item: Tensor | Deferred, recording: Trimming) -> object:
@@ -138,16 +151,15 @@ def _with_handles(
     return other
 
 
-def _settle_kept(recording: Trimming, modules: list[nn.Module], call: Call) -> None:
-    """Computes the tensors that outlive the call, and puts them where their handles are found."""
-    recording.force(recording.held(), lambda: "the model or a hook keeps a tensor that it feeds")
+def _settle_assigned(recording: Trimming, modules: list[nn.Module], call: Call) -> None:
+    """Puts tensors in the place of the handles that the model has left in itself or the batch."""
     batches = [item for item in (*call.args, *call.kwargs.values()) if hasattr(item, "stores")]
     places = [own for module in modules for own in (vars(module), module._buffers)]
     places += [fields for batch in batches for fields in pyg_private.raw_stores(batch).values()]
     for place in places:
         for name, item in place.items():
             if isinstance(item, Handle):
-                place[name] = item.stands_for.tensor
+                place[name] = recording.computed(item, lambda: _KEPT)
 
 
 def _rows(tensor: Tensor) -> int:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gpusample.core.marks import is_as_sampled
-from gpusample.nn.values import Untraceable
 
 
 class Hops(NamedTuple):
@@ -96,7 +95,11 @@ class Edges:
                 least, most = self.edge_index.aminmax(dim=1)
                 lowest, source, target = torch.cat([least.min()[None], most]).tolist()
                 if lowest < 0 or source >= self.sizes[0] or target >= self.sizes[1]:
-                    raise Untraceable("its edge_index points outside the layer's input")
+                    raise IndexError(
+                        f"a layer is given {self.sizes[0]} sources and {self.sizes[1]} targets, but "
+                        f"its edge_index has sources up to {source}, targets up to {target} and "
+                        f"ids down to {lowest}: give it a row for each node that its edges name"
+                    )
         edge_index, order = self._sorted
         count = int((edge_index[1] < rows).sum())
         sources = int(edge_index[0, :count].max()) + 1 if count else 0

@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+
+from gpusample.nn.switches import Undo, switched
 
 M = TypeVar("M", bound=nn.Module)
 StandIn = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _stand_in: contextvars.ContextVar[StandIn | None] = contextvars.ContextVar("stand_in", default=None)
-_MODULE_OWN = frozenset(vars(nn.Module()))
+_MODULE_OWN = frozenset([*vars(nn.Module()), "forward"])  # which another thread may be intercepting
 
 
 def walk(model: nn.Module) -> list[nn.Module]:
@@ -29,8 +32,8 @@ def twin(module: M, **changes: object) -> M:
     """A module with the same parts and some other attributes, leaving the user's as it is."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), _modules=dict(module._modules))
-    if is_intercepted(module):
-        vars(other).pop("forward", None)
+    if is_intercepted(other):
+        del vars(other)["forward"]
     for name, value in changes.items():
         home: dict[str, Any] = other._modules if isinstance(value, nn.Module) else vars(other)
         home[name] = value
@@ -39,8 +42,11 @@ def twin(module: M, **changes: object) -> M:
 
 def frozen(module: M) -> M:
     """A twin that later changes to the modes, attributes or parts of any module do not reach."""
-    parts = {name: part and frozen(part) for name, part in module._modules.items()}
-    return twin(module, _modules=parts, _parameters=dict(module._parameters))
+    if isinstance(module, torch.jit.ScriptModule):  # its state is not in Python
+        return module
+    parts = {name: part if part is None else frozen(part) for name, part in module._modules.items()}
+    tensors = {name: dict(vars(module)[name]) for name in ("_parameters", "_buffers")}
+    return twin(module, _modules=parts, **tensors)
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -60,29 +66,29 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def intercepting(modules: Iterable[nn.Module], stand_in: StandIn | None) -> Iterator[None]:
     """Sends this thread's calls of the modules' `forward` to `stand_in`. Hooks run as usual."""
-    changed = [module for module in modules if "forward" not in vars(module)]
     token = _stand_in.set(stand_in)
     try:
-        for module in changed:
-            vars(module)["forward"] = forward = functools.partial(_forward, module)
-            forward.__wrapped__ = type(module).forward.__get__(module)  # type: ignore[attr-defined]
-        yield
+        with switched(_intercept, modules):
+            yield
     finally:
         _stand_in.reset(token)
-        for module in changed:
-            vars(module).pop("forward", None)
+
+
+def _intercept(module: nn.Module) -> Undo:
+    if "forward" in vars(module):
+        return lambda: None
+    vars(module)["forward"] = forward = functools.partial(_forward, module)
+    forward.__wrapped__ = type(module).forward.__get__(module)  # type: ignore[attr-defined]
+    return lambda: vars(module).pop("forward", None)
 
 
 class Snapshot:
-    """What a forward pass may change: buffers, and the attributes of the user's own modules."""
+    """The attributes of the user's own modules, which a forward pass may change."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._buffers: list[tuple[Tensor, Tensor]] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._contents: list[tuple[Any, Any]] = []
         for module in modules:
-            buffers = [b for b in module._buffers.values() if b is not None]
-            self._buffers += [(b, b.clone()) for b in buffers if not nn.parameter.is_lazy(b)]
             if not type(module).__module__.startswith(("torch.", "torch_geometric.")):
                 own = _own(vars(module))
                 self._attributes.append((vars(module), own))
@@ -101,11 +107,6 @@ class Snapshot:
         for box, old in self._contents:
             box.clear()
             box.extend(old) if isinstance(box, list) else box.update(old)
-
-    def restore(self) -> None:
-        self.restore_attributes()
-        for buffer, old in self._buffers:
-            buffer.detach().copy_(old)
 
 
 def _own(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing
-from torch_geometric.utils import add_self_loops
+from torch_geometric.utils import add_self_loops, scatter
 
 from gpusample.nn.aggregate import aggregate, gcn_weights
 from gpusample.nn.edges import Cut, Edges
@@ -78,6 +78,11 @@ class Aggregated(_Passing):
         if self._loop_weight is not None and cut.rows > 0:
             dtype = (sources.sample() if isinstance(sources, Unread) else sources).dtype
             weights, loops = gcn_weights(self._edges, weights, self._loop_weight, dtype)
+        table = sources.deferred.table if isinstance(sources, Unread) else sources
+        if weights is None and not table.is_floating_point():  # which the kernels do not take
+            rows = sources.deferred.leading(cut.sources) if table is not sources else sources
+            starts, ends = cut.edge_index.long()
+            return scatter(rows[starts], ends, 0, cut.rows, self._how)
         out = aggregate(sources, cut, self._how, None if weights is None else cut.pick(weights))
         if loops is None or not self._loop_weight:
             return out

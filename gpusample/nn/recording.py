@@ -2,10 +2,13 @@
 
 The model's own Python runs at every call, so its branches and attributes are always current. A
 row-wise call only makes a new value. Any other call first has all rows of its arguments computed.
+The pass is never run again, since its effects cannot be undone: where handles will not do, the
+recording stops, and the rest of the pass runs on whole tensors.
 """
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -16,7 +19,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gpusample.nn.rules import OF_ONE_VALUE, REDUCTIONS, RULES, Args, Function, Kwargs
-from gpusample.nn.values import RowOp, Untraceable, Value, ancestry, evaluate, found, mapped
+from gpusample.nn.values import (
+    UNSEEN,
+    RowOp,
+    Untraceable,
+    Value,
+    ancestry,
+    evaluate,
+    found,
+    leading,
+    mapped,
+    memory_of,
+)
 
 T = TypeVar("T")
 _OF_THE_SAMPLE = {
@@ -33,24 +47,29 @@ _RANKS = {Tensor.ndim.__get__, Tensor.dim}  # type: ignore[attr-defined]
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITERS = {"__setitem__", "__set__", *(f"__i{n}__" for n in (*_AUGMENTED, "lshift", "rshift"))}
 _ESCAPES = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}  # may be written
-_FOREIGN = "it gives a tensor to code that torch cannot follow, such as an autograd.Function"
+_FOREIGN = "it gives a tensor to code that torch cannot follow, such as a C++ extension"
+_FUNCTION = "it uses a tensor inside a custom autograd.Function"
+_stopping = threading.RLock()
 
 
 class Handle(Tensor):
     """What the model holds in place of a tensor. After the call it acts as the computed one."""
 
     stands_for: Value
+    recording: "weakref.ref[Recording]"
 
     @classmethod
     def __torch_function__(
         cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         def computed(handle: Handle) -> Tensor:
+            if not handle.stands_for.whole and (recording := handle.recording()):
+                recording.stop("another thread uses one of its tensors")
             tensor = handle.stands_for.tensor
             if tensor is None or not handle.stands_for.whole:
-                raise Untraceable("it uses a tensor outside the call or the thread that made it")
+                raise Untraceable("it uses a tensor from a call that did not compute it")
             if tensor.requires_grad and _in_autograd_function():
-                raise Untraceable(f"{_FOREIGN}; pass a clone() of it")
+                raise Untraceable(f"{_FUNCTION}, and an earlier call made it; pass its clone()")
             return tensor
 
         args, kwargs = mapped((args, kwargs or {}), Handle, computed)
@@ -69,11 +88,14 @@ class Recording(TorchFunctionMode):
         self._handles: list[weakref.ref[Handle]] = []
         self._paused = False
         self._needs_gradients = torch.is_grad_enabled() and not _in_autograd_function()
-        self._partial: list[Tensor] = []  # tensors that views may take for a whole value's
+        self._reference = weakref.ref(self)
+        # Leading rows that were computed early. Their views do not share the whole value's memory.
+        self._partial: dict[int, tuple[Tensor, Value]] = {}
+        self.stopped = ""  # why nothing is put off any more
 
     def handle(self, value: Value) -> Handle:
         handle: Handle = Tensor._make_wrapper_subclass(Handle, (0,))  # type: ignore[assignment]
-        handle.stands_for = value
+        handle.stands_for, handle.recording = value, self._reference
         self._handles.append(weakref.ref(handle))
         return handle
 
@@ -101,20 +123,29 @@ class Recording(TorchFunctionMode):
     def before_call(self, function: Function, written: bool) -> None:
         """Is told of each call that runs at once."""
 
+    def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Makes a call whose arguments are all computed."""
+        return function(*args, **kwargs)
+
+    def stop(self, why: str) -> None:
+        """Computes all that the model holds, and lets each later call run at once."""
+        with _stopping:
+            self.stopped = self.stopped or why
+            self.force(self.held(), lambda: why)
+
     def force(self, values: Sequence[Value], why: Callable[[], str]) -> None:
         """Computes all rows of some values."""
         if missing := [(value, value.rows) for value in values if not value.whole]:
-            partial = ancestry(values, lambda value: not value.whole)
-            old = [value.tensor for value in partial if value.tensor is not None]
             # Only those with views are kept: holding the rest would keep their memory.
-            partial = [value for value in partial if value.aliased]
-            extended = [value.tensor is not None for value in partial]
+            viewed = [v for v in ancestry(values, lambda value: not value.whole) if v.aliased]
+            self._note_partial(viewed)
             self.quietly(evaluate, missing, why())
-            self._partial += old + [
-                value.tensor
-                for value, was in zip(partial, extended, strict=True)
-                if value.tensor is not None and (was or not value.whole)
-            ]
+            self._note_partial(viewed)
+
+    def _note_partial(self, values: list[Value]) -> None:
+        for value in values:
+            if value.tensor is not None and not (value.whole or value.is_view()):
+                self._partial[id(value.tensor)] = value.tensor, value
 
     def computed(self, item: Any, why: Callable[[], str]) -> Any:
         """`item` with whole tensors in place of its handles and values."""
@@ -133,19 +164,21 @@ class Recording(TorchFunctionMode):
         if kwargs:
             kwargs = dict(zip(kwargs, _opened(kwargs.values(), handles), strict=True))
         written = _written(func, args, kwargs)
-        if handles:
+        if handles and not self.stopped:
             if self._needs_gradients and _in_autograd_function():
-                raise Untraceable(_FOREIGN)
-            if (result := self._put_off(func, args, kwargs, handles, written)) is not None:
+                self.stop(_FUNCTION)
+            elif (result := self._put_off(func, args, kwargs, handles, written)) is not None:
                 return result
         if written:  # whole first, so that its views are views of what is written
             self.force(ancestry(found(written, Value), _is_alias), lambda: self.why(func))
         if handles:
             args, kwargs, written = self.computed((args, kwargs, written), lambda: self.why(func))
-        if written:
-            self._before_writing(found(written, Tensor), func)
+        copies = self._before_writing(found(written, Tensor), func) if written else ()
         self.before_call(func, bool(written))
-        return func(*args, **kwargs)
+        result = self.run(func, args, kwargs)
+        for source, target in () if func in _ESCAPES else copies:
+            target.copy_(source)
+        return result
 
     def _put_off(
         self, func: Function, args: Args, kwargs: Kwargs, handles: list[Handle], written: Args
@@ -191,18 +224,36 @@ class Recording(TorchFunctionMode):
         handle.stands_for = result
         return handle
 
-    def _before_writing(self, tensors: list[Tensor], function: Function) -> None:
-        """Computes whatever would otherwise see the new contents of some tensors."""
-        pending = ancestry(self.held(), lambda value: not value.whole)
-        memory = _memory(tensors)
-        if memory & _memory(self._partial):
-            raise Untraceable("it writes into a tensor after using some of its rows")
-        readers = [
-            value
-            for value in pending
-            if memory & _memory([*value.constants(), *(part.tensor for part in value.inputs)])
-        ]
-        self.force(readers, lambda: self.why(function))
+    def _before_writing(
+        self, tensors: list[Tensor], function: Function
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Computes whatever would otherwise see the new contents of some tensors.
+
+        Rows that were computed early exist twice, where the plain model has them once. This returns
+        the copies, from and to, that make both the same again after the write.
+        """
+        memory = memory_of(tensors)
+        copies: list[tuple[Tensor, Tensor]] = []
+        linked: set[int] = set()
+        while True:
+            readers = [
+                value
+                for value in ancestry(self.held(), lambda value: not value.whole)
+                if memory & memory_of([*value.constants(), *(p.tensor for p in value.inputs)])
+            ]
+            self.force(readers, lambda: self.why(function))
+            for key, (early, value) in self._partial.items():
+                if key not in linked and memory & memory_of([early, value.tensor]):
+                    break
+            else:
+                return copies
+            if memory_of([early]) == {UNSEEN}:
+                raise Untraceable("it writes into a tensor after using some of its rows")
+            self.force([value], lambda: self.why(function))
+            late = leading(value, early.size(0))
+            copies.append((early, late) if memory_of([early]) <= memory else (late, early))
+            memory |= memory_of([early, late])
+            linked.add(key)
 
 
 def _opened(items: Iterable[Any], handles: list[Handle]) -> tuple[Any, ...]:
@@ -253,19 +304,6 @@ def _written(function: Function, args: Args, kwargs: Kwargs) -> Args:
 def _writes_first(function: Function) -> bool:
     name = getattr(function, "__name__", "").partition(".")[0]
     return (name[-1:] == "_" and name[-2:] != "__") or name in _WRITERS or function in _ESCAPES
-
-
-def _memory(tensors: Iterable[Tensor | None]) -> set[int]:
-    """A number for each storage. Tensors that have none to show all get the same."""
-    return {
-        t.untyped_storage()._cdata if t.layout == torch.strided and not _is_lazy(t) else 0
-        for t in tensors
-        if t is not None
-    }
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return type(tensor) not in (Tensor, torch.nn.Parameter)
 
 
 def _in_autograd_function() -> bool:

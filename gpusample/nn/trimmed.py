@@ -11,14 +11,12 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter import pyg_private
 from gpusample.adapter.values import describe_value
-from gpusample.core.reporting import warn_once
 from gpusample.features.deferred import Deferred
 from gpusample.nn import compiled, report
 from gpusample.nn.arguments import default_arguments
-from gpusample.nn.call import Call, run_trimmed, run_whole
+from gpusample.nn.call import Call, run_trimmed
 from gpusample.nn.layout import Layout
-from gpusample.nn.modules import Snapshot, walk
-from gpusample.nn.values import found, mapped
+from gpusample.nn.values import Untraceable, found, mapped
 
 _BATCHES = (Data, HeteroData)
 
@@ -65,8 +63,6 @@ class Trimmed(nn.Module):
         vars(self).update({name: vars(model)[name] for name in shared})
         self._exact, self._key = exact, uuid.uuid4().hex
         self._notes: list[report.Note] | None = None
-        self._failures: dict[tuple[bool, bool], str | None] = {}  # by mode, once it is tried
-        self._last_mode = False, False
         compiled.register(self._key, self)
 
     def forward(self, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +79,8 @@ class Trimmed(nn.Module):
             return compiled.forward(self._key, self._model, batch, args, kwargs)
         stores = pyg_private.raw_stores(batch)
         held = (value for fields in stores.values() for value in fields.values())
-        on_gpu = any(getattr(value, "is_cuda", False) for value in held)  # `n_id` need not be
+        # Every field is asked, since `n_id` may be on the host.
+        on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in held)
         fixed = on_gpu and torch.cuda.is_current_stream_capturing()
         for deferred in found(stores, Deferred) if fixed else ():
             deferred.forget()  # what a warm-up has gathered would stay the same in every replay
@@ -96,32 +93,20 @@ class Trimmed(nn.Module):
         layout = Layout(stores, fixed)
         if not args:
             args, kwargs = default_arguments(model, stores, batch, kwargs)
-        call, mode = Call(model, layout, args, kwargs), (model.training, fixed)
-        self._last_mode = mode
-        if self._failures.get(mode):
-            return run_whole(call)
-        snapshot = None if mode in self._failures else Snapshot(walk(model))
+        call = Call(model, layout, args, kwargs)
         try:
             out, self._notes, self.kept_a_tensor = run_trimmed(call, self._exact)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            failure = f"at {report.line_of(error)}: {str(error).strip().partition(chr(10))[0]}"
-        else:
-            self._failures[mode] = None
-            return out
-        if snapshot:
-            snapshot.restore()
-        out = run_whole(call)  # an error of the model's own comes from here
-        self._failures[mode] = failure
-        warn_once(f"trim cannot trace {type(model).__name__}, so it runs whole. It stops {failure}")
+        except Untraceable as error:
+            raise RuntimeError(
+                f"trim cannot trace {type(model).__name__} at {report.line_of(error)}: {error}. "
+                "Wrap such code in an autograd.Function or a torch.library operator, or call the "
+                "model itself and keep the seeds' rows"
+            ) from error
         return out
 
     def describe(self) -> str:
         """Each layer's rows and edges in the last batch, and why any layer ran whole."""
         name = type(self._model).__name__
-        if failure := self._failures.get(self._last_mode):
-            return f"{name} runs whole, since tracing it stops {failure}"
         if self._notes is None:
             return f"{name} has not been given a batch yet."
         return report.table(self._notes, report.names_in(self._model))

@@ -49,8 +49,22 @@ class Trimming(Recording):
             return type(module).forward(module, *args, **kwargs)
         if isinstance(module, MessagePassing):
             return self._layer(module, args, kwargs)
-        value = self.quietly(kept_rows, module, args, kwargs)
+        value = None if self.stopped else self.quietly(kept_rows, module, args, kwargs)
         return self.handle(value) if value else type(module).forward(module, *args, **kwargs)
+
+    def stop(self, why: str) -> None:
+        if not self.stopped:
+            why = f"{why}, at {report.caller()[1]}"
+            warn_once(f"trim cannot trace {type(self._model).__name__}, so it runs whole: {why}")
+        super().stop(why)
+
+    def _put_off(self, *args: Any) -> Any:
+        try:
+            return super()._put_off(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # on a sample of no rows; on all rows it may work, or fail as it should
+            return None
 
     def why(self, function: Function) -> str:
         module, line = report.caller()
@@ -102,7 +116,7 @@ class Trimming(Recording):
         self, layer: MessagePassing, args: tuple[Any, ...], kwargs: Kwargs, note: Note
     ) -> Callable[[], Any] | str:
         """What gives the layer's output, or why it has to run whole."""
-        if reason := known.obstacle(layer):
+        if reason := self.stopped or known.obstacle(layer):
             return reason
         if isinstance(call := known.read_call(layer, args, kwargs), str):
             return call

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from gpusample.features.deferred import Deferred
 
@@ -18,6 +20,8 @@ Compute = Callable[..., Tensor]
 Plan = tuple[Compute, Sequence[int | None]]
 Modes = tuple[bool, torch.dtype | None, torch.dtype | None]  # gradients, and autocast by device
 _numbers = itertools.count()
+UNSEEN = 0  # stands for the memory of every tensor that has no storage to show
+_WITH_STORAGE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 class Untraceable(Exception):
@@ -45,6 +49,10 @@ class Value:
         """What it will read besides its inputs."""
         return ()
 
+    def is_view(self) -> bool:
+        """Whether the rows that it has so far lie in its input's memory."""
+        return False
+
     def keep(self, tensor: Tensor, why: str) -> None:
         """Takes newly computed rows. `why` names what wanted them, unless the seeds did."""
         if self.tensor is not None:  # the old rows may be random, and have been used
@@ -55,7 +63,7 @@ class Value:
         """Its first zero rows, which have its dtype, device and other dimensions."""
         if self._sample is None:
             for value in ancestry([self], lambda v: v._sample is None, lambda v: v.tensor is None):
-                with _under(value.modes):  # autocast would cache weights that have no gradient
+                with under(value.modes):  # autocast would cache weights that have no gradient
                     known = value.tensor
                     value._sample = (value.try_out() if known is None else known[:0]).detach()
         assert self._sample is not None
@@ -117,8 +125,19 @@ class RowOp(Value):
                 self._places.append(place)
                 self._args[place] = None
         super().__init__(inputs, inputs[0].rows, rank)
+        self._may_view, self._views = view, False
         if view:
             self.aliased = inputs[0].aliased = True
+
+    def is_view(self) -> bool:
+        return self._views
+
+    def keep(self, tensor: Tensor, why: str) -> None:
+        if self._may_view:
+            self._views = memory_of([tensor]) == memory_of([self.inputs[0].tensor]) != {UNSEEN}
+        if self._views:  # and so it stays a view, where joining old and new rows would copy them
+            self.tensor = None
+        super().keep(tensor, why)
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         args = self._args.copy()
@@ -200,7 +219,7 @@ def evaluate(wanted: Iterable[tuple[Value, int]], why: str = "", last: bool = Fa
         if value.modes == now:
             value.keep(compute(*map(leading, value.inputs, needs)), why)
         else:
-            with _under(value.modes):
+            with under(value.modes):
                 value.keep(compute(*map(leading, value.inputs, needs)), why)
         if last or value.whole:
             value.inputs = ()
@@ -229,7 +248,7 @@ def replay(values: Sequence[Value], reads: Sequence[Value]) -> Compute:
         known = {read.number: tensor for read, tensor in zip(reads, tensors, strict=True)}
         last_reader = {part.number: value for value in values for part in value.inputs}
         for value in values:
-            with _under(value.modes):
+            with under(value.modes):
                 known[value.number] = value.plan(1)[0](*(known[p.number] for p in value.inputs))
             for done in [number for number in known if last_reader.get(number) is value]:
                 del known[done]
@@ -246,6 +265,17 @@ def leading(value: Value, rows: int | None) -> Any:
     return value.tensor if value.tensor.shape[0] == rows else value.tensor[:rows]
 
 
+def memory_of(tensors: Iterable[Tensor | None]) -> set[int]:
+    """A number for each storage."""
+    return {
+        t.untyped_storage()._cdata
+        if type(t) in _WITH_STORAGE and t.layout == torch.strided
+        else UNSEEN
+        for t in tensors
+        if t is not None
+    }
+
+
 def _modes() -> Modes:
     enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
     return (
@@ -256,7 +286,7 @@ def _modes() -> Modes:
 
 
 @contextlib.contextmanager
-def _under(modes: Modes) -> Iterator[None]:
+def under(modes: Modes) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for device, dtype, now in zip(("cpu", "cuda"), modes[1:], _modes()[1:], strict=True):
             if dtype != now:

@@ -360,8 +360,7 @@ def branches(m, h, e):
 
 @pytest.mark.parametrize("between", [reverses_gradients, recomputes, branches])
 def test_what_cannot_be_traced_warns_once_with_its_line(between, batch):
-    culprit = Reversed.forward if between is reverses_gradients else between
-    place = f"test_trim_models.py:{[*culprit.__code__.co_lines()][-1][2]}"
+    place = f"test_trim_models.py:{[*between.__code__.co_lines()][-1][2]}"
     with pytest.warns(UserWarning, match=f"trim cannot trace Around.*{place}") as caught:
         fast = around(between, batch, warns=True)
         fast(batch)
