@@ -13,8 +13,9 @@ from torch_geometric.data import Data, HeteroData
 from gpusample.adapter import pyg_private
 from gpusample.features.deferred import Deferred
 from gpusample.nn.foreign import stopping_at_foreign_code
-from gpusample.nn.layout import Layout
+from gpusample.nn.layout import Layout, Owner
 from gpusample.nn.modules import intercepting, walk
+from gpusample.nn.origins import Origins, Other
 from gpusample.nn.recording import Handle
 from gpusample.nn.report import Note
 from gpusample.nn.rules import is_dense
@@ -43,18 +44,25 @@ class _Wanted:
 
 def run_trimmed(call: Call, exact: bool) -> tuple[Any, list[Note], bool]:
     """The output, what each layer computed, and whether a tensor has outlived the call."""
-    recording, modules = Trimming(call.model, call.layout, exact), walk(call.model)
+    modules = walk(call.model)
+    origins = Origins(call.layout, modules)
+    recording = Trimming(call.model, call.layout, origins, exact)
     wanted: list[tuple[Value, int]] = []
 
-    def place(tensor: Tensor, rows: int) -> Tensor:
+    def place(tensor: Tensor, types: list[Owner] | None) -> Tensor:
         if not isinstance(tensor, Handle):
-            return _first_rows(tensor, rows)
-        wanted.append((tensor.stands_for, rows))
+            if not tensor.dim():
+                return tensor
+            rows = origins.rows_to_keep(origins.of(tensor), tensor.size(0), types)
+            return tensor if rows == tensor.size(0) else tensor[:rows]
+        value = tensor.stands_for
+        origin = value.origin or origins.of(value.tensor)
+        wanted.append((value, origins.rows_to_keep(origin, value.rows, types)))
         return _Wanted(*wanted[-1])  # type: ignore[return-value]
 
     try:
         with intercepting(filter(recording.intercepts, modules), recording.call):
-            out = call.layout.cut(_run_model(call, recording), _rows, place)
+            out = call.layout.cut(_run_model(call, recording), place)
     except Exception:
         with contextlib.suppress(Exception):  # the model's own error is the one to show
             _settle_assigned(recording, modules, call)
@@ -115,15 +123,21 @@ def _set_stance(stance: str) -> Undo:
 
 
 def _handle(item: Tensor | Deferred, recording: Trimming) -> object:
+    origins = recording.origins
     if isinstance(item, Deferred):
         if item.rows is None and item.table is not None:
             item.check()
-            return recording.handle(Unread(item))
+            value = Unread(item)
+            value.origin = origins.of(item)
+            return recording.handle(value)
+        origins.note(item.read(), origins.of(item))
         item = item.read()
     if not (isinstance(item, Tensor) and is_dense(item) and item.dim()):
         return item
-    is_edge_index = item.dim() == 2 and item.size(0) == 2 and not item.is_floating_point()
-    return item if is_edge_index else recording.handle(Given(item))
+    if item.dim() == 2 and item.size(0) == 2 and not item.is_floating_point():
+        origins.note(item, origins.of(item) or Other.ENDS)
+        return item
+    return recording.handle(Given(item))
 
 
 def _with_handles(
@@ -160,13 +174,3 @@ def _settle_assigned(recording: Trimming, modules: list[nn.Module], call: Call) 
         for name, item in place.items():
             if isinstance(item, Handle):
                 place[name] = recording.computed(item, lambda: _KEPT)
-
-
-def _rows(tensor: Tensor) -> int:
-    if isinstance(tensor, Handle):
-        return tensor.stands_for.rows
-    return tensor.size(0) if tensor.dim() else 0
-
-
-def _first_rows(tensor: Tensor, rows: int) -> Tensor:
-    return tensor if rows == _rows(tensor) else tensor[:rows]

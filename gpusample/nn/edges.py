@@ -96,9 +96,9 @@ class Edges:
                 lowest, source, target = torch.cat([least.min()[None], most]).tolist()
                 if lowest < 0 or source >= self.sizes[0] or target >= self.sizes[1]:
                     raise IndexError(
-                        f"a layer is given {self.sizes[0]} sources and {self.sizes[1]} targets, but "
-                        f"its edge_index has sources up to {source}, targets up to {target} and "
-                        f"ids down to {lowest}: give it a row for each node that its edges name"
+                        f"a layer is given {self.sizes[0]} sources and {self.sizes[1]} targets, "
+                        f"but its edge_index has sources up to {source}, targets up to {target} "
+                        f"and ids down to {lowest}: give it a row for each node of its edges"
                     )
         edge_index, order = self._sorted
         count = int((edge_index[1] < rows).sum())

@@ -66,6 +66,7 @@ class LayerCall(NamedTuple):
     paired: bool  # they were given as a tuple
     edge_index: Any
     attributes: dict[str, Value]  # with a row for each edge
+    origin: Any = None  # of the targets, and so of the layer's output
 
 
 def read_call(

@@ -12,14 +12,14 @@ from gpusample.nn.edges import Hops
 
 Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
 Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
-_LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
+LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 
 
 class Layout:
     """The sizes of one batch. With `fixed`, nothing may be read from the device."""
 
     def __init__(self, stores: Stores, fixed: bool) -> None:
-        self._stores, self.fixed = stores, fixed
+        self.stores, self.fixed = stores, fixed
         self.nodes: dict[Owner, int] = {
             owner: fields["n_id"].size(0)
             for owner, fields in stores.items()
@@ -45,10 +45,10 @@ class Layout:
             )
 
     def _add_links(self, types: set[Owner], owners: list[Owner]) -> None:
-        stores = [self._stores.get(owner, {}) for owner in owners]
-        self._links = [fields[key] for fields in stores for key in _LINK_FIELDS if key in fields]
+        stores = [self.stores.get(owner, {}) for owner in owners]
+        self._links = [fields[key] for fields in stores for key in LINK_FIELDS if key in fields]
         for owner in types & self.nodes.keys() if self._links else ():
-            if (counts := self._stores[owner].get("num_sampled_nodes")) is not None:
+            if (counts := self.stores[owner].get("num_sampled_nodes")) is not None:
                 self.seeds[owner] = counts[0]
             elif self.fixed:
                 self.seeds[owner] = self.nodes[owner]
@@ -57,20 +57,20 @@ class Layout:
 
     def _linked(self, owner: Owner, edge_type: Owner) -> int:
         """How many rows of a type the links reach."""
-        ids = [self._stores[owner][key] for key in _LINK_FIELDS[1:] if key in self._stores[owner]]
+        ids = [self.stores[owner][key] for key in LINK_FIELDS[1:] if key in self.stores[owner]]
         if not ids:
             ends = (edge_type[0], edge_type[-1]) if edge_type else (None, None)
-            pairs = self._stores[edge_type]["edge_label_index"]
+            pairs = self.stores[edge_type]["edge_label_index"]
             ids = [row for row, end in zip(pairs, ends, strict=True) if end == owner]
         return max((int(part.max()) + 1 for part in ids if part.numel()), default=0)
 
     def hops(self, edge_index: Tensor, sizes: tuple[int, int]) -> Hops | None:
         """Where its hops end, if it is the batch's own and the counts add up."""
-        for owner, fields in self._stores.items():
+        for owner, fields in self.stores.items():
             if fields.get("edge_index") is edge_index:
                 ends = (owner[0], owner[-1]) if isinstance(owner, tuple) else (None, None)
                 counts = [fields.get("num_sampled_edges")]
-                counts += [self._stores.get(end, {}).get("num_sampled_nodes") for end in ends]
+                counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
                 if not all(isinstance(own, list | tuple) and own for own in counts):
                     return None
                 edges, sources, targets = ([*itertools.accumulate(own)] for own in counts)  # type: ignore[arg-type]
@@ -90,21 +90,23 @@ class Layout:
             return min(max(self.seeds.values()), rows)
         return None
 
-    def cut(self, out: Any, rows_of: Callable[[Any], int], take: Callable[[Any, int], Any]) -> Any:
-        """The model's output, with `take(tensor, rows)` for each tensor.
+    def edge_and_link_counts(self) -> list[int]:
+        """The number of edges in each relation, and each size that the links have."""
+        lists = [
+            fields.get(key) for fields in self.stores.values() for key in ("edge_index", "e_id")
+        ]
+        counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
+        return counts + [size for own in self._links for size in (own.size(-1), own.numel())]
 
-        One with a row for each node of a type with seeds keeps those, and any other all its rows.
-        A dict by node type loses the types without seeds.
+    def cut(self, out: Any, take: Callable[[Tensor, list[Owner] | None], Any]) -> Any:
+        """The model's output, with `take(tensor, types)` for each tensor.
+
+        A dict by node type loses the types without seeds, and `types` holds the key of each other.
         """
 
-        def visit(item: Any, types: Any) -> Any:
+        def visit(item: Any, types: list[Owner] | None) -> Any:
             if isinstance(item, Tensor):
-                if not (rows := rows_of(item)):
-                    return take(item, 0)
-                counts = [self.seeds[owner] for owner in types if self.nodes[owner] == rows]
-                # Where there are as many links as nodes, these may well be the links' scores.
-                unclear = any(rows in field.shape for field in self._links if field.dim())
-                return take(item, max(counts) if counts and not unclear else rows)
+                return take(item, types)
             if type(item) in (dict, OrderedDict, defaultdict):
                 if item and None not in self.nodes and item.keys() <= self.nodes.keys():
                     return {k: visit(v, [k]) for k, v in item.items() if k in self.seeds}
@@ -114,4 +116,4 @@ class Layout:
                 return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
             return item
 
-        return visit(out, self.seeds)
+        return visit(out, None)

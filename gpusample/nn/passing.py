@@ -14,6 +14,7 @@ from gpusample.nn.aggregate import aggregate, gcn_weights
 from gpusample.nn.edges import Cut, Edges
 from gpusample.nn.known import ON_PAIRS, LayerCall
 from gpusample.nn.modules import frozen, tensors_of, twin
+from gpusample.nn.origins import Other
 from gpusample.nn.report import Note
 from gpusample.nn.values import Plan, RowOp, Unread, Value, flattened, found
 
@@ -24,6 +25,7 @@ class _Passing(Value):
     def __init__(self, call: LayerCall, edges: Edges, note: Note) -> None:
         self._edges, self._note, self._keys = edges, note, tuple(call.attributes)
         super().__init__([call.sources, call.targets, *call.attributes.values()], edges.sizes[1], 2)
+        self.origin = call.origin or Other.PICKED
 
     def plan(self, rows: int) -> Plan:
         cut = self._edges.cut(rows)

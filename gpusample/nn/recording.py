@@ -221,7 +221,7 @@ class Recording(TorchFunctionMode):
             return None
         function = result.function
         result.function = lambda first, *args, **kwargs: function(first.clone(), *args, **kwargs)
-        handle.stands_for = result
+        handle.stands_for, result.origin = result, old.origin
         return handle
 
     def _before_writing(

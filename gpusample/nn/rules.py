@@ -65,7 +65,7 @@ def _first(names: str) -> Callable[[Rule], Rule]:
     return _rule(names)
 
 
-def _argument(args: Args, kwargs: Kwargs, place: int, name: str, default: object = None) -> Any:
+def argument(args: Args, kwargs: Kwargs, place: int, name: str, default: object = None) -> Any:
     return args[place] if len(args) > place else kwargs.get(name, default)
 
 
@@ -146,8 +146,8 @@ def _conversion(function: Function, args: Args, kwargs: Kwargs) -> Value:
 
 @_first("dropout alpha_dropout")
 def _dropout(function: Function, args: Args, kwargs: Kwargs) -> Value:
-    training = _argument(args, kwargs, 2, "training", kwargs.get("train"))
-    if not training or _argument(args, kwargs, 1, "p") == 0:
+    training = argument(args, kwargs, 2, "training", kwargs.get("train"))
+    if not training or argument(args, kwargs, 1, "p") == 0:
         return args[0]
     return RowOp(function, args, kwargs, args[0].rank)
 
@@ -156,7 +156,7 @@ def _dropout(function: Function, args: Args, kwargs: Kwargs) -> Value:
 def _product(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     if args[0].rank < 2 or len(args) < 2 or not is_dense(args[1]) or args[1].dim() > 2:
         return None
-    bias = _argument(args, kwargs, 2, "bias")
+    bias = argument(args, kwargs, 2, "bias")
     if isinstance(bias, Tensor) and bias.dim() > 1:
         return None
     return RowOp(function, args, kwargs, args[0].rank + args[1].dim() - 2)
@@ -164,7 +164,7 @@ def _product(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
 
 @_first("layer_norm rms_norm")
 def _layer_norm(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
-    shape = _argument(args, kwargs, 1, "normalized_shape")
+    shape = argument(args, kwargs, 1, "normalized_shape")
     return RowOp(function, args, kwargs, args[0].rank) if len(shape) < args[0].rank else None
 
 
@@ -175,7 +175,7 @@ def _by_channel(function: Function, args: Args, kwargs: Kwargs) -> Value:
 
 @_first("batch_norm")
 def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
-    fixed = function is F.batch_norm and not _argument(args, kwargs, 5, "training")
+    fixed = function is F.batch_norm and not argument(args, kwargs, 5, "training")
     return RowOp(function, args, kwargs, args[0].rank) if fixed else None
 
 
@@ -190,20 +190,20 @@ def _embedding(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
 
 @_first("one_hot")
 def _one_hot(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
-    sized = _argument(args, kwargs, 1, "num_classes", -1) > 0
+    sized = argument(args, kwargs, 1, "num_classes", -1) > 0
     return RowOp(function, args, kwargs, args[0].rank + 1) if sized else None
 
 
 @_first("softmax log_softmax softmin cumsum glu normalize")
 def _along(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
-    dim = _argument(args, kwargs, 2 if function is F.normalize else 1, "dim")
+    dim = argument(args, kwargs, 2 if function is F.normalize else 1, "dim")
     return RowOp(function, args, kwargs, args[0].rank) if _spares_rows(dim, args[0].rank) else None
 
 
 @_rule("cosine_similarity")
 def _cosine(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     aligned = _aligned(args[:2], broadcast=True) if len(args) > 1 else None
-    if not (aligned and _spares_rows(_argument(args, kwargs, 2, "dim", 1), aligned[1])):
+    if not (aligned and _spares_rows(argument(args, kwargs, 2, "dim", 1), aligned[1])):
         return None
     return RowOp(function, [*aligned[0], *args[2:]], kwargs, aligned[1] - 1)
 
@@ -215,7 +215,7 @@ REDUCTIONS = {*_named(f"{_REDUCING} max min")}  # these alone may be given a `St
 @_first(_REDUCING)
 def _reduction(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     value, place = args[0], 2 if function in (torch.norm, Tensor.norm) else 1
-    dims, keep = _argument(args, kwargs, place, "dim"), kwargs.get("keepdim")
+    dims, keep = argument(args, kwargs, place, "dim"), kwargs.get("keepdim")
     plain = len(args) <= place + 1  # so `keep` is known
     if isinstance(value, Stacked):
         if value.whole or not plain or keep or type(dims) is not int or dims != 0:
@@ -235,7 +235,7 @@ def _reduction(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
 
 @_rule("max min")
 def _extreme(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if isinstance(_argument(args, kwargs, 1, "other"), Tensor | Value):
+    if isinstance(argument(args, kwargs, 1, "other"), Tensor | Value):
         by_rows = all(value.by_rows for value in found((args, kwargs), Value))
         return _pointwise(function, args, kwargs) if by_rows else None
     if not args or found((args[1:], kwargs), Value):
@@ -252,7 +252,7 @@ def _part(function: Function, place: int) -> Function:
 def _joined(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     if not (args and (aligned := _aligned(args[0], broadcast=False))):
         return None
-    (parts, rank), dim = aligned, _argument(args, kwargs, 1, "dim", kwargs.get("axis", 0))
+    (parts, rank), dim = aligned, argument(args, kwargs, 1, "dim", kwargs.get("axis", 0))
     if function is torch.stack and dim == 0:
         return Stacked(parts)
     rank += function is torch.stack
@@ -263,7 +263,7 @@ def _joined(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
 
 @_first("chunk split unbind")
 def _pieces(function: Function, args: Args, kwargs: Kwargs) -> tuple[Value, ...] | None:
-    dim = _argument(args, kwargs, 1 if function.__name__ == "unbind" else 2, "dim", 0)
+    dim = argument(args, kwargs, 1 if function.__name__ == "unbind" else 2, "dim", 0)
     if not _spares_rows(dim, args[0].rank):
         return None
     samples = function(args[0].sample(), *args[1:], **kwargs)
@@ -276,13 +276,13 @@ def _pieces(function: Function, args: Args, kwargs: Kwargs) -> tuple[Value, ...]
 @_first("unsqueeze squeeze flatten unflatten transpose narrow select")
 def _other_dimensions(function: Function, args: Args, kwargs: Kwargs) -> Value | None:
     value, name = args[0], function.__name__
-    dims = _argument(args, kwargs, 1, "start_dim" if name == "flatten" else "dim")
+    dims = argument(args, kwargs, 1, "start_dim" if name == "flatten" else "dim")
     if name == "transpose":
-        dims = [_argument(args, kwargs, place + 1, f"dim{place}") for place in range(2)]
+        dims = [argument(args, kwargs, place + 1, f"dim{place}") for place in range(2)]
     if name == "squeeze" and dims is None and value.rows != 1:
         return _with_tail(value, [size for size in value.sample().shape[1:] if size != 1])
-    if name == "narrow" and dims == 0 and _argument(args, kwargs, 2, "start") == 0:
-        length = _argument(args, kwargs, 3, "length")
+    if name == "narrow" and dims == 0 and argument(args, kwargs, 2, "start") == 0:
+        length = argument(args, kwargs, 3, "length")
         return Head(value, length) if type(length) is int and 0 <= length <= value.rows else None
     rank = value.rank + 1 if name == "unsqueeze" else None
     if not _spares_rows(dims, rank or value.rank):

@@ -14,6 +14,7 @@ from gpusample.nn.edges import Edges
 from gpusample.nn.known import LayerCall
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import intercepting, twin
+from gpusample.nn.origins import Origins, Other
 from gpusample.nn.passing import Aggregated, Applied, Combined, Kept, Picked
 from gpusample.nn.recording import Handle, Recording
 from gpusample.nn.report import Note
@@ -27,9 +28,10 @@ _IDS = (torch.int32, torch.int64)
 class Trimming(Recording):
     """One call of a model on one batch."""
 
-    def __init__(self, model: nn.Module, layout: Layout, exact: bool) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, origins: Origins, exact: bool) -> None:
         super().__init__()
         self._model, self._layout, self._exact = model, layout, exact
+        self.origins = origins
         self.notes: list[Note] = []
         self._edges: dict[int, list[Edges]] = {}
         self._names: dict[int, str] = {}
@@ -51,6 +53,20 @@ class Trimming(Recording):
             return self._layer(module, args, kwargs)
         value = None if self.stopped else self.quietly(kept_rows, module, args, kwargs)
         return self.handle(value) if value else type(module).forward(module, *args, **kwargs)
+
+    def handle(self, value: Value) -> Handle:
+        value.origin = self.origins.of_value(value)
+        return super().handle(value)
+
+    def force(self, values: Sequence[Value], why: Callable[[], str]) -> None:
+        super().force(values, why)
+        for value in values:
+            self.origins.note(value.tensor, value.origin)
+
+    def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = function(*args, **kwargs)
+        self.origins.follow(function, args, kwargs, result)
+        return result
 
     def stop(self, why: str) -> None:
         if not self.stopped:
@@ -95,7 +111,11 @@ class Trimming(Recording):
         if not (is_dense(index) and index.dtype in _IDS and index.dim()):
             return None
         bound = self._layout.bound(index, value.rows)
-        return None if bound is None else Picked(value, index, bound)
+        if bound is None:
+            return None
+        picked = Picked(value, index, bound)
+        picked.origin = self.origins.by_index(index) or Other.PICKED
+        return picked
 
     def _label(self, module: Any) -> str:
         self._names = self._names or report.names_in(self._model)
@@ -123,6 +143,8 @@ class Trimming(Recording):
         if isinstance(edges := self._edges_of(call), str):
             return edges
         note.all_rows, note.all_edges = call.targets.rows, edges.edge_index.size(1)
+        origin = self.origins.of_value(call.targets) or self.origins.by_length(call.targets.rows)
+        call = call._replace(origin=origin)
         kind, how = type(layer), known.REDUCTIONS.get(type(layer.aggr_module))
         if call.paired and kind not in known.ON_PAIRS:
             return "it is given a pair"

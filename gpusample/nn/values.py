@@ -35,6 +35,7 @@ class Value:
     whole = False  # `tensor` has all rows
     by_rows = True  # it can compute some rows without the others
     aliased = False  # it may share its memory with another value
+    origin: Any = None  # what its rows stand for, which `origins.py` follows
     _sample: Tensor | None = None
 
     def __init__(self, inputs: Sequence["Value"], rows: int, rank: int | None) -> None:
@@ -267,13 +268,12 @@ def leading(value: Value, rows: int | None) -> Any:
 
 def memory_of(tensors: Iterable[Tensor | None]) -> set[int]:
     """A number for each storage."""
-    return {
-        t.untyped_storage()._cdata
-        if type(t) in _WITH_STORAGE and t.layout == torch.strided
-        else UNSEEN
-        for t in tensors
-        if t is not None
-    }
+    shown = [t for t in tensors if t is not None]
+    return {t.untyped_storage()._cdata if _has_storage(t) else UNSEEN for t in shown}
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return type(tensor) in _WITH_STORAGE and torch._C._has_storage(tensor)
 
 
 def _modes() -> Modes:

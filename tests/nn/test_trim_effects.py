@@ -146,6 +146,19 @@ def test_a_trimmed_model_under_torch_func():
     torch.testing.assert_close(out, expected)
 
 
+def test_a_compiled_model_that_writes_into_rows_in_use():
+    def between(m, h, e):
+        return writes_into_rows_in_use(h) * writes_under_rows_in_use(h)
+
+    def compiled(fast, batch):
+        torch.compiler.reset()
+        return torch.compile(fast, backend="aot_eager", fullgraph=True, dynamic=False)(batch)
+
+    model, batch = Around(between).double(), one_batch(pad=True)
+    plain_call(model, batch)  # which sizes the second layer
+    check(model, batch, fast=compiled)
+
+
 def test_a_sum_of_whole_numbers():
     class Counting(nn.Module):
         def __init__(self):
