@@ -17,6 +17,7 @@ from gpusample.nn.arguments import default_arguments
 from gpusample.nn.call import Call, run_trimmed
 from gpusample.nn.layout import Layout
 from gpusample.nn.values import Untraceable, found, mapped
+from gpusample.nn.watch import Watch
 
 _BATCHES = (Data, HeteroData)
 
@@ -54,6 +55,7 @@ class Trimmed(nn.Module):
     _model: nn.Module
     kept_a_tensor = False  # in the last call
     last_form: compiled.Form  # of its output, while it is being compiled
+    batch_class: type  # of its batch, likewise
 
     def __init__(self, model: nn.Module, exact: bool) -> None:
         vars(self)["_model"], mode = model, model.training
@@ -63,6 +65,7 @@ class Trimmed(nn.Module):
         vars(self).update({name: vars(model)[name] for name in shared})
         self._exact, self._key = exact, uuid.uuid4().hex
         self._notes: list[report.Note] | None = None
+        self.watches: list[Watch] = []  # the state that each compiled step was made for
         compiled.register(self._key, self)
 
     def forward(self, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
