@@ -17,7 +17,7 @@ from torch_geometric.nn.resolver import aggregation_resolver
 
 from gpusample.core.devices import CPU
 from gpusample.layerwise.blocks import Block, Neighborhoods
-from gpusample.layerwise.layers import GraphLayer
+from gpusample.layerwise.layers import GraphLayer, modes_of
 from gpusample.nn.modules import frozen, twin
 
 _LEAST_VARIANCE = 1e-5  # below it, StdAggregation gives 0
@@ -31,7 +31,7 @@ def hub_output(layer: GraphLayer, graph: Neighborhoods, hub: int, step: int) -> 
     module, nodes = layer.local, range(hub, hub + 1)
     if graph.device == CPU or not isinstance(module, nn.Module):
         return layer(graph.whole(nodes, step, graph.device))
-    # A median, say, needs all messages at once, and the host has more room for them.
+    # A softmax aggregation, say, needs all messages at once, and the host has more room for them.
     state = {name: t.cpu() for name, t in (*module.named_parameters(), *module.named_buffers())}
     call = partial(torch.func.functional_call, frozen(module), state)  # it swaps the tensors in
     out = layer(graph.whole(nodes, step, CPU), lambda *args, **edges: call(args, edges))
@@ -48,7 +48,8 @@ def in_pieces(layer: GraphLayer, pieces: Iterable[Block]) -> Tensor:
         pieces = _with_one_loop(pieces, module.fill_value)
     for piece in pieces:
         if isinstance(module, GATConv | GATv2Conv | TransformerConv):
-            running.attend(_logits(module, piece))
+            with modes_of(layer):
+                running.attend(_logits(module, piece))
         out = layer(piece, stand_in)
     return out
 

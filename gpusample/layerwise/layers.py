@@ -1,5 +1,6 @@
 """How one layer is called on a block, with the whole graph's degrees where it needs them."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from gpusample.layerwise.blocks import Block, Neighborhoods
 from gpusample.nn import known
 from gpusample.nn.modules import twin
+from gpusample.nn.values import Modes, under
 
 FACTORS = "node_factors"
 TARGETS = "targets"  # the second of a pair of inputs
@@ -23,6 +25,8 @@ class RowLayer:
     name: str
     function: Callable[..., Tensor]
     reads: tuple[Any, ...] = ()  # the keys of what it takes after its own input
+    # If it replays calls that are known to work row by row, the coarsest autocast among them.
+    modes: Modes | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,7 @@ class GraphLayer:
     keys: tuple[str, ...]  # the edge attributes that it is given
     bipartite: bool = False  # it takes (sources, targets), and so skips the sources' own outputs
     piecewise: bool = False  # `hubs.in_pieces` gives its result
+    modes: Modes | None = None  # the autocast under which the model has called it
 
     @property
     def loop_weight(self) -> float | None:
@@ -50,8 +55,14 @@ class GraphLayer:
             block = _normalised(block, self.loop_weight > 0)
         x, layer = block.nodes["x"], self.local if stand_in is None else stand_in
         own = x[: block.size] if self.bipartite and block.targets is None else block.targets
-        out = layer(x if own is None else (x, own), block.edge_index, **block.edges)
+        with modes_of(self):
+            out = layer(x if own is None else (x, own), block.edge_index, **block.edges)
         return out[: block.size]
+
+
+def modes_of(layer: GraphLayer | RowLayer) -> contextlib.AbstractContextManager[None]:
+    """The layer's autocast, with no gradients."""
+    return under((False, *layer.modes[1:])) if layer.modes else contextlib.nullcontext()
 
 
 def degree_factors(

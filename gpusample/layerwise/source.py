@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +29,20 @@ from gpusample.features.stores import Store, StoreMaker
 from gpusample.layerwise.blocks import Block, Neighborhoods
 from gpusample.layerwise.layers import GraphLayer
 
-_USUAL = ("edge_weight", "edge_attr")  # a model would go on without them, and differ
 _PREFETCH = 2  # one batch at a launch, which is large enough to fill a GPU, and one ahead
 _PLANNED_DEGREES = 4  # the memory plan allows each seed this many times the mean degree
+
+
+class Rows(NamedTuple):
+    """A field with a row for each node or edge, which may be far too large to read."""
+
+    value: Any
+
+
+class EdgesOf(NamedTuple):
+    """The field that holds a relation's edges."""
+
+    relation: int
 
 
 class Source:
@@ -46,28 +57,31 @@ class Source:
             )
         self._structure = read_structure(graph)
         self.shape, self.typed = self._structure.shape, self._structure.hetero
-        self.keys = _read_keys(data, edge_attrs)
+        self.edge_attrs = None if edge_attrs is None else _read_keys(data, edge_attrs)
+        self.names = {*data.keys(), "num_nodes", "n_id", "edge_index"}  # of the fields
+        self.hidden: set[str] = set()
+        if self.edge_attrs is not None:
+            self.hidden = {*_edge_keys(data)} - {*self.edge_attrs}
         self._given: list[tuple[str, object]] = []
 
-    def fields(self) -> Iterator[tuple[Any, str, Any]]:
-        """What a model may read, by type and name. For its edges, a relation gives its number."""
+    def fields(self) -> Iterator[tuple[Any, str, Rows | EdgesOf | int]]:
+        """The fields that go through the model in batches, and the node counts, by type."""
         structure, (nodes, edges) = self._structure, storages_of(self.data)
         owner: object
         for owner, count in zip(structure.node_types, self.shape.num_nodes, strict=True):
             yield owner, "num_nodes", count
-            yield owner, "n_id", torch.arange(count, device=CPU)
+            yield owner, "n_id", Rows(torch.arange(count, device=CPU))
             for key, value in nodes[owner].items():
-                if _has_rows(value, count) and not key.startswith("edge_"):
-                    yield owner, key, self.attribute(key, count, "node", owner)
+                if _has_rows(value, count) and key not in STRUCTURE_KEYS:
+                    yield owner, key, Rows(self.attribute(key, count, "node", owner))
         for relation, owner in enumerate(structure.edge_types):
-            for key in self.keys:
-                if _has_rows(edges[owner].get(key), count := self.shape.num_edges[relation]):
-                    yield owner, key, self.attribute(key, count, "edge", owner)
-                elif key in edges[owner] and key in _USUAL:
-                    self.attribute(key, count, "edge", owner)  # raises
+            count = self.shape.num_edges[relation]
+            for key, value in edges[owner].items():
+                if _has_rows(value, count) and key not in STRUCTURE_KEYS:
+                    yield owner, key, Rows(self.attribute(key, count, "edge", owner))
             matrix = structure.adjacencies[relation]
             for key in ("edge_index", *([matrix.key] if matrix else ())):
-                yield owner, key, relation
+                yield owner, key, EdgesOf(relation)
 
     def attribute(self, key: str, count: int, per: str, owner: Any = None) -> Any:
         """One that must have `count` rows, one `per` node or edge."""
@@ -85,7 +99,7 @@ class Source:
     def unread(self, values: list[object]) -> list[str]:
         """The edge attributes that are not among some values."""
         read = {key for key, value in self._given if any(value is other for other in values)}
-        return sorted(set(self.keys) - read)
+        return sorted(set(self.edge_attrs or ()) - read)
 
     def check_matrix(self, layer: GraphLayer, relation: int) -> None:
         """Layers are given edge lists, so refuse a matrix that they would read differently."""
@@ -152,11 +166,13 @@ def _has_rows(value: object, count: int) -> bool:
     return tuple(getattr(value, "shape", ())[:1]) == (count,)
 
 
-def _read_keys(data: Any, wanted: Iterable[str] | None) -> list[str]:
+def _edge_keys(data: Any) -> list[str]:
     present = [key for key in data.keys() if key.startswith("edge_")]  # noqa: SIM118
-    present = sorted(set(present) - set(STRUCTURE_KEYS))
-    if wanted is None:
-        return present
+    return sorted(set(present) - set(STRUCTURE_KEYS))
+
+
+def _read_keys(data: Any, wanted: Iterable[str]) -> list[str]:
+    present = _edge_keys(data)
     keys = [wanted] if isinstance(wanted, str) else list(wanted)
     for key in keys:
         if key not in present:

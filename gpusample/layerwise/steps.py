@@ -14,12 +14,14 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from gpusample.adapter.values import describe_value
 from gpusample.features.attributes import Attribute
+from gpusample.layerwise.inputs import Layered
 from gpusample.layerwise.layers import GraphLayer, RowLayer
 from gpusample.layerwise.source import Source
 from gpusample.nn.arguments import parameters
 from gpusample.nn.switches import Undo, switched
 from gpusample.nn.trimmed import Trimmed
 
+_PYG = "torch_geometric."
 _LISTS = (list, tuple, nn.ModuleList)
 
 
@@ -60,22 +62,22 @@ class Program(NamedTuple):
     result: Any  # what the model returns, with steps in place of their outputs
 
 
-def read_steps(model: object, source: Source) -> Program:
+def read_steps(model: object, source: Source, given: Layered) -> Program:
     """The steps of a `BasicGNN` or a list. Any other module with an `edge_index` is one layer."""
     steps: list[Step] = []
     (count,), (edges,) = source.shape.num_nodes, source.shape.num_edges
-    x = Input(source.attribute("x", count, "node"))
+    x = Input(source.attribute(given.x, count, "node"))
     attribute = functools.cache(lambda key: Input(source.attribute(key, edges, "edge")))
 
     def add(layer: GraphLayer | None) -> None:
-        inputs = {key: attribute(key) for key in layer.keys} if layer else {}
+        inputs = {key: attribute(given.edges[key]) for key in layer.keys} if layer else {}
         steps.append(Step(layer, count, {"x": len(steps) - 1 if steps else x, **inputs}))
 
     for path, layer in leaves(model, "model"):
         if _is_plain(layer, BasicGNN):
-            _add_basic_gnn(steps, add, path, layer, source.keys)
+            _add_basic_gnn(steps, add, path, layer, given.edges)
         elif takes_edges(layer):
-            add(_graph_layer(path, layer, source.keys))
+            add(_graph_layer(path, layer, given.edges))
         else:
             if not steps:
                 add(None)
@@ -102,7 +104,7 @@ def takes_edges(layer: object) -> bool:
 def edge_keys(layer: object, keys: Collection[str]) -> tuple[str, ...]:
     """Those of some edge attributes that a layer takes."""
     taken = set(parameters(layer))
-    if getattr(layer, "edge_dim", 0) is None:
+    if getattr(layer, "edge_dim", 0) is None and type(layer).__module__.startswith(_PYG):
         taken.discard("edge_attr")
     return tuple(key for key in keys if key in taken)
 
@@ -115,7 +117,7 @@ def leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from leaves(model._orig_mod, path)
     elif isinstance(model, Trimmed):
         yield from leaves(model._model, path)
-    elif isinstance(model, _LISTS) or _is_plain(model, nn.Sequential):
+    elif is_list(model):
         for number, layer in enumerate(model):
             yield from leaves(layer, f"{path}[{number}]")
     elif callable(model) and not isinstance(model, type):
@@ -126,9 +128,17 @@ def leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
         )
 
 
+def is_list(model: object) -> bool:
+    """Whether it only holds layers, which are called one after the other."""
+    if isinstance(model, nn.ModuleList):
+        return type(model).forward is nn.ModuleList.forward
+    return isinstance(model, _LISTS) or _is_plain(model, nn.Sequential)
+
+
 def _is_plain(model: Any, base: type[nn.Module]) -> bool:
     """Whether `model` is a `base` with that class's own forward, and so can be taken apart."""
     plain = isinstance(model, base) and type(model).forward is base.forward
+    plain = plain and "forward" not in vars(model) and type(model).__call__ is base.__call__
     if plain and (model._forward_hooks or model._forward_pre_hooks):
         raise ValueError(
             f"the {type(model).__name__} has a forward hook, which inference would skip since it "
@@ -154,6 +164,7 @@ def _add_basic_gnn(
             for name, part in parts[:: -1 if model.act_first else 1]:
                 if part is not None:
                     steps[-1].after.append(RowLayer(_name(name, part), part))
+            steps[-1].after.append(RowLayer(_name(f"{path}.dropout", model.dropout), model.dropout))
     if hasattr(model, "jk"):
 
         def jump(last: Tensor, *earlier: Tensor) -> Tensor:

@@ -1,26 +1,39 @@
 """Reads a model as steps by recording its forward pass, as `trim` does."""
 
 import collections
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import JumpingKnowledge, MessagePassing
 
 from gpusample.adapter import pyg_private
+from gpusample.layerwise.inputs import Inputs, Layered
 from gpusample.layerwise.layers import TARGETS, GraphLayer, RowLayer
-from gpusample.layerwise.source import Source, sample_rows
-from gpusample.layerwise.steps import Input, Key, Program, Step, edge_keys, leaves, takes_edges
+from gpusample.layerwise.source import EdgesOf, Source, sample_rows
+from gpusample.layerwise.steps import (
+    Input,
+    Key,
+    Program,
+    Step,
+    edge_keys,
+    leaves,
+    modules_of,
+    takes_edges,
+)
 from gpusample.nn import report
-from gpusample.nn.arguments import default_arguments, field, parameters
+from gpusample.nn.arguments import field
 from gpusample.nn.known import LayerCall, read_call
 from gpusample.nn.layout import Stores
-from gpusample.nn.modules import Snapshot, frozen, intercepting, twin
+from gpusample.nn.modules import Snapshot, frozen, intercepting, tensors_of, twin
 from gpusample.nn.recording import Handle, Recording
 from gpusample.nn.rules import Function, Kwargs
 from gpusample.nn.trimming import kept_rows
 from gpusample.nn.values import Untraceable, Value, ancestry, mapped, replay
+
+_MOST_MOVED = 2**24  # bytes of a field that has no rows of nodes or edges
 
 
 class _Attribute(Value):
@@ -52,10 +65,13 @@ class _Output(Value):
         hooks: dict[str, object] = {
             f"_forward_{kind}": collections.OrderedDict() for kind in ("hooks", "pre_hooks")
         }
-        self.layer = twin(layer, **hooks)
+        self.layer = twin(frozen(layer), **hooks)
         self.name, self.call = name, call
         inputs = [call.sources, call.targets, *call.attributes.values()]
         super().__init__(inputs, call.targets.rows, 2)
+
+    def constants(self) -> Iterable[Tensor]:
+        return tensors_of(self.layer)
 
     def try_out(self) -> Tensor:
         sources, targets, *attributes = (value.sample() for value in self.inputs)
@@ -100,9 +116,9 @@ class _Tracing(Recording):
         return self.handle(value)
 
 
-def trace(model: Any, modules: list[nn.Module], source: Source, device: torch.device) -> Program:
+def trace(model: Any, given: Inputs | Layered, source: Source, device: torch.device) -> Program:
     """The steps of a model. `Untraceable` says at which line it does what steps cannot."""
-    parts = list(leaves(model, "model"))
+    parts, modules = list(leaves(model, "model")), modules_of(model)
     names = {
         id(module): ".".join(filter(None, (path, name)))
         for path, part in parts
@@ -110,11 +126,11 @@ def trace(model: Any, modules: list[nn.Module], source: Source, device: torch.de
         for name, module in part.named_modules()
     }
     recording, snapshot = _Tracing(source, names), Snapshot(modules)
-    stores = _stores(source, recording, device)
+    graph = _graph(source, recording, device)
     taken = [m for m in modules if isinstance(m, MessagePassing) or type(m) is JumpingKnowledge]
     try:
         with intercepting(taken, recording.call), recording:
-            out = _run_model([part for _, part in parts], stores, source.keys)
+            out = _run_model([part for _, part in parts], graph, given)
         builder = _Builder(mapped(out, Handle, lambda handle: handle.stands_for))
         return builder.program
     except torch.OutOfMemoryError:
@@ -125,35 +141,43 @@ def trace(model: Any, modules: list[nn.Module], source: Source, device: torch.de
         snapshot.restore_attributes()
 
 
-def _stores(source: Source, recording: Recording, device: torch.device) -> Stores:
-    """The graph's fields as a batch of all its nodes would have them, with handles for tensors."""
-    stores: Stores = {}
-    for owner, key, value in source.fields():
-        if isinstance(value, int) and key != "num_nodes":
-            value = recording.handle(_Edges(value))
-        elif hasattr(value, "shape"):
-            value = recording.handle(_Attribute(value, device))
-        stores.setdefault(owner, {})[key] = value
-    return stores
-
-
-def _run_model(parts: list[Any], stores: Stores, keys: list[str]) -> Any:
-    if len(parts) > 1:
-        x, edge_index = field(stores, "x"), field(stores, "edge_index")
-        for part in parts:
-            edges = {key: field(stores, key) for key in edge_keys(part, keys)}
-            x = part(x, edge_index, **edges) if takes_edges(part) else part(x)
-        return x
-    whole = Data() if None in stores else HeteroData()
+def _graph(source: Source, recording: Recording, device: torch.device) -> Any:
+    """A copy of the graph, of its class and with all its fields. Those with rows are handles."""
+    graph = copy.copy(source.data)
+    stores, batched = pyg_private.raw_stores(graph), [*source.fields()]
+    names = {(owner, key) for owner, key, _ in batched}
     for owner, fields in stores.items():
-        pyg_private.entries(whole.stores[0] if owner is None else whole[owner]).update(fields)
-    optional = {
-        name: field(stores, key)
-        for name, parameter in parameters(parts[0]).items()
-        if (key := name.removesuffix("_dict")) in keys and parameter.default is None
-    }
-    args, kwargs = default_arguments(parts[0], stores, whole, optional)
-    return parts[0](*args, **kwargs)
+        for key, value in fields.items():
+            small = isinstance(value, Tensor) and value.numel() * value.itemsize <= _MOST_MOVED
+            if small and (owner, key) not in names:
+                fields[key] = value.to(device, copy=True)
+    for owner, key, value in batched:
+        if isinstance(value, EdgesOf):
+            stores[owner][key] = recording.handle(_Edges(value.relation))
+        elif isinstance(value, int):
+            stores[owner][key] = value
+        else:
+            stores[owner][key] = recording.handle(_Attribute(value.value, device))
+    for fields in stores.values():
+        for key in source.hidden:
+            fields.pop(key, None)
+    return graph
+
+
+def _run_model(parts: list[Any], graph: Any, given: Inputs | Layered) -> Any:
+    stores: Stores = pyg_private.raw_stores(graph)
+
+    def read(key: str | None) -> Any:
+        return graph if key is None else field(stores, key)
+
+    if isinstance(given, Inputs):
+        named = {name: read(key) for name, key in given.named.items()}
+        return parts[0](*map(read, given.ordered), **named)
+    x = read(given.x)
+    for part in parts:
+        edges = {name: read(given.edges[name]) for name in edge_keys(part, given.edges)}
+        x = part(x, read("edge_index"), **edges) if takes_edges(part) else part(x)
+    return x
 
 
 class _Builder:
@@ -212,7 +236,8 @@ class _Builder:
         else:
             step = Step(None, value.rows, {"x": self._key(first)})
         name = f"what follows {first.name}" if isinstance(first, _Output) else "the model's input"
-        step.after.append(RowLayer(name, replay(values, [first, *others]), keys))
+        modes = max((own.modes for own in values), key=lambda modes: any(modes[1:]))
+        step.after.append(RowLayer(name, replay(values, [first, *others]), keys, modes))
         return self._add(step)
 
     def _layer_step(self, value: _Output) -> Step:
@@ -221,7 +246,7 @@ class _Builder:
         inputs |= {key: self._key(attribute) for key, attribute in call.attributes.items()}
         if call.paired:
             inputs[TARGETS] = self._sliceable(call.targets)
-        layer = GraphLayer(value.name, value.layer, tuple(call.attributes))
+        layer = GraphLayer(value.name, value.layer, tuple(call.attributes), modes=value.modes)
         return Step(layer, value.rows, inputs, call.edge_index.relation)
 
     def _sliceable(self, value: Value) -> Key:

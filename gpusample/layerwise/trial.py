@@ -1,15 +1,14 @@
 """Tries each layer on a small graph, whole and in batches, before any real work.
 
-A layer is refused unless both give the same, and unless NaNs put outside some nodes' neighborhoods
-leave those nodes alone, which shows a dependence however weak. The same comparison settles whether
-the layer takes bipartite input and whether a hub can go through it in pieces.
+The trial measures the layer, and refuses one that fails on a batch or gives another result there.
+Passing it is not enough: a layer is accepted only once `proof.py` has shown that it is local.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -18,19 +17,28 @@ from torch_geometric.nn import MessagePassing
 
 from gpusample.adapter.values import describe_value
 from gpusample.core.devices import CPU
-from gpusample.core.graph import Relation
+from gpusample.core.graph import Relation, Shape
 from gpusample.layerwise.blocks import Neighborhoods, Reader
 from gpusample.layerwise.hubs import in_pieces
-from gpusample.layerwise.layers import FACTORS, TARGETS, GraphLayer, RowLayer, degree_factors
+from gpusample.layerwise.layers import (
+    FACTORS,
+    TARGETS,
+    GraphLayer,
+    RowLayer,
+    degree_factors,
+    modes_of,
+)
+from gpusample.layerwise.proof import prove_graph_layer, prove_row_layer
 from gpusample.layerwise.source import sample_rows
 from gpusample.layerwise.steps import Input, Key, Step, modules_of
+from gpusample.nn import known
 from gpusample.nn.switches import Undo, switched
+from gpusample.nn.values import Untraceable
 
 NODES = 41
 _DEGREES = (13, 0, 3, 2, 1, *(2, 4, 1, 3, 6, 2) * 6)  # node 0 is the hub
 EDGES = sum(_DEGREES)
 _BATCHES = [range(*ends) for ends in itertools.pairwise((0, 1, 2, 5, NODES))]
-_WATCHED = _BATCHES[2]
 _PIECE = 4  # leaves one edge for the hub's last piece, so that a use of its degree shows
 
 
@@ -58,9 +66,9 @@ def _disable(library: Any) -> Undo:
 class Trial:
     """A small random graph, with a hub, on which layers are tried."""
 
-    def __init__(self, ends: Sequence[tuple[int, int]], device: torch.device) -> None:
-        """`ends` has the node types of each relation."""
-        self._ends = ends
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        """`shape` is that of the whole graph."""
+        self._shape = shape
         self._device, self._generator = device, torch.Generator().manual_seed(0)
         degrees = torch.tensor(_DEGREES, device=CPU)
         offsets = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
@@ -68,9 +76,6 @@ class Trial:
         sources[[1, 2, 5, 13]] = torch.tensor([7, 7, 0, 2], device=CPU)  # a repeat and two loops
         self._relation = Relation(offsets, sources, torch.arange(EDGES, device=CPU), 1, _DEGREES[0])
         self._edge_index = torch.stack([sources, torch.repeat_interleave(degrees)]).to(device)
-        far = torch.ones(NODES, dtype=torch.bool, device=CPU)
-        far[[*_WATCHED, *sources[offsets[_WATCHED.start] : offsets[_WATCHED.stop]].tolist()]] = 0
-        self._far = far.to(device)
 
     def check(self, steps: list[Step]) -> list[Checked]:
         """Tries the steps in order, and refuses any inexact one."""
@@ -92,25 +97,36 @@ class Trial:
                 rest = {key: like(step.inputs[key], EDGES) for key in layer.keys}
                 rest |= {TARGETS: like(step.inputs[TARGETS])} if TARGETS in step.inputs else {}
                 widths += map(_row_bytes, rest.values())
-                source, target = self._ends[step.relation]
-                with _watching(layer, widths):
-                    layer, x = self._graph_layer(layer, x, rest, source != target)
+                source, target = self._shape.ends[step.relation]
+                with _watching(layer, widths), modes_of(layer):
+                    layer, out = self._graph_layer(layer, x, rest, source != target)
+                layer, x = self._proven(layer, {"x": x, **rest}, step.relation), out
             for part in step.after:
                 earlier = [like(key) for key in part.reads]
-                with _watching(part, widths):
-                    x = self._row_layer(part, x, earlier)
+                with _watching(part, widths), modes_of(part):
+                    given, x = x, self._row_layer(part, x, earlier)
+                if part.modes is None:
+                    with _proving(part):
+                        prove_row_layer(part, [given, *earlier], step.rows)
                 widths += [_row_bytes(x) * (1 + len(earlier)), sum(map(_row_bytes, earlier))]
             step = dataclasses.replace(step, layer=layer)
             checked.append(Checked(step, x, max(*widths, _row_bytes(x))))
         return checked
+
+    def _proven(self, layer: GraphLayer, like: dict[str, Tensor], relation: int) -> GraphLayer:
+        """The layer, with no shortcut that only the trial's values speak for."""
+        (source, target), nodes = self._shape.ends[relation], self._shape.num_nodes
+        sizes = nodes[source], nodes[target], self._shape.num_edges[relation]
+        with _proving(layer):
+            simple = prove_graph_layer(layer, like, sizes, source != target)
+        return dataclasses.replace(layer, piecewise=layer.piecewise and simple)
 
     def _row_layer(self, layer: RowLayer, like: Tensor, earlier: list[Tensor]) -> Tensor:
         def run(x: Tensor, rows: range = range(NODES)) -> Tensor:
             return layer.function(*(t[rows.start : rows.stop].clone() for t in (x, *earlier)))
 
         x, whole = self._whole(layer, run, like)
-        in_batches = _agrees(lambda: torch.cat([run(x, rows) for rows in _BATCHES]), whole)
-        if not (in_batches and self._is_local(run, x, whole)):
+        if not _agrees(lambda: torch.cat([run(x, rows) for rows in _BATCHES]), whole):
             raise _refusal(
                 layer,
                 "a node's output is random or depends on other nodes, as with statistics over "
@@ -148,11 +164,13 @@ class Trial:
             return torch.cat([way(graph.whole(nodes, EDGES, self._device)) for nodes in _BATCHES])
 
         found = dataclasses.replace(layer, bipartite=True)
-        if not (exact := _agrees(lambda: in_batches(found), whole)):
+        forward = getattr(type(layer.function), "forward", None)
+        takes_pairs = any(forward is kind.forward for kind in known.ON_PAIRS)  # type: ignore[attr-defined]
+        if not (exact := takes_pairs and _agrees(lambda: in_batches(found), whole)):
             with _explaining(layer, "on a part of a trial graph, such as one node with no edges"):
                 found, out = layer, in_batches(layer)
             exact = _agrees(lambda: out, whole)
-        if not (exact and self._is_local(run, x, whole)):
+        if not exact:
             raise _refusal(
                 layer,
                 "a node's output depends on more than its own in-edges and their sources, as with "
@@ -176,19 +194,21 @@ class Trial:
                 break
         return x, out
 
-    def _is_local(self, run: Callable[[Tensor], Tensor], x: Tensor, whole: Tensor) -> bool:
-        """Whether NaNs outside the watched nodes' neighborhoods leave their output alone."""
-        if not x.is_floating_point():
-            return True
-        poisoned = x.masked_fill(self._far.view(-1, *[1] * (x.dim() - 1)), math.nan)
-        rows = slice(_WATCHED.start, _WATCHED.stop)
-        return _agrees(lambda: run(poisoned)[rows], whole[rows])
-
     def _random(self, like: Tensor, draw: Callable[..., Tensor]) -> Tensor:
         """Random values shaped as `like`. Integers keep their own, since they may be indices."""
         if like.is_floating_point():
             like = draw(like.shape, generator=self._generator, device=CPU).to(like.dtype)
         return like.to(self._device)
+
+
+@contextlib.contextmanager
+def _proving(layer: GraphLayer | RowLayer) -> Iterator[None]:
+    try:
+        yield
+    except Untraceable as error:
+        raise _refusal(
+            layer, f"{error}. Use operations of one hop, or run it on the whole graph"
+        ) from error
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 from gpusample.nn.layout import Stores
 
 _USUAL = ("x", "edge_index")
-_WHOLE = ("data", "batch", "graph")
+WHOLE = ("data", "batch", "graph")
 
 
 def parameters(model: Any) -> Mapping[str, inspect.Parameter]:
@@ -43,7 +43,7 @@ def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[st
         if name in named:
             continue
         key = name.removesuffix("_dict")
-        if len(required) == 1 and (key in _WHOLE or key not in present):
+        if len(required) == 1 and (key in WHOLE or key not in present):
             wanted[name] = None
         elif key in present:
             wanted[name] = key
@@ -72,4 +72,5 @@ def field(stores: Stores, key: str) -> Any:
     """A field, in a dict by type if there are types."""
     if len(stores) == 1 and None in stores:
         return stores[None].get(key)
-    return {owner: fields[key] for owner, fields in stores.items() if owner and key in fields}
+    by_type = {owner: fields[key] for owner, fields in stores.items() if owner and key in fields}
+    return by_type or stores.get(None, {}).get(key, by_type)

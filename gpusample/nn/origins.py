@@ -94,7 +94,7 @@ class Origins:
         is_mask = index.dtype.itemsize == 1
         return Other.PICKED if is_mask or origin is Other.ENDS else origin
 
-    def follow(self, function: Function, args: Args, kwargs: Kwargs, result: object) -> None:
+    def follow(self, function: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Notes the origins of what a call has returned or written."""
         name = name_of(function)
         if name == "__setitem__":

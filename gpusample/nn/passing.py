@@ -80,7 +80,7 @@ class Aggregated(_Passing):
         if self._loop_weight is not None and cut.rows > 0:
             dtype = (sources.sample() if isinstance(sources, Unread) else sources).dtype
             weights, loops = gcn_weights(self._edges, weights, self._loop_weight, dtype)
-        table = sources.deferred.table if isinstance(sources, Unread) else sources
+        table: Any = sources.deferred.table if isinstance(sources, Unread) else sources
         if weights is None and not table.is_floating_point():  # which the kernels do not take
             rows = sources.deferred.leading(cut.sources) if table is not sources else sources
             starts, ends = cut.edge_index.long()

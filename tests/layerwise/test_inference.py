@@ -18,6 +18,7 @@ gnn.SAGEConv(1, 1)
 
 WIDTH = 6
 TIGHT = "256KiB"  # batches of about a hundred edges, so that nodes 3 and 40 are hubs
+WEIGHTED = ["x", "edge_index", "edge_weight"]
 HISTOGRAM = torch.tensor([1, 4, 6, 3, 1])
 
 
@@ -156,7 +157,7 @@ ONE_HOP = [
 def test_one_hop_layers_get_the_attributes_that_they_take(case):
     data, (make, *keys) = with_attributes(make_graph()), case
     layer = make().double()
-    out = inference([layer], data, memory_budget=TIGHT)
+    out = inference([layer], data, ["x", "edge_index", *keys], memory_budget=TIGHT)
     torch.testing.assert_close(out, forward(layer, data, *keys))
 
 
@@ -251,7 +252,7 @@ def test_changes_neither_model_nor_data_nor_random_state():
     tensors, weights = data.to_dict(), copy.deepcopy(model.state_dict())
     copies, random_state = copy.deepcopy(tensors), torch.get_rng_state()
 
-    out = inference([torch.relu_, model], data, memory_budget=TIGHT)
+    out = inference([torch.relu_, model], data, edge_attrs=["edge_weight"], memory_budget=TIGHT)
     assert not out.requires_grad and torch.equal(torch.get_rng_state(), random_state)
     assert [module.training for module in model.modules()] == modes
     assert not any(module._forward_hooks for module in model.modules()) and model.convs[0].normalize
@@ -265,7 +266,7 @@ def test_prepared_graph(device, tmp_path):
     model = trained(gnn.GCN(WIDTH, 4, 2), data)
     expected = forward(model, data, "edge_weight")
     graph = prepare(data, tmp_path / "graph")
-    out = inference(model.to(device), graph, memory_budget=TIGHT)
+    out = inference(model.to(device), graph, WEIGHTED, memory_budget=TIGHT)
     torch.testing.assert_close(out.cpu(), expected)
 
 
@@ -375,12 +376,12 @@ def test_bad_input(virtual_gpu):
         (TypeError, r"model\[1\] must be .* not 'relu'", ([model, "relu"], data), {}),
         (ValueError, "no layers", ([], data), {}),
         (ValueError, "data.x must be .* 90 rows", (model, Data(num_nodes=90)), {}),
-        (ValueError, "data.edge_weight must be .* 1020 rows", (model, short), {}),
-        (ValueError, r"convs\[0\] .*\[41, 6\]", (gnn.GCN(5, 4, 2), data), {}),
+        (ValueError, "data.edge_weight must be .* 1020 rows", (model, short, WEIGHTED), {}),
+        (ValueError, r"convs\[0\] .*\[41, 6\]", (gnn.GCN(5, 4, 2), data, {}), {}),
         (ValueError, "names 'weight', but", (model, data), {"edge_attrs": ["weight"]}),
         (ValueError, "no layer takes", (model, data), {"edge_attrs": ["edge_attr"]}),
         (ValueError, "memory_budget='lots'", (model, data), {"memory_budget": "lots"}),
-        (torch.OutOfMemoryError, "raise memory_budget", (model, data), {"memory_budget": 99}),
+        (torch.OutOfMemoryError, "raise memory_budget", (model, data, {}), {"memory_budget": 99}),
     ]:
         with pytest.raises(error, match=message):
             inference(*arguments, **options)

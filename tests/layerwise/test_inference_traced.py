@@ -21,10 +21,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_exact(model, data, *args, device="cpu", **kwargs):
+def assert_exact(model, data, *args, device="cpu", inputs=None):
     with torch.no_grad():
-        expected = copy.deepcopy(model).eval()(*args, **kwargs)
-    out = inference(model.to(device), data, memory_budget=TIGHT)
+        expected = copy.deepcopy(model).eval()(*args)
+    out = inference(model.to(device), data, inputs, memory_budget=TIGHT)
     torch.testing.assert_close(out, expected, check_device=False)
 
 
@@ -48,9 +48,8 @@ class Custom(nn.Module):
 
 def test_a_users_module(device):
     data, model = with_attributes(make_graph()), shaken(Custom())
-    assert_exact(
-        model, data, data.x, torch.arange(90), data.edge_index, data.edge_attr, device=device
-    )
+    args = data.x, torch.arange(90), data.edge_index, data.edge_attr
+    assert_exact(model, data, *args, device=device, inputs={"edge_attr": "edge_attr"})
     assert model.training and not hasattr(model, "hidden")
 
 
@@ -103,14 +102,15 @@ def test_a_model_that_takes_the_graph_and_a_trimmed_one():
     torch.testing.assert_close(inference(trim(model), data), model(data))
 
 
-def test_a_module_of_one_hop_gets_x_under_any_name():
+def test_a_module_of_one_hop_gets_the_field_that_it_names_or_else_x():
     class Moving(gnn.GraphSAGE):
         def forward(self, pos, edge_index):
             return super().forward(pos, edge_index)
 
     data = make_graph()
-    data.pos = data.x + 1
     assert_exact(shaken(Moving(W, W, 1)), data, data.x, data.edge_index)
+    data.pos = data.x + 1
+    assert_exact(shaken(Moving(W, W, 1)), data, data.pos, data.edge_index)
 
 
 def test_a_residual_of_sparse_features():
