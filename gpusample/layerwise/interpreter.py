@@ -1,6 +1,7 @@
 """Runs a layer on shadows, and works out each result's rows from the rule of its operator."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,11 +14,17 @@ from torch_geometric.nn import JumpingKnowledge, MessagePassing
 from gpusample.layerwise.operators import SCATTERS, Operation, Sets, kind_of_result
 from gpusample.layerwise.shadows import Ids, Kind, Plain, Rows, Shadow, shadow
 from gpusample.nn import known, report
-from gpusample.nn.modules import frozen, intercepting, tensors_of
+from gpusample.nn.modules import frozen, intercepting, tensors_of, twin
 from gpusample.nn.values import Untraceable, found, mapped, under
 
 Sizes = tuple[int, int, int]  # the numbers of sources, targets and edges
 _FILLED = {"zeros", "ones", "full", "empty", "empty_strided", "scalar_tensor"}
+_KNOWN = known.ON_PAIRS | known.ON_ONE | known.NORMALISING
+_HARMLESS = {
+    *("__module__", "__doc__", "__init__", "__repr__", "__annotations__", "reset_parameters"),
+    *("__firstlineno__", "__static_attributes__"),  # since Python 3.13
+    *("propagate", "_orig_propagate", "_jinja_propagate", "collect"),  # PyG adds these to a class
+}
 _SHAPES = {"size", "stride", "repeats", "N"}  # arguments that only give the result's shape
 
 
@@ -258,4 +265,21 @@ def _is_known(layer: nn.Module) -> bool:
     """Whether it is one of PyG's layers that are local, with no parts that could change that."""
     if not isinstance(layer, MessagePassing) or known.loop_weight(layer, False) is not None:
         return False
-    return not (known.obstacle(layer) or known.inner_obstacle(layer, exact=True))
+    own = [*itertools.takewhile(lambda kind: kind not in _KNOWN, type(layer).__mro__)]
+    if object in own:
+        return False
+    base = type(layer).__mro__[len(own)]
+    if any(hasattr(base, name) for kind in own for name in vars(kind).keys() - _HARMLESS):
+        return False
+    if any(
+        "propagate" in vars(kind) and not _is_generated(vars(kind)["propagate"]) for kind in own
+    ):
+        return False
+    plain = twin(layer)
+    object.__setattr__(plain, "__class__", base)  # a subclass that only builds it is no different
+    return not (known.obstacle(plain) or known.inner_obstacle(plain, exact=True))
+
+
+def _is_generated(method: Any) -> bool:
+    """Whether PyG has written it for the class, in a module that it names after the method."""
+    return bool(method.__module__.endswith("_propagate"))

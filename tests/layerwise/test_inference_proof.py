@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from test_inference import TIGHT, WEIGHTED, forward, make_graph, with_attributes
 from test_inference import WIDTH as W
+from test_inference_traced import assert_exact, typed_graph
 from torch import nn
 from torch_geometric import nn as gnn
 from torch_geometric.utils import add_self_loops, degree, remove_self_loops, scatter, softmax
@@ -120,6 +121,15 @@ def test_a_subclass_of_gcn_may_not_change_what_is_normalised(data):
     torch.testing.assert_close(out, forward(layer, data, "edge_weight"))
 
 
+def test_a_subclass_that_overrides_a_method_is_not_taken_for_its_base(data):
+    class Centred(gnn.SAGEConv):
+        def message(self, x_j):
+            return x_j - large(x_j).sum(0)
+
+    with pytest.raises(ValueError, match=r"Centred.*sum is not known"):
+        inference([Centred(W, 4).double()], data)
+
+
 def attention(m, x, e, w):
     e, w = add_self_loops(*remove_self_loops(e, w), num_nodes=x.size(0))
     sources, targets = e
@@ -163,6 +173,28 @@ class Around(nn.Module):
         return self.norm(x + self.conv(x, remove_self_loops(edge_index)[0]))
 
 
+class OnPairs(gnn.MessagePassing):
+    def forward(self, x, edge_index):
+        x = x if isinstance(x, tuple) else (x, x)
+        return self.propagate(edge_index, x=x) + x[1][:, :2]
+
+    def message(self, x_i, x_j):
+        return x_j[:, :2] * x_i.sum(1, keepdim=True).sigmoid()
+
+
+def test_a_layer_of_ones_own_between_two_types():
+    data = typed_graph()
+    model = gnn.HeteroConv({kind: OnPairs() for kind in data.edge_types})
+    assert_exact(model, data, data.x_dict, data.edge_index_dict, inputs=["x", "edge_index"])
+
+
+def activated(base):
+    def update(self, inputs):
+        return inputs.relu()
+
+    return type(f"Activated{base.__name__}", (base,), {"update": update})
+
+
 def tokens():
     encoder = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
     return nn.Sequential(nn.Unflatten(1, (3, 2)), encoder, nn.Flatten())
@@ -176,8 +208,9 @@ def tokens():
         lambda: gnn.GatedGraphConv(W, 1),
         lambda: gnn.GINConv(nn.Sequential(nn.Linear(W, 4), nn.GroupNorm(2, 4), nn.Hardswish())),
         lambda: gnn.EGConv(W, 4, ["mean", "max"], num_heads=2, add_self_loops=False),
-        lambda: type("Own", (gnn.GATv2Conv,), {})(W, 2, heads=2),
-        lambda: type("Own", (gnn.TransformerConv,), {})(W, 2, heads=2, beta=True),
+        lambda: type("Own", (gnn.MFConv,), {})(W, 2),
+        lambda: activated(gnn.GATv2Conv)(W, 2, heads=2),
+        lambda: activated(gnn.TransformerConv)(W, 2, heads=2, beta=True),
     ],
 )
 def test_local_layers_that_are_on_no_list(make, device):
