@@ -1,4 +1,4 @@
-"""One call of a model on a batch, trimmed or whole."""
+"""One call of a model on a batch."""
 
 import contextlib
 import copy
@@ -7,19 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.adapter import pyg_private
 from gpusample.features.deferred import Deferred
-from gpusample.nn.layout import Layout
+from gpusample.nn.foreign import stopping_at_foreign_code
+from gpusample.nn.layout import Layout, Owner
 from gpusample.nn.modules import intercepting, walk
+from gpusample.nn.origins import Origins, Other
 from gpusample.nn.recording import Handle
 from gpusample.nn.report import Note
 from gpusample.nn.rules import is_dense
+from gpusample.nn.switches import Undo, switched
 from gpusample.nn.trimming import Trimming
 from gpusample.nn.values import Given, Unread, Value, evaluate, leading, mapped
 
-_HOOKED = "it sets hooks on saved tensors, as torch.utils.checkpoint does"
+_KEPT = "the model or a hook keeps a tensor that it feeds"
 
 
 class Call(NamedTuple):
@@ -38,28 +42,36 @@ class _Wanted:
         self.value, self.rows = value, rows
 
 
-def run_whole(call: Call) -> Any:
-    args, kwargs = mapped((call.args, call.kwargs), Deferred, Deferred.read)
-    return call.layout.cut(call.model(*args, **kwargs), _rows, _first_rows)
-
-
 def run_trimmed(call: Call, exact: bool) -> tuple[Any, list[Note], bool]:
     """The output, what each layer computed, and whether a tensor has outlived the call."""
-    recording, modules = Trimming(call.model, call.layout, exact), walk(call.model)
+    modules = walk(call.model)
+    origins = Origins(call.layout, modules)
+    recording = Trimming(call.model, call.layout, origins, exact)
     wanted: list[tuple[Value, int]] = []
 
-    def place(tensor: Tensor, rows: int) -> Tensor:
+    def place(tensor: Tensor, types: list[Owner] | None) -> Tensor:
         if not isinstance(tensor, Handle):
-            return _first_rows(tensor, rows)
-        wanted.append((tensor.stands_for, rows))
+            if not tensor.dim():
+                return tensor
+            rows = origins.rows_to_keep(origins.of(tensor), tensor.size(0), types)
+            return tensor if rows == tensor.size(0) else tensor[:rows]
+        value = tensor.stands_for
+        origin = value.origin or origins.of(value.tensor)
+        wanted.append((value, origins.rows_to_keep(origin, value.rows, types)))
         return _Wanted(*wanted[-1])  # type: ignore[return-value]
 
-    with intercepting(filter(recording.intercepts, modules), recording.call):
-        out = call.layout.cut(_run_model(call, recording), _rows, place)
-    if kept := bool(recording.held()):
-        _settle_kept(recording, modules, call)
+    try:
+        with intercepting(filter(recording.intercepts, modules), recording.call):
+            out = call.layout.cut(_run_model(call, recording), place)
+    except Exception:
+        with contextlib.suppress(Exception):  # the model's own error is the one to show
+            _settle_assigned(recording, modules, call)
+        raise
+    if kept := recording.held():
+        recording.force(kept, lambda: _KEPT)
+        _settle_assigned(recording, modules, call)
     evaluate(wanted, last=True)
-    return _filled(out), recording.notes, kept
+    return _filled(out), recording.notes, bool(kept) and not recording.stopped
 
 
 def _filled(item: Any) -> Any:
@@ -88,8 +100,10 @@ def _run_model(call: Call, recording: Trimming) -> Any:
         kinds = Tensor, Deferred, Data, HeteroData
         args, kwargs = mapped((call.args, call.kwargs), kinds, stand_in)
         # A compiled part of the model would try to compile the recording.
-        eager = _NOTHING if call.layout.fixed else torch.compiler.set_stance("force_eager")
-        with eager, torch.autograd.graph.disable_saved_tensors_hooks(_HOOKED), recording:
+        eager = switched(_set_stance, [] if call.layout.fixed else ["force_eager"])
+        with eager, stopping_at_foreign_code(recording), recording:
+            if _is_transformed():
+                recording.stop("it is called under torch.func or forward-mode differentiation")
             return call.model(*args, **kwargs)
     finally:
         for write_back in batches:
@@ -98,19 +112,32 @@ def _run_model(call: Call, recording: Trimming) -> Any:
         batches.clear()
 
 
-_NOTHING = contextlib.nullcontext()
+def _is_transformed() -> bool:
+    """Whether derivatives are taken in a way that the aggregations do not implement."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _set_stance(stance: str) -> Undo:
+    setting = torch.compiler.set_stance(stance)  # which takes effect at once
+    return lambda: setting.__exit__(None, None, None)
 
 
 def _handle(item: Tensor | Deferred, recording: Trimming) -> object:
+    origins = recording.origins
     if isinstance(item, Deferred):
         if item.rows is None and item.table is not None:
             item.check()
-            return recording.handle(Unread(item))
+            value = Unread(item)
+            value.origin = origins.of(item)
+            return recording.handle(value)
+        origins.note(item.read(), origins.of(item))
         item = item.read()
     if not (isinstance(item, Tensor) and is_dense(item) and item.dim()):
         return item
-    is_edge_index = item.dim() == 2 and item.size(0) == 2 and not item.is_floating_point()
-    return item if is_edge_index else recording.handle(Given(item))
+    if item.dim() == 2 and item.size(0) == 2 and not item.is_floating_point():
+        origins.note(item, origins.of(item) or Other.ENDS)
+        return item
+    return recording.handle(Given(item))
 
 
 def _with_handles(
@@ -138,23 +165,12 @@ def _with_handles(
     return other
 
 
-def _settle_kept(recording: Trimming, modules: list[nn.Module], call: Call) -> None:
-    """Computes the tensors that outlive the call, and puts them where their handles are found."""
-    recording.force(recording.held(), lambda: "the model or a hook keeps a tensor that it feeds")
+def _settle_assigned(recording: Trimming, modules: list[nn.Module], call: Call) -> None:
+    """Puts tensors in the place of the handles that the model has left in itself or the batch."""
     batches = [item for item in (*call.args, *call.kwargs.values()) if hasattr(item, "stores")]
     places = [own for module in modules for own in (vars(module), module._buffers)]
     places += [fields for batch in batches for fields in pyg_private.raw_stores(batch).values()]
     for place in places:
         for name, item in place.items():
             if isinstance(item, Handle):
-                place[name] = item.stands_for.tensor
-
-
-def _rows(tensor: Tensor) -> int:
-    if isinstance(tensor, Handle):
-        return tensor.stands_for.rows
-    return tensor.size(0) if tensor.dim() else 0
-
-
-def _first_rows(tensor: Tensor, rows: int) -> Tensor:
-    return tensor if rows == _rows(tensor) else tensor[:rows]
+                place[name] = recording.computed(item, lambda: _KEPT)

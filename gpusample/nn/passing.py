@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing
-from torch_geometric.utils import add_self_loops
+from torch_geometric.utils import add_self_loops, scatter
 
 from gpusample.nn.aggregate import aggregate, gcn_weights
 from gpusample.nn.edges import Cut, Edges
 from gpusample.nn.known import ON_PAIRS, LayerCall
 from gpusample.nn.modules import frozen, tensors_of, twin
+from gpusample.nn.origins import Other
 from gpusample.nn.report import Note
 from gpusample.nn.values import Plan, RowOp, Unread, Value, flattened, found
 
@@ -24,6 +25,7 @@ class _Passing(Value):
     def __init__(self, call: LayerCall, edges: Edges, note: Note) -> None:
         self._edges, self._note, self._keys = edges, note, tuple(call.attributes)
         super().__init__([call.sources, call.targets, *call.attributes.values()], edges.sizes[1], 2)
+        self.origin = call.origin or Other.PICKED
 
     def plan(self, rows: int) -> Plan:
         cut = self._edges.cut(rows)
@@ -78,6 +80,11 @@ class Aggregated(_Passing):
         if self._loop_weight is not None and cut.rows > 0:
             dtype = (sources.sample() if isinstance(sources, Unread) else sources).dtype
             weights, loops = gcn_weights(self._edges, weights, self._loop_weight, dtype)
+        table: Any = sources.deferred.table if isinstance(sources, Unread) else sources
+        if weights is None and not table.is_floating_point():  # which the kernels do not take
+            rows = sources.deferred.leading(cut.sources) if table is not sources else sources
+            starts, ends = cut.edge_index.long()
+            return scatter(rows[starts], ends, 0, cut.rows, self._how)
         out = aggregate(sources, cut, self._how, None if weights is None else cut.pick(weights))
         if loops is None or not self._loop_weight:
             return out

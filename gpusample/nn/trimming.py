@@ -14,6 +14,7 @@ from gpusample.nn.edges import Edges
 from gpusample.nn.known import LayerCall
 from gpusample.nn.layout import Layout
 from gpusample.nn.modules import intercepting, twin
+from gpusample.nn.origins import Origins, Other
 from gpusample.nn.passing import Aggregated, Applied, Combined, Kept, Picked
 from gpusample.nn.recording import Handle, Recording
 from gpusample.nn.report import Note
@@ -27,9 +28,10 @@ _IDS = (torch.int32, torch.int64)
 class Trimming(Recording):
     """One call of a model on one batch."""
 
-    def __init__(self, model: nn.Module, layout: Layout, exact: bool) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, origins: Origins, exact: bool) -> None:
         super().__init__()
         self._model, self._layout, self._exact = model, layout, exact
+        self.origins = origins
         self.notes: list[Note] = []
         self._edges: dict[int, list[Edges]] = {}
         self._names: dict[int, str] = {}
@@ -49,8 +51,36 @@ class Trimming(Recording):
             return type(module).forward(module, *args, **kwargs)
         if isinstance(module, MessagePassing):
             return self._layer(module, args, kwargs)
-        value = self.quietly(kept_rows, module, args, kwargs)
+        value = None if self.stopped else self.quietly(kept_rows, module, args, kwargs)
         return self.handle(value) if value else type(module).forward(module, *args, **kwargs)
+
+    def handle(self, value: Value) -> Handle:
+        value.origin = self.origins.of_value(value)
+        return super().handle(value)
+
+    def force(self, values: Sequence[Value], why: Callable[[], str]) -> None:
+        super().force(values, why)
+        for value in values:
+            self.origins.note(value.tensor, value.origin)
+
+    def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        result = function(*args, **kwargs)
+        self.origins.follow(function, args, kwargs, result)
+        return result
+
+    def stop(self, why: str) -> None:
+        if not self.stopped:
+            why = f"{why}, at {report.caller()[1]}"
+            warn_once(f"trim cannot trace {type(self._model).__name__}, so it runs whole: {why}")
+        super().stop(why)
+
+    def _put_off(self, *args: Any) -> Any:
+        try:
+            return super()._put_off(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # on a sample of no rows; on all rows it may work, or fail as it should
+            return None
 
     def why(self, function: Function) -> str:
         module, line = report.caller()
@@ -81,7 +111,11 @@ class Trimming(Recording):
         if not (is_dense(index) and index.dtype in _IDS and index.dim()):
             return None
         bound = self._layout.bound(index, value.rows)
-        return None if bound is None else Picked(value, index, bound)
+        if bound is None:
+            return None
+        picked = Picked(value, index, bound)
+        picked.origin = self.origins.by_index(index) or Other.PICKED
+        return picked
 
     def _label(self, module: Any) -> str:
         self._names = self._names or report.names_in(self._model)
@@ -102,13 +136,15 @@ class Trimming(Recording):
         self, layer: MessagePassing, args: tuple[Any, ...], kwargs: Kwargs, note: Note
     ) -> Callable[[], Any] | str:
         """What gives the layer's output, or why it has to run whole."""
-        if reason := known.obstacle(layer):
+        if reason := self.stopped or known.obstacle(layer):
             return reason
         if isinstance(call := known.read_call(layer, args, kwargs), str):
             return call
         if isinstance(edges := self._edges_of(call), str):
             return edges
         note.all_rows, note.all_edges = call.targets.rows, edges.edge_index.size(1)
+        origin = self.origins.of_value(call.targets) or self.origins.by_length(call.targets.rows)
+        call = call._replace(origin=origin)
         kind, how = type(layer), known.REDUCTIONS.get(type(layer.aggr_module))
         if call.paired and kind not in known.ON_PAIRS:
             return "it is given a pair"
