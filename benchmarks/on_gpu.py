@@ -15,7 +15,7 @@ from benchmarks.report import Section
 from benchmarks.workload import Workload
 from gpusample.backends.select import backend_for
 from gpusample.core.capacity import is_dense
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 
 _FILLS = 32  # each as large as the features, which gives the host 10 ms on an H100
 # CUDA's calls that give the GPU work, and those in which the host waits for it.

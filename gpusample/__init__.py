@@ -8,16 +8,23 @@ with warnings.catch_warnings():  # PyG's import calls it, which no user can mend
     warnings.filterwarnings("ignore", "`torch.jit.script` is ", FutureWarning)
     import torch_geometric  # noqa: F401
 
-from gpusample import datasets
+from gpusample import datasets, migrations
 from gpusample.distributed.split import SplitFeatures
 from gpusample.layerwise import inference
-from gpusample.loaders import GPUGraphSAINTLoader, GPULinkNeighborLoader, GPUNeighborLoader
+from gpusample.loader import (
+    GPUGraphSAINTLoader,
+    GPULinkNeighborLoader,
+    GPUNeighborLoader,
+    GPUNeighborSampler,
+)
 from gpusample.nn import trim
 from gpusample.prepared.graph import PreparedGraph, load
 from gpusample.prepared.prepare import prepare
-from gpusample.sampler import GPUNeighborSampler
 from gpusample.walks import random_walk
 
+migrations.register_old_modules()
+
+__version__ = "0.2.0"
 __all__ = [
     "GPUGraphSAINTLoader",
     "GPULinkNeighborLoader",

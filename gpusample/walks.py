@@ -9,9 +9,8 @@ from torch_geometric.data import Data
 
 from gpusample.adapter.indexed import IndexedGraph
 from gpusample.adapter.inputs import Given, read_ids
-from gpusample.adapter.settings import read_seed
 from gpusample.adapter.structure import data_device
-from gpusample.adapter.values import check_room, describe_value, whole_number
+from gpusample.adapter.values import check_room, describe_value, read_seed, whole_number
 from gpusample.adapter.walk_index import check_one_type, index_of
 from gpusample.backends.select import Device, backend_for, choose_device
 from gpusample.core.keys import derive

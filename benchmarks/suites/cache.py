@@ -19,7 +19,7 @@ from benchmarks.timing import epochs, race
 from benchmarks.workload import Workload
 from gpusample.core.devices import CPU
 from gpusample.graph.relations import out_degrees
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 
 _CACHED_PERCENT = (1, 2, 5, 10, 20, 30, 50, 75)
 _COUNTED_BATCHES = 16

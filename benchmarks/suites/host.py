@@ -21,7 +21,7 @@ from gpusample.core.devices import CPU
 from gpusample.engine import prefetch
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import BatchWriter
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 
 _NODES, _BATCH_SIZE = 768, 4  # as many batches to an epoch as ogbn-products, with no work in them
 _STUBBED = "the CUDA path, with CUDA's calls left out"

@@ -23,7 +23,7 @@ from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs
 from gpusample import GPUNeighborLoader, SplitFeatures
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 
 Times = dict[str, dict[str, list[float]]]  # by section and row: milliseconds a batch, by round
 _RANKS, _NODES, _DEGREE, _FEATURES = 2, 500_000, 10, 128

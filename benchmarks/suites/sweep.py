@@ -12,7 +12,7 @@ from benchmarks.report import Report, Section
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
 from gpusample.core import tuning
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 
 _GROUP_SIZES = (4, 8, 16, 32, 64)
 _BLOCK_SIZES = (128, 256, 512, 1024)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import TensorFrame
 
+from gpusample.adapter import pyg_private
 from gpusample.adapter.frames import FrameForm, is_plain_frame
 from gpusample.adapter.levels import Levels, must_be_sliced
 from gpusample.adapter.structure import (
@@ -22,7 +24,7 @@ from gpusample.adapter.structure import (
     storages_of,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.features.attributes import Attribute
+from gpusample.features.attributes import Attribute, read_again
 from gpusample.features.stores import StoreMaker
 
 ADJACENCY_VALUES = "_adjacency_values"
@@ -43,10 +45,26 @@ class Attributes:
 
     def read_again(self, live: Collection[str]) -> "Attributes":
         """The same values, with the edits that they have had since."""
-        parts = (
-            {key: a.read_again(a.name in live) for key, a in part.items()} for part in self.parts
-        )
-        return Attributes(tuple(parts), self.template)
+        return Attributes(read_again(self.parts, live), self.template)
+
+
+class HeldObjects:
+    """The objects that the data holds, noted so that a request can tell cheaply if they change."""
+
+    def __init__(self, data: object) -> None:
+        stores = data.stores if isinstance(data, Data | HeteroData) else ()
+        self._dicts = [pyg_private.entries(storage) for storage in stores]
+        frames = [v for own in self._dicts for v in list(own.values()) if is_plain_frame(v)]
+        self._dicts += [frame.feat_dict for frame in frames]
+        self._kept = [[*own.values()] for own in self._dicts]  # so that their ids stay theirs
+        self._ids = self._list()
+
+    def has_changed(self) -> bool:
+        """Return whether an attribute has been replaced, added or deleted."""
+        return self._list() != self._ids
+
+    def _list(self) -> list[tuple[object, ...]]:
+        return [(*own, *map(id, own.values())) for own in self._dicts]
 
 
 def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, int] | None:

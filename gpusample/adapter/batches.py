@@ -5,11 +5,11 @@ import copy
 from torch_geometric.data import Data
 
 from gpusample.adapter import pyg_private
-from gpusample.adapter.attributes import ADJACENCY_VALUES
+from gpusample.adapter.attributes import ADJACENCY_VALUES, Reserved
 from gpusample.adapter.frames import FrameForm
 from gpusample.adapter.inputs import Inputs
 from gpusample.adapter.structure import GraphData, OwnerType, Structure, storages_of, typed_storage
-from gpusample.core.seeds import WalkSeeds
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import Batch, Fields
 
 # The ends of a link's type whose storages get a field of triplets.
@@ -21,17 +21,30 @@ _TRIPLET_SIDES = {
 }
 
 
+def reserved_names(structure: Structure, inputs: Inputs, config: SamplerConfig) -> Reserved:
+    """Return the names that a batch uses itself, and so does not inherit from the data."""
+    replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
+    if config.disjoint:
+        replaced |= {(node_type, "batch") for node_type in structure.node_types}
+    stale = {(owner, key) for owner in inputs.owners for key in inputs.stale}
+    masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
+    masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
+    if config.pad is False:
+        return Reserved(replaced, stale | masks)
+    return Reserved(replaced | masks, stale)
+
+
 class Assembler:
     """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
     def __init__(
         self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
     ) -> None:
-        self._structure, self._template, self._inputs = structure, template, inputs
+        self.structure, self._template, self._inputs = structure, template, inputs
         self._deferred = deferred
         self._owners = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
-            for owner in (*self._owners, inputs.input_type):
+            for owner in (*self._owners, *inputs.owners):
                 typed_storage(template, owner)
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
@@ -85,9 +98,9 @@ class Assembler:
         for part, key, field in self._counted:
             entries[self._owners[part]][key] = batch.parts[part][field].shape[-1]
         for relation in self._matrices:
-            if not self._structure.has_edge_index[relation]:
-                del entries[self._structure.edge_types[relation]]["edge_index"]
-        if isinstance(inputs.seeds, WalkSeeds):  # whose inputs are only the steps of an epoch
+            if not self.structure.has_edge_index[relation]:
+                del entries[self.structure.edge_types[relation]]["edge_index"]
+        if not inputs.owners:  # GraphSAINT's inputs are only the steps of an epoch
             entries[None]["num_nodes"] = len(batch.parts[0]["n_id"])
             return data
         for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
@@ -100,7 +113,7 @@ class Assembler:
         return data
 
     def _add_matrix(self, batch: Batch, relation: int) -> None:
-        structure = self._structure
+        structure = self.structure
         if form := structure.adjacencies[relation]:
             part = len(structure.node_types) + relation
             sources, targets = (len(batch.parts[n]["n_id"]) for n in structure.shape.ends[relation])

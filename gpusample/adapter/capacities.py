@@ -5,22 +5,18 @@ from gpusample.adapter.values import describe_value, whole_number
 from gpusample.backends.protocol import MOST_LEVELS
 from gpusample.core.limits import LARGEST_BATCH
 from gpusample.engine.padding import Sizes
-from gpusample.engine.request import Sampling
+from gpusample.engine.request import SamplerConfig
 
 _KEYS = ("num_sampled_nodes", "num_sampled_edges")
 
 
-def read_pad(
-    pad: object, structure: Structure, sampling: Sampling, batch_size: int | None
-) -> bool | Sizes:
-    """`pad`, whose capacities are as a padded batch reports them: lists, or dicts of them."""
-    if pad is False:
-        return False
-    if not batch_size:
+def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool | Sizes:
+    """Check `pad`, whose capacities are as a padded batch reports them: lists, or dicts of them."""
+    if not config.schedule.usual_size:
         raise ValueError("pad needs the batch size: give the batch sampler a batch_size attribute")
     if any(structure.adjacencies):
         raise ValueError("pad needs edge_index: a sparse adjacency matrix has no fixed shape")
-    if (hops := len(sampling.fanouts)) >= MOST_LEVELS:
+    if (hops := len(config.fanouts)) >= MOST_LEVELS:
         raise ValueError(f"pad takes at most {MOST_LEVELS - 1} hops, not {hops}")
     if pad is True:
         return True
@@ -29,9 +25,9 @@ def read_pad(
             f"pad must be True, False or a dict with the keys {list(_KEYS)}, "
             f"not {describe_value(pad)}"
         )
-    shape, capacities = sampling.mirrored(structure.shape), []
+    shape, capacities = config.mirrored_shape, []
     parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
-    for key, (owners, totals), count in zip(_KEYS, parts, sampling.levels, strict=True):
+    for key, (owners, totals), count in zip(_KEYS, parts, config.levels, strict=True):
         given = pad[key] if structure.hetero else {None: pad[key]}
         if not isinstance(given, dict) or set(given) != set(owners):
             raise ValueError(f"pad[{key!r}] must be a dict with a list for each of {list(owners)}")

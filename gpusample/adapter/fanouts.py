@@ -1,6 +1,5 @@
 """Reads `num_neighbors`."""
 
-import copy
 from typing import Any
 
 from torch_geometric.sampler import NumNeighbors
@@ -9,38 +8,6 @@ from gpusample.adapter.structure import EdgeType, Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.core.limits import LARGEST_FANOUT, MOST_HOPS, check_limit
 from gpusample.engine.request import Fanouts
-
-
-class ShownFanouts:
-    """The `NumNeighbors` that a sampler shows for its fanouts, kept to notice edits of it."""
-
-    def __init__(self) -> None:
-        self._shown: tuple[NumNeighbors, object] | None = None  # with a copy of its contents
-
-    def show(self, value: Any) -> NumNeighbors:
-        fresh, shown = value, self._shown
-        if not isinstance(value, NumNeighbors):
-            lists = copy.deepcopy(value) if isinstance(value, dict) else [*map(int, value)]
-            fresh = NumNeighbors(lists)
-        if fresh is value or shown is None or _contents(fresh) != shown[1]:
-            shown = self._shown = fresh, copy.deepcopy(_contents(fresh))
-        return shown[0]
-
-    def is_edited(self) -> bool:
-        return (shown := self._shown) is not None and _contents(shown[0]) != shown[1]
-
-    def take(self) -> NumNeighbors | None:
-        """The fanouts if they have been edited, which are then forgotten."""
-        if (shown := self._shown) is None or not self.is_edited():
-            return None
-        self._shown = None
-        return shown[0]
-
-
-def _contents(fanouts: NumNeighbors) -> object:
-    """Equal for equal fanouts, also where they are arrays."""
-    values = fanouts.values
-    return (values.copy() if type(values) is list else repr(values)), repr(fanouts.default)
 
 
 def read_fanouts(value: Any, structure: Structure) -> Fanouts:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
-from gpusample.adapter.arguments import NodeArguments
-from gpusample.adapter.options import Options
+from gpusample.adapter.options import ONE_TYPE
 from gpusample.adapter.structure import NodeType, OwnerType, Structure
 from gpusample.adapter.times import at_times, read_seed_times
 from gpusample.adapter.values import (
@@ -24,14 +23,13 @@ from gpusample.adapter.values import (
     short_list,
 )
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, Side
+from gpusample.core.seeds import MixedSeeds, NodeSeeds, Seeds, Side
 from gpusample.core.times import floats_of
+from gpusample.engine.request import SamplerConfig
 from gpusample.graph.csr import check_ids
-from gpusample.memory.sharing import snapshot
 
 _NUMBERS = int, float
 _WRITTEN = "input_id", "batch_size", "seed_time"
-ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,30 +37,23 @@ class Inputs:
     """What a loader iterates over, checked, on the host."""
 
     seeds: Seeds
-    input_type: OwnerType  # the node or edge type whose storage describes a batch's inputs
-    replaced: tuple[str, ...]  # keys of that storage that a batch does not inherit
+    owners: tuple[OwnerType, ...]  # the node or edge types whose storages describe a batch's inputs
+    replaced: tuple[str, ...]  # keys of those storages that a batch does not inherit
     stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
     columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
-    named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them; states have it
-    other_types: tuple[NodeType, ...] = ()  # of seeds that have several
-
-    @property
-    def owners(self) -> tuple[OwnerType, ...]:
-        """The types whose storages describe a batch's inputs."""
-        return self.input_type, *self.other_types
 
     def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
         """As the `input_data` of PyG's loaders."""
         seeds, ids = self.seeds, [side.ids for side in self.seeds.sides]
-        if isinstance(seeds, MixedSeeds):
+        if seeds.are_mixed:
             raise AttributeError(f"input_data {ONE_TYPE}: read input_nodes")
-        if isinstance(seeds, LinkSeeds):
+        if len(ids) == 2:
             return EdgeSamplerInput(
-                seeds.input_ids, *ids, seeds.labels, seeds.given_times(), self.input_type
+                seeds.input_ids, *ids, seeds.labels, seeds.given_times(), self.owners[0]
             )
         nodes = torch.arange(seeds.count, device="cpu") if ids[0] is None else ids[0]
         times = seeds.given_times() if seeds.reports_times else None
-        return NodeSamplerInput(seeds.input_ids, nodes, times, self.input_type)
+        return NodeSamplerInput(seeds.input_ids, nodes, times, self.owners[0])
 
 
 def read_input_ids(value: object, count: int, name: str = "input_id") -> Tensor | None:
@@ -93,53 +84,48 @@ class Given(NamedTuple):
         return Given(f"{self.name}[{node_type!r}]", self.value.get(node_type))
 
 
-def read_node_inputs(given: NodeArguments, structure: Structure, options: Options) -> Inputs:
-    nodes, times = Given("input_nodes", given.input_nodes), Given("input_time", given.input_time)
-    return read_nodes(nodes, times, Given("input_id", given.input_id), structure, options)
-
-
 def read_nodes(
     nodes: Given,
     times: Given,
     input_ids: Given,
     structure: Structure,
-    options: Options,
+    config: SamplerConfig,
 ) -> Inputs:
     """Seeds of one type or several."""
-    if input_ids.value is None and (usual := _read_usual(nodes, times, structure, options)):
+    if input_ids.value is None and (usual := _read_usual(nodes, times, structure, config)):
         return usual
     by_type = _split_types(nodes, structure)
     for other in times, input_ids:
         if isinstance(other.value, dict):
-            for name in other.value.keys() - by_type.keys():
+            if unknown := other.value.keys() - by_type.keys():
+                name = unknown.pop()
                 raise ValueError(f"{other.name} names {name!r}, which is no type of {nodes.name}")
         elif len(by_type) > 1 and not (other.value is None or _is_one_number(other.value)):
             raise TypeError(
                 f"{other.name} must be a dict by node type, as {nodes.name} is, "
                 f"not {describe_value(other.value)}"
             )
-    if times.value is not None and not options.temporal:
+    if times.value is not None and not config.is_temporal:
         raise ValueError(f"'{times.name}' is set while 'time_attr' is not set")
     each = [
-        _read_type(name, own, times.of_type(name), input_ids.of_type(name), structure, options)
+        _read_type(name, own, times.of_type(name), input_ids.of_type(name), structure, config)
         for name, own in by_type.items()
     ]
-    seeds = _with_periods(each[0] if len(each) == 1 else _joined(each), options)
+    seeds = _with_periods(each[0] if len(each) == 1 else _joined(each), config)
     given_times = (times.of_type(name).value for name in by_type)
     columns = [columns_of(own, "seed_time") for own in given_times]
-    first, *others = by_type
     written = _WRITTEN[: 2 + seeds.reports_times]
-    return Inputs(seeds, first, written, (), min(columns), other_types=tuple(others))
+    return Inputs(seeds, tuple(by_type), written, (), min(columns))
 
 
 def _read_usual(
-    nodes: Given, times: Given, structure: Structure, options: Options
+    nodes: Given, times: Given, structure: Structure, config: SamplerConfig
 ) -> Inputs | None:
     """What a server is mostly asked for: a few ids, with their times. None for anything else.
 
     The general way would take as long as sampling from them.
     """
-    name, value, timed = None, nodes.value, options.temporal
+    name, value, timed = None, nodes.value, config.is_temporal
     if type(value) is tuple and len(value) == 2 and type(value[0]) is str:
         name, value = value
     if name not in structure.node_types or timed == (times.value is None):
@@ -150,16 +136,16 @@ def _read_usual(
     stamps = short_list([times.value] * len(ids) if type(times.value) is int else times.value)
     if timed and not (stamps and len(stamps) == len(ids)):
         return None
-    _warn_if_unreached(name, number, structure)
+    _warn_if_unreached(name, number, config)
     side = Side(number, torch.from_numpy(np.array(ids, np.int64)))
     own = torch.from_numpy(np.array(stamps, np.int64)) if timed else None
-    seeds = _with_periods(NodeSeeds(len(ids), (side,), own, timed), options)
-    return Inputs(seeds, name, _WRITTEN[: 2 + timed])
+    seeds = _with_periods(NodeSeeds(len(ids), (side,), own, timed), config)
+    return Inputs(seeds, (name,), _WRITTEN[: 2 + timed])
 
 
-def _with_periods(seeds: Seeds, options: Options) -> Seeds:
+def _with_periods(seeds: Seeds, config: SamplerConfig) -> Seeds:
     """Takes seeds whose `times` are still the user's numbers."""
-    return at_times(seeds, seeds.times, options.time_rule, bool(options.time_rule.strict))
+    return at_times(seeds, seeds.times, config.time_rule, bool(config.time_rule.strict))
 
 
 def _is_one_number(value: object) -> bool:
@@ -172,7 +158,7 @@ def _read_type(
     given_times: Given,
     given_ids: Given,
     structure: Structure,
-    options: Options,
+    config: SamplerConfig,
 ) -> NodeSeeds:
     number = structure.node_type(name, nodes.name)
     count = structure.shape.num_nodes[number]
@@ -186,23 +172,23 @@ def _read_type(
     times = None
     if given_times.value is not None:
         times = read_seed_times(
-            given_times.value, given_times.name, count, "seed", options.time_rule
+            given_times.value, given_times.name, count, "seed", config.time_rule
         )
-    elif (own := options.node_times.get(number)) is not None:
-        times = snapshot(own) if ids is None else own_copy(own[ids.to(own.device)])
-        times = floats_of(times) if options.time_rule.dtype.is_floating_point else times
-    elif options.temporal:
+    elif (own := config.node_times.get(number)) is not None:
+        times = own if ids is None else own_copy(own[ids])
+        times = floats_of(times) if config.time_rule.dtype.is_floating_point else times
+    elif config.is_temporal:
         whose = "the seeds" if name is None else f"seeds of type {name!r}"
         raise ValueError(
-            f"{whose} have no {options.time_attr!r} of their own: pass {given_times.name}"
+            f"{whose} have no {config.time_attr!r} of their own: pass {given_times.name}"
         )
 
-    _warn_if_unreached(name, number, structure)
+    _warn_if_unreached(name, number, config)
     return NodeSeeds(count, (Side(number, ids),), times, given_times.value is not None, input_ids)
 
 
-def _warn_if_unreached(name: NodeType, number: int, structure: Structure) -> None:
-    if structure.hetero and all(target != number for _, target in structure.shape.ends):
+def _warn_if_unreached(name: NodeType, number: int, config: SamplerConfig) -> None:
+    if name is not None and all(target != number for _, target in config.shape.ends):
         warn_once(
             f"no edge type points at the seeds' type {name!r}, so batches will have no edges. "
             "Add reverse edge types, for example with torch_geometric.transforms.ToUndirected."
@@ -229,7 +215,7 @@ def _joined(each: list[NodeSeeds]) -> MixedSeeds:
         None if each[0].times is None else join([seeds.times for seeds in each]),
         any(seeds.reports_times for seeds in each),
         join([seeds.input_ids for seeds in each]),
-        tuple(ends),
+        ends=tuple(ends),
     )
 
 
@@ -249,7 +235,8 @@ def _split_types(nodes: Given, structure: Structure) -> dict[NodeType, Given]:
             f"{argument} must be a node type or (node type, nodes), or a dict of those, because "
             f"the graph is heterogeneous; it has {list(structure.node_types)}"
         )
-    for name in () if structure.hetero else by_type.keys() - {None}:
+    if not structure.hetero and (named := by_type.keys() - {None}):
+        name = named.pop()
         raise ValueError(f"{argument} names the node type {name!r}, but the graph has no types")
     return by_type
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
-from gpusample.adapter.arguments import LinkArguments
 from gpusample.adapter.inputs import Inputs, columns_of, read_input_ids
-from gpusample.adapter.options import Options
+from gpusample.adapter.options import Arguments
 from gpusample.adapter.structure import EdgeType, Structure, ends_of, read_pairs
 from gpusample.adapter.timed_links import are_edges
 from gpusample.adapter.times import at_times, read_seed_times
@@ -24,6 +23,7 @@ from gpusample.adapter.values import (
 from gpusample.core.edge_types import reverse_of, running_back, twins
 from gpusample.core.plan import REVERSES, TARGETS, Mirror
 from gpusample.core.seeds import LinkSeeds, Pool, Side
+from gpusample.engine.request import SamplerConfig
 from gpusample.graph.csr import check_ids
 from gpusample.graph.refine import negative_pool
 from gpusample.graph.relations import edge_ends
@@ -48,10 +48,10 @@ def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampli
 
 
 def read_link_inputs(
-    given: LinkArguments, structure: Structure, options: Options, request: bool = False
+    given: Arguments, structure: Structure, config: SamplerConfig, request: bool = False
 ) -> Inputs:
     """With `request`, these are the links of one of a sampler's many calls."""
-    link_type, pairs = _split_type(given.edge_label_index, structure)
+    link_type, pairs = _split_type(given["edge_label_index"], structure)
     names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
     ends = _read_links(pairs, link_type, structure)
@@ -59,24 +59,24 @@ def read_link_inputs(
         check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
     count = len(ends[0])
 
-    if (given.edge_label_time is not None) != options.temporal:
-        present, missing = ("time_attr", "edge_label_time")[:: 1 if options.temporal else -1]
+    if (given["edge_label_time"] is not None) != config.is_temporal:
+        present, missing = ("time_attr", "edge_label_time")[:: 1 if config.is_temporal else -1]
         raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
-    times, rule = None, options.time_rule
-    if options.temporal:
-        times = read_seed_times(given.edge_label_time, "edge_label_time", count, "link", rule)
+    times, rule = None, config.time_rule
+    if config.is_temporal:
+        times = read_seed_times(given["edge_label_time"], "edge_label_time", count, "link", rule)
 
-    negatives = given.neg_sampling
+    negatives = given["neg_sampling"]
     triplets = negatives is not None and negatives.is_triplet()
     pools = [
-        _pool(negatives, side, node_type, structure, options)
+        _pool(negatives, side, node_type, structure, config)
         if negatives is not None and not (triplets and side == "src")
         else None
         for side, node_type in zip(("src", "dst"), types, strict=True)
     ]
-    exclude = _exclusions(given.exclude_edges, link_type, structure, options)
-    labels = read_labels(given.edge_label, count, negatives)
-    redraws, positives = given.true_negatives and negatives is not None, None
+    exclude = _exclusions(given["exclude_edges"], link_type, structure, config)
+    labels = read_labels(given["edge_label"], count, negatives)
+    redraws, positives = given["true_negatives"] and negatives is not None, None
     if redraws and pairs is not None:  # or they are the graph's edges, which are avoided anyway
         with torch.inference_mode(False):
             positives = (ends[1] * structure.shape.num_nodes[types[0]] + ends[0]).sort().values
@@ -84,13 +84,14 @@ def read_link_inputs(
     seeds = LinkSeeds(
         count,
         tuple(map(Side, types, ends, pools)),
-        reports_times=options.temporal,
-        input_ids=read_input_ids(given.input_id, count),
+        reports_times=config.is_temporal,
+        input_ids=read_input_ids(given["input_id"], count),
         labels=labels,
         amount=0 if negatives is None else np.asarray(negatives.amount).item(),
         triplets=triplets,
-        merged=not options.sampling.disjoint,
-        exclude=_through_mirrors(exclude, options.sampling.mirrors),
+        merged=not config.disjoint,
+        exclude=_through_mirrors(exclude, config.mirrors),
+        named_exclusions=tuple(exclude),
         avoided=structure.edge_types.index(link_type) if avoids else None,
         positives=positives,
     )
@@ -98,19 +99,19 @@ def read_link_inputs(
     if strict is None and times is not None:
         own = _positives(given, count)
         links = [end[own] for end in ends], types, times[own]
-        strict = are_edges(*links, structure.shape, options, indexed=request)
+        strict = are_edges(*links, structure.shape, config, indexed=request)
     seeds = at_times(seeds, times, rule, bool(strict))
     # Beside a batch's edge_label_index, any other labels would be taken for its own.
     replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
-    columns = columns_of(given.edge_label_time, "seed_time" if triplets else "edge_label_time")
+    columns = columns_of(given["edge_label_time"], "seed_time" if triplets else "edge_label_time")
     written = ("input_id", "edge_label_index", *replaced)
-    return Inputs(seeds, link_type, written, stale, columns, tuple(exclude))
+    return Inputs(seeds, (link_type,), written, stale, columns)
 
 
-def _positives(given: LinkArguments, count: int) -> Tensor | slice:
+def _positives(given: Arguments, count: int) -> Tensor | slice:
     """Return which links are positives. Those that bring their own negatives label them 0 or -1."""
-    if given.neg_sampling is None and given.edge_label is not None:
-        labels = flat(as_tensor(given.edge_label, "edge_label")).cpu()
+    if given["neg_sampling"] is None and given["edge_label"] is not None:
+        labels = flat(as_tensor(given["edge_label"], "edge_label")).cpu()
         if labels.shape == (count,) and bool((labels > 0).any()):
             return labels > 0
     return slice(None)
@@ -165,7 +166,11 @@ def _read_links(pairs: object, link_type: EdgeType, structure: Structure) -> lis
 
 
 def _pool(
-    negatives: NegativeSampling, side: str, node_type: int, structure: Structure, options: Options
+    negatives: NegativeSampling,
+    side: str,
+    node_type: int,
+    structure: Structure,
+    config: SamplerConfig,
 ) -> Pool:
     size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
     weights = getattr(negatives, f"{side}_weight")
@@ -174,7 +179,7 @@ def _pool(
         weights = read_weights(
             flat(as_tensor(weights, name)) if column else weights, name, size, "node"
         )
-    pool = negative_pool(size, options.node_times.get(node_type), weights)
+    pool = negative_pool(size, config.node_times.get(node_type), weights)
     if pool.weights is not None and not pool.weights[-1]:
         raise ValueError(f"{name} is zero everywhere, so no negative can be drawn")
     return pool
@@ -204,14 +209,12 @@ def check_exclusion(mode: object) -> None:
 
 
 def _exclusions(
-    mode: object, link_type: EdgeType, structure: Structure, options: Options
+    mode: object, link_type: EdgeType, structure: Structure, config: SamplerConfig
 ) -> list[int]:
     check_exclusion(mode)
     edge_types = structure.edge_types
     reverses = _reverse_types(link_type, structure) if mode == "target_and_reverse" else set()
-    for mirror in (
-        options.sampling.mirrors if mode else ()
-    ):  # the mirror of a reverse is the target itself
+    for mirror in config.mirrors if mode else ():  # the mirror of a reverse is the target itself
         own, partner = edge_types[mirror.relation], edge_types[mirror.partner]
         if own == link_type or (mirror.mutual and partner == link_type):
             reverses.add(partner if own == link_type else own)

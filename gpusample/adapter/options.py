@@ -1,115 +1,187 @@
-"""Reads the arguments that say how to sample."""
+"""Checks the arguments that say how to sample, and what batches hold, into a `SamplerConfig`."""
 
 import dataclasses
-import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.adapter.arguments import Arguments
 from gpusample.adapter.attributes import sliced_axis
+from gpusample.adapter.capacities import read_pad
+from gpusample.adapter.frames import users_key
 from gpusample.adapter.levels import is_per_edge
 from gpusample.adapter.structure import GraphData, Structure, label, storages_of
 from gpusample.adapter.times import common_dtype, read_times, read_window, shared_keys
-from gpusample.adapter.values import check_length, describe_value, read_weights
+from gpusample.adapter.values import check_length, describe_value, read_weights, whole_number
 from gpusample.core.edge_types import is_reverse, reverse_of, running_back, twins
 from gpusample.core.plan import Mirror
 from gpusample.core.reporting import warn_once
 from gpusample.core.times import TimeRule
-from gpusample.engine.request import Sampling
-from gpusample.graph.relations import EdgeList
+from gpusample.engine.request import Fanouts, SamplerConfig
+from gpusample.features.attributes import Attribute
+from gpusample.memory.placement import parse_budget
 from gpusample.memory.sharing import snapshot
 
-
-@dataclass(frozen=True, eq=False)
-class Options:
-    """How to sample, and the times and weights to do it by."""
-
-    sampling: Sampling  # without fanouts, which may change between epochs
-    edges: tuple[EdgeList, ...]  # with their times and weights
-    node_times: dict[int, Tensor]  # their keys, by node type
-    time_attr: str | None
-    time_rule: TimeRule = TimeRule()  # noqa: RUF009
-    # Sorted hashes of timed edges, which a sampler makes for its first links: see timed_links.py.
-    edge_hashes: dict[object, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    @property
-    def temporal(self) -> bool:
-        return self.time_attr is not None
-
-    @functools.cached_property
-    def on_host(self) -> "Options":
-        """With copies of the nodes' times, for reading many lists of seeds without the device."""
-        times = {node_type: snapshot(own) for node_type, own in self.node_times.items()}
-        return dataclasses.replace(self, node_times=times)
+# The user's arguments by name, not yet checked. Those that a class does not take are missing.
+Arguments: TypeAlias = dict[str, Any]
+ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
+_HOST_IDS = ("n_id", "e_id", "input_id")
 
 
-def read_options(given: Arguments, data: GraphData, structure: Structure) -> Options:
-    known = [member.value for member in SubgraphType]
-    subgraph_type = getattr(given.subgraph_type, "value", given.subgraph_type)
-    if subgraph_type not in known:
-        raise ValueError(f"subgraph_type={given.subgraph_type!r} is not one of {known}")
-    if not given.directed:
-        warn_once("directed=False is deprecated: use subgraph_type='induced'")
-        subgraph_type = "induced"
-    if given.temporal_strategy not in ("uniform", "last"):
-        raise ValueError(
-            f"temporal_strategy={given.temporal_strategy!r} is not 'uniform' or 'last'"
-        )
-    temporal = given.time_attr is not None
-    if given.time_window is not None and not temporal:
-        raise ValueError("time_window needs time_attr, which is not set")
-    if not isinstance(given.strict_time, bool | np.bool_ | None):
-        found = describe_value(given.strict_time)
-        raise TypeError(f"strict_time must be True, False or None, not {found}")
-    if given.strict_time and not temporal:
-        raise ValueError("strict_time needs time_attr, which is not set")
-
-    _check_strategy(given)
-
-    edges, node_times = list(structure.edges), dict[int, Tensor]()
-    time_dtype = torch.int64
-    if given.time_attr is not None:
-        node_times, edge_times, time_dtype = _read_times(given.time_attr, data, structure)
-        for relation, (source, _) in enumerate(structure.shape.ends):
-            times = node_times.get(source) if node_times else edge_times.get(relation)
-            of_nodes = times is not None and bool(node_times)
-            edges[relation] = dataclasses.replace(edges[relation], times=times, node_times=of_nodes)
-    if given.weight_attr is not None:
-        for relation, weights in read_edge_weights(given.weight_attr, data, structure).items():
-            edges[relation] = dataclasses.replace(edges[relation], weights=weights)
-    window = read_window(given.time_window)
-    strict = None if given.strict_time is None else bool(given.strict_time)
-    sampling = Sampling(
-        replace=bool(given.replace),
-        disjoint=bool(given.disjoint) or temporal,
-        newest=temporal and given.temporal_strategy == "last",
-        window=window,
-        strict_time=strict,
-        subgraph_type=str(subgraph_type),
+def read_config(given: Arguments, data: GraphData, structure: Structure) -> SamplerConfig:
+    """Check all options that need neither the inputs, the fanouts nor the attributes."""
+    subgraph_type, strategy = _read_subgraph_type(given), _read_strategy(given)
+    config = SamplerConfig(
+        structure.shape,
+        structure.edges,
+        given["_choice"],
+        replace=bool(given.get("replace")),
+        disjoint=bool(given.get("disjoint")),
+        subgraph_type=subgraph_type,
         mirrors=_pair_up(structure) if subgraph_type == "bidirectional" else (),
-        strategy=given.strategy,
+        strategy=strategy,
+        true_negatives=bool(given.get("true_negatives")),
+        id_dtype=structure.dtype,
+        edge_ids=bool(given["edge_ids"]),
+        pad=given.get("pad") is not None and given["pad"] is not False,
+        deferred=_read_defer(given.get("defer")),
+        host_ids=_read_host_ids(given["host_ids"], bool(given["edge_ids"])),
+        prefetch=_read_prefetch(given["prefetch"]),
+        budget=parse_budget(given["memory_budget"]),
+        progress=given["progress"],
     )
-    rule = TimeRule(time_dtype, window, strict)
-    return Options(sampling, tuple(edges), node_times, given.time_attr, rule)
+    config = _with_times(config, given, data, structure)
+    if given["weight_attr"] is None:
+        return config
+    weights = read_edge_weights(given["weight_attr"], data, structure)
+    edges = (dataclasses.replace(e, weights=weights.get(n)) for n, e in enumerate(config.edges))
+    return dataclasses.replace(config, edges=tuple(edges))
 
 
-def _check_strategy(given: Arguments) -> None:
-    if given.strategy not in ("uniform", "labor"):
-        raise ValueError(f"strategy={given.strategy!r} is not 'uniform' or 'labor'")
+def complete_config(
+    config: SamplerConfig,
+    given: Arguments,
+    structure: Structure,
+    fanouts: Fanouts,
+    attributes: tuple[dict[str, Attribute], ...],
+) -> SamplerConfig:
+    """Add what may change between epochs, and check the options that depend on it."""
+    rewritten = given.get("transform_sampler_output") is not None
+    if rewritten and config.pad is not False:
+        raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
+    if rewritten and config.seeds.are_mixed:
+        raise ValueError(f"transform_sampler_output {ONE_TYPE}: use transform")
+    present = {users_key(key) for part in attributes[: len(structure.node_types)] for key in part}
+    if missing := config.deferred - present:
+        raise ValueError(
+            f"defer names {min(missing)!r}, but the data's node attributes are {sorted(present)}"
+        )
+    config = dataclasses.replace(
+        config, fanouts=fanouts, attributes=attributes, rewritten=rewritten
+    )
+    if config.pad is False:
+        return config
+    return dataclasses.replace(config, pad=read_pad(given["pad"], structure, config))
+
+
+def _read_subgraph_type(given: Arguments) -> str:
+    known = [member.value for member in SubgraphType]
+    subgraph_type = getattr(given["subgraph_type"], "value", given["subgraph_type"])
+    if subgraph_type not in known:
+        raise ValueError(f"subgraph_type={given['subgraph_type']!r} is not one of {known}")
+    if not given.get("directed", True):
+        warn_once("directed=False is deprecated: use subgraph_type='induced'")
+        return "induced"
+    return str(subgraph_type)
+
+
+def _read_strategy(given: Arguments) -> str:
+    strategy = given.get("strategy", "uniform")
+    if strategy not in ("uniform", "labor"):
+        raise ValueError(f"strategy={strategy!r} is not 'uniform' or 'labor'")
     apart = "gives each seed its own nodes, so that there are none to share"
     for name, is_set, reason in (
-        ("time_attr", given.time_attr is not None, apart),
-        ("disjoint=True", given.disjoint, apart),
-        ("replace=True", given.replace, "may draw an edge twice, while an edge has one number"),
-        ("weight_attr", given.weight_attr is not None, "favours some edges, and it is uniform"),
+        ("time_attr", given.get("time_attr") is not None, apart),
+        ("disjoint=True", given.get("disjoint"), apart),
+        (
+            "replace=True",
+            given.get("replace"),
+            "may draw an edge twice",
+        ),
+        ("weight_attr", given["weight_attr"] is not None, "favours some edges, and it is uniform"),
     ):
-        if is_set and given.strategy == "labor":
+        if is_set and strategy == "labor":
             raise ValueError(f"strategy='labor' cannot be used with {name}, which {reason}")
+    return strategy
+
+
+def _read_prefetch(value: object) -> int | None:
+    if value is None or value is True:
+        return None
+    return 0 if value is False else whole_number(value, "prefetch", 0, 2**15)
+
+
+def _read_defer(value: object) -> frozenset[str]:
+    if value is None or isinstance(value, str):
+        return frozenset(() if value is None else [value])
+    if not (isinstance(value, Collection) and all(isinstance(name, str) for name in value)):
+        raise TypeError(
+            "defer must be the name of a node attribute or a list of them, not "
+            f"{describe_value(value)}"
+        )
+    return frozenset(value)
+
+
+def _read_host_ids(value: object, edge_ids: bool) -> frozenset[str]:
+    if value is None or isinstance(value, bool | np.bool_):
+        return frozenset(_HOST_IDS if value else ())
+    names = [value] if isinstance(value, str) else value
+    allowed = f"True, False, or one or more of {', '.join(map(repr, _HOST_IDS))}"
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"host_ids must be {allowed}, not {describe_value(value)}")
+    for name in names:
+        if not isinstance(name, str) or name not in _HOST_IDS:
+            raise ValueError(f"host_ids has {describe_value(name)}, and must be {allowed}")
+    if "e_id" in names and not edge_ids:
+        raise ValueError("host_ids names 'e_id', which edge_ids=False leaves out: drop one of them")
+    return frozenset(names)
+
+
+def _with_times(
+    config: SamplerConfig, given: Arguments, data: GraphData, structure: Structure
+) -> SamplerConfig:
+    """Check the options of temporal sampling, and give each edge list its times."""
+    key, strict = given.get("time_attr"), given.get("strict_time")
+    strategy = given.get("temporal_strategy", "uniform")
+    if strategy not in ("uniform", "last"):
+        raise ValueError(f"temporal_strategy={strategy!r} is not 'uniform' or 'last'")
+    if not isinstance(strict, bool | np.bool_ | None):
+        raise TypeError(f"strict_time must be True, False or None, not {describe_value(strict)}")
+    if key is None and given.get("time_window") is not None:
+        raise ValueError("time_window needs time_attr, which is not set")
+    if key is None and strict:
+        raise ValueError("strict_time needs time_attr, which is not set")
+    if key is None:
+        return config
+    node_times, edge_times, dtype = _read_times(key, data, structure)
+    edges = []
+    for relation, (source, _) in enumerate(structure.shape.ends):
+        times = node_times.get(source) if node_times else edge_times.get(relation)
+        of_nodes = times is not None and bool(node_times)
+        edges.append(dataclasses.replace(config.edges[relation], times=times, node_times=of_nodes))
+    window = read_window(given["time_window"])
+    return dataclasses.replace(
+        config,
+        edges=tuple(edges),
+        disjoint=True,
+        newest=strategy == "last",
+        time_attr=key,
+        time_rule=TimeRule(dtype, window, None if strict is None else bool(strict)),
+        node_times={node_type: snapshot(times) for node_type, times in node_times.items()},
+    )
 
 
 def _read_times(

@@ -1,31 +1,26 @@
 """Reads the arguments of GraphSAINT's loader, and adds the normalisation to its attributes."""
 
-import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from gpusample.adapter import sizes
-from gpusample.adapter.arguments import WalkArguments
-from gpusample.adapter.attributes import Attributes
 from gpusample.adapter.inputs import Inputs
-from gpusample.adapter.source import Source
-from gpusample.adapter.structure import Structure, unwrapped
+from gpusample.adapter.options import Arguments
+from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import describe_value, whole_number
 from gpusample.core import files
+from gpusample.core.graph import Graph
 from gpusample.core.limits import LARGEST_BATCH, check_limit
 from gpusample.core.reporting import progress_bar
 from gpusample.core.seeds import Side, WalkSeeds
 from gpusample.engine import norms
 from gpusample.engine.engine import Engine
-from gpusample.engine.fingerprint import checksum, fingerprint
-from gpusample.engine.request import Request
-from gpusample.features.attributes import Attribute
+from gpusample.engine.request import SamplerConfig, checksum
 from gpusample.memory.sharing import derived
 
 NORMS = "node_norm", "edge_norm"
@@ -41,57 +36,37 @@ class WalkInputs(Inputs):
     log: bool = False
 
 
-def read_walk_inputs(given: WalkArguments, structure: Structure) -> WalkInputs:
-    roots = whole_number(given.batch_size, "batch_size", 1)
-    length = whole_number(given.walk_length, "walk_length", 0)
+def read_walk_inputs(given: Arguments, structure: Structure) -> WalkInputs:
+    roots = whole_number(given["batch_size"], "batch_size", 1)
+    length = whole_number(given["walk_length"], "walk_length", 0)
     cause = f"batch_size={roots:,} with walk_length={length:,} lists"
     check_limit(roots * (length + 1), LARGEST_BATCH, cause, "nodes", "lower one of them")
     if not structure.shape.num_nodes[0]:
         raise ValueError("the graph has no nodes for walks to start from")
-    if not isinstance(given.save_dir, str | os.PathLike | None):
-        raise TypeError(f"save_dir must be a path, not {describe_value(given.save_dir)}")
-    steps = whole_number(given.num_steps, "num_steps", 1, _MOST_STEPS)
+    if not isinstance(given["save_dir"], str | os.PathLike | None):
+        raise TypeError(f"save_dir must be a path, not {describe_value(given['save_dir'])}")
+    steps = whole_number(given["num_steps"], "num_steps", 1, _MOST_STEPS)
     return WalkInputs(
         WalkSeeds(steps, (Side(0, None),), roots=roots, length=length),
-        None,
         (),
-        coverage=whole_number(given.sample_coverage, "sample_coverage", 0, _MOST_STEPS),
-        folder=None if given.save_dir is None else Path(given.save_dir).expanduser(),
-        log=bool(given.log),
+        (),
+        coverage=whole_number(given["sample_coverage"], "sample_coverage", 0, _MOST_STEPS),
+        folder=None if given["save_dir"] is None else Path(given["save_dir"]).expanduser(),
+        log=bool(given["log"]),
     )
 
 
-class NormedSource(Source):
-    """A source whose engines also gather `node_norm` and `edge_norm`, if they are asked for."""
-
-    norms: dict[str, Tensor] | None = None
-
-    def _replace_engine(
-        self, request: Request, attributes: Attributes, checked: Sequence[object]
-    ) -> None:
-        inputs = self.settings.inputs
-        assert isinstance(inputs, WalkInputs)
-        if not inputs.coverage:
-            return super()._replace_engine(request, attributes, checked)
-        for key in filter(unwrapped(self.graph).__contains__, NORMS):
-            raise ValueError(f"data has a {key} already: delete it, or set sample_coverage=0")
-        if self.norms is None:
-            sizes.check_job(request, self.settings.structure)
-            counting = Engine(norms.counting_request(request))
-            self.norms = dict(zip(NORMS, _norms(counting, request, inputs), strict=True))
-            _shared = counting.graph  # until the new engine has found it
-            del counting
-        pairs = zip(request.attributes, self.norms.items(), strict=True)
-        parts = tuple(part | {key: Attribute.of(key, value)} for part, (key, value) in pairs)
-        request = dataclasses.replace(request, attributes=parts)
-        return super()._replace_engine(request, attributes, checked)
+def find_norms(config: SamplerConfig, inputs: WalkInputs) -> tuple[dict[str, Tensor], Graph]:
+    """Return the norms by name, and the CSR that they were counted on, for an engine to share."""
+    counting = Engine(norms.counting_config(config))
+    return dict(zip(NORMS, _norms(counting, config, inputs), strict=True)), counting.graph
 
 
-def _norms(counting: Engine, request: Request, inputs: WalkInputs) -> list[Tensor]:
-    """Those that another loader has, or those that were saved, or else new ones."""
-    (rows,), seeds = counting.graph.relations, request.seeds
+def _norms(counting: Engine, config: SamplerConfig, inputs: WalkInputs) -> list[Tensor]:
+    """Return the norms that another loader has, or those that were saved, or else new ones."""
+    (rows,), seeds = counting.graph.relations, config.seeds
     assert rows.edge_ids is not None and isinstance(seeds, WalkSeeds)
-    found = fingerprint(counting, ())
+    found = counting.fingerprint
     decisive = [
         found[name] for name in ("seed", "checksum of the graph, with its times and weights")
     ]
@@ -100,7 +75,7 @@ def _norms(counting: Engine, request: Request, inputs: WalkInputs) -> list[Tenso
     name = f"gpugraphsaintloader_{seeds.length}_{inputs.coverage}_{digest}.pt"
     path, counts = (
         inputs.folder and inputs.folder / name,
-        (*request.shape.num_nodes, rows.num_edges),
+        (*config.shape.num_nodes, rows.num_edges),
     )
 
     def make() -> Iterable[Tensor]:

@@ -9,7 +9,7 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 from gpusample.adapter.pyg_private import ORIGINAL_EDGES
 from gpusample.adapter.structure import OwnerType, Structure
 from gpusample.adapter.values import describe_value, is_integer
-from gpusample.core.seeds import LinkSeeds, Seeds
+from gpusample.core.seeds import Seeds
 from gpusample.engine.writer import Batch, Fields
 from gpusample.graph.csr import check_ids
 
@@ -33,13 +33,13 @@ def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
     if not structure.hetero:
         values = {name: by_type and by_type[None] for name, by_type in values.items()}
     kind = HeteroSamplerOutput if structure.hetero else SamplerOutput
-    return kind(**values, metadata=tuple(map(batch.inputs.get, _metadata_keys(seeds))))
+    return kind(**values, metadata=tuple(map(batch.inputs.get, seeds.metadata_keys)))
 
 
 def transformed(
     rewrite: Callable[[Any], Any], structure: Structure, seeds: Seeds, batch: Batch
 ) -> Batch:
-    keys, shown = _metadata_keys(seeds), as_output(structure, seeds, batch)
+    keys, shown = seeds.metadata_keys, as_output(structure, seeds, batch)
     expected, out = type(shown), rewrite(shown)
     if not isinstance(out, expected):
         raise TypeError(f"{_ORIGIN} must be a {expected.__name__}, not {type(out).__name__}")
@@ -76,14 +76,6 @@ def transformed(
         inputs["batch_size"] = len(inputs["input_id"])
     inputs = {key: value for key, value in inputs.items() if value is not None}
     return Batch([*node_parts, *edge_parts], batch.attributes, inputs, batch.size, [])
-
-
-def _metadata_keys(seeds: Seeds) -> tuple[str, ...]:
-    if not isinstance(seeds, LinkSeeds):
-        return "input_id", "seed_time"
-    if seeds.triplets:
-        return "input_id", "src_index", "dst_pos_index", "dst_neg_index", "seed_time"
-    return "input_id", "edge_label_index", "edge_label", "edge_label_time"
 
 
 def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.Tensor:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.adapter.options import Options
 from gpusample.core.devices import CPU
 from gpusample.core.graph import Relation, Shape
 from gpusample.core.reporting import warn_once
 from gpusample.core.times import floats_of, keys_of
+from gpusample.engine.request import SamplerConfig
 from gpusample.graph.outgoing import RowIds
 from gpusample.graph.relations import EdgeList
 
@@ -22,14 +22,14 @@ def are_edges(
     types: Sequence[int],
     times: Tensor,
     shape: Shape,
-    options: Options,
+    config: SamplerConfig,
     indexed: bool,
 ) -> bool:
     """Return whether each link has an edge between its two nodes, either way, at its own time.
 
     With `indexed`, the edges' hashes are kept for later calls, and else they are read in pieces.
     """
-    rule = options.time_rule
+    rule = config.time_rule
     if not len(times):
         return False
     # One side may hold the other's times after rounding.
@@ -41,12 +41,12 @@ def are_edges(
     def share(rounding: torch.dtype | None) -> float:
         keys = _rounded(rule.latest(times, False), rounding)
         wanted = np.sort(_hashes(ends, types, keys))
-        pieces = _edge_hashes(types, shape, options, rounding)
+        pieces = _edge_hashes(types, shape, config, rounding)
         if not indexed:
             return _share_among(wanted, pieces)
-        if (name := (*sorted(types), rounding)) not in options.edge_hashes:
-            options.edge_hashes[name] = np.sort(np.concatenate([wanted[:0], *pieces]))
-        return float(_is_among(wanted, options.edge_hashes[name]).mean())
+        if (name := (*sorted(types), rounding)) not in config.edge_hashes:
+            config.edge_hashes[name] = np.sort(np.concatenate([wanted[:0], *pieces]))
+        return float(_is_among(wanted, config.edge_hashes[name]).mean())
 
     if (found := share(None)) == 1:
         return True
@@ -80,10 +80,10 @@ def _is_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _edge_hashes(
-    types: Sequence[int], shape: Shape, options: Options, rounding: torch.dtype | None
+    types: Sequence[int], shape: Shape, config: SamplerConfig, rounding: torch.dtype | None
 ) -> Iterator[np.ndarray]:
     """Yield those of the timed edges between two node types, a piece at a time."""
-    for edges, own in zip(options.edges, shape.ends, strict=True):
+    for edges, own in zip(config.edges, shape.ends, strict=True):
         if edges.times is not None and sorted(own) == sorted(types):
             for sources, targets, ids in _pieces(edges):
                 at = sources if edges.node_times else ids

@@ -55,6 +55,11 @@ def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) ->
     return number
 
 
+def read_seed(value: object) -> int | None:
+    """Check the `seed` of the random numbers."""
+    return None if value is None else whole_number(value, "seed", -(2**63), 2**64 - 1)
+
+
 def check_room(size: int, cause: str, mend: str, device: torch.device = CPU) -> None:
     """Refuses what needs `size` bytes at the least, if the host and `device` together lack them."""
     if size < _SURE_ROOM:

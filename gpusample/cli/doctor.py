@@ -13,7 +13,7 @@ from gpusample import datasets
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import CommandError, show
 from gpusample.core.devices import CPU
-from gpusample.loaders import GPUNeighborLoader
+from gpusample.loader import GPUNeighborLoader
 
 _PACKAGES = ("gpusample", "torch", "torch-geometric", "numba", "numpy")
 _CUPY_BUILDS = ("cupy-cuda12x", "cupy-cuda13x", "cupy")

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -63,6 +63,40 @@ class Seeds:
     newest_negative: Tensor | None = None  # None if those are the latest
     avoided: int | None = None  # the relation whose edges no negative link may be
     positives: Tensor | None = None  # nor these links: sorted, as target * sources + source
+    labels: Tensor | None = None  # of links
+    amount: float = 0  # negatives for each link
+    triplets: bool = False
+    ends: tuple[int, ...] = ()  # with several node types: the position after each one's last input
+
+    size_argument: ClassVar[str] = "num_neighbors"  # beside batch_size, it makes a batch large
+
+    @property
+    def are_mixed(self) -> bool:
+        """Whether the inputs are nodes of several types."""
+        return bool(self.ends)
+
+    @property
+    def metadata_keys(self) -> tuple[str, ...]:
+        """The fields of a batch that PyG's `SamplerOutput.metadata` lists."""
+        return "input_id", "seed_time"
+
+    def side_of(self, positions: np.ndarray) -> np.ndarray:
+        """Return which of several node types each of some inputs has."""
+        return np.searchsorted(self.ends, positions, "right")
+
+    def may_avoid(self, relation: int) -> bool:
+        """Return whether true negatives may avoid a relation. A request may bring any type."""
+        return True
+
+    def fingerprint(self, num_relations: int) -> dict[str, object]:
+        """Return the seeds' entries in a saved state."""
+        return {
+            "batch of walks": None,
+            "neg_sampling": f"{'triplet' if self.triplets else 'binary'} {float(self.amount)}",
+            "exclude_edges": str([0] * num_relations),
+            "true_negatives": self.avoided is not None,
+            "type of the inputs": str([side.node_type for side in self.sides]),
+        }
 
     @property
     def period(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -157,18 +191,12 @@ class NodeSeeds(Seeds):
     """Inputs that are nodes, which make the one side."""
 
 
-@dataclass(frozen=True, eq=False)
 class MixedSeeds(Seeds):
     """Inputs that are nodes of several types, with a side for each type.
 
     All sides have the same `ids`, which hold one type's nodes after the other's. A side lists only
     those of a batch's inputs that are of its type, in the batch's order, so `lengths` are bounds.
     """
-
-    ends: tuple[int, ...] = ()  # by side: the position after its last
-
-    def side_of(self, positions: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.ends, positions, "right")
 
     def tensors(self) -> list[Tensor | None]:
         return [self.times, self.sides[0].ids, torch.tensor(self.ends, device="cpu")]
@@ -188,11 +216,21 @@ class LinkSeeds(Seeds):
     Negative j takes the time of input j mod P, where P is the number of inputs.
     """
 
-    labels: Tensor | None = None
-    amount: float = 0  # negatives per input
-    triplets: bool = False
     merged: bool = False  # the batch starts from the sorted distinct nodes of the list
     exclude: tuple[int, ...] = ()  # by relation, as in Step
+    named_exclusions: tuple[int, ...] = ()  # before chains of mirrors add to them
+
+    @property
+    def metadata_keys(self) -> tuple[str, ...]:
+        if self.triplets:
+            return "input_id", "src_index", "dst_pos_index", "dst_neg_index", "seed_time"
+        return "input_id", "edge_label_index", "edge_label", "edge_label_time"
+
+    def may_avoid(self, relation: int) -> bool:
+        return relation == self.avoided
+
+    def fingerprint(self, num_relations: int) -> dict[str, object]:
+        return super().fingerprint(num_relations) | {"exclude_edges": str([*self.named_exclusions])}
 
     def negatives(self, inputs: int) -> int:
         return math.ceil(inputs * self.amount)
@@ -231,6 +269,12 @@ class WalkSeeds(Seeds):
 
     roots: int = 1
     length: int = 0
+
+    size_argument: ClassVar[str] = "walk_length"
+
+    def fingerprint(self, num_relations: int) -> dict[str, object]:
+        walks = f"{self.roots} of length {self.length}"
+        return super().fingerprint(num_relations) | {"batch of walks": walks}
 
     def lengths(self, inputs: int) -> list[int]:
         return [inputs * self.roots * (self.length + 1)]

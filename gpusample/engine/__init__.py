@@ -1,1 +1,1 @@
-"""Makes batches of plain tensors from a request. It knows nothing of PyG."""
+"""Makes batches of plain tensors from a config. It knows nothing of PyG."""

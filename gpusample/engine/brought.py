@@ -9,7 +9,7 @@ from gpusample.backends.protocol import Setup, Workspace
 from gpusample.core.capacity import Capacity
 from gpusample.core.seeds import Group, Run, Seeds
 from gpusample.engine import prefetch
-from gpusample.engine.request import Request
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import Batch, BatchWriter
 from gpusample.memory.sharing import moved
 
@@ -22,9 +22,9 @@ class BroughtSeeds:
     Threads take turns. Nothing is padded, since the engine's capacities are for its own seeds.
     """
 
-    def __init__(self, request: Request, own: BatchWriter) -> None:
+    def __init__(self, config: SamplerConfig, own: BatchWriter) -> None:
         """`own` is the writer of the engine's own seeds."""
-        self._request, self._own = request, own
+        self._config, self._own = config, own
         self._writers: dict[Hashable, tuple[BatchWriter, Workspace]] = {}
         self._pools: dict[Hashable, Seeds] = {}  # the latest, which keeps them for the next run
         self._workspaces: dict[tuple[int, ...], tuple[Setup, Workspace]] = {}  # by exclusions
@@ -49,10 +49,10 @@ class BroughtSeeds:
 
     def _workspace(self, seeds: Seeds) -> tuple[Setup, Workspace]:
         """The edges that seeds exclude are all that a plan knows of them."""
-        own, request = self._own, self._request
-        key = tuple(map(seeds.exclusion, range(len(request.edges))))
+        own, config = self._own, self._config
+        key = tuple(map(seeds.exclusion, range(len(config.edges))))
         if key not in self._workspaces:
-            plan, limits = dataclasses.replace(request, seeds=seeds).plan, own.setup.room.limits
+            plan, limits = dataclasses.replace(config, seeds=seeds).plan, own.setup.room.limits
             capacity = Capacity(own.setup.graph.shape, plan, own.setup.capacity.seeds, limits)
             plan.run(capacity)
             setup = dataclasses.replace(own.setup, plan=plan, capacity=capacity)
@@ -63,6 +63,6 @@ class BroughtSeeds:
     def _writer(self, setup: Setup, gather: bool) -> BatchWriter:
         contents = self._own.contents._replace(input_ids=None, labels=None, padding=None)
         if not gather:
-            edge_ids = list(self._request.kept_edge_ids)
+            edge_ids = list(self._config.kept_edge_ids)
             contents = contents._replace(stores=[{} for _ in contents.stores], edge_ids=edge_ids)
         return BatchWriter(self._own.backend, setup, contents)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from gpusample.core.ranges import BATCH, ranged
-from gpusample.core.seeds import MixedSeeds
 from gpusample.engine.engine import Engine
 from gpusample.engine.late import Rewrite
 from gpusample.engine.prefetch import Batches
@@ -40,6 +39,10 @@ class Cursor(Generic[T]):
         self._next = epoch.batch  # the batch that `_take` gives next
         self._process = os.getpid()
 
+    def on_engine(self, engine: Engine) -> "Cursor[T]":
+        """Return an iterator over the rest of the same epoch, from another engine."""
+        return Cursor(engine, self.epoch, self._convert, self._rewrite)
+
     def __iter__(self) -> "Cursor[T]":
         return self
 
@@ -70,8 +73,8 @@ class Cursor(Generic[T]):
 
     def _count_own(self, batch: Batch, repeats: int) -> None:
         """Notes how many of a sharded batch's inputs no other rank has. Repeats end the epoch."""
-        seeds = self.engine.request.seeds
-        if not isinstance(seeds, MixedSeeds):
+        seeds = self.engine.config.seeds
+        if not seeds.are_mixed:
             batch.inputs["num_own_inputs"] = batch.size - repeats
             return
         order = self.epoch.runs[-1].order
@@ -98,7 +101,7 @@ class Cursor(Generic[T]):
         return batch
 
     def _make(self) -> T:
-        engine, epoch, schedule = self.engine, self.epoch, self.engine.request.schedule
+        engine, epoch, schedule = self.engine, self.epoch, self.engine.config.schedule
         if self._written is None:
             self._written = engine.write_ahead(epoch)
         try:

@@ -1,4 +1,4 @@
-"""The engine: a request's graph and attributes in place on its device, ready to make batches."""
+"""The engine: a config's graph and attributes in place on its device, ready to make batches."""
 
 import functools
 import threading
@@ -13,12 +13,12 @@ from gpusample.backends.select import backend_for
 from gpusample.core import tuning
 from gpusample.core.graph import Graph
 from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import Group, LinkSeeds, Run
+from gpusample.core.seeds import Group, Run
 from gpusample.engine import carry, prefetch
 from gpusample.engine.brought import BroughtSeeds
 from gpusample.engine.footprint import Planner
 from gpusample.engine.late import LateReader, Rewrite, fetched_ahead, is_deferred
-from gpusample.engine.request import Request
+from gpusample.engine.request import Fingerprint, SamplerConfig
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.settle import settle
 from gpusample.engine.writer import Batch, BatchWriter, Contents
@@ -31,36 +31,36 @@ T = TypeVar("T")
 
 
 class Engine:
-    """A request's graph and attributes on its device, which give single batches and epochs.
+    """A config's graph and attributes on its device, which give single batches and epochs.
 
-        engine = Engine(request)
+        engine = Engine(config)
         for batch in Cursor(engine, engine.begin(0)):
             n_id, x = batch.parts[0]["n_id"], batch.attributes[0]["x"]
 
-    A request never changes. A new engine finds the CSR and the stores of any other that is alive.
+    A config never changes. A new engine finds the CSR and the stores of any other that is alive.
     """
 
     def __init__(
-        self, request: Request, old: Graph | None = None, current: Collection[object] = ()
+        self, config: SamplerConfig, old: Graph | None = None, current: Collection[object] = ()
     ) -> None:
         """`old` is an earlier engine's graph, which is kept even if the user's has been edited.
 
         Another engine's store is compared with the user's value first, unless it is in `current`.
         """
-        self.request, self.backend = request, backend_for(request.resources.choice.device)
+        self.config, self.backend = config, backend_for(config.device)
         self._workspace: Workspace | None = None  # for single batches
         self._foreseen: dict[int, Epoch] = {}
         self._lock = threading.Lock()
         device = self.backend.device
         if device.type == "cuda":
             carry.free_all()  # or the plan would count that memory as taken
-        parts = request.kept_attributes()
+        parts = config.kept_attributes()
         attributes = [attribute for part in parts for attribute in part.values()]
         self._watches = [(a, watch) for a in attributes if (watch := a.watch(device))]
         for attribute in attributes:
             withdraw_edited(attribute, device, current=current)
-        self._planner = Planner(request)
-        self.setup, self.footprint, padding = settle(request, self.backend, self._planner, old)
+        self._planner = Planner(config)
+        self.setup, self.footprint, padding = settle(config, self.backend, self._planner, old)
         self.graph, self.room = self.setup.graph, self.setup.room
 
         with self._planner.explaining(self.footprint, "to set up", resident=True):
@@ -71,9 +71,19 @@ class Engine:
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
-        self._brought = BroughtSeeds(request, self.writer)
-        self.read_late = LateReader(request, late)
-        self.fetches_ahead = bool(fetched_ahead(request, self.footprint.prefetch))
+        self._brought = BroughtSeeds(config, self.writer)
+        self.read_late = LateReader(config, late)
+        self.fetches_ahead = bool(fetched_ahead(config, self.footprint.prefetch))
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        """All that decides which batches come, as a saved state holds it."""
+        return self.config.fingerprint(self.graph)
+
+    def graph_version(self) -> object:
+        """Return a value that changes with the nodes, edges, times, weights or input count."""
+        hashes = [dict(relation.readings) for relation in self.graph.relations]
+        return self.config.shape, self.config.seeds.count, hashes
 
     def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
@@ -92,7 +102,7 @@ class Engine:
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""
-        return self._foreseen.pop(number, None) or self.request.schedule.begin(number)
+        return self._foreseen.pop(number, None) or self.config.schedule.begin(number)
 
     def groups(self, epoch: Epoch) -> Iterator[Group]:
         """The rest of an epoch, cut into the batches that are sampled together."""
@@ -109,7 +119,7 @@ class Engine:
             ahead = threads + 1 if ahead is None else ahead
             return prefetch.on_threads(self.writer, wanted, ahead, threads)
         placement = self.footprint.placement
-        crowded = placement.stepped_down or self.room.has_shrunk or self.request.known_limits
+        crowded = placement.stepped_down or self.room.has_shrunk or self.config.known_limits
         foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
         batches = prefetch.on_streams(self.writer, wanted, ahead != 0, foresee)
         # Ids that are to be sent ahead must not be written behind the model's kernels either.
@@ -155,7 +165,7 @@ class Engine:
 
     def _foresee(self, number: int) -> Group | None:
         """The first group of an epoch that has not begun, if the seed settles it."""
-        if not self.request.schedule.is_foreseeable:
+        if not self.config.schedule.is_foreseeable:
             return None
         epoch = self.begin(number)
         first = next(self.groups(epoch), None)
@@ -168,7 +178,7 @@ class Engine:
             leaving = [relation for relation, (source, _) in pairs if source == part]
             return out_degrees(leaving, self.graph.shape.num_nodes[part])
 
-        progress = self.request.resources.progress
+        progress = self.config.progress
         if isinstance(attribute.value, StoreMaker):
             return attribute.opened(self.backend, heat)
         if (cached := self.footprint.cached_rows(attribute)) is None:
@@ -177,29 +187,30 @@ class Engine:
 
     def _divide(self, parts: list[dict[str, Attribute]]) -> tuple[Contents, list[dict[str, Store]]]:
         """What the writer gathers, and by part the stores that are left to be read late."""
-        request, seeds = self.request, self.request.seeds
+        config, seeds = self.config, self.config.seeds
         direct: list[dict[str, DirectStore]] = [{} for _ in parts]
         late: list[dict[str, Store]] = [{} for _ in parts]
-        roles = (Role.ROWS, Role.COLUMN) if request.pad is False else (Role.ROWS,)
+        roles = (Role.ROWS, Role.COLUMN) if config.pad is False else (Role.ROWS,)
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
-                put_off = request.rewritten or is_deferred(request, part, key, store)
+                put_off = config.rewritten or is_deferred(config, part, key, store)
                 if isinstance(store, DirectStore) and attribute.role in roles and not put_off:
                     direct[part][key] = store
                 else:
                     late[part][key] = store
-        by_relation = zip(request.kept_edge_ids, late[len(request.shape.num_nodes) :], strict=True)
-        edge_ids = [kept and (request.edge_ids or bool(stores)) for kept, stores in by_relation]
+        by_relation = zip(config.kept_edge_ids, late[len(config.shape.num_nodes) :], strict=True)
+        edge_ids = [kept and (config.edge_ids or bool(stores)) for kept, stores in by_relation]
         input_ids = self._by_position("input_id", seeds.input_ids)
-        labels = self._by_position(
-            "edge_label", seeds.labels if isinstance(seeds, LinkSeeds) else None
+        labels = self._by_position("edge_label", seeds.labels)
+        contents = Contents(
+            config.id_dtype, direct, edge_ids, input_ids, labels, None, config.edges_reversed
         )
-        return Contents(request.id_dtype, direct, edge_ids, input_ids, labels, None), late
+        return contents, late
 
     def _by_position(self, name: str, value: Tensor | None) -> DirectStore | None:
         if value is None:
             return None
-        store = Attribute.of(name, value).on_device(self.backend, self.request.resources.progress)
+        store = Attribute.of(name, value).on_device(self.backend, self.config.progress)
         assert isinstance(store, DirectStore)
         return store

@@ -1,4 +1,4 @@
-"""The memory plan of a request: the sizes of all that it needs, and where each goes."""
+"""The memory plan of a config: the sizes of all that it needs, and where each goes."""
 
 import contextlib
 import traceback
@@ -13,10 +13,9 @@ from gpusample.backends.gpus import ROUNDING
 from gpusample.core import tuning
 from gpusample.core.capacity import SlotCounts
 from gpusample.core.room import Room, with_margin
-from gpusample.core.seeds import LinkSeeds, WalkSeeds
 from gpusample.engine.late import fetched_ahead
 from gpusample.engine.prefetch import HOST_DEPTH
-from gpusample.engine.request import Request
+from gpusample.engine.request import SamplerConfig
 from gpusample.features.attributes import Attribute, Role
 from gpusample.graph import by_source, repeats
 from gpusample.memory import placement
@@ -45,7 +44,7 @@ class Footprint:
     graph: Item
     inputs: Item
     items: dict[Attribute, Item]
-    prefetch: int | None  # the request's, or 0 if no memory is left for working ahead
+    prefetch: int | None  # the config's, or 0 if no memory is left for working ahead
 
     @property
     def graph_on_host(self) -> bool:
@@ -63,13 +62,13 @@ class Footprint:
 
 
 class Planner:
-    """The source of a request's memory plans, all for the memory that was free when it was made."""
+    """The source of a config's memory plans, all for the memory that was free when it was made."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._device = request, request.resources.choice.device
-        device, shape, seeds = self._device, request.shape, request.seeds
-        edges = request.edge_lists()
-        searched = [number for number in range(len(edges)) if request.is_searched(number)]
+    def __init__(self, config: SamplerConfig) -> None:
+        self._config, self._device = config, config.device
+        device, shape, seeds = self._device, config.shape, config.seeds
+        edges = config.edge_lists()
+        searched = [number for number in range(len(edges)) if config.is_searched(number)]
         index = sum(shape.num_edges[number] for number in searched) * shape.offset_dtype.itemsize
         shared = [relation for own in edges if (relation := own.ready(shape, device))]
         self._graph = Item(
@@ -77,14 +76,13 @@ class Planner:
             ready=len(shared) == len(edges),
         )
         self._scratch = max((own.scratch(shape) for own in edges), default=0)
-        labels = isinstance(seeds, LinkSeeds) and seeds.labels
         arrays = (
             *{id(t): t for t in (*seeds.tensors(), *seeds.per_input())}.values(),
             seeds.input_ids,
-            labels,
+            seeds.labels,
         )
         size = sum(getattr(array, "nbytes", 0) for array in arrays) + 12 * ROUNDING
-        if request.sampling.strategy == "labor":  # these stay on the device, as the inputs do
+        if config.strategy == "labor":  # these stay on the device, as the inputs do
             size += sum(repeats.size(count) + ROUNDING for count in shape.num_edges)
         self._inputs = Item(size, movable=False)
         self._items = {
@@ -97,7 +95,7 @@ class Planner:
                 else 0,
                 cached=attribute.cached_rows(device),
             )
-            for part, attributes in enumerate(request.kept_attributes())
+            for part, attributes in enumerate(config.kept_attributes())
             for attribute in attributes.values()
         }
         self._free = gpus.free_bytes(device) if device.type == "cuda" else 0
@@ -108,10 +106,10 @@ class Planner:
 
     def by_bounds(self) -> Footprint | None:
         """The plan for the largest batch that could be drawn, if that costs nothing."""
-        request, batch = self._request, BatchSize(self._request.known_limits)
+        config, batch = self._config, BatchSize(self._config.known_limits)
         if self._device.type == "cpu" or batch.limits:
             return self.plan(batch)
-        if request.pad is not False or request.capacity({}).loose:
+        if config.pad is not False or config.capacity({}).loose:
             return None
         found = self._fitting(batch)
         placed = found and found.placement
@@ -122,8 +120,8 @@ class Planner:
         """The plan for batches like some with these needs and rows, with a margin if that fits."""
         tight = self.plan(BatchSize(needs, rows, tight=True))
         limits, most = with_margin(needs), rows
-        if self._request.pad is False:
-            capacity = self._request.capacity(limits)
+        if self._config.pad is False:
+            capacity = self._config.capacity(limits)
             bounds = zip(rows, (*capacity.nodes, *capacity.edges), strict=True)
             most = [min(int(count * _ROWS_MARGIN), bound) for count, bound in bounds]
         ample = self._fitting(BatchSize(limits, most))
@@ -133,17 +131,17 @@ class Planner:
 
     def plan(self, batch: BatchSize) -> Footprint:
         """The fastest plan for a size of batch. Raises if there is none."""
-        resources, items = self._request.resources, (self._graph, self._inputs, self._items)
+        config, items = self._config, (self._graph, self._inputs, self._items)
         if self._device.type == "cpu":
-            return Footprint(Placement(group_size=1), batch, *items, resources.prefetch)
+            return Footprint(Placement(group_size=1), batch, *items, config.prefetch)
         others = [self._inputs, *self._items.values()]
-        for prefetch in dict.fromkeys((resources.prefetch, 0)):
+        for prefetch in dict.fromkeys((config.prefetch, 0)):
             demand = self._demand(batch, prefetch)
-            if placed := placement.place(self._free, resources.budget, self._graph, others, demand):
-                lowered = placed.stepped_down or prefetch != resources.prefetch
+            if placed := placement.place(self._free, config.budget, self._graph, others, demand):
+                lowered = placed.stepped_down or prefetch != config.prefetch
                 return Footprint(replace(placed, stepped_down=lowered), batch, *items, prefetch)
         situation = "at the least, with all that it can leave in host memory"
-        raise self._error(placement.least(others, demand), situation, resources.budget)
+        raise self._error(placement.least(others, demand), situation, config.budget)
 
     def room(self, footprint: Footprint) -> Room:
         """The room to start with, which may grow into the memory that the plan leaves unused."""
@@ -173,13 +171,12 @@ class Planner:
             raise self._error(needed + resident * plan.resident_bytes, situation, None) from error
 
     def _error(self, needed: int, situation: str, budget: int | None) -> torch.OutOfMemoryError:
-        """The error for a lack of memory, with only the advice that would help this request."""
-        request = self._request
-        walks = isinstance(request.seeds, WalkSeeds)
-        mends = [f"lower batch_size or {'walk_length' if walks else 'num_neighbors'}"]
-        mends += ["lower the capacities in pad"] * (not isinstance(request.pad, bool))
-        attributes = request.kept_attributes()[len(request.shape.num_nodes) :]
-        needless = any(k and not a for k, a in zip(request.kept_edge_ids, attributes, strict=True))
+        """The error for a lack of memory, with only the advice that would help this config."""
+        config = self._config
+        mends = [f"lower batch_size or {config.seeds.size_argument}"]
+        mends += ["lower the capacities in pad"] * (not isinstance(config.pad, bool))
+        attributes = config.kept_attributes()[len(config.shape.num_nodes) :]
+        needless = any(k and not a for k, a in zip(config.kept_edge_ids, attributes, strict=True))
         mends += ["set edge_ids=False"] * needless
         return placement.out_of_memory(self._device, budget, needed, situation, mends)
 
@@ -191,7 +188,7 @@ class Planner:
 
     def _group(self) -> int:
         """The largest useful size of a group."""
-        prefetch, schedule = self._request.resources.prefetch, self._request.schedule
+        prefetch, schedule = self._config.prefetch, self._config.schedule
         size = tuning.GROUP_SIZE if prefetch is None else (prefetch + 1) // 2
         if schedule.usual_size and schedule.sampler is None:
             size = min(size, len(schedule))
@@ -200,24 +197,24 @@ class Planner:
     def _demand(self, batch: BatchSize, prefetch: int | None) -> Demand:
         from gpusample.backends.cuda import sizing  # imports CuPy
 
-        request = self._request
-        seeds, size, ahead = request.seeds, request.planned_size, prefetch != 0
+        config = self._config
+        seeds, size, ahead = config.seeds, config.planned_size, prefetch != 0
         table = 32 * len(seeds.sides) * -(-seeds.count // max(size, 1))
         order = 8 * seeds.count + table + ROUNDING
-        orders = order * (1 + (ahead and request.schedule.is_foreseeable))
-        peak, held = sizing.measure(request.shape, request.plan, seeds, size, batch.limits)
+        orders = order * (1 + (ahead and config.schedule.is_foreseeable))
+        peak, held = sizing.measure(config.shape, config.plan, seeds, size, batch.limits)
 
-        capacity = request.capacity(batch.limits)
+        capacity = config.capacity(batch.limits)
         rows = (*capacity.nodes, *capacity.edges) if batch.rows is None else batch.rows
         ids = [_NODE_BYTES] * len(capacity.nodes) + [_EDGE_BYTES] * len(capacity.edges)
         outputs = _EDGE_BYTES * sum(capacity.seeds) + sum(
             count * (own + sum(a.row_bytes for a in part.values())) + (4 + len(part)) * ROUNDING
-            for count, own, part in zip(rows, ids, request.kept_attributes(), strict=True)
+            for count, own, part in zip(rows, ids, config.kept_attributes(), strict=True)
         )
-        fetched = fetched_ahead(request, prefetch)
+        fetched = fetched_ahead(config, prefetch)
         fetching = outputs * bool(fetched) + sum(
             count * (_FETCH_COPIES * attribute.row_bytes + _FETCH_BYTES) + 8 * ROUNDING
-            for count, part in zip(rows, request.kept_attributes(), strict=True)
+            for count, part in zip(rows, config.kept_attributes(), strict=True)
             for attribute in part.values()
             if attribute in fetched
         )

@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 
 from gpusample.core.ranges import WAIT, ranged
-from gpusample.core.seeds import MixedSeeds, Run
-from gpusample.engine.request import Request
+from gpusample.core.seeds import Run
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import Batch, Fields
 
 
 class HostIds:
-    """The step that replaces the ids which a request names by host tensors.
+    """The step that replaces the ids which a config names by host tensors.
 
     The host knows a batch's inputs already. All other ids come back together, with one wait.
     """
 
-    def __init__(self, request: Request) -> None:
-        names, own = request.resources.host_ids, request.seeds.input_ids
-        types, parts = len(request.shape.num_nodes), len(request.attributes)
-        self._device = request.resources.choice.device
+    def __init__(self, config: SamplerConfig) -> None:
+        names, own = config.host_ids, config.seeds.input_ids
+        types, parts = len(config.shape.num_nodes), len(config.attributes)
+        self._device = config.device
         self._inputs = "input_id" in names
-        self._own = request.seeds, own.cpu() if self._inputs and own is not None else None
+        self._own = config.seeds, own.cpu() if self._inputs and own is not None else None
         keys = ["n_id"] * types + ["e_id"] * (parts - types)
         self._keys = [(part, key) for part, key in enumerate(keys) if key in names]
 
@@ -46,7 +46,7 @@ class HostIds:
         seeds, known = (run.seeds, run.seeds.input_ids) if run.seeds else self._own
         positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
         lists = [positions if known is None else known[positions]]
-        if isinstance(seeds, MixedSeeds):
+        if seeds.are_mixed:
             sides = torch.from_numpy(seeds.side_of(positions.numpy()))
             lists = [lists[0][sides == side] for side in range(len(seeds.sides))]
         for fields, ids in zip(batch.sides or [batch.inputs], lists, strict=True):

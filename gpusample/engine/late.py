@@ -15,7 +15,7 @@ from gpusample.backends import gpus
 from gpusample.core.ranges import GATHER, ranged
 from gpusample.core.seeds import Run
 from gpusample.engine.host_ids import HostIds
-from gpusample.engine.request import Request
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import Batch, Fields
 from gpusample.features import fetched, ragged
 from gpusample.features.attributes import Attribute, Role
@@ -26,26 +26,26 @@ from gpusample.features.stores import DirectStore, Store, StoreMaker, await_host
 Rewrite = Callable[[Batch], Batch]
 
 
-def is_deferred(request: Request, part: int, key: str, store: Store) -> bool:
+def is_deferred(config: SamplerConfig, part: int, key: str, store: Store) -> bool:
     """Whether a batch holds a `Deferred` for an attribute, in place of its rows."""
-    if key not in request.deferred or part >= len(request.shape.num_nodes):
+    if key not in config.deferred or part >= len(config.shape.num_nodes):
         return False
-    traceable = request.pad is False or _table(store) is not None  # by torch.compile
-    return store.deferrable and traceable and not request.attributes[part][key].axis
+    traceable = config.pad is False or _table(store) is not None  # by torch.compile
+    return store.deferrable and traceable and not config.attributes[part][key].axis
 
 
-def fetched_ahead(request: Request, prefetch: int | None) -> list[Attribute]:
+def fetched_ahead(config: SamplerConfig, prefetch: int | None) -> list[Attribute]:
     """The attributes whose rows are fetched a batch ahead.
 
     A rewrite decides which rows those are, and is the user's code, so it cannot be run early.
     On a GPU, rows that come ahead change streams, which the allocator has to take note of.
     """
-    device = request.resources.choice.device
-    if prefetch == 0 or request.rewritten or (device.type == "cuda" and not gpus.records_streams()):
+    device = config.device
+    if prefetch == 0 or config.rewritten or (device.type == "cuda" and not gpus.records_streams()):
         return []
     return [
         attribute
-        for part in request.kept_attributes()
+        for part in config.kept_attributes()
         for attribute in part.values()
         if isinstance(attribute.value, StoreMaker) and attribute.value.can_fetch_ahead(device)
     ]
@@ -58,9 +58,9 @@ def _table(store: Store) -> Tensor | None:
 class LateReader:
     """The last stage of a batch: it adds the attributes that the writer has left out."""
 
-    def __init__(self, request: Request, late: list[dict[str, Store]]) -> None:
+    def __init__(self, config: SamplerConfig, late: list[dict[str, Store]]) -> None:
         """`late` has the stores that the writer leaves out, by part."""
-        types = len(request.shape.num_nodes)
+        types = len(config.shape.num_nodes)
         self._reads: list[tuple[int, str, Store, str, str]] = []
         self._ragged: list[tuple[int, str, Store]] = []
         self._whole: list[tuple[int, str, Tensor]] = []
@@ -68,8 +68,8 @@ class LateReader:
         for part, stores in enumerate(late):
             index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
             for key, store in stores.items():
-                attribute = request.attributes[part][key]
-                if is_deferred(request, part, key, store):
+                attribute = config.attributes[part][key]
+                if is_deferred(config, part, key, store):
                     self._deferred.append((part, key, store, attribute))
                     if (table := _table(store)) is not None:
                         # Or the CUDA graphs of torch.compile would copy all of it at each replay.
@@ -83,15 +83,15 @@ class LateReader:
                     self._reads.append((part, key, store, index, mask if role is Role.ROWS else ""))
         self._axes = [
             (part, key, attribute.axis)
-            for part, attributes in enumerate(request.kept_attributes())
+            for part, attributes in enumerate(config.kept_attributes())
             for key, attribute in attributes.items()
             if attribute.axis
         ]
-        self._unshown = () if request.edge_ids else range(types, len(late))
+        self._unshown = () if config.edge_ids else range(types, len(late))
         self._stores = [read[2] for read in self._reads] + [read[2] for read in self._ragged]
-        self._device = request.resources.choice.device
-        moves = request.resources.host_ids and self._device.type == "cuda"
-        self._to_host = HostIds(request) if moves else None
+        self._device = config.device
+        moves = config.host_ids and self._device.type == "cuda"
+        self._to_host = HostIds(config) if moves else None
 
     def __call__(
         self,

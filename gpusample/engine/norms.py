@@ -12,7 +12,7 @@ from gpusample.core.devices import CPU
 from gpusample.core.keys import derive
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
-from gpusample.engine.request import Request
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
 from gpusample.graph.outgoing import RowIds
@@ -22,17 +22,19 @@ _BRANCH = 4  # below a loader's seed, after those of its schedule
 _LARGEST_EDGE_NORM, _UNSEEN = 1e4, 0.1
 
 
-def counting_request(request: Request) -> Request:
-    """For subgraphs like `request`'s with ids alone, which are the same on every rank."""
-    seed = derive(request.schedule.seed or 0, _BRANCH)
-    return Request(
-        request.shape,
-        request.edges,
-        dataclasses.replace(request.seeds, count=_TRIALS),
-        Schedule(_TRIALS, 1, seed=seed),
-        request.sampling,
-        dataclasses.replace(request.resources, host_ids=frozenset()),
+def counting_config(config: SamplerConfig) -> SamplerConfig:
+    """For subgraphs like `config`'s with ids alone, which are the same on every rank."""
+    seed = derive(config.schedule.seed or 0, _BRANCH)
+    return dataclasses.replace(
+        config,
+        seeds=dataclasses.replace(config.seeds, count=_TRIALS),
+        schedule=Schedule(_TRIALS, 1, seed=seed),
         attributes=({}, {}),
+        id_dtype=torch.int64,
+        edge_ids=True,
+        pad=False,
+        deferred=frozenset(),
+        host_ids=frozenset(),
     )
 
 

@@ -24,7 +24,7 @@ def step_down_message(engine: Engine) -> str:
 
 
 def describe(engine: Engine) -> str:
-    device, reason = engine.request.resources.choice
+    device, reason = engine.config.choice
     memory, shape = engine.footprint, engine.graph.shape
     on_gpu, ahead = device.type == "cuda", memory.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
@@ -40,7 +40,7 @@ def describe(engine: Engine) -> str:
     rows = [
         ("graph (CSR)", "host, pinned" if memory.graph_on_host else str(device), memory.graph.size)
     ]
-    early = fetched_ahead(engine.request, ahead)
+    early = fetched_ahead(engine.config, ahead)
     for attribute, store in engine.stores.items():
         size = attribute.size(device) if attribute.rows is None else attribute.rows.nbytes
         rows.append((attribute.name, store.where + ", fetched ahead" * (attribute in early), size))

@@ -1,4 +1,4 @@
-"""Settles a request's memory plan and padding, by trial batches where bounds will not do.
+"""Settles a config's memory plan and padding, by trial batches where bounds will not do.
 
 Trials need the graph, so this also puts that in place.
 """
@@ -13,11 +13,11 @@ from gpusample.core.capacity import Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation
 from gpusample.core.reporting import warn_once
 from gpusample.core.room import larger
-from gpusample.core.seeds import Group, MixedSeeds
+from gpusample.core.seeds import Group
 from gpusample.engine import padding
 from gpusample.engine.footprint import BatchSize, Footprint, Planner
 from gpusample.engine.padding import Padding, Sizes
-from gpusample.engine.request import Request
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.schedule import Schedule
 from gpusample.graph.by_source import with_source_index
 from gpusample.graph.relations import EdgeList, pinned_relation, relation_on
@@ -29,24 +29,24 @@ _EVEN_SAMPLERS = SequentialSampler, RandomSampler, DistributedSampler
 
 
 def settle(
-    request: Request, backend: Backend, planner: Planner, old: Graph | None
+    config: SamplerConfig, backend: Backend, planner: Planner, old: Graph | None
 ) -> tuple[Setup, Footprint, Padding | None]:
     """`old` is an earlier engine's graph, which is kept even if the user's has been edited."""
-    site, footprint = _Site(request, backend, planner, old), planner.by_bounds()
-    pad = None if request.pad is True else _padding(request, [])
-    if footprint is None or request.pad is True:
-        least = BatchSize({s.salt: 0 for s in request.plan.steps}, _most_rows(request, pad, []))
+    site, footprint = _Site(config, backend, planner, old), planner.by_bounds()
+    pad = None if config.pad is True else _padding(config, [])
+    if footprint is None or config.pad is True:
+        least = BatchSize({s.salt: 0 for s in config.plan.steps}, _most_rows(config, pad, []))
         try:
             needs, ends = site.draw_trials(least)
-            pad = _padding(request, ends)
-            footprint = planner.measured(needs, _most_rows(request, pad, ends))
+            pad = _padding(config, ends)
+            footprint = planner.measured(needs, _most_rows(config, pad, ends))
         except (torch.OutOfMemoryError, OverflowError):
-            if request.pad is True or _are_typical(request.schedule):
+            if config.pad is True or _are_typical(config.schedule):
                 raise
             footprint = planner.plan(least)
-            if request.resources.budget is not None:
+            if config.budget is not None:
                 warn_once(
-                    f"trial batches of {request.planned_size:,} inputs do not fit. If the "
+                    f"trial batches of {config.planned_size:,} inputs do not fit. If the "
                     "sampler's batches are as large, the loader will exceed memory_budget."
                 )
     return site.setup(footprint), footprint, pad
@@ -62,21 +62,21 @@ def _are_typical(schedule: Schedule) -> bool:
     return len(inner) >= schedule.count // schedule.world_size
 
 
-def _padding(request: Request, trials: list[Sizes]) -> Padding | None:
-    if (capacities := request.pad) is False:
+def _padding(config: SamplerConfig, trials: list[Sizes]) -> Padding | None:
+    if (capacities := config.pad) is False:
         return None
-    shape, by_hop = request.sampling.mirrored(request.shape), request.sampling.keeps_hops
+    shape, by_hop = config.mirrored_shape, config.keeps_hops
     if capacities is True:
         capacities = padding.capacities_from(trials, shape, by_hop)
-        if isinstance(request.seeds, MixedSeeds):  # any of its types may fill a batch
-            for part in (s.node_type for s in request.seeds.sides if shape.num_nodes[s.node_type]):
-                capacities[part][0] = max(capacities[part][0], request.planned_size + 1)
-    return Padding(capacities, request.planned_size, shape, by_hop)
+        if config.seeds.are_mixed:  # any of its types may fill a batch
+            for part in (s.node_type for s in config.seeds.sides if shape.num_nodes[s.node_type]):
+                capacities[part][0] = max(capacities[part][0], config.planned_size + 1)
+    return Padding(capacities, config.planned_size, shape, by_hop)
 
 
-def _most_rows(request: Request, pad: Padding | None, trials: list[Sizes]) -> list[int]:
+def _most_rows(config: SamplerConfig, pad: Padding | None, trials: list[Sizes]) -> list[int]:
     """By part, the most rows that the outputs of any of these batches have."""
-    seeds = request.capacity({}).seeds + [0] * len(request.edges)
+    seeds = config.capacity({}).seeds + [0] * len(config.edges)
     sizes = [pad.rows(ends) if pad else [sum(own[-1:]) for own in ends] for ends in trials]
     sizes.append([*map(sum, pad.capacities)] if pad else seeds)
     return [*map(max, zip(*sizes, strict=True))]
@@ -86,28 +86,28 @@ class _Site:
     """The graph and the seeds on a back end, where the latest memory plan wants them."""
 
     def __init__(
-        self, request: Request, backend: Backend, planner: Planner, old: Graph | None
+        self, config: SamplerConfig, backend: Backend, planner: Planner, old: Graph | None
     ) -> None:
-        self._request, self._backend, self._planner = request, backend, planner
-        self._graph, self._seeds = old, request.seeds
+        self._config, self._backend, self._planner = config, backend, planner
+        self._graph, self._seeds = old, config.seeds
 
     def setup(self, footprint: Footprint) -> Setup:
-        request, device = self._request, self._backend.device
+        config, device = self._config, self._backend.device
         with self._planner.explaining(footprint, "to set up", resident=True):
-            pairs = enumerate(request.edge_lists())
+            pairs = enumerate(config.edge_lists())
             relations = tuple(self._relation(*pair, footprint) for pair in pairs)
             degrees = tuple(relation.max_degree for relation in relations)
-            shape = dataclasses.replace(request.shape, max_degrees=degrees)
+            shape = dataclasses.replace(config.shape, max_degrees=degrees)
             self._graph, self._seeds = Graph(shape, relations), self._seeds.to(device, moved)
             if device.type == "cuda":  # from here on, any stream may read them
                 torch.cuda.current_stream(device).synchronize()
         room = self._planner.room(footprint)
-        capacity = Capacity.of(shape, request.plan, self._seeds, request.planned_size, room.limits)
-        return Setup(self._graph, request.plan, self._seeds, capacity, room)
+        capacity = Capacity.of(shape, config.plan, self._seeds, config.planned_size, room.limits)
+        return Setup(self._graph, config.plan, self._seeds, capacity, room)
 
     def _relation(self, number: int, edges: EdgeList, footprint: Footprint) -> Relation:
-        backend, shape = self._backend, self._request.shape
-        progress, via_host = self._request.resources.progress, footprint.placement.via_host
+        backend, shape = self._backend, self._config.shape
+        progress, via_host = self._config.progress, footprint.placement.via_host
         on_host = footprint.graph_on_host or backend.device.type == "cpu"
         relation = self._graph and self._graph.relations[number]
         has_ids = relation and (relation.edge_ids is not None or not edges.edge_ids)
@@ -116,9 +116,9 @@ class _Site:
                 relation = pinned_relation(backend, edges, shape, progress)
             else:
                 relation = relation_on(backend, edges, shape, progress, via_host)
-        if self._request.is_searched(number):
+        if self._config.is_searched(number):
             relation = with_source_index(relation, backend, via_host)
-        if self._request.sampling.strategy == "labor":
+        if self._config.strategy == "labor":
             relation = with_repeats(relation, backend.device, via_host)
         return relation
 
@@ -128,11 +128,11 @@ class _Site:
         Steps start with the slots of `batch`, and get more as they prove to need them. The planner
         sees each need before it is allocated, and refuses the first that cannot be met.
         """
-        request, schedule = self._request, self._request.schedule
+        config, schedule = self._config, self._config.schedule
         count = padding.TRIALS
-        if request.pad is not True:
-            count = min(_TRIALS, -(-schedule.count // max(request.planned_size, 1)))
-        run = schedule.trials(request.planned_size, max(count, 2))
+        if config.pad is not True:
+            count = min(_TRIALS, -(-schedule.count // max(config.planned_size, 1)))
+        run = schedule.trials(config.planned_size, max(count, 2))
         footprint, ends = self._planner.plan(batch), list[Sizes]()
         while len(ends) < count:
             group = Group(run, len(ends), min(len(ends) + footprint.placement.group_size, count))

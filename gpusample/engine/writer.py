@@ -13,7 +13,7 @@ from torch import Tensor
 from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
 from gpusample.core import subgraph as ids
 from gpusample.core.marks import mark
-from gpusample.core.seeds import LinkSeeds, MixedSeeds, WalkSeeds
+from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.engine.padding import Padding
 from gpusample.features.stores import DirectStore
@@ -45,6 +45,7 @@ class Contents(NamedTuple):
     input_ids: DirectStore | None  # by position; else the positions themselves
     labels: DirectStore | None
     padding: Padding | None
+    edges_reversed: bool  # whether edges are written against the direction they were sampled in
 
 
 class BatchWriter:
@@ -56,8 +57,7 @@ class BatchWriter:
         shape = setup.graph.shape
         self._types, self._parts = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
-        self._mixed = setup.seeds.sides if isinstance(setup.seeds, MixedSeeds) else ()
-        self._walks = isinstance(setup.seeds, WalkSeeds)
+        self._mixed = setup.seeds.sides if setup.seeds.are_mixed else ()
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
         # An output's `place` numbers its dict: each part's, each part's attributes', the inputs',
@@ -73,7 +73,7 @@ class BatchWriter:
             self._add_edges(part, contents)
         self._add_inputs(contents)
         # On a GPU, `trim` would have to wait to look at these.
-        marks = backend.device.type == "cuda" and not self._walks
+        marks = backend.device.type == "cuda" and not contents.edges_reversed
         self._marked = [key for key in self._keys if marks and key[1] in _INDICES]
         levels = padding.levels if padding else [0] * self._parts
         levels = [*levels, *[int(bool(padding))] * (_POSITIVES if self._links else 1)]
@@ -166,7 +166,7 @@ class BatchWriter:
     def _add_edges(self, part: int, contents: Contents) -> None:
         relation, edge_ids = part - self._types, array_number(part, ids.EDGE_IDS)
         ends = array_number(part, ids.SOURCES), array_number(part, ids.TARGETS)
-        ends = ends[::-1] if self._walks else ends
+        ends = ends[::-1] if contents.edges_reversed else ends
         nodes = self.setup.graph.shape.ends[relation] if self.padding else (None, None)
         self._add_pairs(part, "edge_index", part, ends, contents.id_dtype, nodes)
         if contents.edge_ids[relation]:

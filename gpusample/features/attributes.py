@@ -1,7 +1,7 @@
 """Chooses the store for an attribute's value, and shares it between loaders."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -194,3 +194,10 @@ class Attribute:
             store = DirectStore(copy, backend, f"{device}{reason}")
         store.keep = self.value
         return store
+
+
+def read_again(
+    parts: Iterable[dict[str, Attribute]], live: Collection[str]
+) -> tuple[dict[str, Attribute], ...]:
+    """Return the same values with the edits they have had since. Those in `live` get no copy."""
+    return tuple({key: a.read_again(a.name in live) for key, a in part.items()} for part in parts)

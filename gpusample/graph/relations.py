@@ -57,6 +57,17 @@ class EdgeList:
             version=("reversed", self.version),
         )
 
+    def flipped(self) -> "EdgeList":
+        """Return these edges with sources and targets swapped, as a list."""
+        if isinstance(self.content, tuple):
+            return self.reversed(self.content[::-1])
+        sources, targets = edge_ends(self)
+        ends = (
+            End(targets, self.num_targets, "edge_index"),
+            End(sources, self.num_sources, "edge_index"),
+        )
+        return self.reversed(ends)
+
     def key(self, shape: Shape, device: torch.device) -> Hashable:
         sizes = self.num_sources, self.num_targets, shape.id_dtype, shape.offset_dtype
         extras = identity(self.times), self.node_times, identity(self.weights), self.edge_ids

@@ -21,7 +21,7 @@ from gpusample.core.devices import CPU
 from gpusample.core.seeds import NodeSeeds, Side
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
-from gpusample.engine.request import Request, Resources, Sampling
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
 from gpusample.features.attributes import Attribute
@@ -148,18 +148,22 @@ class Source:
         edges = 0 if expands is None else shape.num_edges[expands]
         sampler = _Ranges(batches, max(limit // (1 + _PLANNED_DEGREES * edges // count), 1))
         fanouts = tuple(-1 if number == expands else 0 for number in range(len(shape.ends)))
-        request = Request(
+        config = SamplerConfig(
             self._structure.shape,
             self._structure.edges,
+            choice,
             NodeSeeds(count, (Side(target, None),)),
             Schedule(count, None, sampler=sampler, seed=0),
-            Sampling(fanouts=(fanouts,)),
+            fanouts=(fanouts,),
+            attributes=tuple(attributes),
+            prefetch=_PREFETCH,
+            budget=budget,
+            progress=progress,
             # Each batch is sized by its edges, not by its nodes times the largest degree.
-            Resources(choice, _PREFETCH, budget, progress, most_edges=limit),
-            tuple(attributes),
+            most_edges=limit,
             edge_ids=edge_ids,
         )
-        return Engine(request)
+        return Engine(config)
 
 
 def _has_rows(value: object, count: int) -> bool:
@@ -212,7 +216,7 @@ def sample_rows(value: Any, count: int) -> Tensor:
 
 def blocks(engine: Engine, node_type: int, relation: int | None) -> Iterator[Block]:
     """Each batch's attributes of a node type and, with a relation from it, that one's edges."""
-    types = len(engine.request.shape.num_nodes)
+    types = len(engine.config.shape.num_nodes)
 
     def block(batch: Batch) -> Block:
         part = types + (relation or 0)
@@ -227,11 +231,11 @@ def blocks(engine: Engine, node_type: int, relation: int | None) -> Iterator[Blo
 
 def neighborhoods(engine: Engine, relation: int) -> Neighborhoods:
     """A relation in the engine's own CSR and stores, wherever it has put them."""
-    request, (source, target) = engine.request, engine.request.shape.ends[relation]
+    config, (source, target) = engine.config, engine.config.shape.ends[relation]
     nodes, edges = (
         {key: functools.partial(_read, engine.stores[attribute]) for key, attribute in part.items()}
         for part in map(
-            request.attributes.__getitem__, (source, len(request.shape.num_nodes) + relation)
+            config.attributes.__getitem__, (source, len(config.shape.num_nodes) + relation)
         )
     )
     csr, device = engine.graph.relations[relation], engine.backend.device

@@ -8,24 +8,16 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.adapter import source
-from gpusample.adapter.tally import count_draws
 from gpusample.core import limits
-from gpusample.loaders.base import engine_of
-from gpusample.memory import host
-from support.graphs import CITES, random_graph, random_hetero, ring, star
+from gpusample.loader import pipeline
+from support.graphs import random_graph, ring
 
 HUGE = {"num_neighbors": [10**5, 10**5], "replace": True, "batch_size": 512}
 
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    monkeypatch.setattr(source, "Engine", lambda *given: pytest.fail("an engine was made"))
-
-
-@pytest.fixture(scope="module")
-def wide():
-    return random_graph(40_000, 200_000).update({"time": torch.zeros(40_000).long()})
+    monkeypatch.setattr(pipeline, "Engine", lambda *given: pytest.fail("an engine was made"))
 
 
 def test_the_docs_state_each_limit():
@@ -73,36 +65,10 @@ def test_a_batch_that_the_user_cuts_is_checked_when_it_comes():
         loader(many)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"disjoint": True}, {"time_attr": "time"}, {"weight_attr": "w"}], ids=str
-)
-def test_draws_with_replacement(no_engine, wide, monkeypatch, options):
-    monkeypatch.setattr(host, "available_bytes", lambda: 2**50)
-    with pytest.raises(ValueError, match=r"replace=True, num_neighbors .* edges, and the limit"):
-        GPUNeighborLoader(wide, **HUGE | {"batch_size": 2048}, **options)
-
-
-def test_a_deep_disjoint_batch_is_counted_from_some_of_its_seeds(wide):
-    options = {"disjoint": True, "replace": True, "device": "cpu", "seed": 0}
-    loader, positions = GPUNeighborLoader(wide, [30, 30, 1, 1], **options), torch.arange(2000, 6000)
-    *_, (count,) = count_draws(engine_of(loader).request, positions)
-    first_two, last_two = torch.tensor(loader(positions).num_sampled_edges).view(2, 2).sum(1)
-    assert abs(count - first_two - last_two) < 0.1 * last_two
-
-
-def test_a_hub_and_links_with_replacement(no_engine):
-    hub = star(10**6)
-    hub.edge_index = torch.cat([hub.edge_index, hub.edge_index.flip(0)], 1)
-    with pytest.raises(ValueError, match="replace=True, num_neighbors"):
-        GPUNeighborLoader(hub, input_nodes=[0], **HUGE)
-    with pytest.raises(ValueError, match="replace=True, num_neighbors"):
-        GPULinkNeighborLoader(hub, **HUGE)
-
-
-def test_a_batch_within_the_limit_and_past_the_memory(no_engine, wide, monkeypatch):
-    monkeypatch.setattr(host, "available_bytes", lambda: -(2**50))
-    with pytest.raises(MemoryError, match="lower batch_size or num_neighbors"):
-        GPUNeighborLoader(wide, [10**5], replace=True, batch_size=1024, device="cpu")
+def test_draws_with_replacement_past_the_limit_are_refused_at_the_first_batch():
+    loader = GPUNeighborLoader(ring(), [2**30], replace=True, batch_size=3, device="cpu")
+    with pytest.raises(OverflowError, match="lower batch_size or num_neighbors"):
+        next(iter(loader))
 
 
 def test_a_loose_bound_refuses_nothing():
@@ -111,22 +77,3 @@ def test_a_loose_bound_refuses_nothing():
     options = {"input_time": [-1] * 60, "time_attr": "stamp", "device": "cpu"}
     assert next(iter(GPUNeighborLoader(random_graph(), **HUGE, **options))).num_edges == 0
     assert len(next(iter(GPUNeighborLoader(ring(), [-1] * 500, batch_size=2**60))).n_id) == 6
-
-
-@pytest.mark.parametrize("typed", [False, True])
-@pytest.mark.parametrize(
-    "options", [{}, {"disjoint": True}, {"time_attr": "time", "time_window": 6}], ids=str
-)
-def test_the_count_is_that_of_the_batch_when_every_edge_is_hit(typed, options):
-    data, options = random_hetero() if typed else random_graph(), options | {"replace": True}
-    seeds, positions = torch.tensor([20, 9, 30]), torch.arange(3)
-    links, times = torch.stack([seeds, seeds + 1]), [12] * 3 if "time_attr" in options else None
-    for loader in (
-        GPUNeighborLoader(data, [900, -1, 7], ("paper", seeds) if typed else seeds, **options),
-        GPULinkNeighborLoader(
-            data, [900, 7], (CITES, links) if typed else links, None, times, **options
-        ),
-    ):
-        *_, counts = count_draws(engine_of(loader).request, positions)
-        batch = loader(positions)
-        assert counts == [store.num_edges for store in batch.edge_stores]

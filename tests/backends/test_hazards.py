@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from gpusample import GPUNeighborLoader, GPUNeighborSampler
 from gpusample.engine import settle
 from gpusample.features.attributes import Attribute
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same_epochs
 from support.crowding import KIB, graph, load, table
 from support.graphs import random_graph
@@ -70,13 +70,13 @@ def test_a_deferred_attribute_may_be_read_on_another_stream(virtual_gpu):
 def test_a_request_that_ends_while_refresh_waits_keeps_its_rows(virtual_gpu, monkeypatch):
     virtual_gpu()
     sampler = GPUNeighborSampler(data := random_graph(), [1], device="cuda")
-    requests, batches, wait = [sampler._read()], [], torch.cuda.synchronize
+    requests, batches, wait = [sampler._pipeline.current()], [], torch.cuda.synchronize
 
     def wait_beside_a_request(device=None):
         wait(device)
         while requests:  # as another thread would, which began before the refresh
             with torch.cuda.stream(torch.cuda.Stream()), monkeypatch.context() as patch:
-                patch.setattr(sampler, "_reading", requests.pop())
+                patch.setattr(sampler._pipeline, "current", requests.pop)
                 batches.append(sampler.sample([7]))
         gc.collect()
 
@@ -129,5 +129,5 @@ def test_a_pass_over_many_rows_keeps_to_the_planned_scratch(virtual_gpu, tune):
     gpu, ids = virtual_gpu(), torch.arange(2**15)
     data = Data(edge_index=torch.stack([ids.roll(1), ids]), num_nodes=len(ids))
     engine = engine_of(load(data, "cuda", strategy="labor"))
-    (edges,), plan = engine.request.edges, engine.footprint
-    assert gpu.stats.peak_memory <= plan.resident_bytes + edges.scratch(engine.request.shape)
+    (edges,), plan = engine.config.edges, engine.footprint
+    assert gpu.stats.peak_memory <= plan.resident_bytes + edges.scratch(engine.config.shape)

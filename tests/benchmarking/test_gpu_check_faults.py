@@ -257,5 +257,5 @@ def test_peak_holds_a_loader_to_its_budget(gpu, bench, monkeypatch):
     monkeypatch.setattr(graphs, "FANOUTS", [3])  # so that a batch is smaller than the features
     targets = bench("peak", "--device", "cuda")["peak"]["targets"]
     assert sum("within the budget" in target["claim"] for target in targets) >= 2
-    monkeypatch.setattr("gpusample.adapter.settings.parse_budget", lambda budget: None)
+    monkeypatch.setattr("gpusample.adapter.options.parse_budget", lambda budget: None)
     assert "within the budget" in errors(bench("peak", "--device", "cuda", status=1))["peak"]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gpusample import SplitFeatures
 from gpusample.distributed.exchange import nccl_keeps_order
 from gpusample.distributed.fetch import Fetch
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.nccl import gloo_for_nccl
 from support.ranks import contents, graph, launcher
 from support.split_graphs import assert_same_batches, assert_whole, own, sharded, split, watching

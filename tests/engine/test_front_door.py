@@ -8,7 +8,7 @@ from gpusample.core.graph import Shape
 from gpusample.core.seeds import NodeSeeds, Side
 from gpusample.engine.cursor import Cursor
 from gpusample.engine.engine import Engine
-from gpusample.engine.request import Request, Resources, Sampling
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.schedule import Schedule
 from gpusample.features.attributes import Attribute
 from gpusample.graph.csr import End
@@ -16,25 +16,25 @@ from gpusample.graph.relations import EdgeList
 from support.graphs import random_graph, ring
 
 
-def request(device, edge_index, nodes, seeds, size, sampling, **others):
+def config_of(device, edge_index, nodes, seeds, size, sampling, **others):
     count = edge_index.size(1)
     ends = tuple(End(ids, nodes, "edges") for ids in edge_index)
-    return Request(
+    return SamplerConfig(
         Shape((nodes,), ((0, 0),), (count,), (count,)),
         (EdgeList(edge_index, count, nodes, nodes, ends),),
+        choose_device(device),
         NodeSeeds(len(seeds), (Side(0, torch.tensor(seeds)),)),
         Schedule(len(seeds), size, seed=0),
-        sampling,
-        Resources(choose_device(device)),
+        **sampling,
         **{"attributes": ({}, {})} | others,
     )
 
 
 def test_an_epoch_and_a_single_batch_of_a_ring(device):
     attributes = {"x": Attribute.of("x", ring().x), "name": Attribute.of("name", [*"abcdef"])}, {}
-    sampling = Sampling(fanouts=((-1,),))
+    sampling = {"fanouts": ((-1,),)}
     engine = Engine(
-        request(device, ring().edge_index, 6, [3, 0], 1, sampling, attributes=attributes)
+        config_of(device, ring().edge_index, 6, [3, 0], 1, sampling, attributes=attributes)
     )
     first, second = Cursor(engine, epoch := engine.begin(0))
     assert epoch.batch == epoch.length == 2
@@ -45,7 +45,7 @@ def test_an_epoch_and_a_single_batch_of_a_ring(device):
     assert first.parts[1]["edge_index"].tolist() == [[1, 2], [0, 0]]
     assert second.attributes[0]["x"].tolist() == [[0], [50], [10]]
     assert second.attributes[0]["name"] == [*"afb"]
-    both = engine.batch(engine.request.schedule.call([1, 0], 0, 0))
+    both = engine.batch(engine.config.schedule.call([1, 0], 0, 0))
     assert (both.parts[0]["n_id"].tolist(), both.size) == ([0, 3, 5, 1, 2, 4], 2)
 
 
@@ -59,8 +59,8 @@ def test_the_planned_workspace_is_close_above_the_real_one(virtual_gpu, options)
     gpu, nodes, degree = virtual_gpu(check=False), 1000, 80
     sources = random_graph(nodes, nodes * degree).edge_index[0]
     edge_index = torch.stack([sources, torch.arange(nodes).repeat_interleave(degree)])
-    sampling = Sampling(**{"fanouts": ((5,), (4,))} | options)
-    engine = Engine(request("cuda", edge_index, nodes, [*range(256)], 8, sampling))
+    sampling = {"fanouts": ((5,), (4,))} | options
+    engine = Engine(config_of("cuda", edge_index, nodes, [*range(256)], 8, sampling))
     workspace, before = engine.writer.new_workspace(), torch.cuda.memory_allocated()
     gpu.stats.reset()
     for sampled in [*map(workspace.sample, engine.groups(engine.begin(0)))]:

@@ -9,7 +9,7 @@ from torch_geometric.nn import GraphSAGE
 
 import gpusample
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.chances import assert_fits, subsets, uniform
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB, table

@@ -7,7 +7,7 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.core.room import Room
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB, table
 from support.graphs import WRITES, random_graph, random_hetero, star
@@ -152,7 +152,7 @@ def test_a_sampler_does_not_silently_lift_the_budget(cuda):
 )
 def test_the_plan_is_for_batches_of_the_real_size(order, size):
     loader = GPUNeighborLoader(random_graph(2000), [1], device="cpu", **order)
-    assert engine_of(loader).request.planned_size == size
+    assert engine_of(loader).config.planned_size == size
 
 
 def test_a_second_loader_shares_the_index_in_its_plan_too(virtual_gpu):

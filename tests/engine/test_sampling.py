@@ -9,7 +9,7 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NumNeighbors
 
 from gpusample import GPUNeighborLoader
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import CITES, HOSTS, WRITES, WRITTEN, random_graph, random_hetero, ring, star
 from support.reference import check_batch

@@ -11,7 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 from gpusample import GPUNeighborLoader
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same, assert_same_epochs, fields
 from support.graphs import random_graph, random_hetero, ring
 

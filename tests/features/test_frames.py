@@ -9,7 +9,7 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, GPUNeighborSampler
 from gpusample.adapter.frames import blocks_of
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.frames import (
     MultiNestedTensor,
     TensorFrame,

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 
 from gpusample import GPUNeighborLoader
 from gpusample.graph.refine import negative_pool
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.graphs import random_graph, star
 
 

@@ -12,7 +12,7 @@ from torch_geometric.sampler import NegativeSampling
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, prepare
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from gpusample.memory import sharing
 from support.compare import assert_same
 from support.graphs import WRITES, random_graph, random_hetero

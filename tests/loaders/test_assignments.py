@@ -16,7 +16,7 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NegativeSampling, NeighborSampler
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same_epochs
 from support.graphs import CITES, random_graph, random_hetero
 from support.stores import as_stores
@@ -137,7 +137,7 @@ def test_defer_takes_effect(kind):
     expected = list(loader)
     loader.defer = "x"
     loader.set_epoch(0)
-    assert engine_of(loader).request.deferred == {"x"}
+    assert engine_of(loader).config.deferred == {"x"}
     assert_same_epochs(loader, expected)
     loader.defer = "missing"
     with pytest.raises(ValueError, match="missing"):
@@ -183,22 +183,6 @@ def test_options_of_workers_change_no_batch(kind):
     for name, value in IDLE.items():
         setattr(loader, name, value)
     assert_same_epochs(loader, load(kind))
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "value"),
-    [
-        ("batch_sampler", "drop_last", True),
-        ("batch_sampler", "sampler", range(2)),
-        ("sampler", "generator", torch.Generator()),
-        ("sampler", "replacement", True),
-        ("sampler", "data_source", range(2)),
-    ],
-)
-def test_an_edit_of_torchs_own_samplers_is_refused(owner, name, value):
-    setattr(getattr(loader := load(NODE, shuffle=True), owner), name, value)
-    with pytest.raises(ValueError, match=f"{owner}.{name} has been set"):
-        list(loader)
 
 
 @both_loaders
@@ -255,7 +239,7 @@ def test_resources(cuda):
     loader = load(NODE)
     loader.device, loader.prefetch, loader.progress = "cuda", 0, False
     assert loader.device == next(iter(loader)).x.device == cuda
-    resources = engine_of(loader).request.resources
+    resources = engine_of(loader).config
     assert (resources.prefetch, resources.progress) == (0, False)
     loader.memory_budget = 100
     with pytest.raises(torch.OutOfMemoryError, match="gpusample needs about"):

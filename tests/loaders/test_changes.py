@@ -81,10 +81,8 @@ def test_what_would_be_ignored_is_refused():
     with pytest.raises(TypeError, match="transform must be a function"):
         GPUNeighborLoader(ring(), [1], transform=[])
     for loader in (GPUNeighborLoader(ring(), [1]), GPULinkNeighborLoader(ring(), [1])):
-        with pytest.raises(AttributeError, match="cannot be assigned"):
-            loader.input_data.time = None
-        loader.batch_sampler.batch_size = 3
-        with pytest.raises(ValueError, match="has been set to 3"):
+        loader.input_data.time = torch.zeros(6)
+        with pytest.raises(ValueError, match="input_data is a copy"):
             next(iter(loader))
     model = GraphSAGE(1, 2, 1)
     model.register_forward_hook(lambda module, inputs, out: -out)

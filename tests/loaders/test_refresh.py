@@ -12,7 +12,7 @@ from torch_geometric.sampler import NegativeSampling
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
 from gpusample.graph import relations
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import CITES, WRITES, random_graph, random_hetero, ring
 from support.growth import grow, unseen
@@ -298,7 +298,7 @@ def test_an_epoch_under_way_ends_on_its_graph_and_follows_rows(device):
     data.x[40:] = 1
     loader.refresh(range(40, 60))
     assert_same(next(batches), expected[1])
-    assert loader.state_dict()["batch"] == 2 and not loader._live
+    assert loader.state_dict()["batch"] == 2 and "indexed by torch" not in loader.describe()
     grow(data, 30, 99)
     loader.refresh()
     assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (1, 0)

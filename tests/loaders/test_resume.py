@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.adapter import source
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import BatchWriter
-from gpusample.loaders import state as states
+from gpusample.loader import state as states
 from support.compare import assert_same_epochs
 from support.graphs import WRITES, random_graph, random_hetero, ring
 from support.processes import run_python
@@ -193,13 +193,15 @@ def test_damaged_and_newer_states_are_refused():
 
 
 def test_states_across_a_release_that_adds_an_option(monkeypatch):
-    original, novelty, fingerprint = load(seed=0), ["uniform"], source.fingerprint
+    original, novelty, fingerprint = load(seed=0), ["uniform"], SamplerConfig.fingerprint
     next(rest := iter(original))
     old = original.state_dict()
     with monkeypatch.context() as later:
         later.setitem(states.LATER_OPTIONS, "novelty", "uniform")
         later.setattr(states, "VERSION", 2)
-        later.setattr(source, "fingerprint", lambda *a: fingerprint(*a) | {"novelty": novelty[0]})
+        later.setattr(
+            SamplerConfig, "fingerprint", lambda *a: fingerprint(*a) | {"novelty": novelty[0]}
+        )
         (resumed := load(seed=0)).load_state_dict(old)
         assert resumed.state_dict()["loader"] == old["loader"]
         assert_same_epochs(resumed, rest)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, prepare
-from gpusample.loaders.base import engine_of
+from gpusample.loader.base import engine_of
 from gpusample.memory.placement import parse_budget
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB, graph, load, table

@@ -10,8 +10,8 @@ from torch_geometric.data import Data
 from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from gpusample import GPUNeighborLoader, GPUNeighborSampler
-from gpusample.adapter import source
 from gpusample.graph import relations
+from gpusample.loader import pipeline
 from support.compare import assert_same
 from support.graphs import random_graph, random_hetero
 from support.growth import grow, unseen
@@ -63,14 +63,14 @@ def test_rows_are_written_in_place_unless_a_request_holds_them(virtual_gpu):
     sampler = GPUNeighborSampler(data, [1], device="cuda")
 
     def rows():
-        stores = sampler._read().current.engine.stores
+        stores = sampler._pipeline.snapshot.engine.stores
         return next(store.tensor for a, store in stores.items() if a.name == "x")
 
     address, data.x[7] = rows().data_ptr(), 1
     gpu.stats.reset()
     sampler.refresh([7])
     assert rows().data_ptr() == address and gpu.stats.bytes_to_device < 2 * 2048
-    request, before, data.x[7] = sampler._read(), rows(), 2
+    request, before, data.x[7] = sampler._pipeline.current(), rows(), 2
     sampler.refresh([7])
     assert (before[7, 0], sampler.sample([7]).x[0, 0]) == (1, 2) and request
 
@@ -98,7 +98,7 @@ def test_it_goes_on_after_bad_data_and_after_a_failure_to_build(cuda, monkeypatc
     assert_same(sampler.sample([0, 1], seed=0), before)
     data.edge_index[0, -1] = 60
     with monkeypatch.context() as patch, pytest.raises(NameError, match="Engine"):
-        patch.delattr(source, "Engine")
+        patch.delattr(pipeline, "Engine")
         sampler.refresh([0])
     assert_same(sampler.sample([0, 1], seed=0), before)
     sampler.refresh([0])

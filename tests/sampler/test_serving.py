@@ -212,7 +212,7 @@ def test_a_dropped_sampler_lets_go_at_once():
     gc.disable()
     try:
         (sampler := GPUNeighborSampler(ring(), [1])).sample([0])
-        engine = weakref.ref(sampler._reading.current.engine)
+        engine = weakref.ref(sampler._pipeline.current().engine)
         del sampler
         assert engine() is None
     finally:

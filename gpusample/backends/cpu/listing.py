@@ -20,7 +20,7 @@ from gpusample.backends.cpu.walker import Walker
 from gpusample.backends.protocol import Setup
 from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.keys import derive
-from gpusample.core.seeds import LinkSeeds, MixedSeeds, NodeSeeds, Seeds, WalkSeeds
+from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, WalkSeeds
 from gpusample.core.times import OLDEST
 
 FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
@@ -71,7 +71,7 @@ class Listing:
         if isinstance(seeds, WalkSeeds):
             return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
         by_side = [self.positions] * len(seeds.sides)
-        if isinstance(seeds, MixedSeeds):
+        if seeds.are_mixed:
             self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
             by_side = np.split(self.positions, starts[1:, 0])
         timed = len(inputs.times) > 0

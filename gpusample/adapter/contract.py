@@ -7,24 +7,23 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
-from gpusample.adapter.arguments import LinkArguments
 from gpusample.adapter.inputs import Given, Inputs, read_input_ids, read_nodes
 from gpusample.adapter.links import read_link_inputs, read_negative_sampling
-from gpusample.adapter.options import Options
 from gpusample.adapter.sampler_output import as_output
 from gpusample.adapter.structure import Structure
 from gpusample.adapter.values import as_tensor, describe_value
 from gpusample.core.ranges import WAIT, ranged
+from gpusample.engine.request import SamplerConfig
 from gpusample.engine.writer import Batch
 
 
-def node_inputs(index: NodeSamplerInput, structure: Structure, options: Options) -> Inputs:
+def node_inputs(index: NodeSamplerInput, structure: Structure, config: SamplerConfig) -> Inputs:
     _check_kind(index, NodeSamplerInput)
     if structure.hetero and index.input_type is None:
         raise ValueError(f"input_type must be one of the node types {list(structure.node_types)}")
     nodes = index.node if index.input_type is None else (index.input_type, index.node)
     given = Given("node", nodes), Given("time", index.time), Given("input_id", None)
-    inputs = read_nodes(*given, structure, options)
+    inputs = read_nodes(*given, structure, config)
     read_input_ids(index.input_id, inputs.seeds.count)
     return inputs
 
@@ -35,7 +34,7 @@ def link_inputs(
     exclude_edges: str | None,
     true_negatives: bool,
     structure: Structure,
-    options: Options,
+    config: SamplerConfig,
 ) -> Inputs:
     """The ids and the labels are only checked, since `output` passes them on from `index`."""
     _check_kind(index, EdgeSamplerInput)
@@ -45,15 +44,19 @@ def link_inputs(
             f"row and col must be lists of one length, not {describe_value(row)} and "
             f"{describe_value(col)}"
         )
-    given, pairs = LinkArguments(), torch.stack((row, col))
-    given.edge_label_index = pairs if index.input_type is None else (index.input_type, pairs)
-    given.edge_label_time, given.exclude_edges = index.time, exclude_edges
-    given.neg_sampling = read_negative_sampling(neg_sampling, None)
-    given.true_negatives = true_negatives
-    given.edge_label, given.input_id = index.label, None
+    pairs = torch.stack((row, col))
+    given = {
+        "edge_label_index": pairs if index.input_type is None else (index.input_type, pairs),
+        "edge_label_time": index.time,
+        "edge_label": index.label,
+        "input_id": None,
+        "neg_sampling": read_negative_sampling(neg_sampling, None),
+        "exclude_edges": exclude_edges,
+        "true_negatives": true_negatives,
+    }
     read_input_ids(index.input_id, len(row))
-    inputs = read_link_inputs(given, structure, options, request=True)
-    return dataclasses.replace(inputs, seeds=dataclasses.replace(inputs.seeds, labels=None))  # type: ignore[call-arg]
+    inputs = read_link_inputs(given, structure, config, request=True)
+    return dataclasses.replace(inputs, seeds=dataclasses.replace(inputs.seeds, labels=None))
 
 
 def _check_kind(index: object, kind: type) -> None:

@@ -1,0 +1,326 @@
+"""What the loaders share: a DataLoader whose batches come from a pipeline, epoch by epoch."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from gpusample import migrations
+from gpusample.adapter import sizes
+from gpusample.adapter.options import Arguments
+from gpusample.adapter.structure import GraphData
+from gpusample.adapter.values import describe_value, whole_number
+from gpusample.core.ranges import BATCH, ranged
+from gpusample.engine import report
+from gpusample.engine.cursor import Cursor
+from gpusample.engine.engine import Engine
+from gpusample.engine.schedule import Schedule
+from gpusample.loader import order
+from gpusample.loader.pipeline import Pipeline
+from gpusample.loader.state import Epochs
+
+_FUNCTIONS = ("transform", "transform_sampler_output")
+_VIEWS = ("node_sampler", "link_sampler", "input_data")
+
+
+class LoaderPipeline(Pipeline):
+    """A pipeline with an order of inputs, and a count of epochs."""
+
+    editable: ClassVar[tuple[str, ...]] = ("pad", "shard", "host_ids")
+
+    def __init__(self, arguments: dict[str, Any], names: Collection[str]) -> None:
+        self.epochs = Epochs()
+        for name in (*_FUNCTIONS, "filter_per_worker", "neighbor_sampler"):
+            if name in names:
+                arguments.update(self.implied_by(name, arguments[name]))
+        super().__init__(arguments, names)
+
+    def implied_by(self, name: str, value: Any) -> dict[str, Any]:
+        if name in _FUNCTIONS and not (value is None or callable(value)):
+            raise TypeError(f"{name} must be a function, not {describe_value(value)}")
+        if name == "filter_per_worker" and value is None:
+            return {name: True}
+        if name in ("shuffle", "generator"):
+            return {name: value, "_order": self.arguments["_order"] | {name: value}}
+        return super().implied_by(name, value)
+
+    def read_schedule(self, given: Arguments, count: int, changed: Collection[str]) -> Schedule:
+        is_reordered = "shuffle" in changed or "generator" in changed
+        if is_reordered or len(given["dataset"]) != count:
+            given.update(order.torch_samplers(given["_order"], count))
+        schedule = order.read_schedule(given, count)
+        if schedule.sampler is None:
+            given["sampler"].set_epoch = self.epochs.announced
+        return schedule
+
+    def before_change(self, assigned: bool) -> None:
+        if self.snapshot:
+            self.epochs.before_change(self.snapshot.engine, assigned)
+
+    def editable_state(self) -> object:
+        batches = self.arguments["_order"].get("batch_sampler")  # `shard` takes over its cuts
+        cuts = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
+        return super().editable_state(), cuts if self.arguments["shard"] else None
+
+
+class _FollowsInputs:
+    """An attribute of torch's DataLoader that depends on the inputs, which may be assigned."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "Loader | None", owner: type) -> Any:
+        if loader is None:
+            raise AttributeError(self._name)
+        if hasattr(loader, "_pipeline") and loader._pipeline.assigned & order.DEPENDS_ON:
+            loader._pipeline.check_arguments()
+        return vars(loader)[self._name]
+
+    def __set__(self, loader: "Loader", value: object) -> None:
+        vars(loader)[self._name] = value
+
+
+class Loader(DataLoader):
+    """A DataLoader whose batches come from a pipeline.
+
+    The loader's attributes are the pipeline's arguments. They share one dict, because Lightning
+    rebuilds a loader from `vars(loader)`. The pipeline lies in a slot outside that dict, so there
+    is no reference cycle, and dropping the loader frees its GPU memory at once.
+    """
+
+    __slots__ = ("_filtered", "_pipeline")
+    _pipeline_type: ClassVar[type[LoaderPipeline]]
+    _constructor: ClassVar[Callable[..., None]]  # the public class's `__init__`
+
+    device: torch.device
+    transform: Callable[[Any], Any] | None
+    filter_per_worker: bool | None = True
+    dataset, sampler, batch_sampler = _FollowsInputs(), _FollowsInputs(), _FollowsInputs()
+
+    def _open(self, arguments: dict[str, Any], torch_options: dict[str, Any]) -> None:
+        """Finish a subclass's constructor. `torch_options` are those of torch's DataLoader."""
+        if type(self).collate_fn is not Loader.collate_fn:
+            raise self._collate_fn_error()
+        ordering = order.read_order(torch_options, type(self).__name__)
+        DataLoader.__init__(self, range(1), **ordering)  # type: ignore[arg-type]
+        attributes = vars(self)
+        del attributes["collate_fn"]  # it would hide the method
+        attributes.update(arguments, _order=ordering)
+        self._filtered = weakref.WeakValueDictionary[int, object]()
+        self._pipeline = self._pipeline_type(attributes, arguments)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(self, "_pipeline"):
+            super().__setattr__(name, value)
+        elif name in _VIEWS and hasattr(type(self), name):
+            raise AttributeError(
+                f"{name} cannot be assigned, since it only shows the loader's arguments: assign "
+                "those, such as num_neighbors or input_nodes"
+            )
+        elif name in {*self._pipeline.names, "shuffle", "generator"} - {"batch_size"}:
+            self._pipeline.assign(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def refresh(self, nodes: object = None) -> None:
+        """Read `data` again: new nodes, edges, times and weights, and every edit in place.
+
+        Later epochs and calls give what a new loader would. An epoch under way ends on the graph
+        that it began with. If the data is refused, the loader goes on with what it had.
+
+            data.edge_index = torch.cat([data.edge_index, new_edges], dim=1)
+            loader.refresh()
+
+        Args:
+            nodes: The only nodes whose attributes have been edited in place, so that no others
+                are uploaded: ids or a mask; by type, `(type, nodes)` or a dict.
+        """
+        self._pipeline.update(refresh=True, nodes=nodes)
+
+    def __iter__(self) -> "BatchIterator":  # type: ignore[override]
+        return BatchIterator(self)
+
+    _get_iterator = __iter__  # type: ignore[assignment]
+
+    def _begin_epoch(self) -> Cursor[object]:
+        pipeline = self._pipeline
+        with pipeline.lock:
+            self._check_collate_fn()
+            engine, assemble, rewrite = pipeline.current()
+            if pipeline.epochs.announced.epoch is not None:
+                self.set_epoch(pipeline.epochs.announced.epoch)
+            epoch = pipeline.epochs.upcoming(engine)
+            if engine.config.schedule.sampler is not None:  # or the constructor has checked them
+                for run, _ in itertools.islice(epoch.remaining(), 1):
+                    sizes.check_batches(engine.config, run)
+            pipeline.epochs.begin(epoch, engine)
+        return Cursor(engine, epoch, assemble, rewrite)
+
+    def __len__(self) -> int:
+        self._pipeline.check_arguments()
+        return len(self._pipeline.config.schedule)
+
+    def __call__(self, index: object) -> Any:
+        """Return one batch from the inputs at the given positions, outside any epoch."""
+        self._check_collate_fn()
+        return self.filter_fn(self._one_batch(index))
+
+    def collate_fn(self, index: object) -> Any:  # type: ignore[override]
+        """Make a batch for a loader around this one, with `transform` if `filter_per_worker`."""
+        if not self.filter_per_worker:
+            return self._one_batch(index)
+        batch = self.filter_fn(self._one_batch(index))
+        with contextlib.suppress(TypeError):  # such as a tuple, which has no weak references
+            self._filtered[id(batch)] = batch
+        return batch
+
+    def filter_fn(self, batch: Any) -> Any:
+        """Apply `transform` to a finished batch, unless `collate_fn` has just done so."""
+        done = self._filtered.pop(id(batch), None) is not None
+        return batch if done or self.transform is None else self.transform(batch)
+
+    def _one_batch(self, index: object) -> GraphData:
+        worker, pipeline = get_worker_info(), self._pipeline
+        if worker and self.device.type == "cuda":
+            raise RuntimeError(
+                "a GPU loader cannot be called from a worker process, and needs none: give "
+                "num_workers=0 to the loader around it"
+            )
+        with pipeline.lock:
+            engine, assemble, rewrite = pipeline.current()
+            # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
+            epoch = worker.seed if worker else pipeline.epochs.next_number
+            run = engine.config.schedule.call(index, epoch, pipeline.epochs.calls)
+            sizes.check_batches(engine.config, run)
+            pipeline.epochs.calls += 1
+        make = ranged(BATCH, lambda: assemble(engine.batch(run, rewrite)))
+        return engine.making_room(make, "for this batch")
+
+    def _check_collate_fn(self) -> None:
+        if getattr(self.collate_fn, "__func__", None) is not Loader.collate_fn:
+            raise self._collate_fn_error()
+
+    def _collate_fn_error(self) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} overrides collate_fn, which iterating would not call: batches "
+            "are made ahead, several at a time. Override filter_fn or pass transform."
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the number of the next epoch, from which later ones count on, and tell a sampler."""
+        self._pipeline.epochs.set_next(whole_number(epoch, "epoch", 0))
+        for sampler in self._pipeline.config.schedule.samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def describe(self) -> str:
+        """Return a report on the back end, why it was chosen, and what lives where."""
+        return report.describe(engine_of(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return how far the latest epoch has got, counting only the batches it has yielded."""
+        with self._pipeline.lock:
+            return self._pipeline.epochs.save(engine_of(self))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next epoch continue from a state of a loader with the same graph and options."""
+        with self._pipeline.lock:
+            self._pipeline.epochs.restore(engine_of(self), state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        pipeline, epochs = self._pipeline, self._pipeline.epochs
+        pipeline.check_arguments()
+        derived = {*pipeline.names, *order.SAMPLERS, *order.SCHEDULE_OPTIONS, *order.PRIVATE}
+        return {
+            "version": migrations.PICKLE_VERSION,
+            "arguments": pipeline.arguments["_order"] | pipeline.given(),
+            "state": {
+                "epoch": epochs.next_number,
+                "calls": epochs.calls,
+                "announced": epochs.announced.epoch,
+                "resumed": self.state_dict() if epochs.resumed else None,
+                "attributes": {k: v for k, v in vars(self).items() if k not in derived},
+            },
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        saved = migrations.loader_pickle(saved, type(self)._constructor)
+        type(self)._constructor(self, **saved["arguments"])
+        state, epochs = saved["state"], self._pipeline.epochs
+        vars(self).update(state["attributes"])
+        epochs.next_number, epochs.calls = state["epoch"], state["calls"]
+        epochs.announced.epoch = state["announced"]
+        if state["resumed"]:
+            self.load_state_dict(state["resumed"])
+
+    @contextlib.contextmanager
+    def _without_workers(self, *args: object, **kwargs: object) -> Iterator[None]:
+        """Do nothing, since there are no workers to configure."""
+        yield
+
+    enable_cpu_affinity = enable_multithreading = enable_memory_log = _without_workers
+
+
+def engine_of(loader: Loader) -> Engine:
+    """Return a loader's engine, for its arguments and data as they are now."""
+    return loader._pipeline.current().engine
+
+
+class BatchIterator:
+    """One epoch of a loader. It follows edits of the data, and threads may share it.
+
+    The epoch begins at the first `next`, so making an iterator, as Lightning does, skips none.
+    A batch is counted when it is delivered. One whose transform has raised is counted when the
+    caller asks for another, and is thus skipped, as by a DataLoader.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._cursor: Cursor[object] | None = None
+        self._over = self._uncounted = False
+        self._lock = threading.RLock()
+
+    def __iter__(self) -> "BatchIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        with self._lock:
+            self._count()
+            batch = self._make()
+            try:
+                self._uncounted = True
+                batch = self._loader.filter_fn(batch)
+            except BaseException as error:
+                self._uncounted &= isinstance(error, Exception)  # Ctrl-C is not the batch's fault
+                raise
+            self._count()
+            return batch
+
+    def _make(self) -> object:
+        if self._over:
+            raise StopIteration
+        self._cursor = self._cursor or self._loader._begin_epoch()
+        if self._cursor.engine.edited_attributes():
+            self._cursor.close()  # what was made ahead has the old values
+            self._cursor = self._loader._pipeline.follow_edits(self._cursor)
+        try:
+            return self._cursor.make()
+        except StopIteration:
+            self._count()
+            raise
+
+    def _count(self) -> None:
+        """Count the batch that has been made, if there is one, and notice the epoch's end."""
+        if self._cursor:
+            self._cursor.epoch.batch += self._uncounted
+            self._uncounted = False
+            if self._cursor.is_over:  # let go of the engine, which the loader may replace
+                self._over, self._cursor = True, None
