@@ -19,8 +19,8 @@ from gpusample import (
     random_walk,
 )
 from gpusample.core import tuning
-from gpusample.core.devices import CPU
-from gpusample.nn.sums import sum_rows
+from gpusample.core.graph import CPU
+from gpusample.nn.trim.aggregate import sum_rows
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 

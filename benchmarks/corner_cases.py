@@ -17,7 +17,7 @@ from benchmarks import checks
 from benchmarks.memory import Peak
 from benchmarks.timing import epochs, now
 from benchmarks.workload import Workload
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 _DEGREE, _TIMES = 20, 10**6
 _WARM_UP = 0.002  # a size at which hubs are still long enough to take their own code paths

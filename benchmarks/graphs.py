@@ -15,7 +15,7 @@ from torch_geometric.data import Data, HeteroData
 from benchmarks.options import SMALLEST_SCALE, Options
 from benchmarks.workload import Workload
 from gpusample import datasets
-from gpusample.datasets._reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_relations
 
 PRODUCTS = "ogbn-products"
 FANOUTS, BATCH_SIZE = [15, 10, 5], 1024

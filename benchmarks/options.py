@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from gpusample.core.devices import CPU
-from gpusample.datasets._ogb import DEFAULT_ROOT
+from gpusample.core.graph import CPU
+from gpusample.io.ogb import DEFAULT_ROOT
 
 SMALLEST_SCALE = 0.0001  # of the twin
 

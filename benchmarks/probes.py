@@ -18,7 +18,7 @@ from benchmarks.memory import MIB, Peak
 from benchmarks.timing import Contender, now
 from benchmarks.workload import Workload
 from gpusample import datasets, load, prepare
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 _BATCHES = {"cpu": 6, "cuda": 64}  # enough for a pipeline to be full
 

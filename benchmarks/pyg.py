@@ -21,7 +21,7 @@ from benchmarks.options import Options
 from benchmarks.report import Section, number
 from benchmarks.timing import Batches, Contender, warm_up
 from benchmarks.workload import Workload
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 NAME = "PyG"
 _MOST_WORKERS = 32  # each holds two batches in shared memory

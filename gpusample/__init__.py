@@ -10,16 +10,16 @@ with warnings.catch_warnings():  # PyG's import calls it, which no user can mend
 
 from gpusample import datasets, migrations
 from gpusample.distributed.split import SplitFeatures
-from gpusample.layerwise import inference
+from gpusample.io.prepare import prepare
+from gpusample.io.prepared.graph import PreparedGraph, load
 from gpusample.loader import (
     GPUGraphSAINTLoader,
     GPULinkNeighborLoader,
     GPUNeighborLoader,
     GPUNeighborSampler,
 )
-from gpusample.nn import trim
-from gpusample.prepared.graph import PreparedGraph, load
-from gpusample.prepared.prepare import prepare
+from gpusample.nn.inference.run import inference
+from gpusample.nn.trim.module import trim
 from gpusample.walks import random_walk
 
 migrations.register_old_modules()

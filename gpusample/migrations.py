@@ -20,6 +20,13 @@ _MOVED = {
     "loaders.base:_EpochNote": "loader.state:AnnouncedEpoch",
     "loaders.sampler:SamplerView": "loader:GPUNeighborSampler",
     "sampler.neighbor:GPUNeighborSampler": "loader:GPUNeighborSampler",
+    "nn.trimmed:trim": "nn.trim.module:trim",
+    "datasets._dataset:Dataset": "datasets:Dataset",
+    "datasets._ids:NodeIds": "datasets:NodeIds",
+    "datasets._prepared:PreparedGraph": "io.prepared.graph:PreparedGraph",
+    "datasets._prepared:_InFile": "io.prepared.graph:_InFile",
+    "prepared.graph:PreparedGraph": "io.prepared.graph:PreparedGraph",
+    "prepared.graph:_InFile": "io.prepared.graph:_InFile",
 }
 # What releases before 0.3.0 pickled of a loader beside its arguments and the user's attributes.
 _OLD_LOADER_FIELDS = {

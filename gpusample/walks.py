@@ -1,26 +1,83 @@
-"""`random_walk`."""
+"""`random_walk`, and the index that all walks on one `data` object share."""
 
+import dataclasses
 import math
 import numbers
+import threading
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric.data import Data
 
-from gpusample.adapter.indexed import IndexedGraph
-from gpusample.adapter.inputs import Given, read_ids
-from gpusample.adapter.structure import data_device
-from gpusample.adapter.values import check_room, describe_value, read_seed, whole_number
-from gpusample.adapter.walk_index import check_one_type, index_of
+from gpusample.backends.protocol import Backend
 from gpusample.backends.select import Device, backend_for, choose_device
-from gpusample.core.keys import derive
+from gpusample.core.graph import CPU, Relation, Shape
 from gpusample.core.limits import LARGEST_BATCH, check_limit
-from gpusample.core.walks import Bias
+from gpusample.core.random import Bias, derive
+from gpusample.engine.memory_plan import lack_of_memory, place_rows
 from gpusample.engine.schedule import draw_seed
-from gpusample.engine.walking import lack_of_memory
-from gpusample.graph.csr import check_ids
+from gpusample.pyg.config import read_edge_weights
+from gpusample.pyg.graph import IndexedGraph, Structure, data_device, read_structure, unwrapped
+from gpusample.pyg.nodes import NamedArgument, read_ids
+from gpusample.pyg.values import check_room, describe_value, read_seed, whole_number
+from gpusample.storage.csr import check_ids
+from gpusample.storage.indexes import outgoing
+from gpusample.storage.relations import EdgeList
 
+_indexes = WeakIdKeyDictionary()  # by graph, then by the name of the weights
+_lock = threading.RLock()
 _IDS = torch.int32, torch.int64
+
+
+def check_one_type(graph: object, what: str) -> Data:
+    """The `Data` of a homogeneous graph. Anything else is refused."""
+    data = unwrapped(graph)
+    if not isinstance(data, Data):
+        mend = ": call to_homogeneous() on it" * hasattr(data, "to_homogeneous")
+        mend = ": pass Data(edge_index=edge_index)" if isinstance(data, Tensor) else mend
+        raise TypeError(
+            f"{what} takes a Data or a prepared graph of one, not {type(data).__name__}{mend}"
+        )
+    return data
+
+
+def read_outgoing(data: Data, structure: Structure, weight_attr: str | None) -> EdgeList:
+    """The edges as walks read them, with their weights."""
+    weights = None if weight_attr is None else read_edge_weights(weight_attr, data, structure)[0]
+    return outgoing(dataclasses.replace(structure.edges[0], weights=weights))
+
+
+class WalkIndex(NamedTuple):
+    """A graph's outgoing edges, and their relation on each device that has walked them."""
+
+    shape: Shape
+    edges: EdgeList
+    relations: dict[torch.device, Relation]
+
+    def on(self, backend: Backend, walk_bytes: int) -> Relation:
+        with _lock:
+            if backend.device not in self.relations:
+                found = place_rows(backend, self.edges, self.shape, walk_bytes)
+                self.relations[backend.device] = found
+            return self.relations[backend.device]
+
+
+def index_of(graph: Data | IndexedGraph, weight_attr: str | None) -> WalkIndex:
+    """Return the index for the data as it is now, which takes a hash of its edges and weights."""
+    structure = read_structure(graph)
+    edges = read_outgoing(unwrapped(graph), structure, weight_attr)
+    edges = dataclasses.replace(edges, edge_ids=False)
+    with _lock:
+        known: dict[str | None, WalkIndex] = _indexes.setdefault(graph, {})
+        old = known.get(weight_attr)
+        if old and old.edges.key(old.shape, CPU) == edges.key(structure.shape, CPU):
+            return old
+        for name in [name for name in known if known[name].edges.version != edges.version]:
+            del known[name]
+        known[weight_attr] = WalkIndex(structure.shape, edges, {})
+        return known[weight_attr]
 
 
 def random_walk(
@@ -93,4 +150,4 @@ def _read_starts(start: object, num_nodes: int) -> Tensor:
     if type(start) is Tensor and start.is_cuda and start.dim() == 1 and start.dtype in _IDS:
         check_ids(ids := start.long().contiguous(), num_nodes, "start")
         return ids
-    return read_ids(Given("start", start), num_nodes, None)[0]
+    return read_ids(NamedArgument("start", start), num_nodes, None)[0]

@@ -37,7 +37,7 @@ def main() -> int:
         environment = os.environ | {"VIRTUAL_GPU_CACHE": folder, "VIRTUAL_GPU_COVERAGE": "1"}
         command = [sys.executable, "-m", "pytest", "-q", "-m", "virtual_gpu", *sys.argv[1:]]
         # Those run none of kernels/, and need the checks that a build for coverage leaves out.
-        command.append("--ignore=tests/virtual_gpu_tests")
+        command.append("--ignore=tests/virtual_gpu/tests")
         status = subprocess.run(command, cwd=CHECKOUT, env=environment, check=False).returncode
         lines, branches = read_counts(Path(folder))
     missed = {place for place, count in lines.items() if not count}

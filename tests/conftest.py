@@ -14,7 +14,7 @@ from torch_geometric.typing import WITH_PYG_LIB
 
 from gpusample.backends.select import backend_for, choose_device, cuda_backend_for
 from gpusample.core import reporting, tuning
-from gpusample.memory import sharing
+from gpusample.storage import sharing
 from support.requirements import need
 from virtual_gpu import VirtualGPU
 
@@ -108,7 +108,7 @@ def virtual_gpu(needs_compiler, monkeypatch):
             for cached in (backend_for, cuda_backend_for):  # they hold a GPU's kernels and streams
                 cached.cache_clear()
                 stack.callback(cached.cache_clear)
-            sharing.withdraw(lambda copy: True)  # a failed test may hold copies on an earlier GPU
+            sharing.invalidate(lambda copy: True)  # a failed test may hold copies on an earlier GPU
             gpu = stack.enter_context(VirtualGPU(**options))
             stack.callback(gc.collect)  # so that unsafe frees are seen
             return gpu

@@ -17,9 +17,9 @@ from benchmarks.options import Options
 from benchmarks.report import Report, Section
 from benchmarks.timing import epochs, race
 from benchmarks.workload import Workload
-from gpusample.core.devices import CPU
-from gpusample.graph.relations import out_degrees
+from gpusample.core.graph import CPU
 from gpusample.loader.base import engine_of
+from gpusample.storage.relations import out_degrees
 
 _CACHED_PERCENT = (1, 2, 5, 10, 20, 30, 50, 75)
 _COUNTED_BATCHES = 16

@@ -17,7 +17,7 @@ from benchmarks.timing import Contender, epochs, race
 from benchmarks.workload import Workload
 from gpusample import datasets
 from gpusample.core import tuning
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 from gpusample.engine import prefetch
 from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import BatchWriter
@@ -69,12 +69,12 @@ def _without_cuda(loader: Any) -> Iterator[None]:
     )
     cupy = mock.Mock()
     cupy.RawModule().get_function.return_value = _nothing
-    empty, begin = torch.empty, arrays.Arrays.__init__
+    empty, begin = torch.empty, arrays.GroupArrays.__init__
 
     def unpinned(*arguments: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         return empty(*arguments, **options)
 
-    def with_counts(self: arrays.Arrays, *arguments: Any) -> None:
+    def with_counts(self: arrays.GroupArrays, *arguments: Any) -> None:
         begin(self, *arguments)
         self.group.counts.add_(torch.arange(self.group.columns, dtype=torch.int32))
 
@@ -96,7 +96,7 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, create=True),
         mock.patch.object(launcher, "cupy", cupy),
         mock.patch.object(torch, "empty", functools.wraps(empty)(unpinned)),
-        mock.patch.object(arrays.Arrays, "__init__", with_counts),
+        mock.patch.object(arrays.GroupArrays, "__init__", with_counts),
         mock.patch.object(engine, "write_ahead", written),
     ):
         writer = BatchWriter(backend.CudaBackend(CPU), engine.setup, engine.writer.contents)

@@ -20,7 +20,7 @@ from benchmarks.report import Report, Section
 from benchmarks.timing import epochs
 from benchmarks.workload import Workload
 from gpusample import SplitFeatures
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 _BATCHES = 6
 _LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}

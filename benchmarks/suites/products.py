@@ -9,7 +9,7 @@ from benchmarks.report import Report, Section
 from benchmarks.suites import headline, startup
 from benchmarks.timing import Contender
 from benchmarks.workload import Workload
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 _GRAPH_BYTES = {"with edge ids": (True, 8.2), "edge_ids=False": (False, 4.2)}
 

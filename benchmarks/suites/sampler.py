@@ -9,7 +9,7 @@ from benchmarks import contenders, pyg, torch_sparse_build
 from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.workload import Workload
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 
 def run(options: Options, report: Report) -> None:

@@ -8,7 +8,7 @@ from benchmarks.report import Report, number
 from benchmarks.timing import Contender, race
 from benchmarks.workload import Workload
 from gpusample import datasets
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 
 _NODES, _DEGREE, _SEEDS = 244_903, 50, 2**16  # ten times the nodes is ogbn-products' size
 _GRAPHS = {"base": (1, 1), "10x the nodes": (10, 1), "10x the degree": (1, 10)}

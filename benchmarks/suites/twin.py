@@ -20,8 +20,8 @@ from benchmarks.report import Report, Section
 from benchmarks.workload import Workload
 from gpusample import GPUGraphSAINTLoader, random_walk
 from gpusample.core import tuning
-from gpusample.core.devices import CPU
-from gpusample.memory import placement
+from gpusample.core.graph import CPU
+from gpusample.storage import placement
 
 _BATCHES = 32  # two groups, so the second finds the tables as the first has left them
 _NEVER = 2**62

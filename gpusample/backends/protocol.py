@@ -1,19 +1,20 @@
 """What the layers above ask of a back end. Both give the same results, bit for bit."""
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gpusample.core.capacity import Capacity, SlotCounts
+from gpusample.core.capacity import BufferSizes, Capacity, SlotCounts
 from gpusample.core.graph import Graph, Relation
 from gpusample.core.plan import Plan
-from gpusample.core.room import Room
-from gpusample.core.seeds import Group, Seeds
+from gpusample.core.random import Bias
+from gpusample.core.seeds import BatchGroup, Seeds
 from gpusample.core.subgraph import IdArray, Subgraph
-from gpusample.core.walks import Bias
 
 # The operations of a Job.
 GATHER = 0  # out[i] = source[index[i]], for rows of any size
@@ -27,6 +28,8 @@ Extent = tuple[int, Layout]  # the rows of an output, padding included, and thei
 MOST_LEVELS = 30
 
 SUMMED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # as sums.cu numbers them
+# Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
+Write = Callable[[Sequence[int], Sequence[IdArray], Sequence[Extent]], None]
 
 
 def block_bits(edges: int) -> int:
@@ -62,10 +65,6 @@ class Job(NamedTuple):
     alignment: int = 16  # the output's address is a multiple of this number's lowest set bit
 
 
-# Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
-Write = Callable[[Sequence[int], Sequence[IdArray], Sequence[Extent]], None]
-
-
 @dataclass(frozen=True, eq=False)
 class Setup:
     """All that sampling needs and that is the same for every batch."""
@@ -74,7 +73,7 @@ class Setup:
     plan: Plan
     seeds: Seeds
     capacity: Capacity  # of a full batch, as planned
-    room: Room
+    room: BufferSizes
 
 
 class Sampled(Protocol):
@@ -93,7 +92,7 @@ class Sampled(Protocol):
 class Workspace(Protocol):
     """The memory that sampling reuses from group to group."""
 
-    def sample(self, group: Group) -> Sampled:
+    def sample(self, group: BatchGroup) -> Sampled:
         """Lists the group's seeds, and runs the plan on them."""
 
 
@@ -116,7 +115,7 @@ class Backend(Protocol):
     def walk(
         self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
-        """A walk from each of `starts`, which are checked. `rows` is from graph/outgoing.py."""
+        """A walk from each of `starts`, which are checked. `rows` is from storage/indexes.py."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -125,3 +124,20 @@ class Backend(Protocol):
 
     def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
         """The function that runs `jobs`, which are independent. `levels` counts each extent's."""
+
+
+class _Thread(threading.local):
+    cancelled: threading.Event | None = None
+
+
+_thread = _Thread()
+
+
+def cancel_on(event: threading.Event) -> None:
+    """From now on, `event` cancels the work of the calling thread."""
+    _thread.cancelled = event
+
+
+def stop_if_cancelled() -> None:
+    if _thread.cancelled is not None and _thread.cancelled.is_set():
+        raise CancelledError

@@ -1,22 +1,60 @@
-"""Chooses the device, and imports its back end only then."""
+"""Chooses a process's device, and imports its back end only then."""
 
 import functools
+import os
 import re
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 
-from gpusample.backends import gpus, ranks
-from gpusample.backends.cuda import cache, sources
+from gpusample.backends import gpus
+from gpusample.backends.cuda import launcher, sources
 from gpusample.backends.protocol import Backend
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 from gpusample.core.reporting import format_bytes, warn_once
+
+# The variables with a process's rank on its machine, and with the size of its job. Inner launchers
+# come first: torchrun may run under mpirun, and that under Slurm.
+_LAUNCHERS = {
+    "LOCAL_RANK": None,  # torchrun, Lightning, Accelerate, DeepSpeed, Ray
+    "OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_LOCAL_RANK": "MV2_COMM_WORLD_SIZE",
+    "MPI_LOCALRANKID": "PMI_SIZE",  # MPICH and Intel MPI
+    "SLURM_LOCALID": "SLURM_NTASKS",
+}
+Device = torch.device | str | int | None
+_MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
+
+
+def default_gpu() -> tuple[int, str]:
+    """The GPU that this process has chosen, or else its rank's, and why. It makes no context."""
+    current, found = torch.cuda.current_device(), _local_rank()
+    if current or found is None:
+        return current, "it is the current GPU"
+    own = found[0] % torch.cuda.device_count()
+    if gpus.has_context(0) and not gpus.has_context(own):  # nothing else shows a choice of GPU 0
+        return 0, "it is the current GPU, and in use"
+    return own, f"it is this rank's, by {found[1]}"
+
+
+def _local_rank() -> tuple[int, str] | None:
+    """With where it was found."""
+    grouped = dist.is_available() and dist.is_initialized()
+    bound = getattr(dist.group.WORLD, "bound_device_id", None) if grouped else None
+    if bound is not None and bound.type == "cuda":
+        return bound.index, "the process group's device_id"
+    for name, size in _LAUNCHERS.items():
+        rank, processes = os.environ.get(name, ""), os.environ.get(size, "1") if size else ""
+        # A task that has spawned a larger group has passed its own rank on to all of them.
+        spawned = grouped and processes.isdecimal() and dist.get_world_size() > int(processes)
+        if rank.isdecimal() and not spawned:
+            return int(rank), f"{name}={rank}"
+    return (dist.get_rank(), "the process group") if grouped else None
+
 
 if TYPE_CHECKING:
     from gpusample.backends.cuda.backend import CudaBackend
-
-Device = torch.device | str | int | None
-_MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
 
 
 class _CannotCompile(Exception):
@@ -73,14 +111,14 @@ def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
         return Choice(torch.device("cuda", index), f"it has most free memory, {format_bytes(free)}")
     if data_device.type == "cuda":
         return Choice(data_device, "the data is on it")
-    index, reason = ranks.default_gpu()
+    index, reason = default_gpu()
     return Choice(torch.device("cuda", index), reason)
 
 
 def _require_cupy() -> None:
     if torch.version.cuda is None:
         raise _CannotCompile("this build of torch is not for CUDA, which the kernels need")
-    cache.before_import()
+    launcher.before_import()
     try:
         import cupy
     except ImportError as error:
@@ -101,7 +139,7 @@ def _require_compiler(device: torch.device) -> None:
     code = sources.source(sources.kernels()["finish_batch"][0])
     with torch.cuda.device(device):
         try:
-            cache.compiled(cupy.RawModule(code=code, options=sources.options(4, 4)).compile)
+            launcher.compiled(cupy.RawModule(code=code, options=sources.options(4, 4)).compile)
         except Exception as error:  # CuPy, NVRTC and the driver each have their own
             if "out of memory" in str(error):
                 return  # a full GPU is for the memory plan to report

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 from gpusample import datasets
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import CommandError, show
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 from gpusample.loader import GPUNeighborLoader
 
 _PACKAGES = ("gpusample", "torch", "torch-geometric", "numba", "numpy")

@@ -1,18 +1,25 @@
-"""What the subcommands share: common options, and turning bad input into a one-line error."""
+"""What the subcommands share: the options that name a graph, and one-line errors for bad input."""
 
 import argparse
 import contextlib
+import os
+import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Any
 
 from gpusample import datasets
-from gpusample.datasets._npz import read_folder
-from gpusample.datasets._ogb import DEFAULT_ROOT, NAMES
-from gpusample.datasets._sink import Sink
-from gpusample.prepared import manifest
-from gpusample.prepared.graph import PreparedGraph, load
+from gpusample.io.ogb import DEFAULT_ROOT, NAMES
+from gpusample.io.prepared.graph import PreparedGraph
 
 _BAD_INPUT = ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError
+_COLUMNS = {
+    "source": "of the edges' sources (default: the first)",
+    "target": "of the edges' targets (default: the second)",
+    "id": "of the nodes' ids (default: the first)",
+    "label": "of the nodes' classes",
+    "time": "of dates or numbers that become times (default: the first of dates)",
+}
+_EDGE_TYPE = "([^:=]+):([^:=]+):([^:=]+)"
 
 
 class CommandError(Exception):
@@ -60,16 +67,72 @@ def add_ogb_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_dataset(word: str, args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
-    """The prepared graph or the dataset that a word names."""
-    path = Path(word).expanduser()
+    """Return the dataset or the prepared graph that a word names."""
     with user_input():
-        if word not in NAMES and any((path / n).exists() for n in (manifest.NAME, manifest.LOCK)):
-            return load(path)
-        if word not in NAMES and any(path.glob("*.npy")):
-            return read_folder(path, Sink())
         return datasets.resolve(word, args.root, download=args.download)
 
 
 def show(label: str, text: object) -> None:
     """Print one row of a two-column report."""
     print(f"{label:<16} {text}".replace("\n", "\n" + " " * 17), flush=True)
+
+
+def add_source(parser: argparse.ArgumentParser, also: str) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a table of edges (CSV, TSV, Parquet or a folder of parts), or several such as "
+        f"user:rates:movie=ratings.csv; an .npz file, a saved Data, {also}, synthetic, "
+        f"products-twin[:SCALE], {', '.join(NAMES)}",
+    )
+
+
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "tables",
+        "A COLUMN is a name, or a position from 0. In a graph with types, a value may begin with "
+        "one, as in --nodes movie=movies.csv or --source user:rates:movie=0, and options repeat.",
+    )
+    group.add_argument("--nodes", action="append", metavar="TABLE", help="a row for each node")
+    for role, meaning in _COLUMNS.items():
+        group.add_argument(f"--{role}", action="append", metavar="COLUMN", help=meaning)
+    group.add_argument(
+        "--features",
+        action="extend",
+        nargs="*",
+        metavar="COLUMN",
+        help="of the nodes' features, with text as categories (default: all numbers and lists)",
+    )
+
+
+def table_arguments(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    """The source, the nodes and the choices of columns, as `datasets.tables` takes them."""
+    first = args.sources[0]
+    typed = bool(re.match(f"{_EDGE_TYPE}=", first)) and not os.path.exists(first)
+
+    def parse(option: str, words: list[str], convert: Any = str, several: bool = False) -> Any:
+        found: dict[Any, list[Any]] = {}
+        for word in words:
+            owner, _, value = word.partition("=") if typed and "=" in word else ("", "", word)
+            key = match.groups() if (match := re.fullmatch(_EDGE_TYPE, owner)) else owner
+            found.setdefault(key, []).append(convert(value))
+        if ("" in found and len(found) > 1) or (not several and len(found) < len(words)):
+            raise CommandError(
+                f"{option} is given as {' and '.join(words)}; give one, or one for each type, as "
+                "in user:rates:movie=ratings.csv --nodes movie=movies.csv"
+            )
+        values = {key: own if several else own[0] for key, own in found.items()}
+        return values.get("", values or [])
+
+    given = {role: vars(args)[role] for role in (*_COLUMNS, "features")}
+    columns = {
+        role: parse(f"--{role}", words, _column, several=role == "features")
+        for role, words in given.items()
+        if words is not None
+    }
+    return parse("SOURCE", args.sources), args.nodes and parse("--nodes", args.nodes), columns
+
+
+def _column(word: str) -> str | int:
+    return int(word) if re.fullmatch("-?[0-9]+", word) else word

@@ -3,9 +3,16 @@
 import argparse
 import time
 
-from gpusample.cli.options import add_ogb_options, at_least, show, user_input
-from gpusample.cli.sources import add_source, add_table_options, table_arguments
-from gpusample.prepared.prepare import prepare
+from gpusample.cli.options import (
+    add_ogb_options,
+    add_source,
+    add_table_options,
+    at_least,
+    show,
+    table_arguments,
+    user_input,
+)
+from gpusample.io.prepare import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,8 @@ from gpusample import GPUNeighborLoader, PreparedGraph, trim
 from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
-from gpusample.datasets._reverses import add_missing_reverses
-from gpusample.datasets._split import check_disjoint
+from gpusample.io.reverses import add_missing_reverses
+from gpusample.io.task import check_disjoint
 
 _FEWEST_DEFAULT_EPOCHS = 3
 _READ = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
@@ -94,7 +94,7 @@ class Task:
 
 
 @dataclass
-class Seconds:
+class BatchTimes:
     """Wall time for each training batch."""
 
     loader: list[float] = field(default_factory=list)
@@ -105,7 +105,7 @@ class Training:
     """A model of a task, and its loaders. `seconds` fills as it is fitted."""
 
     def __init__(self, task: Task, args: argparse.Namespace, scale: bool, embed: bool) -> None:
-        self._task, self._args, self.seconds = task, args, Seconds()
+        self._task, self._args, self.seconds = task, args, BatchTimes()
         self._loader = self.loader("train")
         show("Loader", self._loader.describe())
         examples = len(task.split["train"])

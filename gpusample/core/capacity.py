@@ -1,6 +1,6 @@
-"""The most that one batch can hold, worked out without looking at it."""
+"""The most that one batch can hold, and the buffer sizes that a GPU samples with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpusample.core import tuning
@@ -10,6 +10,7 @@ from gpusample.core.plan import Draw, Mirror, Plan, Step
 from gpusample.core.seeds import Seeds
 
 SlotCounts = Mapping[int, int]  # a number of slots for some steps, by their salts
+_TOLERATED = 16  # one batch in so many may be drawn again before groups shrink to prevent it
 
 
 class Bound(NamedTuple):
@@ -107,3 +108,61 @@ def is_dense(num_nodes: int, batch_nodes: int, disjoint: bool) -> bool:
 def hash_size(keys: int) -> int:
     """A power of two that `keys` fill to two thirds at most."""
     return 1 << (keys + keys // 2 + 1).bit_length()
+
+
+def with_margin(needs: SlotCounts) -> SlotCounts:
+    """Enough for nearly all batches like those that had these needs."""
+    margin, spare = tuning.ROOM_MARGIN, tuning.ROOM_SPARE
+    return {salt: int(need * margin) + spare for salt, need in needs.items()}
+
+
+def larger(slots: SlotCounts, needs: SlotCounts) -> SlotCounts:
+    return {**slots, **{salt: max(need, slots.get(salt, 0)) for salt, need in needs.items()}}
+
+
+class BufferSizes:
+    """The limits on each step's slots, and the number of batches that are sampled together.
+
+    A batch that needs more is noticed and drawn again, so neither changes any batch.
+    """
+
+    def __init__(
+        self,
+        limits: SlotCounts,
+        group_size: int = 1,
+        fits: Callable[[SlotCounts, int], bool] = lambda limits, group_size: False,
+        tight: bool = False,
+    ) -> None:
+        """`fits` says whether the memory plan allows some room. A `tight` one has no margin."""
+        self.limits, self.group_size, self._fits, self._tight = limits, group_size, fits, tight
+        self.batches = self.redraws = 0
+        self.has_shrunk = False
+
+    def grow(self, needs: SlotCounts) -> SlotCounts:
+        """Takes note of a batch that needs more, and returns the limits for all from now on.
+
+        A rare giant changes nothing if making room for its like would take smaller groups.
+        """
+        if larger(self.limits, needs) == self.limits:  # it was sampled before the room grew
+            return self.limits
+        self.redraws += 1
+        limits = larger(self.limits, needs if self._tight else with_margin(needs))
+        often = self.redraws > _TOLERATED + self.batches // _TOLERATED
+        size = self.group_size
+        while size and not self._fits(limits, size):
+            size = size // 2 if often else 0
+        if size:
+            self.batches, self.redraws = (0, 0) if often else (self.batches, self.redraws)
+            self.limits, self.group_size = limits, size
+        return self.limits
+
+    def shrink(self, salts: list[int]) -> bool:
+        """Halves the groups, or at last gives steps only what they prove to need, if it can."""
+        self.has_shrunk = True
+        if self.group_size > 1:
+            self.group_size //= 2
+        elif not self._tight:
+            self.limits, self._tight = dict.fromkeys(salts, 0), True
+        else:
+            return False
+        return True

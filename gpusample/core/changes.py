@@ -33,6 +33,7 @@ _SPARSE_PARTS = {
     ),
 }
 Hashes = tuple[bytes, ...]
+_NAME = "_gpusample_mark"
 
 
 def edit_count(value: object) -> int | None:
@@ -159,3 +160,14 @@ def mixed_sum(values: Tensor) -> Tensor:
         mixed = mixed.add_(piece.long()).mul_(_ODD)
         total += mixed.bitwise_xor_(mixed >> 32).mul_(_ODD).sum()
     return total
+
+
+def mark(tensor: Tensor) -> None:
+    """Notes that the sampler has just written it. A copy's mark is another tensor's, and void."""
+    tensor.__dict__[_NAME] = id(tensor)
+
+
+def is_as_sampled(tensor: Tensor) -> bool:
+    """Whether it is marked, and torch has counted no edit since."""
+    marked = tensor.__dict__.get(_NAME) == id(tensor)
+    return marked and edit_count(tensor) == 0

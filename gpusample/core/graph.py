@@ -1,6 +1,6 @@
-"""A graph as the back ends see it. A homogeneous one has one node type and one relation."""
+"""A graph as the back ends see it: its sizes, its CSR, and how its edge types are named."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,8 +10,36 @@ from torch import Tensor
 from gpusample.core import tuning
 from gpusample.core.changes import Hashes
 
+CPU = torch.device("cpu")
 
-class Reading(NamedTuple):
+
+EdgeType = tuple[str, str, str]  # the sources' node type, a name, and the targets' node type
+_PREFIX = "rev_"
+
+
+def reverse_of(edge_type: EdgeType) -> EdgeType:
+    """The type for the reverses of a type's edges: (b, rev_r, a) for (a, r, b)."""
+    source, name, target = edge_type
+    return target, _PREFIX + name, source
+
+
+def is_reverse(edge_type: EdgeType) -> bool:
+    """Whether its name says that it reverses another type."""
+    return edge_type[1].startswith(_PREFIX)
+
+
+def twins(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
+    """The types that are named as its reverse, or whose reverse it is named as."""
+    return [t for t in among if t == reverse_of(edge_type) or reverse_of(t) == edge_type]
+
+
+def running_back(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
+    """The types from its targets to its sources, of any name. It is one if its ends match."""
+    source, _, target = edge_type
+    return [other for other in among if other[::2] == (target, source)]
+
+
+class ArrayChecksums(NamedTuple):
     """What one of the user's arrays held when a relation was made from it."""
 
     length: int
@@ -47,7 +75,7 @@ class Relation:
     by_source: Tensor | None = None
     repeats: Tensor | None = None  # int64: a bit for each edge whose source came earlier in its row
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
-    readings: Mapping[str, Reading] = field(default_factory=dict)  # see `EdgeList.arrays`
+    readings: Mapping[str, ArrayChecksums] = field(default_factory=dict)  # see `EdgeList.arrays`
     time_order: TimeOrder | None = None  # a prepared graph's
     # The attributes in which `undirected` left some edge without a reverse of the same value.
     unpaired: tuple[str, ...] = ()

@@ -1,15 +1,27 @@
-"""Talking to the user: progress bars, warnings and sizes."""
+"""Reporting to the user: progress bars, warnings, and named ranges for profilers."""
 
+import contextlib
 import logging
 import os
 import sys
 import warnings
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NoReturn, ParamSpec, TypeVar
 
+import torch
+from torch.autograd import profiler
 from tqdm.auto import tqdm
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _said: set[str] = set()
+P = ParamSpec("P")
+T = TypeVar("T")
+BATCH = "gpusample.batch"  # all that the caller's thread does for one batch
+SAMPLE = "gpusample.sample"
+GATHER = "gpusample.gather"
+WAIT = "gpusample.wait"  # for the GPU, or for another thread
+# A tool that records NVTX ranges names itself in this variable before the process starts.
+_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not None
 
 
 def progress_bar(
@@ -68,3 +80,22 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def ranged(name: str, work: Callable[P, T]) -> Callable[P, T]:
+    """`work`, inside a range if something records now, and otherwise `work` itself."""
+    if not (profiler._is_profiler_enabled or _NSIGHT):  # unlike torch's function, on any thread
+        return work
+    return _inside(name, work)
+
+
+def _inside(name: str, work: Callable[P, T]) -> Callable[P, T]:
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.ExitStack() as ranges:
+            if _NSIGHT:
+                ranges.enter_context(torch.cuda.nvtx.range(name))
+            if profiler._is_profiler_enabled:
+                ranges.enter_context(profiler.record_function(name))
+            return work(*args, **kwargs)
+
+    return recorded

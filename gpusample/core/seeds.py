@@ -20,7 +20,7 @@ def _converted(tensor: Tensor | None, convert: Callable[[Tensor], Tensor]) -> Te
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class NegativePool:
     """The nodes that negatives are drawn from: one row, laid out like a relation's."""
 
     size: int
@@ -28,18 +28,18 @@ class Pool:
     times: Tensor | None = None
     weights: Tensor | None = None
 
-    def to(self, convert: Callable[[Tensor], Tensor]) -> "Pool":
+    def to(self, convert: Callable[[Tensor], Tensor]) -> "NegativePool":
         tensors = self.nodes, self.times, self.weights
-        return Pool(self.size, *(_converted(tensor, convert) for tensor in tensors))
+        return NegativePool(self.size, *(_converted(tensor, convert) for tensor in tensors))
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class SeedList:
     """One node per input: the seed itself, or one end of a link."""
 
     node_type: int
     ids: Tensor | None  # int64; None if input i is node i
-    pool: Pool | None = None  # if the inputs are followed by negatives on this side
+    pool: NegativePool | None = None  # if the inputs are followed by negatives on this side
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Seeds:
     """
 
     count: int
-    sides: tuple[Side, ...]
+    sides: tuple[SeedList, ...]
     times: Tensor | None = None  # int64, whose low bytes are a time of `time_dtype`
     reports_times: bool = False  # whether a batch shows them
     input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
@@ -161,13 +161,13 @@ class Seeds:
     def with_inputs(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """With each of the tensors of `per_input` converted."""
         new = {id(tensor): convert(tensor) for tensor in self.per_input()}
-        sides = tuple(Side(s.node_type, new.get(id(s.ids)), s.pool) for s in self.sides)
+        sides = tuple(SeedList(s.node_type, new.get(id(s.ids)), s.pool) for s in self.sides)
         others: dict[str, Any] = {name: new.get(id(getattr(self, name))) for name in _PER_INPUT}
         return dataclasses.replace(self, sides=sides, **others)
 
     def with_pools(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """With the tensors of each side's pool converted."""
-        sides = (Side(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.sides)
+        sides = (SeedList(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.sides)
         return dataclasses.replace(self, sides=tuple(sides))
 
     def to(self, device: torch.device, move: Callable[[Tensor, torch.device], Tensor]) -> Self:
@@ -264,7 +264,7 @@ class WalkSeeds(Seeds):
     """Inputs that each stand for some walks from random roots, in a graph of one relation.
 
     A batch starts from the sorted distinct nodes of its walks. The relation's rows are by source,
-    as graph/outgoing.py makes them, so a subgraph has its edges' ends the other way round.
+    as storage/indexes.py makes them, so a subgraph has its edges' ends the other way round.
     """
 
     roots: int = 1
@@ -281,7 +281,7 @@ class WalkSeeds(Seeds):
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class BatchList:
     """Consecutive batches of an epoch. Batch i takes `positions[bounds[i]:bounds[i + 1]]`.
 
     A run may bring its own seeds, which its positions then index in place of the engine's. Their
@@ -307,10 +307,10 @@ class Run:
         return self.bounds[batch + 1] - self.bounds[batch]
 
 
-class Group(NamedTuple):
+class BatchGroup(NamedTuple):
     """The batches of a run that are sampled together."""
 
-    run: Run
+    run: BatchList
     start: int
     stop: int
 

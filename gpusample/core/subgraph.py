@@ -32,7 +32,7 @@ class Subgraph(NamedTuple):
     ends: Sequence[list[int]]
 
 
-class Tally:
+class HopCounts:
     """The counts of a batch's nodes and edges, now and as each hop began.
 
     On a GPU the host knows no counts, and keeps the numbers of their columns here instead.

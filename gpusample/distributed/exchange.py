@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpusample.core.devices import CPU
-from gpusample.core.ranges import GATHER, WAIT, ranged
+from gpusample.core.graph import CPU
+from gpusample.core.reporting import GATHER, WAIT, ranged
 
 _ORDER_VARIABLE, _ORDER_SINCE = "NCCL_LAUNCH_ORDER_IMPLICIT", (2, 26)
 _RULE = (
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
         return f"SplitFeatures number {self.attribute} for {batch}{', ahead' * self.ahead}"
 
 
-class Step(NamedTuple):
+class BackgroundTask(NamedTuple):
     """A piece of work that is done ahead."""
 
     action: Callable[[], None]
@@ -50,7 +50,7 @@ class Step(NamedTuple):
 
 
 class _Early(Protocol):
-    def steps(self) -> list[Step]: ...
+    def steps(self) -> list[BackgroundTask]: ...
 
 
 class _DisagreementError(RuntimeError):
@@ -125,7 +125,7 @@ class Exchange:
             if rest := [step for step in steps if not step.on_gpu]:
                 self._job = self._thread.submit(ranged(GATHER, self._work), rest)
 
-    def _work(self, steps: list[Step]) -> None:
+    def _work(self, steps: list[BackgroundTask]) -> None:
         with self._working_ahead():
             for step in steps:
                 step.action()

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Backend
-from gpusample.distributed.exchange import Exchange, Step, Turn
-from gpusample.features.attributes import Attribute
-from gpusample.features.cache import RowCache
-from gpusample.features.stores import DirectStore, Store, lend
+from gpusample.distributed.exchange import BackgroundTask, Exchange, Turn
+from gpusample.storage.attributes import Attribute
+from gpusample.storage.stores import DirectStore, RowCache, Store, lend
 
 
 @dataclass(eq=False)
@@ -145,11 +144,11 @@ class EarlyFetch:
         self._rows: Tensor | None = None
         self._awaits_assembly = False
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[BackgroundTask]:
         share = self._share
         devices = share.backend.device, share.served_on, share.wire
         actions = self._request, self._serve, self._send
-        return [Step(a, d.type == "cuda") for a, d in zip(actions, devices, strict=True)]
+        return [BackgroundTask(a, d.type == "cuda") for a, d in zip(actions, devices, strict=True)]
 
     def rows(self) -> Tensor | None:
         """The rows for the current stream, or None if they did not come. Needs an idle exchange."""

@@ -1,9 +1,10 @@
-"""The engine: a config's graph and attributes in place on its device, ready to make batches."""
+"""The engine, which keeps a config's graph and attributes on its device, and its epochs."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,22 +13,27 @@ from gpusample.backends.protocol import Workspace
 from gpusample.backends.select import backend_for
 from gpusample.core import tuning
 from gpusample.core.graph import Graph
-from gpusample.core.reporting import warn_once
-from gpusample.core.seeds import Group, Run
-from gpusample.engine import carry, prefetch
-from gpusample.engine.brought import BroughtSeeds
-from gpusample.engine.footprint import Planner
-from gpusample.engine.late import LateReader, Rewrite, fetched_ahead, is_deferred
-from gpusample.engine.request import Fingerprint, SamplerConfig
+from gpusample.core.reporting import BATCH, ranged, warn_once
+from gpusample.core.seeds import BatchGroup, BatchList
+from gpusample.engine import prefetch
+from gpusample.engine.config import Fingerprint, SamplerConfig
+from gpusample.engine.fetcher import FeatureFetcher, Rewrite, fetched_ahead, is_deferred
+from gpusample.engine.memory_plan import MemoryPlanner, plan_and_upload
+from gpusample.engine.prefetch import (
+    Batches,
+    RequestSampler,
+    free_workspaces,
+    retry_without_workspaces,
+)
 from gpusample.engine.schedule import Epoch
-from gpusample.engine.settle import settle
-from gpusample.engine.writer import Batch, BatchWriter, Contents
-from gpusample.features.attributes import Attribute, Role
-from gpusample.features.renew import withdraw_edited
-from gpusample.features.stores import DirectStore, Store, StoreMaker, await_host_reads
-from gpusample.graph.relations import out_degrees
+from gpusample.engine.writer import Batch, BatchContents, BatchWriter
+from gpusample.storage.attributes import Attribute, Role
+from gpusample.storage.relations import out_degrees
+from gpusample.storage.stores import DirectStore, Store, StoreMaker, await_host_reads, lend
+from gpusample.storage.update import invalidate_edited
 
 T = TypeVar("T")
+B = TypeVar("B")
 
 
 class Engine:
@@ -53,14 +59,16 @@ class Engine:
         self._lock = threading.Lock()
         device = self.backend.device
         if device.type == "cuda":
-            carry.free_all()  # or the plan would count that memory as taken
+            free_workspaces()  # or the plan would count that memory as taken
         parts = config.kept_attributes()
         attributes = [attribute for part in parts for attribute in part.values()]
         self._watches = [(a, watch) for a in attributes if (watch := a.watch(device))]
         for attribute in attributes:
-            withdraw_edited(attribute, device, current=current)
-        self._planner = Planner(config)
-        self.setup, self.footprint, padding = settle(config, self.backend, self._planner, old)
+            invalidate_edited(attribute, device, current=current)
+        self._planner = MemoryPlanner(config)
+        self.setup, self.footprint, padding = plan_and_upload(
+            config, self.backend, self._planner, old
+        )
         self.graph, self.room = self.setup.graph, self.setup.room
 
         with self._planner.explaining(self.footprint, "to set up", resident=True):
@@ -71,8 +79,8 @@ class Engine:
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
-        self._brought = BroughtSeeds(config, self.writer)
-        self.read_late = LateReader(config, late)
+        self._brought = RequestSampler(config, self.writer)
+        self.read_late = FeatureFetcher(config, late)
         self.fetches_ahead = bool(fetched_ahead(config, self.footprint.prefetch))
 
     @functools.cached_property
@@ -85,18 +93,18 @@ class Engine:
         hashes = [dict(relation.readings) for relation in self.graph.relations]
         return self.config.shape, self.config.seeds.count, hashes
 
-    def batch(self, run: Run, rewrite: Rewrite | None = None) -> Batch:
+    def batch(self, run: BatchList, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
         if run.seeds:
             written = self._brought.batch(run, gather=True)
         else:
             with self._lock:
                 self._workspace = self._workspace or self.writer.new_workspace()
-                written = prefetch.make_one(self.writer, self._workspace, Group(run, 0, 1))
+                written = prefetch.make_one(self.writer, self._workspace, BatchGroup(run, 0, 1))
         await_host_reads(self.writer.stores, self.backend.device)
         return self.read_late(written, rewrite, run, -1, -1)
 
-    def ids(self, run: Run) -> Batch:
+    def ids(self, run: BatchList) -> Batch:
         """The one batch of a run that brings its seeds, with no attribute and all ids it has."""
         return self._brought.batch(run, gather=False)
 
@@ -104,11 +112,11 @@ class Engine:
         """A new epoch, which the one before may have shuffled already."""
         return self._foreseen.pop(number, None) or self.config.schedule.begin(number)
 
-    def groups(self, epoch: Epoch) -> Iterator[Group]:
+    def groups(self, epoch: Epoch) -> Iterator[BatchGroup]:
         """The rest of an epoch, cut into the batches that are sampled together."""
         for run, start in epoch.remaining():
             while start < len(run):
-                yield (group := Group(run, start, min(start + self.room.group_size, len(run))))
+                yield (group := BatchGroup(run, start, min(start + self.room.group_size, len(run))))
                 start = group.stop
 
     def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
@@ -148,7 +156,7 @@ class Engine:
         room, device, before = self.room, self.backend.device, None
         while True:
             try:
-                made = carry.making_room(work)
+                made = retry_without_workspaces(work)
                 break
             except torch.OutOfMemoryError:
                 before = before or vars(room).copy()
@@ -163,7 +171,7 @@ class Engine:
             )
         return made
 
-    def _foresee(self, number: int) -> Group | None:
+    def _foresee(self, number: int) -> BatchGroup | None:
         """The first group of an epoch that has not begun, if the seed settles it."""
         if not self.config.schedule.is_foreseeable:
             return None
@@ -185,7 +193,9 @@ class Engine:
             return attribute.on_device(self.backend, progress)
         return attribute.on_host(self.backend, cached, heat, progress)
 
-    def _divide(self, parts: list[dict[str, Attribute]]) -> tuple[Contents, list[dict[str, Store]]]:
+    def _divide(
+        self, parts: list[dict[str, Attribute]]
+    ) -> tuple[BatchContents, list[dict[str, Store]]]:
         """What the writer gathers, and by part the stores that are left to be read late."""
         config, seeds = self.config, self.config.seeds
         direct: list[dict[str, DirectStore]] = [{} for _ in parts]
@@ -203,7 +213,7 @@ class Engine:
         edge_ids = [kept and (config.edge_ids or bool(stores)) for kept, stores in by_relation]
         input_ids = self._by_position("input_id", seeds.input_ids)
         labels = self._by_position("edge_label", seeds.labels)
-        contents = Contents(
+        contents = BatchContents(
             config.id_dtype, direct, edge_ids, input_ids, labels, None, config.edges_reversed
         )
         return contents, late
@@ -214,3 +224,113 @@ class Engine:
         store = Attribute.of(name, value).on_device(self.backend, self.config.progress)
         assert isinstance(store, DirectStore)
         return store
+
+
+def _as_it_is(batch: Batch) -> Any:
+    return batch
+
+
+class EpochIterator(Generic[B]):
+    """An iterator over the rest of an epoch, which counts in `epoch` the batches that it yields.
+
+    After an error, the next `next` starts again from the batch that failed.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        epoch: Epoch,
+        convert: Callable[[Batch], B] = _as_it_is,
+        rewrite: Rewrite | None = None,
+    ) -> None:
+        """A batch passes `rewrite` before its late attributes are read, and `convert` after."""
+        self.engine, self.epoch, self._convert, self._rewrite = engine, epoch, convert, rewrite
+        self._written: Batches | None = None
+        self._coming: list[Batch | Exception | None] = []  # taken from `_written` before its turn
+        self._next = epoch.batch  # the batch that `_take` gives next
+        self._process = os.getpid()
+
+    def on_engine(self, engine: Engine) -> "EpochIterator[B]":
+        """Return an iterator over the rest of the same epoch, from another engine."""
+        return EpochIterator(engine, self.epoch, self._convert, self._rewrite)
+
+    def __iter__(self) -> "EpochIterator[B]":
+        return self
+
+    @property
+    def is_over(self) -> bool:
+        return self.epoch.batch == self.epoch.length
+
+    def __next__(self) -> B:
+        made = self.make()
+        self.epoch.batch += 1
+        return made
+
+    def make(self) -> B:
+        """The epoch's next batch, not yet counted. Until it is, each call makes that one again."""
+        if self.is_over:
+            raise StopIteration
+        if self._process != os.getpid():  # a fork copies no threads
+            self._process, self._written, self._coming = os.getpid(), None, []
+        if self._next != self.epoch.batch:
+            self.close()
+        return self.engine.making_room(ranged(BATCH, self._make), "to go on with the epoch")
+
+    def close(self) -> None:
+        """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
+        written, self._written, self._coming = self._written, None, []
+        if written is not None:
+            written.close()
+
+    def _count_own(self, batch: Batch, repeats: int) -> None:
+        """Notes how many of a sharded batch's inputs no other rank has. Repeats end the epoch."""
+        seeds = self.engine.config.seeds
+        if not seeds.are_mixed:
+            batch.inputs["num_own_inputs"] = batch.size - repeats
+            return
+        order = self.epoch.runs[-1].order
+        repeated = seeds.side_of(order[len(order) - repeats :]).tolist()
+        for side, fields in enumerate(batch.sides):
+            fields["num_own_inputs"] = fields["batch_size"] - repeated.count(side)
+
+    def _take(self, written: Batches) -> Batch | None:
+        if not self._coming:
+            return next(written, None)
+        if isinstance(self._coming[0], Exception):
+            raise self._coming.pop()  # type: ignore[misc]
+        if batch := self._coming[0]:
+            lend(*batch.outputs)  # the current stream may be another by now
+        self._coming = []
+        return batch
+
+    def _peek(self, written: Batches) -> Batch | None:
+        """The next batch, if there is one. An error in making it is kept for its turn."""
+        try:
+            self._coming = [batch := next(written, None)]
+        except Exception as error:
+            self._coming, batch = [error], None
+        return batch
+
+    def _make(self) -> B:
+        engine, epoch, schedule = self.engine, self.epoch, self.engine.config.schedule
+        if self._written is None:
+            self._written = engine.write_ahead(epoch)
+        try:
+            self._next = epoch.batch + 1
+            batch = self._take(self._written)
+            if batch is not None:
+                if schedule.shard:
+                    self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
+                place = epoch.current_run(), epoch.number, epoch.batch
+                coming = self._peek(self._written) if engine.fetches_ahead else None
+                made = self._convert(engine.read_late(batch, self._rewrite, *place, coming))
+        except BaseException:
+            self.close()
+            raise
+        if batch is None or self._next == epoch.length:  # the caller may never ask again
+            self.close()
+        if batch is None:
+            epoch.check_end()
+            epoch.length = epoch.batch
+            raise StopIteration
+        return made

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.select import backend_for
-from gpusample.core.devices import CPU
-from gpusample.core.keys import derive
-from gpusample.engine.cursor import Cursor
-from gpusample.engine.engine import Engine
-from gpusample.engine.request import SamplerConfig
+from gpusample.core.graph import CPU
+from gpusample.core.random import derive
+from gpusample.engine.config import SamplerConfig
+from gpusample.engine.engine import Engine, EpochIterator
 from gpusample.engine.schedule import Schedule
 from gpusample.engine.writer import Batch
-from gpusample.graph.outgoing import RowIds
+from gpusample.storage.indexes import RowIds
 
 _TRIALS = 256  # to an epoch of the counting engine
 _BRANCH = 4  # below a loader's seed, after those of its schedule
@@ -63,7 +62,7 @@ def _count(
     counts = [counter.empty((size,), torch.int32).zero_() for size in sizes]
     trials = nodes = 0
     while True:
-        cursor = Cursor[Batch](engine, engine.begin(trials // _TRIALS))
+        cursor = EpochIterator[Batch](engine, engine.begin(trials // _TRIALS))
         with contextlib.closing(cursor):
             for batch in cursor:
                 found = batch.parts[0]["n_id"], batch.parts[1]["e_id"]

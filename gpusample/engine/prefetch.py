@@ -1,33 +1,121 @@
-"""Makes batches ahead of the consumer: on threads for the CPU, on streams for a GPU.
+"""Samples and writes batches: one on request, or ahead on the CPU's threads or a GPU's streams.
+
+Only the loaders that came to an epoch's last group most recently keep anything, however many
+are alive.
 
 These are generators. Closing or dropping one stops its work and waits for what is under way,
 short of what it has left to the next epoch.
 """
 
+import contextlib
+import dataclasses
+import functools
 import operator
+import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import TypeVar
 
 import torch
 
 from gpusample.backends.gpus import on_stream
-from gpusample.backends.protocol import Sampled, Workspace
+from gpusample.backends.protocol import Sampled, Setup, Workspace, cancel_on
 from gpusample.core import tuning
-from gpusample.core.cancel import cancel_on
-from gpusample.core.ranges import GATHER, SAMPLE, WAIT, ranged
-from gpusample.core.seeds import Group
-from gpusample.engine import carry
+from gpusample.core.capacity import Capacity
+from gpusample.core.reporting import GATHER, SAMPLE, WAIT, ranged
+from gpusample.core.seeds import BatchGroup, BatchList, Seeds
+from gpusample.engine.config import SamplerConfig
 from gpusample.engine.writer import Batch, BatchWriter
+from gpusample.storage.sharing import moved
 
+T = TypeVar("T")
+_carries: "weakref.WeakKeyDictionary[BatchWriter, WorkspaceCache]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 Batches = Generator[Batch, None, None]
 _SIZE = operator.attrgetter("nbytes")
 HOST_DEPTH = 2  # batches gathered ahead when attributes cross the bus
+_MOST_FORMS = 256
 
 
-def make_one(writer: BatchWriter, workspace: Workspace, group: Group) -> Batch:
+class WorkspaceCache:
+    """A workspace, and perhaps a group that is being sampled in it before it is asked for."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._early: dict[BatchGroup, Sampled] = {}
+        weakref.finalize(self, _abandon, self._early, workspace).atexit = False
+
+    def start_early(self, group: BatchGroup) -> None:
+        # If the group is ever asked for, it meets the error then.
+        with contextlib.suppress(torch.OutOfMemoryError, OverflowError):
+            self._early[group] = ranged(SAMPLE, self.workspace.sample)(group)
+
+    def start(self, group: BatchGroup) -> Sampled:
+        """The group, which is sampled now unless it is the early one."""
+        found = self._early.pop(group, None)
+        _abandon(self._early, self.workspace)
+        return found or ranged(SAMPLE, self.workspace.sample)(group)
+
+
+def _abandon(early: dict[BatchGroup, Sampled], workspace: Workspace) -> None:
+    """`workspace` only keeps the graph alive until the GPU is done with it."""
+    while early:
+        early.popitem()[1].release()
+
+
+_inherited: list[WorkspaceCache] = []
+
+
+def put_workspace(writer: BatchWriter, workspace: Workspace, coming: BatchGroup | None) -> None:
+    """Keeps a workspace that its epoch is done with, and starts to sample `coming` in it."""
+    left = WorkspaceCache(workspace)
+    if coming:
+        left.start_early(coming)
+    with _lock:
+        _carries[writer] = left
+        for oldest in list(_carries)[: max(len(_carries) - tuning.WARM_LOADERS, 0)]:
+            del _carries[oldest]
+
+
+def pop_workspace(writer: BatchWriter) -> WorkspaceCache | None:
+    with _lock:
+        return _carries.pop(writer, None)
+
+
+def free_workspaces() -> bool:
+    """Gives the memory of all loaders' carries back. Returns whether there was any."""
+    with _lock:
+        found = len(_carries) > 0
+        _carries.clear()
+    return found
+
+
+def retry_without_workspaces(work: Callable[[], T]) -> T:
+    """Calls `work`, and if it runs out of memory that carries hold, frees them and calls again."""
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        if not free_workspaces():
+            raise
+    return work()
+
+
+def _keep_for_ever() -> None:
+    """A forked child may not call CUDA, as letting go of a carry would."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_carries.values())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)
+
+
+def make_one(writer: BatchWriter, workspace: Workspace, group: BatchGroup) -> Batch:
     sampled = ranged(SAMPLE, workspace.sample)(group)
     try:
         return ranged(GATHER, writer)(sampled.subgraph(group.start))
@@ -35,7 +123,9 @@ def make_one(writer: BatchWriter, workspace: Workspace, group: Group) -> Batch:
         sampled.release()
 
 
-def on_threads(writer: BatchWriter, wanted: Iterator[Group], ahead: int, threads: int) -> Batches:
+def on_threads(
+    writer: BatchWriter, wanted: Iterator[BatchGroup], ahead: int, threads: int
+) -> Batches:
     """The CPU's batches, from a pool of threads.
 
     They are made on the caller's thread until one proves large enough to hand over. That also
@@ -53,7 +143,7 @@ def on_threads(writer: BatchWriter, wanted: Iterator[Group], ahead: int, threads
 
     idle = deque([workspace])
 
-    def work(group: Group) -> Batch:
+    def work(group: BatchGroup) -> Batch:
         try:
             workspace = idle.pop()
         except IndexError:
@@ -77,9 +167,9 @@ def on_threads(writer: BatchWriter, wanted: Iterator[Group], ahead: int, threads
 
 def on_streams(
     writer: BatchWriter,
-    wanted: Iterator[Group],
+    wanted: Iterator[BatchGroup],
     ahead: bool,
-    foresee: Callable[[], Group | None] | None = None,
+    foresee: Callable[[], BatchGroup | None] | None = None,
 ) -> Batches:
     """A GPU's batches. The next group is sampled on a side stream while this one's are used.
 
@@ -89,8 +179,8 @@ def on_streams(
     With `ahead` and `foresee`, the workspace is left to the next epoch. If that function gives its
     first group, it is sampled behind this epoch's last.
     """
-    own = carry.take(writer) or carry.Carry(writer.new_workspace())
-    started: deque[tuple[Group, Sampled]] = deque()
+    own = pop_workspace(writer) or WorkspaceCache(writer.new_workspace())
+    started: deque[tuple[BatchGroup, Sampled]] = deque()
 
     def finish(batch: int) -> Batch:
         group, sampled = started[0]
@@ -106,7 +196,7 @@ def on_streams(
             if not started:
                 return
             if foresee and ahead and len(started) == 1:
-                carry.leave(writer, own.workspace, foresee())
+                put_workspace(writer, own.workspace, foresee())
             for batch in range(started[0][0].start, started[0][0].stop):
                 yield finish(batch)
     finally:
@@ -148,3 +238,55 @@ def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int, lead: in
     finally:
         batches.close()
         stream.synchronize()
+
+
+class RequestSampler:
+    """A writer for each form of seeds that runs have brought, and the workspace that they share.
+
+    Threads take turns. Nothing is padded, since the engine's capacities are for its own seeds.
+    """
+
+    def __init__(self, config: SamplerConfig, own: BatchWriter) -> None:
+        """`own` is the writer of the engine's own seeds."""
+        self._config, self._own = config, own
+        self._writers: dict[Hashable, tuple[BatchWriter, Workspace]] = {}
+        self._pools: dict[Hashable, Seeds] = {}  # the latest, which keeps them for the next run
+        self._workspaces: dict[tuple[int, ...], tuple[Setup, Workspace]] = {}  # by exclusions
+        self._lock = threading.Lock()
+
+    def batch(self, run: BatchList, gather: bool) -> Batch:
+        """The one batch of `run`, with ids alone unless `gather`."""
+        assert run.seeds
+        seeds, form = run.seeds, (run.seeds.form(), gather)
+        with self._lock:
+            if len(self._writers) > _MOST_FORMS:
+                self._writers, self._pools = {}, {}
+            if any(side.pool for side in seeds.sides):
+                move = functools.partial(moved, device=self._own.backend.device)
+                seeds = self._pools[form] = seeds.with_pools(move)
+                run = dataclasses.replace(run, seeds=seeds)
+            if (ready := self._writers.get(form)) is None:
+                setup, workspace = self._workspace(seeds)
+                writer = self._writer(dataclasses.replace(setup, seeds=seeds), gather)
+                ready = self._writers[form] = writer, workspace
+            return make_one(*ready, BatchGroup(run, 0, 1))
+
+    def _workspace(self, seeds: Seeds) -> tuple[Setup, Workspace]:
+        """The edges that seeds exclude are all that a plan knows of them."""
+        own, config = self._own, self._config
+        key = tuple(map(seeds.exclusion, range(len(config.edges))))
+        if key not in self._workspaces:
+            plan, limits = dataclasses.replace(config, seeds=seeds).plan, own.setup.room.limits
+            capacity = Capacity(own.setup.graph.shape, plan, own.setup.capacity.seeds, limits)
+            plan.run(capacity)
+            setup = dataclasses.replace(own.setup, plan=plan, capacity=capacity)
+            reads = [tensor for store in own.stores for tensor in store.tensors]
+            self._workspaces[key] = setup, own.backend.workspace(setup, reads)
+        return self._workspaces[key]
+
+    def _writer(self, setup: Setup, gather: bool) -> BatchWriter:
+        contents = self._own.contents._replace(input_ids=None, labels=None, padding=None)
+        if not gather:
+            edge_ids = list(self._config.kept_edge_ids)
+            contents = contents._replace(stores=[{} for _ in contents.stores], edge_ids=edge_ids)
+        return BatchWriter(self._own.backend, setup, contents)

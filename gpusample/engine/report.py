@@ -5,7 +5,7 @@ import torch
 from gpusample.core import tuning
 from gpusample.core.reporting import format_bytes
 from gpusample.engine.engine import Engine
-from gpusample.engine.late import fetched_ahead
+from gpusample.engine.fetcher import fetched_ahead
 
 
 def step_down_message(engine: Engine) -> str:

@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from gpusample.core.devices import CPU
-from gpusample.core.keys import derive
-from gpusample.core.seeds import Run, Seeds
-from gpusample.engine.stream import Stream
+from gpusample.core.graph import CPU
+from gpusample.core.random import derive
+from gpusample.core.seeds import BatchList, Seeds
 
+_BATCHES_PER_RUN = 64
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
@@ -36,6 +36,64 @@ _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
     SubsetRandomSampler: ("indices",),
     WeightedRandomSampler: ("replacement", "num_samples"),
 }
+
+
+class SamplerStream:
+    """A sampler's batches as runs. An error costs none of the items that came before it.
+
+    It is read ahead, so it stops at an error and keeps that for `raise_error`, which is called
+    when the batches before it have been delivered. It then reads on.
+    """
+
+    def __init__(
+        self,
+        key: int,
+        items: Iterator[object],
+        batch_size: int | None,
+        drop_last: bool,
+        checked: Callable[[object, str], Tensor],
+    ) -> None:
+        """Without a `batch_size`, each item is a batch."""
+        self._key, self._items, self._checked = key, items, checked
+        self._size, self._drop_last = batch_size, drop_last
+        self._first = 0
+        self._batches: list[Tensor] = []
+        self._begun: list[object] = []
+        self._error: Exception | None = None
+
+    def __iter__(self) -> "SamplerStream":
+        return self
+
+    def __next__(self) -> BatchList:
+        try:
+            while self._error is None and len(self._batches) < _BATCHES_PER_RUN:
+                self._batches.append(self._read_batch())
+        except StopIteration:
+            self._items = iter(())
+        except Exception as error:
+            self._error = error
+        if not (batches := self._batches):
+            raise StopIteration
+        bounds = [0, *itertools.accumulate(map(len, batches))]
+        run = BatchList(self._key, self._first, torch.cat(batches), bounds)
+        self._first, self._batches = self._first + len(batches), []
+        return run
+
+    def raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _read_batch(self) -> Tensor:
+        if self._size is None:
+            return self._checked(next(self._items), "the batch sampler")
+        self._begun.extend(itertools.islice(self._items, self._size - len(self._begun)))
+        items, self._begun = self._begun, []
+        if len(items) < self._size:
+            self._items = iter(())
+            if self._drop_last or not items:
+                raise StopIteration
+        return self._checked(items, "the sampler")
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -58,13 +116,15 @@ class Epoch:
 
     number: int
     key: int
-    source: Iterator[Run]
+    source: Iterator[BatchList]
     length: int | None  # in batches
     recipe: dict[str, Any] | None  # what else is needed to make it again; None if nothing will do
     batch: int = 0  # the next one to be yielded
-    runs: deque[Run] = field(default_factory=deque)  # those that are known; `source` has the rest
+    runs: deque[BatchList] = field(
+        default_factory=deque
+    )  # those that are known; `source` has the rest
 
-    def remaining(self) -> Iterator[tuple[Run, int]]:
+    def remaining(self) -> Iterator[tuple[BatchList, int]]:
         """The runs with batches still to be yielded, each with the first such."""
         start = self.batch
         for run in list(self.runs):
@@ -75,13 +135,13 @@ class Epoch:
             self.runs.append(run)
             yield run, max(start - run.first, 0)
 
-    def current_run(self) -> Run:
+    def current_run(self) -> BatchList:
         """The run of the next batch, once `remaining` has given it."""
         return next(run for run in self.runs if self.batch < run.first + len(run))
 
     def check_end(self) -> None:
         """Raises the error that stopped the sampler here, if one did. The epoch can then go on."""
-        if isinstance(self.source, Stream):
+        if isinstance(self.source, SamplerStream):
             self.source.raise_error()
 
 
@@ -220,22 +280,22 @@ class Schedule:
                 generator.set_state(recipe["shuffle_state"].cpu())
             positions = self._order(generator)
             bounds = self._cut(len(positions))
-        run = Run(derive(key, self.rank), 0, positions, bounds)
+        run = BatchList(derive(key, self.rank), 0, positions, bounds)
         return Epoch(number, key, iter(()), len(run), recipe, runs=deque([run]))
 
-    def call(self, positions: object, epoch: int, number: int) -> Run:
+    def call(self, positions: object, epoch: int, number: int) -> BatchList:
         """A single batch outside any epoch: the `number`th call since `epoch` was next."""
         checked = self.checked(positions, "the call")
-        return Run(
+        return BatchList(
             derive(self._key(_CALLS, epoch, number), self.rank), 0, checked, [0, len(checked)]
         )
 
-    def bringing(self, seeds: Seeds, *path: int) -> Run:
+    def bringing(self, seeds: Seeds, *path: int) -> BatchList:
         """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
         key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
-        return Run(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
+        return BatchList(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
-    def trials(self, size: int, count: int) -> Run:
+    def trials(self, size: int, count: int) -> BatchList:
         """Full batches like those of an epoch. They depend on the seed alone."""
         key, size = derive(self.seed or 0, _TRIALS), min(size, self.count)
         if self.shuffle or self.shard or self.sampler is not None:
@@ -245,7 +305,7 @@ class Schedule:
             order = torch.arange(self.count, device=CPU)
         starts = (trial * (self.count - size) // (count - 1) for trial in range(count))
         positions = torch.cat([order[start : start + size] for start in starts])
-        return Run(key, 0, positions, [trial * size for trial in range(count + 1)])
+        return BatchList(key, 0, positions, [trial * size for trial in range(count + 1)])
 
     def checked(self, positions: object, origin: str) -> Tensor:
         try:
@@ -273,13 +333,13 @@ class Schedule:
             )
         return tensor
 
-    def _stream(self, key: int) -> Stream:
+    def _stream(self, key: int) -> SamplerStream:
         """A BatchSampler is gone round, since an error inside it would end it."""
         sampler: Any = self.sampler
         cut = self.batch_size, self.drop_last
         if type(sampler) is BatchSampler and self.batch_size is None:
             sampler, cut = sampler.sampler, (sampler.batch_size, sampler.drop_last)
-        return Stream(key, iter(sampler), *cut, self.checked)
+        return SamplerStream(key, iter(sampler), *cut, self.checked)
 
     def _key(self, *path: int) -> int:
         return draw_seed(self.generator) if self.seed is None else derive(self.seed, *path)

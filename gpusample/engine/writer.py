@@ -1,28 +1,102 @@
-"""Turns a sampled subgraph into tensors of its own.
+"""Turns a sampled subgraph into tensors of its own, padded to fixed shapes if that is asked for.
+
+A level is the seeds, or what one hop adds. Each level of nodes keeps at least one padding node,
+for the padding edges of its hop to end on.
 
 What is to be written is worked out once, so that a batch costs its allocations and one call.
 """
 
+import itertools
+import math
 import operator
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Setup, Workspace
+from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Layout, Setup, Workspace
 from gpusample.core import subgraph as ids
-from gpusample.core.marks import mark
+from gpusample.core.changes import mark
+from gpusample.core.graph import Shape
 from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
-from gpusample.engine.padding import Padding
-from gpusample.features.stores import DirectStore
+from gpusample.storage.stores import DirectStore
 
+Sizes = list[list[int]]  # by part, then by level
+TRIALS = 16
+_DEVIATIONS, _MARGIN = 5, 1.02
+_GROWTH = 1.25  # from one shape to the next larger
+_MULTIPLE = 8
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _INDICES = ("edge_index", "edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
 # Extents are numbered: one for each part, and then these, or the inputs' and one for each side.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
+
+
+def capacities_from(trials: Sequence[Sequence[list[int]]], shape: Shape, by_hop: bool) -> Sizes:
+    """Capacities that batches like some trial ones will rarely exceed, given their `ends`."""
+
+    def capacity(sizes: Sequence[int], spare: int) -> int:
+        likely = statistics.fmean(sizes) + _DEVIATIONS * statistics.pstdev(sizes)
+        return _rounded(max(likely, *sizes) * _MARGIN + spare)
+
+    totals, types, capacities = (*shape.num_nodes, *shape.num_edges), len(shape.num_nodes), []
+    for part, all_ends in enumerate(zip(*trials, strict=True)):
+        sizes = (map(operator.sub, ends, (0, *ends)) if by_hop else ends[-1:] for ends in all_ends)
+        levels = zip(*sizes, strict=True)
+        capacities.append([capacity(own, part < types) if totals[part] else 0 for own in levels])
+    return capacities
+
+
+def _rounded(size: float) -> int:
+    return math.ceil(size / _MULTIPLE) * _MULTIPLE
+
+
+class Padding:
+    """The shapes that batches are padded to: the usual one, and larger ones for those that need."""
+
+    def __init__(self, capacities: Sizes, inputs: int, shape: Shape, by_hop: bool) -> None:
+        self.capacities, self.inputs, self._by_hop = capacities, inputs, by_hop
+        self.levels = [len(limits) for limits in capacities]
+        self._totals = (*shape.num_nodes, *shape.num_edges)
+        self._spare = [int(size > 0) for size in shape.num_nodes] + [0] * len(shape.ends)
+        self._usual = _accumulated(capacities)
+
+    def fit(self, ends: Sequence[list[int]]) -> tuple[list[Extent], Sizes]:
+        """A subgraph's extents in the smallest shape that holds it, and its levels' padded ends."""
+        ends = ends if self._by_hop else [own[-1:] for own in ends]
+        capacities, padded = self.capacities, self._usual
+        while (extents := self._extents(ends, padded)) is None:
+            capacities = [
+                [_rounded(most * _GROWTH + _MULTIPLE) if total else 0 for most in limits]
+                for limits, total in zip(capacities, self._totals, strict=True)
+            ]
+            padded = _accumulated(capacities)
+        return extents, padded
+
+    def rows(self, ends: Sequence[list[int]]) -> list[int]:
+        """By part, the rows that a subgraph is padded to."""
+        return [rows for rows, _ in self.fit(ends)[0]]
+
+    def _extents(self, ends: Sequence[list[int]], padded: Sizes) -> list[Extent] | None:
+        extents = []
+        for own, limits, spare in zip(ends, padded, self._spare, strict=True):
+            layout: Layout = ()
+            unused = limit = 0
+            for level, limit in enumerate(limits):
+                if limit - own[level] < unused + spare:
+                    return None
+                unused = limit - own[level]
+                layout += own[level], limit
+            extents.append((limit, layout))
+        return extents
+
+
+def _accumulated(capacities: Sizes) -> Sizes:
+    return [[*itertools.accumulate(limits)] for limits in capacities]
 
 
 class Batch(NamedTuple):
@@ -36,7 +110,7 @@ class Batch(NamedTuple):
     sides: Sequence[Fields] = ()  # in place of `inputs`, if those are of several types
 
 
-class Contents(NamedTuple):
+class BatchContents(NamedTuple):
     """What a batch is to hold, beyond what every batch does."""
 
     id_dtype: torch.dtype
@@ -51,7 +125,7 @@ class Contents(NamedTuple):
 class BatchWriter:
     """A function from a `Subgraph` to a `Batch`, whose tensors the back end fills all at once."""
 
-    def __init__(self, backend: Backend, setup: Setup, contents: Contents) -> None:
+    def __init__(self, backend: Backend, setup: Setup, contents: BatchContents) -> None:
         self.backend, self.setup, self.contents = backend, setup, contents
         self.padding = padding = contents.padding
         shape = setup.graph.shape
@@ -154,7 +228,7 @@ class BatchWriter:
             start += size
         return arrays
 
-    def _add_nodes(self, part: int, contents: Contents) -> None:
+    def _add_nodes(self, part: int, contents: BatchContents) -> None:
         node_ids, dtype = array_number(part, ids.NODE_IDS), contents.id_dtype
         self._add_ids(part, "n_id", part, node_ids, dtype)
         if self.setup.plan.disjoint:
@@ -163,7 +237,7 @@ class BatchWriter:
             self._add_ids(part, "batch", part, owners, dtype, inputs)
         self._add_rest(part, "node", node_ids, contents)
 
-    def _add_edges(self, part: int, contents: Contents) -> None:
+    def _add_edges(self, part: int, contents: BatchContents) -> None:
         relation, edge_ids = part - self._types, array_number(part, ids.EDGE_IDS)
         ends = array_number(part, ids.SOURCES), array_number(part, ids.TARGETS)
         ends = ends[::-1] if contents.edges_reversed else ends
@@ -173,7 +247,7 @@ class BatchWriter:
             self._add_ids(part, "e_id", part, edge_ids)
         self._add_rest(part, "edge", edge_ids, contents)
 
-    def _add_rest(self, part: int, noun: str, index: int, contents: Contents) -> None:
+    def _add_rest(self, part: int, noun: str, index: int, contents: BatchContents) -> None:
         """A part's counts, mask and attributes."""
         if self.setup.plan.keeps_hops:
             self._counts.append((part, key := f"num_sampled_{noun}s"))
@@ -183,7 +257,7 @@ class BatchWriter:
         for key, store in contents.stores[part].items():
             self._add_rows(self._parts + part, key, part, index, store)
 
-    def _add_inputs(self, contents: Contents) -> None:
+    def _add_inputs(self, contents: BatchContents) -> None:
         place, links, timed = 2 * self._parts, self._links, self.setup.seeds.reports_times
         inputs, negatives, pairs, positives = (
             self._parts + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
@@ -215,7 +289,7 @@ class BatchWriter:
             self._add_ones(place, "pad_label_mask", pairs)
 
     def _add_listed(
-        self, place: int, extent: int, positions: int, times: int | None, contents: Contents
+        self, place: int, extent: int, positions: int, times: int | None, contents: BatchContents
     ) -> None:
         """The fields that have an entry for each input."""
         if contents.input_ids:

@@ -1,4 +1,4 @@
-"""What the loaders share: a DataLoader whose batches come from a pipeline, epoch by epoch."""
+"""What the loaders share: a DataLoader whose batches come from a pipeline, in a checked order."""
 
 import contextlib
 import itertools
@@ -8,24 +8,97 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+import torch.distributed as dist
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
 
 from gpusample import migrations
-from gpusample.adapter import sizes
-from gpusample.adapter.options import Arguments
-from gpusample.adapter.structure import GraphData
-from gpusample.adapter.values import describe_value, whole_number
-from gpusample.core.ranges import BATCH, ranged
+from gpusample.core.reporting import BATCH, ranged
 from gpusample.engine import report
-from gpusample.engine.cursor import Cursor
-from gpusample.engine.engine import Engine
+from gpusample.engine.engine import Engine, EpochIterator
 from gpusample.engine.schedule import Schedule
-from gpusample.loader import order
 from gpusample.loader.pipeline import Pipeline
 from gpusample.loader.state import Epochs
+from gpusample.pyg import sizes
+from gpusample.pyg.config import Arguments
+from gpusample.pyg.graph import GraphData
+from gpusample.pyg.values import describe_value, read_seed, whole_number
 
+SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
+SAMPLERS = ("dataset", "sampler", "batch_sampler")  # the attributes that a DataLoader makes
+DEPENDS_ON = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}  # what they follow
+PRIVATE = ("_order", "_choice", "_device_asked")
+_WORKER_OPTIONS = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
+    *("multiprocessing_context", "pin_memory", "pin_memory_device", "in_order"),
+    *("dataset", "collate_fn"),  # PyG discards these too
+)
 _FUNCTIONS = ("transform", "transform_sampler_output")
 _VIEWS = ("node_sampler", "link_sampler", "input_data")
+
+
+def read_order(options: dict[str, Any], loader_name: str) -> dict[str, Any]:
+    """Return the options of torch's DataLoader that order the inputs, and drop those of workers."""
+    if unknown := options.keys() - {*SCHEDULE_OPTIONS, *_WORKER_OPTIONS}:
+        raise TypeError(f"{loader_name}() got an unexpected keyword argument {min(unknown)!r}")
+    order = {name: options[name] for name in SCHEDULE_OPTIONS if name in options}
+    if order.get("batch_sampler") is None and "batch_size" in order:
+        order["batch_size"] = whole_number(order["batch_size"], "batch_size", 1)
+    return order
+
+
+def torch_samplers(order: dict[str, Any], count: int) -> dict[str, Any]:
+    """Return the dataset and the samplers of a DataLoader over the positions of `count` inputs."""
+    shuffle = bool(order.get("shuffle")) and count > 0  # torch refuses to shuffle nothing
+    plain = DataLoader[int](range(count), **order | {"shuffle": shuffle})  # type: ignore[arg-type]
+    return {name: getattr(plain, name) for name in SAMPLERS}
+
+
+def read_schedule(given: Arguments, count: int) -> Schedule:
+    """Return the schedule of a loader's `count` inputs."""
+    order, shard = given["_order"], _read_shard(given["shard"])
+    batch_size, drop_last = order.get("batch_size", 1), order.get("drop_last")
+    shuffle, sampler = bool(order.get("shuffle")), order.get("sampler")
+    if order.get("batch_sampler") is not None:
+        batch_size, sampler = None, order["batch_sampler"]
+    if shard and sampler is not None:
+        # Lightning's predict wraps the loader's own default sampler in a batch sampler.
+        inner = getattr(sampler, "sampler", None)
+        default = type(inner) in (SequentialSampler, RandomSampler) and len(inner) == count  # type: ignore[arg-type]
+        redraws = getattr(inner, "replacement", False)
+        sampler = getattr(sampler, "_batch_sampler", sampler)  # and wraps that in a recorder
+        if redraws or not (default and type(sampler) is BatchSampler):
+            raise ValueError(
+                "shard splits the inputs itself, so it cannot be used with a sampler. Under "
+                "Lightning, leave shard off or set use_distributed_sampler=False."
+            )
+        batch_size, drop_last = sampler.batch_size, sampler.drop_last
+        shuffle, sampler = type(inner) is RandomSampler, None
+    generator, seed = order.get("generator"), read_seed(given["seed"])
+    return Schedule(count, batch_size, shuffle, bool(drop_last), sampler, generator, seed, shard)
+
+
+def _read_shard(value: object) -> tuple[int, int] | None:
+    if value is False or value is None:
+        return None
+    if value is True:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "shard=True needs a process group: call torch.distributed.init_process_group "
+                "first, or pass shard=(rank, world_size)"
+            )
+        return dist.get_rank(), dist.get_world_size()
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(
+            f"shard must be True, False or (rank, world_size), not {describe_value(value)}"
+        )
+    world = whole_number(value[1], "shard's world size", 1)
+    return whole_number(value[0], "shard's rank", 0, world - 1), world
 
 
 class LoaderPipeline(Pipeline):
@@ -52,8 +125,8 @@ class LoaderPipeline(Pipeline):
     def read_schedule(self, given: Arguments, count: int, changed: Collection[str]) -> Schedule:
         is_reordered = "shuffle" in changed or "generator" in changed
         if is_reordered or len(given["dataset"]) != count:
-            given.update(order.torch_samplers(given["_order"], count))
-        schedule = order.read_schedule(given, count)
+            given.update(torch_samplers(given["_order"], count))
+        schedule = read_schedule(given, count)
         if schedule.sampler is None:
             given["sampler"].set_epoch = self.epochs.announced
         return schedule
@@ -77,7 +150,7 @@ class _FollowsInputs:
     def __get__(self, loader: "Loader | None", owner: type) -> Any:
         if loader is None:
             raise AttributeError(self._name)
-        if hasattr(loader, "_pipeline") and loader._pipeline.assigned & order.DEPENDS_ON:
+        if hasattr(loader, "_pipeline") and loader._pipeline.assigned & DEPENDS_ON:
             loader._pipeline.check_arguments()
         return vars(loader)[self._name]
 
@@ -106,7 +179,7 @@ class Loader(DataLoader):
         """Finish a subclass's constructor. `torch_options` are those of torch's DataLoader."""
         if type(self).collate_fn is not Loader.collate_fn:
             raise self._collate_fn_error()
-        ordering = order.read_order(torch_options, type(self).__name__)
+        ordering = read_order(torch_options, type(self).__name__)
         DataLoader.__init__(self, range(1), **ordering)  # type: ignore[arg-type]
         attributes = vars(self)
         del attributes["collate_fn"]  # it would hide the method
@@ -147,7 +220,7 @@ class Loader(DataLoader):
 
     _get_iterator = __iter__  # type: ignore[assignment]
 
-    def _begin_epoch(self) -> Cursor[object]:
+    def _begin_epoch(self) -> EpochIterator[object]:
         pipeline = self._pipeline
         with pipeline.lock:
             self._check_collate_fn()
@@ -159,7 +232,7 @@ class Loader(DataLoader):
                 for run, _ in itertools.islice(epoch.remaining(), 1):
                     sizes.check_batches(engine.config, run)
             pipeline.epochs.begin(epoch, engine)
-        return Cursor(engine, epoch, assemble, rewrite)
+        return EpochIterator(engine, epoch, assemble, rewrite)
 
     def __len__(self) -> int:
         self._pipeline.check_arguments()
@@ -235,7 +308,7 @@ class Loader(DataLoader):
     def __getstate__(self) -> dict[str, Any]:
         pipeline, epochs = self._pipeline, self._pipeline.epochs
         pipeline.check_arguments()
-        derived = {*pipeline.names, *order.SAMPLERS, *order.SCHEDULE_OPTIONS, *order.PRIVATE}
+        derived = {*pipeline.names, *SAMPLERS, *SCHEDULE_OPTIONS, *PRIVATE}
         return {
             "version": migrations.PICKLE_VERSION,
             "arguments": pipeline.arguments["_order"] | pipeline.given(),
@@ -281,7 +354,7 @@ class BatchIterator:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._cursor: Cursor[object] | None = None
+        self._cursor: EpochIterator[object] | None = None
         self._over = self._uncounted = False
         self._lock = threading.RLock()
 

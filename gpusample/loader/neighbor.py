@@ -8,16 +8,23 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.adapter.inputs import Given, Inputs, read_nodes
-from gpusample.adapter.links import read_link_inputs, read_negative_sampling
-from gpusample.adapter.options import Arguments
-from gpusample.adapter.structure import Structure
-from gpusample.adapter.types import Array, Graph, Links, Nodes, NumNeighborsLike, Times, Transform
 from gpusample.backends.select import Device
-from gpusample.engine.request import SamplerConfig
-from gpusample.loader.base import Loader, LoaderPipeline
-from gpusample.loader.order import SCHEDULE_OPTIONS
+from gpusample.engine.config import SamplerConfig
+from gpusample.loader.base import SCHEDULE_OPTIONS, Loader, LoaderPipeline
 from gpusample.loader.sampler import GPUNeighborSampler, options_of
+from gpusample.pyg.config import (
+    Arguments,
+    Array,
+    Graph,
+    Links,
+    Nodes,
+    NumNeighborsLike,
+    Times,
+    Transform,
+)
+from gpusample.pyg.graph import Structure
+from gpusample.pyg.links import read_link_inputs, read_negative_sampling
+from gpusample.pyg.nodes import Inputs, NamedArgument, read_nodes
 
 
 class _NeighborPipeline(LoaderPipeline):
@@ -32,7 +39,7 @@ class _NeighborPipeline(LoaderPipeline):
 class _NodePipeline(_NeighborPipeline):
     def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
         names = "input_nodes", "input_time", "input_id"
-        nodes, times, input_ids = (Given(name, given[name]) for name in names)
+        nodes, times, input_ids = (NamedArgument(name, given[name]) for name in names)
         return read_nodes(nodes, times, input_ids, structure, config)
 
 

@@ -13,36 +13,32 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput, NumNeighbors
 
-from gpusample.adapter import sizes
-from gpusample.adapter.attributes import Attributes, read_attributes
-from gpusample.adapter.batches import Assembler, reserved_names
-from gpusample.adapter.fanouts import read_fanouts
-from gpusample.adapter.indexed import IndexedGraph
-from gpusample.adapter.inputs import Inputs
-from gpusample.adapter.levels import Levels
-from gpusample.adapter.options import Arguments, complete_config, read_config
-from gpusample.adapter.rows import read_rows
-from gpusample.adapter.sampler_output import transformed
-from gpusample.adapter.stores import is_store_pair, read_stores
-from gpusample.adapter.structure import (
+from gpusample.backends.select import choose_device
+from gpusample.core.changes import Watch
+from gpusample.core.reporting import warn_once
+from gpusample.engine import report
+from gpusample.engine.config import SamplerConfig
+from gpusample.engine.engine import Engine, EpochIterator
+from gpusample.engine.fetcher import Rewrite
+from gpusample.engine.schedule import Schedule
+from gpusample.engine.update import GraphUpdate, Rows, with_old_tensors
+from gpusample.pyg import sizes
+from gpusample.pyg.attributes import AttributeKinds, Attributes, read_attributes
+from gpusample.pyg.batches import Assembler, reserved_names, transformed
+from gpusample.pyg.config import Arguments, complete_config, read_config
+from gpusample.pyg.graph import (
     GraphData,
+    IndexedGraph,
     Structure,
     brings_edges,
     data_device,
     read_structure,
     unwrapped,
 )
-from gpusample.backends.select import choose_device
-from gpusample.core.changes import Watch
-from gpusample.core.reporting import warn_once
-from gpusample.engine import report
-from gpusample.engine.cursor import Cursor
-from gpusample.engine.engine import Engine
-from gpusample.engine.late import Rewrite
-from gpusample.engine.renewal import Renewal, Rows, with_old_tensors
-from gpusample.engine.request import SamplerConfig
-from gpusample.engine.schedule import Schedule
-from gpusample.features.attributes import Attribute, read_again
+from gpusample.pyg.nodes import Inputs, read_rows
+from gpusample.pyg.sizes import read_fanouts
+from gpusample.pyg.stores import is_store_pair, read_stores
+from gpusample.storage.attributes import Attribute, read_again
 
 # These arguments are read at each use, or never, so assigning one needs no new config.
 _READ_AT_EACH_USE = {
@@ -75,7 +71,7 @@ class Pipeline:
     editable: ClassVar[tuple[str, ...]] = ()  # the arguments whose edits in place take effect
 
     graph: GraphData | IndexedGraph
-    levels: Levels
+    levels: AttributeKinds
     inputs: Inputs
     config: SamplerConfig
     attributes: Attributes
@@ -220,25 +216,25 @@ class Pipeline:
 
     def _read_data(
         self, arguments: Arguments, changed: set[str], refresh: bool
-    ) -> tuple[GraphData | IndexedGraph, Levels]:
+    ) -> tuple[GraphData | IndexedGraph, AttributeKinds]:
         """Return the graph, and the kinds of its attributes. Data without edges keeps the old."""
         graph, is_first = arguments["data"], not hasattr(self, "graph")
         if is_store_pair(graph):
             if not refresh and changed.isdisjoint(("data", "custom_cls")):
                 return self.graph, self.levels
             graph = read_stores(graph[0], graph[1], arguments.get("custom_cls"))
-            return graph, Levels(read_structure(graph), by_rows=True)
+            return graph, AttributeKinds(read_structure(graph), by_rows=True)
         if not is_first:
             is_read_again = refresh or "data" in changed
             if not (is_read_again and brings_edges(graph, self.levels.structure)):
                 return graph, self.levels
-        levels = Levels(read_structure(graph))
+        levels = AttributeKinds(read_structure(graph))
         if refresh and graph is self.graph:
             levels.expect(self.levels)
         return graph, levels
 
     def _read_arguments(
-        self, arguments: dict[str, Any], changed: set[str], graph: GraphData, levels: Levels
+        self, arguments: dict[str, Any], changed: set[str], graph: GraphData, levels: AttributeKinds
     ) -> tuple[SamplerConfig, Inputs]:
         """Check the arguments, and add to them what a loader shows that follows from them."""
         data, structure = unwrapped(graph), levels.structure
@@ -252,7 +248,12 @@ class Pipeline:
         return dataclasses.replace(config, seeds=inputs.seeds, schedule=schedule), inputs
 
     def _read_attributes(
-        self, graph: GraphData, levels: Levels, inputs: Inputs, config: SamplerConfig, is_new: bool
+        self,
+        graph: GraphData,
+        levels: AttributeKinds,
+        inputs: Inputs,
+        config: SamplerConfig,
+        is_new: bool,
     ) -> Attributes:
         """Read the data's attributes. A sampler, or a failed refresh, may keep the last ones."""
         reserved = reserved_names(levels.structure, inputs, config)
@@ -286,7 +287,7 @@ class Pipeline:
         unless this is a refresh and the device has room for both.
         """
         old = self.snapshot.engine if self.snapshot and not moves else None
-        reused = Renewal(old, config, refresh, rows)
+        reused = GraphUpdate(old, config, refresh, rows)
         del old
         if not reused.fits_beside:
             if self.snapshot:
@@ -298,7 +299,7 @@ class Pipeline:
             warn_once(report.step_down_message(engine))
         return engine
 
-    def follow_edits(self, cursor: Cursor[object]) -> Cursor[object]:
+    def follow_edits(self, cursor: EpochIterator[object]) -> EpochIterator[object]:
         """Return the same place in an epoch whose attributes have been edited in place."""
         old = cursor.engine
         with self.lock:

@@ -19,24 +19,23 @@ from torch_geometric.sampler import (
 from torch_geometric.sampler.base import SubgraphType
 
 from gpusample import migrations
-from gpusample.adapter import contract, sizes
-from gpusample.adapter.attributes import HeldObjects
-from gpusample.adapter.inputs import Given, Inputs, read_nodes
-from gpusample.adapter.links import check_exclusion
-from gpusample.adapter.options import Arguments
-from gpusample.adapter.structure import GraphData, Structure, unwrapped
-from gpusample.adapter.times import at_times
-from gpusample.adapter.types import Graph, Nodes, NumNeighborsLike, Times
-from gpusample.adapter.values import read_seed
 from gpusample.backends.select import Device
-from gpusample.core.ranges import BATCH, ranged
-from gpusample.core.seeds import MixedSeeds, Run, Side
+from gpusample.core.reporting import BATCH, ranged
+from gpusample.core.seeds import BatchList, MixedSeeds, SeedList
 from gpusample.core.times import floats_of
 from gpusample.engine import report
+from gpusample.engine.config import SamplerConfig
 from gpusample.engine.engine import Engine
-from gpusample.engine.request import SamplerConfig
 from gpusample.engine.schedule import Schedule
 from gpusample.loader.pipeline import Pipeline, Snapshot
+from gpusample.pyg import batches, sizes
+from gpusample.pyg.attributes import HeldObjects
+from gpusample.pyg.config import Arguments, Graph, Nodes, NumNeighborsLike, Times
+from gpusample.pyg.graph import GraphData, Structure, unwrapped
+from gpusample.pyg.links import check_exclusion
+from gpusample.pyg.nodes import Inputs, NamedArgument, read_nodes
+from gpusample.pyg.times import at_times
+from gpusample.pyg.values import read_seed
 
 T = TypeVar("T")
 # The arguments that say how to sample, which a loader takes from its `neighbor_sampler`.
@@ -46,7 +45,7 @@ OPTIONS = (
 )
 _PLANNED_SEEDS = 1024  # in the request that memory is planned for. Larger ones still work.
 _OWN_ATTRIBUTES = ("_pipeline", "_loader")
-_NO_INPUT_IDS = Given("input_id", None)
+_NO_INPUT_IDS = NamedArgument("input_id", None)
 
 
 class _RequestPipeline(Pipeline):
@@ -85,7 +84,7 @@ class _RequestPipeline(Pipeline):
             times = torch.full_like(ids, max((int(own.max()) for own in known), default=0))
             times = floats_of(times) if config.time_rule.dtype.is_floating_point else times
         ends = torch.tensor([*map(len, lists[1:])], device="cpu").cumsum(0).tolist()
-        sides = tuple(Side(node_type, ids) for node_type in range(len(counts)))
+        sides = tuple(SeedList(node_type, ids) for node_type in range(len(counts)))
         seeds = at_times(
             MixedSeeds(len(ids), sides, ends=tuple(ends)), times, config.time_rule, False
         )
@@ -233,7 +232,7 @@ class GPUNeighborSampler(BaseSampler):
         if nodes is None:
             raise TypeError("nodes must be node ids or a mask, not None")
         engine, assemble, _ = self._pipeline.current()
-        given = Given("nodes", nodes), Given("time", time), _NO_INPUT_IDS
+        given = NamedArgument("nodes", nodes), NamedArgument("time", time), _NO_INPUT_IDS
         inputs = read_nodes(*given, assemble.structure, engine.config)
         return self._answer(engine, inputs, seed, lambda run: assemble(engine.batch(run), inputs))
 
@@ -242,9 +241,9 @@ class GPUNeighborSampler(BaseSampler):
     ) -> SamplerOutput | HeteroSamplerOutput:
         """Return the ids of a subgraph around some nodes, on the host, for PyG's `NodeLoader`."""
         engine, assemble, _ = self._pipeline.current()
-        inputs = contract.node_inputs(index, assemble.structure, engine.config)
+        inputs = batches.node_inputs(index, assemble.structure, engine.config)
         batch = self._answer(engine, inputs, None, engine.ids)
-        return contract.output(batch, index, inputs, assemble.structure)
+        return batches.output(batch, index, inputs, assemble.structure)
 
     def sample_from_edges(
         self, index: EdgeSamplerInput, neg_sampling: NegativeSampling | None = None
@@ -252,12 +251,12 @@ class GPUNeighborSampler(BaseSampler):
         """Return the ids of a subgraph around some links and their negatives, for `LinkLoader`."""
         engine, assemble, _ = self._pipeline.current()
         rules = neg_sampling, self.exclude_edges, self.true_negatives
-        inputs = contract.link_inputs(index, *rules, assemble.structure, engine.config)
+        inputs = batches.link_inputs(index, *rules, assemble.structure, engine.config)
         batch = self._answer(engine, inputs, None, engine.ids)
-        return contract.output(batch, index, inputs, assemble.structure)
+        return batches.output(batch, index, inputs, assemble.structure)
 
     def _answer(
-        self, engine: Engine, inputs: Inputs, seed: int | None, make: Callable[[Run], T]
+        self, engine: Engine, inputs: Inputs, seed: int | None, make: Callable[[BatchList], T]
     ) -> T:
         worker = get_worker_info()
         if worker and engine.config.device.type == "cuda":

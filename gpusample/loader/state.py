@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from gpusample.engine.config import LATER_OPTIONS, Fingerprint
 from gpusample.engine.engine import Engine
-from gpusample.engine.request import LATER_OPTIONS, Fingerprint
 from gpusample.engine.schedule import Epoch, Schedule
 
 VERSION = 1

@@ -1,5 +1,1 @@
-"""Runs a model on only the rows that a batch's seeds need."""
-
-from gpusample.nn.trimmed import trim
-
-__all__ = ["trim"]
+"""Runs a model on a batch or on a whole graph, computing only the rows that are needed."""

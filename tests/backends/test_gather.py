@@ -7,8 +7,7 @@ from gpusample import GPUNeighborLoader
 from gpusample.backends.cpu import finish
 from gpusample.backends.protocol import GATHER, Job
 from gpusample.backends.select import backend_for
-from gpusample.features.cache import RowCache
-from gpusample.features.stores import DirectStore
+from gpusample.storage.stores import DirectStore, RowCache
 from support.graphs import random_graph
 
 WIDTHS = [1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 18, 20, 24, 30, 31, 32, 33, 40, 100, 1433, 4 * 1433]
@@ -101,7 +100,7 @@ def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, mo
 )
 def test_a_thread_stores_the_widest_piece(virtual_gpu, row_bytes, out, piece):
     virtual_gpu()
-    from gpusample.backends.cuda.jobs import launches
+    from gpusample.backends.cuda.backend import launches
 
     (launch,) = launches([Job(GATHER, row_bytes, source=512, alignment=512 + out)], [0])
     tiles, _ = launch.pack([512 + out], [(512, 4)], [(2**14, ())], 256)

@@ -8,9 +8,9 @@ import torch
 from torch_geometric.data import Data
 
 from gpusample import GPUNeighborLoader, GPUNeighborSampler
-from gpusample.engine import settle
-from gpusample.features.attributes import Attribute
+from gpusample.engine import memory_plan
 from gpusample.loader.base import engine_of
+from gpusample.storage.attributes import Attribute
 from support.compare import assert_same_epochs
 from support.crowding import KIB, graph, load, table
 from support.graphs import random_graph
@@ -88,7 +88,9 @@ def test_a_request_that_ends_while_refresh_waits_keeps_its_rows(virtual_gpu, mon
     assert sampler.sample([7]).x[0].tolist() == [1] * 4
 
 
-@pytest.mark.parametrize(("owner", "name"), [(settle, "relation_on"), (Attribute, "on_device")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(memory_plan, "relation_on"), (Attribute, "on_device")]
+)
 def test_a_copy_is_complete_before_another_stream_can_find_it(
     virtual_gpu, monkeypatch, owner, name
 ):

@@ -69,7 +69,7 @@ def test_a_graph_file_that_cannot_be_pinned_is_copied(virtual_gpu, tmp_path):
 
 def test_a_driver_that_pins_nothing(virtual_gpu, monkeypatch):
     virtual_gpu()
-    monkeypatch.setattr("gpusample.memory.host.pin", lambda tensor, backend, own: None)
+    monkeypatch.setattr("gpusample.storage.host.pin", lambda tensor, backend, own: None)
     with pytest.raises(MemoryError, match="refuses to pin"):
         load(graph(), "cuda", memory_budget=330 * KIB)
 

@@ -23,7 +23,7 @@ from benchmarks.suites import SUITES
 from benchmarks.torch_sampler import TorchLoader
 from benchmarks.workload import Workload
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 from support.benchmark_runs import medians
 from support.requirements import need
 

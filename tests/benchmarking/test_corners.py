@@ -6,7 +6,7 @@ from torch_geometric.typing import WITH_PYG_LIB
 from benchmarks import checks
 from benchmarks.corner_cases import CORNERS
 from benchmarks.suites import corners
-from gpusample.core.devices import CPU
+from gpusample.core.graph import CPU
 from support import benchmark_runs
 
 bench = pytest.fixture(benchmark_runs.bench)

@@ -13,8 +13,8 @@ from benchmarks.suites import large, models, twin
 from gpusample import datasets
 from gpusample.backends.cuda import sources
 from gpusample.core import tuning
-from gpusample.layerwise import run as layerwise
-from gpusample.nn import sums
+from gpusample.nn.inference import run
+from gpusample.nn.trim import aggregate
 from support.benchmark_runs import errors
 from support.nccl import gloo_for_nccl
 
@@ -136,12 +136,12 @@ def test_models_finds_a_fault_in_bfloat16_alone(failures, plant):
 
 def test_models_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, monkeypatch):
     def with_a_wrong_row(*arguments, **options):
-        out = layerwise.inference(*arguments, **options)
+        out = run.inference(*arguments, **options)
         (out["paper"] if isinstance(out, dict) else out)[-1].mul_(-1)
         return out
 
     monkeypatch.setattr(models, "inference", with_a_wrong_row)
-    monkeypatch.setattr(sums, "_divided", lambda gradient, counts: gradient)
+    monkeypatch.setattr(aggregate, "_divided", lambda gradient, counts: gradient)
     found = failures("models")
     assert sum(key.startswith("inference") for key in found) == 6
     assert "the gradient of convs.0" in found["trim GraphSAGE"] and "trim GIN" not in found
@@ -257,5 +257,5 @@ def test_peak_holds_a_loader_to_its_budget(gpu, bench, monkeypatch):
     monkeypatch.setattr(graphs, "FANOUTS", [3])  # so that a batch is smaller than the features
     targets = bench("peak", "--device", "cuda")["peak"]["targets"]
     assert sum("within the budget" in target["claim"] for target in targets) >= 2
-    monkeypatch.setattr("gpusample.adapter.options.parse_budget", lambda budget: None)
+    monkeypatch.setattr("gpusample.pyg.config.parse_budget", lambda budget: None)
     assert "within the budget" in errors(bench("peak", "--device", "cuda", status=1))["peak"]

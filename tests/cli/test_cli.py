@@ -79,7 +79,7 @@ def test_demo_tests_once_with_the_best_validated_model(run, graph_file, monkeypa
 )
 def test_bad_arguments_get_one_line(run, arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gpusample.datasets._ogb.download_folder", lambda *_: pytest.fail("asked"))
+    monkeypatch.setattr("gpusample.io.ogb.download_folder", lambda *_: pytest.fail("asked"))
     check_refusal(run(*arguments.split()), message)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpusample import GPUGraphSAINTLoader, datasets, prepare
-from gpusample.cli import outputs
+from gpusample.cli import train
 from support.commands import check_refusal
 from support.disks import full_disk, snapshot
 from support.ogb_folders import write_folder
@@ -84,7 +84,7 @@ def test_an_output_may_lie_beside_the_inputs(run, inputs):
 @pytest.mark.parametrize(("option", "name"), OUTPUTS)
 def test_a_full_disk_leaves_the_earlier_file(run, files, tmp_path, monkeypatch, option, name):
     writer = "save_model" if option == "--save" else "save_predictions"
-    monkeypatch.setattr(outputs, writer, full_disk(100)(getattr(outputs, writer)))
+    monkeypatch.setattr(train, writer, full_disk(100)(getattr(train, writer)))
     files({"e.csv": EDGES, "n.csv": NODES, name: "earlier"})
     before = snapshot(tmp_path)
     arguments = "e.csv", "--nodes", "n.csv", "--label", "kind", option, name

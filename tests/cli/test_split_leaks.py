@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import Data
 
 from gpusample import datasets, load, prepare
-from gpusample.prepared import from_data
+from gpusample.io.prepared import contents
 from support.commands import check_refusal
 from support.ogb_folders import write_folder
 
@@ -121,7 +121,7 @@ def test_a_stored_overlap_opens_but_is_not_trained_on(run, files, monkeypatch):
     dataset.test_idx[0] = dataset.train_idx[0]
     with pytest.raises(ValueError, match="share 1 node"):
         prepare(dataset, "graph")
-    monkeypatch.setattr(from_data, "check_disjoint", lambda *_: None)
+    monkeypatch.setattr(contents, "check_disjoint", lambda *_: None)
     prepare(dataset, "graph")
     assert load("graph").test_idx.equal(dataset.test_idx)
     check_refusal(run("train", "graph"), "share 1 node")

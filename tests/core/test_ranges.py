@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gpusample import GPUNeighborLoader
-from gpusample.core import ranges
+from gpusample.core import reporting
 from support.graphs import random_graph
 
 
@@ -27,20 +27,20 @@ def test_torchs_profiler_sees_each_stage_inside_its_batch(device):
     counts = Counter(event.name.removeprefix("gpusample.") for event in events)
     groups = {"sample": 4} if device.type == "cpu" else {"sample": 2, "wait": 2}
     assert counts == {"batch": 4, "gather": 4, **groups}
-    assert {event.cpu_parent.name for event in events if event.name != ranges.BATCH} == {
-        ranges.BATCH
+    assert {event.cpu_parent.name for event in events if event.name != reporting.BATCH} == {
+        reporting.BATCH
     }
 
 
 def test_a_request_to_the_sampler_is_named():
     events = recorded(lambda: loader_on("cpu").node_sampler.sample([0]))
-    assert {event.name for event in events} == {ranges.BATCH, ranges.SAMPLE, ranges.GATHER}
+    assert {event.name for event in events} == {reporting.BATCH, reporting.SAMPLE, reporting.GATHER}
 
 
 def test_waiting_for_threads_is_named(tune):
     tune(THREADED_BATCH_BYTES=0)
     names = [event.name for event in recorded(lambda: list(loader_on("cpu")))]
-    assert names.count(ranges.WAIT) == 2
+    assert names.count(reporting.WAIT) == 2
 
 
 def test_nsight_gets_ranges_from_all_threads(monkeypatch, tune):
@@ -51,12 +51,17 @@ def test_nsight_gets_ranges_from_all_threads(monkeypatch, tune):
 
     closed = []
     tune(THREADED_BATCH_BYTES=0)
-    monkeypatch.setattr(ranges, "_NSIGHT", True)
+    monkeypatch.setattr(reporting, "_NSIGHT", True)
     monkeypatch.setattr(torch.cuda.nvtx, "range", note)
     list(loader_on("cpu"))
-    assert Counter(closed) == {ranges.BATCH: 3, ranges.SAMPLE: 3, ranges.GATHER: 3, ranges.WAIT: 2}
+    assert Counter(closed) == {
+        reporting.BATCH: 3,
+        reporting.SAMPLE: 3,
+        reporting.GATHER: 3,
+        reporting.WAIT: 2,
+    }
 
 
 def test_nothing_is_wrapped_unless_something_records():
     recorded(lambda: None)
-    assert ranges.ranged(ranges.WAIT, print) is print
+    assert reporting.ranged(reporting.WAIT, print) is print

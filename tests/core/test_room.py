@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpusample.core.room import Room, larger, with_margin
+from gpusample.core.capacity import BufferSizes, larger, with_margin
 
 
 @pytest.fixture(autouse=True)
@@ -21,19 +21,19 @@ def test_arithmetic(tune):
 
 
 def test_it_grows_with_a_margin_unless_tight():
-    assert Room({1: 10, 2: 10}, 4, up_to(1000)).grow({2: 30}) == {1: 10, 2: 60}
-    assert Room({1: 10, 2: 10}, 4, up_to(1000), tight=True).grow({2: 30}) == {1: 10, 2: 30}
+    assert BufferSizes({1: 10, 2: 10}, 4, up_to(1000)).grow({2: 30}) == {1: 10, 2: 60}
+    assert BufferSizes({1: 10, 2: 10}, 4, up_to(1000), tight=True).grow({2: 30}) == {1: 10, 2: 30}
 
 
 def test_rare_giants_change_nothing():
-    room = Room({1: 10}, 8, up_to(100))
+    room = BufferSizes({1: 10}, 8, up_to(100))
     for _ in range(100):
         room.batches += 20
         assert (room.grow({1: 20}), room.group_size) == ({1: 10}, 8)
 
 
 def test_frequent_ones_make_groups_smaller():
-    room = Room({1: 10}, 8, up_to(100))
+    room = BufferSizes({1: 10}, 8, up_to(100))
     for _ in range(20):
         room.batches += 1
         room.grow({1: 20})
@@ -41,20 +41,20 @@ def test_frequent_ones_make_groups_smaller():
 
 
 def test_what_never_fits_is_never_kept():
-    room = Room({1: 10}, 8, up_to(100))
+    room = BufferSizes({1: 10}, 8, up_to(100))
     for _ in range(100):
         assert (room.grow({1: 200}), room.group_size) == ({1: 10}, 8)
 
 
 def test_shrinking_ends_with_no_slots_in_advance():
-    room, seen = Room({1: 10}, 4), []
+    room, seen = BufferSizes({1: 10}, 4), []
     while room.shrink([1, 2]):
         seen.append((room.group_size, room.limits))
     assert seen == [(2, {1: 10}), (1, {1: 10}), (1, {1: 0, 2: 0})]
 
 
 def test_batches_from_before_it_grew_do_not_count_again():
-    room = Room({1: 10}, 4, up_to(100))
+    room = BufferSizes({1: 10}, 4, up_to(100))
     room.grow({1: 12})
     for _ in range(32):
         assert (room.grow({1: 20}), room.group_size) == ({1: 24}, 4)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch_geometric.data import HeteroData
 
 from gpusample import GPUNeighborLoader, SplitFeatures
-from gpusample.features.stores import DirectStore
+from gpusample.storage.stores import DirectStore
 from support.ranks import contents, graph, launcher
 from support.split_graphs import (
     NODES,

@@ -5,14 +5,13 @@ import torch
 
 from gpusample.backends.select import choose_device
 from gpusample.core.graph import Shape
-from gpusample.core.seeds import NodeSeeds, Side
-from gpusample.engine.cursor import Cursor
-from gpusample.engine.engine import Engine
-from gpusample.engine.request import SamplerConfig
+from gpusample.core.seeds import NodeSeeds, SeedList
+from gpusample.engine.config import SamplerConfig
+from gpusample.engine.engine import Engine, EpochIterator
 from gpusample.engine.schedule import Schedule
-from gpusample.features.attributes import Attribute
-from gpusample.graph.csr import End
-from gpusample.graph.relations import EdgeList
+from gpusample.storage.attributes import Attribute
+from gpusample.storage.csr import End
+from gpusample.storage.relations import EdgeList
 from support.graphs import random_graph, ring
 
 
@@ -23,7 +22,7 @@ def config_of(device, edge_index, nodes, seeds, size, sampling, **others):
         Shape((nodes,), ((0, 0),), (count,), (count,)),
         (EdgeList(edge_index, count, nodes, nodes, ends),),
         choose_device(device),
-        NodeSeeds(len(seeds), (Side(0, torch.tensor(seeds)),)),
+        NodeSeeds(len(seeds), (SeedList(0, torch.tensor(seeds)),)),
         Schedule(len(seeds), size, seed=0),
         **sampling,
         **{"attributes": ({}, {})} | others,
@@ -36,7 +35,7 @@ def test_an_epoch_and_a_single_batch_of_a_ring(device):
     engine = Engine(
         config_of(device, ring().edge_index, 6, [3, 0], 1, sampling, attributes=attributes)
     )
-    first, second = Cursor(engine, epoch := engine.begin(0))
+    first, second = EpochIterator(engine, epoch := engine.begin(0))
     assert epoch.batch == epoch.length == 2
     assert first.parts[0]["n_id"].tolist() == [3, 2, 4] and first.parts[1]["e_id"].tolist() == [
         6,

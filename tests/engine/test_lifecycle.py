@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from gpusample import GPUNeighborLoader
-from gpusample.core.cancel import stop_if_cancelled
+from gpusample.backends.protocol import stop_if_cancelled
 from gpusample.engine.writer import BatchWriter
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import random_graph

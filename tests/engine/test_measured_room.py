@@ -6,7 +6,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader
-from gpusample.core.room import Room
+from gpusample.core.capacity import BufferSizes
 from gpusample.loader.base import engine_of
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB, table
@@ -65,7 +65,7 @@ def no_room(tune, monkeypatch):
     """Every step is measured, gets half of what trials needed, and is never given more for good."""
     tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, ROOM_MARGIN=0.5, ROOM_SPARE=0)
     needs = []
-    monkeypatch.setattr(Room, "grow", lambda room, need: needs.append(need) or room.limits)
+    monkeypatch.setattr(BufferSizes, "grow", lambda room, need: needs.append(need) or room.limits)
     return needs
 
 

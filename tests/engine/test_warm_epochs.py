@@ -11,7 +11,7 @@ from torch_geometric.nn import GraphSAGE
 
 from benchmarks.on_gpu import planned_bytes
 from gpusample import GPUNeighborLoader, inference
-from gpusample.engine import carry
+from gpusample.engine import prefetch
 from support import crowding
 from support.compare import assert_same, assert_same_epochs
 from support.crowding import KIB
@@ -172,8 +172,10 @@ def test_kept_memory_gives_way(virtual_gpu, use):
 @pytest.mark.filterwarnings("ignore:.*fewer batches at a time")
 def test_a_last_group_whose_batches_never_fit(virtual_gpu, monkeypatch):
     gpu, data = virtual_gpu(memory=2**26), random_graph()
-    data.x, leave, attempts = torch.zeros(60, 2**15), carry.leave, iter(range(20))
-    monkeypatch.setattr(carry, "leave", lambda *kept: (leave(*kept), 1 / (19 - next(attempts))))
+    data.x, leave, attempts = torch.zeros(60, 2**15), prefetch.put_workspace, iter(range(20))
+    monkeypatch.setattr(
+        prefetch, "put_workspace", lambda *kept: (leave(*kept), 1 / (19 - next(attempts)))
+    )
     loader = load("cuda", data, batch_size=20)
     gpu.occupy(0, 2**26 - torch.cuda.memory_allocated() - 2**20)
     with pytest.raises(torch.OutOfMemoryError, match="to go on with the epoch"):

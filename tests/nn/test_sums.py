@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as gnn
 
 from gpusample import trim
-from gpusample.nn import sums
-from gpusample.nn.sums import sum_rows
+from gpusample.nn.trim import aggregate
+from gpusample.nn.trim.aggregate import sum_rows
 from support.graphs import random_graph
 from support.trimming import WIDTH, one_batch
 
@@ -66,7 +66,7 @@ def test_sums_and_gradients_equal_a_scatter(device, degrees, width, dtype, weigh
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 def test_a_gpu_without_cupy_gives_the_same(cuda, monkeypatch, dtype):
-    monkeypatch.setattr(sums, "cuda_backend_for", lambda device: None)
+    monkeypatch.setattr(aggregate, "cuda_backend_for", lambda device: None)
     compare(cuda, [3, 0, 700, 64, 0], 4, dtype, weighted=True, mean=True)
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpusample.datasets import _ogb
+from gpusample.io import ogb
 
 EDGES = [[0, 1], [1, 2], [4, 0]]
 
@@ -83,7 +83,7 @@ def their_class():
 def offline(monkeypatch):
     """No test here may prompt, or reach the address in OGB's table."""
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("prompted"))
-    monkeypatch.setattr(_ogb, "download_folder", lambda *_: pytest.fail("downloaded"))
+    monkeypatch.setattr(ogb, "download_folder", lambda *_: pytest.fail("downloaded"))
     monkeypatch.setitem(sys.modules, "outdated", None)  # or importing ogb goes online
     monkeypatch.setattr(
         "ogb.nodeproppred.dataset_pyg.decide_download", lambda *_: pytest.fail("ogb downloaded")

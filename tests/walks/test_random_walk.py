@@ -12,9 +12,10 @@ from torch_geometric.data import Data
 
 import gpusample
 from gpusample import random_walk
-from gpusample.adapter.walk_index import index_of
-from gpusample.backends.cpu import walk, walker
-from gpusample.graph import relations
+from gpusample.backends.cpu import walk
+from gpusample.backends.cpu import walk as walker
+from gpusample.storage import relations
+from gpusample.walks import index_of
 from support.graphs import random_graph, random_hetero
 from support.walks import assert_fits, path_probabilities
 

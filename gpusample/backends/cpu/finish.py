@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpusample.backends.cpu.native import clear_bytes, copy_bytes, helper, jit, pointer, prefetch
-from gpusample.backends.protocol import GATHER, IDS, Extent, Job, Layout
-from gpusample.core.cancel import stop_if_cancelled
+from gpusample.backends.protocol import GATHER, IDS, Extent, Job, Layout, stop_if_cancelled
 from gpusample.core.subgraph import IdArray
 
 _LINE = 64

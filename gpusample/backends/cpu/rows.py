@@ -1,4 +1,4 @@
-"""The graph's rows, and what a step draws from each: the twins of rows.cuh."""
+"""Random numbers, the graph's rows and node tables: the CPU version of the kernels' headers."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cpu.native import helper, prefetch_item
+from gpusample.backends.cpu.native import helper, jit, multiply_high, prefetch_item
+from gpusample.core.capacity import hash_size
 from gpusample.core.graph import Relation
 
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 NO_INT32, NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
 # What a timed batch records of each owner, as the Owner of rows.cuh.
 EARLIEST, LATEST, LINK, RECORD_WORDS = range(4)
 _LINE, _LINES_AHEAD = 64, 8  # the bytes of a cache line, and how many of a row are loaded early
+_NO_DENSE, _NO_CELLS = np.zeros(0, np.uint32), np.zeros(0, np.int64)
+
+
+@helper
+def derive(key: np.uint64, counter: int) -> np.uint64:
+    key += np.uint64(counter + 1) * GOLDEN
+    key = (key ^ (key >> np.uint64(30))) * _FIRST
+    key = (key ^ (key >> np.uint64(27))) * _SECOND
+    return key ^ (key >> np.uint64(31))
+
+
+@helper
+def draw_below(key: np.uint64, counter: int, bound: int) -> np.int64:
+    return np.int64(multiply_high(derive(key, counter), np.uint64(bound)))
+
+
+@helper
+def count_up_to(values: np.ndarray, first: int, size: int, limit: int) -> int:
+    low = 0
+    while low < size:
+        middle = (low + size) >> 1
+        if values[first + middle] <= limit:
+            low = middle + 1
+        else:
+            size = middle
+    return low
+
+
+@helper
+def weight_between(sums: np.ndarray, begin: int, end: int) -> np.int64:
+    """The prefix sums wrap around, but no row's total reaches 2**63."""
+    return np.int64(np.uint64(sums[end]) - np.uint64(sums[begin]))
+
+
+@helper
+def find_weighted(sums: np.ndarray, first: int, size: int, point: int) -> int:
+    low = 0
+    while low < size:
+        middle = (low + size) >> 1
+        if weight_between(sums, first, first + middle + 1) <= point:
+            low = middle + 1
+        else:
+            size = middle
+    return low
+
+
+@helper
+def heapsort(values: np.ndarray, first: int, size: int) -> None:
+    """NumPy's sort would allocate, which compiled code here cannot."""
+    unordered = size // 2
+    while size > 1:
+        if unordered:
+            unordered -= 1
+        else:
+            size -= 1
+            values[first], values[first + size] = values[first + size], values[first]
+        parent, child = first + unordered, first + 2 * unordered + 1
+        while child < first + size:
+            child += child + 1 < first + size and values[child] < values[child + 1]
+            if values[parent] >= values[child]:
+                break
+            values[parent], values[child] = values[child], values[parent]
+            parent, child = child, 2 * child - first + 1
 
 
 def as_array(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> np.ndarray:
@@ -88,3 +154,73 @@ def has_edge(rows: Csr, source: int, target: int) -> bool:
     for position in range(low, end):
         found |= rows.sources[np.uint64(position * rows.stride)] == source
     return found
+
+
+class Table(NamedTuple):
+    """A map from nodes to `base + local id`. Raising `base` empties it without touching it."""
+
+    dense: np.ndarray  # uint32 per node, or empty
+    cells: np.ndarray  # else int64 pairs of key and entry
+    key_range: int  # keys are owner * key_range + node
+    base: int
+
+
+NO_TABLE = Table(_NO_DENSE, _NO_CELLS, 0, 1)
+
+
+def dense_table(num_nodes: int) -> Table:
+    return Table(np.zeros(num_nodes, np.uint32), _NO_CELLS, num_nodes, 1)
+
+
+def hash_table(keys: int, key_range: int) -> Table:
+    return Table(_NO_DENSE, np.zeros(2 * hash_size(keys), np.int64), key_range, 1)
+
+
+def emptied(table: Table, used: int) -> Table:
+    """The same memory without its `used` entries. Local ids stay below 2**31."""
+    base = table.base + used
+    if base >= 2**31:
+        table.dense[:], table.cells[:], base = 0, 0, 1
+    return Table(table.dense, table.cells, table.key_range, base)
+
+
+@helper
+def has_room(table: Table, keys: int) -> bool:
+    return len(table.dense) > 0 or 3 * keys < len(table.cells)
+
+
+@helper
+def _first_cell(table: Table, key: int) -> np.int64:
+    return (np.int64((np.uint64(key) * GOLDEN) >> np.uint64(32)) * 2) & (len(table.cells) - 1)
+
+
+@helper
+def warm(table: Table, key: int) -> None:
+    if len(table.dense):
+        prefetch_item(table.dense, key)
+    else:
+        prefetch_item(table.cells, _first_cell(table, key))
+
+
+@helper
+def claim(table: Table, key: int, local: int) -> int:
+    """The local id of `key`, which becomes `local` if it has none. With -1 it only looks."""
+    if len(table.dense):
+        found = table.dense[key] - table.base
+        found = local if found < 0 else found
+        table.dense[key] = table.base + found
+        return found
+    cell = _first_cell(table, key)
+    while table.cells[cell + 1] >= table.base:
+        if table.cells[cell] == key:
+            return table.cells[cell + 1] - table.base
+        cell = (cell + 2) & (len(table.cells) - 1)
+    table.cells[cell], table.cells[cell + 1] = key, table.base + local
+    return local
+
+
+@jit
+def enroll_nodes(table: Table, ids: np.ndarray, owners: np.ndarray, count: int) -> None:
+    for local in range(count):
+        owner = owners[local] if len(owners) else 0
+        claim(table, owner * table.key_range + ids[local], local)

@@ -1,4 +1,4 @@
-"""One step of the hop loop: the twins of sample.cu and relabel.cu.
+"""One step of the hop loop: the CPU version of sample.cu, induce.cu and relabel.cu.
 
 Cache misses are the cost, so a block of rows goes through four passes, and each pass starts
 loading what the next one needs.
@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusample.backends.cpu.common import count_up_to, derive, draw_below
-from gpusample.backends.cpu.induce import Members, probe_row, probes_pay
-from gpusample.backends.cpu.labor import draw_shared
+from gpusample.backends.cpu.draws import draw_shared, draw_weighted
 from gpusample.backends.cpu.native import helper, jit, prefetch_item
 from gpusample.backends.cpu.rows import (
     EARLIEST,
@@ -19,18 +17,100 @@ from gpusample.backends.cpu.rows import (
     RECORD_WORDS,
     Csr,
     Rule,
+    Table,
+    claim,
+    count_up_to,
+    derive,
+    draw_below,
+    has_room,
+    heapsort,
     prefetch_row,
     takes_all,
+    warm,
 )
-from gpusample.backends.cpu.table import Table, claim, has_room, warm
-from gpusample.backends.cpu.weighted import draw_weighted
 from gpusample.core.plan import REVERSES, TARGETS
 from gpusample.core.times import OLDEST
 
+_PROBE_COST = 16  # of a search in a row, against a look into the node table
 BLOCK_ROWS = 512
 _BLOCK_SLOTS = 2048  # whose cache lines stay in L2 until the next pass
 _SLOTS_PER_CALL = 2**22  # then Python gets a turn, and can be interrupted
 _ROWS_AHEAD = 16
+
+
+class Members(NamedTuple):
+    """A disjoint batch's nodes of one type. Owner i has `ids[ends[i]:ends[i + 1]]`."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+
+
+@helper
+def probes_pay(rows: Csr, members: Members, owner: int, first: int, size: int) -> bool:
+    count = members.ends[owner + 1] - members.ends[owner]
+    return size > _PROBE_COST * count and rows.by_source[first] >= 0
+
+
+@helper
+def probe_row(
+    rows: Csr,
+    members: Members,
+    owner: int,
+    node: int,
+    first: int,
+    size: int,
+    picks: np.ndarray,
+    at: int,
+    lows: np.ndarray,
+) -> int:
+    """Writes the edges in the range, counted from `first` and in order. Returns how many."""
+    end, stop = at, np.int64(rows.offsets[node + 1])
+    begin, count = members.ends[owner], members.ends[owner + 1] - members.ends[owner]
+    _search(rows, members.ids, begin, count, np.int64(rows.offsets[node]), stop, first, lows)
+    for member in range(count):
+        source, low = members.ids[begin + member], lows[member]
+        while low < stop:
+            position = rows.by_source[low]
+            if rows.sources[position * rows.stride] != source or position >= first + size:
+                break
+            picks[end] = position - first
+            end, low = end + 1, low + 1
+    heapsort(picks, at, end - at)
+    return end - at
+
+
+@helper
+def _search(
+    rows: Csr,
+    ids: np.ndarray,
+    begin: int,
+    count: int,
+    low: int,
+    stop: int,
+    first: int,
+    lows: np.ndarray,
+) -> None:
+    """For each of some ids, where in `by_source` its edges from position `first` on begin.
+
+    The searches go in step and without branches, so that their cache misses overlap.
+    """
+    for member in range(count):
+        lows[member] = low
+    length = stop - low + 1  # the places where a search may still end
+    while length > 1:
+        half = length >> 1
+        length -= half
+        for member in range(count):
+            position = rows.by_source[np.uint64(lows[member] + half - 1)]
+            prefetch_item(rows.sources, position * rows.stride)
+        for member in range(count):
+            position, source = (
+                rows.by_source[np.uint64(lows[member] + half - 1)],
+                ids[begin + member],
+            )
+            found = rows.sources[np.uint64(position * rows.stride)]
+            lows[member] += half & -np.int64(found < source + (position < first))
+            prefetch_item(rows.by_source, lows[member] + (length >> 1) - 1)
 
 
 class Nodes(NamedTuple):
@@ -48,7 +128,7 @@ class Edges(NamedTuple):
     ids: np.ndarray
 
 
-class Scratch(NamedTuple):
+class BlockBuffers(NamedTuple):
     """The arrays that the passes over one block share."""
 
     ranges: np.ndarray  # first position and size of each row of a block
@@ -118,7 +198,7 @@ def _floyd(key: np.uint64, size: int, fanout: int, picks: np.ndarray, at: int) -
 
 
 @helper
-def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: Scratch, at: int) -> None:
+def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: BlockBuffers, at: int) -> None:
     """The same picks, with a hash set in place of the search."""
     seen, cells = scratch.seen, 3 * fanout
     for cell in range(cells):
@@ -136,7 +216,7 @@ def _long_floyd(key: np.uint64, size: int, fanout: int, scratch: Scratch, at: in
 
 
 @helper
-def _draw_row(rule: Rule, key: np.uint64, size: int, scratch: Scratch, at: int) -> int:
+def _draw_row(rule: Rule, key: np.uint64, size: int, scratch: BlockBuffers, at: int) -> int:
     """Writes a row's picks, counted from its start, and returns how many there are."""
     if size == 0 or takes_all(rule, size):
         for draw in range(size):
@@ -226,7 +306,7 @@ def sample_edges(
     members: Members | None,
     weights: np.ndarray | None,
     repeats: np.ndarray | None,
-    scratch: Scratch,
+    scratch: BlockBuffers,
 ) -> tuple[int, int, int, int]:
     """Expands the frontier [begin, end) from `row` on, until done, out of room or out of time.
 

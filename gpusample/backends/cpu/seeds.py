@@ -1,21 +1,38 @@
-"""The start of a batch: the twin of seeds.cu."""
+"""Lists one batch's seeds, from nodes, links or walks: the CPU version of seeds.cu."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from gpusample.backends.cpu.common import (
+from gpusample.backends.cpu.native import helper, jit
+from gpusample.backends.cpu.rows import (
+    EARLIEST,
+    LATEST,
+    LINK,
+    NO_INT32,
+    NO_INT64,
+    NO_TABLE,
+    RECORD_WORDS,
+    Csr,
+    as_array,
     count_up_to,
     derive,
     draw_below,
+    enroll_nodes,
     find_weighted,
+    has_edge,
+    hash_table,
     weight_between,
 )
-from gpusample.backends.cpu.native import helper, jit
-from gpusample.backends.cpu.rows import Csr, has_edge
+from gpusample.backends.cpu.walk import Walker
+from gpusample.backends.protocol import Setup, stop_if_cancelled
+from gpusample.core import random
 from gpusample.core.limits import MOST_ATTEMPTS
+from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, WalkSeeds
+from gpusample.core.times import OLDEST
 
 _ATTEMPTS_PER_CALL = 2**18
+FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
 
 
 class Pool(NamedTuple):
@@ -92,3 +109,153 @@ def find_true_negatives(
             attempt += 1
         number, work = number + 1, work + attempt
     return number, False
+
+
+class SeedArrays(NamedTuple):
+    """Some seeds, with their tensors as arrays."""
+
+    seeds: Seeds
+    ids: list[np.ndarray]  # by side
+    times: np.ndarray
+    pools: list[Pool | None]
+    earliest: np.ndarray
+    latest: np.ndarray
+    newest_negative: np.ndarray
+
+    @classmethod
+    def of(cls, seeds: Seeds) -> "SeedArrays":
+        pools = [
+            Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
+            if pool
+            else None
+            for pool in [side.pool for side in seeds.sides]
+        ]
+        ids, times = [as_array(side.ids) for side in seeds.sides], as_array(seeds.times)
+        earliest, latest, newest = (
+            times if t is seeds.times else as_array(t) for t in seeds.period
+        )
+        return cls(seeds, ids, times, pools, earliest, latest, newest)
+
+
+class BatchSeeds:
+    """The nodes that a batch starts from, and the arrays of its `Subgraph` that describe them."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        csrs: list[Csr],
+        inputs: SeedArrays,
+        key: np.uint64,
+        positions: np.ndarray,
+    ) -> None:
+        self._setup, self._key, self.positions = setup, key, positions
+        self.links = NO_TABLE  # the positive ones, if steps exclude them
+        self.owner_times, self.owner_inputs, self.records = NO_INT64, NO_INT32, NO_INT64
+        self.places: list[np.ndarray] = [NO_INT32] * len(setup.graph.shape.num_nodes)
+        self.nodes = self._list_seeds(inputs, csrs) if len(positions) else []
+
+    def _list_seeds(self, inputs: SeedArrays, csrs: list[Csr]) -> list[FirstNodes]:
+        seeds, size = inputs.seeds, len(self.positions)
+        if type(seeds) is NodeSeeds:
+            return [self._list_nodes(inputs, size)]
+        if isinstance(seeds, WalkSeeds):
+            return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
+        by_side = [self.positions] * len(seeds.sides)
+        if seeds.are_mixed:
+            self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
+            by_side = np.split(self.positions, starts[1:, 0])
+        timed = len(inputs.times) > 0
+        times = inputs.newest_negative[self.positions] if timed else NO_INT64
+        lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
+        links = seeds if isinstance(seeds, LinkSeeds) else None
+        sources, keys = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type], None
+        if links and any(links.exclude) and timed:
+            self.links, keys = self.links._replace(key_range=sources), lists[1] * sources + lists[0]
+        elif links and any(links.exclude):
+            self.links = hash_table(size, sources)
+            enroll_nodes(self.links, *lists, size)
+        for side, pool in enumerate(inputs.pools):
+            if pool:
+                negatives = np.empty(seeds.negatives(size), np.int64)
+                draw_negatives(pool, self._key, side, times, negatives)
+                lists[side] = np.concatenate((lists[side], negatives))
+        if links and links.redraws_negatives:
+            csr = None if links.avoided is None else csrs[links.avoided]
+            self._avoid_edges(links, csr, inputs.pools, times, *lists)
+        if self._setup.plan.disjoint and links:
+            numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
+            self.owner_inputs = np.concatenate(numbers)
+        elif self._setup.plan.disjoint:
+            self.owner_inputs = np.arange(size, dtype=np.int32)
+        if timed:
+            self._record_times(inputs, self.positions[self.owner_inputs])
+        if keys is not None:
+            self.records[LINK::RECORD_WORDS] = keys[self.owner_inputs]
+
+        node_types = [side.node_type for side in seeds.sides]
+        if len(node_types) == 2 and node_types[0] == node_types[1]:
+            node_types, lists = node_types[:1], [np.concatenate(lists)]
+        listed, first_owner = [], 0
+        for node_type, ids in zip(node_types, lists, strict=True):
+            owners = NO_INT32
+            if links and links.merged:
+                ids, self.places[node_type] = np.unique(ids, return_inverse=True)
+            elif self._setup.plan.disjoint:
+                places = self.places[node_type] = np.arange(len(ids), dtype=np.int32)
+                owners, first_owner = places + first_owner, first_owner + len(ids)
+                if links and links.triplets and node_type == node_types[-1]:
+                    block = places[-seeds.negatives(size) :]
+                    block[:] = block.reshape(-1, size).T.flatten()
+            listed.append((node_type, ids, owners))
+        return listed
+
+    def _list_nodes(self, inputs: SeedArrays, size: int) -> FirstNodes:
+        (ids,), positions = inputs.ids, self.positions
+        if self._setup.plan.disjoint:
+            self.owner_inputs = np.arange(size, dtype=np.int32)
+        if len(inputs.times):
+            self._record_times(inputs, positions)
+        nodes = ids[positions] if len(ids) else positions
+        return inputs.seeds.sides[0].node_type, nodes, self.owner_inputs
+
+    def _record_times(self, inputs: SeedArrays, positions: np.ndarray) -> None:
+        """`positions` has the input of each owner."""
+        self.owner_times = inputs.times[positions]
+        self.records = np.empty(RECORD_WORDS * len(positions), np.int64)
+        self.records[LATEST::RECORD_WORDS] = inputs.latest[positions]
+        earliest = inputs.earliest[positions] if len(inputs.earliest) else OLDEST
+        self.records[EARLIEST::RECORD_WORDS] = earliest
+
+    def _list_walks(self, count: int, length: int) -> np.ndarray:
+        """The twin of `list_walks`, and the merge that follows it."""
+        graph, roots = self._setup.graph, np.empty(count, np.int64)
+        everywhere = Pool(graph.shape.num_nodes[0], NO_INT64, NO_INT64, NO_INT64)
+        draw_negatives(everywhere, self._key, 0, NO_INT64, roots)
+        walks = np.empty((count, length + 1), np.int64)
+        walks[:, 0] = roots
+        Walker(graph.relations[0]).fill(random.derive(int(self._key), 1), walks, 0, count)
+        nodes = walks.astype(as_array(None, graph.shape.id_dtype).dtype).ravel()
+        nodes.sort()
+        return nodes[np.diff(nodes, prepend=-1) != 0]
+
+    def _avoid_edges(
+        self,
+        links: LinkSeeds,
+        csr: Csr | None,
+        pools: list[Pool | None],
+        times: np.ndarray,
+        *lists: np.ndarray,
+    ) -> None:
+        """Redraws the negatives at the ends of both sides' lists that are edges or positives."""
+        size, number = len(self.positions), 0
+        sources, targets = lists[0][size:], lists[1][size:]
+        if links.triplets:
+            sources = lists[0][links.input_of(np.arange(len(targets)), size)]
+        key_range = self._setup.graph.shape.num_nodes[links.sides[0].node_type]
+        taken = csr, as_array(links.positives), key_range
+        while number < len(targets):
+            stop_if_cancelled()
+            arguments = *taken, *pools, self._key, times, sources, targets, number
+            number, stuck = find_true_negatives(*arguments)
+            if stuck:
+                raise links.stuck(number, self.positions)

@@ -1,25 +1,29 @@
-"""Random walks: the twins of walk.cu, which explains the draws.
+"""Random walks, on several threads if they are many: the CPU version of walk.cu.
 
 A walk is a chain of cache misses, so a block of walks takes each step together, and one pass starts
-loading what the next one needs. The rows are those of graph/outgoing.py, whose `sources` list where
+loading what the next one needs. The rows are those of storage/indexes.py, whose `sources` list where
 each node's edges lead, in rising order.
 """
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from gpusample.backends.cpu.common import derive, draw_below, find_weighted, weight_between
-from gpusample.backends.cpu.native import helper, jit, multiply_high, prefetch_item
-from gpusample.backends.cpu.rows import Csr
-from gpusample.core import walks
-from gpusample.core.walks import Bias
+from gpusample.backends.cpu.native import call, helper, jit, multiply_high, prefetch_item
+from gpusample.backends.cpu.rows import Csr, derive, draw_below, find_weighted, weight_between
+from gpusample.backends.protocol import cancel_on, stop_if_cancelled
+from gpusample.core import tuning
+from gpusample.core.graph import Relation
+from gpusample.core.random import ONE, Bias
 
 BLOCK_WALKS = 64
 _WORK_PER_CALL = 2**21  # edges; then Python gets a turn, and can be interrupted
-_ONE = np.uint64(walks.ONE)
+_ONE = np.uint64(ONE)
 _SPARE_TRIES = 4
 _BACK, _NEAR, _FAR = range(3)
+_STEPS_PER_THREAD = 2**16
 
 
 @helper
@@ -193,3 +197,33 @@ def walk(
             step, work = step + 1, work + size
         begin, step = begin + size, 1
     return begin, step
+
+
+class Walker:
+    """The walks of one relation under one bias. It fills arrays whose first column is given."""
+
+    def __init__(self, relation: Relation, bias: Bias | None = None) -> None:
+        self._rows = Csr.of(relation)
+        self._bias = bias and Bias._make(map(np.uint64, bias))
+        self._variant = relation.offsets.dtype, relation.sources.dtype, bias is None
+
+    def fill(self, key: int, out: np.ndarray, begin: int, stop: int) -> None:
+        """The rows [begin, stop), on this thread."""
+        given = self._variant, self._rows, self._bias, np.uint64(key), out
+        step, scratch = 1, np.empty((3, BLOCK_WALKS), np.int64)
+        while begin < stop:
+            stop_if_cancelled()
+            begin, step = call(walk, *given, begin, step, stop, scratch)
+
+    def fill_all(self, key: int, out: np.ndarray) -> None:
+        threads = min(tuning.cpu_threads(), out.size // _STEPS_PER_THREAD, len(out))
+        if threads <= 1:
+            return self.fill(key, out, 0, len(out))
+        self.fill(key, out, 0, 1)  # compiles where Ctrl-C can stop it
+        cuts = [1 + (len(out) - 1) * thread // threads for thread in range(threads + 1)]
+        cancelled = threading.Event()
+        with ThreadPoolExecutor(threads, "gpusample", cancel_on, (cancelled,)) as pool:
+            try:
+                list(pool.map(lambda *span: self.fill(key, out, *span), cuts[:-1], cuts[1:]))
+            finally:
+                cancelled.set()

@@ -1,4 +1,8 @@
-"""One thread's buffers, and the hop loop's operations on the one batch that they hold."""
+"""One thread's buffers, and the hop loop's operations on the one batch that they hold.
+
+A bitmap of the batch's nodes stays in the cache and turns most edges away. The others go the way of
+any step's edges, so the bitmap may have false positives.
+"""
 
 import ctypes
 import itertools
@@ -6,22 +10,115 @@ from typing import Any
 
 import numpy as np
 
-from gpusample.backends.cpu import induce, sample, scan, table
-from gpusample.backends.cpu.listing import Inputs, Listing
-from gpusample.backends.cpu.native import call
-from gpusample.backends.cpu.rows import Csr, Rule, as_array
-from gpusample.backends.cpu.sample import Scratch
-from gpusample.backends.protocol import Setup
+from gpusample.backends.cpu import sample
+from gpusample.backends.cpu.native import call, helper, jit, prefetch_item
+from gpusample.backends.cpu.rows import (
+    Csr,
+    Rule,
+    Table,
+    as_array,
+    dense_table,
+    emptied,
+    enroll_nodes,
+    has_room,
+    hash_table,
+    prefetch_row,
+    warm,
+)
+from gpusample.backends.cpu.sample import BlockBuffers, Edges, Members, Nodes, emit_edges
+from gpusample.backends.cpu.seeds import BatchSeeds, SeedArrays
+from gpusample.backends.protocol import Setup, stop_if_cancelled
 from gpusample.core import tuning
-from gpusample.core.cancel import stop_if_cancelled
 from gpusample.core.capacity import LARGEST_BATCH, SlotCounts, check_batch_size, is_dense
-from gpusample.core.keys import derive
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.seeds import Group
-from gpusample.core.subgraph import ABSENT, IdArray, Subgraph, Tally
+from gpusample.core.random import derive
+from gpusample.core.seeds import BatchGroup
+from gpusample.core.subgraph import ABSENT, HopCounts, IdArray, Subgraph
 
+_BITS_PER_NODE = 64
+_BLOCK_EDGES = 128  # that have passed, before they are relabelled
+_EDGES_PER_CALL = 2**24  # then Python gets a turn, and can be interrupted
+_ROWS_AHEAD = 4
+_SIX, _LOW, _ONE = np.uint64(6), np.uint64(63), np.uint64(1)
 _FIRST_ROOM = 4096
 _BYTE: Any = ctypes.c_char  # a view through it gives an address sooner than NumPy does
+
+
+def new_bitmap(ids: np.ndarray, num_nodes: int) -> np.ndarray:
+    """A power of two of bits, with one set for the low bits of each id."""
+    words = min(num_nodes, _BITS_PER_NODE * len(ids)) // 64
+    _set_bits(bitmap := np.zeros(1 << words.bit_length(), np.uint64), ids)
+    return bitmap
+
+
+@jit
+def _set_bits(bitmap: np.ndarray, ids: np.ndarray) -> None:
+    for i in range(len(ids)):
+        node = np.uint64(ids[i])
+        bitmap[(node >> _SIX) & np.uint64(len(bitmap) - 1)] |= _ONE << (node & _LOW)
+
+
+@helper
+def _sift(rows: Csr, bitmap: np.ndarray, first: int, end: int, picks: np.ndarray, at: int) -> int:
+    """Appends the places in `sources` whose bits are set, with no branch to mispredict."""
+    mask, stride, count = np.uint64(len(bitmap) - 1), np.uint64(rows.stride), np.uint64(at)
+    place, stop = np.uint64(first) * stride, np.uint64(end) * stride
+    while place < stop:
+        node = np.uint64(rows.sources[place])
+        picks[count] = place
+        count += (bitmap[(node >> _SIX) & mask] >> (node & _LOW)) & _ONE
+        place += stride
+    return int(np.int64(count))
+
+
+@jit
+def scan_rows(
+    rows: Csr,
+    rule: Rule,
+    bitmap: np.ndarray,
+    frontier: Nodes,
+    row: int,
+    end: int,
+    links: Table,
+    table: Table,
+    nodes: Nodes,
+    known: int,
+    edges: Edges,
+    drawn: int,
+    picks: np.ndarray,
+) -> tuple[int, int, int]:
+    """Reads the rows [row, end) until done, out of room or out of time. `nodes` has a spare place.
+
+    Returns the next row, the number of edges, and the slots that it needs room for.
+    """
+    work = 0
+    while row < end and work < _EDGES_PER_CALL:
+        at, room = 0, min(len(picks), len(edges.sources) - drawn)
+        while row < end and at < _BLOCK_EDGES and work < _EDGES_PER_CALL:
+            prefetch_item(rows.offsets, frontier.ids[min(row + 4 * _ROWS_AHEAD, end - 1)])
+            coming = frontier.ids[min(row + _ROWS_AHEAD, end - 1)]
+            begin = np.int64(rows.offsets[coming])
+            prefetch_row(rows, begin, rows.offsets[coming + 1] - begin)
+            node = frontier.ids[row]
+            first, last = int(np.int64(rows.offsets[node])), int(np.int64(rows.offsets[node + 1]))
+            if at + last - first > room:
+                if not at:
+                    return row, drawn, last - first
+                break
+            passed = _sift(rows, bitmap, first, last, picks, at)
+            for slot in range(at, passed):
+                place, edge = np.uint64(picks[np.uint64(slot)]), np.uint64(drawn + slot)
+                source = picks[np.uint64(slot)] = rows.sources[place]
+                edges.targets[edge] = row
+                if len(edges.ids):
+                    edges.ids[edge] = rows.edge_ids[place]
+                warm(table, source)
+            at, row, work = passed, row + 1, work + 1 + last - first
+        untimed = picks[:0]  # there are no records, since timed batches are disjoint
+        _, drawn = emit_edges(
+            rule, frontier, picks, at, links, untimed, table, nodes, known, edges, drawn
+        )
+    return row, drawn, 0
 
 
 def _id_array(array: np.ndarray) -> IdArray:
@@ -65,7 +162,7 @@ class CpuWorkspace:
             step.salt: step.fanout if step.fanout >= 0 else shape.max_degrees[step.relation]
             for step, _ in setup.capacity.steps
         }
-        self._inputs = Inputs.of(seeds)
+        self._inputs = SeedArrays.of(seeds)
 
         self._nodes = [
             sample.Nodes(
@@ -84,9 +181,9 @@ class CpuWorkspace:
             for relation in range(len(shape.ends))
         ]
         self._tables = [
-            table.dense_table(size)
+            dense_table(size)
             if size and is_dense(size, most, plan.disjoint)
-            else table.hash_table(_FIRST_ROOM, size)
+            else hash_table(_FIRST_ROOM, size)
             for size, most in zip(shape.num_nodes, setup.capacity.nodes, strict=True)
         ]
         self._scratch = self._new_scratch(_FIRST_ROOM)
@@ -94,25 +191,25 @@ class CpuWorkspace:
         self._known = [0] * len(shape.num_nodes)
         self._whole = True  # false while a batch is being sampled, or if one was interrupted
 
-    def sample(self, group: Group) -> "CpuWorkspace":
+    def sample(self, group: BatchGroup) -> "CpuWorkspace":
         run, batch, _ = group
         self._tables = [
-            table.emptied(old, used if self._whole else 2**31)
+            emptied(old, used if self._whole else 2**31)
             for old, used in zip(self._tables, self._known, strict=True)
         ]
         self._whole = False
         self._key = np.uint64(derive(run.key, run.first + batch))
         positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
-        self._tally = tally = Tally(len(self._nodes), len(self._edges))
+        self._tally = tally = HopCounts(len(self._nodes), len(self._edges))
         self._known, self._drawn = tally.nodes, tally.edges
-        inputs = Inputs.of(run.seeds) if run.seeds else self._inputs
-        self._listing = listing = Listing(self._setup, self._csrs, inputs, self._key, positions)
+        inputs = SeedArrays.of(run.seeds) if run.seeds else self._inputs
+        self._listing = listing = BatchSeeds(self._setup, self._csrs, inputs, self._key, positions)
         for node_type, ids, owners in listing.nodes:
             self._room_for_nodes(node_type, len(ids))
             nodes = self._nodes[node_type]
             nodes.ids[: len(ids)], nodes.owners[: len(owners)] = ids, owners
             self._known[node_type] = len(ids)
-            call(table.enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
+            call(enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
         if run.seeds and run.seeds.input_ids is not None:
             listing.positions = as_array(run.seeds.input_ids)[listing.positions]
         self._setup.plan.run(self)
@@ -167,14 +264,14 @@ class CpuWorkspace:
         relation, source, known = step.relation, step.source, self._known[step.source]
         self._room_for_nodes(source, known + 1)
         nodes, (row, end) = self._nodes[source], self._tally.rows(step)
-        bitmap = scan.new_bitmap(nodes.ids[:known], self._setup.graph.shape.num_nodes[source])
+        bitmap = new_bitmap(nodes.ids[:known], self._setup.graph.shape.num_nodes[source])
         rows = self._csrs[relation], self._rules[step.salt], bitmap, self._nodes[step.target]
         while row < end:
             stop_if_cancelled()
             found = self._listing.links, self._tables[source], nodes, known
             out = self._edges[relation], self._drawn[relation], self._scratch.picks
             row, self._drawn[relation], wanted = call(
-                scan.scan_rows, self._dtypes, *rows, row, end, *found, *out
+                scan_rows, self._dtypes, *rows, row, end, *found, *out
             )
             self._room_for_slots(relation, wanted)
 
@@ -183,15 +280,15 @@ class CpuWorkspace:
         if wanted > len(self._scratch.picks):
             self._scratch = self._new_scratch(2 * wanted)
 
-    def _members(self, node_type: int) -> induce.Members:
+    def _members(self, node_type: int) -> Members:
         ids, owners = (array[: self._known[node_type]] for array in self._nodes[node_type])
         ends = np.cumsum(np.bincount(owners + 1, minlength=len(self._listing.owner_inputs) + 1))
-        return induce.Members(ids[np.argsort(owners)].astype(np.int64), ends)
+        return Members(ids[np.argsort(owners)].astype(np.int64), ends)
 
     @staticmethod
-    def _new_scratch(slots: int) -> Scratch:
+    def _new_scratch(slots: int) -> BlockBuffers:
         sizes = 2 * sample.BLOCK_ROWS, slots, 6 * slots
-        return Scratch(*(np.empty(size, np.int64) for size in sizes))
+        return BlockBuffers(*(np.empty(size, np.int64) for size in sizes))
 
     def _room_for_nodes(self, node_type: int, size: int) -> None:
         known, old = self._known[node_type], self._tables[node_type]
@@ -200,9 +297,9 @@ class CpuWorkspace:
             self._nodes[node_type] = sample.Nodes(
                 *(_grown(a, size, known) for a in self._nodes[node_type])
             )
-        if not len(old.dense) and not table.has_room.py_func(old, size):
-            self._tables[node_type] = table.hash_table(size, old.key_range)
-            table.enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
+        if not len(old.dense) and not has_room.py_func(old, size):
+            self._tables[node_type] = hash_table(size, old.key_range)
+            enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
     def _room_for_edges(self, relation: int, size: int) -> None:
         drawn, self._located = self._drawn[relation], []

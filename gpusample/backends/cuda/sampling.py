@@ -6,18 +6,88 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import induce, labor, structs
-from gpusample.backends.cuda.arrays import Arrays, whole_words
-from gpusample.backends.cuda.listing import Listing
-from gpusample.backends.cuda.tables import Claims, DenseTables, with_front
+from gpusample.backends.cuda import structs
+from gpusample.backends.cuda.arrays import Claims, DenseTables, GroupArrays, whole_words, with_front
+from gpusample.backends.cuda.seeds import GroupSeeds
 from gpusample.backends.protocol import Setup
 from gpusample.core import tuning
 from gpusample.core.capacity import Bound, Capacity
+from gpusample.core.graph import Relation
 from gpusample.core.plan import Draw, Mirror, Step
-from gpusample.core.subgraph import Tally
+from gpusample.core.subgraph import HopCounts
 
+Rows = tuple[structs.Csr, structs.Nodes, structs.Slots, structs.Rule]  # a kernel's first arguments
 _NO_TABLE = structs.Table()
 _PICK_WORDS = 3  # of a Pick in sample.cu
+
+
+def draw_shared(
+    arrays: GroupArrays,
+    relation: Relation,
+    bound: Bound,
+    rows: tuple[structs.Csr, structs.Packed, structs.Packed],
+    rule: structs.Rule,
+    picks: Tensor,
+) -> None:
+    """Fills `picks`. `rows` are the CSR, the frontier and the slots."""
+    piece, spare, totals = tuning.LABOR_PIECE, tuning.LABOR_SPARE, None
+    if later := (relation.max_degree - 1) // piece:
+        counts = arrays.empty(bound.rows, torch.int64)
+        arrays.launch_on_graph("count_pieces", bound.rows, *rows, piece, counts)
+        totals = arrays.running_total(counts, bound.rows)
+    width = 2 * bound.slots + spare * bound.rows
+    lists = structs.Shortlists(relation.repeats, arrays.full(width, torch.int64, -1), width, spare)
+    lanes = 32 * (bound.rows + later)
+    arrays.launch_on_graph("sift_rows", lanes, *rows, rule, lists, piece, totals)
+    arrays.launch_on_graph("draw_shared", bound.rows, *rows, rule, lists, picks)
+
+
+def sort_members(
+    arrays: GroupArrays, nodes: structs.Nodes, known: int, num_nodes: int
+) -> structs.Members:
+    """One node type's nodes, whose count is in the column `known`, by owner and id."""
+    keys = arrays.keys(nodes.width)
+    arrays.launch("list_members", nodes.width, nodes, known, num_nodes, keys, nodes.width)
+    return structs.Members(*arrays.sort(keys, nodes.width), nodes.width, num_nodes)
+
+
+def induce(
+    arrays: GroupArrays,
+    step: Step,
+    bound: Bound,
+    rows: Rows,
+    draws: Tensor,
+    members: structs.Members,
+    links: tuple[structs.Table, Tensor | None, int],
+    positions: int,
+    edges: structs.Edges,
+) -> int:
+    """Fills `edges`, and returns the column of their count.
+
+    `rows` and `draws` are what `measure_rows` took, and `positions` counts the relation's edges.
+    """
+    (csr, frontier, slots, rule), width = rows, bound.slots
+    members = members._replace(spans=arrays.empty(2 * bound.rows, torch.int64))
+    arrays.launch_on_graph("count_probes", bound.rows, *rows, members, draws)
+    slots = slots._replace(row_ends=arrays.pack(step, draws, bound.rows, width), width=width)
+    if not width:
+        return 0
+
+    ends = arrays.full(width, torch.int64, 0)
+    firsts, sources = (arrays.empty(width, t) for t in (arrays.launcher.offset_dtype, torch.int32))
+    finds = structs.Finds(ends, firsts, sources)
+    arrays.launch_on_graph(
+        "probe_rows", width, csr, frontier, slots, rule, members, *links, step.exclude, finds
+    )
+    arrays.pack(step, ends, width, width)
+
+    keys, sources, total = arrays.keys(width), arrays.empty(width, torch.int32), arrays.new_column()
+    arrays.launch_on_graph("list_finds", width, csr, slots, finds, positions, keys, sources, total)
+    keys, order = arrays.sort(keys, width)
+    arrays.launch_on_graph(
+        "emit_finds", width, csr, width, positions, keys, order, sources, total, edges
+    )
+    return total
 
 
 def count_columns(setup: Setup) -> int:
@@ -33,7 +103,7 @@ class CudaExpander:
         self,
         setup: Setup,
         capacity: Capacity,
-        arrays: Arrays,
+        arrays: GroupArrays,
         dense: dict[int, DenseTables],
         size: int,
         inputs: Sequence[structs.Inputs],
@@ -41,7 +111,7 @@ class CudaExpander:
         """Lists each side's `inputs`. `capacity` is for `size`, the most that any batch has."""
         self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
         shape, disjoint = setup.graph.shape, setup.plan.disjoint
-        self._columns = Tally(len(shape.num_nodes), len(shape.ends))
+        self._columns = HopCounts(len(shape.num_nodes), len(shape.ends))
         self._bounds = {step.salt: bound for step, bound in capacity.steps}
         self._edge_widths = Counter[tuple[int, bool]]()  # by relation, and whether it is induced
         self._claim_widths = [*map(whole_words, capacity.seeds)]
@@ -52,7 +122,7 @@ class CudaExpander:
                 not induced or not disjoint
             )
 
-        self._listing = Listing(setup, capacity, arrays, self._columns.nodes, size, inputs)
+        self._listing = GroupSeeds(setup, capacity, arrays, self._columns.nodes, size, inputs)
         self._nodes = self._listing.nodes
         self._links = self._listing.links, self._listing.records, self._listing.owners
         self._edges: dict[int, structs.Edges] = {}
@@ -93,9 +163,7 @@ class CudaExpander:
             arrays.launch_on_graph("draw_weighted", bound.rows, *common, picks, trees)
         elif step.draw is Draw.LABOR and step.fanout < relation.max_degree:
             picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_salt
-            labor.draw_shared(
-                arrays, relation, bound, common[:3], rule._replace(salt=shared), picks
-            )
+            draw_shared(arrays, relation, bound, common[:3], rule._replace(salt=shared), picks)
         elif long:
             firsts = arrays.hash_table(count, relation.max_degree)
             arrays.launch_on_graph("claim_draws", count, *common, firsts)
@@ -124,14 +192,14 @@ class CudaExpander:
         arrays.launch_on_graph("measure_rows", bound.rows, *rows, *timing, draws)
         return slots, rule, draws
 
-    def _induce_by_owner(self, step: Step, bound: Bound, rows: induce.Rows, draws: Tensor) -> None:
+    def _induce_by_owner(self, step: Step, bound: Bound, rows: Rows, draws: Tensor) -> None:
         arrays, shape, source = self._arrays, self._setup.graph.shape, step.source
         if source not in self._members:
-            self._members[source] = induce.sort_members(
+            self._members[source] = sort_members(
                 arrays, self._nodes[source], self._columns.nodes[source], shape.num_nodes[source]
             )
         positions, edges = shape.num_edges[step.relation], self._edges_of(step)
-        self._columns.edges[step.relation] = induce.induce(
+        self._columns.edges[step.relation] = induce(
             arrays, step, bound, rows, draws, self._members[source], self._links, positions, edges
         )
 

@@ -1,1 +1,1 @@
-"""What tests/loaders/test_combinations.py draws its cases from, and judges their batches by."""
+"""What tests/loader/test_combinations.py draws its cases from, and judges their batches by."""

@@ -1,1 +1,0 @@
-"""Reads PyG objects and arguments once, and turns finished tensors into PyG batches."""

@@ -1,5 +1,0 @@
-"""The device that every machine has."""
-
-import torch
-
-CPU = torch.device("cpu")

@@ -1,0 +1,228 @@
+"""Adds to a batch, as it is yielded, the attributes that the writer has left out.
+
+Those are the ones that no kernel can gather, that must be as current as possible, or that are
+deferred.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpusample.backends import gpus
+from gpusample.core.reporting import GATHER, WAIT, ranged
+from gpusample.core.seeds import BatchList
+from gpusample.engine.config import SamplerConfig
+from gpusample.engine.writer import Batch, Fields
+from gpusample.storage.attributes import Attribute, Role
+from gpusample.storage.other_stores import BOUNDS, Deferred, read_cells
+from gpusample.storage.stores import (
+    DirectStore,
+    FetchedStore,
+    Place,
+    Store,
+    StoreMaker,
+    as_bytes,
+    await_host_reads,
+    lend,
+    start,
+)
+
+Rewrite = Callable[[Batch], Batch]
+
+
+class HostIds:
+    """The step that replaces the ids which a config names by host tensors.
+
+    The host knows a batch's inputs already. All other ids come back together, with one wait.
+    """
+
+    def __init__(self, config: SamplerConfig) -> None:
+        names, own = config.host_ids, config.seeds.input_ids
+        types, parts = len(config.shape.num_nodes), len(config.attributes)
+        self._device = config.device
+        self._inputs = "input_id" in names
+        self._own = config.seeds, own.cpu() if self._inputs and own is not None else None
+        keys = ["n_id"] * types + ["e_id"] * (parts - types)
+        self._keys = [(part, key) for part, key in enumerate(keys) if key in names]
+
+    def __call__(self, batch: Batch, run: BatchList, number: int, rewritten: bool) -> None:
+        """`batch` is `number` of `run`. If it is `rewritten`, its inputs may be others."""
+        wanted: list[tuple[Fields, str]] = [
+            (batch.attributes[part] if key in batch.attributes[part] else batch.parts[part], key)
+            for part, key in self._keys  # the user's own `n_id` or `e_id` is the one that is shown
+        ]
+        if self._inputs and rewritten:
+            wanted += ((fields, "input_id") for fields in batch.sides or [batch.inputs])
+        elif self._inputs:
+            self._list_inputs(batch, run, number)
+
+        copying = False
+        for fields, key in wanted:
+            if isinstance(ids := fields.get(key), Tensor) and ids.is_cuda:
+                fields[key], copying = ids.to("cpu", non_blocking=True), True
+        if copying:
+            ranged(WAIT, torch.cuda.current_stream(self._device).synchronize)()
+
+    def _list_inputs(self, batch: Batch, run: BatchList, number: int) -> None:
+        seeds, known = (run.seeds, run.seeds.input_ids) if run.seeds else self._own
+        positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
+        lists = [positions if known is None else known[positions]]
+        if seeds.are_mixed:
+            sides = torch.from_numpy(seeds.side_of(positions.numpy()))
+            lists = [lists[0][sides == side] for side in range(len(seeds.sides))]
+        for fields, ids in zip(batch.sides or [batch.inputs], lists, strict=True):
+            fields["input_id"] = padded = ids.new_zeros(fields["input_id"].shape)
+            padded[: len(ids)] = ids
+
+
+def is_deferred(config: SamplerConfig, part: int, key: str, store: Store) -> bool:
+    """Whether a batch holds a `Deferred` for an attribute, in place of its rows."""
+    if key not in config.deferred or part >= len(config.shape.num_nodes):
+        return False
+    traceable = config.pad is False or _table(store) is not None  # by torch.compile
+    return store.deferrable and traceable and not config.attributes[part][key].axis
+
+
+def fetched_ahead(config: SamplerConfig, prefetch: int | None) -> list[Attribute]:
+    """The attributes whose rows are fetched a batch ahead.
+
+    A rewrite decides which rows those are, and is the user's code, so it cannot be run early.
+    On a GPU, rows that come ahead change streams, which the allocator has to take note of.
+    """
+    device = config.device
+    if prefetch == 0 or config.rewritten or (device.type == "cuda" and not gpus.records_streams()):
+        return []
+    return [
+        attribute
+        for part in config.kept_attributes()
+        for attribute in part.values()
+        if isinstance(attribute.value, StoreMaker) and attribute.value.can_fetch_ahead(device)
+    ]
+
+
+def _table(store: Store) -> Tensor | None:
+    return store.tensor if isinstance(store, DirectStore) and not store.job.remote else None
+
+
+class FeatureFetcher:
+    """The last stage of a batch: it adds the attributes that the writer has left out."""
+
+    def __init__(self, config: SamplerConfig, late: list[dict[str, Store]]) -> None:
+        """`late` has the stores that the writer leaves out, by part."""
+        types = len(config.shape.num_nodes)
+        self._reads: list[tuple[int, str, Store, str, str]] = []
+        self._ragged: list[tuple[int, str, Store]] = []
+        self._whole: list[tuple[int, str, Tensor]] = []
+        self._deferred: list[tuple[int, str, Store, Attribute]] = []
+        for part, stores in enumerate(late):
+            index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
+            for key, store in stores.items():
+                attribute = config.attributes[part][key]
+                if is_deferred(config, part, key, store):
+                    self._deferred.append((part, key, store, attribute))
+                    if (table := _table(store)) is not None:
+                        # Or the CUDA graphs of torch.compile would copy all of it at each replay.
+                        torch._dynamo.mark_static_address(table, guard=False)
+                elif (role := attribute.role) is Role.ENTRIES:
+                    self._ragged.append((part, key, store))
+                elif role is Role.WHOLE:
+                    assert isinstance(store, DirectStore)
+                    self._whole.append((part, key, store.tensor))
+                else:
+                    self._reads.append((part, key, store, index, mask if role is Role.ROWS else ""))
+        self._axes = [
+            (part, key, attribute.axis)
+            for part, attributes in enumerate(config.kept_attributes())
+            for key, attribute in attributes.items()
+            if attribute.axis
+        ]
+        self._unshown = () if config.edge_ids else range(types, len(late))
+        self._stores = [read[2] for read in self._reads] + [read[2] for read in self._ragged]
+        self._device = config.device
+        moves = config.host_ids and self._device.type == "cuda"
+        self._to_host = HostIds(config) if moves else None
+
+    def __call__(
+        self,
+        batch: Batch,
+        rewrite: Rewrite | None,
+        run: BatchList,
+        epoch: int,
+        number: int,
+        coming: Batch | None = None,
+    ) -> Batch:
+        """`epoch` and `number` name the batch. Both are -1 outside an epoch, for all of `run`.
+
+        `coming` is the next batch. It is given tickets for the rows that are fetched ahead.
+        """
+        if rewrite:
+            batch = rewrite(batch)
+        if self._reads or self._ragged or self._whole:
+            ranged(GATHER, self._read)(batch, (epoch, number), coming)
+        for part, key, store, attribute in self._deferred:
+            batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
+        for part, key, axis in self._axes:
+            if isinstance(rows := batch.attributes[part].get(key), Tensor):
+                batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
+        for part in self._unshown:
+            batch.parts[part].pop("e_id", None)
+        if self._to_host:
+            self._to_host(batch, run, max(number - run.first, 0), rewrite is not None)
+        return batch
+
+    def _read(self, batch: Batch, place: Place, coming: Batch | None) -> None:
+        attributes, tickets = batch.attributes, []
+        for part, key, store, index_key, mask_key in self._reads:
+            if (index := batch.parts[part].get(index_key)) is None:
+                continue
+            if isinstance(store, FetchedStore):
+                later = coming.parts[part][index_key] if coming else None
+                rows, ticket = store.take(index, place, attributes[part].pop(key, None), later)
+                tickets += [ticket] if ticket else []
+                if coming:
+                    coming.attributes[part][key] = ticket
+            else:
+                rows = store.read(index)
+            attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
+        start(tickets)
+        for part, key, tensor in self._whole:
+            if attributes[part]:  # else a rewrite has dropped the ids
+                lend(tensor)
+                attributes[part][key] = tensor.clone()
+        columns = [
+            (attributes[part], key, store) for part, key, store in self._ragged if attributes[part]
+        ]
+        if columns:
+            bounds = [(store, fields[key + BOUNDS]) for fields, key, store in columns]
+            for (fields, key, _), cells in zip(columns, read_cells(bounds), strict=True):
+                fields[key], fields[key + BOUNDS] = cells
+        await_host_reads(self._stores, self._device)
+
+
+def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
+    index, real, table = fields["n_id"], fields.get("pad_node_mask"), _table(store)
+    if table is not None:
+        lend(table)
+    source = store.tensor if isinstance(store, DirectStore) else attribute.value
+    gather = functools.partial(_gather, store, index, real)
+    return Deferred(table, index, real, gather, attribute.name, (source, index))
+
+
+def _gather(store: Store, index: Tensor, real: Tensor | None) -> Any:
+    lend(index, *([] if real is None else [real]))  # the read may be on any stream
+    rows = _cleared(ranged(GATHER, store.read)(index), real)
+    await_host_reads([store], index.device)
+    return rows
+
+
+def _cleared(rows: Any, real: Tensor | None) -> Any:
+    """Zeroes the padding of dense rows, as the gather does."""
+    if real is None or type(rows) is not Tensor or rows.layout != torch.strided or not rows.numel():
+        return rows
+    if rows.requires_grad or not rows.is_contiguous():
+        return rows.masked_fill(~real.view(-1, *[1] * (rows.dim() - 1)), 0)
+    as_bytes(rows).masked_fill_(~real[:, None], 0)
+    return rows

@@ -1,1 +1,0 @@
-"""The CSR of each relation: building it, adding times and weights, and placing it."""

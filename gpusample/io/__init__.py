@@ -1,0 +1,1 @@
+"""Reads graphs from files, tables and names, and stores them as prepared folders."""

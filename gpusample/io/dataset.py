@@ -1,0 +1,153 @@
+"""What every source of graphs returns, and the ids that its nodes have in the user's own tables."""
+
+import functools
+import numbers
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+Id = int | str
+_BLOCK = 2**16
+SPLITS = ("train_idx", "val_idx", "test_idx")
+
+
+class NodeIds:
+    """Each node's original id, and the way back.
+
+        dataset.node_ids[batch.n_id]               # ['LHR', 'NAN', ...]
+        dataset.node_ids.nodes(["LHR", "NAN"])     # tensor([502, 1858])
+
+    Ids are all integers or all text. They lie in tensors, so that a prepared graph can map them.
+
+    Attributes:
+        values: The integers; or the bytes of all the texts, in UTF-8.
+        offsets: For texts, where each begins among those bytes, and where the last one ends.
+    """
+
+    def __init__(self, values: Tensor, offsets: Tensor | None = None) -> None:
+        self.values, self.offsets = values, offsets
+
+    def __len__(self) -> int:
+        return len(self.values) if self.offsets is None else len(self.offsets) - 1
+
+    @overload
+    def __getitem__(self, nodes: int) -> Id: ...
+    @overload
+    def __getitem__(self, nodes: slice | Iterable[int] | Tensor) -> list[Id]: ...
+    def __getitem__(self, nodes: int | slice | Iterable[int] | Tensor) -> Id | list[Id]:
+        """The id of a node, or a list of those of a slice, a mask or a list of nodes."""
+        picks: slice | np.ndarray
+        if isinstance(nodes, slice):
+            picks = nodes
+        else:
+            picks = np.asarray(nodes.cpu() if isinstance(nodes, Tensor) else nodes)
+            if not picks.ndim:
+                return self[picks[None]][0]
+            if not picks.size:
+                return []
+        if self.offsets is None:
+            return self.values.numpy()[picks].tolist()
+        text, offsets = self.values.numpy().data, self.offsets.numpy()
+        spans = zip(offsets[:-1][picks].tolist(), offsets[1:][picks].tolist(), strict=True)
+        return [str(text[begin:end], "utf-8") for begin, end in spans]
+
+    def __iter__(self) -> Iterator[Id]:
+        for begin in range(0, len(self), _BLOCK):
+            yield from self[begin : begin + _BLOCK]
+
+    def __contains__(self, id: object) -> bool:
+        return self._find([str(id)]) != [None]
+
+    def __repr__(self) -> str:
+        shown = ", ".join(map(repr, self[:3])) + (", ..." if len(self) > 3 else "")
+        return f"NodeIds([{shown}], {len(self):,} nodes)"
+
+    def tolist(self) -> list[Id]:
+        return self[:]
+
+    def first(self, count: int) -> "NodeIds":
+        """The ids of the first `count` nodes."""
+        if self.offsets is None:
+            return NodeIds(self.values[:count])
+        offsets = self.offsets[: count + 1]
+        return NodeIds(self.values[: int(offsets[-1])], offsets)
+
+    def nodes(self, ids: Id | Iterable[Id] | Tensor) -> Tensor:
+        """The nodes that have these ids, as 1-D int64. 7 and "7" are one id, and "007" another.
+
+        The first call builds an index of 16 bytes for each node.
+
+        Raises:
+            KeyError: No node has one of the ids.
+        """
+        given = ids.tolist() if isinstance(ids, Tensor) else ids
+        listed = [given] if isinstance(given, str | int | numbers.Integral) else list(given)
+        found = self._find([str(int(id) if isinstance(id, Tensor) else id) for id in listed])
+        if None in found:
+            raise KeyError(f"no node has the id {listed[found.index(None)]!r}")
+        return torch.tensor(found, dtype=torch.int64, device="cpu")
+
+    def _find(self, texts: list[str]) -> list[int | None]:
+        hashes, order = self._index
+        wanted = _hashes(texts)
+        spans = zip(*(hashes.searchsorted(wanted, side) for side in ("left", "right")), strict=True)  # type: ignore[call-overload]
+        return [
+            next((node for node in order[low:high].tolist() if str(self[node]) == text), None)
+            for text, (low, high) in zip(texts, spans, strict=True)
+        ]
+
+    @functools.cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The hashes of the ids in order, and the node of each."""
+        hashes = _hashes(map(str, self))
+        order = hashes.argsort()
+        return hashes[order], order
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """A graph with its node classification task.
+
+    Attributes:
+        name: What to call the graph in a report.
+        data: The graph, on the CPU. Labels are in `y`: 1-D int64, negative where unknown.
+        train_idx: Training node ids, 1-D int64. Empty when the graph comes with no split.
+        val_idx: Validation node ids, likewise.
+        test_idx: Test node ids, likewise.
+        num_classes: 0 when the graph has no labels.
+        target_type: The node type that the labels and the split belong to, for a `HeteroData`.
+        node_ids: Each node's id in the tables that the graph came from, by type for a
+            `HeteroData`. None for any other graph.
+        class_names: The label in those tables of each class, likewise.
+    """
+
+    name: str
+    data: Data | HeteroData
+    train_idx: Tensor
+    val_idx: Tensor
+    test_idx: Tensor
+    num_classes: int
+    target_type: str | None = None
+    node_ids: NodeIds | dict[str, NodeIds] | None = None
+    class_names: list[Id] | None = None
+
+    def __repr__(self) -> str:
+        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
+        return f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, {task}"
+
+
+def describe_task(num_classes: int, *split: Tensor) -> str:
+    """The number of classes and the sizes of the split, for a report."""
+    classes = f"{num_classes} classes" if num_classes else "no labels"
+    sizes = " / ".join(f"{len(ids):,}" for ids in split)
+    return f"{classes}, split {sizes}" if any(map(len, split)) else classes

@@ -1,0 +1,154 @@
+"""Replaces a prepared graph all at once, or not at all.
+
+Each run writes its arrays to a new subfolder, and then renames its manifest over the old one. So
+whatever stops it, the manifest names a whole set of arrays, and no file is ever written twice.
+"""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpusample.core import files
+from gpusample.io.arrays import NO_ROOM
+from gpusample.io.prepared import manifest
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[Path]:
+    """Gives an empty subfolder for arrays, which is removed again unless it is published."""
+    is_new = not folder.exists()
+    try:
+        with _lock(folder) as alone:
+            arrays = folder / f"arrays-{secrets.token_hex(4)}"
+            earlier = {arrays.name, _live(folder)}
+
+            def sweep() -> None:
+                # Without a lock, a subfolder that no manifest names may belong to a running job.
+                found = {path.name for path in folder.iterdir()} if alone else earlier
+                live = _live(folder)
+                for name in {arrays.name} if live is None else found - {live}:
+                    if name and manifest.ARRAYS_FOLDER.fullmatch(name):
+                        _remove(folder / name)
+
+            try:
+                sweep()
+                arrays.mkdir()
+                if live := _live(folder):
+                    files.copy_permissions(folder / live, arrays)
+                    arrays.chmod(arrays.stat().st_mode | stat.S_IRWXU)
+                yield arrays
+            finally:
+                sweep()
+                if os.listdir(folder) == [manifest.LOCK]:
+                    (folder / manifest.LOCK).unlink()
+                    if is_new:
+                        with contextlib.suppress(OSError):  # another run has moved in
+                            folder.rmdir()
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise OSError(
+            error.errno,
+            f"no room to prepare {folder} ({error.strerror}). Free some space or choose another "
+            "path; any earlier graph there is unharmed.",
+        ) from error
+
+
+def publish(arrays: Path, fields: manifest.Manifest) -> None:
+    """Makes `arrays`, whose files must be on the disk already, the folder's graph.
+
+    Each file gets the permissions of the earlier graph's file of its name, or else of its manifest.
+    """
+    folder, draft = arrays.parent, arrays / manifest.NAME
+    if live := _live(folder):
+        for file in arrays.iterdir():
+            earlier = folder / live / file.name
+            files.copy_permissions(earlier if earlier.exists() else folder / manifest.NAME, file)
+    draft.write_bytes(manifest.encode({"folder": arrays.name, **fields}))
+    files.sync(arrays)
+    files.sync(folder)
+    files.commit(draft, folder / manifest.NAME)
+
+
+def _check_is_ours(folder: Path) -> None:
+    mend = "Choose a path that is new or empty."
+    if not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file, and a prepared graph is a folder. {mend}")
+    names = sorted(set(os.listdir(folder)) - {"lost+found"})
+    if manifest.NAME in names:
+        try:
+            manifest.read(folder)
+        except manifest.ForeignManifest as error:
+            raise FileExistsError(f"{error}. It will not be overwritten. {mend}") from None
+        except ValueError:
+            pass  # damaged, and preparing again is the cure
+    elif names and manifest.LOCK not in names:
+        raise FileExistsError(
+            f"{folder} holds {names[0]!r} and no prepared graph, so it is left alone. {mend}"
+        )
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[bool]:
+    """Waits for other runs, and tells whether locks work here. A killed run holds no lock.
+
+    The lock file is the first thing in the folder, so it also marks an unfinished one as ours.
+    """
+    import fcntl  # POSIX only, and loading must work without it
+
+    file = folder / manifest.LOCK
+    while True:
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                _check_is_ours(folder)
+                stream = stack.enter_context(file.open("ab"))
+                try:
+                    fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    print(f"Waiting for another process to prepare {folder}", file=sys.stderr)
+                    fcntl.flock(stream, fcntl.LOCK_EX)
+                    _check_is_ours(folder)
+                alone = True
+                if not os.path.samestat(os.fstat(stream.fileno()), file.stat()):
+                    continue
+            except FileNotFoundError:
+                if file.is_symlink():
+                    raise
+                continue  # a run that failed has cleared up meanwhile
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                alone = False
+            yield alone
+            return
+
+
+def _live(folder: Path) -> str | None:
+    """The subfolder that the manifest names: "" if there is none, and None if it cannot tell."""
+    try:
+        return manifest.read(folder)["folder"]
+    except FileNotFoundError:
+        return ""
+    except ValueError:
+        return None
+
+
+def _remove(arrays: Path) -> None:
+    """Processes that have the files mapped keep them. What we did not put there stays."""
+    if arrays.is_symlink():
+        return
+    shutil.rmtree(arrays / manifest.SPILL, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for file in (*arrays.glob("*.npy"), arrays / manifest.NAME):
+            file.unlink(missing_ok=True)
+        arrays.rmdir()

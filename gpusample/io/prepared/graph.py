@@ -1,0 +1,223 @@
+"""`load`, which maps a folder from `prepare` as a `PreparedGraph`."""
+
+import copy
+import os
+import warnings
+from collections.abc import Hashable, Iterator, MutableMapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
+
+from gpusample.core import tuning
+from gpusample.core.changes import Watch
+from gpusample.io.dataset import Id, NodeIds, describe_task
+from gpusample.io.prepared import reader
+from gpusample.pyg.frames import is_plain_frame, tensors_of
+from gpusample.pyg.graph import EDGES_ELSEWHERE, GraphData, IndexedGraph, OwnerType, storages_of
+from gpusample.storage import host
+
+# The rest of PyG's methods would treat the graph as one without edges, or return one.
+_PASSED_ON = (
+    *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
+    *("node_types", "edge_types", "metadata"),
+)
+# Only graphs from tables have these. In any other, they may be attributes of the data.
+_FROM_TABLES = ("node_ids", "class_names")
+
+
+def with_edges(graph: IndexedGraph) -> GraphData:
+    """A shallow copy of its data, with each `edge_index` in the order of the edges' ids."""
+    data = copy.copy(graph.data)
+    nodes, edges = storages_of(data)
+    for storage in nodes.values():
+        _let_count_follow(storage)
+    for edge_type, relation in graph._relations.items():
+        assert relation.edge_ids is not None
+        count, offsets = relation.num_edges, relation.offsets
+        pairs = torch.full((2, count), -1, dtype=graph._id_dtype, device="cpu")
+        for first in range(0, count, tuning.CHUNK_EDGES):
+            end = min(first + tuning.CHUNK_EDGES, count)
+            span = slice(first * relation.stride, end * relation.stride, relation.stride)
+            ids, degrees = relation.edge_ids[span].long(), offsets.clamp(first, end).diff()
+            pairs[0, ids] = relation.sources[span].to(pairs.dtype)
+            pairs[1, ids] = torch.repeat_interleave(degrees).to(pairs.dtype)
+        vars(edges[edge_type]).pop(EDGES_ELSEWHERE, None)
+        edges[edge_type].edge_index = pairs
+    return data
+
+
+def _let_count_follow(storage: BaseStorage) -> None:
+    """Drops `num_nodes` where the attributes tell it, so that it grows with them."""
+    if (count := storage.pop("num_nodes", None)) is None:
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unable to accurately infer")
+        if storage.num_nodes != count:
+            storage.num_nodes = count
+
+
+def load(
+    path: str | os.PathLike[str], *, verify: bool = False, progress: bool | None = None
+) -> "PreparedGraph":
+    """Map a graph that `prepare` has written. Loaders take the result in place of `data`.
+
+        graph = load("prepared/arxiv")
+        loader = GPUNeighborLoader(graph, [15, 10], input_nodes=graph.train_idx, batch_size=1024)
+
+    Args:
+        path: The folder.
+        verify: Check every byte. Otherwise an attribute over 256 MiB is checked in part, unless
+            its file is newer than the manifest. The edges and the split are always checked in full.
+        progress: Show a bar. None shows one on a terminal or in a notebook, after a second.
+
+    Raises:
+        FileNotFoundError: There is no finished graph at `path`.
+        ValueError: It is truncated or altered, or has a newer format.
+    """
+    folder = Path(path).expanduser().absolute()
+    with torch.inference_mode(False):  # or edits to the tensors would go unnoticed
+        return PreparedGraph(folder, reader.read(folder, verify, progress))
+
+
+class _InFile(NamedTuple):
+    """Stands for a stored tensor or frame in a pickle."""
+
+    number: int
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return tensors_of(value) if is_plain_frame(value) else [value]
+
+
+def _version(value: object) -> Hashable:
+    """Return a key that changes if a stored tensor or frame, or a part of it, is edited."""
+    columns = repr(getattr(value, "col_names_dict", None))
+    return id(value), columns, *(Watch(tensor).version for tensor in _tensors(value))
+
+
+class PreparedGraph(IndexedGraph):
+    """A graph that is mapped from a folder, with its edges sorted for sampling.
+
+    It has the fields of a `Dataset`, and attributes as on its `data`: `graph.x`,
+    `graph["paper"].x`. `data` has no `edge_index`. Writes to its tensors stay in this process. A
+    pickle holds the path and any attributes that have been changed.
+    """
+
+    data: Data | HeteroData
+    path: Path
+    name: str
+    train_idx: Tensor
+    val_idx: Tensor
+    test_idx: Tensor
+    num_classes: int
+    target_type: str | None
+    node_ids: NodeIds | dict[str, NodeIds] | None
+    class_names: list[Id] | None
+    _checksum: str
+    _mapped: list[tuple[object, Hashable]]
+
+    def __init__(self, path: Path, stored: reader.Stored) -> None:
+        fields = vars(stored.dataset)
+        absent = [key for key in _FROM_TABLES if fields[key] is None]
+        vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
+        vars(self).update(path=path, _checksum=stored.checksum)
+        values = (owner[key] for owner, key in self._slots())
+        mapped = (value for value in values if isinstance(value, Tensor) or is_plain_frame(value))
+        vars(self)["_mapped"] = [(value, _version(value)) for value in mapped]
+
+    @property
+    def num_edges(self) -> int:
+        return sum(relation.num_edges for relation in self._relations.values())
+
+    def to_data(self) -> Data | HeteroData:
+        """The graph with its `edge_index`, in RAM, so that it can be extended or transformed.
+
+        Edges have their old order and ids. The attributes are the same mapped tensors.
+        """
+        return with_edges(self)
+
+    def __getattr__(self, key: str) -> Any:
+        if not key.startswith("_"):
+            if key in self.data.stores[0]:
+                return self.data.stores[0][key]
+            if key in _FROM_TABLES:
+                return None
+            if key in ("edge_index", "edge_index_dict"):
+                raise AttributeError(
+                    f"a prepared graph has no {key}: its edges are sorted for sampling, and each "
+                    "batch from a loader has one, as does graph.to_data()"
+                )
+            by_type = key.endswith("_dict") and not hasattr(type(self.data), key)
+            if key in _PASSED_ON or (by_type and key.removesuffix("_dict") in self.data):
+                return getattr(self.data, key)
+        raise AttributeError(f"the prepared graph has no attribute {key!r}")
+
+    def __setattr__(self, key: str, value: object) -> None:
+        if key in vars(self):
+            vars(self)[key] = value
+        else:
+            setattr(self.data, key, value)
+
+    def __delattr__(self, key: str) -> None:
+        delattr(self.data, key)
+
+    def __getitem__(self, key: str | tuple[str, ...]) -> Any:
+        probe = copy.copy(self.data)  # asking a HeteroData for a type that it lacks adds the type
+        probe[key]
+        if len(probe.stores) > len(self.data.stores):
+            raise KeyError(f"{key!r} is not among the graph's types, {self.data.metadata()}")
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.data[key] = value
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.data
+
+    def __iter__(self) -> Iterator[tuple[OwnerType, Any]]:
+        return iter(self.data.to_dict().items())
+
+    def __repr__(self) -> str:
+        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
+        return (
+            f"{self.name}: {self.num_nodes:,} nodes, {self.num_edges:,} edges, "
+            f"{task}, prepared in {self.path}"
+        )
+
+    def __copy__(self) -> "PreparedGraph":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), data=copy.copy(self.data))
+        return twin
+
+    def __getstate__(self) -> dict[str, object]:
+        twin = copy.copy(self)
+        numbers = {
+            id(value): number
+            for number, (value, version) in enumerate(self._mapped)
+            if _version(value) == version and not any(map(host.has_private_pages, _tensors(value)))
+        }
+        for owner, key in twin._slots():
+            if (number := numbers.get(id(owner[key]))) is not None:
+                owner[key] = _InFile(number)
+        in_files = {"_relations", "_mapped", "node_ids"}
+        return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fresh = load(state["path"])
+        if fresh._checksum != state["_checksum"]:
+            raise ValueError(
+                f"{fresh.path} now holds another graph than the one that was pickled. Prepare "
+                "that one again, or call gpusample.load for the new one."
+            )
+        vars(self).update(vars(fresh) | state)
+        for owner, key in self._slots():
+            if isinstance(owner[key], _InFile):
+                owner[key] = self._mapped[owner[key].number][0]
+
+    def _slots(self) -> list[tuple[MutableMapping[str, Any], str]]:
+        """Everywhere that a stored tensor can be, in a fixed order."""
+        return [(owner, key) for owner in (vars(self), *self.data.stores) for key in owner]

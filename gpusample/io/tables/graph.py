@@ -1,0 +1,169 @@
+"""A `Dataset` from tables."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from gpusample.core.graph import EdgeType
+from gpusample.io.arrays import Sink
+from gpusample.io.dataset import Dataset
+from gpusample.io.ogb import NAMES
+from gpusample.io.reverses import add_missing_reverses
+from gpusample.io.tables.columns import Times, settle_times
+from gpusample.io.tables.database import Choice, Database, OpenTable, connected, counted
+from gpusample.io.tables.numbering import (
+    NumberedNodes,
+    check_no_totals,
+    from_edges,
+    from_table,
+    read_edges,
+)
+from gpusample.io.tables.roles import ByType, Choices, Roles, is_frame, is_table, open_table
+from gpusample.io.task import WORDS
+
+
+def tables(
+    edges: object,
+    nodes: object = None,
+    *,
+    source: ByType[Choice] = None,
+    target: ByType[Choice] = None,
+    id: ByType[Choice] = None,
+    label: ByType[Choice] = None,
+    time: ByType[Choice] = None,
+    features: ByType[Choice | Iterable[Choice]] = None,
+    undirected: bool = False,
+) -> Dataset:
+    """Read a graph from tables of edges and of nodes, and print what became of each column.
+
+        dataset = tables("edges.csv", "nodes.parquet", label="kind")
+        seeds = dataset.node_ids.nodes(["007", "NAN"])
+
+    A table is a CSV or TSV file, which may be gzipped; a Parquet file; a folder of parts; or a
+    pandas, Polars or Arrow frame. A column is given by its name, or by its position from 0. For a
+    heterogeneous graph, `edges` is a dict by edge type and `nodes` one by node type, and each
+    choice of columns may be one too. Needs the `tables` extra.
+
+    Args:
+        edges: A row for each edge, which keep their order. Those that name a node that `nodes`
+            lacks are left out, and counted.
+        nodes: A row for each node, which keep their order. Without it, the nodes are the ids among
+            the edges, sorted.
+        source: The column of the edges' sources: by default the first.
+        target: The column of their targets: by default the second.
+        id: The column of the nodes' ids: by default the first.
+        label: The column of classes, for `y` and `class_names`. An empty cell becomes -1.
+        time: The column of dates or numbers for `time` or `edge_time`, in each table that has it.
+            A position means the edges'. By default, each table's first column of dates.
+            Times are int64 if all are whole, and otherwise float64.
+        features: The columns for `x`, of which text becomes one-hot. By default, all others that
+            hold numbers, true and false, or lists of numbers.
+        undirected: Add each reverse edge that is missing, after the others. An edge with a time
+            needs one at the same time. Between two node types they get a `rev_` type.
+
+    Raises:
+        ValueError: A table cannot be read rightly. The message names it, the column and the cause.
+    """
+    choices = Choices(source, target, id, label, time, features)
+    dataset = read_tables(edges, nodes, choices, Sink(None))
+    if undirected:
+        add_missing_reverses(dataset.data)
+    return dataset
+
+
+def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> Dataset:
+    """The graph in some tables. Its large arrays go to `sink`."""
+    with connected(sink) as db:
+        edge_tables, node_tables = _open(db, edges, nodes)
+        roles = Roles(choices, edge_tables, node_tables)
+        times: dict[OpenTable, Times] = {}
+        for key, tables in ("time", node_tables.values()), ("edge_time", edge_tables.values()):
+            times |= settle_times({t: roles.time_candidates(t) for t in tables}, choices.time, key)
+        ends = {key: (key[0], key[2]) if key else (None, None) for key in edge_tables}
+        data = Data() if None in edge_tables else HeteroData()
+        accounts: list[str] = []
+
+        found: dict[str | None, NumberedNodes] = {}
+        for node_type, table in node_tables.items():
+            with db.naming(table.name):
+                found[node_type] = from_table(table, roles.node_columns(table), times.get(table))
+            accounts.append(table.account(counted(len(found[node_type].ids), "node")))
+        for node_type in (end for pair in ends.values() for end in pair):
+            if node_type not in found:
+                found[node_type] = from_edges(db, roles.ends(node_type))
+        for node_type, own in found.items():
+            storage = data if node_type is None else data[node_type]
+            storage.update({**own.attributes, "num_nodes": len(own.ids)})
+
+        named: dict[str | None, list[torch.Tensor]] = {node_type: [] for node_type in found}
+        for edge_type, table in edge_tables.items():
+            source, target = ends[edge_type]
+            with db.naming(table.name):
+                columns, pair = roles.edge_columns(table), (found[source], found[target])
+                attributes = read_edges(table, columns, pair, times.get(table))
+            named[source].append(attributes["edge_index"][0])
+            named[target].append(attributes["edge_index"][1])
+            (data if edge_type is None else data[edge_type]).update(attributes)
+            accounts.append(table.account(counted(attributes["edge_index"].size(1), "edge")))
+    for node_type, table in node_tables.items():
+        check_no_totals(table, found[node_type].ids, named[node_type])
+    print(*accounts, sep="\n", flush=True)
+    return _dataset(_name(edges), data, found)
+
+
+def _open(
+    db: Database, edges: object, nodes: object
+) -> tuple[dict[EdgeType | None, OpenTable], dict[str | None, OpenTable]]:
+    """The tables by type, which is None in a homogeneous graph."""
+    if not isinstance(edges, Mapping):
+        if isinstance(nodes, Mapping):
+            raise TypeError("nodes is a dict by type, so edges must be one too")
+        edge_tables: dict[EdgeType | None, OpenTable] = {None: open_table(db, edges, "edges", 2)}
+        return edge_tables, {} if nodes is None else {None: open_table(db, nodes, "nodes", 1)}
+    nodes = {} if nodes is None else nodes
+    if not isinstance(nodes, Mapping) or not all(isinstance(key, str) for key in nodes):
+        raise TypeError("edges is a dict by type, so nodes must be one too, such as {'user': ...}")
+    if not edges or not all(map(is_edge_type, edges)):
+        raise TypeError(
+            "the keys of edges must be edge types such as ('user', 'rates', 'movie'), "
+            f"not {list(edges)}"
+        )
+    if strays := nodes.keys() - {end for key in edges for end in key[::2]}:
+        raise ValueError(f"nodes has the type {min(strays)!r}, which none of {list(edges)} joins")
+    return (
+        {key: open_table(db, table, f"edges[{key!r}]", 2) for key, table in edges.items()},
+        {key: open_table(db, table, f"nodes[{key!r}]", 1) for key, table in nodes.items()},
+    )
+
+
+def names_tables(source: object) -> bool:
+    """Whether `source` is the edges that `tables` takes, and not a graph of another form."""
+    if isinstance(source, str | os.PathLike):
+        return source not in NAMES and is_table(Path(source).expanduser())
+    return is_frame(source) or (isinstance(source, dict) and any(map(is_edge_type, source)))
+
+
+def is_edge_type(key: object) -> bool:
+    return isinstance(key, tuple) and len(key) == 3 and all(isinstance(word, str) for word in key)
+
+
+def _name(edges: object) -> str:
+    if not isinstance(edges, str | os.PathLike):
+        return "tables"
+    return Path(re.sub(r"\.gz$", "", os.path.abspath(edges))).stem
+
+
+def _dataset(name: str, data: Data | HeteroData, found: dict[str | None, NumberedNodes]) -> Dataset:
+    labelled = [key for key, own in found.items() if own.class_names]
+    divided = [key for key, own in found.items() if own.split]
+    target = next(iter(labelled + divided), None)
+    split, names = (
+        (found[target].split, found[target].class_names) if target in found else ({}, None)
+    )
+    train, val, test = (split.get(part, torch.empty(0, dtype=torch.int64)) for part in WORDS)
+    ids = found[None].ids if None in found else {str(key): own.ids for key, own in found.items()}
+    return Dataset(name, data, train, val, test, len(names or ()), target, ids, names)

@@ -1,0 +1,319 @@
+"""Opens the tables that the arguments name, and finds the column that each role means."""
+
+import functools
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from gpusample.core.graph import EdgeType
+from gpusample.io.tables.columns import Candidates
+from gpusample.io.tables.database import Choice, Column, Database, OpenTable, literal
+from gpusample.io.tables.numbering import EdgeColumns, IdColumn, NodeColumns
+from gpusample.io.tables.text import TextTable, head_bytes, is_gzipped
+
+_PARQUET = b"PAR1"
+_SUFFIX = re.compile(r"\.(parquet|pq|(csv|tsv|tab|txt|dat|edges|edgelist)(\.gz)?)$", re.IGNORECASE)
+_FRAMES = ("DataFrame", "LazyFrame", "OpenTable", "RecordBatch")
+_LIBRARIES = {"pandas": "pandas", "polars": "Polars", "pyarrow": "Arrow"}
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"ARROW1": "an Arrow file",
+    b"SQLite format": "an SQLite database",
+    b'{"': "JSON",
+    b"[{": "JSON",
+}
+T = TypeVar("T")
+ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
+_USUAL_NAMES = {
+    "source": ("source", "src", "from"),
+    "target": ("target", "dst", "to"),
+    "id": ("id",),
+}
+
+
+def is_frame(value: object) -> bool:
+    return _library(value) is not None
+
+
+def is_table(path: Path) -> bool:
+    """Whether a path is named like a table, or is a folder of such files."""
+    if path.is_dir():
+        parts = _parts(path)
+        return bool(parts) and all(_SUFFIX.search(f.name) or f.match("part-*") for f in parts)
+    return bool(_SUFFIX.search(path.name)) and not zipfile.is_zipfile(path)
+
+
+def open_table(db: Database, given: object, role: str, id_columns: int) -> OpenTable:
+    """`role` is what to call a table that has no name. It must have at least `id_columns`."""
+    if library := _library(given):
+        name = f"{role} ({library})"
+        with db.naming(name):
+            return _typed(db, name, db.register(_scannable(given, library)))
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(
+            f"{role} must be the path of a table, or a pandas, Polars or Arrow frame, "
+            f"not {type(given).__name__}"
+        )
+    name, path = os.fspath(given), Path(given).expanduser()
+    if not (name and (path.is_file() or path.is_dir())):
+        hint = "download it first" if "://" in name else "give a table's file or a folder of parts"
+        raise FileNotFoundError(f"{name} is not a file or a folder on this machine; {hint}")
+    with db.naming(name):
+        return _open_files(db, name, path, id_columns)
+
+
+def _open_files(db: Database, name: str, path: Path, id_columns: int) -> OpenTable:
+    if path.is_dir():
+        _check_folders(path)
+    heads = {file: head_bytes(file, 16) for file in (_parts(path) if path.is_dir() else [path])}
+    files = [file for file, head in heads.items() if head]
+    if not files:
+        raise ValueError("it is empty")
+    for file in files:
+        for magic, kind in _OTHER_KINDS.items():
+            if heads[file].startswith(magic):
+                raise ValueError(f"{file.name} is {kind}; save the table as CSV or Parquet")
+    parquet = [file for file in files if heads[file].startswith(_PARQUET)]
+    if parquet and (others := sorted(set(files) - set(parquet))):
+        raise ValueError(
+            f"{parquet[0].name} is Parquet, and {others[0].name} is not; move one away"
+        )
+
+    folders = {f: [part for part in f.relative_to(path).parts[:-1] if "=" in part] for f in files}
+    hive = any(folders.values())
+    links = [db.link(file, ".gz" if is_gzipped(file) else ".part", folders[file]) for file in files]
+    if not parquet:
+        return TextTable(db, name, files, links, hive, id_columns)
+    options = f"union_by_name = true, hive_partitioning = {hive}, hive_types_autocast = false"
+    return _typed(db, name, f"read_parquet([{', '.join(map(literal, links))}], {options})")
+
+
+def _typed(db: Database, name: str, source: str) -> OpenTable:
+    return OpenTable(
+        db, name, source, [Column(at, *own) for at, own in enumerate(db.columns(source))]
+    )
+
+
+def _check_folders(folder: Path) -> None:
+    """Refuses a folder whose `_parts` are not just its table."""
+    for path in sorted(filter(Path.is_dir, folder.iterdir())):
+        if path.name in _LOGS:
+            raise ValueError(
+                f"it is a {_LOGS[path.name]} table, whose files may hold deleted rows; "
+                "export it as Parquet, or give it as a data frame"
+            )
+        if "=" in path.name:
+            _check_folders(path)
+        elif not path.name.startswith(("_", ".")) and any(path.iterdir()):
+            raise ValueError(
+                f"{path} is a folder, and no partition such as year=2024; move its parts up, or "
+                "move it away"
+            )
+
+
+def _parts(folder: Path) -> list[Path]:
+    """A folder's files and its partitions', less those that Spark hides, such as `_SUCCESS`."""
+    files = []
+    for path in sorted(folder.iterdir(), key=_counting_order):
+        if path.is_dir() and "=" in path.name:
+            files += _parts(path)
+        elif path.is_file() and not path.name.startswith(("_", ".")):
+            files.append(path)
+    return files
+
+
+def _counting_order(path: Path) -> str:
+    """Puts part 2 before part 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
+
+
+def _library(value: object) -> str | None:
+    kinds = [kind for kind in type(value).__mro__ if kind.__name__ in _FRAMES]
+    found = (_LIBRARIES.get(kind.__module__.partition(".")[0]) for kind in kinds)
+    return next(filter(None, found), None)
+
+
+def _scannable(frame: Any, library: str) -> object:
+    """A frame that can be read many times, with pandas' index as a column if it has a name."""
+    if library == "pandas":
+        names = [name for name in frame.index.names if name and name not in frame.columns]
+        return _without_zones(frame.reset_index(names) if names else frame)
+    return frame.collect() if hasattr(frame, "collect") else frame
+
+
+def _without_zones(frame: Any) -> Any:
+    """A pandas frame with its nanoseconds in UTC. With a zone, DuckDB reads only microseconds."""
+    frame = frame.copy(deep=False)
+    for at, dtype in enumerate(frame.dtypes):
+        if hasattr(dtype, "tz") and (dates := frame.iloc[:, at].dt).nanosecond.any():
+            frame.isetitem(at, dates.tz_convert(None))
+    return frame
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The columns that the user chose, each for all tables or by type."""
+
+    source: ByType[Choice] = None
+    target: ByType[Choice] = None
+    id: ByType[Choice] = None
+    label: ByType[Choice] = None
+    time: ByType[Choice] = None
+    features: ByType[Choice | Iterable[Choice]] = None
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any]) -> "Choices":
+        if strays := columns.keys() - set(roles := vars(cls())):
+            raise ValueError(f"columns has the key {min(strays)!r}, and not one of {list(roles)}")
+        return cls(**columns)
+
+
+class Roles:
+    """The choices, matched with the open tables."""
+
+    def __init__(
+        self,
+        choices: Choices,
+        edges: dict[EdgeType | None, OpenTable],
+        nodes: dict[str | None, OpenTable],
+    ) -> None:
+        self._edges, self._nodes = edges, nodes
+        self._chosen: dict[OpenTable, dict[str, list[Choice]]] = {
+            table: {} for table in (*edges.values(), *nodes.values())
+        }
+        for role in ("source", "target"):
+            self._share(role, getattr(choices, role), edges, "edges")
+        for role in ("id", "label", "features"):
+            self._share(role, getattr(choices, role), nodes, "nodes")
+        timed: dict[Any, OpenTable] = {"edges": edges[None]} if None in edges else edges | nodes
+        if None in nodes:
+            timed["nodes"] = nodes[None]
+        self._share(
+            "time", choices.time, edges if isinstance(choices.time, int) else timed, "times"
+        )
+        if len(labelled := [t for t, table in nodes.items() if "label" in self._chosen[table]]) > 1:
+            raise ValueError(f"label fits the node types {labelled}; give it as {{type: column}}")
+        self._settle_headers()
+
+    def edge_columns(self, table: OpenTable) -> EdgeColumns:
+        source, target = self._ids(table)
+        if source == target:
+            raise ValueError(f"{source} is both the source and the target; choose the other too")
+        return EdgeColumns(source, target)
+
+    def node_columns(self, table: OpenTable) -> NodeColumns:
+        chosen, label = self._chosen[table].get("features"), self._one(table, "label")
+        features = None if chosen is None else [table.find(own, "features") for own in chosen]
+        if label in (features or ()):
+            raise ValueError(f"{label} is the label, so it cannot be among the features")
+        return NodeColumns(self._ids(table)[0], label, features)
+
+    def time_candidates(self, table: OpenTable) -> Candidates:
+        with table.db.naming(table.name):
+            ids, label = self._ids(table), self._one(table, "label")
+            free = [column for column in table.columns if column not in (*ids, label)]
+            has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
+            return Candidates(self._one(table, "time"), free, has_ids)
+
+    def ends(self, node_type: str | None) -> list[IdColumn]:
+        """The columns of edges that name nodes of a type."""
+        return [
+            (table, column)
+            for table in self._edges.values()
+            for end, column in self._typed_ids(table)
+            if end == node_type
+        ]
+
+    def _share(self, role: str, given: object, tables: Mapping[T, OpenTable], what: str) -> None:
+        """Notes a choice for the tables that it is meant for."""
+        if given is None:
+            return
+        if not tables:
+            raise ValueError(f"{role} chooses a column of the {what}, and there is no such table")
+        if isinstance(given, Mapping):
+            for owner, own in given.items():
+                if owner not in tables:
+                    raise ValueError(f"{role} has the key {owner!r}, and not one of {list(tables)}")
+                self._chosen[tables[owner]][role] = _listed(role, own)
+            return
+        for table in tables.values() if role == "features" else ():
+            self._chosen[table][role] = []
+        for choice in _listed(role, given):
+            having = [t for t in tables.values() if not isinstance(choice, str) or t.named(choice)]
+            # Where none has it, or each table needs it, looking for it gives the error.
+            for table in (
+                tables.values() if not having or role in ("source", "target", "id") else having
+            ):
+                self._chosen[table].setdefault(role, []).append(choice)
+
+    def _one(self, table: OpenTable, role: str) -> Column | None:
+        return next(
+            (table.find(choice, role) for choice in self._chosen[table].get(role, ())), None
+        )
+
+    def _id_roles(self, table: OpenTable) -> tuple[str, ...]:
+        return ("source", "target") if table in self._edges.values() else ("id",)
+
+    def _ids(self, table: OpenTable) -> list[Column]:
+        roles = self._id_roles(table)
+        return [self._one(table, role) or table.find(at, role) for at, role in enumerate(roles)]
+
+    def _typed_ids(self, table: OpenTable) -> list[tuple[str | None, Column]]:
+        """A table's columns of ids, each with its node type."""
+        types = [(key or (None,) * 3)[::2] for key, own in self._edges.items() if own is table]
+        owners = types[0] if types else [key for key, own in self._nodes.items() if own is table]
+        with table.db.naming(table.name):
+            return list(zip(owners, self._ids(table), strict=True))
+
+    def _settle_headers(self) -> None:
+        for table, chosen in self._chosen.items():
+            if isinstance(table, TextTable):
+                ids = [column for _, column in self._typed_ids(table)]
+                words = [own for role in chosen.values() for own in role if isinstance(own, str)]
+                named = any(map(table.named, words))
+                table.settle_header(ids, named, functools.partial(self._names_are_ids, table))
+            with table.db.naming(table.name):
+                self._check_defaults(table)
+
+    def _check_defaults(self, table: OpenTable) -> None:
+        """Objects where the header suggests that the first columns are not the ids."""
+        for role, column in zip(self._id_roles(table), self._ids(table), strict=True):
+            if role in self._chosen[table] or not table.has_names:
+                continue
+            if role != "id" and column.name in ("", "Unnamed: 0"):
+                raise ValueError(
+                    f"column {column.position} has no name, so it may hold row numbers, or a title "
+                    f"may be in the way; choose the {role}: {table.listing()}"
+                )
+            if [bool(own.name) for own in table.columns[:3]] == [True, False, False]:
+                raise ValueError(f"its first row, {column.name!r}, looks like a title; remove it")
+            likely = [own for own in table.columns if own.name.lower() in _USUAL_NAMES[role]]
+            if likely and column not in likely:
+                table.warn(f"the {role} is {column} by default, and not {likely[0]}")
+
+    def _names_are_ids(self, table: OpenTable) -> bool:
+        """Whether the supposed name of one of a table's columns of ids is itself an id."""
+        for other in reversed(self._chosen):  # nodes first, which are fewer
+            tests = [
+                (f"{other.key(column)} = ?", own.name)
+                for node_type, own in self._typed_ids(table)
+                for other_type, column in self._typed_ids(other)
+                if other_type == node_type
+            ]
+            if tests:
+                conditions, names = zip(*tests, strict=True)
+                query = f"SELECT 1 FROM {other.rows} WHERE {' OR '.join(conditions)} LIMIT 1"
+                with other.db.naming(other.name):
+                    if other.db.rows(query, *names, label=f"Looking for a header in {table.name}"):
+                        return True
+        return False
+
+
+def _listed(role: str, given: object) -> list[Choice]:
+    several = role == "features" and isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if several else [given]  # type: ignore[call-overload, list-item]

@@ -1,0 +1,402 @@
+"""Opens CSV and TSV as tables in which every cell stays text, and no line is silently lost.
+
+The sniffer sees the first lines, less comments and empty rows: its own comments may begin anywhere
+in a line, and would end the id `C#`. Where rows differ in length it does not fail, but skips those
+above a longer one or makes each line one cell. Both are refused here.
+"""
+
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import re
+import statistics
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpusample.io.arrays import Bar
+from gpusample.io.tables.database import MISSING, Column, Database, OpenTable, counted, literal
+from gpusample.io.tables.values import looks_typed
+
+_GZIP = b"\x1f\x8b"
+_HEAD_BYTES, _HEAD_LINES = 2**20, 2048
+_LONGEST_LINE = 2_000_000  # bytes, which is DuckDB's default
+COMMENT = r"[#%]+( |$)"  # at the start of a line. `#python` is an id.
+EMPTY = r'[\s,;|"]*$'
+_REMARK = re.compile(f'{COMMENT}|{EMPTY}|"?sep=."?$')
+_PADDED = re.compile(r'("[^"]*"|[^,;\t|]*)([,;\t|])\2*')  # a title, as a spreadsheet saves it
+_ID_NAME = re.compile(
+    r"#?(source|target|src|dst|dest|destination|from|to|head|tail|node|id|key|name|user|item)"
+    r"([ _.:]?(node|id|name))*|\w+[ _.]id",
+    re.IGNORECASE,
+)
+_LINE_END = "[\r\n]"
+_OPEN_QUOTE = "a quote in this comment takes in the lines below it"
+_MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    """What the sniffer found."""
+
+    separator: str
+    escape: str
+    has_header: bool  # it says so of any table that is all text
+    types: list[str]
+    first_row: list[str]
+    above: list[str]  # the lines above that row
+    titles: list[str]  # those of them that are neither comments nor empty
+
+    def options(self, skip: int) -> str:
+        """For `read_csv`. Every cell stays text, and no partition can have a column's name."""
+        types = ", ".join(f"'={at}': 'VARCHAR'" for at in range(len(self.types)))
+        return (
+            f"auto_detect = false, columns = {{{types}}}, delim = {literal(self.separator)}, "
+            f"quote = '\"', escape = {literal(self.escape)}, comment = '', skip = {skip}"
+        )
+
+
+def sniff(db: Database, file: Path, least_width: int) -> TextLayout:
+    """Spaces separate cells if nothing else does, and they give `least_width` or some numbers."""
+    head = _head(file)
+    if not (filled := _without_remarks(head)):
+        raise ValueError("it has no rows")
+    rows = list(itertools.dropwhile(lambda row: _PADDED.fullmatch(row[1]), filled)) or filled
+
+    with db.text_file("".join(f"{line}\n" for _, line in rows)) as sample:
+
+        def layout(delimiter: str = "") -> TextLayout:
+            ((separator, escape, skip, has_header, types),) = db.rows(
+                "SELECT Delimiter, Escape, SkipRows, HasHeader, [c.type FOR c IN Columns] "
+                f"FROM sniff_csv(?, quote = '\"', comment = '', {delimiter}"
+                "auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'DATE', 'TIMESTAMP', 'VARCHAR'])",
+                sample,
+            )
+            escape = escape if escape == "\\" else '"'
+            above = head[: rows[skip][0]]
+            titles = [line for at, line in filled if at < len(above)]
+            found = TextLayout(separator, escape, has_header, types, [], above, titles)
+            found.first_row.extend(first_row(db, sample, found.options(skip)))
+            return found
+
+        found = layout()
+        if len(found.types) == 1:
+            _check_even(rows, ",;\t|")
+            if least_width > 1:
+                _check_even(rows, " ")
+            spaced = layout("delim = ' ', ")
+            if least_width > 1 or ("DOUBLE" in spaced.types[1:] and spaced.above == found.above):
+                found = spaced
+    _check(found, [line for at, line in rows if at >= len(found.above)])
+    return found
+
+
+def first_row(db: Database, link: str, options: str) -> list[str]:
+    """The first that can be read."""
+    source = f"read_csv(?, {options}, header = false, hive_partitioning = false, ignore_errors = 1)"
+    found = db.rows(f"SELECT * FROM {source} LIMIT 1", link)
+    return [(cell or "").strip() for row in found for cell in row]
+
+
+def check_same_lines_above(file: Path, layout: TextLayout) -> None:
+    """Refuses a further part that has rows where the first has lines that are skipped."""
+    for line in _head(file)[: len(layout.above)] if layout.above else ():
+        if line not in layout.above and not (_REMARK.match(line) or line[0] in "#%"):
+            raise ValueError(
+                f"{file} has {line[:80]!r} where the first part has {len(layout.above)} lines "
+                "above its rows; remove those, or give every part as many"
+            )
+
+
+def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
+    """Names the line that keeps one of `separators` from cutting all rows alike."""
+    for separator in separators:
+        counts = [_unquoted(line).rstrip(" ").count(separator) for _, line in rows]
+        if not (usual := statistics.median_high(counts)):
+            continue
+        start = counts.index(usual)
+        for (at, line), count in zip(rows[start:], counts[start:], strict=True):
+            if count != usual or line.count('"') % 2:
+                cause = f"most rows have {usual + 1} cells, with one {separator!r} between them"
+                cause = "a quote is out of place" if line.count('"') % 2 else cause
+                raise ValueError(f"line {at + 1} is {line[:80]!r}, but {cause}; mend or remove it")
+        if separator != " " or max(counts) > usual:
+            at, line = rows[0]
+            raise ValueError(f"line {at + 1} is {line[:80]!r}, which does not fit the rows below")
+
+
+def _check(found: TextLayout, lines: list[str]) -> None:
+    """Refuses a second way to cut the rows, and skipped lines that may be rows."""
+    bare, separator = [_unquoted(line) for line in lines], found.separator
+    others = {";": ";", "\t": "\t"} if separator == "," else {}
+    others[" "] = r"^[0-9]+ [0-9]+( .*)?[,;\t]"
+    for other, pattern in others.items():
+        if all(re.search(pattern, line) for line in bare):
+            raise ValueError(
+                f"both {other!r} and {separator!r} may separate the cells of {lines[0][:80]!r}; "
+                "add a header row, or put the cells in quotes"
+            )
+    for line in lines if separator == " " else ():
+        if re.search("^ |  +[^ ]", _unquoted(line)):
+            raise ValueError(f"{line[:80]!r} is padded with spaces; put just one between cells")
+    for line in found.titles if found.above and found.above[-1].strip(",;|\t ") else ():
+        if separator in _unquoted(line).rstrip(separator) and separator != " ":
+            raise ValueError(
+                f"line {found.above.index(line) + 1} is {line[:80]!r}, and line "
+                f"{len(found.above) + 1} has {len(found.types)} cells; remove it if it is a title, "
+                "or give all rows as many cells"
+            )
+
+
+def _unquoted(line: str) -> str:
+    return re.sub(r'"[^"]*"', '""', line)
+
+
+def _without_remarks(head: list[str]) -> list[tuple[int, str]]:
+    """The other lines, with their places. Above rows of numbers, `#` needs no space after it."""
+    remark = _REMARK.match
+    rows = itertools.dropwhile(lambda row: remark(row[1]), enumerate(head))
+    kept = [(at, line) for at, line in rows if not remark(line) or line.count('"') % 2]
+    rest = list(itertools.dropwhile(lambda row: row[1][0] in "#%", kept))
+    return rest if rest and all(line[0].isdecimal() for _, line in rest) else kept
+
+
+def is_gzipped(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(_GZIP)) == _GZIP
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with gzip.open(file) if is_gzipped(file) else file.open("rb") as stream:
+            yield stream
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
+
+
+def head_bytes(file: Path, count: int) -> bytes:
+    with _opened(file) as stream:
+        return stream.read(count)
+
+
+def check_line_lengths(file: Path, part: str, bar: Bar) -> None:
+    """Refuses a line over DuckDB's limit. DuckDB itself drops one that outgrows its buffer.
+
+    `part` follows the line's number in the message.
+    """
+    start = done = 0  # where the line begins that is open, and how far the file has been read
+    with _opened(file) as stream:
+        # No block goes beyond that line's limit, so the lines that end in it are short enough.
+        while block := stream.read(start + _LONGEST_LINE + 1 - done):
+            if (last := max(block.rfind(b"\n"), block.rfind(b"\r"))) >= 0:
+                start = done + last + 1
+            done += len(block)
+            bar.update(len(block))
+        if done - start <= _LONGEST_LINE:
+            return
+        stream.seek(0)
+        feeds = returns = 0
+        while block := stream.read(min(_LONGEST_LINE, start - stream.tell())):
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        text = stream.read(80).decode(errors="replace")
+    raise ValueError(
+        f"line {max(feeds, returns) + 1:,}{part} is {text!r}: Maximum line size of "
+        f"{_LONGEST_LINE} bytes exceeded. Mend or remove the line, or save the table as Parquet."
+    )
+
+
+def _head(file: Path) -> list[str]:
+    """The first lines, up to the end of a row."""
+    head = head_bytes(file, _HEAD_BYTES)
+    try:
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
+    except UnicodeDecodeError as error:
+        line = head.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
+        ) from None
+    lines = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
+    if len(head) < _HEAD_BYTES and len(lines) <= _HEAD_LINES:
+        return lines
+    quotes = itertools.accumulate(line.count('"') - line.count('\\"') for line in lines[:-1])
+    ends = [at + 1 for at, count in enumerate(quotes) if count % 2 == 0]
+    return lines[: max(ends, default=1)]
+
+
+class TextTable(OpenTable):
+    """One or more text files. Its first row counts as the header until `settle_header`."""
+
+    def __init__(
+        self, db: Database, name: str, files: list[Path], links: list[str], hive: bool, least: int
+    ) -> None:
+        super().__init__(db, name, "", [])
+        with db.sink.bar(f"Checking the lines of {name}", None, "B") as bar:
+            for file in files:
+                check_line_lengths(file, f" of {file}" if len(files) > 1 else "", bar)
+        self._layout = layout = sniff(db, files[0], least)
+        self._files, self._links, self._hive, self._rejects = files, links, hive, db.new_name()
+        self._options, self.separator = layout.options(len(layout.above)), layout.separator
+        self._first = first_row(db, links[0], self._options)
+        if self._first != layout.first_row and "\n" not in "".join(layout.first_row):
+            raise ValueError(
+                f"line {len(layout.above) + 1} cannot be read as a row; a quote above it may be "
+                "out of place, or the file may have two kinds of line end, such as CRLF and LF"
+            )
+        mark = "^[#%]+$" if self.separator == " " else "^[#%]+ "
+        self.is_comment = f"if(c0 < '&', regexp_matches(c0, '{mark}'), false)"
+        self._read_as(header=True)
+        if skipped := [line for line in layout.above if not re.match(EMPTY, line)]:
+            count = counted(len(skipped), "line")
+            self.notes.append(f"Skipped {count} above the table, from {skipped[0][:60]!r}.")
+
+    def _read_as(self, header: bool) -> None:
+        for file in () if header else self._files[1:]:  # a header shows where each part begins
+            check_same_lines_above(file, self._layout)
+        self.source = (
+            f"read_csv([{', '.join(map(literal, self._links))}], {self._options}, "
+            f"header = {header}, hive_partitioning = {self._hive}, hive_types_autocast = false, "
+            f"store_rejects = true, rejects_table = '{self._rejects}', "
+            f"rejects_scan = '{self._rejects}_scans', rejects_limit = {_MOST_REJECTS})"
+        )
+        names = self._first if header else self._names_in_comment()
+        names = names + [name for name, _ in self.db.columns(self.source)[len(names) :]]
+        self.columns = [Column(at, name, "VARCHAR") for at, name in enumerate(names)]
+        vars(self).pop("sample", None)
+
+    def _names_in_comment(self) -> list[str]:
+        """As in SNAP's `# FromNodeId  ToNodeId`."""
+        last, width = "".join(self._layout.above[-1:]), len(self._layout.types)
+        names = [name.strip() for name in last.strip("#% ").split(self.separator)]
+        fits = (
+            last.startswith(("#", "%")) and len(names) == width and not any(map(looks_typed, names))
+        )
+        return names if fits else [""] * width
+
+    def named(self, name: str) -> list[Column]:
+        found = super().named(name)
+        if not found and name in self._names_in_comment():
+            with self.db.naming(self.name):
+                self._read_as(header=False)
+            self._first = []
+            return super().named(name)
+        return found
+
+    def settle_header(self, ids: list[Column], named: bool, is_id: Callable[[], bool]) -> None:
+        """Decides whether the first row is a header.
+
+        Args:
+            ids: The columns of ids.
+            named: Whether the user has chosen a column by its name.
+            is_id: Whether one of their first cells is an id in other rows, of any table. It is
+                asked last, since it reads them all.
+        """
+        if not self._first:
+            return
+        usual = named or all(_ID_NAME.fullmatch(column.name) for column in ids)
+        with self.db.naming(self.name):
+            verdict = usual or self._is_header(ids)
+        if verdict is None and not is_id():
+            verdict = True
+            self.notes.append("The first row is taken as a header, since no other row has its ids.")
+        with self.db.naming(self.name):
+            if not usual:
+                self._check_no_later_header(ids)
+            if verdict:
+                self._keep_header()
+            else:
+                self._drop_header()
+
+    def _is_header(self, ids: list[Column]) -> bool | None:
+        """The sniffer's verdict, where words above numbers or dates bear it out."""
+        sample, columns = self.sample, self.columns[: len(self._first)]
+        if any(own.name in sample[other] for own in ids for other in ids):
+            return False
+        typed = [c.name for c in columns if self._layout.types[c.position] != "VARCHAR"]
+        if self._layout.has_header and any(
+            name.lower() not in MISSING and not looks_typed(name) for name in typed
+        ):
+            return True
+        if not columns[0].name and sample[columns[0]][:2] == ["0", "1"]:
+            return True  # above pandas' index
+        rest = [int(c.name) if c.name.isdecimal() else -9 for c in columns if c not in ids]
+        if len(rest) > 1 and rest == list(range(rest[0], rest[0] + len(rest))):
+            return None  # numbered columns, or years
+        return False if any(looks_typed(c.name) or c.name in sample[c] for c in columns) else None
+
+    def _check_no_later_header(self, ids: list[Column]) -> None:
+        tests = (f"regexp_full_match({c.text}, {literal(_ID_NAME.pattern)}, 'i')" for c in ids)
+        others = f"NOT ({' AND '.join(f'{c.sql} = {literal(c.name)}' for c in ids)})"
+        query = f"SELECT {ids[0].text} FROM (FROM {self.rows} LIMIT 5) WHERE {' AND '.join(tests)}"
+        if len(found := self.db.rows(f"{query} AND {others}")) == 1:
+            raise ValueError(
+                f"the row of {found[0][0]!r} looks like a header, but is not the first; remove the "
+                "lines above it, or if it is data, add a header such as source,target"
+            )
+
+    def _drop_header(self) -> None:
+        titles, row_like = self._layout.titles, f"^[0-9]+[{self.separator}]|[{self.separator}]$"
+        if len(titles) > 1 or any(re.search(row_like, title) for title in titles):
+            raise ValueError(
+                f"it has no header, so {titles[0][:80]!r} may be a title or a row; add a header"
+            )
+        self._read_as(header=False)
+        self.notes.append("The first row is data, and not a header.")
+
+    def _keep_header(self) -> None:
+        for file, link in zip(self._files[1:], self._links[1:], strict=True):
+            if (row := first_row(self.db, link, self._options)) != self._first:
+                raise ValueError(f"{file} begins with {row}, and not with the header {self._first}")
+        if len(self._first) > 1:  # files that were joined end to end repeat it
+            cells = (f"c{at} = {literal(name)}" for at, name in enumerate(self._first[:3]) if name)
+            repeat = " AND ".join(cells) or "false"
+            self.source = f"(SELECT * FROM {self.rows} WHERE NOT coalesce({repeat}, false))"
+
+    def listing(self) -> str:
+        if len(self.columns) > 1:
+            return super().listing()
+        return (
+            f"its first row is one cell, {self._layout.first_row[0][:80]!r}: separate "
+            "cells by commas, tabs, semicolons, | or single spaces"
+        )
+
+    def key(self, column: Column) -> str:
+        cell = column.sql  # few have a space, and trimming all would take longer than parsing
+        return (
+            f"CASE WHEN {cell} = '\\N' OR {self.is_comment} THEN NULL "
+            f"WHEN contains({cell}, ' ') THEN nullif({column.text}, '') ELSE {cell} END"
+        )
+
+    def check_comments(self) -> None:
+        cells = f"concat_ws({literal(self.separator)}, {', '.join(c.sql for c in self.columns)})"
+        has_lines = f"regexp_matches({cells}, {literal(_LINE_END)})"
+        if text := self.first(cells, f"{self.is_comment} AND {has_lines}"):
+            raise ValueError(f"it has {str(text)[:80]!r}: {_OPEN_QUOTE}. Mend or remove the line.")
+
+    def check_lines(self) -> None:
+        """Only comments and empty rows, each of one whole line, may have failed to parse."""
+        word = f"[#%][^{self.separator}]*$"
+        found = self.db.rows(
+            f"SELECT line, csv_line, error_message, file_path FROM {self._rejects} "
+            f"JOIN {self._rejects}_scans USING (scan_id, file_id) "
+            "WHERE error_type = 'LINE SIZE OVER MAXIMUM' "
+            "OR (error_type = 'UNQUOTED VALUE' AND NOT contains(csv_line, '\"')) "
+            "OR NOT regexp_matches(trim(csv_line, $1), $2) "
+            "OR regexp_matches(trim(csv_line, $1), $3) ORDER BY ALL LIMIT 1",
+            *(" \r\n", f"^({COMMENT}|{word}|{EMPTY})", _LINE_END),
+        )
+        for line, text, cause, link in found:
+            part = f" of {link}" if len(self._links) > 1 else ""
+            mend = "Save the file as UTF-8" if "unicode" in cause else "Mend or remove the line"
+            cause = cause.strip().partition("\n")[0].rstrip(".")
+            if re.match(COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
+                cause = _OPEN_QUOTE
+            raise ValueError(f"line {line:,}{part} is {text.strip()[:80]!r}: {cause}. {mend}.")
+        query = f"SELECT scan_id FROM {self._rejects} GROUP BY ALL HAVING count(*) >= ?"
+        if self.db.rows(query, _MOST_REJECTS):
+            raise ValueError(
+                f"it has {_MOST_REJECTS:,} or more comments among its rows; remove them"
+            )

@@ -1,0 +1,268 @@
+"""Finds what a column of text holds, and writes the SQL that reads it as numbers or seconds."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+from gpusample.io.tables.database import Column, OpenTable, literal
+
+_GAPS = " '\u00a0\u202f\u2019"  # between thousands
+_EXPONENT = "([eE][-+]?[0-9]+)?"
+_PLAIN = re.compile(rf"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|(?i:inf|infinity))")
+# By decimal mark: the forms of a number beyond the plain ones, or in place of them.
+_FORMS = {
+    ".": rf"[-+]?[1-9][0-9]{{0,2}}([,{_GAPS}][0-9]{{3}})+(\.[0-9]+)?",
+    ",": rf"[-+]?([0-9]+|[1-9][0-9]{{0,2}}([.{_GAPS}][0-9]{{3}})+)(,[0-9]+)?{_EXPONENT}",
+}
+_DECORATION = "$€£¥%()+-\u2212<>~ \u00a0"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d|\d\d([-.])\d\d\4\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}})(,?[ T]\d.*)?",
+    re.IGNORECASE,
+)
+_LIST = re.compile(r"\[[-+.,\seEnaN0-9]*\]")
+_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+NAN, BAD = "'nan'::DOUBLE", "'inf'::DOUBLE"  # a missing value, and one that is no number
+_EXACT = "DECIMAL(38, 18)"
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_SURE = ("%d.%m.%Y", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
+_DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
+_MEND = "write dates like 2024-01-31"
+
+
+class Kind(Enum):
+    EMPTY = "empty"
+    NUMBER = "numbers"
+    TRUTH = "true and false"
+    LIST = "lists of numbers"
+    DATE = "dates"
+    TEXT = "text"
+    OTHER = "neither numbers nor text"
+
+
+def looks_typed(text: str) -> bool:
+    """Whether a cell is a number, a date or a list, and so is no usual name of a column."""
+    return bool(_marks(text) or _DATE.fullmatch(text) or _LIST.fullmatch(text))
+
+
+def kind_of(table: OpenTable, column: Column) -> Kind:
+    """What most of a column's values are. Reading it as that fails on any that are not."""
+    if not column.is_text:
+        element = Column(0, "", re.sub(r"\[\d*\]$", "", column.type))
+        if element.is_number or element.type == "BOOLEAN":
+            return Kind.NUMBER if element.type == column.type else Kind.LIST
+        return Kind.DATE if column.is_date else Kind.OTHER
+    if not (values := table.sample[column]):
+        return Kind.EMPTY
+    if column not in table.kinds:
+        table.kinds[column] = _kind_of_texts(values)
+    return table.kinds[column]
+
+
+def _kind_of_texts(values: list[str]) -> Kind:
+    """The first kind whose test over half of them pass."""
+    if all(value.lower() in _TRUTHS for value in values):
+        return Kind.TRUTH
+    tests: dict[Kind, Callable[[str], object]] = {
+        Kind.NUMBER: _is_amount,
+        Kind.DATE: _DATE.fullmatch,
+        Kind.LIST: _LIST.fullmatch,
+    }
+    for kind, test in tests.items():
+        if any(itertools.islice((v for v in values if test(v)), len(values) // 2, None)):
+            return kind
+    return Kind.TEXT
+
+
+def decimal_mark(table: OpenTable, column: Column) -> str:
+    """A column's decimal mark. Where its own values allow both, the other columns' decides."""
+    if not column.is_text:
+        return "."
+    if mark := _own_mark(table.sample[column]):
+        return mark
+    doubtful = [value for value in table.sample[column] if re.search("[.,]", value)]
+    if table.separator != ";" and not doubtful:
+        return "."
+    if len(others := {_own_mark(values) for values in table.sample.values()} - {None}) == 1:
+        return others.pop() or "."
+    for value in doubtful:
+        if len(_marks(value)) == 2 and ("," in value or table.separator == ";"):
+            raise ValueError(
+                f"{column} has {value!r}, where the mark may be a decimal one or separate "
+                "thousands; save the numbers with a decimal point and a comma between cells"
+            )
+    return "."
+
+
+def number(column: Column, mark: str) -> str:
+    """SQL for a column of numbers as DOUBLE, with `NAN` and `BAD` among them."""
+    if not column.is_text:
+        return f"coalesce({column.sql}::DOUBLE, {NAN})"
+    cell = Column(0, "", column.type) if mark == "." else column
+    text, digits = cell.text, plain_digits(cell, mark)
+    spelled = (
+        f"CASE WHEN {cell.is_missing} THEN {NAN} "
+        f"WHEN regexp_full_match({text}, {literal(_FORMS[mark])}) THEN {digits}::DOUBLE "
+        f"ELSE {BAD} END"
+    )
+    if mark == ",":
+        return spelled
+    # Outside a comprehension, DuckDB would trim all cells ahead, and not the few that need it.
+    rest = f"[{spelled} FOR {cell.sql} IN [{column.sql}]][1]"
+    return f"coalesce(TRY_CAST({column.sql} AS DOUBLE), {rest})"
+
+
+def plain_digits(column: Column, mark: str) -> str:
+    """SQL for numbers as text with a decimal point, and no marks between thousands."""
+    grouping = literal(f"[{',' if mark == '.' else '.'}{_GAPS}]")
+    return f"replace(regexp_replace({column.text}, {grouping}, '', 'g'), ',', '.')"
+
+
+def truth(column: Column) -> str:
+    """SQL for true and false as 1 and 0, with `NAN` and `BAD`."""
+    words = {**_TRUTHS, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+    cases = " ".join(f"WHEN {literal(word)} THEN {value}" for word, value in words.items())
+    return f"CASE lower({column.text}) {cases} ELSE if({column.is_missing}, {NAN}, {BAD}) END"
+
+
+def numbers(column: Column) -> str:
+    """SQL for a column of lists as DOUBLE[]. A missing list is empty."""
+    if not column.is_text:
+        return f"coalesce([coalesce(v, {NAN}) FOR v IN {column.sql}::DOUBLE[]], [])"
+    cells = f"regexp_extract_all({column.sql}, '[^][,\\s]+')"
+    parsed = f"[coalesce(TRY_CAST(v AS DOUBLE), {BAD}) FOR v IN {cells}]"
+    return f"if({column.is_missing}, [], {parsed})"
+
+
+def _marks(text: str) -> set[str]:
+    """The decimal marks with which `text` is a number."""
+    marks = {mark for mark, form in _FORMS.items() if re.fullmatch(form, text)}
+    return marks | {"."} if _PLAIN.fullmatch(text) else marks
+
+
+def _own_mark(values: list[str]) -> str | None:
+    """The mark of the first number that allows only one."""
+    return next((marks.pop() for marks in map(_marks, values) if len(marks) == 1), None)
+
+
+def _is_amount(text: str) -> bool:
+    """Whether a cell is a number, or is meant as one, like `$5`, `(5)` or `5%`."""
+    plain = _PLAIN.fullmatch(text)
+    return bool(plain or _marks(unicodedata.normalize("NFKC", text).strip(_DECORATION)))
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """SQL for the forms of a column's times."""
+
+    whole: str  # BIGINT, rounded down. It is NULL where a cell is no time.
+    has_fraction: str
+    floating: str  # the nearest DOUBLE
+    exact: str  # by which two times differ. It is NULL for a fraction that is a DOUBLE already.
+
+
+def seconds(table: OpenTable, column: Column, has_ids: str) -> tuple[Seconds, bool, str]:
+    """A column's times, once all are known to fit; whether any has a fraction; and their unit.
+
+    `has_ids` is SQL for the rows that count.
+    """
+    table.fill_sample([column])
+    if kind_of(table, column) is Kind.NUMBER:
+        forms, unit = [_numbers(table, column)], "the numbers as they are"
+    else:
+        forms, unit = _dates(column), "seconds since 1970, UTC"
+    readings = [form.whole for form in forms]
+    fraction = f"coalesce({', '.join(form.has_fraction for form in forms)})"
+
+    ((*unread, differing, fractions),) = table.db.rows(
+        "SELECT min(cell) FILTER (one IS NULL), min(cell) FILTER (other IS NULL), "
+        "min(cell) FILTER (one <> other), bool_or(fraction) "
+        f"FROM (SELECT coalesce({column.text}, '') AS cell, {readings[0]} AS one, "
+        f"{readings[-1]} AS other, {fraction} AS fraction FROM {table.rows} WHERE {has_ids})",
+        label=f"Checking the times of {table.name}",
+    )
+    if None not in unread:
+        if "" in unread:
+            raise ValueError(f"{column} has empty cells, and each row needs a time")
+        if unread[0] != unread[1] and (
+            cell := table.first(column.text, _neither(readings, has_ids))
+        ):
+            unread = [cell, cell]
+        if unread[0] != unread[1]:
+            raise ValueError(f"{column} has both {unread[0]!r} and {unread[1]!r}; {_MEND}")
+        raise ValueError(f"{column} has {unread[0]!r}, which is no time that can be read; {_MEND}")
+    if unread == [None, None] and differing:
+        raise ValueError(f"{column} has {differing!r}, whose day or month may be first; {_MEND}")
+    return forms[0 if unread[0] is None else -1], bool(fractions), unit
+
+
+def _numbers(table: OpenTable, column: Column) -> Seconds:
+    mark = decimal_mark(table, column)
+    integer = (
+        f"TRY_CAST(if(regexp_full_match({column.text}, '-?[0-9]+'), {column.text}, NULL) AS BIGINT)"
+    )
+    value = number(column, mark)
+    if column.type in ("FLOAT", "DOUBLE"):
+        exact = f"if({value} % 1 = 0, TRY_CAST({value} AS BIGINT), NULL)::{_EXACT}"
+    else:
+        exact = f"TRY_CAST({plain_digits(column, mark)} AS {_EXACT})"
+    if column.type.startswith("DECIMAL"):  # whose own cast need not give the nearest DOUBLE
+        value = f"{column.text}::DOUBLE"
+    # DOUBLE holds every whole number of up to 15 digits, and is much faster than DECIMAL.
+    is_short = f"length({column.text}) <= 15 OR {value} % 1 <> 0 OR NOT isfinite({value})"
+    return Seconds(
+        whole=f"coalesce({integer}, if({is_short}, TRY_CAST(floor({value}) AS BIGINT), "
+        f"TRY_CAST(floor({exact}) AS BIGINT)))",
+        has_fraction=f"CASE WHEN {integer} IS NOT NULL THEN false WHEN {is_short} "
+        f"THEN {value} % 1 <> 0 ELSE {exact} % 1 <> 0 END",
+        floating=value,
+        exact=exact,
+    )
+
+
+def _dates(column: Column) -> list[Seconds]:
+    """The one reading of a column of dates, or those of text with the day and the month first."""
+    if column.is_date:
+        stamps = [f"TRY_CAST({column.sql} AS TIMESTAMPTZ)::TIMESTAMP"]
+    else:
+        stamps = [_stamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
+    forms = []
+    for stamp in stamps:
+        micros, nanos = f"epoch_us({stamp})", "0"  # TIMESTAMP has nothing finer than microseconds
+        if column.type.endswith("_NS"):
+            micros, nanos = f"(epoch_ns({column.sql}) // 1000)", f"(epoch_ns({column.sql}) % 1000)"
+        elif not column.is_date:
+            digits = f"regexp_extract({column.text}, ':[0-9]+[.][0-9]{{6}}([0-9]+)', 1)"
+            nanos = f"('0.' || {digits} || '0')::DOUBLE * 1000"
+        exact = (
+            f"({micros}::DECIMAL(20, 0) * 0.000001)::{_EXACT} + "
+            f"(({nanos})::DECIMAL(12, 9) * 0.000000001)::{_EXACT}"
+        )
+        forms.append(
+            Seconds(
+                whole=f"TRY_CAST(floor(epoch({stamp})) AS BIGINT)",
+                has_fraction=f"({micros} % 1000000 <> 0 OR {nanos} <> 0)",
+                floating=f"if({nanos} = 0, {micros} / 1e6, ({exact})::VARCHAR::DOUBLE)",
+                exact=exact,
+            )
+        )
+    return forms
+
+
+def _neither(readings: list[str], has_ids: str) -> str:
+    return f"{has_ids} AND coalesce({', '.join(readings)}) IS NULL"
+
+
+def _stamp(column: Column, order: tuple[str, ...]) -> str:
+    """SQL for text as a timestamp. DuckDB would take the year 24 as it stands, so it is refused."""
+    text = column.text
+    forms = ", ".join(literal(day + clock) for day in (*order, *_SURE) for clock in _CLOCKS)
+    iso = f"CASE WHEN regexp_matches({text}, '^[0-9]{{4}}[-/]') THEN {text} END"
+    spelled = f"CASE WHEN regexp_matches({text}, '(^|[-/. ])[0-9]{{4}}( |[.]|$)') THEN {text} END"
+    return (
+        f"coalesce(TRY_CAST({iso} AS TIMESTAMPTZ)::TIMESTAMP, try_strptime({spelled}, [{forms}]))"
+    )

@@ -1,0 +1,1 @@
+"""Exact inference on a whole graph, one layer at a time."""

@@ -1,0 +1,1 @@
+"""Records a forward pass as a graph of nodes, each of which can compute its leading rows."""

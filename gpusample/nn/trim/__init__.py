@@ -1,0 +1,1 @@
+"""Runs a model on only the rows that a batch's seeds need."""

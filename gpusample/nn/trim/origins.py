@@ -1,0 +1,346 @@
+"""Follows what each tensor's rows stand for, and tells the user what each layer computed.
+
+A length cannot decide that: a batch may have as many edges as nodes, or as many nodes as a layer
+has columns, and a model may drop the last hops' rows itself.
+"""
+
+import enum
+import functools
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch_geometric
+from torch import Tensor, nn
+
+from gpusample.nn.tracing.nodes import Constant, Node, found
+from gpusample.nn.tracing.rules import (
+    REDUCTIONS,
+    Args,
+    Function,
+    Kwargs,
+    Stacked,
+    argument,
+    is_dense,
+)
+from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout, Owner
+from gpusample.storage.other_stores import Deferred
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH, _PYG = (os.path.dirname(p.__file__ or "") + os.sep for p in (torch, torch_geometric))
+_OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}
+_NOT_OF_NODES = {*LINK_FIELDS, "e_id", "input_id", "seed_time", "pad_input_mask", "pad_label_mask"}
+_GATHERS = {"index_select", "gather"}
+_SCATTERS = ("scatter", "index_add", "index_reduce", "index_put", "index_copy", "__setitem__")
+_REORDERING = {"sort", "argsort", "topk"}
+_BROADCASTING = {"expand", "repeat", "tile", "broadcast_to"}
+_REGROUPING = {"cat", "concat", "concatenate", "stack", "view", "reshape", "flatten", "unique"}
+_PRODUCTS = {"matmul", "__matmul__", "mm"}
+
+
+@dataclass(eq=False)
+class Note:
+    """What became of one call of a layer."""
+
+    layer: nn.Module
+    all_rows: int | None = None
+    all_edges: int | None = None
+    rows: int | None = None  # None if it was skipped
+    edges: int | None = None
+    why: str = ""  # it ran whole
+
+    def ran(self, rows: int, edges: int, why: str) -> None:
+        self.rows, self.edges, self.why = rows, edges, why
+
+
+def caller() -> tuple[nn.Module | None, str]:
+    """The innermost module that is running, and the model's line that is."""
+    frames = []  # not this one, since the cycle would keep the model's locals alive
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "_run_model":
+            break
+        frames.append((frame, line))
+    forwards = (frame for frame, _ in frames if frame.f_code.co_name == "forward")
+    owners = (frame.f_locals.get("self") for frame in forwards)
+    return next((o for o in owners if isinstance(o, nn.Module)), None), _line(frames)
+
+
+def line_of(error: BaseException) -> str:
+    """The model's line at which an error was raised."""
+    return _line([*traceback.walk_tb(error.__traceback__)][::-1])
+
+
+def _line(frames: list[tuple[FrameType, int]]) -> str:
+    """The first of the lines that is the user's, or else PyG's."""
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    for skipped in ((_OURS, _TORCH, _PYG, "<frozen"), (_OURS, _TORCH)):
+        for file, line in places:
+            if not file.startswith(skipped) and not file.endswith("contextlib.py"):
+                return f"{file}:{line}"
+    return "its forward"
+
+
+def label(module: nn.Module, names: dict[int, str]) -> str:
+    name, kind = names.get(id(module)), type(module).__name__
+    return f"{name} ({kind})" if name else kind
+
+
+def name_of(function: Any) -> str:
+    """Of one of torch's functions, methods or properties."""
+    name = getattr(function, "__name__", "a call")
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def names_in(model: nn.Module) -> dict[int, str]:
+    return {id(module): name for name, module in model.named_modules()}
+
+
+def table(notes: Iterable[Note], names: dict[int, str]) -> str:
+    def share(part: int | None, whole: int | None) -> str:
+        return "all" if whole is None else f"{int(part or 0):,} of {int(whole):,}"
+
+    lines = [("Layer", "Rows", "Edges", "")]
+    for note in notes:
+        remark = f"whole: {note.why}" if note.why else "" if note.rows else "skipped"
+        counts = share(note.rows, note.all_rows), share(note.edges, note.all_edges)
+        lines.append((label(note.layer, names), *counts, remark))
+    name, rows, edges = (max(len(line[column]) for line in lines) for column in range(3))
+    return "\n".join(
+        f"{a:<{name}}  {b:>{rows}}  {c:>{edges}}  {remark}".rstrip() for a, b, c, remark in lines
+    )
+
+
+class NodeRows(NamedTuple):
+    """Along `dim`, a tensor has the batch's leading nodes of one of these types."""
+
+    types: frozenset[Owner]
+    dim: int = 0
+
+
+class OtherRows(enum.Enum):
+    """What a tensor that is known not to have the batch's nodes in order comes from."""
+
+    FIXED = "the model's weights, or a reduction over all nodes"
+    PICKED = "edges, links, or a choice of nodes"
+    ENDS = "the node ids in an edge_index"
+
+
+Origin = NodeRows | OtherRows | None  # None if it is not known
+
+
+class Origins:
+    """The origins of the tensors in one call of a model."""
+
+    def __init__(self, layout: BatchLayout, modules: list[nn.Module]) -> None:
+        self._layout, self._modules = layout, modules
+        self._known: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+        # Lists, since the sizes that torch.compile hands over cannot be hashed.
+        self._lengths = [(count, frozenset([owner])) for owner, count in layout.nodes.items()]
+        self._other_lengths = layout.edge_and_link_counts()
+        for owner, fields in layout.stores.items():
+            for key, item in fields.items():
+                if isinstance(item, Deferred) or (isinstance(item, Tensor) and item.dim()):
+                    self.note(item, self._of_field(owner, key, item))
+
+    def note(self, item: object, origin: Origin) -> None:
+        if origin is not None and isinstance(item, Tensor | Deferred):
+            self._known[id(item)] = weakref.ref(item), origin
+
+    def of(self, item: object) -> Origin:
+        if (entry := self._known.get(id(item))) and entry[0]() is item:
+            return entry[1]
+        return OtherRows.FIXED if id(item) in self._weights else None
+
+    def of_value(self, value: Node) -> Origin:
+        """That of a tensor that exists, or of the result of a row-wise call."""
+        if value.origin is not None:
+            return value.origin
+        if isinstance(value, Constant):
+            return self.of(value.tensor)
+        origins = [self.of_value(part) for part in value.inputs]
+        if nodes := [own for own in origins if isinstance(own, NodeRows) and own.dim == 0]:
+            first = _most_exact(nodes)
+            return (
+                first._replace(dim=1) if isinstance(value, Stacked) else self._of(first, value.rows)
+            )
+        return _without_nodes(origins)
+
+    def by_length(self, rows: int, dim: int = 0) -> NodeRows | None:
+        """The types that have so many nodes, or of which the model has kept so many."""
+        types = [owner for count, owners in self._lengths if count == rows for owner in owners]
+        return NodeRows(frozenset(types), dim) if types else None
+
+    def by_index(self, index: Tensor) -> Origin:
+        """That of the rows which an index or a mask picks."""
+        origin = self.of(index)
+        is_mask = index.dtype.itemsize == 1
+        return OtherRows.PICKED if is_mask or origin is OtherRows.ENDS else origin
+
+    def follow(self, function: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """Notes the origins of what a call has returned or written."""
+        name = name_of(function)
+        if name == "__setitem__":
+            result = args[0]
+        for out in result if isinstance(result, tuple) else [result]:
+            if is_dense(out) and not isinstance(out, nn.Parameter):
+                self.note(out, self._of_result(function, name, args, kwargs, out))
+
+    def rows_to_keep(self, origin: Origin, rows: int, types: Collection[Owner] | None) -> int:
+        """How many of an output's rows are returned. `types` is given under a node type's key."""
+        guessed = origin is None
+        if guessed:
+            whole = [owner for owner, count in self._layout.nodes.items() if count == rows]
+            origin = NodeRows(frozenset(whole)) if whole else None
+        if not isinstance(origin, NodeRows) or origin.dim:
+            return rows
+        owners = origin.types.intersection(types or ()) or origin.types
+        first, *rest = (min(self._layout.seeds.get(owner, rows), rows) for owner in owners)
+        if any(count != first for count in rest):
+            raise _unclear(rows, " and ".join(sorted(f"{owner!r} nodes" for owner in owners)))
+        if guessed and first != rows and not types:
+            if rows in self._other_lengths:
+                raise _unclear(rows, "nodes, and as many edges or links")
+            if any(rows in weight.shape for weight in self._weights.values()):
+                raise _unclear(rows, "nodes, and a weight of the model has that size too")
+        return first
+
+    @functools.cached_property
+    def _weights(self) -> dict[int, Tensor]:
+        homes = [own for module in self._modules for own in (module._parameters, module._buffers)]
+        tensors = [tensor for home in homes for tensor in home.values() if tensor is not None]
+        return {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}
+
+    def _of_field(self, owner: Owner, key: str, item: Tensor | Deferred) -> Origin:
+        if key == "edge_index":
+            return OtherRows.ENDS
+        rows = (item.index if isinstance(item, Deferred) else item).size(0)
+        if key in _NOT_OF_NODES or rows != self._layout.nodes.get(owner):
+            return OtherRows.PICKED
+        named = owner is not None or key in _OF_NODES or isinstance(item, Deferred)
+        if named or rows not in self._other_lengths:
+            return NodeRows(frozenset([owner]))
+        return OtherRows.PICKED if "edge" in key else None
+
+    def _of(self, nodes: NodeRows, rows: int) -> NodeRows:
+        """The same origin, for a tensor that may have fewer of the leading nodes."""
+        if (rows, nodes.types) not in self._lengths:
+            self._lengths.append((rows, nodes.types))
+        return nodes
+
+    def _of_result(
+        self, function: Function, name: str, args: Args, kwargs: Kwargs, out: Tensor
+    ) -> Origin:
+        tensors: list[Tensor] = found((args, kwargs), Tensor)
+        if not out.dim():
+            return OtherRows.FIXED
+        if not tensors or name.startswith("new_") or name in _REORDERING:
+            return None
+        first, origins = tensors[0], [self.of(tensor) for tensor in tensors]
+        if (part := _first_index(name, args, kwargs)) is not None:
+            return self._of_indexed(origins[-1 if name == "embedding" else 0], part, out)
+        if name.startswith(_SCATTERS):
+            if origins[0] not in (None, OtherRows.FIXED) and hasattr(Tensor, name):
+                return origins[0]
+            if OtherRows.ENDS in origins:
+                return next(filter(None, map(self.by_length, out.shape, range(out.dim()))), None)
+            return None
+        if isinstance(origins[0], NodeRows) and _sums_over(
+            function, args, kwargs, first, origins[0]
+        ):
+            return OtherRows.FIXED
+        pairs = list(zip(tensors, origins, strict=True))
+        moved = [_moved(own, tensor, out) for tensor, own in pairs if isinstance(own, NodeRows)]
+        if nodes := [own for own in moved if own]:
+            return _most_exact(nodes)
+        origin = _without_nodes(origins)
+        if origin is OtherRows.FIXED:
+            return None if name in _BROADCASTING else origin
+        sizes = [tensor.shape for tensor, own in pairs if own in (OtherRows.PICKED, OtherRows.ENDS)]
+        if name not in _REGROUPING and not any(out.size(0) in shape for shape in sizes):
+            # An operator of an extension, say, may have summed the edges by node.
+            origin = None if self.by_length(out.size(0)) else origin
+        is_id = not out.is_floating_point() and out.dtype.itemsize > 1
+        return OtherRows.ENDS if origin and origins[0] is OtherRows.ENDS and is_id else origin
+
+    def _of_indexed(self, origin: Origin, part: object, out: Tensor) -> Origin:
+        """That of `tensor[part]`, given the tensor's own."""
+        if origin is OtherRows.ENDS:
+            return origin
+        if isinstance(part, Tensor):
+            return self.by_index(part)
+        if not isinstance(origin, NodeRows):
+            return origin
+        if origin.dim:
+            return origin._replace(dim=origin.dim - 1) if isinstance(part, int) else origin
+        if isinstance(part, int):
+            return OtherRows.FIXED
+        leading = isinstance(part, slice) and not part.start and part.step in (None, 1)
+        return self._of(origin, out.size(0)) if leading else None
+
+
+def _first_index(name: str, args: Args, kwargs: Kwargs) -> object:
+    """What a call indexes the first dimension with, if it does."""
+    if name == "embedding":
+        return argument(args, kwargs, 0, "input")
+    if name == "__getitem__":
+        part = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+        return None if part is ... else part
+    if name not in (*_GATHERS, "narrow") or not args:
+        return None
+    if argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
+        return None
+    if name == "narrow":
+        return slice(argument(args, kwargs, 2, "start"), None)
+    return argument(args, kwargs, 2, "index")
+
+
+def _sums_over(
+    function: Function, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRows
+) -> bool:
+    """Whether a reduction or a matrix product takes its first argument's nodes away."""
+    if function not in REDUCTIONS:
+        return name_of(function) in _PRODUCTS and own.dim == first.dim() - 1
+    dims = argument(args, kwargs, 2 if name_of(function) == "norm" else 1, "dim")
+    listed = dims if isinstance(dims, Sequence) else [dims]
+    return any(type(dim) is int and dim % first.dim() == own.dim for dim in listed)
+
+
+def _moved(nodes: NodeRows, tensor: Tensor, out: Tensor) -> NodeRows | None:
+    """Where an argument's nodes are in a result, if they are."""
+    if nodes.dim >= tensor.dim():
+        return None
+    dims = [dim for dim, size in enumerate(out.shape) if size == tensor.size(nodes.dim)]
+    if len(dims) > 1 and out._base is not None:  # a view may have turned the tensor
+        dims = [dim for dim in dims if out.stride(dim) == tensor.stride(nodes.dim)] or dims
+    if len(dims) == 1:
+        return nodes._replace(dim=dims[0])
+    if out.shape[: nodes.dim + 1] == tensor.shape[: nodes.dim + 1]:
+        return nodes
+    from_the_end = nodes.dim + out.dim() - tensor.dim()  # as in broadcasting
+    return nodes._replace(dim=from_the_end) if from_the_end in dims else None
+
+
+def _most_exact(origins: Iterable[NodeRows]) -> NodeRows:
+    return min(origins, key=lambda nodes: (nodes.dim, len(nodes.types)))
+
+
+def _without_nodes(origins: list[Origin]) -> OtherRows | None:
+    """That of a result which has none of its arguments' nodes."""
+    if OtherRows.PICKED in origins or OtherRows.ENDS in origins:
+        return OtherRows.PICKED
+    return OtherRows.FIXED if origins and all(own is OtherRows.FIXED for own in origins) else None
+
+
+def _unclear(rows: int, what: str) -> ValueError:
+    return ValueError(
+        f"trim cannot tell whether to cut an output of {rows} rows to the seeds, since the batch "
+        f"has {rows} {what}, and the output does not visibly come from either. If it has a row "
+        "for each node, cut it to the seeds in the model's forward; if not, return it inside a "
+        "dataclass, which trim leaves whole"
+    )

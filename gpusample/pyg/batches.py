@@ -1,0 +1,299 @@
+"""Converts between the engine's batches and PyG's `Data`, `SamplerInput` and `SamplerOutput`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.sampler import (
+    EdgeSamplerInput,
+    HeteroSamplerOutput,
+    NodeSamplerInput,
+    SamplerOutput,
+)
+
+from gpusample.core.reporting import WAIT, ranged
+from gpusample.core.seeds import Seeds
+from gpusample.engine.config import SamplerConfig
+from gpusample.engine.writer import Batch, Fields
+from gpusample.pyg import private
+from gpusample.pyg.attributes import ADJACENCY_VALUES, Reserved
+from gpusample.pyg.frames import FrameForm
+from gpusample.pyg.graph import GraphData, OwnerType, Structure, storages_of, typed_storage
+from gpusample.pyg.links import read_link_inputs, read_negative_sampling
+from gpusample.pyg.nodes import Inputs, NamedArgument, read_input_ids, read_nodes
+from gpusample.pyg.private import ORIGINAL_EDGES
+from gpusample.pyg.values import as_tensor, describe_value, is_integer
+from gpusample.storage.csr import check_ids
+
+# The ends of a link's type whose storages get a field of triplets.
+_TRIPLET_SIDES = {
+    "src_index": (0,),
+    "dst_pos_index": (-1,),
+    "dst_neg_index": (-1,),
+    "seed_time": (0, -1),
+}
+_NODE_FIELDS = {"node": "n_id", "batch": "batch", "num_sampled_nodes": "num_sampled_nodes"}
+_EDGE_FIELDS = {"edge": "e_id", "num_sampled_edges": "num_sampled_edges"}
+_ORIGIN = "transform_sampler_output's result"
+
+
+def reserved_names(structure: Structure, inputs: Inputs, config: SamplerConfig) -> Reserved:
+    """Return the names that a batch uses itself, and so does not inherit from the data."""
+    replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
+    if config.disjoint:
+        replaced |= {(node_type, "batch") for node_type in structure.node_types}
+    stale = {(owner, key) for owner in inputs.owners for key in inputs.stale}
+    masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
+    masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
+    if config.pad is False:
+        return Reserved(replaced, stale | masks)
+    return Reserved(replaced | masks, stale)
+
+
+class Assembler:
+    """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
+
+    def __init__(
+        self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
+    ) -> None:
+        self.structure, self._template, self._inputs = structure, template, inputs
+        self._deferred = deferred
+        self._owners = (*structure.node_types, *structure.edge_types)
+        if structure.hetero:
+            for owner in (*self._owners, *inputs.owners):
+                typed_storage(template, owner)
+        self._plain = type(template).__copy__ is Data.__copy__
+        nodes, edges = storages_of(template)
+        types, storages = len(structure.node_types), nodes | edges
+        # The parts for which the data stores its count, with the field that tells a batch's.
+        self._counted = [
+            (part, key, field)
+            for part, owner in enumerate(self._owners)
+            for key, field in [
+                ("num_nodes", "n_id") if part < types else ("num_edges", "edge_index")
+            ]
+            if key in storages[owner]
+        ]
+        self._frames = [
+            (part, key, form, "n_id" if part < types else "edge_index")
+            for part, owner in enumerate(self._owners)
+            for key, form in storages[owner].items()
+            if isinstance(form, FrameForm) and form.per_edge == (part >= types)
+        ]
+        self._matrices = [
+            relation
+            for relation, form in enumerate(structure.adjacencies)
+            if form or not structure.has_edge_index[relation]
+        ]
+
+    def __call__(self, batch: Batch, inputs: Inputs | None = None) -> GraphData:
+        """`inputs` are the nodes that the batch's run has brought, if it has."""
+        inputs = inputs or self._inputs
+        for relation in self._matrices:
+            self._add_matrix(batch, relation)
+        entries: dict[OwnerType, Fields]
+        if self._plain:
+            data, own = private.copy_data(self._template)
+            entries = {None: own}
+        else:
+            data = copy.copy(self._template)
+            nodes, edges = storages_of(data)
+            entries = {owner: private.entries(s) for owner, s in (nodes | edges).items()}
+
+        for part, key, form, field in self._frames:
+            del entries[self._owners[part]][key]
+            frame = form.build(batch.attributes[part], batch.parts[part][field].shape[-1])
+            if frame is not None:
+                batch.attributes[part][key] = frame
+        for part, owner in enumerate(self._owners):
+            own = entries[owner]
+            own |= batch.parts[part]
+            own |= batch.attributes[part]  # the user's own `n_id` or `e_id` wins, as in PyG
+            if self._deferred and any(map(batch.attributes[part].__contains__, self._deferred)):
+                private.defer(data.stores[0] if owner is None else data[owner])
+        for part, key, field in self._counted:
+            entries[self._owners[part]][key] = batch.parts[part][field].shape[-1]
+        for relation in self._matrices:
+            if not self.structure.has_edge_index[relation]:
+                del entries[self.structure.edge_types[relation]]["edge_index"]
+        if not inputs.owners:  # GraphSAINT's inputs are only the steps of an epoch
+            entries[None]["num_nodes"] = len(batch.parts[0]["n_id"])
+            return data
+        for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
+            for key in inputs.columns:
+                fields[key] = fields[key].view(-1, 1)
+            if isinstance(owner, tuple):
+                self._add_links(fields, owner, entries)
+            else:
+                entries[owner] |= fields
+        return data
+
+    def _add_matrix(self, batch: Batch, relation: int) -> None:
+        structure = self.structure
+        if form := structure.adjacencies[relation]:
+            part = len(structure.node_types) + relation
+            sources, targets = (len(batch.parts[n]["n_id"]) for n in structure.shape.ends[relation])
+            edge_index, attributes = batch.parts[part]["edge_index"], batch.attributes[part]
+            values = attributes.pop(ADJACENCY_VALUES, None)
+            attributes[form.key] = form.build(edge_index, values, (sources, targets))
+
+    @staticmethod
+    def _add_links(
+        inputs: Fields, edge_type: tuple[str, str, str], entries: dict[OwnerType, Fields]
+    ) -> None:
+        for key, value in inputs.items():
+            ends: list[OwnerType] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
+            for owner in ends or [edge_type]:
+                entries[owner][key] = value
+
+
+def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
+    """A batch's ids as a `SamplerOutput` or a `HeteroSamplerOutput`."""
+    types = len(structure.node_types)
+    nodes = dict(zip(structure.node_types, batch.parts[:types], strict=True))
+    edges = dict(zip(structure.edge_types, batch.parts[types:], strict=True))
+    values: dict[str, Any] = {
+        name: {owner: fields[key] for owner, fields in parts.items() if key in fields} or None
+        for names, parts in ((_NODE_FIELDS, nodes), (_EDGE_FIELDS, edges))
+        for name, key in names.items()
+    }
+    for side, name in enumerate(("row", "col")):
+        values[name] = {owner: fields["edge_index"][side] for owner, fields in edges.items()}
+    if not structure.hetero:
+        values = {name: by_type and by_type[None] for name, by_type in values.items()}
+    kind = HeteroSamplerOutput if structure.hetero else SamplerOutput
+    return kind(**values, metadata=tuple(map(batch.inputs.get, seeds.metadata_keys)))
+
+
+def transformed(
+    rewrite: Callable[[Any], Any], structure: Structure, seeds: Seeds, batch: Batch
+) -> Batch:
+    keys, shown = seeds.metadata_keys, as_output(structure, seeds, batch)
+    expected, out = type(shown), rewrite(shown)
+    if not isinstance(out, expected):
+        raise TypeError(f"{_ORIGIN} must be a {expected.__name__}, not {type(out).__name__}")
+
+    def read(name: str, owner: OwnerType) -> Any:
+        value = getattr(out, name)
+        return value.get(owner) if structure.hetero and value is not None else value
+
+    device = batch.inputs["input_id"].device
+    nothing = torch.empty(0, dtype=structure.dtype, device=device)
+
+    def part(names: dict[str, str], owner: OwnerType, index: str, total: int) -> Fields:
+        fields = {
+            key: value for name, key in names.items() if (value := read(name, owner)) is not None
+        }
+        if index in fields:
+            fields[index] = _checked(fields[index], total, index, device)
+        return fields
+
+    node_parts = [
+        {"n_id": nothing} | part(_NODE_FIELDS, owner, "n_id", total)
+        for owner, total in zip(structure.node_types, structure.shape.num_nodes, strict=True)
+    ]
+    edge_parts = []
+    for owner, total in zip(structure.edge_types, structure.shape.num_edges, strict=True):
+        fields = part(_EDGE_FIELDS, owner, "e_id", total)
+        ends = [nothing if end is None else end for end in (read("row", owner), read("col", owner))]
+        fields["edge_index"] = torch.stack(ends).to(device)
+        if read("orig_row", owner) is not None:
+            fields[ORIGINAL_EDGES] = torch.stack([read("orig_row", owner), read("orig_col", owner)])
+        edge_parts.append(fields)
+    inputs = batch.inputs | dict(zip(keys, out.metadata, strict=False))
+    if "batch_size" in inputs:
+        inputs["batch_size"] = len(inputs["input_id"])
+    inputs = {key: value for key, value in inputs.items() if value is not None}
+    return Batch([*node_parts, *edge_parts], batch.attributes, inputs, batch.size, [])
+
+
+def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.Tensor:
+    """These ids go to the gather, which trusts them."""
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 1 or not is_integer(ids):
+        raise TypeError(
+            f"{key} in {_ORIGIN} must be a 1-D integer tensor, not {describe_value(ids)}"
+        )
+    ids = ids.to(device, ids.dtype if ids.dtype == torch.int32 else torch.int64)
+    check_ids(ids, total, f"{key} in {_ORIGIN}")
+    return ids
+
+
+def node_inputs(index: NodeSamplerInput, structure: Structure, config: SamplerConfig) -> Inputs:
+    _check_kind(index, NodeSamplerInput)
+    if structure.hetero and index.input_type is None:
+        raise ValueError(f"input_type must be one of the node types {list(structure.node_types)}")
+    nodes = index.node if index.input_type is None else (index.input_type, index.node)
+    given = (
+        NamedArgument("node", nodes),
+        NamedArgument("time", index.time),
+        NamedArgument("input_id", None),
+    )
+    inputs = read_nodes(*given, structure, config)
+    read_input_ids(index.input_id, inputs.seeds.count)
+    return inputs
+
+
+def link_inputs(
+    index: EdgeSamplerInput,
+    neg_sampling: object,
+    exclude_edges: str | None,
+    true_negatives: bool,
+    structure: Structure,
+    config: SamplerConfig,
+) -> Inputs:
+    """The ids and the labels are only checked, since `output` passes them on from `index`."""
+    _check_kind(index, EdgeSamplerInput)
+    row, col = as_tensor(index.row, "row"), as_tensor(index.col, "col")
+    if row.dim() != 1 or row.shape != col.shape:
+        raise ValueError(
+            f"row and col must be lists of one length, not {describe_value(row)} and "
+            f"{describe_value(col)}"
+        )
+    pairs = torch.stack((row, col))
+    given = {
+        "edge_label_index": pairs if index.input_type is None else (index.input_type, pairs),
+        "edge_label_time": index.time,
+        "edge_label": index.label,
+        "input_id": None,
+        "neg_sampling": read_negative_sampling(neg_sampling, None),
+        "exclude_edges": exclude_edges,
+        "true_negatives": true_negatives,
+    }
+    read_input_ids(index.input_id, len(row))
+    inputs = read_link_inputs(given, structure, config, request=True)
+    return dataclasses.replace(inputs, seeds=dataclasses.replace(inputs.seeds, labels=None))
+
+
+def _check_kind(index: object, kind: type) -> None:
+    if not isinstance(index, kind):
+        raise TypeError(
+            f"the sampler takes PyG's {kind.__name__} here, not {describe_value(index)}. "
+            "To sample from a list of nodes, call sample(nodes)."
+        )
+
+
+def output(
+    batch: Batch, index: NodeSamplerInput | EdgeSamplerInput, inputs: Inputs, structure: Structure
+) -> Any:
+    """What PyG's loaders gather by. They may pin it, so it is on the host."""
+    device = batch.inputs.pop("input_id").device
+    if device.type == "cuda":
+        for fields in (*batch.parts, batch.inputs):
+            tensors = {key: value for key, value in fields.items() if isinstance(value, Tensor)}
+            fields |= {key: value.to("cpu", non_blocking=True) for key, value in tensors.items()}
+        ranged(WAIT, torch.cuda.current_stream(device).synchronize)()
+    described = batch.inputs
+    described["input_id"] = index.input_id
+    for key in inputs.columns:
+        described[key] = described[key].view(-1, 1)
+    if (labels := getattr(index, "label", None)) is not None:
+        zeros = labels.new_zeros(inputs.seeds.negatives(batch.size), *labels.shape[1:])
+        described["edge_label"] = torch.cat((labels, zeros))
+    out = as_output(structure, inputs.seeds, batch)
+    if structure.hetero:  # PyG takes a type that is left out to have no edges
+        out.edge = dict.fromkeys(structure.edge_types) | (out.edge or {})
+    return out
