@@ -88,7 +88,7 @@ def cases() -> Iterator[Case]:
     yield Case("weighted-long", data, [9], nodes | {"weight_attr": "weight"}, {"SHORT_ROW": 2})
     yield Case("labor", data, [5, 3], nodes | {"strategy": "labor"}, {"LABOR_PIECE": 16})
     yield Case("labor-again", data, [1, 2], nodes | {"strategy": "labor"}, {"LABOR_SPARE": 0})
-    cramped = {"LONG_ROW_SLOTS": 0, "ROOM_MARGIN": 0, "ROOM_SPARE": 40}
+    cramped = {"LONG_ROW_SLOTS": 0, "BUFFER_MARGIN": 0, "BUFFER_SPARE": 40}
     yield Case("drawn-again", data, [-1], nodes, cramped)
     negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
     yield Case("links", data, [3, 2], links | negatives)

@@ -92,7 +92,7 @@ def variant(loader: Any) -> tuple[str, int, int]:
 
 def planned_bytes(loader: Any) -> int:
     """The most that its memory plan expects on the device during an epoch."""
-    memory = engine_of(loader).footprint
+    memory = engine_of(loader).memory_plan
     return memory.resident_bytes + memory.placement.workspace + memory.placement.batches
 
 

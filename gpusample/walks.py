@@ -21,7 +21,7 @@ from gpusample.engine.schedule import draw_seed
 from gpusample.pyg.config import read_edge_weights
 from gpusample.pyg.graph import IndexedGraph, Structure, data_device, read_structure, unwrapped
 from gpusample.pyg.nodes import NamedArgument, read_ids
-from gpusample.pyg.values import check_room, describe_value, read_seed, whole_number
+from gpusample.pyg.values import check_memory, describe_value, read_seed, whole_number
 from gpusample.storage.csr import check_ids
 from gpusample.storage.indexes import outgoing
 from gpusample.storage.relations import EdgeList
@@ -35,10 +35,10 @@ def check_one_type(graph: object, what: str) -> Data:
     """The `Data` of a homogeneous graph. Anything else is refused."""
     data = unwrapped(graph)
     if not isinstance(data, Data):
-        mend = ": call to_homogeneous() on it" * hasattr(data, "to_homogeneous")
-        mend = ": pass Data(edge_index=edge_index)" if isinstance(data, Tensor) else mend
+        hint = ": call to_homogeneous() on it" * hasattr(data, "to_homogeneous")
+        hint = ": pass Data(edge_index=edge_index)" if isinstance(data, Tensor) else hint
         raise TypeError(
-            f"{what} takes a Data or a prepared graph of one, not {type(data).__name__}{mend}"
+            f"{what} takes a Data or a prepared graph of one, not {type(data).__name__}{hint}"
         )
     return data
 
@@ -122,10 +122,10 @@ def random_walk(
     backend = backend_for(choose_device(device, near).device)
     index = index_of(data, weight_attr)
     starts = _read_starts(start, index.shape.num_nodes[0])
-    mend = "ask for fewer or shorter walks at a time"
-    check_limit(len(starts), LARGEST_BATCH, "start has", "nodes", mend)
+    hint = "ask for fewer or shorter walks at a time"
+    check_limit(len(starts), LARGEST_BATCH, "start has", "nodes", hint)
     size = 8 * len(starts) * (length + 2)
-    check_room(size, f"making {len(starts):,} walks of length {length:,}", mend, backend.device)
+    check_memory(size, f"making {len(starts):,} walks of length {length:,}", hint, backend.device)
     if seed is None:
         seed = draw_seed(None)
     relation = index.on(backend, size)

@@ -52,8 +52,8 @@ INLINE i32& count(const Group& group, int column) {
   return group.counts[blockIdx.y * group.columns + column];
 }
 
-INLINE u64 step_key(const Group& group, i64 salt) {
-  return derive(derive(group.key, group.first + blockIdx.y), salt);
+INLINE u64 step_key(const Group& group, i64 rng_stream) {
+  return derive(derive(group.key, group.first + blockIdx.y), rng_stream);
 }
 
 template <class T> INLINE T* own(T* array, i64 width) { return array + blockIdx.y * width; }

@@ -67,7 +67,7 @@ KERNEL sift_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, S
   const i64 rows = count_rows(group, slots), before = totals && blockIdx.y ? totals[-1] : 0;
   const i64 pieces = rows + (totals ? totals[slots.rows - 1] - before : 0);
   const u32 warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, warps = gridDim.x * blockDim.x / 32;
-  const u64 key = step_key(group, rule.salt);
+  const u64 key = step_key(group, rule.rng_stream);
   for (i64 item = warp; item < pieces; item += warps) {
     const i64 later = before + item - rows;
     const u32 row = (u32)(item < rows ? item : count_up_to(totals, rows, later));
@@ -101,7 +101,7 @@ KERNEL draw_shared(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
       for (i64 cell = 0; cell < list.size && taken < room; ++cell)
         if (list.cells[cell] != NO_KEY) picks[taken++] = list.cells[cell] & place_mask(range);
       if (taken == room) break;
-      const u64 key = step_key(group, rule.salt);
+      const u64 key = step_key(group, rule.rng_stream);
       for (i64 cell = 0; cell < list.size; ++cell) list.cells[cell] = NO_KEY;
       for (i64 place = 0; place < range.size; ++place)
         enter(list, entry_of(csr, lists.repeats, key, range, place), range, slack);

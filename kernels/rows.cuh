@@ -15,7 +15,7 @@ struct Csr {
 
 // What a step draws from each row.
 struct Rule {
-  i64 salt;
+  i64 rng_stream;
   i32 fanout;
   i32 replace;
   Offset* ranges;  // by row: its first eligible position and how many there are; or null for all

@@ -75,7 +75,7 @@ INLINE bool taken_before(u64 key, Offset spare, u32 step, Offset value, const Ta
 KERNEL claim_draws(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Table firsts) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
-  const u64 key = step_key(group, rule.salt);
+  const u64 key = step_key(group, rule.rng_stream);
   FOR_EACH(slot, total) {
     const Place at = locate(slots, size, slot);
     const Id node = own(frontier.ids, frontier.width)[begin + at.row];
@@ -143,7 +143,7 @@ KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rul
   FOR_EACH(row, size) {
     const Id node = own(frontier.ids, frontier.width)[begin + row];
     const Range range = range_of(csr, rule, slots, row, node);
-    const u64 key = derive(step_key(group, rule.salt), row);
+    const u64 key = derive(step_key(group, rule.rng_stream), row);
     const u64* sums = csr.weights + range.first;
     const u32 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
     Offset* picks = own(all_picks, slots.width) + first;
@@ -193,7 +193,7 @@ KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
                     i32 exclude, Table table, i32 induced) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
-  const u64 key = step_key(group, rule.salt);
+  const u64 key = step_key(group, rule.rng_stream);
   FOR_EACH_BY_WARP(slot, total) {
     Id source = -1;
     Offset id = 0;

@@ -26,8 +26,8 @@ struct Listing {
   i64* keys;   // if the list is to be merged: it goes here, and not to the nodes
   i32* places;
   i64 width;
-  i64* owner_times;
-  i32* owner_inputs;
+  i64* seed_times;
+  i32* seed_inputs;
   i64* records;  // an Owner for each, or null without time
   i64 owners;    // entries per batch in those three
 };
@@ -82,7 +82,7 @@ KERNEL find_true_negatives(Group group, Csr csr, Positives positives, Inputs inp
 
 // One thread per entry. If steps exclude the links from `sources` to `targets`, they go into the
 // owners' records, or without time into the table `links`.
-KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 salt, i32 triplets,
+KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng_stream, i32 triplets,
                   Nodes nodes, Listing listing, const i64* sources, const i64* targets,
                   Table links, const i32* attempts, i64 attempts_width) {
   const i64* batch = own(inputs.batches, 4);
@@ -98,8 +98,8 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
     if (i >= size) {
       const u32 attempt = attempts ? own(attempts, attempts_width)[i - size] : 0;
       const i64 time = inputs.times ? inputs.newest_negative[position] : 0;
-      node = draw_negative(pool, step_key(group, salt), i - size, attempt, time);
-    } else if (links.words && salt) {
+      node = draw_negative(pool, step_key(group, rng_stream), i - size, attempt, time);
+    } else if (links.words && rng_stream) {
       claim(links, link, 0);
     }
 
@@ -110,12 +110,12 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 sal
     own(nodes.ids, nodes.width)[local] = (Id)node;
     if (!nodes.owners) continue;
     own(nodes.owners, nodes.width)[local] = owner;
-    own(listing.owner_times, listing.owners)[owner] = inputs.times ? inputs.times[position] : 0;
+    own(listing.seed_times, listing.owners)[owner] = inputs.times ? inputs.times[position] : 0;
     if (listing.records) {
       const i64 earliest = inputs.earliest ? inputs.earliest[position] : OLDEST;
       own((Owner*)listing.records, listing.owners)[owner] = {earliest, inputs.latest[position], link};
     }
-    own(listing.owner_inputs, listing.owners)[owner] = input;
+    own(listing.seed_inputs, listing.owners)[owner] = input;
     const u32 place = triplets && i >= size ? size + input * (negatives / size) + i / size - 1 : i;
     own(listing.places, listing.width)[offset + place] = local;
   }

@@ -46,8 +46,8 @@ def run(options: Options, report: Report) -> None:
 
 def _hit_rates(section: Section, workload: Workload) -> None:
     loader, nodes = workload.bare().loader(CPU), workload.data.num_nodes
-    heat = out_degrees(list(engine_of(loader).graph.relations), nodes)
-    ranks = heat.argsort(descending=True).argsort()
+    hotness = out_degrees(list(engine_of(loader).graph.relations), nodes)
+    ranks = hotness.argsort(descending=True).argsort()
     read = [ranks[batch.n_id] for batch in itertools.islice(epochs(loader), _COUNTED_BATCHES)]
     for percent in _CACHED_PERCENT:
         rows = nodes * percent // 100
@@ -65,7 +65,7 @@ def _tiers(section: Section, workload: Workload, folder: Path, options: Options)
         gc.collect()
         if (loader := _fitting(workload, options.device, budget)) is None:
             return None
-        memory, name = engine_of(loader).footprint, _tier(loader) + note
+        memory, name = engine_of(loader).memory_plan, _tier(loader) + note
         store = _features(loader)
         if section.median(name) is None:
             contender = contenders.ours(loader)
@@ -110,6 +110,6 @@ def _tier(loader: Any) -> str:
     cached = (
         f", {len(store.cache.rows) / len(store.cache.places):.0%} cached" if store.cache else ""
     )
-    graph = "host" if engine.footprint.graph_on_host else loader.device
-    group = "prefetch=0" if loader.prefetch == 0 else f"groups of {engine.room.group_size}"
+    graph = "host" if engine.memory_plan.graph_on_host else loader.device
+    group = "prefetch=0" if loader.prefetch == 0 else f"groups of {engine.buffer_sizes.group_size}"
     return f"graph on {graph}; x on {store.where}{cached}; {group}"

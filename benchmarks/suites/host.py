@@ -79,7 +79,7 @@ def _without_cuda(loader: Any) -> Iterator[None]:
         self.group.counts.add_(torch.arange(self.group.columns, dtype=torch.int32))
 
     def written(epoch: Epoch) -> prefetch.Batches:
-        engine.room.group_size = tuning.GROUP_SIZE
+        engine.buffer_sizes.group_size = tuning.GROUP_SIZE
         return prefetch.on_streams(writer, engine.groups(epoch), True, _nothing)
 
     engine = engine_of(loader)

@@ -44,7 +44,7 @@ def _field(section: Section, workload: Workload, options: Options) -> dict[Conte
     for size in sorted({*_GROUP_SIZES, tuning.GROUP_SIZE}):
         with mock.patch.multiple(tuning, GROUP_SIZE=size, GROUP_BYTES=2**40):
             loader = workload.loader(options.device)
-        loaders[engine_of(loader).room.group_size] = loader
+        loaders[engine_of(loader).buffer_sizes.group_size] = loader
     settings = {
         _name(group, block): (loader, {"BLOCK_SIZE": block})
         for group, loader in loaders.items()

@@ -25,7 +25,7 @@ FILL = 2  # out[i] = the low bytes of `source`
 # Each level starts with its real rows. Empty if there is no padding.
 Layout = tuple[int, ...]
 Extent = tuple[int, Layout]  # the rows of an output, padding included, and their layout
-MOST_LEVELS = 30
+MOST_PADDED_HOPS = 30
 
 SUMMED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # as sums.cu numbers them
 # Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
@@ -61,7 +61,7 @@ class Job(NamedTuple):
     shift: int = 0
     # Addresses for GATHER: each row's int32 place in a cache or -1, the cache, and a hit counter.
     cache: tuple[int, int, int] = (0, 0, 0)
-    remote: bool = False  # whether a GPU reads `source` across the bus
+    uva: bool = False  # whether a GPU reads `source` across the bus
     alignment: int = 16  # the output's address is a multiple of this number's lowest set bit
 
 
@@ -73,7 +73,7 @@ class Setup:
     plan: Plan
     seeds: Seeds
     capacity: Capacity  # of a full batch, as planned
-    room: BufferSizes
+    buffer_sizes: BufferSizes
 
 
 class Sampled(Protocol):

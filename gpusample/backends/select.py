@@ -24,7 +24,7 @@ _LAUNCHERS = {
     "SLURM_LOCALID": "SLURM_NTASKS",
 }
 Device = torch.device | str | int | None
-_MEND_CACHE = "Set CUPY_CACHE_DIR to a writable folder"
+_CACHE_HINT = "Set CUPY_CACHE_DIR to a writable folder"
 
 
 def default_gpu() -> tuple[int, str]:
@@ -125,7 +125,7 @@ def _require_cupy() -> None:
         cause = "is not installed" if error.name == "cupy" else f"does not import ({error})"
         raise _CannotCompile(f"CuPy {cause}. Run: pip install {_cupy_build()}") from error
     except OSError as error:
-        raise _CannotCompile(f"CuPy does not import ({error}). {_MEND_CACHE}") from error
+        raise _CannotCompile(f"CuPy does not import ({error}). {_CACHE_HINT}") from error
     if int(cupy.__version__.partition(".")[0]) < 14:
         raise _CannotCompile(
             f"CuPy {cupy.__version__} is older than 14. Run: pip install --upgrade {_cupy_build()}"
@@ -144,12 +144,12 @@ def _require_compiler(device: torch.device) -> None:
             if "out of memory" in str(error):
                 return  # a full GPU is for the memory plan to report
             cause = re.split(r"\. |\n", str(error).strip())[0]  # CuPy's advice may not fit torch
-            raise _CannotCompile(f"CuPy cannot compile ({cause}). {_mend(error)}") from error
+            raise _CannotCompile(f"CuPy cannot compile ({cause}). {_hint(error)}") from error
 
 
-def _mend(error: Exception) -> str:
+def _hint(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
-        return _MEND_CACHE
+        return _CACHE_HINT
     version = str(torch.version.cuda)
     suffix = "-cu12" * version.startswith("12.")
     wheels = (f"'nvidia-cuda-{part}{suffix}=={version}.*'" for part in ("runtime", "nvrtc"))

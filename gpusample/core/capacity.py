@@ -32,12 +32,12 @@ def check_batch_size(count: int) -> None:
 class Capacity:
     """Bounds on the nodes and edges of a batch, which `Plan.run` expands as it does a batch.
 
-    A step gets the slots that it could possibly fill, or fewer if `limits` says so. Those are few
+    A step gets the slots that it could possibly fill, or fewer if `max_edges` says so. Those are few
     enough to allocate, or else the step gets none, and `loose` becomes true.
     """
 
-    def __init__(self, shape: Shape, plan: Plan, seeds: list[int], limits: SlotCounts) -> None:
-        self._shape, self._plan, self._limits = shape, plan, limits
+    def __init__(self, shape: Shape, plan: Plan, seeds: list[int], max_edges: SlotCounts) -> None:
+        self._shape, self._plan, self._max_edges = shape, plan, max_edges
         self.seeds, self.nodes = list(seeds), list(seeds)  # by node type
         self.edges = [0] * len(shape.ends)
         self.steps: list[tuple[Step, Bound]] = []
@@ -50,10 +50,12 @@ class Capacity:
 
     @classmethod
     def of(
-        cls, shape: Shape, plan: Plan, seeds: Seeds, inputs: int, limits: SlotCounts
+        cls, shape: Shape, plan: Plan, seeds: Seeds, inputs: int, max_edges: SlotCounts
     ) -> "Capacity":
         """That of a whole batch with so many inputs."""
-        plan.run(capacity := cls(shape, plan, seeds.by_type(inputs, len(shape.num_nodes)), limits))
+        plan.run(
+            capacity := cls(shape, plan, seeds.by_type(inputs, len(shape.num_nodes)), max_edges)
+        )
         return capacity
 
     def freeze(self) -> None:
@@ -80,7 +82,7 @@ class Capacity:
         if not (short or redraws or plan.disjoint):  # no edge twice, unless a seed is repeated
             repeats = self.seeds[step.target] if induced or self._hop == 0 else 0
             slots = min(slots, self._shape.num_edges[step.relation] + repeats * per_row)
-        if (limit := self._limits.get(step.salt)) is None:
+        if (limit := self._max_edges.get(step.rng_stream)) is None:
             limit = tuning.SHORT_ROW_SLOTS if short else tuning.LONG_ROW_SLOTS
             if slots > limit:
                 self.loose, limit = True, 0
@@ -112,12 +114,15 @@ def hash_size(keys: int) -> int:
 
 def with_margin(needs: SlotCounts) -> SlotCounts:
     """Enough for nearly all batches like those that had these needs."""
-    margin, spare = tuning.ROOM_MARGIN, tuning.ROOM_SPARE
-    return {salt: int(need * margin) + spare for salt, need in needs.items()}
+    margin, spare = tuning.BUFFER_MARGIN, tuning.BUFFER_SPARE
+    return {rng_stream: int(need * margin) + spare for rng_stream, need in needs.items()}
 
 
 def larger(slots: SlotCounts, needs: SlotCounts) -> SlotCounts:
-    return {**slots, **{salt: max(need, slots.get(salt, 0)) for salt, need in needs.items()}}
+    return {
+        **slots,
+        **{rng_stream: max(need, slots.get(rng_stream, 0)) for rng_stream, need in needs.items()},
+    }
 
 
 class BufferSizes:
@@ -128,13 +133,18 @@ class BufferSizes:
 
     def __init__(
         self,
-        limits: SlotCounts,
+        max_edges: SlotCounts,
         group_size: int = 1,
-        fits: Callable[[SlotCounts, int], bool] = lambda limits, group_size: False,
+        fits: Callable[[SlotCounts, int], bool] = lambda max_edges, group_size: False,
         tight: bool = False,
     ) -> None:
         """`fits` says whether the memory plan allows some room. A `tight` one has no margin."""
-        self.limits, self.group_size, self._fits, self._tight = limits, group_size, fits, tight
+        self.max_edges, self.group_size, self._fits, self._tight = (
+            max_edges,
+            group_size,
+            fits,
+            tight,
+        )
         self.batches = self.redraws = 0
         self.has_shrunk = False
 
@@ -143,26 +153,26 @@ class BufferSizes:
 
         A rare giant changes nothing if making room for its like would take smaller groups.
         """
-        if larger(self.limits, needs) == self.limits:  # it was sampled before the room grew
-            return self.limits
+        if larger(self.max_edges, needs) == self.max_edges:  # it was sampled before the room grew
+            return self.max_edges
         self.redraws += 1
-        limits = larger(self.limits, needs if self._tight else with_margin(needs))
+        max_edges = larger(self.max_edges, needs if self._tight else with_margin(needs))
         often = self.redraws > _TOLERATED + self.batches // _TOLERATED
         size = self.group_size
-        while size and not self._fits(limits, size):
+        while size and not self._fits(max_edges, size):
             size = size // 2 if often else 0
         if size:
             self.batches, self.redraws = (0, 0) if often else (self.batches, self.redraws)
-            self.limits, self.group_size = limits, size
-        return self.limits
+            self.max_edges, self.group_size = max_edges, size
+        return self.max_edges
 
-    def shrink(self, salts: list[int]) -> bool:
+    def shrink(self, rng_streams: list[int]) -> bool:
         """Halves the groups, or at last gives steps only what they prove to need, if it can."""
         self.has_shrunk = True
         if self.group_size > 1:
             self.group_size //= 2
         elif not self._tight:
-            self.limits, self._tight = dict.fromkeys(salts, 0), True
+            self.max_edges, self._tight = dict.fromkeys(rng_streams, 0), True
         else:
             return False
         return True

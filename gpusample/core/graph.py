@@ -28,7 +28,7 @@ def is_reverse(edge_type: EdgeType) -> bool:
     return edge_type[1].startswith(_PREFIX)
 
 
-def twins(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
+def named_reverses(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
     """The types that are named as its reverse, or whose reverse it is named as."""
     return [t for t in among if t == reverse_of(edge_type) or reverse_of(t) == edge_type]
 
@@ -75,7 +75,7 @@ class Relation:
     by_source: Tensor | None = None
     repeats: Tensor | None = None  # int64: a bit for each edge whose source came earlier in its row
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
-    readings: Mapping[str, ArrayChecksums] = field(default_factory=dict)  # see `EdgeList.arrays`
+    checksums: Mapping[str, ArrayChecksums] = field(default_factory=dict)  # see `EdgeList.arrays`
     time_order: TimeOrder | None = None  # a prepared graph's
     # The attributes in which `undirected` left some edge without a reverse of the same value.
     unpaired: tuple[str, ...] = ()

@@ -12,6 +12,6 @@ class LimitError(ValueError, OverflowError):
     """Input that is past one of the limits."""
 
 
-def check_limit(count: float, limit: int, cause: str, unit: str, mend: str) -> None:
+def check_limit(count: float, limit: int, cause: str, unit: str, hint: str) -> None:
     if count > limit:
-        raise LimitError(f"{cause} {count:,.0f} {unit}, and the limit is {limit:,}: {mend}")
+        raise LimitError(f"{cause} {count:,.0f} {unit}, and the limit is {limit:,}: {hint}")

@@ -31,12 +31,14 @@ class Step:
     source: int  # node type
     target: int
     fanout: int  # -1 takes all
-    salt: int  # separates this step's random numbers from the others'
+    rng_stream: int  # separates this step's random numbers from the others'
     draw: Draw = Draw.UNIFORM
     timed: bool = False  # whether a seed's time narrows the edges to draw from
     exclude: int = 0  # drop the batch's target links, their reverses, or both
     edge_ids: bool = True  # whether the drawn edges keep theirs
-    shared_salt: int = 0  # for LABOR: that of the hop's first relation from the same node type
+    shared_rng_stream: int = (
+        0  # for LABOR: that of the hop's first relation from the same node type
+    )
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Seeds:
     """
 
     count: int
-    sides: tuple[SeedList, ...]
+    seed_lists: tuple[SeedList, ...]
     times: Tensor | None = None  # int64, whose low bytes are a time of `time_dtype`
     reports_times: bool = False  # whether a batch shows them
     input_ids: Tensor | None = None  # what a batch calls its inputs, if not their positions
@@ -80,7 +80,7 @@ class Seeds:
         """The fields of a batch that PyG's `SamplerOutput.metadata` lists."""
         return "input_id", "seed_time"
 
-    def side_of(self, positions: np.ndarray) -> np.ndarray:
+    def list_of(self, positions: np.ndarray) -> np.ndarray:
         """Return which of several node types each of some inputs has."""
         return np.searchsorted(self.ends, positions, "right")
 
@@ -95,7 +95,7 @@ class Seeds:
             "neg_sampling": f"{'triplet' if self.triplets else 'binary'} {float(self.amount)}",
             "exclude_edges": str([0] * num_relations),
             "true_negatives": self.avoided is not None,
-            "type of the inputs": str([side.node_type for side in self.sides]),
+            "type of the inputs": str([side.node_type for side in self.seed_lists]),
         }
 
     @property
@@ -119,7 +119,10 @@ class Seeds:
 
     def per_input(self) -> list[Tensor]:
         """Return the distinct tensors that sampling reads and that have an entry for each input."""
-        found = *(getattr(self, name) for name in _PER_INPUT), *(side.ids for side in self.sides)
+        found = (
+            *(getattr(self, name) for name in _PER_INPUT),
+            *(side.ids for side in self.seed_lists),
+        )
         return [*{id(tensor): tensor for tensor in found if tensor is not None}.values()]
 
     def negatives(self, inputs: int) -> int:
@@ -131,44 +134,50 @@ class Seeds:
 
     def lengths(self, inputs: int) -> list[int]:
         """How many entries each side lists."""
-        return [inputs + (self.negatives(inputs) if side.pool else 0) for side in self.sides]
+        return [inputs + (self.negatives(inputs) if side.pool else 0) for side in self.seed_lists]
 
     def by_type(self, inputs: int, num_types: int) -> list[int]:
         counts = [0] * num_types
-        for side, length in zip(self.sides, self.lengths(inputs), strict=True):
+        for side, length in zip(self.seed_lists, self.lengths(inputs), strict=True):
             counts[side.node_type] += length
         return counts
 
     def tensors(self) -> list[Tensor | None]:
         """Those that the user's inputs give. A saved state has their checksum, in this order."""
-        pools = [side.pool for side in self.sides if side.pool]
+        pools = [side.pool for side in self.seed_lists if side.pool]
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
-        return [self.times, *(side.ids for side in self.sides), *arrays]
+        return [self.times, *(side.ids for side in self.seed_lists), *arrays]
 
     def form(self) -> Hashable:
         """Equal for seeds whose batches have the same fields, whichever inputs they list."""
         return (
             self.reports_times,
             self.time_dtype,
-            *[(side.node_type, not side.pool) for side in self.sides],
+            *[(side.node_type, not side.pool) for side in self.seed_lists],
         )
 
     def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> "Arrangement":
         """How the sides list the batches that `bounds` cuts out of `positions`."""
-        cuts, sides = np.array(bounds, np.int64), (len(self.sides), 1)
-        return Arrangement(positions, np.tile(cuts[:-1], sides), np.tile(np.diff(cuts), sides))
+        cuts, seed_lists = np.array(bounds, np.int64), (len(self.seed_lists), 1)
+        return Arrangement(
+            positions, np.tile(cuts[:-1], seed_lists), np.tile(np.diff(cuts), seed_lists)
+        )
 
     def with_inputs(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """With each of the tensors of `per_input` converted."""
         new = {id(tensor): convert(tensor) for tensor in self.per_input()}
-        sides = tuple(SeedList(s.node_type, new.get(id(s.ids)), s.pool) for s in self.sides)
+        seed_lists = tuple(
+            SeedList(s.node_type, new.get(id(s.ids)), s.pool) for s in self.seed_lists
+        )
         others: dict[str, Any] = {name: new.get(id(getattr(self, name))) for name in _PER_INPUT}
-        return dataclasses.replace(self, sides=sides, **others)
+        return dataclasses.replace(self, seed_lists=seed_lists, **others)
 
     def with_pools(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """With the tensors of each side's pool converted."""
-        sides = (SeedList(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.sides)
-        return dataclasses.replace(self, sides=tuple(sides))
+        seed_lists = (
+            SeedList(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.seed_lists
+        )
+        return dataclasses.replace(self, seed_lists=tuple(seed_lists))
 
     def to(self, device: torch.device, move: Callable[[Tensor, torch.device], Tensor]) -> Self:
         """With the tensors that sampling reads on a device."""
@@ -199,13 +208,19 @@ class MixedSeeds(Seeds):
     """
 
     def tensors(self) -> list[Tensor | None]:
-        return [self.times, self.sides[0].ids, torch.tensor(self.ends, device="cpu")]
+        return [self.times, self.seed_lists[0].ids, torch.tensor(self.ends, device="cpu")]
 
     def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> Arrangement:
-        positions, batches, sides = positions[: bounds[-1]], len(bounds) - 1, len(self.sides)
-        keys = np.repeat(np.arange(batches) * sides, np.diff(bounds)) + self.side_of(positions)
-        sizes = np.bincount(keys, minlength=batches * sides)
-        starts, sizes = (array.reshape(-1, sides).T for array in (sizes.cumsum() - sizes, sizes))
+        positions, batches, seed_lists = (
+            positions[: bounds[-1]],
+            len(bounds) - 1,
+            len(self.seed_lists),
+        )
+        keys = np.repeat(np.arange(batches) * seed_lists, np.diff(bounds)) + self.list_of(positions)
+        sizes = np.bincount(keys, minlength=batches * seed_lists)
+        starts, sizes = (
+            array.reshape(-1, seed_lists).T for array in (sizes.cumsum() - sizes, sizes)
+        )
         return Arrangement(positions[keys.argsort(kind="stable")], starts, sizes)
 
 
@@ -249,7 +264,7 @@ class LinkSeeds(Seeds):
     def stuck(self, negative: int, positions: np.ndarray) -> ValueError:
         """The error for a negative of a batch whose every attempt was an edge."""
         cause = "the graph has too few pairs of nodes that are not joined"
-        if self.triplets and (sources := self.sides[0].ids) is not None:
+        if self.triplets and (sources := self.seed_lists[0].ids) is not None:
             node = int(sources[int(positions[self.input_of(negative, len(positions))])])
             cause = f"node {node} has too few non-neighbors"
         return ValueError(

@@ -11,10 +11,10 @@ ABSENT = (0, 0)
 
 # The first of a subgraph's arrays: each input's position, and each owner's time and input.
 # The `input_ids` of seeds that a run brings take the place of the positions.
-POSITIONS, OWNER_TIMES, OWNER_INPUTS = range(3)
+POSITIONS, SEED_TIMES, SEED_INPUTS = range(3)
 # Then three for each node type, and three for each relation. Owners are for disjoint batches.
 # Places are the local ids of the listed seeds, with triplets' negatives input by input.
-NODE_IDS, OWNERS, PLACES = SOURCES, TARGETS, EDGE_IDS = range(3)
+NODE_IDS, SEED_INDICES, PLACES = SOURCES, TARGETS, EDGE_IDS = range(3)
 
 
 def array_number(part: int, which: int) -> int:

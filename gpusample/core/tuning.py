@@ -9,7 +9,9 @@ GROUP_SIZE = 16  # batches per launch: the first hops of a single batch cannot f
 GROUP_BYTES = 2**31  # groups shrink until their workspace is no larger
 WARM_LOADERS = 3  # that keep a workspace between epochs: one each to train, validate and test
 BLOCK_SIZE = 256  # threads per block; a multiple of 32
-BUS_BLOCKS = 64  # for a launch that reads the host: they fill the bus, and leave the GPU to a model
+PCIE_BLOCKS = (
+    64  # for a launch that reads the host: they fill the bus, and leave the GPU to a model
+)
 
 WIDE_IDS_FROM = 2**31  # node count from which ids take 64 bits
 WIDE_OFFSETS_FROM = 2**31  # edge count from which offsets and edge ids do
@@ -21,8 +23,8 @@ FRONT_RATIO = 2  # a GPU's node table gets a front if it is this many times as l
 SHORT_ROW = 64  # up to this fanout, rows have a fixed stride and Floyd's draws need no table
 SHORT_ROW_SLOTS = 2**25  # a step with a larger bound gets the room that trial batches need
 LONG_ROW_SLOTS = 2**20  # the same for larger fanouts and -1, whose bounds are loose
-ROOM_MARGIN = 1.5  # a measured step gets this many times the slots that it has needed,
-ROOM_SPARE = 64  # and so many more
+BUFFER_MARGIN = 1.5  # a measured step gets this many times the slots that it has needed,
+BUFFER_SPARE = 64  # and so many more
 SCANNED_ROW = 256  # disjoint induced batches search longer rows for their nodes
 LABOR_PIECE = 1024  # edges of a row that one warp reads
 LABOR_SPARE = 6  # cells that a row's shortlist has beyond twice the fanout

@@ -10,7 +10,7 @@ from gpusample.backends.gpus import on_stream
 from gpusample.backends.protocol import Backend
 from gpusample.distributed.exchange import BackgroundTask, Exchange, Turn
 from gpusample.storage.attributes import Attribute
-from gpusample.storage.stores import DirectStore, RowCache, Store, lend
+from gpusample.storage.stores import DenseStore, RowCache, Store, lend
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Share:
         self.wire = self.exchange.wire(device)
         self.starts = torch.tensor(self.bounds, device=device)
         self.begin, self.end = self.bounds[self.exchange.rank : self.exchange.rank + 2]
-        self.cached = self.cache and DirectStore(self.cache.rows, self.backend, "cache")
+        self.cached = self.cache and DenseStore(self.cache.rows, self.backend, "cache")
         self.cache_used: torch.cuda.Event | None = None
         # The host waits for small kernels on it, which must not queue behind the model's.
         self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
@@ -121,7 +121,7 @@ class Fetch:
                 share.cache_used = torch.cuda.current_stream(found.device).record_event()
             cache.hits += len(self._hits)
             cache.reads += len(found) - (0 if share.caches_own else self.asked[share.exchange.rank])
-        return DirectStore(found, share.backend, "fetched").read(self._inverse)
+        return DenseStore(found, share.backend, "fetched").read(self._inverse)
 
     def _garbled(self, request: str) -> RuntimeError:
         share, exchange = self._share, self._share.exchange

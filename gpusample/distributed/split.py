@@ -46,12 +46,12 @@ class SplitStore(FetchedStore):
         self,
         index: Tensor,
         place: Place,
-        ticket: EarlyFetch | None = None,
+        future: EarlyFetch | None = None,
         coming: Tensor | None = None,
     ) -> tuple[Tensor, EarlyFetch | None]:
         share, exchange, (epoch, batch) = self._share, self._share.exchange, place
         with exchange.idle():
-            rows = ticket.rows() if ticket else None
+            rows = future.rows() if future else None
             wants_next = self._can_fetch_ahead and coming is not None
             turn = share.turn(*place)._replace(lacks=rows is None, wants_next=wants_next)
             fetch = Fetch(share, turn, index if rows is None else None)
@@ -152,17 +152,17 @@ class SplitFeatures(StoreMaker):
     def can_fetch_ahead(self, device: torch.device) -> bool:
         return self._nccl_keeps_order or self._exchange.wire(device).type != "cuda"
 
-    def open(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
+    def open(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
         device, wire = backend.device, self._exchange.wire(backend.device)
         if self._home.type == "cuda":
             served, served_on = self._slice.on_device(backend, None), device
         elif wire.type == "cuda":
-            served, served_on = self._slice.on_host(backend, 0, heat, None), device
+            served, served_on = self._slice.on_host(backend, 0, hotness, None), device
         else:
             served, served_on = self._slice.on_device(backend_for(wire), None), wire
         cache, at_hand = None, self._at_hand(device)
         if count := self._cached(device):
-            (wanted := heat())[at_hand.start : at_hand.stop] = -1
+            (wanted := hotness())[at_hand.start : at_hand.stop] = -1
             cache = RowCache(wanted, count, tuple(self.shape[1:]), self.dtype, backend)
         slices = self._exchange, self._number, self._bounds, self._slice
         share = Share(*slices, served, served_on, backend, cache, not at_hand)
@@ -170,9 +170,9 @@ class SplitFeatures(StoreMaker):
 
     def _at_hand(self, device: torch.device) -> range:
         """The rows that a cache on `device` would bring no closer."""
-        across_bus = device.type == "cuda" and self._home.type == "cpu"
+        across_pcie = device.type == "cuda" and self._home.type == "cpu"
         rank = self._exchange.rank
-        return range(0) if across_bus else range(*self._bounds[rank : rank + 2])
+        return range(0) if across_pcie else range(*self._bounds[rank : rank + 2])
 
     def _cached(self, device: torch.device) -> int:
         wanted = min(self._cache_rows, self.shape[0] - len(self._at_hand(device)), 2**31 - 2)

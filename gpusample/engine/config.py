@@ -34,7 +34,7 @@ LATER_OPTIONS: Fingerprint = {
     "batch of walks": None,
     "strict_time": None,
 }
-_FIRST_SALT = 2  # the two ends of a link have the streams before it
+_FIRST_RNG_STREAM = 2  # the two ends of a link have the streams before it
 _UNKNOWN_BATCH_SIZE = 1024  # for a batch sampler that does not tell
 
 
@@ -150,16 +150,18 @@ class SamplerConfig:
         return [part if k else {} for part, k in zip(self.attributes, kept, strict=True)]
 
     @property
-    def known_limits(self) -> SlotCounts:
+    def known_max_edges(self) -> SlotCounts:
         """The slots that steps are known to need at most, without a trial."""
         most, sizes = self.most_edges, self.shape.num_edges
         return (
-            {} if most is None else {s.salt: min(most, sizes[s.relation]) for s in self.plan.steps}
+            {}
+            if most is None
+            else {s.rng_stream: min(most, sizes[s.relation]) for s in self.plan.steps}
         )
 
-    def capacity(self, limits: SlotCounts) -> Capacity:
+    def capacity(self, max_edges: SlotCounts) -> Capacity:
         """That of a batch of the planned size, whatever the graph's degrees."""
-        return Capacity.of(self.shape, self.plan, self.seeds, self.planned_size, limits)
+        return Capacity.of(self.shape, self.plan, self.seeds, self.planned_size, max_edges)
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -183,7 +185,7 @@ class SamplerConfig:
 
     def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:
         """One hop's steps. Their edges are `final` unless they will be dropped."""
-        steps, salt = [], _FIRST_SALT + hop * len(self.edges)
+        steps, rng_stream = [], _FIRST_RNG_STREAM + hop * len(self.edges)
         sources = [source for source, _ in self.shape.ends]
         for relation, (edges, fanout) in enumerate(zip(self.edges, fanouts, strict=True)):
             draw = Draw.UNIFORM
@@ -195,12 +197,12 @@ class SamplerConfig:
                 relation,
                 *self.shape.ends[relation],
                 fanout,
-                salt=salt + relation,
+                rng_stream=rng_stream + relation,
                 draw=draw,
                 timed=edges.times is not None,
                 exclude=self.seeds.exclusion(relation),
                 edge_ids=final and self.kept_edge_ids[relation],
-                shared_salt=salt + sources.index(sources[relation]),
+                shared_rng_stream=rng_stream + sources.index(sources[relation]),
             )
             if fanout and edges.num_edges:
                 steps.append(step)

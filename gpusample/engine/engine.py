@@ -29,7 +29,7 @@ from gpusample.engine.schedule import Epoch
 from gpusample.engine.writer import Batch, BatchContents, BatchWriter
 from gpusample.storage.attributes import Attribute, Role
 from gpusample.storage.relations import out_degrees
-from gpusample.storage.stores import DirectStore, Store, StoreMaker, await_host_reads, lend
+from gpusample.storage.stores import DenseStore, Store, StoreMaker, await_host_reads, lend
 from gpusample.storage.update import invalidate_edited
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Engine:
 
         engine = Engine(config)
         for batch in Cursor(engine, engine.begin(0)):
-            n_id, x = batch.parts[0]["n_id"], batch.attributes[0]["x"]
+            n_id, x = batch.sampled[0]["n_id"], batch.attributes[0]["x"]
 
     A config never changes. A new engine finds the CSR and the stores of any other that is alive.
     """
@@ -55,7 +55,7 @@ class Engine:
         """
         self.config, self.backend = config, backend_for(config.device)
         self._workspace: Workspace | None = None  # for single batches
-        self._foreseen: dict[int, Epoch] = {}
+        self._prefetched_epochs: dict[int, Epoch] = {}
         self._lock = threading.Lock()
         device = self.backend.device
         if device.type == "cuda":
@@ -66,22 +66,22 @@ class Engine:
         for attribute in attributes:
             invalidate_edited(attribute, device, current=current)
         self._planner = MemoryPlanner(config)
-        self.setup, self.footprint, padding = plan_and_upload(
+        self.setup, self.memory_plan, padding = plan_and_upload(
             config, self.backend, self._planner, old
         )
-        self.graph, self.room = self.setup.graph, self.setup.room
+        self.graph, self.buffer_sizes = self.setup.graph, self.setup.buffer_sizes
 
-        with self._planner.explaining(self.footprint, "to set up", resident=True):
+        with self._planner.explaining(self.memory_plan, "to set up", resident=True):
             self.stores = {
                 a: self._store(a, n) for n, part in enumerate(parts) for a in part.values()
             }
-            contents, late = self._divide(parts)
+            contents, on_yield = self._divide(parts)
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
-        self._brought = RequestSampler(config, self.writer)
-        self.read_late = FeatureFetcher(config, late)
-        self.fetches_ahead = bool(fetched_ahead(config, self.footprint.prefetch))
+        self._requests = RequestSampler(config, self.writer)
+        self.fetch_features = FeatureFetcher(config, on_yield)
+        self.fetches_ahead = bool(fetched_ahead(config, self.memory_plan.prefetch))
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
@@ -90,52 +90,60 @@ class Engine:
 
     def graph_version(self) -> object:
         """Return a value that changes with the nodes, edges, times, weights or input count."""
-        hashes = [dict(relation.readings) for relation in self.graph.relations]
+        hashes = [dict(relation.checksums) for relation in self.graph.relations]
         return self.config.shape, self.config.seeds.count, hashes
 
     def batch(self, run: BatchList, rewrite: Rewrite | None = None) -> Batch:
         """The one batch of `run`."""
         if run.seeds:
-            written = self._brought.batch(run, gather=True)
+            written = self._requests.batch(run, gather=True)
         else:
             with self._lock:
                 self._workspace = self._workspace or self.writer.new_workspace()
                 written = prefetch.make_one(self.writer, self._workspace, BatchGroup(run, 0, 1))
         await_host_reads(self.writer.stores, self.backend.device)
-        return self.read_late(written, rewrite, run, -1, -1)
+        return self.fetch_features(written, rewrite, run, -1, -1)
 
     def ids(self, run: BatchList) -> Batch:
         """The one batch of a run that brings its seeds, with no attribute and all ids it has."""
-        return self._brought.batch(run, gather=False)
+        return self._requests.batch(run, gather=False)
 
     def begin(self, number: int) -> Epoch:
         """A new epoch, which the one before may have shuffled already."""
-        return self._foreseen.pop(number, None) or self.config.schedule.begin(number)
+        return self._prefetched_epochs.pop(number, None) or self.config.schedule.begin(number)
 
     def groups(self, epoch: Epoch) -> Iterator[BatchGroup]:
         """The rest of an epoch, cut into the batches that are sampled together."""
         for run, start in epoch.remaining():
             while start < len(run):
-                yield (group := BatchGroup(run, start, min(start + self.room.group_size, len(run))))
+                yield (
+                    group := BatchGroup(
+                        run, start, min(start + self.buffer_sizes.group_size, len(run))
+                    )
+                )
                 start = group.stop
 
     def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
-        """The rest of an epoch, sampled and written ahead. Each batch still needs `read_late`."""
-        wanted, ahead = self.groups(epoch), self.footprint.prefetch
+        """The rest of an epoch, sampled and written ahead. Each batch still needs `fetch_features`."""
+        wanted, ahead = self.groups(epoch), self.memory_plan.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
             ahead = threads + 1 if ahead is None else ahead
             return prefetch.on_threads(self.writer, wanted, ahead, threads)
-        placement = self.footprint.placement
-        crowded = placement.stepped_down or self.room.has_shrunk or self.config.known_limits
-        foresee = None if crowded else functools.partial(self._foresee, epoch.number + 1)
-        batches = prefetch.on_streams(self.writer, wanted, ahead != 0, foresee)
+        placement = self.memory_plan.placement
+        crowded = (
+            placement.stepped_down or self.buffer_sizes.has_shrunk or self.config.known_max_edges
+        )
+        prefetch_next_epoch = (
+            None if crowded else functools.partial(self._begin_next_epoch, epoch.number + 1)
+        )
+        batches = prefetch.on_streams(self.writer, wanted, ahead != 0, prefetch_next_epoch)
         # Ids that are to be sent ahead must not be written behind the model's kernels either.
-        if (remote := any(store.job.remote for store in self.writer.stores)) or self.fetches_ahead:
-            most = prefetch.HOST_DEPTH * remote
+        if (uva := any(store.job.uva for store in self.writer.stores)) or self.fetches_ahead:
+            most = prefetch.HOST_DEPTH * uva
             depth = most if ahead is None else min(ahead, most)
-            bus, lead = self.backend.bus, max(depth, self.fetches_ahead)  # type: ignore[attr-defined]
-            return prefetch.across_bus(batches, bus, depth, lead)
+            pcie_stream, lead = self.backend.pcie_stream, max(depth, self.fetches_ahead)  # type: ignore[attr-defined]
+            return prefetch.across_pcie(batches, pcie_stream, depth, lead)
         return batches
 
     def edited_attributes(self) -> list[Attribute]:
@@ -148,21 +156,23 @@ class Engine:
         wanted -= {id(attribute.value) for attribute in self.edited_attributes()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
-    def making_room(self, work: Callable[[], T], situation: str) -> T:
+    def retry_on_oom(self, work: Callable[[], T], situation: str) -> T:
         """Calls `work` again with a smaller workspace, for as long as it runs out of memory.
 
         If even the smallest does not help, later batches keep the one that they had.
         """
-        room, device, before = self.room, self.backend.device, None
+        buffer_sizes, device, before = self.buffer_sizes, self.backend.device, None
         while True:
             try:
                 made = retry_without_workspaces(work)
                 break
             except torch.OutOfMemoryError:
-                before = before or vars(room).copy()
-                if device.type == "cpu" or not room.shrink([s.salt for s in self.setup.plan.steps]):
-                    vars(room).update(before)
-                    with self._planner.explaining(self.footprint, situation):
+                before = before or vars(buffer_sizes).copy()
+                if device.type == "cpu" or not buffer_sizes.shrink(
+                    [s.rng_stream for s in self.setup.plan.steps]
+                ):
+                    vars(buffer_sizes).update(before)
+                    with self._planner.explaining(self.memory_plan, situation):
                         raise
         if before:
             warn_once(
@@ -171,58 +181,60 @@ class Engine:
             )
         return made
 
-    def _foresee(self, number: int) -> BatchGroup | None:
+    def _begin_next_epoch(self, number: int) -> BatchGroup | None:
         """The first group of an epoch that has not begun, if the seed settles it."""
-        if not self.config.schedule.is_foreseeable:
+        if not self.config.schedule.is_predictable:
             return None
         epoch = self.begin(number)
         first = next(self.groups(epoch), None)
-        self._foreseen = {number: epoch}
+        self._prefetched_epochs = {number: epoch}
         return first
 
     def _store(self, attribute: Attribute, part: int) -> Store:
-        def heat() -> Tensor:
+        def hotness() -> Tensor:
             pairs = zip(self.graph.relations, self.graph.shape.ends, strict=True)
             leaving = [relation for relation, (source, _) in pairs if source == part]
             return out_degrees(leaving, self.graph.shape.num_nodes[part])
 
         progress = self.config.progress
         if isinstance(attribute.value, StoreMaker):
-            return attribute.opened(self.backend, heat)
-        if (cached := self.footprint.cached_rows(attribute)) is None:
+            return attribute.opened(self.backend, hotness)
+        if (cached := self.memory_plan.cached_rows(attribute)) is None:
             return attribute.on_device(self.backend, progress)
-        return attribute.on_host(self.backend, cached, heat, progress)
+        return attribute.on_host(self.backend, cached, hotness, progress)
 
     def _divide(
         self, parts: list[dict[str, Attribute]]
     ) -> tuple[BatchContents, list[dict[str, Store]]]:
         """What the writer gathers, and by part the stores that are left to be read late."""
         config, seeds = self.config, self.config.seeds
-        direct: list[dict[str, DirectStore]] = [{} for _ in parts]
-        late: list[dict[str, Store]] = [{} for _ in parts]
+        fused: list[dict[str, DenseStore]] = [{} for _ in parts]
+        on_yield: list[dict[str, Store]] = [{} for _ in parts]
         roles = (Role.ROWS, Role.COLUMN) if config.pad is False else (Role.ROWS,)
         for part, attributes in enumerate(parts):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
                 put_off = config.rewritten or is_deferred(config, part, key, store)
-                if isinstance(store, DirectStore) and attribute.role in roles and not put_off:
-                    direct[part][key] = store
+                if isinstance(store, DenseStore) and attribute.role in roles and not put_off:
+                    fused[part][key] = store
                 else:
-                    late[part][key] = store
-        by_relation = zip(config.kept_edge_ids, late[len(config.shape.num_nodes) :], strict=True)
+                    on_yield[part][key] = store
+        by_relation = zip(
+            config.kept_edge_ids, on_yield[len(config.shape.num_nodes) :], strict=True
+        )
         edge_ids = [kept and (config.edge_ids or bool(stores)) for kept, stores in by_relation]
         input_ids = self._by_position("input_id", seeds.input_ids)
         labels = self._by_position("edge_label", seeds.labels)
         contents = BatchContents(
-            config.id_dtype, direct, edge_ids, input_ids, labels, None, config.edges_reversed
+            config.id_dtype, fused, edge_ids, input_ids, labels, None, config.edges_reversed
         )
-        return contents, late
+        return contents, on_yield
 
-    def _by_position(self, name: str, value: Tensor | None) -> DirectStore | None:
+    def _by_position(self, name: str, value: Tensor | None) -> DenseStore | None:
         if value is None:
             return None
         store = Attribute.of(name, value).on_device(self.backend, self.config.progress)
-        assert isinstance(store, DirectStore)
+        assert isinstance(store, DenseStore)
         return store
 
 
@@ -274,7 +286,7 @@ class EpochIterator(Generic[B]):
             self._process, self._written, self._coming = os.getpid(), None, []
         if self._next != self.epoch.batch:
             self.close()
-        return self.engine.making_room(ranged(BATCH, self._make), "to go on with the epoch")
+        return self.engine.retry_on_oom(ranged(BATCH, self._make), "to go on with the epoch")
 
     def close(self) -> None:
         """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
@@ -289,8 +301,8 @@ class EpochIterator(Generic[B]):
             batch.inputs["num_own_inputs"] = batch.size - repeats
             return
         order = self.epoch.runs[-1].order
-        repeated = seeds.side_of(order[len(order) - repeats :]).tolist()
-        for side, fields in enumerate(batch.sides):
+        repeated = seeds.list_of(order[len(order) - repeats :]).tolist()
+        for side, fields in enumerate(batch.seed_lists):
             fields["num_own_inputs"] = fields["batch_size"] - repeated.count(side)
 
     def _take(self, written: Batches) -> Batch | None:
@@ -323,7 +335,7 @@ class EpochIterator(Generic[B]):
                     self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
                 place = epoch.current_run(), epoch.number, epoch.batch
                 coming = self._peek(self._written) if engine.fetches_ahead else None
-                made = self._convert(engine.read_late(batch, self._rewrite, *place, coming))
+                made = self._convert(engine.fetch_features(batch, self._rewrite, *place, coming))
         except BaseException:
             self.close()
             raise

@@ -19,7 +19,7 @@ from gpusample.engine.writer import Batch, Fields
 from gpusample.storage.attributes import Attribute, Role
 from gpusample.storage.other_stores import BOUNDS, Deferred, read_cells
 from gpusample.storage.stores import (
-    DirectStore,
+    DenseStore,
     FetchedStore,
     Place,
     Store,
@@ -51,11 +51,11 @@ class HostIds:
     def __call__(self, batch: Batch, run: BatchList, number: int, rewritten: bool) -> None:
         """`batch` is `number` of `run`. If it is `rewritten`, its inputs may be others."""
         wanted: list[tuple[Fields, str]] = [
-            (batch.attributes[part] if key in batch.attributes[part] else batch.parts[part], key)
+            (batch.attributes[part] if key in batch.attributes[part] else batch.sampled[part], key)
             for part, key in self._keys  # the user's own `n_id` or `e_id` is the one that is shown
         ]
         if self._inputs and rewritten:
-            wanted += ((fields, "input_id") for fields in batch.sides or [batch.inputs])
+            wanted += ((fields, "input_id") for fields in batch.seed_lists or [batch.inputs])
         elif self._inputs:
             self._list_inputs(batch, run, number)
 
@@ -71,9 +71,9 @@ class HostIds:
         positions = run.positions[run.bounds[number] : run.bounds[number + 1]]
         lists = [positions if known is None else known[positions]]
         if seeds.are_mixed:
-            sides = torch.from_numpy(seeds.side_of(positions.numpy()))
-            lists = [lists[0][sides == side] for side in range(len(seeds.sides))]
-        for fields, ids in zip(batch.sides or [batch.inputs], lists, strict=True):
+            seed_lists = torch.from_numpy(seeds.list_of(positions.numpy()))
+            lists = [lists[0][seed_lists == side] for side in range(len(seeds.seed_lists))]
+        for fields, ids in zip(batch.seed_lists or [batch.inputs], lists, strict=True):
             fields["input_id"] = padded = ids.new_zeros(fields["input_id"].shape)
             padded[: len(ids)] = ids
 
@@ -104,20 +104,20 @@ def fetched_ahead(config: SamplerConfig, prefetch: int | None) -> list[Attribute
 
 
 def _table(store: Store) -> Tensor | None:
-    return store.tensor if isinstance(store, DirectStore) and not store.job.remote else None
+    return store.tensor if isinstance(store, DenseStore) and not store.job.uva else None
 
 
 class FeatureFetcher:
     """The last stage of a batch: it adds the attributes that the writer has left out."""
 
-    def __init__(self, config: SamplerConfig, late: list[dict[str, Store]]) -> None:
-        """`late` has the stores that the writer leaves out, by part."""
+    def __init__(self, config: SamplerConfig, on_yield: list[dict[str, Store]]) -> None:
+        """`on_yield` has the stores that the writer leaves out, by part."""
         types = len(config.shape.num_nodes)
         self._reads: list[tuple[int, str, Store, str, str]] = []
         self._ragged: list[tuple[int, str, Store]] = []
         self._whole: list[tuple[int, str, Tensor]] = []
         self._deferred: list[tuple[int, str, Store, Attribute]] = []
-        for part, stores in enumerate(late):
+        for part, stores in enumerate(on_yield):
             index, mask = (("n_id", "pad_node_mask"), ("e_id", "pad_edge_mask"))[part >= types]
             for key, store in stores.items():
                 attribute = config.attributes[part][key]
@@ -129,7 +129,7 @@ class FeatureFetcher:
                 elif (role := attribute.role) is Role.ENTRIES:
                     self._ragged.append((part, key, store))
                 elif role is Role.WHOLE:
-                    assert isinstance(store, DirectStore)
+                    assert isinstance(store, DenseStore)
                     self._whole.append((part, key, store.tensor))
                 else:
                     self._reads.append((part, key, store, index, mask if role is Role.ROWS else ""))
@@ -139,7 +139,7 @@ class FeatureFetcher:
             for key, attribute in attributes.items()
             if attribute.axis
         ]
-        self._unshown = () if config.edge_ids else range(types, len(late))
+        self._unshown = () if config.edge_ids else range(types, len(on_yield))
         self._stores = [read[2] for read in self._reads] + [read[2] for read in self._ragged]
         self._device = config.device
         moves = config.host_ids and self._device.type == "cuda"
@@ -163,31 +163,31 @@ class FeatureFetcher:
         if self._reads or self._ragged or self._whole:
             ranged(GATHER, self._read)(batch, (epoch, number), coming)
         for part, key, store, attribute in self._deferred:
-            batch.attributes[part][key] = _defer(store, attribute, batch.parts[part])
+            batch.attributes[part][key] = _defer(store, attribute, batch.sampled[part])
         for part, key, axis in self._axes:
             if isinstance(rows := batch.attributes[part].get(key), Tensor):
                 batch.attributes[part][key] = rows.movedim(0, axis).contiguous()
         for part in self._unshown:
-            batch.parts[part].pop("e_id", None)
+            batch.sampled[part].pop("e_id", None)
         if self._to_host:
             self._to_host(batch, run, max(number - run.first, 0), rewrite is not None)
         return batch
 
     def _read(self, batch: Batch, place: Place, coming: Batch | None) -> None:
-        attributes, tickets = batch.attributes, []
+        attributes, futures = batch.attributes, []
         for part, key, store, index_key, mask_key in self._reads:
-            if (index := batch.parts[part].get(index_key)) is None:
+            if (index := batch.sampled[part].get(index_key)) is None:
                 continue
             if isinstance(store, FetchedStore):
-                later = coming.parts[part][index_key] if coming else None
-                rows, ticket = store.take(index, place, attributes[part].pop(key, None), later)
-                tickets += [ticket] if ticket else []
+                later = coming.sampled[part][index_key] if coming else None
+                rows, future = store.take(index, place, attributes[part].pop(key, None), later)
+                futures += [future] if future else []
                 if coming:
-                    coming.attributes[part][key] = ticket
+                    coming.attributes[part][key] = future
             else:
                 rows = store.read(index)
-            attributes[part][key] = _cleared(rows, batch.parts[part].get(mask_key))
-        start(tickets)
+            attributes[part][key] = _cleared(rows, batch.sampled[part].get(mask_key))
+        start(futures)
         for part, key, tensor in self._whole:
             if attributes[part]:  # else a rewrite has dropped the ids
                 lend(tensor)
@@ -206,7 +206,7 @@ def _defer(store: Store, attribute: Attribute, fields: Fields) -> Deferred:
     index, real, table = fields["n_id"], fields.get("pad_node_mask"), _table(store)
     if table is not None:
         lend(table)
-    source = store.tensor if isinstance(store, DirectStore) else attribute.value
+    source = store.tensor if isinstance(store, DenseStore) else attribute.value
     gather = functools.partial(_gather, store, index, real)
     return Deferred(table, index, real, gather, attribute.name, (source, index))
 

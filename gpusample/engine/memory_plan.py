@@ -25,7 +25,7 @@ from gpusample.engine.config import SamplerConfig
 from gpusample.engine.fetcher import fetched_ahead
 from gpusample.engine.prefetch import HOST_DEPTH
 from gpusample.engine.schedule import Schedule
-from gpusample.engine.writer import TRIALS, Padding, Sizes, capacities_from
+from gpusample.engine.writer import CALIBRATION_BATCHES, Padding, Sizes, capacities_from
 from gpusample.storage import indexes, placement
 from gpusample.storage.attributes import Attribute, Role
 from gpusample.storage.indexes import missing_bytes, with_repeats, with_source_index
@@ -37,14 +37,14 @@ _HELD_BATCHES = 2  # a training loop still holds one batch while it asks for the
 _NODE_BYTES, _EDGE_BYTES = 17, 25  # of a batch's ids and masks
 _FETCH_COPIES, _FETCH_BYTES = 2, 64  # of a fetch under way: rows sent and received; ids for each
 _ROWS_MARGIN = 1.25  # over the largest trial batch
-_TRIALS = 8  # for the memory plan alone
+_CALIBRATION = 8  # for the memory plan alone
 _EVEN_SAMPLERS = SequentialSampler, RandomSampler, DistributedSampler
 
 
 class BatchSize(NamedTuple):
     """The size of batch that a memory plan is for."""
 
-    limits: SlotCounts  # of the steps that do not get all that they could fill
+    max_edges: SlotCounts  # of the steps that do not get all that they could fill
     rows: Sequence[int] | None = None  # of the outputs, by part; None for all that could be drawn
     tight: bool = False  # whether it leaves no margin
 
@@ -118,8 +118,8 @@ class MemoryPlanner:
 
     def by_bounds(self) -> MemoryPlan | None:
         """The plan for the largest batch that could be drawn, if that costs nothing."""
-        config, batch = self._config, BatchSize(self._config.known_limits)
-        if self._device.type == "cpu" or batch.limits:
+        config, batch = self._config, BatchSize(self._config.known_max_edges)
+        if self._device.type == "cpu" or batch.max_edges:
             return self.plan(batch)
         if config.pad is not False or config.capacity({}).loose:
             return None
@@ -131,12 +131,12 @@ class MemoryPlanner:
     def measured(self, needs: SlotCounts, rows: Sequence[int]) -> MemoryPlan:
         """The plan for batches like some with these needs and rows, with a margin if that fits."""
         tight = self.plan(BatchSize(needs, rows, tight=True))
-        limits, most = with_margin(needs), rows
+        max_edges, most = with_margin(needs), rows
         if self._config.pad is False:
-            capacity = self._config.capacity(limits)
+            capacity = self._config.capacity(max_edges)
             bounds = zip(rows, (*capacity.nodes, *capacity.edges), strict=True)
             most = [min(int(count * _ROWS_MARGIN), bound) for count, bound in bounds]
-        ample = self._fitting(BatchSize(limits, most))
+        ample = self._fitting(BatchSize(max_edges, most))
         if not ample or ample.prefetch != tight.prefetch:
             return tight
         return ample if len(ample.placement.hosted) <= len(tight.placement.hosted) else tight
@@ -155,19 +155,21 @@ class MemoryPlanner:
         situation = "at the least, with all that it can leave in host memory"
         raise self._error(placement.least(others, demand), situation, config.budget)
 
-    def room(self, footprint: MemoryPlan) -> BufferSizes:
+    def buffer_sizes(self, memory_plan: MemoryPlan) -> BufferSizes:
         """The room to start with, which may grow into the memory that the plan leaves unused."""
-        placed, batch = footprint.placement, footprint.batch
+        placed, batch = memory_plan.placement, memory_plan.batch
 
-        def fits(limits: SlotCounts, group_size: int) -> bool:
+        def fits(max_edges: SlotCounts, group_size: int) -> bool:
             try:
-                size = self._demand(BatchSize(limits), footprint.prefetch).workspace(group_size)
+                size = self._demand(BatchSize(max_edges), memory_plan.prefetch).workspace(
+                    group_size
+                )
             except OverflowError:
                 return False
             most = max(tuning.GROUP_BYTES, placed.workspace) if group_size > 1 else size
             return size <= min(placed.workspace + placed.spare, most)
 
-        return BufferSizes(batch.limits, placed.group_size, fits, batch.tight)
+        return BufferSizes(batch.max_edges, placed.group_size, fits, batch.tight)
 
     @contextlib.contextmanager
     def explaining(
@@ -187,12 +189,12 @@ class MemoryPlanner:
     def _error(self, needed: int, situation: str, budget: int | None) -> torch.OutOfMemoryError:
         """The error for a lack of memory, with only the advice that would help this config."""
         config = self._config
-        mends = [f"lower batch_size or {config.seeds.size_argument}"]
-        mends += ["lower the capacities in pad"] * (not isinstance(config.pad, bool))
+        hints = [f"lower batch_size or {config.seeds.size_argument}"]
+        hints += ["lower the capacities in pad"] * (not isinstance(config.pad, bool))
         attributes = config.kept_attributes()[len(config.shape.num_nodes) :]
         needless = any(k and not a for k, a in zip(config.kept_edge_ids, attributes, strict=True))
-        mends += ["set edge_ids=False"] * needless
-        return placement.out_of_memory(self._device, budget, needed, situation, mends)
+        hints += ["set edge_ids=False"] * needless
+        return placement.out_of_memory(self._device, budget, needed, situation, hints)
 
     def _fitting(self, batch: BatchSize) -> MemoryPlan | None:
         try:
@@ -213,12 +215,12 @@ class MemoryPlanner:
 
         config = self._config
         seeds, size, ahead = config.seeds, config.planned_size, prefetch != 0
-        table = 32 * len(seeds.sides) * -(-seeds.count // max(size, 1))
+        table = 32 * len(seeds.seed_lists) * -(-seeds.count // max(size, 1))
         order = 8 * seeds.count + table + ROUNDING
-        orders = order * (1 + (ahead and config.schedule.is_foreseeable))
-        peak, held = measure(config.shape, config.plan, seeds, size, batch.limits)
+        orders = order * (1 + (ahead and config.schedule.is_predictable))
+        peak, held = measure(config.shape, config.plan, seeds, size, batch.max_edges)
 
-        capacity = config.capacity(batch.limits)
+        capacity = config.capacity(batch.max_edges)
         rows = (*capacity.nodes, *capacity.edges) if batch.rows is None else batch.rows
         ids = [_NODE_BYTES] * len(capacity.nodes) + [_EDGE_BYTES] * len(capacity.edges)
         outputs = _EDGE_BYTES * sum(capacity.seeds) + sum(
@@ -235,8 +237,8 @@ class MemoryPlanner:
         return Demand(
             group_size=self._group() if ahead else 1,
             workspace=lambda group: orders + peak.of_group(group) + ahead * held.of_group(group),
-            batches=lambda remote: (
-                outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (remote and ahead)) + fetching
+            batches=lambda uva: (
+                outputs * (_HELD_BATCHES + 2 * HOST_DEPTH * (uva and ahead)) + fetching
             ),
             scratch=self._scratch,
         )
@@ -246,24 +248,24 @@ def plan_and_upload(
     config: SamplerConfig, backend: Backend, planner: MemoryPlanner, old: Graph | None
 ) -> tuple[Setup, MemoryPlan, Padding | None]:
     """`old` is an earlier engine's graph, which is kept even if the user's has been edited."""
-    site, footprint = GraphUploader(config, backend, planner, old), planner.by_bounds()
+    site, memory_plan = GraphUploader(config, backend, planner, old), planner.by_bounds()
     pad = None if config.pad is True else _padding(config, [])
-    if footprint is None or config.pad is True:
-        least = BatchSize({s.salt: 0 for s in config.plan.steps}, _most_rows(config, pad, []))
+    if memory_plan is None or config.pad is True:
+        least = BatchSize({s.rng_stream: 0 for s in config.plan.steps}, _most_rows(config, pad, []))
         try:
-            needs, ends = site.draw_trials(least)
+            needs, ends = site.calibrate(least)
             pad = _padding(config, ends)
-            footprint = planner.measured(needs, _most_rows(config, pad, ends))
+            memory_plan = planner.measured(needs, _most_rows(config, pad, ends))
         except (torch.OutOfMemoryError, OverflowError):
             if config.pad is True or _are_typical(config.schedule):
                 raise
-            footprint = planner.plan(least)
+            memory_plan = planner.plan(least)
             if config.budget is not None:
                 warn_once(
                     f"trial batches of {config.planned_size:,} inputs do not fit. If the "
                     "sampler's batches are as large, the loader will exceed memory_budget."
                 )
-    return site.setup(footprint), footprint, pad
+    return site.setup(memory_plan), memory_plan, pad
 
 
 def _are_typical(schedule: Schedule) -> bool:
@@ -276,22 +278,28 @@ def _are_typical(schedule: Schedule) -> bool:
     return len(inner) >= schedule.count // schedule.world_size
 
 
-def _padding(config: SamplerConfig, trials: list[Sizes]) -> Padding | None:
+def _padding(config: SamplerConfig, calibration_batches: list[Sizes]) -> Padding | None:
     if (capacities := config.pad) is False:
         return None
     shape, by_hop = config.mirrored_shape, config.keeps_hops
     if capacities is True:
-        capacities = capacities_from(trials, shape, by_hop)
+        capacities = capacities_from(calibration_batches, shape, by_hop)
         if config.seeds.are_mixed:  # any of its types may fill a batch
-            for part in (s.node_type for s in config.seeds.sides if shape.num_nodes[s.node_type]):
+            for part in (
+                s.node_type for s in config.seeds.seed_lists if shape.num_nodes[s.node_type]
+            ):
                 capacities[part][0] = max(capacities[part][0], config.planned_size + 1)
     return Padding(capacities, config.planned_size, shape, by_hop)
 
 
-def _most_rows(config: SamplerConfig, pad: Padding | None, trials: list[Sizes]) -> list[int]:
+def _most_rows(
+    config: SamplerConfig, pad: Padding | None, calibration_batches: list[Sizes]
+) -> list[int]:
     """By part, the most rows that the outputs of any of these batches have."""
     seeds = config.capacity({}).seeds + [0] * len(config.edges)
-    sizes = [pad.rows(ends) if pad else [sum(own[-1:]) for own in ends] for ends in trials]
+    sizes = [
+        pad.rows(ends) if pad else [sum(own[-1:]) for own in ends] for ends in calibration_batches
+    ]
     sizes.append([*map(sum, pad.capacities)] if pad else seeds)
     return [*map(max, zip(*sizes, strict=True))]
 
@@ -305,28 +313,30 @@ class GraphUploader:
         self._config, self._backend, self._planner = config, backend, planner
         self._graph, self._seeds = old, config.seeds
 
-    def setup(self, footprint: MemoryPlan) -> Setup:
+    def setup(self, memory_plan: MemoryPlan) -> Setup:
         config, device = self._config, self._backend.device
-        with self._planner.explaining(footprint, "to set up", resident=True):
+        with self._planner.explaining(memory_plan, "to set up", resident=True):
             pairs = enumerate(config.edge_lists())
-            relations = tuple(self._relation(*pair, footprint) for pair in pairs)
+            relations = tuple(self._relation(*pair, memory_plan) for pair in pairs)
             degrees = tuple(relation.max_degree for relation in relations)
             shape = dataclasses.replace(config.shape, max_degrees=degrees)
             self._graph, self._seeds = Graph(shape, relations), self._seeds.to(device, moved)
             if device.type == "cuda":  # from here on, any stream may read them
                 torch.cuda.current_stream(device).synchronize()
-        room = self._planner.room(footprint)
-        capacity = Capacity.of(shape, config.plan, self._seeds, config.planned_size, room.limits)
-        return Setup(self._graph, config.plan, self._seeds, capacity, room)
+        buffer_sizes = self._planner.buffer_sizes(memory_plan)
+        capacity = Capacity.of(
+            shape, config.plan, self._seeds, config.planned_size, buffer_sizes.max_edges
+        )
+        return Setup(self._graph, config.plan, self._seeds, capacity, buffer_sizes)
 
-    def _relation(self, number: int, edges: EdgeList, footprint: MemoryPlan) -> Relation:
+    def _relation(self, number: int, edges: EdgeList, memory_plan: MemoryPlan) -> Relation:
         backend, shape = self._backend, self._config.shape
-        progress, via_host = self._config.progress, footprint.placement.via_host
-        on_host = footprint.graph_on_host or backend.device.type == "cpu"
+        progress, via_host = self._config.progress, memory_plan.placement.via_host
+        on_host = memory_plan.graph_on_host or backend.device.type == "cpu"
         relation = self._graph and self._graph.relations[number]
         has_ids = relation and (relation.edge_ids is not None or not edges.edge_ids)
         if not (relation and has_ids and relation.offsets.is_cpu == on_host):
-            if footprint.graph_on_host:
+            if memory_plan.graph_on_host:
                 relation = pinned_relation(backend, edges, shape, progress)
             else:
                 relation = relation_on(backend, edges, shape, progress, via_host)
@@ -336,31 +346,31 @@ class GraphUploader:
             relation = with_repeats(relation, backend.device, via_host)
         return relation
 
-    def draw_trials(self, batch: BatchSize) -> tuple[SlotCounts, list[Sizes]]:
+    def calibrate(self, batch: BatchSize) -> tuple[SlotCounts, list[Sizes]]:
         """The most slots that trial batches need in each step, and each one's `ends`.
 
         Steps start with the slots of `batch`, and get more as they prove to need them. The planner
         sees each need before it is allocated, and refuses the first that cannot be met.
         """
         config, schedule = self._config, self._config.schedule
-        count = TRIALS
+        count = CALIBRATION_BATCHES
         if config.pad is not True:
-            count = min(_TRIALS, -(-schedule.count // max(config.planned_size, 1)))
-        run = schedule.trials(config.planned_size, max(count, 2))
-        footprint, ends = self._planner.plan(batch), list[Sizes]()
+            count = min(_CALIBRATION, -(-schedule.count // max(config.planned_size, 1)))
+        run = schedule.calibration_batches(config.planned_size, max(count, 2))
+        memory_plan, ends = self._planner.plan(batch), list[Sizes]()
         while len(ends) < count:
             group = BatchGroup(
-                run, len(ends), min(len(ends) + footprint.placement.group_size, count)
+                run, len(ends), min(len(ends) + memory_plan.placement.group_size, count)
             )
-            if needs := self._draw(footprint, group, ends):
-                batch = batch._replace(limits=larger(batch.limits, needs))
-                footprint = self._planner.plan(batch)
-        return batch.limits, ends
+            if needs := self._draw(memory_plan, group, ends):
+                batch = batch._replace(max_edges=larger(batch.max_edges, needs))
+                memory_plan = self._planner.plan(batch)
+        return batch.max_edges, ends
 
-    def _draw(self, footprint: MemoryPlan, group: BatchGroup, ends: list[Sizes]) -> SlotCounts:
+    def _draw(self, memory_plan: MemoryPlan, group: BatchGroup, ends: list[Sizes]) -> SlotCounts:
         """Appends the `ends` of a group's batches, or else returns what they need."""
-        workspace = self._backend.workspace(self.setup(footprint), ())
-        with self._planner.explaining(footprint, "to set up", resident=True):
+        workspace = self._backend.workspace(self.setup(memory_plan), ())
+        with self._planner.explaining(memory_plan, "to set up", resident=True):
             sampled = workspace.sample(group)
         try:
             if not (needs := sampled.needs()):
@@ -386,5 +396,5 @@ def place_rows(backend: Backend, edges: EdgeList, shape: Shape, walk_bytes: int)
 
 
 def lack_of_memory(device: torch.device, walk_bytes: int) -> torch.OutOfMemoryError:
-    mends = ["ask for fewer or shorter walks at a time"]
-    return placement.out_of_memory(device, None, walk_bytes, "for these walks", mends)
+    hints = ["ask for fewer or shorter walks at a time"]
+    return placement.out_of_memory(device, None, walk_bytes, "for these walks", hints)

@@ -57,15 +57,15 @@ def _count(
 ) -> tuple[int, Tensor, Tensor]:
     """Draws `num_steps` subgraphs at a time, until they have `coverage` times the graph's nodes."""
     sizes = *engine.graph.shape.num_nodes, *engine.graph.shape.num_edges
-    fits = 4 * sum(sizes) <= engine.footprint.placement.spare
+    fits = 4 * sum(sizes) <= engine.memory_plan.placement.spare
     counter = engine.backend if fits else backend_for(CPU)
     counts = [counter.empty((size,), torch.int32).zero_() for size in sizes]
     trials = nodes = 0
     while True:
-        cursor = EpochIterator[Batch](engine, engine.begin(trials // _TRIALS))
-        with contextlib.closing(cursor):
-            for batch in cursor:
-                found = batch.parts[0]["n_id"], batch.parts[1]["e_id"]
+        iterator = EpochIterator[Batch](engine, engine.begin(trials // _TRIALS))
+        with contextlib.closing(iterator):
+            for batch in iterator:
+                found = batch.sampled[0]["n_id"], batch.sampled[1]["e_id"]
                 for ids, own in zip(found, counts, strict=True):
                     counter.count_ids(ids.to(counter.device), own)
                 trials, nodes = trials + 1, nodes + len(found[0])

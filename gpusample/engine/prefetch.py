@@ -33,7 +33,7 @@ from gpusample.engine.writer import Batch, BatchWriter
 from gpusample.storage.sharing import moved
 
 T = TypeVar("T")
-_carries: "weakref.WeakKeyDictionary[BatchWriter, WorkspaceCache]" = weakref.WeakKeyDictionary()
+_caches: "weakref.WeakKeyDictionary[BatchWriter, WorkspaceCache]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 Batches = Generator[Batch, None, None]
 _SIZE = operator.attrgetter("nbytes")
@@ -76,21 +76,21 @@ def put_workspace(writer: BatchWriter, workspace: Workspace, coming: BatchGroup 
     if coming:
         left.start_early(coming)
     with _lock:
-        _carries[writer] = left
-        for oldest in list(_carries)[: max(len(_carries) - tuning.WARM_LOADERS, 0)]:
-            del _carries[oldest]
+        _caches[writer] = left
+        for oldest in list(_caches)[: max(len(_caches) - tuning.WARM_LOADERS, 0)]:
+            del _caches[oldest]
 
 
 def pop_workspace(writer: BatchWriter) -> WorkspaceCache | None:
     with _lock:
-        return _carries.pop(writer, None)
+        return _caches.pop(writer, None)
 
 
 def free_workspaces() -> bool:
     """Gives the memory of all loaders' carries back. Returns whether there was any."""
     with _lock:
-        found = len(_carries) > 0
-        _carries.clear()
+        found = len(_caches) > 0
+        _caches.clear()
     return found
 
 
@@ -108,7 +108,7 @@ def _keep_for_ever() -> None:
     """A forked child may not call CUDA, as letting go of a carry would."""
     global _lock
     _lock = threading.Lock()
-    _inherited.extend(_carries.values())
+    _inherited.extend(_caches.values())
 
 
 if hasattr(os, "register_at_fork"):
@@ -169,14 +169,14 @@ def on_streams(
     writer: BatchWriter,
     wanted: Iterator[BatchGroup],
     ahead: bool,
-    foresee: Callable[[], BatchGroup | None] | None = None,
+    prefetch_next_epoch: Callable[[], BatchGroup | None] | None = None,
 ) -> Batches:
     """A GPU's batches. The next group is sampled on a side stream while this one's are used.
 
     Each batch is finished just in time on the current stream, so that its large outputs belong to
     the stream that uses them and can be reused at once.
 
-    With `ahead` and `foresee`, the workspace is left to the next epoch. If that function gives its
+    With `ahead` and `prefetch_next_epoch`, the workspace is left to the next epoch. If that function gives its
     first group, it is sampled behind this epoch's last.
     """
     own = pop_workspace(writer) or WorkspaceCache(writer.new_workspace())
@@ -195,8 +195,8 @@ def on_streams(
                 started.append((group, own.start(group)))
             if not started:
                 return
-            if foresee and ahead and len(started) == 1:
-                put_workspace(writer, own.workspace, foresee())
+            if prefetch_next_epoch and ahead and len(started) == 1:
+                put_workspace(writer, own.workspace, prefetch_next_epoch())
             for batch in range(started[0][0].start, started[0][0].stop):
                 yield finish(batch)
     finally:
@@ -204,7 +204,7 @@ def on_streams(
             sampled.release()
 
 
-def across_bus(batches: Batches, stream: torch.cuda.Stream, depth: int, lead: int) -> Batches:
+def across_pcie(batches: Batches, stream: torch.cuda.Stream, depth: int, lead: int) -> Batches:
     """Finishes batches `depth` ahead on `stream`, so that reading the host overlaps the model.
 
     A batch is complete when it is given. The host stays within `lead` batches of the consumer.
@@ -261,7 +261,7 @@ class RequestSampler:
         with self._lock:
             if len(self._writers) > _MOST_FORMS:
                 self._writers, self._pools = {}, {}
-            if any(side.pool for side in seeds.sides):
+            if any(side.pool for side in seeds.seed_lists):
                 move = functools.partial(moved, device=self._own.backend.device)
                 seeds = self._pools[form] = seeds.with_pools(move)
                 run = dataclasses.replace(run, seeds=seeds)
@@ -276,8 +276,11 @@ class RequestSampler:
         own, config = self._own, self._config
         key = tuple(map(seeds.exclusion, range(len(config.edges))))
         if key not in self._workspaces:
-            plan, limits = dataclasses.replace(config, seeds=seeds).plan, own.setup.room.limits
-            capacity = Capacity(own.setup.graph.shape, plan, own.setup.capacity.seeds, limits)
+            plan, max_edges = (
+                dataclasses.replace(config, seeds=seeds).plan,
+                own.setup.buffer_sizes.max_edges,
+            )
+            capacity = Capacity(own.setup.graph.shape, plan, own.setup.capacity.seeds, max_edges)
             plan.run(capacity)
             setup = dataclasses.replace(own.setup, plan=plan, capacity=capacity)
             reads = [tensor for store in own.stores for tensor in store.tensors]

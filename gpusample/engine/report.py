@@ -9,7 +9,7 @@ from gpusample.engine.fetcher import fetched_ahead
 
 
 def step_down_message(engine: Engine) -> str:
-    memory, device = engine.footprint, engine.backend.device
+    memory, device = engine.memory_plan, engine.backend.device
     placement = memory.placement
     hosted = [a.name for a, item in memory.items.items() if item in placement.hosted]
     hosted += ["the graph"] * memory.graph_on_host
@@ -25,10 +25,10 @@ def step_down_message(engine: Engine) -> str:
 
 def describe(engine: Engine) -> str:
     device, reason = engine.config.choice
-    memory, shape = engine.footprint, engine.graph.shape
+    memory, shape = engine.memory_plan, engine.graph.shape
     on_gpu, ahead = device.type == "cuda", memory.prefetch
     backend = f"CUDA on {device}, {torch.cuda.get_device_name(device)}" if on_gpu else "CPU, Numba"
-    size = engine.room.group_size
+    size = engine.buffer_sizes.group_size
     threads = f"up to {count} threads" if (count := tuning.cpu_threads()) > 1 else "one thread"
     work = f"{size} at a time" if on_gpu else f"on {threads}"
     lines = [
@@ -55,7 +55,7 @@ def describe(engine: Engine) -> str:
             ("inputs", str(device), memory.inputs.size),
             (
                 "workspace",
-                f"{device}{', measured' * bool(memory.batch.limits)}",
+                f"{device}{', measured' * bool(memory.batch.max_edges)}",
                 memory.placement.workspace,
             ),
             ("batches", f"{device}, while iterating", memory.placement.batches),

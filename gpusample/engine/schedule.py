@@ -25,7 +25,7 @@ from gpusample.core.seeds import BatchList, Seeds
 
 _BATCHES_PER_RUN = 64
 # Branches below a loader's seed.
-_EPOCHS, _SHUFFLES, _CALLS, _TRIALS = range(4)
+_EPOCHS, _SHUFFLES, _CALLS, _CALIBRATION = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
 # Torch's samplers, with the attributes that decide what they give. Weights may well change.
 _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
@@ -221,7 +221,7 @@ class Schedule:
         return options
 
     @property
-    def is_foreseeable(self) -> bool:
+    def is_predictable(self) -> bool:
         """Whether an epoch follows from its number, so that beginning it early changes nothing."""
         draws = self.shuffle and self.generator is not None and not self.shard
         return self.seed is not None and self.sampler is None and not draws
@@ -290,14 +290,14 @@ class Schedule:
             derive(self._key(_CALLS, epoch, number), self.rank), 0, checked, [0, len(checked)]
         )
 
-    def bringing(self, seeds: Seeds, *path: int) -> BatchList:
+    def for_request(self, seeds: Seeds, *path: int) -> BatchList:
         """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
         key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
         return BatchList(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
-    def trials(self, size: int, count: int) -> BatchList:
+    def calibration_batches(self, size: int, count: int) -> BatchList:
         """Full batches like those of an epoch. They depend on the seed alone."""
-        key, size = derive(self.seed or 0, _TRIALS), min(size, self.count)
+        key, size = derive(self.seed or 0, _CALIBRATION), min(size, self.count)
         if self.shuffle or self.shard or self.sampler is not None:
             generator = torch.Generator().manual_seed(key)
             order = self._order(generator, sharded=False)

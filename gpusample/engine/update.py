@@ -97,7 +97,7 @@ class GraphUpdate:
 def extended_relations(old: Engine, config: SamplerConfig) -> list[Relation]:
     """The config's relations that exist, or that follow from `old`'s by appending edges."""
     found, shape = [], config.shape
-    spare = math.inf if config.budget is None else old.footprint.placement.spare
+    spare = math.inf if config.budget is None else old.memory_plan.placement.spare
     pairs = zip(old.graph.relations, old.config.edges, config.edge_lists(), strict=False)
     for relation, was, edges in pairs:
         own, size = edges.ready(shape, relation.offsets.device), edges.size(shape)
@@ -133,7 +133,7 @@ def _fits_beside(old: Engine, config: SamplerConfig) -> bool:
     try:
         return (
             same_steps
-            and not MemoryPlanner(config).plan(old.footprint.batch).placement.stepped_down
+            and not MemoryPlanner(config).plan(old.memory_plan.batch).placement.stepped_down
         )
     except (torch.OutOfMemoryError, OverflowError):
         return False

@@ -22,10 +22,10 @@ from gpusample.core.changes import mark
 from gpusample.core.graph import Shape
 from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
-from gpusample.storage.stores import DirectStore
+from gpusample.storage.stores import DenseStore
 
 Sizes = list[list[int]]  # by part, then by level
-TRIALS = 16
+CALIBRATION_BATCHES = 16
 _DEVIATIONS, _MARGIN = 5, 1.02
 _GROWTH = 1.25  # from one shape to the next larger
 _MULTIPLE = 8
@@ -36,7 +36,9 @@ _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
-def capacities_from(trials: Sequence[Sequence[list[int]]], shape: Shape, by_hop: bool) -> Sizes:
+def capacities_from(
+    calibration_batches: Sequence[Sequence[list[int]]], shape: Shape, by_hop: bool
+) -> Sizes:
     """Capacities that batches like some trial ones will rarely exceed, given their `ends`."""
 
     def capacity(sizes: Sequence[int], spare: int) -> int:
@@ -44,7 +46,7 @@ def capacities_from(trials: Sequence[Sequence[list[int]]], shape: Shape, by_hop:
         return _rounded(max(likely, *sizes) * _MARGIN + spare)
 
     totals, types, capacities = (*shape.num_nodes, *shape.num_edges), len(shape.num_nodes), []
-    for part, all_ends in enumerate(zip(*trials, strict=True)):
+    for part, all_ends in enumerate(zip(*calibration_batches, strict=True)):
         sizes = (map(operator.sub, ends, (0, *ends)) if by_hop else ends[-1:] for ends in all_ends)
         levels = zip(*sizes, strict=True)
         capacities.append([capacity(own, part < types) if totals[part] else 0 for own in levels])
@@ -102,22 +104,22 @@ def _accumulated(capacities: Sizes) -> Sizes:
 class Batch(NamedTuple):
     """A batch as plain tensors. A part is a node type or a relation, and node types come first."""
 
-    parts: list[Fields]  # what sampling has made
+    sampled: list[Fields]  # what sampling has made
     attributes: list[Fields]  # by part
     inputs: Fields  # what describes its seeds or links
     size: int  # inputs
     outputs: list[Tensor]  # all that the writer has allocated
-    sides: Sequence[Fields] = ()  # in place of `inputs`, if those are of several types
+    seed_lists: Sequence[Fields] = ()  # in place of `inputs`, if those are of several types
 
 
 class BatchContents(NamedTuple):
     """What a batch is to hold, beyond what every batch does."""
 
     id_dtype: torch.dtype
-    stores: list[dict[str, DirectStore]]  # by part
+    stores: list[dict[str, DenseStore]]  # by part
     edge_ids: list[bool]  # by relation: whether `e_id` is written
-    input_ids: DirectStore | None  # by position; else the positions themselves
-    labels: DirectStore | None
+    input_ids: DenseStore | None  # by position; else the positions themselves
+    labels: DenseStore | None
     padding: Padding | None
     edges_reversed: bool  # whether edges are written against the direction they were sampled in
 
@@ -131,7 +133,7 @@ class BatchWriter:
         shape = setup.graph.shape
         self._types, self._parts = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
-        self._mixed = setup.seeds.sides if setup.seeds.are_mixed else ()
+        self._mixed = setup.seeds.seed_lists if setup.seeds.are_mixed else ()
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
         # An output's `place` numbers its dict: each part's, each part's attributes', the inputs',
@@ -139,7 +141,7 @@ class BatchWriter:
         self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1 + len(self._mixed))]
         self._keys: list[tuple[int, str]] = []
         self._counts: list[tuple[int, str]] = []  # the parts that report their levels' sizes
-        self._reads: list[tuple[DirectStore, int]] = []  # with their extents
+        self._reads: list[tuple[DenseStore, int]] = []  # with their extents
 
         for part in range(self._types):
             self._add_nodes(part, contents)
@@ -167,7 +169,7 @@ class BatchWriter:
         if self._links:
             arrays = self._locate_links(self._links, subgraph, room, extents)
         elif self._mixed:
-            arrays = self._locate_sides(subgraph, room, extents)
+            arrays = self._locate_lists(subgraph, room, extents)
         for store, extent in self._reads:
             store.note_read(extents[extent])
 
@@ -180,9 +182,9 @@ class BatchWriter:
             dicts[place][key] = out
         for part, key in self._counts:
             dicts[part][key] = [*map(operator.sub, ends[part], (0, *ends[part]))]
-        (inputs, *sides), links = dicts[2 * self._parts :], self._links
-        if sides:
-            for fields, side in zip(sides, self._mixed, strict=True):
+        (inputs, *seed_lists), links = dicts[2 * self._parts :], self._links
+        if seed_lists:
+            for fields, side in zip(seed_lists, self._mixed, strict=True):
                 fields["batch_size"] = subgraph.ends[side.node_type][0]
         elif not links:
             inputs["batch_size"] = size
@@ -191,10 +193,10 @@ class BatchWriter:
         for place, key in self._marked:
             mark(dicts[place][key])
         parts, attributes = dicts[: self._parts], dicts[self._parts : 2 * self._parts]
-        return Batch(parts, attributes, inputs, size, outputs, sides)
+        return Batch(parts, attributes, inputs, size, outputs, seed_lists)
 
     @property
-    def stores(self) -> list[DirectStore]:
+    def stores(self) -> list[DenseStore]:
         return [store for store, _ in self._reads]
 
     def new_workspace(self) -> Workspace:
@@ -208,7 +210,7 @@ class BatchWriter:
 
         Those hold the local ids of the links' targets, and of the negatives among them.
         """
-        size, (sources, targets) = subgraph.size, (side.node_type for side in links.sides)
+        size, (sources, targets) = subgraph.size, (side.node_type for side in links.seed_lists)
         negatives, more = links.negatives(size), links.negatives(room)
         for real, rows in ((negatives, more), (size + negatives, room + more)):
             extents.append((rows, (real, rows) if self.padding else ()))
@@ -217,13 +219,13 @@ class BatchWriter:
         address += width * links.lengths(size)[0] * (sources == targets)
         return [*subgraph.arrays, (address, width), (address + width * size, width)]
 
-    def _locate_sides(self, subgraph: Subgraph, room: int, extents: list[Extent]) -> list[IdArray]:
+    def _locate_lists(self, subgraph: Subgraph, room: int, extents: list[Extent]) -> list[IdArray]:
         """Appends each side's extent, and returns the arrays with its positions and times too."""
         arrays, start = [*subgraph.arrays], 0
         for side in self._mixed:
             size = subgraph.ends[side.node_type][0]
             extents.append((room, (size, room)) if self.padding else (size, ()))
-            whole = arrays[ids.POSITIONS], arrays[ids.OWNER_TIMES]
+            whole = arrays[ids.POSITIONS], arrays[ids.SEED_TIMES]
             arrays += [(address + width * start, width) for address, width in whole]
             start += size
         return arrays
@@ -232,8 +234,8 @@ class BatchWriter:
         node_ids, dtype = array_number(part, ids.NODE_IDS), contents.id_dtype
         self._add_ids(part, "n_id", part, node_ids, dtype)
         if self.setup.plan.disjoint:
-            owners = array_number(part, ids.OWNERS)
-            inputs = None if self._mixed else ids.OWNER_INPUTS  # each of those owns one seed
+            owners = array_number(part, ids.SEED_INDICES)
+            inputs = None if self._mixed else ids.SEED_INPUTS  # each of those owns one seed
             self._add_ids(part, "batch", part, owners, dtype, inputs)
         self._add_rest(part, "node", node_ids, contents)
 
@@ -263,15 +265,15 @@ class BatchWriter:
             self._parts + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
         )
         for side in range(len(self._mixed)):
-            positions = array_number(self._parts, 2 * side)  # which `_locate_sides` adds
+            positions = array_number(self._parts, 2 * side)  # which `_locate_lists` adds
             times = positions + 1 if timed else None
             self._add_listed(place + 1 + side, inputs + 1 + side, positions, times, contents)
         if not self._mixed:
-            times = ids.OWNER_TIMES if timed and (not links or links.triplets) else None
+            times = ids.SEED_TIMES if timed and (not links or links.triplets) else None
             self._add_listed(place, inputs, ids.POSITIONS, times, contents)
         if not links:
             return
-        sources = array_number(links.sides[0].node_type, ids.PLACES)
+        sources = array_number(links.seed_lists[0].node_type, ids.PLACES)
         targets = array_number(self._parts, 0)  # which `_locate_links` adds
         if links.triplets:
             self._add_ids(place, "src_index", inputs, sources)
@@ -284,7 +286,7 @@ class BatchWriter:
         elif links.amount:
             self._add_ones(place, "edge_label", positives, torch.float32)
         if timed:
-            self._add_ids(place, "edge_label_time", pairs, ids.OWNER_TIMES, links.time_dtype)
+            self._add_ids(place, "edge_label_time", pairs, ids.SEED_TIMES, links.time_dtype)
         if self.padding:
             self._add_ones(place, "pad_label_mask", pairs)
 
@@ -342,7 +344,7 @@ class BatchWriter:
         targets = Job(IDS, dtype.itemsize, array=ends[1], nodes=nodes[1], half=1)
         self._add(place, key, extent, dtype, sources, targets)
 
-    def _add_rows(self, place: int, key: str, extent: int, index: int, store: DirectStore) -> None:
+    def _add_rows(self, place: int, key: str, extent: int, index: int, store: DenseStore) -> None:
         self._add(place, key, extent, store.dtype, store.job._replace(array=index), tail=store.tail)
         self._reads.append((store, extent))
 

@@ -23,7 +23,7 @@ from gpusample.core import tuning
 from gpusample.core.reporting import progress_bar
 from gpusample.storage.host import from_numpy
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a sink's faults, and not its source's
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a sink's faults, and not its source's
 _ZIP = b"PK\x03\x04"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the number that it pickles first

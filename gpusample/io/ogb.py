@@ -21,7 +21,7 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from tqdm.auto import tqdm
 
 from gpusample.core.files import replacing, save
-from gpusample.io.arrays import NO_ROOM, Sink
+from gpusample.io.arrays import DISK_FULL, Sink
 from gpusample.io.dataset import SPLITS, Dataset
 from gpusample.io.npz import load_safely
 from gpusample.io.ogb_files import PARTS, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
@@ -126,7 +126,7 @@ def read_ogb(name: str, root: Path, download: bool, sink: Sink) -> Dataset:
             dataset.data.contiguous()
         return dataset
     except _UNREADABLE as error:
-        if getattr(error, "errno", None) in NO_ROOM:
+        if getattr(error, "errno", None) in DISK_FULL:
             raise
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise OSError(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.core.graph import twins
+from gpusample.core.graph import named_reverses
 from gpusample.io.arrays import Sink, is_torch_file
 from gpusample.io.dataset import Dataset
 from gpusample.io.npz import read_archive, read_arrays, read_folder, read_saved
@@ -148,7 +148,9 @@ def resolve(
         return dataset
     if isinstance(dataset, PreparedGraph):
         if any(
-            not twins(own, dataset.edge_types) for own in dataset.edge_types if own[0] != own[2]
+            not named_reverses(own, dataset.edge_types)
+            for own in dataset.edge_types
+            if own[0] != own[2]
         ):
             raise ValueError(f"{dataset.path} lacks reverse relations: prepare it with undirected")
         return dataset

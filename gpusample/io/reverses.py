@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage
 
-from gpusample.core.graph import EdgeType, is_reverse, reverse_of, twins
+from gpusample.core.graph import EdgeType, is_reverse, named_reverses, reverse_of
 from gpusample.pyg.graph import label
 
 Values = Mapping[str, object]  # the attributes that have an entry for each edge of one type
@@ -66,7 +66,7 @@ def reversed_into(edge_type: EdgeType | None, among: Iterable[EdgeType]) -> list
     """The type whose reverses belong in `edge_type`: its `rev_` twin, or itself, or none."""
     if edge_type is None:
         return [None]
-    if found := twins(edge_type, among):
+    if found := named_reverses(edge_type, among):
         return [found[0]]
     return [edge_type] if edge_type[0] == edge_type[2] else []
 

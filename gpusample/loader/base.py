@@ -272,7 +272,7 @@ class Loader(DataLoader):
             sizes.check_batches(engine.config, run)
             pipeline.epochs.calls += 1
         make = ranged(BATCH, lambda: assemble(engine.batch(run, rewrite)))
-        return engine.making_room(make, "for this batch")
+        return engine.retry_on_oom(make, "for this batch")
 
     def _check_collate_fn(self) -> None:
         if getattr(self.collate_fn, "__func__", None) is not Loader.collate_fn:
@@ -354,7 +354,7 @@ class BatchIterator:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._cursor: EpochIterator[object] | None = None
+        self._iterator: EpochIterator[object] | None = None
         self._over = self._uncounted = False
         self._lock = threading.RLock()
 
@@ -380,20 +380,20 @@ class BatchIterator:
     def _make(self) -> object:
         if self._over:
             raise StopIteration
-        self._cursor = self._cursor or self._loader._begin_epoch()
-        if self._cursor.engine.edited_attributes():
-            self._cursor.close()  # what was made ahead has the old values
-            self._cursor = self._loader._pipeline.follow_edits(self._cursor)
+        self._iterator = self._iterator or self._loader._begin_epoch()
+        if self._iterator.engine.edited_attributes():
+            self._iterator.close()  # what was made ahead has the old values
+            self._iterator = self._loader._pipeline.follow_edits(self._iterator)
         try:
-            return self._cursor.make()
+            return self._iterator.make()
         except StopIteration:
             self._count()
             raise
 
     def _count(self) -> None:
         """Count the batch that has been made, if there is one, and notice the epoch's end."""
-        if self._cursor:
-            self._cursor.epoch.batch += self._uncounted
+        if self._iterator:
+            self._iterator.epoch.batch += self._uncounted
             self._uncounted = False
-            if self._cursor.is_over:  # let go of the engine, which the loader may replace
-                self._over, self._cursor = True, None
+            if self._iterator.is_over:  # let go of the engine, which the loader may replace
+                self._over, self._iterator = True, None

@@ -71,7 +71,7 @@ class Pipeline:
     editable: ClassVar[tuple[str, ...]] = ()  # the arguments whose edits in place take effect
 
     graph: GraphData | IndexedGraph
-    levels: AttributeKinds
+    kinds: AttributeKinds
     inputs: Inputs
     config: SamplerConfig
     attributes: Attributes
@@ -170,17 +170,17 @@ class Pipeline:
         is_new = bool(changed) or refresh
         if is_new:
             self.before_change(bool(changed))
-            graph, levels = self._read_data(arguments, changed, refresh)
-            config, inputs = self._read_arguments(arguments, changed, graph, levels)
+            graph, kinds = self._read_data(arguments, changed, refresh)
+            config, inputs = self._read_arguments(arguments, changed, graph, kinds)
         else:
-            graph, levels, inputs, config = self.graph, self.levels, self.inputs, self.config
-        structure = levels.structure
+            graph, kinds, inputs, config = self.graph, self.kinds, self.inputs, self.config
+        structure = kinds.structure
         rows = None if nodes is None else read_rows(nodes, structure)
         if rows is not None:
             seeds = with_old_tensors(config.seeds, self.config.seeds)
             config = dataclasses.replace(config, seeds=seeds)
             inputs = dataclasses.replace(inputs, seeds=seeds)
-        attributes = self._read_attributes(graph, levels, inputs, config, is_new)
+        attributes = self._read_attributes(graph, kinds, inputs, config, is_new)
         fanouts = read_fanouts(arguments.get("num_neighbors", ()), structure)
         transform = arguments.get("transform_sampler_output")
 
@@ -196,7 +196,7 @@ class Pipeline:
 
         rewrite = transform and functools.partial(transformed, transform, structure, inputs.seeds)
         assemble = Assembler(structure, attributes.template, inputs, config.deferred)
-        self.graph, self.levels, self.inputs = graph, levels, inputs
+        self.graph, self.kinds, self.inputs = graph, kinds, inputs
         self.config, self.attributes = engine.config, attributes
         self.arguments.update(arguments)
         self.assigned, self._editable_state = set(), self.editable_state()
@@ -221,45 +221,45 @@ class Pipeline:
         graph, is_first = arguments["data"], not hasattr(self, "graph")
         if is_store_pair(graph):
             if not refresh and changed.isdisjoint(("data", "custom_cls")):
-                return self.graph, self.levels
+                return self.graph, self.kinds
             graph = read_stores(graph[0], graph[1], arguments.get("custom_cls"))
             return graph, AttributeKinds(read_structure(graph), by_rows=True)
         if not is_first:
             is_read_again = refresh or "data" in changed
-            if not (is_read_again and brings_edges(graph, self.levels.structure)):
-                return graph, self.levels
-        levels = AttributeKinds(read_structure(graph))
+            if not (is_read_again and brings_edges(graph, self.kinds.structure)):
+                return graph, self.kinds
+        kinds = AttributeKinds(read_structure(graph))
         if refresh and graph is self.graph:
-            levels.expect(self.levels)
-        return graph, levels
+            kinds.expect(self.kinds)
+        return graph, kinds
 
     def _read_arguments(
-        self, arguments: dict[str, Any], changed: set[str], graph: GraphData, levels: AttributeKinds
+        self, arguments: dict[str, Any], changed: set[str], graph: GraphData, kinds: AttributeKinds
     ) -> tuple[SamplerConfig, Inputs]:
         """Check the arguments, and add to them what a loader shows that follows from them."""
-        data, structure = unwrapped(graph), levels.structure
+        data, structure = unwrapped(graph), kinds.structure
         if arguments["_choice"] is None:
             choice = choose_device(arguments["device"], data_device(data))
             arguments.update(_choice=choice, device=choice.device)
         config = self.read_config(arguments, data, structure)
         inputs = self.read_inputs(arguments, structure, config)
         schedule = self.read_schedule(arguments, inputs.seeds.count, changed)
-        levels.watch(arguments.get("time_attr"), arguments.get("weight_attr"))
+        kinds.watch(arguments.get("time_attr"), arguments.get("weight_attr"))
         return dataclasses.replace(config, seeds=inputs.seeds, schedule=schedule), inputs
 
     def _read_attributes(
         self,
         graph: GraphData,
-        levels: AttributeKinds,
+        kinds: AttributeKinds,
         inputs: Inputs,
         config: SamplerConfig,
         is_new: bool,
     ) -> Attributes:
         """Read the data's attributes. A sampler, or a failed refresh, may keep the last ones."""
-        reserved = reserved_names(levels.structure, inputs, config)
+        reserved = reserved_names(kinds.structure, inputs, config)
         try:
             found = read_attributes(
-                unwrapped(graph), levels.structure, reserved, self._uncopied, levels
+                unwrapped(graph), kinds.structure, reserved, self._uncopied, kinds
             )
         except (ValueError, TypeError) as error:
             if is_new or (self.checks_at_next_use and not self._refresh_failed):
@@ -295,13 +295,13 @@ class Pipeline:
             self.snapshot = None
             reused.upload_rows()
         engine = Engine(config, reused.graph, reused.kept)
-        if engine.footprint.placement.stepped_down:
+        if engine.memory_plan.placement.stepped_down:
             warn_once(report.step_down_message(engine))
         return engine
 
-    def follow_edits(self, cursor: EpochIterator[object]) -> EpochIterator[object]:
+    def follow_edits(self, iterator: EpochIterator[object]) -> EpochIterator[object]:
         """Return the same place in an epoch whose attributes have been edited in place."""
-        old = cursor.engine
+        old = iterator.engine
         with self.lock:
             was_refreshed = old.config.shape is not self.config.shape
             for attribute in old.edited_attributes():
@@ -314,7 +314,7 @@ class Pipeline:
             if self.snapshot and self.snapshot.engine is old:
                 self.config, self.attributes = config, self.attributes.read_again(self._uncopied)
                 self.snapshot = self.snapshot._replace(engine=engine)
-        return cursor.on_engine(engine)
+        return iterator.on_engine(engine)
 
     def stop_copying(self, attribute: Attribute) -> None:
         """From now on, have each batch read an attribute from the user's own tensor."""

@@ -84,9 +84,9 @@ class _RequestPipeline(Pipeline):
             times = torch.full_like(ids, max((int(own.max()) for own in known), default=0))
             times = floats_of(times) if config.time_rule.dtype.is_floating_point else times
         ends = torch.tensor([*map(len, lists[1:])], device="cpu").cumsum(0).tolist()
-        sides = tuple(SeedList(node_type, ids) for node_type in range(len(counts)))
+        seed_lists = tuple(SeedList(node_type, ids) for node_type in range(len(counts)))
         seeds = at_times(
-            MixedSeeds(len(ids), sides, ends=tuple(ends)), times, config.time_rule, False
+            MixedSeeds(len(ids), seed_lists, ends=tuple(ends)), times, config.time_rule, False
         )
         return Inputs(seeds, structure.node_types or (None,), ())
 
@@ -271,9 +271,9 @@ class GPUNeighborSampler(BaseSampler):
             path = [worker.seed, next(self._pipeline.requests)]
         else:
             path = [next(self._pipeline.requests)]
-        run = schedule.bringing(inputs.seeds, *path)
+        run = schedule.for_request(inputs.seeds, *path)
         sizes.check_batches(engine.config, run)
-        return engine.making_room(lambda: ranged(BATCH, make)(run), "for this request")
+        return engine.retry_on_oom(lambda: ranged(BATCH, make)(run), "for this request")
 
     def refresh(self, nodes: Nodes | None = None) -> None:
         """Read `data` again: new nodes, edges, times and weights, and every edit in place.

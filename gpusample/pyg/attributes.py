@@ -1,4 +1,4 @@
-"""Decides by PyG's rules which attributes are per node or per edge, and checks that they stay so."""
+"""Decides by PyG's rules which attributes are per node or per edge, and checks that this holds."""
 
 import copy
 from collections.abc import Collection, Hashable
@@ -20,8 +20,8 @@ from gpusample.pyg.graph import (
     STRUCTURE_KEYS,
     GraphData,
     OptionalEdgeType,
-    OwnerType,
     Structure,
+    TypeName,
     count_nodes,
     edge_source,
     label,
@@ -86,36 +86,36 @@ class AttributeKinds:
         """`by_rows` is for data from a feature store, whose entries lie along the first axis."""
         self.structure, self.by_rows = structure, by_rows
         # The level of each attribute, with its identity and size when it was last seen.
-        self._known: dict[tuple[OwnerType, str], tuple[AttributeKind, Hashable, int]] = {}
-        self._expected: dict[tuple[OwnerType, str], AttributeKind] = {}  # at the first reading
+        self._known: dict[tuple[TypeName, str], tuple[AttributeKind, Hashable, int]] = {}
+        self._expected: dict[tuple[TypeName, str], AttributeKind] = {}  # at the first reading
         # An edit of a sparse matrix leaves the edges that were read from it as they were.
         dense = [e.origin if len(arrays_of(e.origin)) == 1 else None for e in structure.edges]
         self._origins = [*map(Watch, dense)]
         self._sources: dict[OptionalEdgeType, list[Watch]] = {}  # on what held its edges last
-        self._watched: dict[str | None, dict[OwnerType, Watch]] = {}
+        self._watched: dict[str | None, dict[TypeName, Watch]] = {}
         self._counts = list(structure.shape.num_edges)  # of the data's own edges, as they are now
-        self._replaced: set[OwnerType] = set()  # the types whose edges are no longer those sampled
+        self._replaced: set[TypeName] = set()  # the types whose edges are no longer those sampled
         self.values: list[Tensor | None] = [form and form.values for form in structure.adjacencies]
 
-    def follow_edges(self, owner: OptionalEdgeType, storage: BaseStorage) -> None:
+    def follow_edges(self, type_name: OptionalEdgeType, storage: BaseStorage) -> None:
         """Notices other edges than those that are sampled, and a matrix's new values."""
-        relation, key = self.structure.edge_types.index(owner), edge_source(storage)
+        relation, key = self.structure.edge_types.index(type_name), edge_source(storage)
         source = [Watch(storage[name]) for name in STRUCTURE_KEYS if name in storage]
-        before = self._sources.setdefault(owner, source)
+        before = self._sources.setdefault(type_name, source)
         if [own.version for own in before] == [own.version for own in source] or key is None:
             return
-        edges, form = read_edges(storage, owner)
-        self._sources[owner], self._counts[relation] = source, edges.num_edges
+        edges, form = read_edges(storage, type_name)
+        self._sources[type_name], self._counts[relation] = source, edges.num_edges
         old = self.structure.edges[relation]
         if not self._origins[relation].is_edited() and same_edges(old, edges):
-            self._replaced.discard(owner)
+            self._replaced.discard(type_name)
             if form and self.structure.adjacencies[relation]:
                 self.values[relation] = form.values
             return
-        self._replaced.add(owner)
+        self._replaced.add(type_name)
         how = " size" * (edges.num_edges != self.structure.shape.num_edges[relation])
         warn_once(
-            f"{label(key, owner)} has changed{how} since the loader was made, which goes on "
+            f"{label(key, type_name)} has changed{how} since the loader was made, which goes on "
             f"sampling the old edges. {_REFRESH}"
         )
 
@@ -127,57 +127,66 @@ class AttributeKinds:
         """Refuses attributes that were sliced in `old`, and have not kept up with the graph."""
         self._expected = {name: known[0] for name, known in old._known.items()}
 
-    def forget_all_but(self, present: set[tuple[OwnerType, str]]) -> None:
+    def forget_all_but(self, present: set[tuple[TypeName, str]]) -> None:
         self._expected = {}
         for name in self._known.keys() - present:
             del self._known[name]
 
     def __call__(
-        self, owner: OwnerType, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
+        self,
+        type_name: TypeName,
+        storage: BaseStorage,
+        key: str,
+        size: int,
+        counts: tuple[int, int],
     ) -> AttributeKind:
         """`storage` is the user's own, and `counts` are the nodes and edges that it had."""
         value = storage[key]
-        version, name = identity(value), label(key, owner)
+        version, name = identity(value), label(key, type_name)
         if key in self._watched:
-            self._check_watched(self._watched[key], owner, name, value)
-        was, old_version, old_size = self._known.get((owner, key), (None, None, 0))
+            self._check_watched(self._watched[key], type_name, name, value)
+        was, old_version, old_size = self._known.get((type_name, key), (None, None, 0))
         if was and (version, size) == (old_version, old_size):
             return was
-        level = kind_of(key, size, *counts)
-        wanted = self._expected.get((owner, key), "graph")
-        if level != wanted != "graph" and not (_is_list(key) or counts[0] == counts[1]):
+        kind = kind_of(key, size, *counts)
+        wanted = self._expected.get((type_name, key), "graph")
+        if kind != wanted != "graph" and not (_is_list(key) or counts[0] == counts[1]):
             raise ValueError(
                 f"{name} had one entry for each {wanted}, and has {size} for the "
                 f"{counts[wanted == 'edge']} that there are now. Correct its length"
                 f"{' or num_nodes' * (wanted == 'node')}, or delete it, and call refresh() again."
             )
-        if was in ("node", "edge") and level == "graph" and _is_list(key):
+        if was in ("node", "edge") and kind == "graph" and _is_list(key):
             warn_once(f"{name} was taken to be per {was}, and is from now on passed on whole")
-        elif was in ("node", "edge") and level != was:
+        elif was in ("node", "edge") and kind != was:
             raise ValueError(
                 f"{name} had one entry for each of the loader's {old_size} {was}s, and now has "
                 f"{size}, so it cannot be sliced for a batch. {_REFRESH}"
             )
         if was == "graph" and isinstance(value, list) and version == old_version:
-            level = was  # a list that is appended to passes every length
-        elif was == "graph" and level != was and old_size > 1:
-            warn_once(f"{name} was passed on whole, and is from now on taken to be per {level}")
-        if owner in self._replaced and size == self._count_now(owner) and level != "node":
+            kind = was  # a list that is appended to passes every length
+        elif was == "graph" and kind != was and old_size > 1:
+            warn_once(f"{name} was passed on whole, and is from now on taken to be per {kind}")
+        if type_name in self._replaced and size == self._count_now(type_name) and kind != "node":
             raise ValueError(
                 f"{name} has been set for edges that have changed since the loader was made, so it "
                 f"does not fit those that are sampled. {_REFRESH}"
             )
-        if level == "graph" and (was is None or old_size <= 1):
-            self._check_graph_level(owner, storage, key, size, counts)
-        self._known[owner, key] = level, version, size
-        return level
+        if kind == "graph" and (was is None or old_size <= 1):
+            self._check_graph_level(type_name, storage, key, size, counts)
+        self._known[type_name, key] = kind, version, size
+        return kind
 
     @staticmethod
     def _check_watched(
-        seen: dict[OwnerType, Watch], owner: OwnerType, name: str, value: object
+        seen: dict[TypeName, Watch], type_name: TypeName, name: str, value: object
     ) -> None:
-        if owner not in seen or seen[owner].is_edited() or seen[owner].value is not value:
-            old, seen[owner] = seen.get(owner), Watch(value)
+        if (
+            type_name not in seen
+            or seen[type_name].is_edited()
+            or seen[type_name].value is not value
+        ):
+            old, seen[type_name] = seen.get(type_name), Watch(value)
             if old and (
                 old.is_edited()
                 or not same_values(as_tensor(old.value, name), as_tensor(value, name))
@@ -187,13 +196,18 @@ class AttributeKinds:
                     f"old values. {_REFRESH}"
                 )
 
-    def _count_now(self, owner: OwnerType) -> int:
-        return self._counts[self.structure.edge_types.index(owner)]
+    def _count_now(self, type_name: TypeName) -> int:
+        return self._counts[self.structure.edge_types.index(type_name)]
 
     def _check_graph_level(
-        self, owner: OwnerType, storage: BaseStorage, key: str, size: int, counts: tuple[int, int]
+        self,
+        type_name: TypeName,
+        storage: BaseStorage,
+        key: str,
+        size: int,
+        counts: tuple[int, int],
     ) -> None:
-        (num_nodes, num_edges), name = counts, label(key, owner)
+        (num_nodes, num_edges), name = counts, label(key, type_name)
         if size <= 1 or _is_list(key):
             return
         if num_nodes >= 0 and "num_nodes" in storage and size == count_nodes(storage, []):
@@ -207,7 +221,7 @@ class AttributeKinds:
         sizes = " and ".join(f"{count} {noun}" for count, noun in pairs if count >= 0)
         found = f"{name} has {size} entries for {sizes}"
         per_edge = near or "edge" in key or num_nodes < 0
-        if size > num_edges > 0 and per_edge and self._is_torch_matrix(owner):
+        if size > num_edges > 0 and per_edge and self._is_torch_matrix(type_name):
             raise ValueError(
                 f"{found}. A sparse matrix of torch's merges repeated edges, so their attributes "
                 "no longer fit it: use edge_index, or call coalesce() on the data first."
@@ -223,8 +237,8 @@ class AttributeKinds:
                 "or per edge, correct its length."
             )
 
-    def _is_torch_matrix(self, owner: OwnerType) -> bool:
-        form = self.structure.adjacencies[self.structure.edge_types.index(owner)]
+    def _is_torch_matrix(self, type_name: TypeName) -> bool:
+        form = self.structure.adjacencies[self.structure.edge_types.index(type_name)]
         return form is not None and isinstance(form.layout, torch.layout)
 
 
@@ -239,9 +253,9 @@ class Attributes:
         """Equal as long as the same values are sliced, unedited."""
         return [{key: a.version for key, a in part.items()} for part in self.parts]
 
-    def read_again(self, live: Collection[str]) -> "Attributes":
+    def read_again(self, uncopied: Collection[str]) -> "Attributes":
         """The same values, with the edits that they have had since."""
-        return Attributes(read_again(self.parts, live), self.template)
+        return Attributes(read_again(self.parts, uncopied), self.template)
 
 
 class HeldObjects:
@@ -279,79 +293,83 @@ def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, i
 class Reserved(NamedTuple):
     """The names, each with its type, that mean something else in a batch."""
 
-    replaced: Collection[tuple[OwnerType, str]] = ()  # never inherited
-    stale: Collection[tuple[OwnerType, str]] = ()  # inherited only if they are sliced
+    replaced: Collection[tuple[TypeName, str]] = ()  # never inherited
+    stale: Collection[tuple[TypeName, str]] = ()  # inherited only if they are sliced
 
 
 def read_attributes(
     data: GraphData,
     structure: Structure,
     reserved: Reserved = Reserved(),  # noqa: B008
-    live: Collection[str] = (),
-    levels: AttributeKinds | None = None,
+    uncopied: Collection[str] = (),
+    kinds: AttributeKinds | None = None,
     whole_frames: bool = False,
 ) -> Attributes:
-    """Divides the data. The attributes in `live` are never copied. `levels` knows earlier reads.
+    """Divides the data. The attributes in `uncopied` are never copied. `kinds` knows earlier reads.
 
     Each tensor of a `TensorFrame` is an attribute, unless `whole_frames` is set.
     """
-    template, levels = copy.copy(data), levels or AttributeKinds(structure)
+    template, kinds = copy.copy(data), kinds or AttributeKinds(structure)
     node_storages, edge_storages = storages_of(template)
-    nodes: dict[OwnerType, dict[str, Attribute]] = {owner: {} for owner in structure.node_types}
-    edges: dict[OwnerType, dict[str, Attribute]] = {owner: {} for owner in structure.edge_types}
+    nodes: dict[TypeName, dict[str, Attribute]] = {
+        type_name: {} for type_name in structure.node_types
+    }
+    edges: dict[TypeName, dict[str, Attribute]] = {
+        type_name: {} for type_name in structure.edge_types
+    }
     num_nodes = dict(zip(nodes, structure.shape.num_nodes, strict=True))
     num_edges = dict(zip(edges, structure.shape.num_edges, strict=True))
     for edge_type in structure.edge_types:
         if edge_type in edge_storages:
-            levels.follow_edges(edge_type, edge_storages[edge_type])
+            kinds.follow_edges(edge_type, edge_storages[edge_type])
 
     present = set()
-    for owner, storage in (node_storages | edge_storages).items():
-        counts = num_nodes.get(owner, -1), num_edges.get(owner, -1)
+    for type_name, storage in (node_storages | edge_storages).items():
+        counts = num_nodes.get(type_name, -1), num_edges.get(type_name, -1)
         for key in [key for key in storage if key not in _COUNTS]:
-            name, value = (owner, key), storage[key]
+            name, value = (type_name, key), storage[key]
             if name in reserved.replaced or key in _STALE:
                 del storage[key]
                 continue
             if counts == (-1, -1):
                 warn_once(
-                    f"the type {owner!r} is newer than the loader, which does not sample it until "
+                    f"the type {type_name!r} is newer than the loader, which does not sample it until "
                     "refresh() is called"
                 )
-            if owner in edge_storages and _is_structure(storage, key):
+            if type_name in edge_storages and _is_structure(storage, key):
                 del storage[key]
                 continue
             size, axis = sliced_axis(template, storage, key) or (None, 0)
-            if levels.by_rows and axis:
+            if kinds.by_rows and axis:
                 size, axis = len(value), 0
             if isinstance(value, StoreMaker) and size != counts[0]:
-                raise ValueError(f"{label(key, owner)} has {size} rows, and not one per node")
+                raise ValueError(f"{label(key, type_name)} has {size} rows, and not one per node")
             if size is None:
-                _check_unsliced(value, key, label(key, owner), counts)
-                level = "graph"
+                _check_unsliced(value, key, label(key, type_name), counts)
+                kind = "graph"
             else:
-                level = levels(owner, storage, key, size, counts)
+                kind = kinds(type_name, storage, key, size, counts)
                 present.add(name)
-            if level != "graph":
-                title = label(key, owner).removeprefix("data.")
-                part = (edges if level == "edge" else nodes)[owner]
+            if kind != "graph":
+                title = label(key, type_name).removeprefix("data.")
+                part = (edges if kind == "edge" else nodes)[type_name]
                 if is_plain_frame(value) and not (whole_frames or value.is_empty):
-                    storage[key] = frame = FrameForm(key, title, value, level == "edge")
-                    part |= frame.attributes(live)
+                    storage[key] = frame = FrameForm(key, title, value, kind == "edge")
+                    part |= frame.attributes(uncopied)
                 else:
-                    part[key] = Attribute.of(title, storage.pop(key), axis, title in live)
+                    part[key] = Attribute.of(title, storage.pop(key), axis, title in uncopied)
             elif name in reserved.stale:
                 del storage[key]
-    levels.forget_all_but(present)
+    kinds.forget_all_but(present)
 
-    for owner, form, values in zip(edges, structure.adjacencies, levels.values, strict=True):
-        if form and form.reordered and edges[owner]:
+    for type_name, form, values in zip(edges, structure.adjacencies, kinds.values, strict=True):
+        if form and form.reordered and edges[type_name]:
             raise ValueError(
-                f"{label(form.key, owner)} does not store its edges row by row, so the order of "
-                f"{sorted(edges[owner])} is in doubt: use edge_index, or a CSR matrix in that order"
+                f"{label(form.key, type_name)} does not store its edges row by row, so the order of "
+                f"{sorted(edges[type_name])} is in doubt: use edge_index, or a CSR matrix in that order"
             )
         if form and values is not None:
-            edges[owner][ADJACENCY_VALUES] = Attribute.of(label(form.key, owner), values)
+            edges[type_name][ADJACENCY_VALUES] = Attribute.of(label(form.key, type_name), values)
     return Attributes((*nodes.values(), *edges.values()), template)
 
 

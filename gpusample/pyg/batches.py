@@ -22,7 +22,7 @@ from gpusample.engine.writer import Batch, Fields
 from gpusample.pyg import private
 from gpusample.pyg.attributes import ADJACENCY_VALUES, Reserved
 from gpusample.pyg.frames import FrameForm
-from gpusample.pyg.graph import GraphData, OwnerType, Structure, storages_of, typed_storage
+from gpusample.pyg.graph import GraphData, Structure, TypeName, storages_of, typed_storage
 from gpusample.pyg.links import read_link_inputs, read_negative_sampling
 from gpusample.pyg.nodes import Inputs, NamedArgument, read_input_ids, read_nodes
 from gpusample.pyg.private import ORIGINAL_EDGES
@@ -43,12 +43,14 @@ _ORIGIN = "transform_sampler_output's result"
 
 def reserved_names(structure: Structure, inputs: Inputs, config: SamplerConfig) -> Reserved:
     """Return the names that a batch uses itself, and so does not inherit from the data."""
-    replaced = {(owner, key) for owner in inputs.owners for key in inputs.replaced}
+    replaced = {(type_name, key) for type_name in inputs.type_names for key in inputs.replaced}
     if config.disjoint:
         replaced |= {(node_type, "batch") for node_type in structure.node_types}
-    stale = {(owner, key) for owner in inputs.owners for key in inputs.stale}
-    masks: set[tuple[OwnerType, str]] = {(owner, "pad_node_mask") for owner in structure.node_types}
-    masks |= {(owner, "pad_edge_mask") for owner in structure.edge_types}
+    stale = {(type_name, key) for type_name in inputs.type_names for key in inputs.stale}
+    masks: set[tuple[TypeName, str]] = {
+        (type_name, "pad_node_mask") for type_name in structure.node_types
+    }
+    masks |= {(type_name, "pad_edge_mask") for type_name in structure.edge_types}
     if config.pad is False:
         return Reserved(replaced, stale | masks)
     return Reserved(replaced | masks, stale)
@@ -62,26 +64,26 @@ class Assembler:
     ) -> None:
         self.structure, self._template, self._inputs = structure, template, inputs
         self._deferred = deferred
-        self._owners = (*structure.node_types, *structure.edge_types)
+        self._type_names = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
-            for owner in (*self._owners, *inputs.owners):
-                typed_storage(template, owner)
+            for type_name in (*self._type_names, *inputs.type_names):
+                typed_storage(template, type_name)
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
         types, storages = len(structure.node_types), nodes | edges
         # The parts for which the data stores its count, with the field that tells a batch's.
         self._counted = [
             (part, key, field)
-            for part, owner in enumerate(self._owners)
+            for part, type_name in enumerate(self._type_names)
             for key, field in [
                 ("num_nodes", "n_id") if part < types else ("num_edges", "edge_index")
             ]
-            if key in storages[owner]
+            if key in storages[type_name]
         ]
         self._frames = [
             (part, key, form, "n_id" if part < types else "edge_index")
-            for part, owner in enumerate(self._owners)
-            for key, form in storages[owner].items()
+            for part, type_name in enumerate(self._type_names)
+            for key, form in storages[type_name].items()
             if isinstance(form, FrameForm) and form.per_edge == (part >= types)
         ]
         self._matrices = [
@@ -95,74 +97,81 @@ class Assembler:
         inputs = inputs or self._inputs
         for relation in self._matrices:
             self._add_matrix(batch, relation)
-        entries: dict[OwnerType, Fields]
+        entries: dict[TypeName, Fields]
         if self._plain:
             data, own = private.copy_data(self._template)
             entries = {None: own}
         else:
             data = copy.copy(self._template)
             nodes, edges = storages_of(data)
-            entries = {owner: private.entries(s) for owner, s in (nodes | edges).items()}
+            entries = {type_name: private.entries(s) for type_name, s in (nodes | edges).items()}
 
         for part, key, form, field in self._frames:
-            del entries[self._owners[part]][key]
-            frame = form.build(batch.attributes[part], batch.parts[part][field].shape[-1])
+            del entries[self._type_names[part]][key]
+            frame = form.build(batch.attributes[part], batch.sampled[part][field].shape[-1])
             if frame is not None:
                 batch.attributes[part][key] = frame
-        for part, owner in enumerate(self._owners):
-            own = entries[owner]
-            own |= batch.parts[part]
+        for part, type_name in enumerate(self._type_names):
+            own = entries[type_name]
+            own |= batch.sampled[part]
             own |= batch.attributes[part]  # the user's own `n_id` or `e_id` wins, as in PyG
             if self._deferred and any(map(batch.attributes[part].__contains__, self._deferred)):
-                private.defer(data.stores[0] if owner is None else data[owner])
+                private.defer(data.stores[0] if type_name is None else data[type_name])
         for part, key, field in self._counted:
-            entries[self._owners[part]][key] = batch.parts[part][field].shape[-1]
+            entries[self._type_names[part]][key] = batch.sampled[part][field].shape[-1]
         for relation in self._matrices:
             if not self.structure.has_edge_index[relation]:
                 del entries[self.structure.edge_types[relation]]["edge_index"]
-        if not inputs.owners:  # GraphSAINT's inputs are only the steps of an epoch
-            entries[None]["num_nodes"] = len(batch.parts[0]["n_id"])
+        if not inputs.type_names:  # GraphSAINT's inputs are only the steps of an epoch
+            entries[None]["num_nodes"] = len(batch.sampled[0]["n_id"])
             return data
-        for owner, fields in zip(inputs.owners, batch.sides or [batch.inputs], strict=True):
+        for type_name, fields in zip(
+            inputs.type_names, batch.seed_lists or [batch.inputs], strict=True
+        ):
             for key in inputs.columns:
                 fields[key] = fields[key].view(-1, 1)
-            if isinstance(owner, tuple):
-                self._add_links(fields, owner, entries)
+            if isinstance(type_name, tuple):
+                self._add_links(fields, type_name, entries)
             else:
-                entries[owner] |= fields
+                entries[type_name] |= fields
         return data
 
     def _add_matrix(self, batch: Batch, relation: int) -> None:
         structure = self.structure
         if form := structure.adjacencies[relation]:
             part = len(structure.node_types) + relation
-            sources, targets = (len(batch.parts[n]["n_id"]) for n in structure.shape.ends[relation])
-            edge_index, attributes = batch.parts[part]["edge_index"], batch.attributes[part]
+            sources, targets = (
+                len(batch.sampled[n]["n_id"]) for n in structure.shape.ends[relation]
+            )
+            edge_index, attributes = batch.sampled[part]["edge_index"], batch.attributes[part]
             values = attributes.pop(ADJACENCY_VALUES, None)
             attributes[form.key] = form.build(edge_index, values, (sources, targets))
 
     @staticmethod
     def _add_links(
-        inputs: Fields, edge_type: tuple[str, str, str], entries: dict[OwnerType, Fields]
+        inputs: Fields, edge_type: tuple[str, str, str], entries: dict[TypeName, Fields]
     ) -> None:
         for key, value in inputs.items():
-            ends: list[OwnerType] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
-            for owner in ends or [edge_type]:
-                entries[owner][key] = value
+            ends: list[TypeName] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
+            for type_name in ends or [edge_type]:
+                entries[type_name][key] = value
 
 
 def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
     """A batch's ids as a `SamplerOutput` or a `HeteroSamplerOutput`."""
     types = len(structure.node_types)
-    nodes = dict(zip(structure.node_types, batch.parts[:types], strict=True))
-    edges = dict(zip(structure.edge_types, batch.parts[types:], strict=True))
+    nodes = dict(zip(structure.node_types, batch.sampled[:types], strict=True))
+    edges = dict(zip(structure.edge_types, batch.sampled[types:], strict=True))
     values: dict[str, Any] = {
-        name: {owner: fields[key] for owner, fields in parts.items() if key in fields} or None
+        name: {type_name: fields[key] for type_name, fields in parts.items() if key in fields}
+        or None
         for names, parts in ((_NODE_FIELDS, nodes), (_EDGE_FIELDS, edges))
         for name, key in names.items()
     }
     for side, name in enumerate(("row", "col")):
-        values[name] = {owner: fields["edge_index"][side] for owner, fields in edges.items()}
+        values[name] = {
+            type_name: fields["edge_index"][side] for type_name, fields in edges.items()
+        }
     if not structure.hetero:
         values = {name: by_type and by_type[None] for name, by_type in values.items()}
     kind = HeteroSamplerOutput if structure.hetero else SamplerOutput
@@ -177,32 +186,39 @@ def transformed(
     if not isinstance(out, expected):
         raise TypeError(f"{_ORIGIN} must be a {expected.__name__}, not {type(out).__name__}")
 
-    def read(name: str, owner: OwnerType) -> Any:
+    def read(name: str, type_name: TypeName) -> Any:
         value = getattr(out, name)
-        return value.get(owner) if structure.hetero and value is not None else value
+        return value.get(type_name) if structure.hetero and value is not None else value
 
     device = batch.inputs["input_id"].device
     nothing = torch.empty(0, dtype=structure.dtype, device=device)
 
-    def part(names: dict[str, str], owner: OwnerType, index: str, total: int) -> Fields:
+    def part(names: dict[str, str], type_name: TypeName, index: str, total: int) -> Fields:
         fields = {
-            key: value for name, key in names.items() if (value := read(name, owner)) is not None
+            key: value
+            for name, key in names.items()
+            if (value := read(name, type_name)) is not None
         }
         if index in fields:
             fields[index] = _checked(fields[index], total, index, device)
         return fields
 
     node_parts = [
-        {"n_id": nothing} | part(_NODE_FIELDS, owner, "n_id", total)
-        for owner, total in zip(structure.node_types, structure.shape.num_nodes, strict=True)
+        {"n_id": nothing} | part(_NODE_FIELDS, type_name, "n_id", total)
+        for type_name, total in zip(structure.node_types, structure.shape.num_nodes, strict=True)
     ]
     edge_parts = []
-    for owner, total in zip(structure.edge_types, structure.shape.num_edges, strict=True):
-        fields = part(_EDGE_FIELDS, owner, "e_id", total)
-        ends = [nothing if end is None else end for end in (read("row", owner), read("col", owner))]
+    for type_name, total in zip(structure.edge_types, structure.shape.num_edges, strict=True):
+        fields = part(_EDGE_FIELDS, type_name, "e_id", total)
+        ends = [
+            nothing if end is None else end
+            for end in (read("row", type_name), read("col", type_name))
+        ]
         fields["edge_index"] = torch.stack(ends).to(device)
-        if read("orig_row", owner) is not None:
-            fields[ORIGINAL_EDGES] = torch.stack([read("orig_row", owner), read("orig_col", owner)])
+        if read("orig_row", type_name) is not None:
+            fields[ORIGINAL_EDGES] = torch.stack(
+                [read("orig_row", type_name), read("orig_col", type_name)]
+            )
         edge_parts.append(fields)
     inputs = batch.inputs | dict(zip(keys, out.metadata, strict=False))
     if "batch_size" in inputs:
@@ -282,7 +298,7 @@ def output(
     """What PyG's loaders gather by. They may pin it, so it is on the host."""
     device = batch.inputs.pop("input_id").device
     if device.type == "cuda":
-        for fields in (*batch.parts, batch.inputs):
+        for fields in (*batch.sampled, batch.inputs):
             tensors = {key: value for key, value in fields.items() if isinstance(value, Tensor)}
             fields |= {key: value.to("cpu", non_blocking=True) for key, value in tensors.items()}
         ranged(WAIT, torch.cuda.current_stream(device).synchronize)()

@@ -1,4 +1,4 @@
-"""The types of the public arguments, and the checks that turn the options into a `SamplerConfig`."""
+"""The types of the public arguments, and the checks that turn options into a `SamplerConfig`."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 from torch_geometric.sampler import NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
 
-from gpusample.core.graph import EdgeType, is_reverse, reverse_of, running_back, twins
+from gpusample.core.graph import EdgeType, is_reverse, named_reverses, reverse_of, running_back
 from gpusample.core.plan import Mirror
 from gpusample.core.reporting import warn_once
 from gpusample.core.times import TimeRule
@@ -206,14 +206,14 @@ def _read_times(
         (node_storages if per_edge else edge_storages).clear()
     values, times = {}, {}
     nodes, edges = dict[int, str](), dict[int, str]()  # the attributes' names
-    for names, storages, owners, sizes, per in (
+    for names, storages, type_names, sizes, per in (
         (nodes, node_storages, structure.node_types, shape.num_nodes, "node"),
         (edges, edge_storages, structure.edge_types, shape.num_edges, "edge"),
     ):
-        for number, owner in enumerate(owners):
-            if key in storages.get(owner, ()):
-                name = names[number] = label(key, owner)
-                values[name] = storages[owner][key]
+        for number, type_name in enumerate(type_names):
+            if key in storages.get(type_name, ()):
+                name = names[number] = label(key, type_name)
+                values[name] = storages[type_name][key]
                 times[name] = read_times(values[name], name)
                 check_length(times[name], name, sizes[number], per)
     if not nodes and not edges:
@@ -239,7 +239,7 @@ def _check_reverses(key: str, structure: Structure, timed: Collection[int]) -> N
             )
     edge_types = structure.named_edge_types
     for edge_type in [edge_types[number] for number in timed] if structure.hetero else ():
-        for twin in twins(edge_type, edge_types):
+        for twin in named_reverses(edge_type, edge_types):
             number = edge_types.index(twin)
             if number not in timed and structure.shape.num_edges[number]:
                 raise ValueError(
@@ -252,10 +252,13 @@ def read_edge_weights(key: str, data: GraphData, structure: Structure) -> dict[i
     storages = storages_of(data)[1]
     weights = {
         number: read_weights(
-            storages[owner][key], label(key, owner), structure.shape.num_edges[number], "edge"
+            storages[type_name][key],
+            label(key, type_name),
+            structure.shape.num_edges[number],
+            "edge",
         )
-        for number, owner in enumerate(structure.edge_types)
-        if key in storages.get(owner, ())
+        for number, type_name in enumerate(structure.edge_types)
+        if key in storages.get(type_name, ())
     }
     if not weights:
         raise ValueError(

@@ -104,14 +104,16 @@ class FrameForm:
         self.per_edge = per_edge
         self._prefix, self._title, self._frame = key + _APART, title, copy.copy(frame)
 
-    def attributes(self, live: Collection[str]) -> dict[str, Attribute]:
-        """The frame's tensors, by key. Those that `live` names are never copied."""
+    def attributes(self, uncopied: Collection[str]) -> dict[str, Attribute]:
+        """The frame's tensors, by key. Those that `uncopied` names are never copied."""
         found: dict[str, Attribute] = {}
         rows = len(self._frame)
 
         def add(name: str, value: Tensor, role: Role, **more: int) -> None:
             title = f"{self._title}.{name}"
-            attribute = Attribute.of(title, value, live=title in live and role is not Role.WHOLE)
+            attribute = Attribute.of(
+                title, value, uncopied=title in uncopied and role is not Role.WHOLE
+            )
             found[self._prefix + name] = replace(attribute, role=role, **more)  # type: ignore[arg-type]
 
         column = Role.COLUMN if rows else Role.ROWS  # without rows, padding has none to repeat

@@ -23,9 +23,9 @@ STRUCTURE_KEYS = ("edge_index", "adj_t", "adj")
 # A homogeneous graph's one node type and one edge type are both called None.
 NodeType = str | None
 OptionalEdgeType = tuple[str, str, str] | None
-OwnerType = NodeType | OptionalEdgeType  # whichever an attribute belongs to
+TypeName = NodeType | OptionalEdgeType  # whichever an attribute belongs to
 GraphData: TypeAlias = Data | HeteroData
-Storages: TypeAlias = dict[OwnerType, BaseStorage]
+Storages: TypeAlias = dict[TypeName, BaseStorage]
 
 
 class IndexedGraph:
@@ -127,9 +127,9 @@ class Structure:
         return self.node_types.index(name)
 
 
-def label(key: str, owner: OwnerType) -> str:
+def label(key: str, type_name: TypeName) -> str:
     """How the user would write an attribute of a node or edge type."""
-    return f"data.{key}" if owner is None else f"data[{owner!r}].{key}"
+    return f"data.{key}" if type_name is None else f"data[{type_name!r}].{key}"
 
 
 def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
@@ -143,11 +143,11 @@ def storages_of(data: GraphData) -> tuple[Storages, Storages]:
     return {None: data.stores[0]}, {None: data.stores[0]}
 
 
-def typed_storage(data: GraphData, owner: OwnerType) -> BaseStorage:
+def typed_storage(data: GraphData, type_name: TypeName) -> BaseStorage:
     """A type's storage, added if it is new. `data[name]` may find a relation of that name."""
-    if isinstance(owner, tuple):
-        return data.get_edge_store(*owner)
-    return data.stores[0] if owner is None else data.get_node_store(owner)
+    if isinstance(type_name, tuple):
+        return data.get_edge_store(*type_name)
+    return data.stores[0] if type_name is None else data.get_node_store(type_name)
 
 
 def data_device(data: GraphData) -> torch.device:
@@ -174,11 +174,11 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
             )
     found = {name: EdgeList(csr, csr.num_edges, 0, 0, csr) for name, csr in ready.items()}
     adjacencies: dict[OptionalEdgeType, Adjacency | None] = dict.fromkeys(ready)
-    for owner, storage in edge_storages.items():
-        if not isinstance(owner, str) and owner not in ready:
-            found[owner], adjacencies[owner] = read_edges(storage, owner)
+    for type_name, storage in edge_storages.items():
+        if not isinstance(type_name, str) and type_name not in ready:
+            found[type_name], adjacencies[type_name] = read_edges(storage, type_name)
     ends = [*map(ends_of, found)]
-    named = [owner for owner in node_storages if not isinstance(owner, tuple)]
+    named = [type_name for type_name in node_storages if not isinstance(type_name, tuple)]
     node_types = tuple(dict.fromkeys([*named, *itertools.chain(*ends)]))
 
     listed = [e.content for e in found.values() if isinstance(e.content, tuple)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
-from gpusample.core.graph import CPU, Relation, Shape, reverse_of, running_back, twins
+from gpusample.core.graph import CPU, Relation, Shape, named_reverses, reverse_of, running_back
 from gpusample.core.plan import REVERSES, TARGETS, Mirror
 from gpusample.core.reporting import warn_once
 from gpusample.core.seeds import LinkSeeds, NegativePool, SeedList
@@ -344,7 +344,7 @@ def _reverse_types(link_type: OptionalEdgeType, structure: Structure) -> set[Opt
     if link_type is None:
         return {None}
     opposite = running_back(link_type, structure.named_edge_types)
-    found = twins(link_type, opposite) + running_back(link_type, [link_type])
+    found = named_reverses(link_type, opposite) + running_back(link_type, [link_type])
     if not found and len(opposite) > 1:
         raise ValueError(
             f"exclude_edges cannot tell which of {sorted(opposite)} is the reverse of {link_type}: "

@@ -15,7 +15,7 @@ from gpusample.core.seeds import MixedSeeds, NodeSeeds, SeedList, Seeds
 from gpusample.core.times import floats_of
 from gpusample.engine.config import SamplerConfig
 from gpusample.pyg.config import ONE_TYPE
-from gpusample.pyg.graph import NodeType, OwnerType, Structure
+from gpusample.pyg.graph import NodeType, Structure, TypeName
 from gpusample.pyg.times import at_times, read_seed_times
 from gpusample.pyg.values import (
     as_integers,
@@ -38,23 +38,25 @@ class Inputs:
     """What a loader iterates over, checked, on the host."""
 
     seeds: Seeds
-    owners: tuple[OwnerType, ...]  # the node or edge types whose storages describe a batch's inputs
+    type_names: tuple[
+        TypeName, ...
+    ]  # the node or edge types whose storages describe a batch's inputs
     replaced: tuple[str, ...]  # keys of those storages that a batch does not inherit
     stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
     columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
 
     def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
         """As the `input_data` of PyG's loaders."""
-        seeds, ids = self.seeds, [side.ids for side in self.seeds.sides]
+        seeds, ids = self.seeds, [side.ids for side in self.seeds.seed_lists]
         if seeds.are_mixed:
             raise AttributeError(f"input_data {ONE_TYPE}: read input_nodes")
         if len(ids) == 2:
             return EdgeSamplerInput(
-                seeds.input_ids, *ids, seeds.labels, seeds.given_times(), self.owners[0]
+                seeds.input_ids, *ids, seeds.labels, seeds.given_times(), self.type_names[0]
             )
         nodes = torch.arange(seeds.count, device="cpu") if ids[0] is None else ids[0]
         times = seeds.given_times() if seeds.reports_times else None
-        return NodeSamplerInput(seeds.input_ids, nodes, times, self.owners[0])
+        return NodeSamplerInput(seeds.input_ids, nodes, times, self.type_names[0])
 
 
 def read_input_ids(value: object, count: int, name: str = "input_id") -> Tensor | None:
@@ -211,10 +213,13 @@ def _joined(each: list[NodeSeeds]) -> MixedSeeds:
         with torch.inference_mode(False):
             return torch.cat(parts)
 
-    ids, ends = join([s.sides[0].ids for s in each]), [*itertools.accumulate(s.count for s in each)]
+    ids, ends = (
+        join([s.seed_lists[0].ids for s in each]),
+        [*itertools.accumulate(s.count for s in each)],
+    )
     return MixedSeeds(
         ends[-1],
-        tuple(SeedList(seeds.sides[0].node_type, ids) for seeds in each),
+        tuple(SeedList(seeds.seed_lists[0].node_type, ids) for seeds in each),
         None if each[0].times is None else join([seeds.times for seeds in each]),
         any(seeds.reports_times for seeds in each),
         join([seeds.input_ids for seeds in each]),

@@ -64,7 +64,7 @@ def raw_stores(data: Any) -> dict[Any, dict[str, Any]]:
         storages = {None: data._store}
     else:
         storages = {None: data._global_store, **data._node_store_dict, **data._edge_store_dict}
-    mappings = {owner: storage._mapping for owner, storage in storages.items()}
+    mappings = {type_name: storage._mapping for type_name, storage in storages.items()}
     return {o: m.data if isinstance(m, DeferringFields) else m for o, m in mappings.items()}
 
 

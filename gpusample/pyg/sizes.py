@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch_geometric.sampler import NumNeighbors
 
-from gpusample.backends.protocol import MOST_LEVELS
+from gpusample.backends.protocol import MOST_PADDED_HOPS
 from gpusample.core import limits
 from gpusample.core.graph import Relation
 from gpusample.core.limits import LARGEST_BATCH, LARGEST_FANOUT, MOST_HOPS, check_limit
@@ -13,7 +13,7 @@ from gpusample.core.seeds import BatchList, Seeds
 from gpusample.engine.config import Fanouts, SamplerConfig
 from gpusample.engine.writer import Sizes
 from gpusample.pyg.graph import OptionalEdgeType, Structure
-from gpusample.pyg.values import check_room, describe_value, whole_number
+from gpusample.pyg.values import check_memory, describe_value, whole_number
 
 _KEYS = ("num_sampled_nodes", "num_sampled_edges")
 _SEED_BYTES = 16  # the least that listing one and handing it over take
@@ -77,8 +77,8 @@ def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool |
         raise ValueError("pad needs the batch size: give the batch sampler a batch_size attribute")
     if any(structure.adjacencies):
         raise ValueError("pad needs edge_index: a sparse adjacency matrix has no fixed shape")
-    if (hops := len(config.fanouts)) >= MOST_LEVELS:
-        raise ValueError(f"pad takes at most {MOST_LEVELS - 1} hops, not {hops}")
+    if (hops := len(config.fanouts)) >= MOST_PADDED_HOPS:
+        raise ValueError(f"pad takes at most {MOST_PADDED_HOPS - 1} hops, not {hops}")
     if pad is True:
         return True
     if not isinstance(pad, dict) or set(pad) != set(_KEYS):
@@ -88,20 +88,25 @@ def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool |
         )
     shape, capacities = config.mirrored_shape, []
     parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
-    for key, (owners, totals), count in zip(_KEYS, parts, config.levels, strict=True):
+    for key, (type_names, totals), count in zip(_KEYS, parts, config.levels, strict=True):
         given = pad[key] if structure.hetero else {None: pad[key]}
-        if not isinstance(given, dict) or set(given) != set(owners):
-            raise ValueError(f"pad[{key!r}] must be a dict with a list for each of {list(owners)}")
-        for owner, total in zip(owners, totals, strict=True):
-            name = f"pad[{key!r}]" + ("" if owner is None else f"[{owner!r}]")
-            if not isinstance(given[owner], list | tuple) or len(given[owner]) != count:
+        if not isinstance(given, dict) or set(given) != set(type_names):
+            raise ValueError(
+                f"pad[{key!r}] must be a dict with a list for each of {list(type_names)}"
+            )
+        for type_name, total in zip(type_names, totals, strict=True):
+            name = f"pad[{key!r}]" + ("" if type_name is None else f"[{type_name!r}]")
+            if not isinstance(given[type_name], list | tuple) or len(given[type_name]) != count:
                 raise ValueError(
-                    f"{name} must list {count} sizes, not {describe_value(given[owner])}"
+                    f"{name} must list {count} sizes, not {describe_value(given[type_name])}"
                 )
             least = int(key == _KEYS[0] and total > 0)  # padding edges need a node to end on
             most = LARGEST_BATCH if total else 0
             capacities.append(
-                [whole_number(size, f"each size in {name}", least, most) for size in given[owner]]
+                [
+                    whole_number(size, f"each size in {name}", least, most)
+                    for size in given[type_name]
+                ]
             )
     return capacities
 
@@ -129,7 +134,7 @@ def _check_graph(config: SamplerConfig, structure: Structure) -> None:
     ]
     largest = max(shape.num_nodes)
     name = structure.node_types[shape.num_nodes.index(largest)]
-    check_room(
+    check_memory(
         (sum(rows) + max(rows, default=0)) * shape.offset_dtype.itemsize
         + 8 * config.seeds.count * (config.schedule.sampler is None),
         f"a graph whose num_nodes is {largest:,}" + (f" for the type {name!r}" if name else ""),
@@ -139,12 +144,12 @@ def _check_graph(config: SamplerConfig, structure: Structure) -> None:
 
 
 def _check_seeds(seeds: Seeds, count: int, device: torch.device) -> None:
-    cause, mend = f"a batch of {count:,} inputs", "lower batch_size"
+    cause, hint = f"a batch of {count:,} inputs", "lower batch_size"
     if seeds.amount:
         cause += f", with neg_sampling's amount of {seeds.amount:,},"
-        mend += " or the amount"
+        hint += " or the amount"
         negatives = count * seeds.amount
-        limits.check_limit(negatives, limits.MOST_NEGATIVES, f"{cause} has", "negatives", mend)
+        limits.check_limit(negatives, limits.MOST_NEGATIVES, f"{cause} has", "negatives", hint)
     listed = sum(seeds.lengths(count))
-    limits.check_limit(listed, limits.LARGEST_BATCH, f"{cause} has", "seeds", mend)
-    check_room(listed * _SEED_BYTES, cause, mend, device)
+    limits.check_limit(listed, limits.LARGEST_BATCH, f"{cause} has", "seeds", hint)
+    check_memory(listed * _SEED_BYTES, cause, hint, device)

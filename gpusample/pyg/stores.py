@@ -12,11 +12,11 @@ from gpusample.core import tuning
 from gpusample.core.limits import MOST_NODES, check_limit
 from gpusample.core.reporting import warn_once
 from gpusample.pyg.attributes import is_node_name
-from gpusample.pyg.graph import GraphData, OwnerType, ends_of, typed_storage
+from gpusample.pyg.graph import GraphData, TypeName, ends_of, typed_storage
 from gpusample.pyg.values import as_tensor
 from gpusample.storage.attributes import dense_view
 
-Counts = dict[OwnerType, int]
+Counts = dict[TypeName, int]
 
 
 def is_store_pair(value: object) -> bool:
@@ -31,20 +31,20 @@ class _StoredTensor(NamedTuple):
 
     features: FeatureStore
     attr: TensorAttr
-    owner: OwnerType
+    type_name: TypeName
     whole: Any  # in the store's own order; None if it gives rows only by their ids
 
     @property
     def name(self) -> str:
         return f"the feature store's {self.attr.attr_name!r}" + (
-            "" if self.owner is None else f" of {self.owner!r}"
+            "" if self.type_name is None else f" of {self.type_name!r}"
         )
 
     def is_per_edge(self, num_nodes: Counts, num_edges: Counts) -> bool:
         """Without types, only its length and its name can tell."""
         key = self.attr.attr_name
-        if self.owner not in num_edges or self.owner is not None:
-            return isinstance(self.owner, tuple)
+        if self.type_name not in num_edges or self.type_name is not None:
+            return isinstance(self.type_name, tuple)
         if self.whole is None or len(self.whole) == num_nodes.get(None):
             return "edge" in key and (self.whole is None or len(self.whole) == num_edges[None])
         return "edge" in key or (len(self.whole) == num_edges[None] and not is_node_name(key))
@@ -75,23 +75,23 @@ def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | No
     ]
     for table in tables:
         if table.whole is not None and not table.is_per_edge(num_nodes, num_edges):
-            num_nodes.setdefault(table.owner, len(table.whole))
+            num_nodes.setdefault(table.type_name, len(table.whole))
     for table in tables:
-        if hetero and table.owner is None:
+        if hetero and table.type_name is None:
             warn_once(f"{table.name} belongs to no type, so batches do not get it")
             continue
         per_edge = table.is_per_edge(num_nodes, num_edges)
-        layouts = {attr.layout for attr in edge_attrs if attr.edge_type == table.owner}
+        layouts = {attr.layout for attr in edge_attrs if attr.edge_type == table.type_name}
         if per_edge and len(layouts) > 1 and EdgeLayout.COO not in layouts:
             raise ValueError(
                 f"the graph store has its edges as CSR and as CSC, and {table.name} may follow "
                 "either: keep only the layout that it follows"
             )
-        count = (num_edges if per_edge else num_nodes).get(table.owner)
-        typed_storage(data, table.owner)[table.attr.attr_name] = _rows(table, count, per_edge)
-    for owner, size in num_nodes.items():
-        if not (hetero and owner is None):
-            typed_storage(data, owner).num_nodes = size
+        count = (num_edges if per_edge else num_nodes).get(table.type_name)
+        typed_storage(data, table.type_name)[table.attr.attr_name] = _rows(table, count, per_edge)
+    for type_name, size in num_nodes.items():
+        if not (hetero and type_name is None):
+            typed_storage(data, type_name).num_nodes = size
     return data
 
 
@@ -115,13 +115,13 @@ def _whole(features: FeatureStore, attr: TensorAttr) -> Any:
 
 def _rows(table: _StoredTensor, count: int | None, per_edge: bool) -> Any:
     """The rows that the store gives for the ids below `count`. They are copied only if need be."""
-    features, attr, owner, whole = table
+    features, attr, type_name, whole = table
     if count is None and whole is None:
         raise ValueError(f"{table.name} has no known length: give the graph store's edges a size")
     count, noun = len(whole) if count is None else count, "edges" if per_edge else "nodes"
     if whole is not None and (len(whole) < count or (per_edge and len(whole) > count)):
         raise ValueError(f"{table.name} has {len(whole)} rows, but there are {count} {noun}")
-    if per_edge and owner is None and "edge" not in attr.attr_name:
+    if per_edge and type_name is None and "edge" not in attr.attr_name:
         warn_once(
             f"{table.name} is taken to be per edge, since it has a row for each. If it is per "
             "node, put 'node' in its name, and otherwise 'edge'."

@@ -17,7 +17,7 @@ from gpusample.storage.attributes import dense_view
 from gpusample.storage.sharing import by_content
 
 _SHORT = 512  # entries
-_SURE_ROOM = 2**30  # bytes that are not worth asking the system about
+_SMALL_NEED = 2**30  # bytes that are not worth asking the system about
 
 
 def describe_value(value: object) -> str:
@@ -60,9 +60,9 @@ def read_seed(value: object) -> int | None:
     return None if value is None else whole_number(value, "seed", -(2**63), 2**64 - 1)
 
 
-def check_room(size: int, cause: str, mend: str, device: torch.device = CPU) -> None:
+def check_memory(size: int, cause: str, hint: str, device: torch.device = CPU) -> None:
     """Refuses what needs `size` bytes at the least, if the host and `device` together lack them."""
-    if size < _SURE_ROOM:
+    if size < _SMALL_NEED:
         return
     room = host.available_bytes() + psutil.swap_memory().free
     if device.type == "cuda":
@@ -70,7 +70,7 @@ def check_room(size: int, cause: str, mend: str, device: torch.device = CPU) -> 
     if size > room:
         raise MemoryError(
             f"{cause} needs at least {format_bytes(size)}, and this machine has "
-            f"{format_bytes(room)} to give: {mend}"
+            f"{format_bytes(room)} to give: {hint}"
         )
 
 
@@ -79,7 +79,7 @@ def as_tensor(value: object, name: str) -> Tensor:
     if isinstance(value, Tensor):
         value = value.detach() if value.requires_grad else value
     elif isinstance(value, range):
-        check_room(8 * len(value), f"{name}, being {value},", "shorten it")
+        check_memory(8 * len(value), f"{name}, being {value},", "shorten it")
         return torch.arange(len(value), device=CPU).mul_(value.step).add_(value.start)
     elif hasattr(value, "__array__"):  # NumPy's and pandas' containers, by position
         array = np.asarray(value)

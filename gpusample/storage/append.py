@@ -168,12 +168,12 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
     if not _could_extend(old, was, edges, shape):
         return None
     assert isinstance(edges.content, tuple)
-    readings = {}
+    checksums = {}
     for role, array in edges.arrays().items():
-        known = _beginning(old.readings.get(role), array)
+        known = _beginning(old.checksums.get(role), array)
         if not known and role != "weights":
             return None
-        readings[role] = ArrayChecksums(len(array), content_hash(array, known))
+        checksums[role] = ArrayChecksums(len(array), content_hash(array, known))
         same_weights = bool(known)  # they come last
 
     backend = backend_for(device := old.offsets.device)
@@ -183,9 +183,9 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
         new = plan_insertion(old, edges.content, edges.times, edges.node_times)  # type: ignore[arg-type]
 
     def make_rows() -> Relation:
-        own = {role: reading for role, reading in readings.items() if role != "weights"}
+        own = {role: reading for role, reading in checksums.items() if role != "weights"}
         grown = insert_edges(old, new, backend)
-        return dataclasses.replace(grown, readings=own, keep=(plainer,))
+        return dataclasses.replace(grown, checksums=own, keep=(plainer,))
 
     def weigh() -> Relation:
         assert edges.weights is not None
@@ -194,7 +194,7 @@ def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Rel
             sums = insert_weights(old.weights, rows, new, edges.weights, backend)
         else:
             sums = add_weights(rows, edges.weights, backend, lambda _: None).weights
-        return dataclasses.replace(rows, weights=sums, readings=readings, keep=(rows, edges))
+        return dataclasses.replace(rows, weights=sums, checksums=checksums, keep=(rows, edges))
 
     try:
         rows = shared(plainer.key(shape, device), make_rows, device)

@@ -19,7 +19,7 @@ from gpusample.core.reporting import progress_bar
 from gpusample.storage import host
 from gpusample.storage.other_stores import INDEX_BYTES, ListStore, SparseStore, TorchStore
 from gpusample.storage.sharing import find, shared
-from gpusample.storage.stores import DirectStore, Hotness, Store, StoreMaker, host_store
+from gpusample.storage.stores import DenseStore, Hotness, Store, StoreMaker, host_store
 
 
 def dense_view(value: Any) -> Tensor | None:
@@ -53,20 +53,20 @@ class Attribute:
     axis: int
     rows: Tensor | None  # the dense view, with that axis first
     version: Hashable  # its identity when it was read
-    live: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
+    uncopied: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
     role: Role = Role.ROWS
     owners: int = 0  # of ENTRIES, the nodes or edges that have them
 
     @classmethod
-    def of(cls, name: str, value: Any, axis: int = 0, live: bool = False) -> "Attribute":
+    def of(cls, name: str, value: Any, axis: int = 0, uncopied: bool = False) -> "Attribute":
         view = dense_view(value)
-        if live and view is not None:
-            return cls(name, value, axis, None, ("live", id(value)), True)
+        if uncopied and view is not None:
+            return cls(name, value, axis, None, ("uncopied", id(value)), True)
         rows = None if view is None else view.movedim(axis, 0)
         return cls(name, value, axis, rows, identity(value))
 
     def is_current(self) -> bool:
-        return self.live or self.version == identity(self.value)
+        return self.uncopied or self.version == identity(self.value)
 
     def watch(self, device: torch.device) -> Watch | None:
         """Return a watch on the value, unless each batch reads it as it is yielded."""
@@ -89,7 +89,9 @@ class Attribute:
         if self.role is Role.WHOLE:
             return 0
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
-        dense = self.rows is not None or self.live or getattr(self.value, "requires_grad", False)
+        dense = (
+            self.rows is not None or self.uncopied or getattr(self.value, "requires_grad", False)
+        )
         if not (dense or isinstance(self.value, StoreMaker)):
             return 0
         return math.prod(shape) // max(shape[self.axis], 1) * size
@@ -111,24 +113,26 @@ class Attribute:
         device = backend.device
         return shared(self._key(device), lambda: self._make(backend, progress), device)
 
-    def opened(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
+    def opened(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
         """The store of a StoreMaker."""
         device = backend.device
-        store = shared(self._key(device), lambda: self.value.open(backend, heat), device)
+        store = shared(self._key(device), lambda: self.value.open(backend, hotness), device)
         store.keep = self.value
         return store
 
-    def on_host(self, backend: Backend, cached: int, heat: Hotness, progress: bool | None) -> Store:
+    def on_host(
+        self, backend: Backend, cached: int, hotness: Hotness, progress: bool | None
+    ) -> Store:
         """A dense attribute in host memory, with `cached` rows on the back end's GPU."""
 
         def make() -> Store:
             rows = self.on_device(backend_for(CPU), progress)
-            assert isinstance(rows, DirectStore)
+            assert isinstance(rows, DenseStore)
             in_place = self._lies_on(CPU)
             tensor, pin, copied = host.Pinned(rows.tensor, None)
             if gpus.records_streams():  # pinned rows are gathered on a stream of their own
                 tensor, pin, copied = host.pinned(tensor, backend, own=not in_place)
-            store = host_store(tensor, pin, cached, heat, backend)
+            store = host_store(tensor, pin, cached, hotness, backend)
             store.keep = rows, pin
             if copied or not in_place:
                 store.where += ", copy" if copied else ", contiguous copy"
@@ -157,10 +161,10 @@ class Attribute:
         store.keep = self.value
         return shared(self._key(device), lambda: store)
 
-    def read_again(self, live: bool) -> "Attribute":
+    def read_again(self, uncopied: bool) -> "Attribute":
         """The same value, as it is now."""
-        now = Attribute.of(self.name, self.value, self.axis, live)
-        return replace(self, rows=now.rows, version=now.version, live=now.live)
+        now = Attribute.of(self.name, self.value, self.axis, uncopied)
+        return replace(self, rows=now.rows, version=now.version, uncopied=now.uncopied)
 
     def _key(self, device: torch.device) -> Hashable:
         return self.version, self.axis, device
@@ -181,22 +185,24 @@ class Attribute:
         if self._is_sparse():
             return SparseStore(self.value, device)
         if self.rows is None:
-            if isinstance(self.value, list | tuple | np.ndarray) and not self.live:
+            if isinstance(self.value, list | tuple | np.ndarray) and not self.uncopied:
                 return ListStore(self.value, self.axis)
             return TorchStore(self.value, self.axis, device)
         if self._lies_on(device):
-            store = DirectStore(self.rows, backend, f"{device}, in place")
+            store = DenseStore(self.rows, backend, f"{device}, in place")
         else:
             with progress_bar(progress, f"Copying {self.name}", self.size(device), "B") as bar:
                 copy = host.copy_rows(self.rows, backend, bar.update)
             reason = ", contiguous copy" if self.rows.device == device else ""
-            store = DirectStore(copy, backend, f"{device}{reason}")
+            store = DenseStore(copy, backend, f"{device}{reason}")
         store.keep = self.value
         return store
 
 
 def read_again(
-    parts: Iterable[dict[str, Attribute]], live: Collection[str]
+    parts: Iterable[dict[str, Attribute]], uncopied: Collection[str]
 ) -> tuple[dict[str, Attribute], ...]:
-    """Return the same values with the edits they have had since. Those in `live` get no copy."""
-    return tuple({key: a.read_again(a.name in live) for key, a in part.items()} for part in parts)
+    """Return the same values with the edits they have had since. Those in `uncopied` get no copy."""
+    return tuple(
+        {key: a.read_again(a.name in uncopied) for key, a in part.items()} for part in parts
+    )

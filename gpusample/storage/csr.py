@@ -201,7 +201,7 @@ def sort_by_time(
         if edge_ids:
             _view(result.edge_ids, result)[span] = _view(relation.edge_ids, relation)[span][order]
         advance(len(order))
-    return dataclasses.replace(result, times=ordered, keep=(), readings=relation.readings)
+    return dataclasses.replace(result, times=ordered, keep=(), checksums=relation.checksums)
 
 
 def add_weights(

@@ -202,7 +202,7 @@ def pin(tensor: Tensor, backend: Backend, own: bool = False) -> object | None:
     mapping = mapping_under(tensor)
     file = mapping if mapping and mapping.is_file else None
     whole = Allocation.of(tensor.untyped_storage()) if own else around(tensor)
-    if file and whole and (file.private or not _has_room(whole.end - whole.begin)):
+    if file and whole and (file.private or not _fits_in_ram(whole.end - whole.begin)):
         return None
     pinned = pinning.pin(tensor, whole, backend.device, read_only=file is not None)
     if pinned and whole:
@@ -225,14 +225,14 @@ def pinned(tensor: Tensor, backend: Backend, own: bool) -> Pinned:
         again = _mapped_again(tensor, mapping)
         return Pinned(again, held) if (held := pin(again, backend)) else Pinned(tensor, None)
     held = pin(tensor, backend, own)
-    if not (held or own or around(tensor)) and _has_room(tensor.nbytes):
+    if not (held or own or around(tensor)) and _fits_in_ram(tensor.nbytes):
         copy = copy_rows(tensor, backend_for(tensor.device))
         if held := pin(copy, backend, own=True):
             return Pinned(copy, held, copied=True)
     return Pinned(tensor, held)
 
 
-def _has_room(size: int) -> bool:
+def _fits_in_ram(size: int) -> bool:
     return size <= _PINNED_SHARE * available_bytes()
 
 

@@ -89,10 +89,10 @@ def place(
     for allowed in unlimited if budget is None else [_Allowance(budget, free)]:
         for hosted in _evictions(graph, others):
             kept = [item for item in (graph, *others) if item not in hosted]
-            remote = [item for item in hosted if item is not graph]
-            batches = demand.batches(bool(remote))
+            uva = [item for item in hosted if item is not graph]
+            batches = demand.batches(bool(uva))
             for size in sizes:
-                if size > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, remote)):
+                if size > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, uva)):
                     continue
                 workspace = demand.workspace(size)
                 if (left := allowed.left(kept, workspace + batches)) < 0:
@@ -154,9 +154,9 @@ def _share_cache(
 
 
 def out_of_memory(
-    device: torch.device, budget: int | None, needed: int, situation: str, mends: list[str]
+    device: torch.device, budget: int | None, needed: int, situation: str, hints: list[str]
 ) -> torch.OutOfMemoryError:
-    """`mends` are the changes that would make the need smaller."""
+    """`hints` are the changes that would make the need smaller."""
     free = gpus.free_bytes(device)
     amount = f"about {format_bytes(needed)} ({needed:,} bytes)"
     if budget is None and needed <= free:  # as for an outsize batch
@@ -165,16 +165,16 @@ def out_of_memory(
         f"gpusample needs {amount} on {device} ({torch.cuda.get_device_name(device)}) "
         f"{situation}, and {format_bytes(free)} ({free:,} bytes) are free."
     ]
-    mends = [*mends, "use device='cpu'"]
+    hints = [*hints, "use device='cpu'"]
     if (fraction := gpus.memory_fraction(device.index)) < 1:
         lines.append(f"torch's per_process_memory_fraction allows {fraction:.1%} of the GPU.")
     if budget is not None and budget < needed:
         lines.append(f"memory_budget allows {format_bytes(budget)}.")
-        mends.insert(0, "raise memory_budget")
+        hints.insert(0, "raise memory_budget")
     elif torch.cuda.device_count() > 1 and (survey := gpus.survey()):
         roomy = [i for i, size in enumerate(survey) if i != device.index and size >= needed]
         listed = ", ".join(f"cuda:{i} ({format_bytes(survey[i])} free)" for i in roomy)
         lines.append(f"GPUs with room: {listed}." if roomy else "No other GPU has room.")
-        mends[:0] = ["use device='auto'"] if roomy else []
-    lines.append(f"You can {', '.join(mends[:-1])}, or {mends[-1]}.")
+        hints[:0] = ["use device='auto'"] if roomy else []
+    lines.append(f"You can {', '.join(hints[:-1])}, or {hints[-1]}.")
     return torch.OutOfMemoryError(" ".join(lines))

@@ -124,20 +124,20 @@ def relation_on(
 
     device = backend.device
     relation = edges.ready(shape, device) or shared(edges.key(shape, device), make, device)
-    built_from = [relation.readings.get(role) for role in ("sources", "targets")]
+    built_from = [relation.checksums.get(role) for role in ("sources", "targets")]
     if edges.end_hashes and {own and own.hashes for own in built_from} != edges.end_hashes:
         # The edges were edited after they were read, so its key does not say what it holds.
-        invalidate(lambda copy: isinstance(copy, Relation) and copy.readings == relation.readings)
+        invalidate(lambda copy: isinstance(copy, Relation) and copy.checksums == relation.checksums)
     return relation
 
 
 def _recorded(relation: Relation, edges: EdgeList) -> Relation:
     """With a reading of each array that it has just been made from, which it keeps alive."""
-    readings = {
-        role: relation.readings.get(role) or ArrayChecksums(len(array), content_hash(array))
+    checksums = {
+        role: relation.checksums.get(role) or ArrayChecksums(len(array), content_hash(array))
         for role, array in edges.arrays().items()
     }
-    return dataclasses.replace(relation, readings=readings, keep=(*relation.keep, edges))
+    return dataclasses.replace(relation, checksums=checksums, keep=(*relation.keep, edges))
 
 
 def pinned_relation(
@@ -240,9 +240,9 @@ def _converted(relation: Relation, shape: Shape, edge_ids: bool, backend: Backen
         None if array is None else host.copy_rows(array, backend)
         for array in (relation.times, relation.weights)
     )
-    offsets, readings = offsets.to(backend.device), relation.readings
+    offsets, checksums = offsets.to(backend.device), relation.checksums
     return dataclasses.replace(
-        layout, offsets=offsets, times=times, weights=weights, readings=readings
+        layout, offsets=offsets, times=times, weights=weights, checksums=checksums
     )
 
 

@@ -21,16 +21,21 @@ Place = tuple[int, int]  # an epoch and a batch; both are -1 outside an epoch
 
 
 class RowCache:
-    """A copy of an attribute's `count` rows of highest `heat`, written by `fill` or `keep`.
+    """A copy of an attribute's `count` rows of highest `hotness`, written by `fill` or `keep`.
 
     `places` has a node's row in the cache; -1 if it gets none; and -2 - row until that is written.
     """
 
     def __init__(
-        self, heat: Tensor, count: int, tail: tuple[int, ...], dtype: torch.dtype, backend: Backend
+        self,
+        hotness: Tensor,
+        count: int,
+        tail: tuple[int, ...],
+        dtype: torch.dtype,
+        backend: Backend,
     ) -> None:
-        ids = heat.topk(count, sorted=False).indices.sort().values
-        places = torch.full((len(heat),), -1, dtype=torch.int32, device="cpu")
+        ids = hotness.topk(count, sorted=False).indices.sort().values
+        places = torch.full((len(hotness),), -1, dtype=torch.int32, device="cpu")
         places[ids] = -2 - torch.arange(count, dtype=torch.int32, device="cpu")
         self.places, self.rows = places.to(backend.device), backend.empty((count, *tail), dtype)
         self.kernel_hits = torch.zeros(1, dtype=torch.int64, device=backend.device)
@@ -112,11 +117,11 @@ class StoreMaker(ABC):
         """Return whether a loader on `device` may fetch rows while the model is running."""
 
     @abstractmethod
-    def open(self, backend: Backend, heat: Callable[[], Tensor]) -> Store:
-        """`heat()` gives each node's out-degree, on the host."""
+    def open(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
+        """`hotness()` gives each node's out-degree, on the host."""
 
 
-class DirectStore(Store):
+class DenseStore(Store):
     """Row-major memory that the back end's gather reads itself."""
 
     def __init__(self, tensor: Tensor, backend: Backend, where: str, cache: RowCache | None = None):
@@ -130,7 +135,7 @@ class DirectStore(Store):
             self.row_bytes,
             source=backend.address(tensor),
             cache=cache.addresses if cache else (0, 0, 0),
-            remote=tensor.device != backend.device,
+            uva=tensor.device != backend.device,
         )
 
     def note_read(self, extent: Extent) -> None:
@@ -162,10 +167,10 @@ class StagedStore(Store):
     """Host memory that a GPU cannot read, such as a file larger than RAM. The CPU fetches rows."""
 
     def __init__(
-        self, rows: DirectStore, backend: Backend, where: str, cache: RowCache | None
+        self, rows: DenseStore, backend: Backend, where: str, cache: RowCache | None
     ) -> None:
         self.rows, self._backend, self.where, self.cache = rows, backend, where, cache
-        self._cached = cache and DirectStore(cache.rows, backend, where)
+        self._cached = cache and DenseStore(cache.rows, backend, where)
 
     def read(self, index: Tensor) -> Tensor:
         if not (self.cache and self._cached and len(index)):
@@ -204,24 +209,24 @@ def lend(*tensors: Tensor) -> None:
 
 def await_host_reads(stores: Iterable[Store], device: torch.device) -> None:
     """Waits for the current stream if any of these is in host memory, which users may edit."""
-    if any(isinstance(store, DirectStore) and store.job.remote for store in stores):
+    if any(isinstance(store, DenseStore) and store.job.uva for store in stores):
         ranged(WAIT, torch.cuda.current_stream(device).synchronize)()
 
 
 def host_store(
-    tensor: Tensor, pin: object | None, cached: int, heat: Hotness, backend: Backend
+    tensor: Tensor, pin: object | None, cached: int, hotness: Hotness, backend: Backend
 ) -> Store:
     """A store for a GPU over a contiguous CPU tensor, which it reads directly if it is pinned."""
-    on_cpu = DirectStore(tensor, backend_for(CPU), "host")
+    on_cpu = DenseStore(tensor, backend_for(CPU), "host")
     cache = None
-    if isinstance(heat, RowCache):
-        cache = heat
+    if isinstance(hotness, RowCache):
+        cache = hotness
     elif cached:
-        cache = RowCache(heat(), cached, on_cpu.tail, on_cpu.dtype, backend)
+        cache = RowCache(hotness(), cached, on_cpu.tail, on_cpu.dtype, backend)
         cache.fill(on_cpu.read)
     if pin is None:
         return StagedStore(on_cpu, backend, "host, staged", cache)
-    return DirectStore(tensor, backend, "host, pinned", cache)
+    return DenseStore(tensor, backend, "host, pinned", cache)
 
 
 class Route(Protocol):
@@ -245,11 +250,11 @@ class FetchedStore(Store):
 
     @abstractmethod
     def take(
-        self, index: Tensor, place: Place, ticket: Any = None, coming: Tensor | None = None
+        self, index: Tensor, place: Place, future: Any = None, coming: Tensor | None = None
     ) -> tuple[Tensor, FetchFuture | None]:
         """The rows of `index`, and a ticket for `coming` if any rank has asked for one.
 
-        `ticket` is the one that was given for `index`. `coming` is the next batch's index, which
+        `future` is the one that was given for `index`. `coming` is the next batch's index, which
         no stream is still writing. The new ticket has to be started before the next batch's `take`.
         """
 
@@ -257,6 +262,6 @@ class FetchedStore(Store):
         return self.take(index, (-1, -1))[0]
 
 
-def start(tickets: Sequence[FetchFuture]) -> None:
-    for route in dict.fromkeys(ticket.route for ticket in tickets):
-        route.start([ticket for ticket in tickets if ticket.route is route])
+def start(futures: Sequence[FetchFuture]) -> None:
+    for route in dict.fromkeys(future.route for future in futures):
+        route.start([future for future in futures if future.route is route])

@@ -12,7 +12,7 @@ from gpusample.core import tuning
 from gpusample.storage.attributes import Attribute
 from gpusample.storage.other_stores import SparseStore
 from gpusample.storage.sharing import invalidate
-from gpusample.storage.stores import DirectStore, RowCache, StagedStore, Store, as_bytes
+from gpusample.storage.stores import DenseStore, RowCache, StagedStore, Store, as_bytes
 
 _COMPARED = 2**24  # bytes at a time
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -90,7 +90,7 @@ class RowUpdate:
         if rows is None or not (before.numel() and attribute.size(device)):
             return False
         same_kind = (rows.dtype, rows.shape[1:]) == (before.dtype, before.shape[1:])
-        on_device = store.cache or (isinstance(store, DirectStore) and not store.job.remote)
+        on_device = store.cache or (isinstance(store, DenseStore) and not store.job.uva)
         copied = store.cache or not same_memory(_dense(store), before)
         return bool(same_kind and len(rows) >= len(before) and on_device and copied)
 
@@ -114,13 +114,13 @@ class RowUpdate:
             torch.cuda.current_stream(copy.device).synchronize()
         if cache:
             return self._attribute.on_host(backend, len(copy), cache, progress)
-        return self._attribute.adopt(DirectStore(copy, backend, self._where), backend.device)
+        return self._attribute.adopt(DenseStore(copy, backend, self._where), backend.device)
 
 
 def _dense(store: Store) -> Tensor:
     """All of a dense attribute's rows, where its store reads them."""
     rows = store.rows if isinstance(store, StagedStore) else store
-    assert isinstance(rows, DirectStore)
+    assert isinstance(rows, DenseStore)
     return rows.tensor
 
 

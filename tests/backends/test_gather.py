@@ -7,7 +7,7 @@ from gpusample import GPUNeighborLoader
 from gpusample.backends.cpu import finish
 from gpusample.backends.protocol import GATHER, Job
 from gpusample.backends.select import backend_for
-from gpusample.storage.stores import DirectStore, RowCache
+from gpusample.storage.stores import DenseStore, RowCache
 from support.graphs import random_graph
 
 WIDTHS = [1, 2, 3, 4, 6, 8, 12, 15, 16, 17, 18, 20, 24, 30, 31, 32, 33, 40, 100, 1433, 4 * 1433]
@@ -45,7 +45,7 @@ def test_every_width_and_alignment(cuda, tune, width):
     for source_skip, out_skip, count in [(0, 0, 37), (0, 0, 2), (4, 0, 5), (1, 0, 5), (0, 8, 5)]:
         flat = random_rows(width, generator, source_skip)
         rows = flat[source_skip:].view(NODES, width)
-        store = DirectStore(flat.to(cuda)[source_skip:].view_as(rows), backend_for(cuda), "")
+        store = DenseStore(flat.to(cuda)[source_skip:].view_as(rows), backend_for(cuda), "")
         index = torch.randint(NODES, (count,), generator=generator)
         index[0], index[-1] = NODES - 1, 0  # where a load could pass an end of the source
         assert torch.equal(gather(store, index, (), out_skip, cuda), rows[index])
@@ -58,13 +58,13 @@ def behind_a_cache(rows, cached, device):
     if cached:
         hot = RowCache(-torch.arange(NODES), cached, rows.shape[1:], rows.dtype, backend)
         hot.fill(rows.__getitem__)
-    return DirectStore(rows.pin_memory(), backend, "", hot)
+    return DenseStore(rows.pin_memory(), backend, "", hot)
 
 
 @pytest.mark.parametrize("cached", [0, 20, 49, NODES])
 @pytest.mark.parametrize("width", [1, 6, 8, 20, 48, 1433])
 def test_host_rows_behind_a_cache(cuda, tune, width, cached):
-    tune(BLOCK_SIZE=32, BUS_BLOCKS=2)
+    tune(BLOCK_SIZE=32, PCIE_BLOCKS=2)
     generator = torch.Generator().manual_seed(width)
     rows = random_rows(width, generator).view(NODES, width)
     store, hits = behind_a_cache(rows, cached, cuda), 0
@@ -79,7 +79,7 @@ def test_host_rows_behind_a_cache(cuda, tune, width, cached):
 
 def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, monkeypatch):
     gpu, device = virtual_gpu(), torch.device("cuda", 0)
-    tune(BLOCK_SIZE=32, BUS_BLOCKS=2)
+    tune(BLOCK_SIZE=32, PCIE_BLOCKS=2)
     rows = random_rows(2048, torch.Generator().manual_seed(0)).view(NODES, -1)
     store, launcher, grids = behind_a_cache(rows, 45, device), backend_for(device)._plain, {}
     launch = launcher.launch

@@ -131,5 +131,5 @@ def test_a_pass_over_many_rows_keeps_to_the_planned_scratch(virtual_gpu, tune):
     gpu, ids = virtual_gpu(), torch.arange(2**15)
     data = Data(edge_index=torch.stack([ids.roll(1), ids]), num_nodes=len(ids))
     engine = engine_of(load(data, "cuda", strategy="labor"))
-    (edges,), plan = engine.config.edges, engine.footprint
+    (edges,), plan = engine.config.edges, engine.memory_plan
     assert gpu.stats.peak_memory <= plan.resident_bytes + edges.scratch(engine.config.shape)

@@ -7,7 +7,7 @@ from gpusample.core.capacity import BufferSizes, larger, with_margin
 
 @pytest.fixture(autouse=True)
 def _round_margins(tune):
-    tune(ROOM_MARGIN=2, ROOM_SPARE=0)
+    tune(BUFFER_MARGIN=2, BUFFER_SPARE=0)
 
 
 def up_to(total):
@@ -15,7 +15,7 @@ def up_to(total):
 
 
 def test_arithmetic(tune):
-    tune(ROOM_MARGIN=1.5, ROOM_SPARE=3)
+    tune(BUFFER_MARGIN=1.5, BUFFER_SPARE=3)
     assert with_margin({7: 10, 8: 0}) == {7: 18, 8: 3}
     assert larger({1: 5, 2: 5}, {2: 9, 3: 1, 1: 4}) == {1: 5, 2: 9, 3: 1}
 
@@ -37,7 +37,7 @@ def test_frequent_ones_make_groups_smaller():
     for _ in range(20):
         room.batches += 1
         room.grow({1: 20})
-    assert (room.limits, room.group_size) == ({1: 40}, 2)
+    assert (room.max_edges, room.group_size) == ({1: 40}, 2)
 
 
 def test_what_never_fits_is_never_kept():
@@ -49,7 +49,7 @@ def test_what_never_fits_is_never_kept():
 def test_shrinking_ends_with_no_slots_in_advance():
     room, seen = BufferSizes({1: 10}, 4), []
     while room.shrink([1, 2]):
-        seen.append((room.group_size, room.limits))
+        seen.append((room.group_size, room.max_edges))
     assert seen == [(2, {1: 10}), (1, {1: 10}), (1, {1: 0, 2: 0})]
 
 

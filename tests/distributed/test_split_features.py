@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch_geometric.data import HeteroData
 
 from gpusample import GPUNeighborLoader, SplitFeatures
-from gpusample.storage.stores import DirectStore
+from gpusample.storage.stores import DenseStore
 from support.ranks import contents, graph, launcher
 from support.split_graphs import (
     NODES,
@@ -246,7 +246,7 @@ def test_requests_are_checked_before_the_gather(launch, message, value, words):
 def on_failing_gather(rank, world):
     batches = iter(sharded(split(graph(), rank, world), prefetch=0))
     next(batches)
-    failing = mock.patch.object(DirectStore, "read", side_effect=RuntimeError("full"))
+    failing = mock.patch.object(DenseStore, "read", side_effect=RuntimeError("full"))
     with failing if rank else contextlib.nullcontext():
         first = error_of(batches.__next__)
     return first, error_of(batches.__next__)

@@ -206,7 +206,7 @@ def on_memory(rank, world, launches):
     data = copy.copy(whole)
     data.x = SplitFeatures(own(whole.x, rank, world).cuda(), cache_rows=0)
     plain, ample = (sharded(data, device="cuda", pad=True, prefetch=p) for p in (0, None))
-    least, most = (engine_of(loader).footprint.placement for loader in (plain, ample))
+    least, most = (engine_of(loader).memory_plan.placement for loader in (plain, ample))
     (stats := machine.current().stats).reset()
     resident = torch.cuda.memory_allocated()
     for _ in ample:

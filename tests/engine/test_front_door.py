@@ -37,15 +37,15 @@ def test_an_epoch_and_a_single_batch_of_a_ring(device):
     )
     first, second = EpochIterator(engine, epoch := engine.begin(0))
     assert epoch.batch == epoch.length == 2
-    assert first.parts[0]["n_id"].tolist() == [3, 2, 4] and first.parts[1]["e_id"].tolist() == [
+    assert first.sampled[0]["n_id"].tolist() == [3, 2, 4] and first.sampled[1]["e_id"].tolist() == [
         6,
         7,
     ]
-    assert first.parts[1]["edge_index"].tolist() == [[1, 2], [0, 0]]
+    assert first.sampled[1]["edge_index"].tolist() == [[1, 2], [0, 0]]
     assert second.attributes[0]["x"].tolist() == [[0], [50], [10]]
     assert second.attributes[0]["name"] == [*"afb"]
     both = engine.batch(engine.config.schedule.call([1, 0], 0, 0))
-    assert (both.parts[0]["n_id"].tolist(), both.size) == ([0, 3, 5, 1, 2, 4], 2)
+    assert (both.sampled[0]["n_id"].tolist(), both.size) == ([0, 3, 5, 1, 2, 4], 2)
 
 
 @pytest.mark.parametrize(
@@ -64,5 +64,5 @@ def test_the_planned_workspace_is_close_above_the_real_one(virtual_gpu, options)
     gpu.stats.reset()
     for sampled in [*map(workspace.sample, engine.groups(engine.begin(0)))]:
         sampled.release()
-    real, planned = gpu.stats.peak_memory - before, engine.footprint.placement.workspace
+    real, planned = gpu.stats.peak_memory - before, engine.memory_plan.placement.workspace
     assert real <= planned and (planned <= 1.2 * real or "subgraph_type" in options)

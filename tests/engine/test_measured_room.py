@@ -56,16 +56,18 @@ def test_huge_bounds_neither_refuse_a_job_nor_slow_it(virtual_gpu, job):
     gpu.stats.reset()
     batches = list(loader)
     assert gpu.stats.waits.total() <= 0.25 * len(batches)
-    assert engine_of(loader).room.group_size == 16
+    assert engine_of(loader).buffer_sizes.group_size == 16
     assert_same_epochs(batches, GPUNeighborLoader(data, fanouts, device="cpu", **options))
 
 
 @pytest.fixture
 def no_room(tune, monkeypatch):
     """Every step is measured, gets half of what trials needed, and is never given more for good."""
-    tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, ROOM_MARGIN=0.5, ROOM_SPARE=0)
+    tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, BUFFER_MARGIN=0.5, BUFFER_SPARE=0)
     needs = []
-    monkeypatch.setattr(BufferSizes, "grow", lambda room, need: needs.append(need) or room.limits)
+    monkeypatch.setattr(
+        BufferSizes, "grow", lambda room, need: needs.append(need) or room.max_edges
+    )
     return needs
 
 
@@ -98,10 +100,10 @@ def test_a_batch_that_is_drawn_again_is_the_same(cuda, no_room, options):
 
 def test_the_room_grows_for_good(virtual_gpu, tune):
     gpu, data = virtual_gpu(), random_graph()
-    tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, ROOM_MARGIN=0, ROOM_SPARE=0, GROUP_SIZE=4)
+    tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, BUFFER_MARGIN=0, BUFFER_SPARE=0, GROUP_SIZE=4)
     options = {"batch_size": 1, "seed": 0}
     loader = GPUNeighborLoader(data, [-1, -1], device="cuda", **options)
-    tune(ROOM_MARGIN=1)
+    tune(BUFFER_MARGIN=1)
     waits = []
     for _ in range(2):
         gpu.stats.reset()
@@ -121,12 +123,12 @@ def test_only_a_real_need_is_refused(virtual_gpu, tune):
     # Trials may meet the hub, but this sampler's batches do not.
     loader = GPUNeighborLoader(data, [-1], [0, 1, 2], sampler=[1, 2], device="cuda")
     assert [batch.n_id.tolist() for batch in loader] == [[1], [2]]
-    room = vars(engine_of(loader).room).copy()
+    room = vars(engine_of(loader).buffer_sizes).copy()
     with pytest.raises(torch.OutOfMemoryError, match=r"more than .* planned .* for this batch"):
         loader([0])
     assert loader([2]).n_id.tolist() == [2]
-    for name in ("group_size", "limits", "has_shrunk"):  # a failure does not slow later epochs
-        assert getattr(engine_of(loader).room, name) == room[name]
+    for name in ("group_size", "max_edges", "has_shrunk"):  # a failure does not slow later epochs
+        assert getattr(engine_of(loader).buffer_sizes, name) == room[name]
 
 
 def test_a_sampler_does_not_silently_lift_the_budget(cuda):

@@ -1,4 +1,4 @@
-from gpusample.core.graph import is_reverse, reverse_of, running_back, twins
+from gpusample.core.graph import is_reverse, named_reverses, reverse_of, running_back
 
 WRITES, REV_WRITES = ("author", "writes", "paper"), ("paper", "rev_writes", "author")
 THANKS, CITES = ("paper", "thanks", "author"), ("paper", "cites", "paper")
@@ -11,7 +11,13 @@ def test_the_reverse_swaps_the_ends_and_takes_a_prefix():
 
 
 def test_twins_match_by_name_and_by_ends_both_ways():
-    assert [twins(edge_type, ALL) for edge_type in ALL] == [[REV_WRITES], [], [WRITES], [], []]
+    assert [named_reverses(edge_type, ALL) for edge_type in ALL] == [
+        [REV_WRITES],
+        [],
+        [WRITES],
+        [],
+        [],
+    ]
 
 
 def test_running_back_ignores_names():

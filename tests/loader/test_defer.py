@@ -8,7 +8,7 @@ import torch
 from torch_geometric.nn import GCN, GIN, GraphSAGE, to_hetero
 
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, trim
-from gpusample.storage.stores import DirectStore
+from gpusample.storage.stores import DenseStore
 from support.compare import fields
 from support.graphs import random_graph, random_hetero
 from support.trimming import WIDTH as W
@@ -18,8 +18,8 @@ from support.trimming import one_batch, plain_call, shaken, sparse_graph, typed_
 @pytest.fixture
 def reads(monkeypatch):
     """The number of rows in each gather that is made after a batch."""
-    counts, read = [], DirectStore.read
-    monkeypatch.setattr(DirectStore, "read", lambda s, ids: counts.append(len(ids)) or read(s, ids))
+    counts, read = [], DenseStore.read
+    monkeypatch.setattr(DenseStore, "read", lambda s, ids: counts.append(len(ids)) or read(s, ids))
     return counts
 
 

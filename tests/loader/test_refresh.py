@@ -196,7 +196,7 @@ def test_other_places_and_forms(cuda, form):
             data.x[1] += 1
             loader.data.update(convert(data.clone()))
             loader.refresh(nodes)
-    assert engine_of(loader).footprint.graph_on_host == (form == "graph on the host")
+    assert engine_of(loader).memory_plan.graph_on_host == (form == "graph on the host")
     data = as_matrix(data) if form is as_matrix else data
     assert_same_epochs(loader, nodes_of(data, time_attr="time", **options), ignore=["adj_t"])
 

@@ -97,7 +97,7 @@ def test_sets_of_nodes_have_their_exact_probabilities(weights):
         ({"weight_attr": "w", "edge_ids": False}, {"WIDE_IDS_FROM": 0}),
         ({"pad": True, "sample_coverage": 1, "batch_size": 40}, {"BLOCK_SIZE": 32}),
         ({"walk_length": 0, "prefetch": 0}, {"DENSE_TABLE_NODES": 0, "DENSE_TABLE_RATIO": 0}),
-        ({"shard": (1, 2), "walk_length": 9}, {"LONG_ROW_SLOTS": 0, "ROOM_MARGIN": 0}),
+        ({"shard": (1, 2), "walk_length": 9}, {"LONG_ROW_SLOTS": 0, "BUFFER_MARGIN": 0}),
     ],
     ids=str,
 )

@@ -240,19 +240,19 @@ NO_HEADERS = RuntimeError("Failed to find CUDA headers. Please install CUDA tool
         ("13.0", PermissionError(13, "Permission denied", "cache"), "CUPY_CACHE_DIR"),
     ],
 )
-def test_a_cupy_that_cannot_compile(virtual_gpu, monkeypatch, cuda_version, error, mend):
+def test_a_cupy_that_cannot_compile(virtual_gpu, monkeypatch, cuda_version, error, hint):
     gpu = virtual_gpu()
     gpu.break_compiler(error)
     with monkeypatch.context() as patch:
         patch.setattr(torch.version, "cuda", cuda_version)
         with pytest.warns(UserWarning, match="CuPy cannot compile") as caught:
             loaders = [GPUNeighborLoader(ring(), [2], device=d) for d in (None, "auto", None)]
-        assert len(caught) == 1 and mend in str(caught[0].message)
+        assert len(caught) == 1 and hint in str(caught[0].message)
         assert all(loader([0]).n_id.is_cpu for loader in loaders)
         assert str(error).split(". ")[0] in loaders[0].describe()
         with pytest.raises(ImportError, match="'cuda' was asked for, but CuPy cannot") as raised:
             GPUNeighborLoader(ring(), [2], device="cuda")
-        assert mend in str(raised.value) and type(raised.value.__cause__) is type(error)
+        assert hint in str(raised.value) and type(raised.value.__cause__) is type(error)
     gpu.break_compiler(None)
     assert GPUNeighborLoader(ring(), [2]).device.type == "cuda"
 

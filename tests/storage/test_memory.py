@@ -78,7 +78,9 @@ def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
     with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget"):
         while budget := int(budget * 0.93):
             loader = make(cuda, budget)
-            if (plan := (*table(loader).values(), engine_of(loader).room.group_size)) not in plans:
+            if (
+                plan := (*table(loader).values(), engine_of(loader).buffer_sizes.group_size)
+            ) not in plans:
                 plans.add(plan)
                 assert_same_epochs(loader, expected)
             del loader
@@ -262,11 +264,11 @@ def test_memory_that_moves_in_mid_epoch(virtual_gpu, device):
 
 def test_reading_the_host_leaves_the_gpu_to_the_model(virtual_gpu, tune):
     gpu, data = virtual_gpu(), graph()
-    tune(BUS_BLOCKS=4, BLOCK_SIZE=32)
+    tune(PCIE_BLOCKS=4, BLOCK_SIZE=32)
     options = {"memory_budget": 500 * KIB, "batch_size": 8}
     loader = load(data, "cuda", **options)
     assert_same_epochs(loader, load(data, "cpu", **options))
-    assert gpu.stats.bus_blocks == {"fetch_rows": 4, "sample_edges": 4}
+    assert gpu.stats.pcie_blocks == {"fetch_rows": 4, "sample_edges": 4}
 
 
 def test_replacing_an_attribute_frees_the_old_copy_first(virtual_gpu):

@@ -116,8 +116,8 @@ def link_loaders(data, **options):
 def test_link_loaders_share_their_links_and_pools():
     for make in link_loaders(graph("narrow")):
         one, other = (engine_of(loader).setup.seeds for loader in second(make))
-        assert one.sides[1].pool.weights is other.sides[1].pool.weights
-        assert one.count == 1 or one.sides[0].ids is other.sides[0].ids
+        assert one.seed_lists[1].pool.weights is other.seed_lists[1].pool.weights
+        assert one.count == 1 or one.seed_lists[0].ids is other.seed_lists[0].ids
 
 
 def test_a_second_loader_takes_no_device_memory(virtual_gpu):

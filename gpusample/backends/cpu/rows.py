@@ -115,7 +115,7 @@ class Csr(NamedTuple):
 class Rule(NamedTuple):
     """A `Step` together with the options of its `Plan`, in the types that Numba takes."""
 
-    salt: int
+    rng_stream: int
     fanout: int
     replace: bool
     newest: bool
@@ -185,7 +185,7 @@ def emptied(table: Table, used: int) -> Table:
 
 
 @helper
-def has_room(table: Table, keys: int) -> bool:
+def has_space(table: Table, keys: int) -> bool:
     return len(table.dense) > 0 or 3 * keys < len(table.cells)
 
 

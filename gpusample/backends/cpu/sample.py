@@ -22,7 +22,7 @@ from gpusample.backends.cpu.rows import (
     count_up_to,
     derive,
     draw_below,
-    has_room,
+    has_space,
     heapsort,
     prefetch_row,
     takes_all,
@@ -314,12 +314,12 @@ def sample_edges(
     Code that searches rows, or draws by weight or by LABOR, is compiled only if its argument is
     not None.
     """
-    key, picks, seen, work = derive(batch_key, rule.salt), scratch.picks, scratch.seen, 0
+    key, picks, seen, work = derive(batch_key, rule.rng_stream), scratch.picks, scratch.seen, 0
     while row < end and work < _SLOTS_PER_CALL:
         count, slots = measure_rows(rows, rule, frontier, records, row, end, scratch.ranges)
         most = known + (1 if rule.induced else slots)  # nodes, with the one that is overwritten
         room = min(len(picks), len(edges.sources) - drawn)
-        if slots > room or most > len(nodes.ids) or not has_room(table, most):
+        if slots > room or most > len(nodes.ids) or not has_space(table, most):
             return row, known, drawn, max(slots, 1)
 
         at = np.int64(0)  # for a literal, Numba would compile each callee a second time

@@ -59,9 +59,9 @@ def draw_negative(pool: Pool, key: np.uint64, number: int, attempt: int, times: 
 
 @jit
 def draw_negatives(
-    pool: Pool, batch_key: np.uint64, salt: int, times: np.ndarray, out: np.ndarray
+    pool: Pool, batch_key: np.uint64, rng_stream: int, times: np.ndarray, out: np.ndarray
 ) -> None:
-    key = derive(batch_key, salt)
+    key = derive(batch_key, rng_stream)
     for number in range(len(out)):
         out[number] = draw_negative(pool, key, number, 0, times)
 
@@ -128,9 +128,9 @@ class SeedArrays(NamedTuple):
             Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
             if pool
             else None
-            for pool in [side.pool for side in seeds.sides]
+            for pool in [side.pool for side in seeds.seed_lists]
         ]
-        ids, times = [as_array(side.ids) for side in seeds.sides], as_array(seeds.times)
+        ids, times = [as_array(side.ids) for side in seeds.seed_lists], as_array(seeds.times)
         earliest, latest, newest = (
             times if t is seeds.times else as_array(t) for t in seeds.period
         )
@@ -150,7 +150,7 @@ class BatchSeeds:
     ) -> None:
         self._setup, self._key, self.positions = setup, key, positions
         self.links = NO_TABLE  # the positive ones, if steps exclude them
-        self.owner_times, self.owner_inputs, self.records = NO_INT64, NO_INT32, NO_INT64
+        self.seed_times, self.seed_inputs, self.records = NO_INT64, NO_INT32, NO_INT64
         self.places: list[np.ndarray] = [NO_INT32] * len(setup.graph.shape.num_nodes)
         self.nodes = self._list_seeds(inputs, csrs) if len(positions) else []
 
@@ -160,7 +160,7 @@ class BatchSeeds:
             return [self._list_nodes(inputs, size)]
         if isinstance(seeds, WalkSeeds):
             return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
-        by_side = [self.positions] * len(seeds.sides)
+        by_side = [self.positions] * len(seeds.seed_lists)
         if seeds.are_mixed:
             self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
             by_side = np.split(self.positions, starts[1:, 0])
@@ -168,7 +168,7 @@ class BatchSeeds:
         times = inputs.newest_negative[self.positions] if timed else NO_INT64
         lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
         links = seeds if isinstance(seeds, LinkSeeds) else None
-        sources, keys = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type], None
+        sources, keys = self._setup.graph.shape.num_nodes[seeds.seed_lists[0].node_type], None
         if links and any(links.exclude) and timed:
             self.links, keys = self.links._replace(key_range=sources), lists[1] * sources + lists[0]
         elif links and any(links.exclude):
@@ -184,15 +184,15 @@ class BatchSeeds:
             self._avoid_edges(links, csr, inputs.pools, times, *lists)
         if self._setup.plan.disjoint and links:
             numbers = [np.arange(len(ids), dtype=np.int32) % size for ids in lists]
-            self.owner_inputs = np.concatenate(numbers)
+            self.seed_inputs = np.concatenate(numbers)
         elif self._setup.plan.disjoint:
-            self.owner_inputs = np.arange(size, dtype=np.int32)
+            self.seed_inputs = np.arange(size, dtype=np.int32)
         if timed:
-            self._record_times(inputs, self.positions[self.owner_inputs])
+            self._record_times(inputs, self.positions[self.seed_inputs])
         if keys is not None:
-            self.records[LINK::RECORD_WORDS] = keys[self.owner_inputs]
+            self.records[LINK::RECORD_WORDS] = keys[self.seed_inputs]
 
-        node_types = [side.node_type for side in seeds.sides]
+        node_types = [side.node_type for side in seeds.seed_lists]
         if len(node_types) == 2 and node_types[0] == node_types[1]:
             node_types, lists = node_types[:1], [np.concatenate(lists)]
         listed, first_owner = [], 0
@@ -212,15 +212,15 @@ class BatchSeeds:
     def _list_nodes(self, inputs: SeedArrays, size: int) -> FirstNodes:
         (ids,), positions = inputs.ids, self.positions
         if self._setup.plan.disjoint:
-            self.owner_inputs = np.arange(size, dtype=np.int32)
+            self.seed_inputs = np.arange(size, dtype=np.int32)
         if len(inputs.times):
             self._record_times(inputs, positions)
         nodes = ids[positions] if len(ids) else positions
-        return inputs.seeds.sides[0].node_type, nodes, self.owner_inputs
+        return inputs.seeds.seed_lists[0].node_type, nodes, self.seed_inputs
 
     def _record_times(self, inputs: SeedArrays, positions: np.ndarray) -> None:
         """`positions` has the input of each owner."""
-        self.owner_times = inputs.times[positions]
+        self.seed_times = inputs.times[positions]
         self.records = np.empty(RECORD_WORDS * len(positions), np.int64)
         self.records[LATEST::RECORD_WORDS] = inputs.latest[positions]
         earliest = inputs.earliest[positions] if len(inputs.earliest) else OLDEST
@@ -251,7 +251,7 @@ class BatchSeeds:
         sources, targets = lists[0][size:], lists[1][size:]
         if links.triplets:
             sources = lists[0][links.input_of(np.arange(len(targets)), size)]
-        key_range = self._setup.graph.shape.num_nodes[links.sides[0].node_type]
+        key_range = self._setup.graph.shape.num_nodes[links.seed_lists[0].node_type]
         taken = csr, as_array(links.positives), key_range
         while number < len(targets):
             stop_if_cancelled()

@@ -1,8 +1,8 @@
 """Random walks, on several threads if they are many: the CPU version of walk.cu.
 
 A walk is a chain of cache misses, so a block of walks takes each step together, and one pass starts
-loading what the next one needs. The rows are those of storage/indexes.py, whose `sources` list where
-each node's edges lead, in rising order.
+loading what the next one needs. The rows are from `outgoing` in storage/indexes.py, so their
+`sources` list where each node's edges lead, in rising order.
 """
 
 import threading

@@ -20,7 +20,7 @@ from gpusample.backends.cpu.rows import (
     dense_table,
     emptied,
     enroll_nodes,
-    has_room,
+    has_space,
     hash_table,
     prefetch_row,
     warm,
@@ -40,7 +40,7 @@ _BLOCK_EDGES = 128  # that have passed, before they are relabelled
 _EDGES_PER_CALL = 2**24  # then Python gets a turn, and can be interrupted
 _ROWS_AHEAD = 4
 _SIX, _LOW, _ONE = np.uint64(6), np.uint64(63), np.uint64(1)
-_FIRST_ROOM = 4096
+_FIRST_CAPACITY = 4096
 _BYTE: Any = ctypes.c_char  # a view through it gives an address sooner than NumPy does
 
 
@@ -147,8 +147,8 @@ class CpuWorkspace:
         self._csrs = [Csr.of(relation) for relation in setup.graph.relations]
         self._repeats = [as_array(csr.repeats) for csr in setup.graph.relations]
         self._rules = {
-            step.salt: Rule(
-                step.shared_salt if step.draw is Draw.LABOR else step.salt,
+            step.rng_stream: Rule(
+                step.shared_rng_stream if step.draw is Draw.LABOR else step.rng_stream,
                 step.fanout,
                 plan.replace,
                 plan.newest,
@@ -159,34 +159,34 @@ class CpuWorkspace:
             for step, _ in setup.capacity.steps
         }
         self._most_draws = {  # from one row
-            step.salt: step.fanout if step.fanout >= 0 else shape.max_degrees[step.relation]
+            step.rng_stream: step.fanout if step.fanout >= 0 else shape.max_degrees[step.relation]
             for step, _ in setup.capacity.steps
         }
         self._inputs = SeedArrays.of(seeds)
 
         self._nodes = [
             sample.Nodes(
-                np.empty(_FIRST_ROOM, id_dtype),
-                np.empty(_FIRST_ROOM * plan.disjoint, np.int32),
+                np.empty(_FIRST_CAPACITY, id_dtype),
+                np.empty(_FIRST_CAPACITY * plan.disjoint, np.int32),
             )
             for _ in shape.num_nodes
         ]
         with_ids = {step.relation for step, _ in setup.capacity.steps if step.edge_ids}
         self._edges = [
             sample.Edges(
-                np.empty(_FIRST_ROOM, np.int32),
-                np.empty(_FIRST_ROOM, np.int32),
-                np.empty(_FIRST_ROOM * (relation in with_ids), self._no_edge_ids.dtype),
+                np.empty(_FIRST_CAPACITY, np.int32),
+                np.empty(_FIRST_CAPACITY, np.int32),
+                np.empty(_FIRST_CAPACITY * (relation in with_ids), self._no_edge_ids.dtype),
             )
             for relation in range(len(shape.ends))
         ]
         self._tables = [
             dense_table(size)
             if size and is_dense(size, most, plan.disjoint)
-            else hash_table(_FIRST_ROOM, size)
+            else hash_table(_FIRST_CAPACITY, size)
             for size, most in zip(shape.num_nodes, setup.capacity.nodes, strict=True)
         ]
-        self._scratch = self._new_scratch(_FIRST_ROOM)
+        self._scratch = self._new_scratch(_FIRST_CAPACITY)
         self._located: list[list[IdArray]] = []  # those buffers by part, until one is replaced
         self._known = [0] * len(shape.num_nodes)
         self._whole = True  # false while a batch is being sampled, or if one was interrupted
@@ -200,12 +200,12 @@ class CpuWorkspace:
         self._whole = False
         self._key = np.uint64(derive(run.key, run.first + batch))
         positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
-        self._tally = tally = HopCounts(len(self._nodes), len(self._edges))
-        self._known, self._drawn = tally.nodes, tally.edges
+        self._hop_counts = hop_counts = HopCounts(len(self._nodes), len(self._edges))
+        self._known, self._drawn = hop_counts.nodes, hop_counts.edges
         inputs = SeedArrays.of(run.seeds) if run.seeds else self._inputs
         self._listing = listing = BatchSeeds(self._setup, self._csrs, inputs, self._key, positions)
         for node_type, ids, owners in listing.nodes:
-            self._room_for_nodes(node_type, len(ids))
+            self._reserve_nodes(node_type, len(ids))
             nodes = self._nodes[node_type]
             nodes.ids[: len(ids)], nodes.owners[: len(owners)] = ids, owners
             self._known[node_type] = len(ids)
@@ -217,18 +217,18 @@ class CpuWorkspace:
         return self
 
     def freeze(self) -> None:
-        self._tally.freeze()
+        self._hop_counts.freeze()
 
     def expand(self, step: Step) -> None:
         if step.draw is Draw.INDUCED and not self._setup.plan.disjoint:
             return self._scan(step)
         relation, source, target = step.relation, step.source, step.target
-        csr, rule = self._csrs[relation], self._rules[step.salt]
-        begin, end = self._tally.rows(step)
+        csr, rule = self._csrs[relation], self._rules[step.rng_stream]
+        begin, end = self._hop_counts.rows(step)
         members = self._members(source) if rule.induced and len(csr.by_source) else None
         weights = csr.weights if step.draw is Draw.WEIGHTED else None
         repeats = self._repeats[relation] if step.draw is Draw.LABOR else None
-        if not rule.induced and (end - begin) * self._most_draws[step.salt] > LARGEST_BATCH:
+        if not rule.induced and (end - begin) * self._most_draws[step.rng_stream] > LARGEST_BATCH:
             rows = csr, rule, self._nodes[target], self._listing.records, begin, end
             check_batch_size(sample.count_slots(*rows, self._scratch.ranges))
         row = begin
@@ -257,15 +257,15 @@ class CpuWorkspace:
                 self._scratch,
             )
             if wanted:
-                self._room_for_nodes(source, self._known[source] + (1 if rule.induced else wanted))
-                self._room_for_slots(relation, wanted)
+                self._reserve_nodes(source, self._known[source] + (1 if rule.induced else wanted))
+                self._reserve_slots(relation, wanted)
 
     def _scan(self, step: Step) -> None:
         relation, source, known = step.relation, step.source, self._known[step.source]
-        self._room_for_nodes(source, known + 1)
-        nodes, (row, end) = self._nodes[source], self._tally.rows(step)
+        self._reserve_nodes(source, known + 1)
+        nodes, (row, end) = self._nodes[source], self._hop_counts.rows(step)
         bitmap = new_bitmap(nodes.ids[:known], self._setup.graph.shape.num_nodes[source])
-        rows = self._csrs[relation], self._rules[step.salt], bitmap, self._nodes[step.target]
+        rows = self._csrs[relation], self._rules[step.rng_stream], bitmap, self._nodes[step.target]
         while row < end:
             stop_if_cancelled()
             found = self._listing.links, self._tables[source], nodes, known
@@ -273,16 +273,16 @@ class CpuWorkspace:
             row, self._drawn[relation], wanted = call(
                 scan_rows, self._dtypes, *rows, row, end, *found, *out
             )
-            self._room_for_slots(relation, wanted)
+            self._reserve_slots(relation, wanted)
 
-    def _room_for_slots(self, relation: int, wanted: int) -> None:
-        self._room_for_edges(relation, self._drawn[relation] + wanted)
+    def _reserve_slots(self, relation: int, wanted: int) -> None:
+        self._reserve_edges(relation, self._drawn[relation] + wanted)
         if wanted > len(self._scratch.picks):
             self._scratch = self._new_scratch(2 * wanted)
 
     def _members(self, node_type: int) -> Members:
         ids, owners = (array[: self._known[node_type]] for array in self._nodes[node_type])
-        ends = np.cumsum(np.bincount(owners + 1, minlength=len(self._listing.owner_inputs) + 1))
+        ends = np.cumsum(np.bincount(owners + 1, minlength=len(self._listing.seed_inputs) + 1))
         return Members(ids[np.argsort(owners)].astype(np.int64), ends)
 
     @staticmethod
@@ -290,25 +290,25 @@ class CpuWorkspace:
         sizes = 2 * sample.BLOCK_ROWS, slots, 6 * slots
         return BlockBuffers(*(np.empty(size, np.int64) for size in sizes))
 
-    def _room_for_nodes(self, node_type: int, size: int) -> None:
+    def _reserve_nodes(self, node_type: int, size: int) -> None:
         known, old = self._known[node_type], self._tables[node_type]
         if size > len(self._nodes[node_type].ids):
             self._located = []
             self._nodes[node_type] = sample.Nodes(
                 *(_grown(a, size, known) for a in self._nodes[node_type])
             )
-        if not len(old.dense) and not has_room.py_func(old, size):
+        if not len(old.dense) and not has_space.py_func(old, size):
             self._tables[node_type] = hash_table(size, old.key_range)
             enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
 
-    def _room_for_edges(self, relation: int, size: int) -> None:
+    def _reserve_edges(self, relation: int, size: int) -> None:
         drawn, self._located = self._drawn[relation], []
         self._edges[relation] = sample.Edges(
             *(_grown(a, size, drawn) for a in self._edges[relation])
         )
 
     def drop_edges(self) -> None:
-        self._tally.drop_edges()
+        self._hop_counts.drop_edges()
 
     def mirror(self, mirror: Mirror) -> None:
         edges, size = self._edges[mirror.relation], self._drawn[mirror.relation]
@@ -322,7 +322,7 @@ class CpuWorkspace:
             self._replace_edges(mirror.partner, targets[firsts], sources[firsts], ids)
 
     def _replace_edges(self, relation: int, *arrays: np.ndarray) -> None:
-        self._room_for_edges(relation, len(arrays[0]))
+        self._reserve_edges(relation, len(arrays[0]))
         for buffer, array in zip(self._edges[relation], arrays, strict=True):
             buffer[: len(array)] = array
         self._drawn[relation] = len(arrays[0])
@@ -331,11 +331,11 @@ class CpuWorkspace:
         listing = self._listing
         if not self._located:
             self._located = [[*map(_id_array, own)] for own in (*self._nodes, *self._edges)]
-        arrays = [*map(_id_array, (listing.positions, listing.owner_times, listing.owner_inputs))]
+        arrays = [*map(_id_array, (listing.positions, listing.seed_times, listing.seed_inputs))]
         for own, places in itertools.zip_longest(self._located, listing.places):
             arrays += own if places is None else (*own, _id_array(places))
         return Subgraph(
-            len(listing.positions), arrays, self._tally.ends(self._setup.plan.keeps_hops)
+            len(listing.positions), arrays, self._hop_counts.ends(self._setup.plan.keeps_hops)
         )
 
     def needs(self) -> SlotCounts:

@@ -25,7 +25,7 @@ def whole_words(slots: int) -> int:
 class Need(NamedTuple):
     """The column in which a step records how many slots it needs, and how many it has."""
 
-    salt: int
+    rng_stream: int
     column: int
     slots: int
 
@@ -66,7 +66,7 @@ class GroupArrays:
     def launch_on_graph(self, kernel: str, items: int, csr: structs.Csr, *others: object) -> None:
         """For a kernel that reads the graph, which may lie across the bus."""
         if csr.offsets is not None and csr.offsets.is_cpu:
-            items = min(items, max(tuning.BUS_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
+            items = min(items, max(tuning.PCIE_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
         self.launch(kernel, items, csr, *others)
 
     def nodes(self, width: int, owners: bool) -> structs.Nodes:
@@ -106,7 +106,7 @@ class GroupArrays:
 
     def pack(self, step: Step, counts: Tensor, width: int, slots: int) -> Tensor:
         """Turns each batch's `width` counts into running totals, cut off at the step's `slots`."""
-        self.needs.append(need := Need(step.salt, self.new_column(), slots))
+        self.needs.append(need := Need(step.rng_stream, self.new_column(), slots))
         totals = self.running_total(counts, width)
         self.launch("pack_rows", width, totals, width, slots, need.column, counts)
         return counts

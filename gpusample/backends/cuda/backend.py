@@ -137,7 +137,7 @@ class CudaBackend:
         # One for all loaders, since torch's allocator keeps a separate pool for each stream. Its
         # small kernels take priority, so that they do not queue behind a model's large ones.
         self.side = torch.cuda.Stream(device, priority=-1)
-        self.bus = torch.cuda.Stream(device)  # finishes the batches that read host memory
+        self.pcie_stream = torch.cuda.Stream(device)  # finishes the batches that read host memory
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
         self._launcher(torch.int32, counts.dtype).over(
@@ -176,7 +176,7 @@ class CudaBackend:
         out = self.empty((len(starts), length + 1), torch.int64)
         csr, threads = structs.Csr.of(rows), len(starts)
         if rows.offsets.is_cpu:
-            threads = min(threads, tuning.BUS_BLOCKS * tuning.BLOCK_SIZE)
+            threads = min(threads, tuning.PCIE_BLOCKS * tuning.BLOCK_SIZE)
         for array in csr:  # the caller may free them at once, and has any stream
             if isinstance(array, Tensor) and array.is_cuda:
                 array.record_stream(torch.cuda.current_stream(self.device))
@@ -196,9 +196,9 @@ class CudaBackend:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
 
     def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
-        local = [*launches([job for job in jobs if not job.remote or any(job.cache)], levels)]
-        remote, launch = (
-            [*launches([job for job in jobs if job.remote], levels)],
+        local = [*launches([job for job in jobs if not job.uva or any(job.cache)], levels)]
+        uva, launch = (
+            [*launches([job for job in jobs if job.uva], levels)],
             self._plain.launch,
         )
 
@@ -210,9 +210,9 @@ class CudaBackend:
                 tiles, packed = own.pack(outputs, arrays, extents, threads)
                 if tiles:
                     launch("finish_batch", (tiles, 1), threads, packed)
-            for own in remote:
+            for own in uva:
                 tiles, packed = own.pack(outputs, arrays, extents, threads)
                 if tiles:
-                    launch("fetch_rows", (tuning.BUS_BLOCKS, 1), threads, packed, len(own.jobs))
+                    launch("fetch_rows", (tuning.PCIE_BLOCKS, 1), threads, packed, len(own.jobs))
 
         return write

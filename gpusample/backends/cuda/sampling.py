@@ -93,7 +93,7 @@ def induce(
 def count_columns(setup: Setup) -> int:
     """How many sizes a batch records: zero, seeds, merged seeds, steps, mirrors and failures."""
     mirrors = sum(isinstance(operation, Mirror) for operation in setup.plan.operations)
-    return 2 + 3 * len(setup.seeds.sides) + 3 * len(setup.capacity.steps) + 3 * mirrors
+    return 2 + 3 * len(setup.seeds.seed_lists) + 3 * len(setup.capacity.steps) + 3 * mirrors
 
 
 class CudaExpander:
@@ -112,7 +112,7 @@ class CudaExpander:
         self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
         shape, disjoint = setup.graph.shape, setup.plan.disjoint
         self._columns = HopCounts(len(shape.num_nodes), len(shape.ends))
-        self._bounds = {step.salt: bound for step, bound in capacity.steps}
+        self._bounds = {step.rng_stream: bound for step, bound in capacity.steps}
         self._edge_widths = Counter[tuple[int, bool]]()  # by relation, and whether it is induced
         self._claim_widths = [*map(whole_words, capacity.seeds)]
         for step, bound in capacity.steps:
@@ -133,7 +133,7 @@ class CudaExpander:
         self._columns.freeze()
 
     def expand(self, step: Step) -> None:
-        arrays, columns, bound = self._arrays, self._columns, self._bounds[step.salt]
+        arrays, columns, bound = self._arrays, self._columns, self._bounds[step.rng_stream]
         induced = step.draw is Draw.INDUCED
         if not bound.rows or (induced and not self._nodes[step.source].width):
             return
@@ -162,8 +162,10 @@ class CudaExpander:
             trees = arrays.empty(_PICK_WORDS * width, torch.int64) if long else None
             arrays.launch_on_graph("draw_weighted", bound.rows, *common, picks, trees)
         elif step.draw is Draw.LABOR and step.fanout < relation.max_degree:
-            picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_salt
-            draw_shared(arrays, relation, bound, common[:3], rule._replace(salt=shared), picks)
+            picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_rng_stream
+            draw_shared(
+                arrays, relation, bound, common[:3], rule._replace(rng_stream=shared), picks
+            )
         elif long:
             firsts = arrays.hash_table(count, relation.max_degree)
             arrays.launch_on_graph("claim_draws", count, *common, firsts)
@@ -181,7 +183,7 @@ class CudaExpander:
         """Narrows the rows by time, and counts each one's draws unless they have a stride."""
         arrays, plan = self._arrays, self._setup.plan
         slots = structs.Slots(*self._columns.rows(step), bound.stride, rows=bound.rows)
-        rule = structs.Rule(step.salt, step.fanout, plan.replace, None)
+        rule = structs.Rule(step.rng_stream, step.fanout, plan.replace, None)
         if bound.stride and not step.timed:
             return slots, rule, None
 
@@ -252,7 +254,7 @@ class CudaExpander:
 
     def results(self) -> tuple[list[Tensor | None], list[list[int]]]:
         """The arrays of a `Subgraph` after the positions, and the columns that hold its ends."""
-        arrays = [self._listing.owner_times, self._listing.owner_inputs]
+        arrays = [self._listing.seed_times, self._listing.seed_inputs]
         for node_type, (ids, owners, _) in enumerate(self._nodes):
             arrays += ids, owners, self._listing.places.get(node_type)
         for relation in range(len(self._columns.edges)):

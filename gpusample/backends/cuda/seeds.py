@@ -32,7 +32,7 @@ class Upload(NamedTuple):
     def inputs(self, first: int) -> list[structs.Inputs]:
         """By side, those of the batches from `first` on."""
         seeds, batches = self.setup.seeds, len(self.run)
-        starts = (_WORDS * (side * batches + first) for side in range(len(seeds.sides)))
+        starts = (_WORDS * (side * batches + first) for side in range(len(seeds.seed_lists)))
         arrays = self.positions, seeds.times, *seeds.period
         return [structs.Inputs(self.table[at:], *arrays) for at in starts]
 
@@ -61,7 +61,7 @@ def upload(run: BatchList, setup: Setup, device: torch.device) -> Upload:
 def _table(seeds: Seeds, arranged: Arrangement) -> np.ndarray:
     sizes = arranged.sizes
     negatives = np.zeros_like(sizes)
-    for number, side in enumerate(seeds.sides):
+    for number, side in enumerate(seeds.seed_lists):
         if side.pool:
             negatives[number] = [*map(seeds.negatives, sizes[number].tolist())]
     owners = (sizes + negatives).cumsum(0) - sizes - negatives
@@ -86,8 +86,8 @@ class GroupSeeds:
         self.nodes = [arrays.nodes(width, disjoint) for width in capacity.nodes]
         self.places: dict[int, Tensor] = {}
         self.owners = sum(capacity.seeds)
-        self.owner_times = arrays.empty(self.owners, torch.int64) if disjoint else None
-        self.owner_inputs = arrays.empty(self.owners, torch.int32) if disjoint else None
+        self.seed_times = arrays.empty(self.owners, torch.int64) if disjoint else None
+        self.seed_inputs = arrays.empty(self.owners, torch.int32) if disjoint else None
         timed = setup.seeds.times is not None
         self.records = arrays.empty(_RECORD_WORDS * self.owners, torch.int64) if timed else None
         self.links = structs.Table()  # the positive ones, if steps exclude them
@@ -110,7 +110,7 @@ class GroupSeeds:
     def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
         arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds
         known = self._known
-        types = dict.fromkeys(side.node_type for side in seeds.sides)
+        types = dict.fromkeys(side.node_type for side in seeds.seed_lists)
         widths = {node_type: listed[node_type] for node_type in types}
         slots, keys = {}, {}
         merged = excluded = triplets = False
@@ -127,8 +127,8 @@ class GroupSeeds:
             self.places = {
                 node_type: arrays.empty(widths[node_type], torch.int32) for node_type in types
             }
-        sources = self._setup.graph.shape.num_nodes[seeds.sides[0].node_type]
-        link_ends = [side.ids for side in seeds.sides] if excluded else [None, None]
+        sources = self._setup.graph.shape.num_nodes[seeds.seed_lists[0].node_type]
+        link_ends = [side.ids for side in seeds.seed_lists] if excluded else [None, None]
         if excluded and self.records is None:
             self.links = arrays.hash_table(size, sources)
         elif excluded:
@@ -137,7 +137,7 @@ class GroupSeeds:
             structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
             if pool
             else structs.Pool()
-            for pool in [side.pool for side in seeds.sides]
+            for pool in [side.pool for side in seeds.seed_lists]
         ]
         attempts, negatives = None, seeds.negatives(size)
         if isinstance(seeds, LinkSeeds) and seeds.redraws_negatives:
@@ -147,11 +147,13 @@ class GroupSeeds:
             if seeds.avoided is not None:
                 csr = structs.Csr.of(self._setup.graph.relations[seeds.avoided])
             positives = structs.Positives(own, 0 if own is None else len(own), sources)
-            links = positives, inputs[1], seeds.sides[0].ids, *pools, merged
+            links = positives, inputs[1], seeds.seed_lists[0].ids, *pools, merged
             outcome = MOST_ATTEMPTS, arrays.stuck.column, attempts, negatives
             arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
 
-        for number, (side, length) in enumerate(zip(seeds.sides, seeds.lengths(size), strict=True)):
+        for number, (side, length) in enumerate(
+            zip(seeds.seed_lists, seeds.lengths(size), strict=True)
+        ):
             node_type, total = side.node_type, arrays.new_column()
             listing = structs.Listing(
                 known[node_type],
@@ -159,8 +161,8 @@ class GroupSeeds:
                 keys.get(node_type),
                 self.places.get(node_type),
                 widths[node_type],
-                self.owner_times,
-                self.owner_inputs,
+                self.seed_times,
+                self.seed_inputs,
                 self.records,
                 self.owners,
             )

@@ -68,7 +68,7 @@ class Csr(NamedTuple):
 
 
 class Rule(NamedTuple):
-    salt: int
+    rng_stream: int
     fanout: int
     replace: int
     ranges: Array
@@ -123,8 +123,8 @@ class Listing(NamedTuple):
     keys: Array
     places: Array
     width: int
-    owner_times: Array
-    owner_inputs: Array
+    seed_times: Array
+    seed_inputs: Array
     records: Array
     owners: int
 

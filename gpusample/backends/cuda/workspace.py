@@ -116,8 +116,8 @@ class CudaSampled:
             counts = self._pinned.numpy()[:, columns]
             for row, at in np.argwhere(counts > slots).tolist():
                 needs = self._outgrown.setdefault(self._group.start + row, {})
-                salt = self._needs[at].salt
-                needs[salt] = max(needs.get(salt, 0), int(counts[row, at]))
+                rng_stream = self._needs[at].rng_stream
+                needs[rng_stream] = max(needs.get(rng_stream, 0), int(counts[row, at]))
         self._subgraphs = self._read()
 
     def _check_negatives(self, batch: int, column: int, links: LinkSeeds) -> None:
@@ -166,13 +166,13 @@ class CudaWorkspace:
         self._lock = threading.Lock()  # the next epoch may have it while this one draws again
 
     def sample(self, group: BatchGroup) -> CudaSampled:
-        self._setup.room.batches += group.stop - group.start
-        return self._sample(group, self._setup.room.limits)
+        self._setup.buffer_sizes.batches += group.stop - group.start
+        return self._sample(group, self._setup.buffer_sizes.max_edges)
 
-    def _sample(self, group: BatchGroup, limits: SlotCounts) -> CudaSampled:
+    def _sample(self, group: BatchGroup, max_edges: SlotCounts) -> CudaSampled:
         (run, start, stop), size = group, group.largest()
         shape, plan, seeds = self._setup.graph.shape, self._setup.plan, self._setup.seeds
-        capacity = Capacity.of(shape, plan, run.seeds or seeds, size, limits)
+        capacity = Capacity.of(shape, plan, run.seeds or seeds, size, max_edges)
         with self._lock, on_stream(self._readers.side):
             try:
                 uploaded = self._upload(run)
@@ -182,15 +182,17 @@ class CudaWorkspace:
                 expander = CudaExpander(setup, capacity, arrays, self._dense, size, inputs)
                 setup.plan.run(expander)
                 results = arrays.group.counts, uploaded.shown, *expander.results(), arrays.needs
-                again = functools.partial(self._again, limits)
+                again = functools.partial(self._again, max_edges)
                 return CudaSampled(group, *results, arrays.stuck, self._readers, again)
             except BaseException:
                 self._readers.side.synchronize()  # the graph may be freed next
                 raise
 
-    def _again(self, limits: SlotCounts, group: BatchGroup, needs: SlotCounts) -> CudaSampled:
-        """Samples a batch that has outgrown `limits`, with at least what it is known to need."""
-        return self._sample(group, larger(larger(limits, needs), self._setup.room.grow(needs)))
+    def _again(self, max_edges: SlotCounts, group: BatchGroup, needs: SlotCounts) -> CudaSampled:
+        """Samples a batch that has outgrown `max_edges`, with at least what it is known to need."""
+        return self._sample(
+            group, larger(larger(max_edges, needs), self._setup.buffer_sizes.grow(needs))
+        )
 
     def _upload(self, run: BatchList) -> Upload:
         if self._uploaded is None or self._uploaded.run is not run:
@@ -268,16 +270,16 @@ class _CountedArrays(GroupArrays):
 
 
 def measure(
-    shape: Shape, plan: Plan, seeds: Seeds, size: int, limits: SlotCounts
+    shape: Shape, plan: Plan, seeds: Seeds, size: int, max_edges: SlotCounts
 ) -> tuple[Usage, Usage]:
     """For batches of `size` inputs: the peak while a group is sampled, and what it then holds."""
     absent = cast("Tensor", _Uncreated())
     relations = tuple(Relation(absent, absent, None, 1, most) for most in shape.max_degrees)
-    capacity = Capacity.of(shape, plan, seeds, size, limits)
-    setup = Setup(Graph(shape, relations), plan, seeds, capacity, BufferSizes(limits))
+    capacity = Capacity.of(shape, plan, seeds, size, max_edges)
+    setup = Setup(Graph(shape, relations), plan, seeds, capacity, BufferSizes(max_edges))
     arrays, inputs = (
         _CountedArrays(setup),
-        [structs.Inputs(absent, absent, None)] * len(seeds.sides),
+        [structs.Inputs(absent, absent, None)] * len(seeds.seed_lists),
     )
     expander = CudaExpander(setup, capacity, arrays, dense_tables(setup), size, inputs)
     plan.run(expander)

@@ -17,7 +17,7 @@ from gpusample.io.prepared import frames, npy
 from gpusample.io.task import check_disjoint, node_ids
 from gpusample.pyg.attributes import ADJACENCY_VALUES, read_attributes
 from gpusample.pyg.frames import is_plain_frame
-from gpusample.pyg.graph import OwnerType, label, read_structure, storages_of
+from gpusample.pyg.graph import TypeName, label, read_structure, storages_of
 from gpusample.pyg.values import describe_value
 from gpusample.storage.attributes import Attribute, dense_view
 from gpusample.storage.csr import End, Ids, check_ids
@@ -117,13 +117,13 @@ def contents_of(dataset: Dataset) -> GraphContents:
     node_storages, edge_storages = storages_of(attributes.template)
     storages, parts = node_storages | edge_storages, iter(attributes.parts)
 
-    def whole(storage: Mapping[str, object], owner_type: OwnerType) -> dict[str, AttributeValue]:
+    def whole(storage: Mapping[str, object], owner_type: TypeName) -> dict[str, AttributeValue]:
         keys = [key for key in storage if key not in ("num_nodes", "num_edges")]
         return {
             key: AttributeValue(_storable(storage[key], label(key, owner_type))) for key in keys
         }
 
-    def values(owner_type: OwnerType, sliced: dict[str, Attribute]) -> dict[str, AttributeValue]:
+    def values(owner_type: TypeName, sliced: dict[str, Attribute]) -> dict[str, AttributeValue]:
         found = {} if owner_type is None else whole(storages.get(owner_type, {}), owner_type)
         if ADJACENCY_VALUES in sliced:
             if "edge_weight" in sliced:
@@ -161,7 +161,7 @@ def _ids(dataset: Dataset, node_type: str | None, count: int) -> NodeIds | None:
     return own
 
 
-def _sliced(key: str, owner_type: OwnerType, attribute: Attribute) -> AttributeValue:
+def _sliced(key: str, owner_type: TypeName, attribute: Attribute) -> AttributeValue:
     """An attribute with an entry for each node or edge, with that axis first."""
     name = label(key, owner_type)
     content = _storable(attribute.value, name)

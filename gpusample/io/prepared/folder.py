@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpusample.core import files
-from gpusample.io.arrays import NO_ROOM
+from gpusample.io.arrays import DISK_FULL
 from gpusample.io.prepared import manifest
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -53,7 +53,7 @@ def claimed(folder: Path) -> Iterator[Path]:
                         with contextlib.suppress(OSError):  # another run has moved in
                             folder.rmdir()
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in DISK_FULL:
             raise
         raise OSError(
             error.errno,
@@ -79,20 +79,20 @@ def publish(arrays: Path, fields: manifest.Manifest) -> None:
 
 
 def _check_is_ours(folder: Path) -> None:
-    mend = "Choose a path that is new or empty."
+    hint = "Choose a path that is new or empty."
     if not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file, and a prepared graph is a folder. {mend}")
+        raise FileExistsError(f"{folder} is a file, and a prepared graph is a folder. {hint}")
     names = sorted(set(os.listdir(folder)) - {"lost+found"})
     if manifest.NAME in names:
         try:
             manifest.read(folder)
         except manifest.ForeignManifest as error:
-            raise FileExistsError(f"{error}. It will not be overwritten. {mend}") from None
+            raise FileExistsError(f"{error}. It will not be overwritten. {hint}") from None
         except ValueError:
             pass  # damaged, and preparing again is the cure
     elif names and manifest.LOCK not in names:
         raise FileExistsError(
-            f"{folder} holds {names[0]!r} and no prepared graph, so it is left alone. {mend}"
+            f"{folder} holds {names[0]!r} and no prepared graph, so it is left alone. {hint}"
         )
 
 

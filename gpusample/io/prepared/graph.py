@@ -17,7 +17,7 @@ from gpusample.core.changes import Watch
 from gpusample.io.dataset import Id, NodeIds, describe_task
 from gpusample.io.prepared import reader
 from gpusample.pyg.frames import is_plain_frame, tensors_of
-from gpusample.pyg.graph import EDGES_ELSEWHERE, GraphData, IndexedGraph, OwnerType, storages_of
+from gpusample.pyg.graph import EDGES_ELSEWHERE, GraphData, IndexedGraph, TypeName, storages_of
 from gpusample.storage import host
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
@@ -178,7 +178,7 @@ class PreparedGraph(IndexedGraph):
     def __contains__(self, key: str) -> bool:
         return key in self.data
 
-    def __iter__(self) -> Iterator[tuple[OwnerType, Any]]:
+    def __iter__(self) -> Iterator[tuple[TypeName, Any]]:
         return iter(self.data.to_dict().items())
 
     def __repr__(self) -> str:

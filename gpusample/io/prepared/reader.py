@@ -20,7 +20,7 @@ from gpusample.core.graph import Relation, TimeOrder
 from gpusample.core.reporting import progress_bar
 from gpusample.io.dataset import SPLITS, Dataset, NodeIds
 from gpusample.io.prepared import frames, manifest, npy
-from gpusample.pyg.graph import EDGES_ELSEWHERE, IndexedGraph, OwnerType
+from gpusample.pyg.graph import EDGES_ELSEWHERE, IndexedGraph, TypeName
 
 SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
 _ID_TYPES = (torch.int32, torch.int64)
@@ -155,7 +155,7 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
         raise ValueError("some types have names, and some have none")
     data = Data() if None in counts else HeteroData()
 
-    def fill(owner_type: OwnerType, entry: manifest.Entry) -> BaseStorage:
+    def fill(owner_type: TypeName, entry: manifest.Entry) -> BaseStorage:
         storage = data.stores[0] if owner_type is None else data[owner_type]
         storage.update({key: _attribute(own, files) for key, own in entry["attributes"].items()})
         return storage

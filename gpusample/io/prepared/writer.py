@@ -23,7 +23,7 @@ from gpusample.io.prepared.folder import publish
 from gpusample.io.prepared.scratch import Scratch, view_key
 from gpusample.io.prepared.sorting import allocator, sort_edges
 from gpusample.pyg.frames import is_plain_frame
-from gpusample.pyg.graph import OwnerType, label
+from gpusample.pyg.graph import TypeName, label
 from gpusample.pyg.times import check_times, read_times
 from gpusample.pyg.values import describe_value
 from gpusample.storage.csr import sort_by_time
@@ -78,7 +78,7 @@ class _ArrayFiles:
         self.has_frames = False
         self._names: dict[Hashable, str] = {}
 
-    def add(self, tensor: Tensor, owner_type: OwnerType, key: str) -> str:
+    def add(self, tensor: Tensor, owner_type: TypeName, key: str) -> str:
         """Notes a tensor to store, and returns the name of its file."""
         owner = "-".join(owner_type) if isinstance(owner_type, tuple) else owner_type
         words = key if owner is None else f"{owner}.{key}"
@@ -91,14 +91,12 @@ class _ArrayFiles:
         return self._names[view_key(tensor)]
 
     def describe(
-        self, values: dict[str, AttributeValue], owner_type: OwnerType
+        self, values: dict[str, AttributeValue], owner_type: TypeName
     ) -> dict[str, object]:
         """Adds the tensors among some attributes, and returns the manifest's entries for all."""
         return {key: self._describe(value, owner_type, key) for key, value in values.items()}
 
-    def _describe(
-        self, value: AttributeValue, owner_type: OwnerType, key: str
-    ) -> dict[str, object]:
+    def _describe(self, value: AttributeValue, owner_type: TypeName, key: str) -> dict[str, object]:
         if isinstance(value.content, Tensor):
             return {"array": self.add(value.content, owner_type, key), "axis": value.axis}
         if not is_plain_frame(value.content):
@@ -107,7 +105,7 @@ class _ArrayFiles:
         entry = frames.describe(value.content, lambda t, n: self.add(t, owner_type, f"{key}.{n}"))
         return {"frame": entry}
 
-    def entry(self, owner_type: OwnerType, part: NodeContents | EdgeContents) -> dict[str, object]:
+    def entry(self, owner_type: TypeName, part: NodeContents | EdgeContents) -> dict[str, object]:
         attributes = self.describe(part.values, owner_type)
         entry: dict[str, object] = {
             "type": owner_type,

@@ -21,7 +21,7 @@ from gpusample.io.task import HELD_OUT_WORDS, SPELLINGS, WORDS
 _MOST_CATEGORIES = 1000
 _ROW_NUMBERS = re.compile(r"(__index_level_\d+__|Unnamed: \d+)?")  # pandas' index, as it is saved
 _NUMERIC = (Kind.NUMBER, Kind.TRUTH, Kind.LIST)
-_MEND = "mend it, or choose the other columns with features"
+_HINT = "mend it, or choose the other columns with features"
 _MOST_CLASSES = 100_000
 _SHOWN = 12
 _NO_LABEL = ("nan", "NaN", "NaT", "<NA>", "#N/A", "null", "NULL", "?")  # as programs write it
@@ -53,7 +53,7 @@ class _Feature:
             return cells[:, None]
         if lengths := set(map(len, cells)) - {0, self.width}:
             raise ValueError(
-                f"{self.column} has lists of {self.width} and of {min(lengths)} numbers; {_MEND}"
+                f"{self.column} has lists of {self.width} and of {min(lengths)} numbers; {_HINT}"
             )
         absent = np.full(self.width, np.nan)
         return np.stack([cell if len(cell) else absent for cell in cells])
@@ -158,7 +158,7 @@ def _fault(table: OpenTable, feature: _Feature, has_id: str) -> ValueError:
         f"len([v FOR v IN {cells} IF abs(v) > {np.finfo(np.float32).max} AND NOT isnan(v)]) > 0"
     )
     cell = str(table.first(feature.column.text, f"{has_id} AND {faulty}"))
-    return ValueError(f"{feature.column} has {cell[:80]!r}, which is no finite number; {_MEND}")
+    return ValueError(f"{feature.column} has {cell[:80]!r}, which is no finite number; {_HINT}")
 
 
 def label_text(column: Column) -> str:

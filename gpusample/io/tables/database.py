@@ -21,13 +21,13 @@ import numpy as np
 
 from gpusample.core import tuning
 from gpusample.core.reporting import warn_once
-from gpusample.io.arrays import NO_ROOM, Bar, Sink
+from gpusample.io.arrays import DISK_FULL, Bar, Sink
 
 _MEMORY = "2GiB"  # beyond it, joins and sorts go to the disk
 _VECTOR = 2048  # rows, the unit in which DuckDB hands results over
 _MOST_WAITING = 2**16  # rows that came before their turn
 _POLL_SECONDS = 0.2
-_FULL_DISK = (*map(os.strerror, NO_ROOM), "max_temp_directory_size")  # in DuckDB's messages
+_FULL_DISK = (*map(os.strerror, DISK_FULL), "max_temp_directory_size")  # in DuckDB's messages
 _SETTINGS = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -344,7 +344,7 @@ class OpenTable:
     def warn(self, doubt: str) -> None:
         warn_once(f"{self.name}: {doubt}")
 
-    def account(self, heading: str) -> str:
+    def summary(self, heading: str) -> str:
         """What became of each column, and of the rows."""
         by_fate: dict[str, list[Column]] = {}
         for column in self.columns:

@@ -85,13 +85,13 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
             times |= settle_times({t: roles.time_candidates(t) for t in tables}, choices.time, key)
         ends = {key: (key[0], key[2]) if key else (None, None) for key in edge_tables}
         data = Data() if None in edge_tables else HeteroData()
-        accounts: list[str] = []
+        summaries: list[str] = []
 
         found: dict[str | None, NumberedNodes] = {}
         for node_type, table in node_tables.items():
             with db.naming(table.name):
                 found[node_type] = from_table(table, roles.node_columns(table), times.get(table))
-            accounts.append(table.account(counted(len(found[node_type].ids), "node")))
+            summaries.append(table.summary(counted(len(found[node_type].ids), "node")))
         for node_type in (end for pair in ends.values() for end in pair):
             if node_type not in found:
                 found[node_type] = from_edges(db, roles.ends(node_type))
@@ -108,10 +108,10 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
             named[source].append(attributes["edge_index"][0])
             named[target].append(attributes["edge_index"][1])
             (data if edge_type is None else data[edge_type]).update(attributes)
-            accounts.append(table.account(counted(attributes["edge_index"].size(1), "edge")))
+            summaries.append(table.summary(counted(attributes["edge_index"].size(1), "edge")))
     for node_type, table in node_tables.items():
         check_no_totals(table, found[node_type].ids, named[node_type])
-    print(*accounts, sep="\n", flush=True)
+    print(*summaries, sep="\n", flush=True)
     return _dataset(_name(edges), data, found)
 
 

@@ -101,8 +101,12 @@ def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
         )
         places = " or ".join(dict.fromkeys(str(column) for _, column in ends))
         _check_not_rounded(db, name, places)
-        twins = f"SELECT id[:-3] AS id FROM {name} WHERE regexp_full_match(id, '{_POINT_ZERO}')"
-        for (id,) in db.rows(f"SELECT id FROM {name} SEMI JOIN ({twins}) USING (id) LIMIT 1"):
+        named_reverses = (
+            f"SELECT id[:-3] AS id FROM {name} WHERE regexp_full_match(id, '{_POINT_ZERO}')"
+        )
+        for (id,) in db.rows(
+            f"SELECT id FROM {name} SEMI JOIN ({named_reverses}) USING (id) LIMIT 1"
+        ):
             raise ValueError(
                 f"{places} has both the ids {id!r} and '{id}.0'; save ids as integers, or give a "
                 "table of nodes if these are two"

@@ -390,11 +390,11 @@ class TextTable(OpenTable):
         )
         for line, text, cause, link in found:
             part = f" of {link}" if len(self._links) > 1 else ""
-            mend = "Save the file as UTF-8" if "unicode" in cause else "Mend or remove the line"
+            hint = "Save the file as UTF-8" if "unicode" in cause else "Mend or remove the line"
             cause = cause.strip().partition("\n")[0].rstrip(".")
             if re.match(COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
                 cause = _OPEN_QUOTE
-            raise ValueError(f"line {line:,}{part} is {text.strip()[:80]!r}: {cause}. {mend}.")
+            raise ValueError(f"line {line:,}{part} is {text.strip()[:80]!r}: {cause}. {hint}.")
         query = f"SELECT scan_id FROM {self._rejects} GROUP BY ALL HAVING count(*) >= ?"
         if self.db.rows(query, _MOST_REJECTS):
             raise ValueError(

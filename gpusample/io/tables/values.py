@@ -31,7 +31,7 @@ _EXACT = "DECIMAL(38, 18)"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _SURE = ("%d.%m.%Y", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
 _DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
-_MEND = "write dates like 2024-01-31"
+_HINT = "write dates like 2024-01-31"
 
 
 class Kind(Enum):
@@ -193,10 +193,10 @@ def seconds(table: OpenTable, column: Column, has_ids: str) -> tuple[Seconds, bo
         ):
             unread = [cell, cell]
         if unread[0] != unread[1]:
-            raise ValueError(f"{column} has both {unread[0]!r} and {unread[1]!r}; {_MEND}")
-        raise ValueError(f"{column} has {unread[0]!r}, which is no time that can be read; {_MEND}")
+            raise ValueError(f"{column} has both {unread[0]!r} and {unread[1]!r}; {_HINT}")
+        raise ValueError(f"{column} has {unread[0]!r}, which is no time that can be read; {_HINT}")
     if unread == [None, None] and differing:
-        raise ValueError(f"{column} has {differing!r}, whose day or month may be first; {_MEND}")
+        raise ValueError(f"{column} has {differing!r}, whose day or month may be first; {_HINT}")
     return forms[0 if unread[0] is None else -1], bool(fractions), unit
 
 

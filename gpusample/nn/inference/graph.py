@@ -213,8 +213,8 @@ def sample_rows(value: Any, count: int) -> Tensor:
     if attribute.rows is not None:
         rows = attribute.rows[ids]
     elif isinstance(value, StoreMaker):
-        heat = functools.partial(torch.zeros, total, device=CPU)
-        rows = attribute.opened(backend_for(CPU), heat).read(ids)
+        hotness = functools.partial(torch.zeros, total, device=CPU)
+        rows = attribute.opened(backend_for(CPU), hotness).read(ids)
     else:
         rows = _read(attribute.on_device(backend_for(CPU), False), ids)
     return rows if total else rows.new_zeros((count, *rows.shape[1:]))
@@ -230,7 +230,7 @@ def blocks(engine: Engine, node_type: int, relation: int | None) -> Iterator[Blo
             {key: rows.to_dense() for key, rows in batch.attributes[number].items()}
             for number in (node_type, part)
         )
-        return Block(nodes, batch.parts[part]["edge_index"], edges, batch.size)
+        return Block(nodes, batch.sampled[part]["edge_index"], edges, batch.size)
 
     return EpochIterator(engine, engine.begin(0), block)
 

@@ -22,7 +22,7 @@ TUNINGS = {
     "GROUP_BYTES": [1],
     "WARM_LOADERS": [0],
     "BLOCK_SIZE": [32, 64],
-    "BUS_BLOCKS": [1],
+    "PCIE_BLOCKS": [1],
     "WIDE_IDS_FROM": [0],
     "WIDE_OFFSETS_FROM": [0],
     "DENSE_TABLE_NODES": [0],
@@ -31,8 +31,8 @@ TUNINGS = {
     "SHORT_ROW": [0, 2],
     "SHORT_ROW_SLOTS": [0, 8],
     "LONG_ROW_SLOTS": [0, 8],
-    "ROOM_MARGIN": [0, 0.5, 1],
-    "ROOM_SPARE": [0, 1],
+    "BUFFER_MARGIN": [0, 0.5, 1],
+    "BUFFER_SPARE": [0, 1],
     "SCANNED_ROW": [0, 4],
     "LABOR_PIECE": [1, 3],
     "LABOR_SPARE": [0],
@@ -43,7 +43,7 @@ TUNINGS = {
 }
 _TOGETHER = [
     ("DENSE_TABLE_NODES", "DENSE_TABLE_RATIO"),
-    ("SHORT_ROW_SLOTS", "LONG_ROW_SLOTS", "ROOM_MARGIN", "ROOM_SPARE"),
+    ("SHORT_ROW_SLOTS", "LONG_ROW_SLOTS", "BUFFER_MARGIN", "BUFFER_SPARE"),
     ("SCANNED_ROW",),
 ]
 
@@ -306,8 +306,10 @@ def exclusion(case, random):
     kind, reverses = case.kind, [None]
     if case.hetero:
         back = [other for other in case.data.edge_types if other[::2] == kind[::-2]]
-        twins = [k for k in back if k[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{k[1]}"]
-        reverses = twins + [kind] * (kind[0] == kind[2]) or (back if len(back) < 2 else None)
+        named_reverses = [k for k in back if k[1] == f"rev_{kind[1]}" or kind[1] == f"rev_{k[1]}"]
+        reverses = named_reverses + [kind] * (kind[0] == kind[2]) or (
+            back if len(back) < 2 else None
+        )
     case.plain["exclude_edges"], case.banned = "target", [(kind, False)]
     if reverses is not None and random.random() < 0.5:
         case.plain["exclude_edges"] = "target_and_reverse"
