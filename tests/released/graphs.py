@@ -19,36 +19,34 @@ HOSTED = "paper", "in", "venue"
 NODES, PAPERS, AUTHORS, VENUES = 120, 70, 45, 4
 
 
-def integers(rng_stream, below, *shape):
+def integers(salt, below, *shape):
     def mixed(number):
         for _ in range(3):
-            number = (number * 6364136223846793005 + rng_stream * 2 + 1) % 2**64
+            number = (number * 6364136223846793005 + salt * 2 + 1) % 2**64
             number ^= number >> 29
         return number % below
 
     return torch.tensor([mixed(number) for number in range(math.prod(shape))]).view(shape)
 
 
-def floats(rng_stream, *shape):
+def floats(salt, *shape):
     """A ninth of them are zero."""
-    return integers(rng_stream, 9, *shape).float() / 8
+    return integers(salt, 9, *shape).float() / 8
 
 
-def edges(rng_stream, sources, targets, count):
+def edges(salt, sources, targets, count):
     """Unsorted, with loops and parallel edges. Nodes 0 and 1 are hubs; the last three get none."""
-    index = torch.stack(
-        [integers(rng_stream, sources, count), integers(rng_stream + 1, targets - 3, count)]
-    )
+    index = torch.stack([integers(salt, sources, count), integers(salt + 1, targets - 3, count)])
     index[1, ::4] = 0
     index[1, 1::8] = 1
     return index
 
 
-def _describe_edges(store, rng_stream):
+def _describe_edges(store, salt):
     count = store.edge_index.size(1)
-    store.edge_attr = floats(rng_stream, count, 2)
-    store.edge_weight = floats(rng_stream + 1, count)
-    store.edge_time = integers(rng_stream + 2, 30, count)
+    store.edge_attr = floats(salt, count, 2)
+    store.edge_weight = floats(salt + 1, count)
+    store.edge_time = integers(salt + 2, 30, count)
 
 
 def plain(nodes=NODES, count=700):
@@ -62,11 +60,8 @@ def typed(papers=PAPERS, authors=AUTHORS, count=400):
     """Venues have neither features nor times."""
     data = HeteroData()
     data.year = 2024
-    for rng_stream, name, nodes in ((10, "paper", papers), (12, "author", authors)):
-        data[name].x, data[name].time = (
-            floats(rng_stream, nodes, 2),
-            integers(rng_stream + 1, 30, nodes),
-        )
+    for salt, name, nodes in ((10, "paper", papers), (12, "author", authors)):
+        data[name].x, data[name].time = floats(salt, nodes, 2), integers(salt + 1, 30, nodes)
     data["paper"].y = integers(14, 5, papers)
     data["venue"].num_nodes = VENUES
     data[CITES].edge_index = edges(15, papers, papers, count)
@@ -74,8 +69,8 @@ def typed(papers=PAPERS, authors=AUTHORS, count=400):
     data[WRITTEN].edge_index = data[WRITES].edge_index.flip(0)
     data[HOSTS].edge_index = torch.stack([integers(19, VENUES, papers), torch.arange(papers)])
     data[HOSTED].edge_index = data[HOSTS].edge_index.flip(0)
-    for rng_stream, kind in ((20, CITES), (23, WRITES), (26, WRITTEN)):
-        _describe_edges(data[kind], rng_stream)
+    for salt, kind in ((20, CITES), (23, WRITES), (26, WRITTEN)):
+        _describe_edges(data[kind], salt)
     return data
 
 

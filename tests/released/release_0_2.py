@@ -150,8 +150,8 @@ def _pending(name):
 def _trimmed():
     """Its weights are small multiples of 1/8, so that sums in any order are exact."""
     model = GraphSAGE(3, 4, 2, aggr="sum")
-    for rng_stream, weight in enumerate(model.parameters()):
-        weight.data = floats(70 + rng_stream, *weight.shape) - 0.5
+    for salt, weight in enumerate(model.parameters()):
+        weight.data = floats(70 + salt, *weight.shape) - 0.5
     return gpusample.trim(model)
 
 
