@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gpusample.backends import gpus
-from gpusample.backends.cuda import launcher, sources
+from gpusample.backends.cuda import cache, sources
 from gpusample.backends.protocol import Backend
 from gpusample.core.graph import CPU
 from gpusample.core.reporting import format_bytes, warn_once
@@ -118,7 +118,7 @@ def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
 def _require_cupy() -> None:
     if torch.version.cuda is None:
         raise _CannotCompile("this build of torch is not for CUDA, which the kernels need")
-    launcher.before_import()
+    cache.before_import()
     try:
         import cupy
     except ImportError as error:
@@ -139,7 +139,7 @@ def _require_compiler(device: torch.device) -> None:
     code = sources.source(sources.kernels()["finish_batch"][0])
     with torch.cuda.device(device):
         try:
-            launcher.compiled(cupy.RawModule(code=code, options=sources.options(4, 4)).compile)
+            cache.compiled(cupy.RawModule(code=code, options=sources.options(4, 4)).compile)
         except Exception as error:  # CuPy, NVRTC and the driver each have their own
             if "out of memory" in str(error):
                 return  # a full GPU is for the memory plan to report

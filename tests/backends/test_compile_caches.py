@@ -44,10 +44,10 @@ def test_a_plain_job_compiles_no_other_way_of_drawing(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     printed = run_python("""
 from gpusample import GPUNeighborLoader
-from gpusample.backends.cpu import induce, labor, sample, weighted
+from gpusample.backends.cpu import draws, sample
 from support.graphs import ring
 next(iter(GPUNeighborLoader(ring(), [1], device="cpu")))
-ways = sample.emit_edges, weighted.draw_weighted, labor.draw_shared, induce.probe_row
+ways = sample.emit_edges, draws.draw_weighted, draws.draw_shared, sample.probe_row
 print(*(len(way.signatures) for way in ways))
 """)
     assert printed.split() == ["1", "0", "0", "0"]

@@ -1,59 +1,26 @@
-"""Compiles and launches kernels. CuPy checks no argument, so all are checked against the source.
-
-CuPy checks a cached file's hash itself, but lets the errors of the file system through.
-"""
+"""Compiles and launches kernels. CuPy checks no argument, so all are checked against the source."""
 
 import functools
 import operator
-import os
 import struct
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cupy
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import sources, structs
+from gpusample.backends.cuda import cache, sources, structs
 from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.gpus import current_handle
 from gpusample.core import tuning
 
-T = TypeVar("T")
-_FOLDER, _IN_MEMORY = "CUPY_CACHE_DIR", "CUPY_CACHE_IN_MEMORY"
 _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
 _BLOCKS_PER_PROCESSOR = 16  # beyond that a block loops, so a loose capacity costs no empty blocks
 _BLOCK_SIZES = range(32, 1025, 32)
 _REMEMBERED = 64  # values of an integer parameter, since a NumPy scalar is slow to make
 _Check = Callable[[object], object]
-
-
-def before_import() -> None:
-    """Importing CuPy makes the cache's folder, and fails if it cannot."""
-    if "cupy" not in sys.modules:
-        try:
-            folder = os.environ.get(_FOLDER, os.path.expanduser("~/.cupy/kernel_cache"))
-            os.makedirs(folder, exist_ok=True)
-        except OSError:  # any folder that exists will do, since nothing is written to it
-            os.environ.update({_FOLDER: str(Path(__file__).parent), _IN_MEMORY: "1"})
-
-
-def compiled(compile_: Callable[[], T]) -> T:
-    """Calls something that compiles. If only the cache is in its way, that is switched off."""
-    try:
-        return compile_()
-    except OSError as error:
-        if not error.errno or os.environ.get(_IN_MEMORY) == "1":
-            raise
-    os.environ[_IN_MEMORY] = "1"
-    try:
-        return compile_()
-    except Exception:
-        del os.environ[_IN_MEMORY]
-        raise
 
 
 class _StreamHandle:
@@ -142,7 +109,7 @@ class Launcher:
             options = sources.options(self.id_dtype.itemsize, self.offset_dtype.itemsize)
             self._modules[module] = cupy.RawModule(code=sources.source(module), options=options)
         try:
-            kernel = compiled(lambda: self._modules[module].get_function(name))
+            kernel = cache.compiled(lambda: self._modules[module].get_function(name))
         except Exception as error:
             error.add_note(
                 f"gpusample could not compile {module}.cu. CuPy must be the build for torch's "
