@@ -21,7 +21,7 @@ constexpr i64 OLDEST = -0x7fffffffffffffffll - 1;  // of all times
 #define FOR_EACH(i, count) \
   for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += gridDim.x * blockDim.x)
 
-// The same, but every lane of a warp takes part as long as one of them is in range.
+// Like FOR_EACH, but every lane of a warp takes part as long as one of them is in range.
 #define FOR_EACH_BY_WARP(i, count)                                          \
   for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; (i & ~31u) < (count); \
        i += gridDim.x * blockDim.x)

@@ -19,7 +19,7 @@ struct Job {
   i32 row_bytes;
   i32 unit;    // bytes that a thread loads at a time; they divide row_bytes and every address
   i32 piece;   // bytes that it stores at a time: a unit, or 16 if a row has at least that many
-  i32 layout;  // where in Jobs::layouts: the number of levels, then the Layout; 0 for none
+  i32 layout;  // where in Jobs::layouts: the number of hops, then the Layout; 0 for none
   i32 nodes;
   i32 shift;
 };
@@ -30,8 +30,8 @@ struct Jobs {
   i32 layouts[128];
 };
 
-// One level of a layout.
-struct Level {
+// One hop of a layout.
+struct Hop {
   i32 number;
   i32 real_begin;
   i32 real_size;
@@ -41,19 +41,19 @@ struct Level {
 
 enum class By { real_row, padded_row, number };
 
-// The level that holds a row, or has a number; else the last.
-template <By by> INLINE Level find_level(const Jobs& all, int layout, i32 wanted) {
-  Level level = {0, 0, 0, 0, 0};
+// The hop that holds a row, or has a number; else the last.
+template <By by> INLINE Hop find_hop(const Jobs& all, int layout, i32 wanted) {
+  Hop hop = {0, 0, 0, 0, 0};
 #pragma unroll 1
-  for (;; ++level.number) {
-    const i32 real_end = all.layouts[layout + 1 + 2 * level.number];
-    const i32 end = all.layouts[layout + 2 + 2 * level.number];
-    level.real_size = real_end - level.real_begin;
-    level.size = end - level.begin;
-    const i32 limit = by == By::real_row ? real_end : by == By::padded_row ? end : level.number + 1;
-    if (wanted < limit || level.number + 1 == all.layouts[layout]) return level;
-    level.real_begin = real_end;
-    level.begin = end;
+  for (;; ++hop.number) {
+    const i32 real_end = all.layouts[layout + 1 + 2 * hop.number];
+    const i32 end = all.layouts[layout + 2 + 2 * hop.number];
+    hop.real_size = real_end - hop.real_begin;
+    hop.size = end - hop.begin;
+    const i32 limit = by == By::real_row ? real_end : by == By::padded_row ? end : hop.number + 1;
+    if (wanted < limit || hop.number + 1 == all.layouts[layout]) return hop;
+    hop.real_begin = real_end;
+    hop.begin = end;
   }
 }
 
@@ -61,9 +61,9 @@ template <By by> INLINE Level find_level(const Jobs& all, int layout, i32 wanted
 INLINE i32 real_row(const Jobs& all, const Job& job, u32 row) {
   if (row >= (u32)job.rows) return -1;
   if (!job.layout) return row;
-  const Level level = find_level<By::padded_row>(all, job.layout, row);
-  const i32 within = row - level.begin;
-  return within < level.real_size ? level.real_begin + within : -1;
+  const Hop hop = find_hop<By::padded_row>(all, job.layout, row);
+  const i32 within = row - hop.begin;
+  return within < hop.real_size ? hop.real_begin + within : -1;
 }
 
 INLINE i64 read_index(const Job& job, i32 row) {
@@ -148,13 +148,14 @@ template <class Unit> INLINE void gather_units(const Jobs& all, const Job& job, 
 // Where the end of an edge lies among padded nodes. `local` is -1 for a padding edge.
 INLINE i32 padded_end(const Jobs& all, const Job& job, u32 row, i32 local) {
   if (local >= 0) {
-    const Level level = find_level<By::real_row>(all, job.nodes, local);
-    return local - level.real_begin + level.begin;
+    const Hop hop = find_hop<By::real_row>(all, job.nodes, local);
+    return local - hop.real_begin + hop.begin;
   }
-  const Level hop = find_level<By::padded_row>(all, job.layout, row);
-  const Level level = find_level<By::number>(all, job.nodes, hop.number + job.shift);
-  const u64 number = row - hop.begin - hop.real_size, edges = hop.size - hop.real_size;
-  return level.begin + level.real_size + (i32)(number * (level.size - level.real_size) / edges);
+  const Hop edge_hop = find_hop<By::padded_row>(all, job.layout, row);
+  const Hop hop = find_hop<By::number>(all, job.nodes, edge_hop.number + job.shift);
+  const u64 number = row - edge_hop.begin - edge_hop.real_size;
+  const u64 edges = edge_hop.size - edge_hop.real_size;
+  return hop.begin + hop.real_size + (i32)(number * (hop.size - hop.real_size) / edges);
 }
 
 INLINE void write_values(const Jobs& all, const Job& job, u32 first) {
@@ -195,7 +196,7 @@ KERNEL finish_batch(Jobs all) {
 }
 
 // A warp copies the rows of its lanes in `wanted`, as if they lay end to end. So all lanes have
-// loads on the bus, however few rows the cache has left over.
+// loads in flight over PCIe, however few rows the cache has left over.
 template <class Unit> INLINE void copy_wanted(const Job& job, u32 wanted, u32 first_row, i64 id) {
   const u32 lane = threadIdx.x % 32, units = job.row_bytes / sizeof(Unit);
   const u32 total = __popc(wanted) * units;
@@ -222,7 +223,7 @@ template <class Unit> INLINE void copy_wanted(const Job& job, u32 wanted, u32 fi
   }
 }
 
-// Gathers the rows that no cache holds, with a grid that is just large enough to fill the bus.
+// Gathers the rows that no cache holds, with a grid that is just large enough to fill PCIe.
 // A warp looks at up to 32 rows at a time: fewer if other warps would have none, or if their bytes
 // would not count in 31 bits.
 KERNEL fetch_rows(Jobs all, i32 jobs) {

@@ -14,7 +14,7 @@ struct Group {
 
 struct Nodes {
   Id* ids;
-  i32* owners;  // null unless disjoint
+  i32* seed_indices;  // which seed each node belongs to; null unless disjoint
   i64 width;
 };
 
@@ -58,8 +58,8 @@ INLINE u64 step_key(const Group& group, i64 rng_stream) {
 
 template <class T> INLINE T* own(T* array, i64 width) { return array + blockIdx.y * width; }
 
-INLINE u32 owner_of(const Nodes& nodes, u32 local) {
-  return nodes.owners ? own(nodes.owners, nodes.width)[local] : 0;
+INLINE u32 seed_index_of(const Nodes& nodes, u32 local) {
+  return nodes.seed_indices ? own(nodes.seed_indices, nodes.width)[local] : 0;
 }
 
 INLINE u32 count_rows(const Group& group, const Slots& slots) {

@@ -1,17 +1,17 @@
-// The last step of disjoint induced batches: for each node, the edges from its owner's other nodes.
+// The last step of disjoint induced batches: for each node, the edges from its seed's other nodes.
 //
-// A hub may be in every owner's subgraph, so its row is not read for each. A row gets one probe for
-// each of its edges, or one for each of its owner's nodes if that is fewer. The edges that the
+// A hub may be in every seed's subgraph, so its row is not read for each. A row gets one probe for
+// each of its edges, or one for each of its seed's nodes if that is fewer. The edges that the
 // probes find are then sorted into the order of the rows.
 #include "rows.cuh"
 
-// A batch's nodes of the step's source type, as sorted keys `owner * key_range + node`.
+// A batch's nodes of the step's source type, as sorted keys `seed_index * key_range + node`.
 struct Members {
   const i64* keys;
   const i64* locals;  // of each key
   i64 width;
   i64 key_range;
-  i64* spans;  // by row: its owner's first key, and their number; negative to probe for each
+  i64* spans;  // by row: its seed's first key, and their number; negative to probe for each
 };
 
 // What each probe has found.
@@ -21,13 +21,13 @@ struct Finds {
   i32* sources;    // local ids
 };
 
-constexpr i64 PROBE_COST = 2;  // of a search in a row, against one among an owner's nodes
+constexpr i64 PROBE_COST = 2;  // of a search in a row, against one among a seed's nodes
 
 // One thread per node: writes its key, yet to be sorted.
 KERNEL list_members(Group group, Nodes nodes, i32 known, i64 key_range, i64* keys, i64 width) {
   FOR_EACH(local, (u32)count(group, known)) {
     own(keys, width)[local] =
-        owner_of(nodes, local) * key_range + own(nodes.ids, nodes.width)[local];
+        seed_index_of(nodes, local) * key_range + own(nodes.ids, nodes.width)[local];
   }
 }
 
@@ -36,7 +36,7 @@ KERNEL count_probes(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
                     i64* draws) {
   const i64* keys = own(members.keys, members.width);
   FOR_EACH(row, count_rows(group, slots)) {
-    const i64 base = owner_of(frontier, row) * members.key_range;
+    const i64 base = seed_index_of(frontier, row) * members.key_range;
     const i64 first = count_up_to(keys, members.width, base - 1);
     const i64 size = count_up_to(keys, members.width, base + members.key_range - 1) - first;
     const Range range = range_of(csr, rule, slots, row, 0);
@@ -51,7 +51,7 @@ KERNEL count_probes(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
 
 // One thread per probe. `finds.ends` starts as zeros.
 KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Members members,
-                  Table links, const i64* records, i64 owners, i32 exclude, Finds finds) {
+                  Table links, const i64* records, i64 num_seeds, i32 exclude, Finds finds) {
   const u32 size = count_rows(group, slots);
   FOR_EACH(slot, first_slot(slots, size)) {
     const Place at = locate(slots, size, slot);
@@ -59,7 +59,7 @@ KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, 
     const Range range = range_of(csr, rule, slots, at.row, node);
     const i64* span = own(members.spans, 2 * slots.rows) + 2 * (i64)at.row;
     const i64* keys = own(members.keys, members.width) + span[0];
-    const i64 base = owner_of(frontier, at.row) * members.key_range;
+    const i64 base = seed_index_of(frontier, at.row) * members.key_range;
     i64 member = at.draw, edges;
     Offset first;
     Id source;
@@ -75,11 +75,12 @@ KERNEL probe_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, 
       member = count_up_to(keys, span[1], base + source) - 1;
       edges = member >= 0 && keys[member] == base + source;
     }
-    const Owner* owner = find_owner(records, owners, owner_of(frontier, at.row));
-    if (!edges || is_excluded(links, owner, exclude, source, node)) continue;
+    const SeedRecord* record = find_record(records, num_seeds, seed_index_of(frontier, at.row));
+    if (!edges || is_excluded(links, record, exclude, source, node)) continue;
     own(finds.ends, slots.width)[slot] = edges;
     own(finds.firsts, slots.width)[slot] = first;
-    own(finds.sources, slots.width)[slot] = (i32)own(members.locals, members.width)[span[0] + member];
+    own(finds.sources, slots.width)[slot] =
+        (i32)own(members.locals, members.width)[span[0] + member];
   }
 }
 

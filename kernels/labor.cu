@@ -20,9 +20,9 @@ struct Shortlist {
 constexpr u64 OWN_NUMBERS = 1ull << 62;  // counters from here on are no node's
 
 INLINE Shortlist shortlist_of(const Shortlists& lists, const Slots& slots, u32 row) {
-  const i64 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
+  const i64 first = first_slot(slots, row), row_slots = first_slot(slots, row + 1) - first;
   return {own(lists.cells, lists.width) + 2 * first + (i64)lists.spare * row,
-          2 * room + lists.spare};
+          2 * row_slots + lists.spare};
 }
 
 // The low bits of an entry, which hold the edge's place in its row.
@@ -66,7 +66,8 @@ KERNEL sift_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, S
   const i64* totals = all_totals ? own(all_totals, slots.rows) : nullptr;
   const i64 rows = count_rows(group, slots), before = totals && blockIdx.y ? totals[-1] : 0;
   const i64 pieces = rows + (totals ? totals[slots.rows - 1] - before : 0);
-  const u32 warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, warps = gridDim.x * blockDim.x / 32;
+  const u32 warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  const u32 warps = gridDim.x * blockDim.x / 32;
   const u64 key = step_key(group, rule.rng_stream);
   for (i64 item = warp; item < pieces; item += warps) {
     const i64 later = before + item - rows;
@@ -89,18 +90,19 @@ KERNEL draw_shared(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
                    Offset* all_picks) {
   FOR_EACH(row, count_rows(group, slots)) {
     const Range range = row_of(group, csr, frontier, slots, row);
-    const u32 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
+    const u32 first = first_slot(slots, row), row_slots = first_slot(slots, row + 1) - first;
     Offset* picks = own(all_picks, slots.width) + first;
     if (range.size <= rule.fanout) {
-      for (u32 draw = 0; draw < room; ++draw) picks[draw] = draw < range.size ? (Offset)draw : -1;
+      for (u32 draw = 0; draw < row_slots; ++draw)
+        picks[draw] = draw < range.size ? (Offset)draw : -1;
       continue;
     }
     const Shortlist list = shortlist_of(lists, slots, row);
     for (i64 slack = list.size + 8 * lists.spare;; slack *= 2) {
       u32 taken = 0;
-      for (i64 cell = 0; cell < list.size && taken < room; ++cell)
+      for (i64 cell = 0; cell < list.size && taken < row_slots; ++cell)
         if (list.cells[cell] != NO_KEY) picks[taken++] = list.cells[cell] & place_mask(range);
-      if (taken == room) break;
+      if (taken == row_slots) break;
       const u64 key = step_key(group, rule.rng_stream);
       for (i64 cell = 0; cell < list.size; ++cell) list.cells[cell] = NO_KEY;
       for (i64 place = 0; place < range.size; ++place)

@@ -7,8 +7,8 @@ INLINE u64 count_marks(const uint4& marks) {
   return (u64)__popc(marks.x) << 32 | __popc(marks.y & ~marks.z);
 }
 
-// One block per batch, each thread with a stretch of the words: writes how many of the batch's edges
-// and nodes precede each word, and how many it has now.
+// One block per batch, each thread with a stretch of the words: writes how many of the batch's
+// edges and nodes precede each word, and how many it has now.
 KERNEL scan_marks(Group group, Slots slots, i32 edges, i32 new_edges, i32 known, i32 new_known) {
   __shared__ u64 warp_totals[32];
   const u32 words = (first_slot(slots, count_rows(group, slots)) + 31) / 32;
@@ -43,12 +43,13 @@ KERNEL scan_marks(Group group, Slots slots, i32 edges, i32 new_edges, i32 known,
 
 // The local id of a source that a slot has lost. The claim that it lost to has nearly always won.
 // Only if that one was overtaken, or the slot itself was, does the table have to be read.
-INLINE u32 lost_source(const Slots& slots, const Table& table, u32 owner, u32 claim, Id source) {
+INLINE u32 lost_source(const Slots& slots, const Table& table, u32 seed_index, u32 claim,
+                       Id source) {
   if (source < 0) claim = ~(u32)source;
   uint4 marks = marks_of(slots, claim);
   if (!is_set(marks.y, claim)) {
     source = own(slots.sources, slots.width)[claim - slots.first_claim];
-    claim = look_up(table, key_of(table, owner, source));
+    claim = look_up(table, key_of(table, seed_index, source));
     marks = marks_of(slots, claim);
   }
   return rank(marks.y, marks.w, claim);
@@ -64,13 +65,14 @@ KERNEL emit_edges(Group group, Nodes frontier, Slots slots, Nodes nodes, Edges e
     const Id source = own(slots.sources, slots.width)[slot];
     const Offset id = slots.edge_ids ? own(slots.edge_ids, slots.width)[slot] : 0;
     if (!is_set(marks.x, claim)) continue;
-    const u32 target = begin + locate(slots, size, slot).row, owner = owner_of(frontier, target);
+    const u32 target = begin + locate(slots, size, slot).row;
+    const u32 seed_index = seed_index_of(frontier, target);
     u32 local = rank(marks.y, marks.w, claim);
     if (is_set(marks.y, claim)) {
       own(nodes.ids, nodes.width)[local] = source;
-      if (nodes.owners) own(nodes.owners, nodes.width)[local] = owner;
+      if (nodes.seed_indices) own(nodes.seed_indices, nodes.width)[local] = seed_index;
     } else {
-      local = lost_source(slots, table, owner, claim, source);
+      local = lost_source(slots, table, seed_index, claim, source);
     }
     const u32 edge = rank(marks.x, marks.z, claim);
     own(edges.sources, edges.width)[edge] = local;

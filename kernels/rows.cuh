@@ -26,15 +26,15 @@ struct Range {
   Offset size;
 };
 
-// What a timed batch records of each owner, as three words.
-struct Owner {
+// What a timed batch records of each seed, as three words.
+struct SeedRecord {
   i64 earliest;  // the first and last times that it may sample
   i64 latest;
   u64 link;  // the key of its input, if steps exclude that
 };
 
-INLINE const Owner* find_owner(const i64* records, i64 owners, u32 owner) {
-  return records ? own((const Owner*)records, owners) + owner : nullptr;
+INLINE const SeedRecord* find_record(const i64* records, i64 num_seeds, u32 seed_index) {
+  return records ? own((const SeedRecord*)records, num_seeds) + seed_index : nullptr;
 }
 
 constexpr int EXCLUDE_TARGETS = 1, EXCLUDE_REVERSES = 2;
@@ -75,13 +75,14 @@ INLINE bool has_edge(const Csr& csr, Id source, Id target) {
   return found;
 }
 
-// With time, an owner excludes only its own link, since the batch's others may be its history.
-INLINE bool is_link(const Table& links, const Owner* owner, Id source, Id target) {
+// With time, a seed excludes only its own link, since the batch's others may be its history.
+INLINE bool is_link(const Table& links, const SeedRecord* record, Id source, Id target) {
   const u64 key = key_of(links, target, source);
-  return owner ? owner->link == key : find(links, key) != nullptr;
+  return record ? record->link == key : find(links, key) != nullptr;
 }
 
-INLINE bool is_excluded(const Table& links, const Owner* owner, i32 exclude, Id source, Id target) {
-  return ((exclude & EXCLUDE_TARGETS) && is_link(links, owner, source, target)) ||
-         ((exclude & EXCLUDE_REVERSES) && is_link(links, owner, target, source));
+INLINE bool is_excluded(const Table& links, const SeedRecord* record, i32 exclude, Id source,
+                        Id target) {
+  return ((exclude & EXCLUDE_TARGETS) && is_link(links, record, source, target)) ||
+         ((exclude & EXCLUDE_REVERSES) && is_link(links, record, target, source));
 }

@@ -11,16 +11,17 @@ INLINE Offset count_draws(const Rule& rule, Offset size) {
 
 // One thread per row: narrows it by time, and counts its draws if rows are to be packed.
 KERNEL measure_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
-                    const i64* records, i64 owners, i32 newest, i64* draws) {
+                    const i64* records, i64 num_seeds, i32 newest, i64* draws) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   FOR_EACH(row, (u32)slots.rows) {
     Range range = {0, 0};
     if (row < size) range = whole_row(csr, own(frontier.ids, frontier.width)[begin + row]);
     if (row < size && csr.times) {
       const i64* times = csr.times + range.first;
-      const Owner& owner = *find_owner(records, owners, owner_of(frontier, begin + row));
-      const i64 stop = count_up_to(times, range.size, owner.latest);
-      i64 start = owner.earliest > OLDEST ? count_up_to(times, stop, owner.earliest - 1) : 0;
+      const SeedRecord& record =
+          *find_record(records, num_seeds, seed_index_of(frontier, begin + row));
+      const i64 stop = count_up_to(times, range.size, record.latest);
+      i64 start = record.earliest > OLDEST ? count_up_to(times, stop, record.earliest - 1) : 0;
       if (newest && rule.fanout >= 0 && stop - start > rule.fanout) start = stop - rule.fanout;
       range = {(Offset)(range.first + start), (Offset)(stop - start)};
     }
@@ -32,13 +33,13 @@ KERNEL measure_rows(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule
 }
 
 // One thread per entry of each batch's `size` counts, given their running total over all batches.
-// Writes the batch's own, cut off at `room`, and in the column `need` what it would have reached.
-KERNEL pack_rows(Group group, const i64* all_totals, i64 size, i64 room, i32 need, i64* ends) {
+// Writes the batch's own, cut off at `limit`, and in the column `need` what it would have reached.
+KERNEL pack_rows(Group group, const i64* all_totals, i64 size, i64 limit, i32 need, i64* ends) {
   const i64* totals = own(all_totals, size);
   const i64 before = blockIdx.y ? totals[-1] : 0;
   FOR_EACH(i, (u32)size) {
     const i64 end = totals[i] - before;
-    own(ends, size)[i] = min(end, room);
+    own(ends, size)[i] = min(end, limit);
     if (i == size - 1) count(group, need) = (i32)min(end, (i64)0x7fffffff);
   }
 }
@@ -71,7 +72,7 @@ INLINE bool taken_before(u64 key, Offset spare, u32 step, Offset value, const Ta
   return true;
 }
 
-// One thread per slot: fills that table.
+// One thread per slot: fills the table of the first step that drew each number of a long row.
 KERNEL claim_draws(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule, Table firsts) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
@@ -94,11 +95,12 @@ struct Pick {
   i32 higher;
 };
 
-// The same picks as the sorted list of draw_weighted gives, in O(log) steps each.
-INLINE u32 draw_many(const u64* sums, Offset size, u64 key, u32 room, Pick* tree, Offset* picks) {
+// Draws the same picks as the sorted list of draw_weighted does, in O(log) steps each.
+INLINE u32 draw_many(const u64* sums, Offset size, u64 key, u32 row_slots, Pick* tree,
+                     Offset* picks) {
   u64 left = sums[size] - sums[0];
   u32 taken = 0;
-  for (; left && taken < room; ++taken) {
+  for (; left && taken < row_slots; ++taken) {
     u64 point = draw_below(key, taken, left);
     for (i32 at = taken ? 0 : -1; at >= 0;) {
       const Pick pick = tree[at];
@@ -145,19 +147,20 @@ KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rul
     const Range range = range_of(csr, rule, slots, row, node);
     const u64 key = derive(step_key(group, rule.rng_stream), row);
     const u64* sums = csr.weights + range.first;
-    const u32 first = first_slot(slots, row), room = first_slot(slots, row + 1) - first;
+    const u32 first = first_slot(slots, row), row_slots = first_slot(slots, row + 1) - first;
     Offset* picks = own(all_picks, slots.width) + first;
     u64 left = sums[range.size] - sums[0];
     u32 taken = 0;
     if (takes_all(rule, range.size)) {
-      for (Offset pick = 0; pick < range.size && taken < room; ++pick)
+      for (Offset pick = 0; pick < range.size && taken < row_slots; ++pick)
         if (sums[pick + 1] != sums[pick]) picks[taken++] = pick;
       left = 0;
     } else if (trees) {
-      taken = draw_many(sums, range.size, key, room, own((Pick*)trees, slots.width) + first, picks);
+      taken = draw_many(sums, range.size, key, row_slots, own((Pick*)trees, slots.width) + first,
+                        picks);
       left = 0;
     }
-    for (; left && taken < room; ++taken) {
+    for (; left && taken < row_slots; ++taken) {
       u64 point = draw_below(key, taken, left);
       u32 at = rule.replace ? taken : 0;
       for (; at < taken && sums[picks[at]] - sums[0] <= point; ++at)
@@ -167,7 +170,7 @@ KERNEL draw_weighted(Group group, Csr csr, Nodes frontier, Slots slots, Rule rul
       picks[at] = pick;
       if (!rule.replace) left -= sums[pick + 1] - sums[pick];
     }
-    for (; taken < room; ++taken) picks[taken] = -1;
+    for (; taken < row_slots; ++taken) picks[taken] = -1;
   }
 }
 
@@ -185,38 +188,38 @@ INLINE Offset pick_uniform(const Rule& rule, u64 step, Place at, Offset size, co
 // One thread per slot, so a hub is no straggler and a row's loads and stores coalesce.
 //
 // The smallest claim on a source wins it: that of an earlier step, or else of the slot where it
-// first appears. The atomic tells a slot which claim led before it, and the slot settles which of
+// first appears. The atomic tells a slot which claim led before it, and the slot decides which of
 // the two has lost, so no second pass reads the table. A race leaves open only to whom a slot has
 // lost. An induced step claims nothing, and keeps the edges whose source the batch already has.
 KERNEL sample_edges(Group group, Csr csr, Nodes frontier, Slots slots, Rule rule,
-                    const Offset* picks, Table firsts, Table links, const i64* records, i64 owners,
-                    i32 exclude, Table table, i32 induced) {
+                    const Offset* picks, Table firsts, Table links, const i64* records,
+                    i64 num_seeds, i32 exclude, Table table, i32 induced) {
   const u32 begin = count(group, slots.begin), size = count_rows(group, slots);
   const u32 total = first_slot(slots, size);
   const u64 key = step_key(group, rule.rng_stream);
   FOR_EACH_BY_WARP(slot, total) {
     Id source = -1;
     Offset id = 0;
-    u32 owner = 0;
+    u32 seed_index = 0;
     if (slot < total) {
       const Place at = locate(slots, size, slot);
       const Id node = own(frontier.ids, frontier.width)[begin + at.row];
       const Range range = range_of(csr, rule, slots, at.row, node);
       const Offset pick =
           picks ? own(picks, slots.width)[slot] : pick_uniform(rule, key, at, range.size, firsts);
-      owner = owner_of(frontier, begin + at.row);
+      seed_index = seed_index_of(frontier, begin + at.row);
       if (pick >= 0) {
         const i64 position = (i64)(range.first + pick) * csr.stride;
         source = csr.sources[position];
         if (slots.edge_ids) id = csr.edge_ids[position];
-        if (is_excluded(links, find_owner(records, owners, owner), exclude, source, node))
+        if (is_excluded(links, find_record(records, num_seeds, seed_index), exclude, source, node))
           source = -1;
       }
     }
     const u32 mine = slots.first_claim + slot;
     bool is_edge = false, leads = false;
     if (source >= 0) {
-      const u64 wanted = key_of(table, owner, source);
+      const u64 wanted = key_of(table, seed_index, source);
       const u32 other = induced ? look_up(table, wanted) : claim(table, wanted, mine);
       is_edge = !induced || other < mine;
       leads = !induced && other > mine;

@@ -1,8 +1,8 @@
 // The start of a batch: its inputs' nodes, and negatives drawn on the spot.
 #include "rows.cuh"
 
-// What one side lists. Each batch has four numbers: where its positions start, how many they are,
-// how many negatives follow them, and the first one's owner.
+// The inputs of one seed list. Each batch has four numbers: where its positions start, how many
+// they are, how many negatives follow them, and the first one's seed index.
 struct Inputs {
   const i64* batches;
   const i64* positions;
@@ -13,13 +13,13 @@ struct Inputs {
 };
 
 struct Pool {
-  i64 size;  // 0 if this side has no negatives
+  i64 size;  // 0 if this seed list has no negatives
   const i64* nodes;
   const i64* times;
   const u64* weights;
 };
 
-// Where one side's entries go.
+// Where one seed list's entries go.
 struct Listing {
   i32 offset;  // column: how many entries its node type has already
   i32 total;   // column to write: how many it has afterwards
@@ -28,8 +28,8 @@ struct Listing {
   i64 width;
   i64* seed_times;
   i32* seed_inputs;
-  i64* records;  // an Owner for each, or null without time
-  i64 owners;    // entries per batch in those three
+  i64* records;   // a SeedRecord for each seed, or null without time
+  i64 num_seeds;  // entries per batch in those three
 };
 
 // A node no newer than `time`, or the oldest if there is none or none has any weight.
@@ -55,8 +55,8 @@ INLINE bool is_positive(const Positives& positives, i64 source, i64 target) {
 }
 
 // One thread per negative link: finds its first attempt that is neither a positive nor an edge of
-// `csr`, which may be null. A triplet has no pool of `sources`, but its input's from `ids`. If a link
-// runs out of attempts, the column `stuck` gets how many links there are from the first such on.
+// `csr`, which may be null. A triplet has no pool of `sources`, but its input's from `ids`. If a
+// link runs out of attempts, the column `stuck` gets the number of links from the first such on.
 KERNEL find_true_negatives(Group group, Csr csr, Positives positives, Inputs inputs,
                            const i64* ids, Pool sources, Pool targets, i32 merged, i32 most,
                            i32 stuck, i32* attempts, i64 width) {
@@ -81,17 +81,17 @@ KERNEL find_true_negatives(Group group, Csr csr, Positives positives, Inputs inp
 }
 
 // One thread per entry. If steps exclude the links from `sources` to `targets`, they go into the
-// owners' records, or without time into the table `links`.
-KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng_stream, i32 triplets,
-                  Nodes nodes, Listing listing, const i64* sources, const i64* targets,
-                  Table links, const i32* attempts, i64 attempts_width) {
+// seeds' records, or without time into the table `links`.
+KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng_stream,
+                  i32 triplets, Nodes nodes, Listing listing, const i64* sources,
+                  const i64* targets, Table links, const i32* attempts, i64 attempts_width) {
   const i64* batch = own(inputs.batches, 4);
-  const u32 size = (u32)batch[1], negatives = (u32)batch[2], first_owner = (u32)batch[3];
+  const u32 size = (u32)batch[1], negatives = (u32)batch[2], first_seed = (u32)batch[3];
   const u32 offset = count(group, listing.offset);
   if (blockIdx.x == 0 && threadIdx.x == 0) count(group, listing.total) = offset + size + negatives;
 
   FOR_EACH(i, size + negatives) {
-    const u32 input = i % size, local = offset + i, owner = first_owner + i;
+    const u32 input = i % size, local = offset + i, seed_index = first_seed + i;
     const i64 position = inputs.positions[batch[0] + input];
     const u64 link = sources ? key_of(links, targets[position], sources[position]) : NO_KEY;
     i64 node = ids ? ids[position] : position;
@@ -108,14 +108,16 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng
       continue;
     }
     own(nodes.ids, nodes.width)[local] = (Id)node;
-    if (!nodes.owners) continue;
-    own(nodes.owners, nodes.width)[local] = owner;
-    own(listing.seed_times, listing.owners)[owner] = inputs.times ? inputs.times[position] : 0;
+    if (!nodes.seed_indices) continue;
+    own(nodes.seed_indices, nodes.width)[local] = seed_index;
+    own(listing.seed_times, listing.num_seeds)[seed_index] =
+        inputs.times ? inputs.times[position] : 0;
     if (listing.records) {
       const i64 earliest = inputs.earliest ? inputs.earliest[position] : OLDEST;
-      own((Owner*)listing.records, listing.owners)[owner] = {earliest, inputs.latest[position], link};
+      own((SeedRecord*)listing.records, listing.num_seeds)[seed_index] = {
+          earliest, inputs.latest[position], link};
     }
-    own(listing.seed_inputs, listing.owners)[owner] = input;
+    own(listing.seed_inputs, listing.num_seeds)[seed_index] = input;
     const u32 place = triplets && i >= size ? size + input * (negatives / size) + i / size - 1 : i;
     own(listing.places, listing.width)[offset + place] = local;
   }
@@ -126,7 +128,8 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng
 KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table, Slots slots) {
   const u32 size = count(group, known);
   FOR_EACH(local, size) {
-    claim(table, key_of(table, owner_of(nodes, local), own(nodes.ids, nodes.width)[local]), local);
+    claim(table, key_of(table, seed_index_of(nodes, local), own(nodes.ids, nodes.width)[local]),
+          local);
     if (local % 32 == 0) marks_of(slots, local) = make_uint4(0, ALL_LANES, 0, local);
   }
 }

@@ -56,7 +56,7 @@ INLINE void narrow(float value, Float16& out) {
 }
 
 // Adds this thread's piece of the rows of the edges [begin, end). Without `sources`, an edge's row
-// has the edge's own number. A source outside the rows stops the kernel, as it would one of torch's.
+// has the edge's own number. A source outside the rows stops the kernel, as it does in torch.
 template <class T, int N>
 INLINE void add_rows(Piece<float, N>& total, const Piece<T, N>* rows, i64 count, u32 pieces,
                      const Id* sources, const float* weights, i64 begin, i64 end) {

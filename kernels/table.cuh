@@ -6,15 +6,15 @@
 // A table may have a front: one word for each key that gets in, so that the keys of a batch crowd
 // into far fewer cache lines. A key tries two neighbouring words, chosen by its low bits, and keeps
 // the first that is free. The word holds its other bits above the value. The rest go to the table.
-// Sampling is bound by its random accesses to DRAM, so the front pays where the table would not stay
-// in the L2 cache, and most of all before a hashed table.
+// Sampling is bound by its random accesses to DRAM, so the front pays where the table would not
+// stay in the L2 cache, and most of all before a hashed table.
 #pragma once
 #include "common.cuh"
 
 struct Table {
   u32* words;      // dense: one per node; hashed: four per cell, {key, key, value, unused}
   i64 width;       // words per batch
-  u64 key_range;   // keys are owner * key_range + node
+  u64 key_range;   // keys are seed_index * key_range + node
   u32 mask;        // cells - 1, or 0 if dense
   u32 base;        // added to values; it falls from group to group, so stale ones always lose
   u32* front;      // or null. With one, keys are below 2^30.
@@ -24,8 +24,8 @@ struct Table {
 constexpr u64 NO_KEY = ~0ull;
 constexpr u32 NO_VALUE = ~0u;
 
-INLINE u64 key_of(const Table& table, u64 owner, u64 node) {
-  return owner * table.key_range + node;
+INLINE u64 key_of(const Table& table, u64 seed_index, u64 node) {
+  return seed_index * table.key_range + node;
 }
 
 INLINE u32 first_cell(const Table& table, u64 key) {

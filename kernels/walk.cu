@@ -52,7 +52,8 @@ INLINE Offset pass(const Csr& csr, Offset low, Offset high, Id node) {
 
 // Draws a move by its weight times its bias. The most favoured that has any weight sets the scale,
 // so a bias that is beyond 63 bits still tells the other two apart.
-INLINE Move draw_move(const Bias& bias, u64 key, u64 counter, u64 unit, u64 back, u64 near, u64 far) {
+INLINE Move draw_move(const Bias& bias, u64 key, u64 counter, u64 unit, u64 back, u64 near,
+                      u64 far) {
   const u64 to_back =
       __umul64hi(back * unit, min(near ? bias.back_near : ONE, far ? bias.back_far : ONE));
   const u64 to_near =
@@ -144,7 +145,7 @@ KERNEL walk_plain(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i6
     walk<false>(csr, {}, derive(key, i), (Id)starts[i], length, out + i * (length + 1ll));
 }
 
-// The same with a bias, which could take more registers than the largest block leaves each thread.
+// Like walk_plain, with a bias. That could take more registers than the largest block allows.
 KERNEL __launch_bounds__(1024)
        walk_biased(Csr csr, u64 key, const i64* starts, i32 walks, i32 length, i64* out,
                    u64 back_near, u64 back_far, u64 near_back, u64 near_far, u64 far_back,

@@ -12,7 +12,7 @@ CUPY_BUILDS = {"cuda12": "cupy-cuda12x", "cuda13": "cupy-cuda13x"}
 
 
 def choose_extras(torch_cuda: str, dev: bool, platform: str) -> list[str]:
-    """`torch_cuda` is `torch.version.cuda`, or empty for a build without CUDA."""
+    """Return the extras to install. `torch_cuda` is `torch.version.cuda`, or empty without CUDA."""
     extras = ["dev"] if dev else ["ogb", "tables"]
     matching = f"cuda{torch_cuda.partition('.')[0]}"
     if matching in CUPY_BUILDS:
@@ -23,7 +23,7 @@ def choose_extras(torch_cuda: str, dev: bool, platform: str) -> list[str]:
 
 
 def builds_to_remove(installed: set[str], extras: list[str]) -> set[str]:
-    """CuPy's builds share their files, so one that is wanted cannot stay beside another."""
+    """Return the CuPy builds to uninstall. Builds share their files, so only one can stay."""
     wanted = {CUPY_BUILDS[extra] for extra in extras if extra in CUPY_BUILDS}
     present = installed & set(CUPY_BUILDS.values())
     return present if wanted and present - wanted else set()

@@ -16,7 +16,7 @@ Place = tuple[str, int]
 
 
 def read_counts(folder: Path) -> tuple[dict[Place, int], dict[tuple[Place, int], int]]:
-    """Of lines and of branches, summed over all modules and variants."""
+    """Return how often each line and each branch ran, summed over all modules and variants."""
     lines: dict[Place, int] = defaultdict(int)
     branches: dict[tuple[Place, int], int] = defaultdict(int)
     for notes in folder.glob("*.gcno"):
@@ -47,7 +47,7 @@ def main() -> int:
         print(f"{name}:{number}: {'not' if (name, number) in missed else 'partly'} run: {text}")
     for label, counts in (("lines", lines), ("branches", branches)):
         print(f"{sum(map(bool, counts.values()))} of {len(counts)} {label}")
-    return int(bool(status or missed or not lines))
+    return 1 if status or missed or not lines else 0
 
 
 if __name__ == "__main__":

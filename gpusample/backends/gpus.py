@@ -12,7 +12,7 @@ ROUNDING = 512  # torch's allocator gives each array a multiple of so many bytes
 
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """For work whose tensors outlive the caller's inference mode.
+    """Make a stream current, for work whose tensors outlive the caller's inference mode.
 
     Left to itself, `torch.cuda.stream` would make a context on the current GPU when it exits.
     """
@@ -21,29 +21,32 @@ def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def current_handle(index: int) -> int:
-    """Of a GPU's current stream, through the quick call that torch's compiled code uses."""
+    """Return the handle of a GPU's current stream, by the quick call of torch's compiled code."""
     if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):
         return quick(index)
     return torch.cuda.current_stream(index).cuda_stream
 
 
 def records_streams() -> bool:
-    """Whether `Tensor.record_stream` can be relied on. A pluggable allocator may ignore it."""
+    """Return whether `Tensor.record_stream` works. A pluggable allocator may ignore it."""
     return torch.cuda.get_allocator_backend() != "pluggable"
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process can still allocate on a GPU that it uses, torch's cache included."""
+    """Return what this process can still allocate on a GPU that it uses, torch's cache included."""
     return _usable(device.index, *torch.cuda.mem_get_info(device))
 
 
 def has_context(index: int) -> bool:
-    """Whether this process has used a GPU, or made it the current one."""
+    """Return whether this process has used a GPU, or made it the current one."""
     return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
 
 
 def memory_fraction(index: int) -> float:
-    """The share of a GPU that torch may take. Asking where there is no context could make one."""
+    """Return the share of a GPU that torch may take.
+
+    Without a context this is 1, since asking torch could make one.
+    """
     if has_context(index):
         with contextlib.suppress(RuntimeError), torch.cuda.device(index):  # a pluggable allocator
             return torch.cuda.get_per_process_memory_fraction(index)
@@ -51,7 +54,7 @@ def memory_fraction(index: int) -> float:
 
 
 def survey() -> list[int] | None:
-    """The free bytes of each GPU in torch's numbering, or None if NVML cannot tell."""
+    """Return the free bytes of each GPU in torch's numbering, or None if NVML cannot tell."""
     try:
         import pynvml
     except ImportError:
@@ -71,7 +74,7 @@ def survey() -> list[int] | None:
 
 
 def emptiest() -> tuple[int, int]:
-    """The index and free bytes of the GPU that has most."""
+    """Return the index and the free bytes of the GPU with the most free memory."""
     if torch.cuda.device_count() == 1:
         return 0, free_bytes(torch.device("cuda", 0))
     if (free := survey()) is None:
@@ -83,7 +86,7 @@ def emptiest() -> tuple[int, int]:
 
 
 def _usable(index: int, free: int, total: int) -> int:
-    """What torch can allocate, given the driver's figures."""
+    """Return the bytes that torch can allocate on a GPU, given the driver's figures."""
     try:
         reserved, allocated = torch.cuda.memory_reserved(index), torch.cuda.memory_allocated(index)
     except RuntimeError:  # a pluggable allocator, such as RMM, keeps no statistics
@@ -93,7 +96,7 @@ def _usable(index: int, free: int, total: int) -> int:
 
 
 def _idle_in_private_pools(index: int) -> int:
-    """The bytes that torch keeps for CUDA graphs and memory pools, and gives to nothing else."""
+    """Return the unused bytes that torch keeps only for CUDA graphs and memory pools."""
     try:
         segments = torch.cuda.memory_snapshot()
     except RuntimeError:  # the cudaMallocAsync allocator has no such pools
@@ -106,7 +109,10 @@ def _idle_in_private_pools(index: int) -> int:
 
 
 def _visible_handles(pynvml: Any) -> list[Any]:
-    """NVML numbers all GPUs by bus, while CUDA numbers the visible ones, fastest first."""
+    """Return NVML's handles of the visible GPUs, in CUDA's order.
+
+    NVML numbers all GPUs by PCI bus id, while CUDA numbers the visible ones, fastest first.
+    """
     entries = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     if entries[0].startswith("MIG-"):
         return [pynvml.nvmlDeviceGetHandleByUUID(entries[0])]  # CUDA sees one instance only

@@ -21,8 +21,8 @@ GATHER = 0  # out[i] = source[index[i]], for rows of any size
 IDS = 1  # out[i] = index[i], or table[index[i]] from an int32 table, as int32 or int64
 FILL = 2  # out[i] = the low bytes of `source`
 
-# How an output is padded: (real rows, padded rows) up to the end of each level, flattened.
-# Each level starts with its real rows. Empty if there is no padding.
+# How an output is padded: (real rows, padded rows) up to the end of each hop, flattened. Among
+# nodes, the seeds count as hop 0. Each hop starts with its real rows. Empty without padding.
 Layout = tuple[int, ...]
 Extent = tuple[int, Layout]  # the rows of an output, padding included, and their layout
 MOST_PADDED_HOPS = 30
@@ -30,15 +30,6 @@ MOST_PADDED_HOPS = 30
 SUMMED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # as sums.cu numbers them
 # Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
 Write = Callable[[Sequence[int], Sequence[IdArray], Sequence[Extent]], None]
-
-
-def block_bits(edges: int) -> int:
-    """Return log2 of the length of the blocks in which a hub's edges are summed.
-
-    A thread adds up to two blocks' edges and one sum for each block, so about the square root of
-    the edges keeps its work shortest.
-    """
-    return max(6, edges.bit_length() // 2 - 2)
 
 
 class Job(NamedTuple):
@@ -56,12 +47,12 @@ class Job(NamedTuple):
     table: int | None = None  # an array
     half: int = 0  # 1 writes the second row of an output of shape [2, rows]
     # For the ends of padded edges, an extent: local ids move to where it puts their nodes, and the
-    # padding of level h is spread over the padding nodes of level h + shift (or of the last level).
+    # padding of hop h is spread over the padding nodes of hop h + shift (or of the last hop).
     nodes: int | None = None
     shift: int = 0
     # Addresses for GATHER: each row's int32 place in a cache or -1, the cache, and a hit counter.
     cache: tuple[int, int, int] = (0, 0, 0)
-    uva: bool = False  # whether a GPU reads `source` across the bus
+    uva: bool = False  # whether a GPU reads `source` from host memory, over PCIe
     alignment: int = 16  # the output's address is a multiple of this number's lowest set bit
 
 
@@ -77,23 +68,23 @@ class Setup:
 
 
 class Sampled(Protocol):
-    """A group whose sampling has been started."""
+    """A `BatchGroup` whose sampling has been started."""
 
     def subgraph(self, batch: int) -> Subgraph:
-        """Waits for the group, and returns one of its batches, to be written out by the caller."""
+        """Wait for the group, and return one of its batches, to be written out by the caller."""
 
     def needs(self) -> SlotCounts:
-        """Waits for the group, and returns the most slots that it needs in steps that had fewer."""
+        """Wait for the group, and return the most slots that it needs in steps that had fewer."""
 
     def release(self) -> None:
-        """Gives the memory back once the work already asked for is done with it."""
+        """Give the group's memory back, once the work already queued is done with it."""
 
 
 class Workspace(Protocol):
     """The memory that sampling reuses from group to group."""
 
     def sample(self, group: BatchGroup) -> Sampled:
-        """Lists the group's seeds, and runs the plan on them."""
+        """List the group's seeds, and run the plan on them."""
 
 
 class Backend(Protocol):
@@ -102,28 +93,44 @@ class Backend(Protocol):
     device: torch.device
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
-        """Adds 1 to `counts[i]` for each i in `ids`, which is int64 and in range."""
+        """Add 1 to `counts[i]` for each i in `ids`, which is int64 and in range."""
 
     def place_edges(
         self, sources: Tensor, targets: Tensor, first: int, cursors: Tensor, into: Relation
     ) -> None:
-        """Writes edges `first`, `first + 1`, ... in order at `cursors[target]`, which advance."""
+        """Write edges `first`, `first + 1`, ... in order at `cursors[target]`, which advance."""
 
     def workspace(self, setup: Setup, reads: Sequence[Tensor]) -> Workspace:
-        """`reads` are the tensors that its batches' jobs will read, which must outlive them."""
+        """Return a workspace. Its batches' jobs will read `reads`, which must outlive them."""
 
     def walk(
         self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
-        """A walk from each of `starts`, which are checked. `rows` is from storage/indexes.py."""
+        """Return a random walk from each of `starts`, which the caller has checked.
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+        `rows` is a CSR by source, as storage/indexes.py makes it.
+        """
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Return an uninitialized tensor on the back end's device."""
 
     def address(self, tensor: Tensor) -> int:
-        """Where this back end's code finds a contiguous tensor. Raises if it cannot reach it."""
+        """Return the address at which the back end reads a contiguous tensor, or raise if none."""
 
-    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
-        """The function that runs `jobs`, which are independent. `levels` counts each extent's."""
+    def writer(self, jobs: Sequence[Job], num_hops: Sequence[int]) -> Write:
+        """Return the function that runs `jobs`, which are independent of each other.
+
+        `num_hops` has the number of hops in each extent's layout, or 0 without padding.
+        """
+
+
+def block_bits(edges: int) -> int:
+    """Return log2 of the length of the blocks in which a hub's edges are summed.
+
+    A thread adds up to two blocks' edges and one sum for each block, so about the square root of
+    the edges keeps its work shortest.
+    """
+    return max(6, edges.bit_length() // 2 - 2)
 
 
 class _Thread(threading.local):
@@ -134,10 +141,11 @@ _thread = _Thread()
 
 
 def cancel_on(event: threading.Event) -> None:
-    """From now on, `event` cancels the work of the calling thread."""
+    """Let `event` cancel the work of the calling thread from now on."""
     _thread.cancelled = event
 
 
 def stop_if_cancelled() -> None:
+    """Raise `CancelledError` if the event that this thread gave to `cancel_on` is set."""
     if _thread.cancelled is not None and _thread.cancelled.is_set():
         raise CancelledError

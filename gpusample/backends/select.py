@@ -14,6 +14,9 @@ from gpusample.backends.protocol import Backend
 from gpusample.core.graph import CPU
 from gpusample.core.reporting import format_bytes, warn_once
 
+if TYPE_CHECKING:
+    from gpusample.backends.cuda.backend import CudaBackend
+
 # The variables with a process's rank on its machine, and with the size of its job. Inner launchers
 # come first: torchrun may run under mpirun, and that under Slurm.
 _LAUNCHERS = {
@@ -27,38 +30,8 @@ Device = torch.device | str | int | None
 _CACHE_HINT = "Set CUPY_CACHE_DIR to a writable folder"
 
 
-def default_gpu() -> tuple[int, str]:
-    """The GPU that this process has chosen, or else its rank's, and why. It makes no context."""
-    current, found = torch.cuda.current_device(), _local_rank()
-    if current or found is None:
-        return current, "it is the current GPU"
-    own = found[0] % torch.cuda.device_count()
-    if gpus.has_context(0) and not gpus.has_context(own):  # nothing else shows a choice of GPU 0
-        return 0, "it is the current GPU, and in use"
-    return own, f"it is this rank's, by {found[1]}"
-
-
-def _local_rank() -> tuple[int, str] | None:
-    """With where it was found."""
-    grouped = dist.is_available() and dist.is_initialized()
-    bound = getattr(dist.group.WORLD, "bound_device_id", None) if grouped else None
-    if bound is not None and bound.type == "cuda":
-        return bound.index, "the process group's device_id"
-    for name, size in _LAUNCHERS.items():
-        rank, processes = os.environ.get(name, ""), os.environ.get(size, "1") if size else ""
-        # A task that has spawned a larger group has passed its own rank on to all of them.
-        spawned = grouped and processes.isdecimal() and dist.get_world_size() > int(processes)
-        if rank.isdecimal() and not spawned:
-            return int(rank), f"{name}={rank}"
-    return (dist.get_rank(), "the process group") if grouped else None
-
-
-if TYPE_CHECKING:
-    from gpusample.backends.cuda.backend import CudaBackend
-
-
 class _CannotCompile(Exception):
-    """What keeps the kernels from being compiled, with the mend."""
+    """A reason why the kernels cannot be compiled, with the fix."""
 
 
 class Choice(NamedTuple):
@@ -69,7 +42,7 @@ class Choice(NamedTuple):
 
 
 def choose_device(device: Device, data_device: torch.device = CPU) -> Choice:
-    """Resolves a loader's `device` argument, given where its data lies."""
+    """Resolve a loader's `device` argument, given where its data lies."""
     if device is None or device == "auto":
         if not torch.cuda.is_available():
             return Choice(CPU, "torch finds no CUDA GPU")
@@ -99,10 +72,34 @@ def choose_device(device: Device, data_device: torch.device = CPU) -> Choice:
         index = torch.cuda.current_device() if wanted.index is None else wanted.index
         if index >= torch.cuda.device_count():
             raise ValueError(f"{reason}, but the last GPU is cuda:{torch.cuda.device_count() - 1}")
-        _require_compiler(gpu := torch.device("cuda", index))
+        gpu = torch.device("cuda", index)
+        _require_compiler(gpu)
     except _CannotCompile as problem:
         raise ImportError(f"{reason}, but {problem}") from problem.__cause__
     return Choice(gpu, reason)
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    """Return the back end of a device, which all loaders share."""
+    if device.type == "cuda":
+        from gpusample.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(device)
+    from gpusample.backends.cpu.backend import CpuBackend
+
+    return CpuBackend()
+
+
+@functools.cache
+def cuda_backend_for(device: torch.device) -> "CudaBackend | None":
+    """Return a GPU's back end, or None if its kernels cannot be compiled, as without CuPy."""
+    try:
+        _require_cupy()
+        _require_compiler(device)
+    except _CannotCompile:
+        return None
+    return cast("CudaBackend", backend_for(device))
 
 
 def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
@@ -111,8 +108,38 @@ def _choose_gpu(emptiest: bool, data_device: torch.device) -> Choice:
         return Choice(torch.device("cuda", index), f"it has most free memory, {format_bytes(free)}")
     if data_device.type == "cuda":
         return Choice(data_device, "the data is on it")
-    index, reason = default_gpu()
+    index, reason = _default_gpu()
     return Choice(torch.device("cuda", index), reason)
+
+
+def _default_gpu() -> tuple[int, str]:
+    """Return the GPU that this process has chosen, or else its rank's, and the reason.
+
+    This makes no CUDA context.
+    """
+    current, found = torch.cuda.current_device(), _local_rank()
+    if current or found is None:
+        return current, "it is the current GPU"
+    rank, origin = found
+    own = rank % torch.cuda.device_count()
+    if gpus.has_context(0) and not gpus.has_context(own):  # nothing else shows a choice of GPU 0
+        return 0, "it is the current GPU, and in use"
+    return own, f"it is this rank's, by {origin}"
+
+
+def _local_rank() -> tuple[int, str] | None:
+    """Return this process's rank on its machine and where that was found, or None."""
+    grouped = dist.is_available() and dist.is_initialized()
+    bound = getattr(dist.group.WORLD, "bound_device_id", None) if grouped else None
+    if bound is not None and bound.type == "cuda":
+        return bound.index, "the process group's device_id"
+    for name, size in _LAUNCHERS.items():
+        rank, processes = os.environ.get(name, ""), os.environ.get(size, "1") if size else ""
+        # A task that has spawned a larger group has passed its own rank on to all of them.
+        spawned = grouped and processes.isdecimal() and dist.get_world_size() > int(processes)
+        if rank.isdecimal() and not spawned:
+            return int(rank), f"{name}={rank}"
+    return (dist.get_rank(), "the process group") if grouped else None
 
 
 def _require_cupy() -> None:
@@ -133,7 +160,7 @@ def _require_cupy() -> None:
 
 
 def _require_compiler(device: torch.device) -> None:
-    """Compiles the module that every loader needs. CuPy keeps it, so that adds no work."""
+    """Compile the module that every loader needs. CuPy keeps it, so that adds no work."""
     import cupy
 
     code = sources.source(sources.kernels()["finish_batch"][0])
@@ -151,7 +178,7 @@ def _hint(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno:
         return _CACHE_HINT
     version = str(torch.version.cuda)
-    suffix = "-cu12" * version.startswith("12.")
+    suffix = "-cu12" if version.startswith("12.") else ""
     wheels = (f"'nvidia-cuda-{part}{suffix}=={version}.*'" for part in ("runtime", "nvrtc"))
     return (
         f"It must be {_cupy_build()}, and needs CUDA's headers and NVRTC. "
@@ -161,25 +188,3 @@ def _hint(error: Exception) -> str:
 
 def _cupy_build() -> str:
     return f"cupy-cuda{str(torch.version.cuda).partition('.')[0]}x"
-
-
-@functools.cache
-def backend_for(device: torch.device) -> Backend:
-    if device.type == "cuda":
-        from gpusample.backends.cuda.backend import CudaBackend
-
-        return CudaBackend(device)
-    from gpusample.backends.cpu.backend import CpuBackend
-
-    return CpuBackend()
-
-
-@functools.cache
-def cuda_backend_for(device: torch.device) -> "CudaBackend | None":
-    """Return a GPU's back end, or None if its kernels cannot be compiled, as without CuPy."""
-    try:
-        _require_cupy()
-        _require_compiler(device)
-    except _CannotCompile:
-        return None
-    return cast("CudaBackend", backend_for(device))

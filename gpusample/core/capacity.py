@@ -1,4 +1,7 @@
-"""The most that one batch can hold, and the buffer sizes that a GPU samples with."""
+"""How large a batch can be, and how large the buffers are that a GPU samples it into.
+
+A slot is the place for one edge that a step may draw.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -9,8 +12,8 @@ from gpusample.core.limits import LARGEST_BATCH
 from gpusample.core.plan import Draw, Mirror, Plan, Step
 from gpusample.core.seeds import Seeds
 
-SlotCounts = Mapping[int, int]  # a number of slots for some steps, by their salts
-_TOLERATED = 16  # one batch in so many may be drawn again before groups shrink to prevent it
+SlotCounts = Mapping[int, int]  # a number of slots for some steps, by their RNG streams
+_BATCHES_PER_REDRAW = 16  # if batches are drawn again more often, groups shrink to prevent it
 
 
 class Bound(NamedTuple):
@@ -22,6 +25,7 @@ class Bound(NamedTuple):
 
 
 def check_batch_size(count: int) -> None:
+    """Check that so many nodes or edges fit one batch, whose local ids are 32-bit."""
     if count > LARGEST_BATCH:
         raise OverflowError(
             f"a batch would hold {count:,} nodes or edges, and the limit is {LARGEST_BATCH:,}: "
@@ -30,10 +34,11 @@ def check_batch_size(count: int) -> None:
 
 
 class Capacity:
-    """Bounds on the nodes and edges of a batch, which `Plan.run` expands as it does a batch.
+    """Upper bounds on the nodes and edges of a batch. `Plan.run` expands them as it does a batch.
 
-    A step gets the slots that it could possibly fill, or fewer if `max_edges` says so. Those are few
-    enough to allocate, or else the step gets none, and `loose` becomes true.
+    A step gets the slots that it could possibly fill, or fewer if `max_edges` says so. If it has no
+    entry in `max_edges` and its bound is too large to allocate, it gets no slots, and `loose`
+    becomes true.
     """
 
     def __init__(self, shape: Shape, plan: Plan, seeds: list[int], max_edges: SlotCounts) -> None:
@@ -52,10 +57,9 @@ class Capacity:
     def of(
         cls, shape: Shape, plan: Plan, seeds: Seeds, inputs: int, max_edges: SlotCounts
     ) -> "Capacity":
-        """That of a whole batch with so many inputs."""
-        plan.run(
-            capacity := cls(shape, plan, seeds.by_type(inputs, len(shape.num_nodes)), max_edges)
-        )
+        """Return the capacity of a whole batch that has `inputs` inputs."""
+        capacity = cls(shape, plan, seeds.by_type(inputs, len(shape.num_nodes)), max_edges)
+        plan.run(capacity)
         return capacity
 
     def freeze(self) -> None:
@@ -63,7 +67,8 @@ class Capacity:
         self._hop += 1
 
     def expand(self, step: Step) -> None:
-        self.steps.append((step, bound := self._bound(step)))
+        bound = self._bound(step)
+        self.steps.append((step, bound))
         self.edges[step.relation] += bound.slots
         if step.draw is not Draw.INDUCED:
             most = self._most[step.source]
@@ -75,9 +80,12 @@ class Capacity:
         rows = (self.nodes if induced else self._frontier)[step.target]
         degree = self._shape.max_degrees[step.relation]
         redraws = plan.replace and step.fanout >= 0 and degree > 0
-        per_row = (
-            step.fanout if redraws else degree if step.fanout < 0 else min(step.fanout, degree)
-        )
+        if redraws:
+            per_row = step.fanout
+        elif step.fanout < 0:
+            per_row = degree
+        else:
+            per_row = min(step.fanout, degree)
         slots, short = rows * per_row, 0 <= step.fanout <= tuning.SHORT_ROW
         if not (short or redraws or plan.disjoint):  # no edge twice, unless a seed is repeated
             repeats = self.seeds[step.target] if induced or self._hop == 0 else 0
@@ -86,10 +94,11 @@ class Capacity:
             limit = tuning.SHORT_ROW_SLOTS if short else tuning.LONG_ROW_SLOTS
             if slots > limit:
                 self.loose, limit = True, 0
-        strided = per_row <= tuning.SHORT_ROW and rows * per_row <= min(slots, limit)
-        return Bound(
-            rows, per_row * (strided and not (induced and plan.disjoint)), min(slots, limit)
-        )
+        slots = min(slots, limit)
+        strided = per_row <= tuning.SHORT_ROW and rows * per_row <= slots
+        if induced and plan.disjoint:
+            strided = False
+        return Bound(rows, per_row if strided else 0, slots)
 
     def drop_edges(self) -> None:
         self.edges = [0] * len(self.edges)
@@ -101,24 +110,14 @@ class Capacity:
             self.edges[mirror.partner] = total
 
 
-def is_dense(num_nodes: int, batch_nodes: int, disjoint: bool) -> bool:
-    """Whether a node table is an array over all nodes, as opposed to a hash table."""
-    limit = max(tuning.DENSE_TABLE_NODES, tuning.DENSE_TABLE_RATIO * batch_nodes)
-    return not disjoint and num_nodes <= limit
-
-
-def hash_size(keys: int) -> int:
-    """A power of two that `keys` fill to two thirds at most."""
-    return 1 << (keys + keys // 2 + 1).bit_length()
-
-
 def with_margin(needs: SlotCounts) -> SlotCounts:
-    """Enough for nearly all batches like those that had these needs."""
+    """Return slot counts that suffice for nearly all batches like those that had these needs."""
     margin, spare = tuning.BUFFER_MARGIN, tuning.BUFFER_SPARE
     return {rng_stream: int(need * margin) + spare for rng_stream, need in needs.items()}
 
 
 def larger(slots: SlotCounts, needs: SlotCounts) -> SlotCounts:
+    """Return the larger of two slot counts, for each step that has either."""
     return {
         **slots,
         **{rng_stream: max(need, slots.get(rng_stream, 0)) for rng_stream, need in needs.items()},
@@ -128,7 +127,7 @@ def larger(slots: SlotCounts, needs: SlotCounts) -> SlotCounts:
 class BufferSizes:
     """The limits on each step's slots, and the number of batches that are sampled together.
 
-    A batch that needs more is noticed and drawn again, so neither changes any batch.
+    A batch that needs more slots is noticed and drawn again, so neither size changes any batch.
     """
 
     def __init__(
@@ -138,36 +137,41 @@ class BufferSizes:
         fits: Callable[[SlotCounts, int], bool] = lambda max_edges, group_size: False,
         tight: bool = False,
     ) -> None:
-        """`fits` says whether the memory plan allows some room. A `tight` one has no margin."""
-        self.max_edges, self.group_size, self._fits, self._tight = (
-            max_edges,
-            group_size,
-            fits,
-            tight,
-        )
+        """Start from the given sizes.
+
+        `fits` says whether the memory plan allows some limits with some group size. With `tight`,
+        limits grow to just what a batch needs, with no margin.
+        """
+        self.max_edges, self.group_size = max_edges, group_size
+        self._fits, self._tight = fits, tight
         self.batches = self.redraws = 0
         self.has_shrunk = False
 
     def grow(self, needs: SlotCounts) -> SlotCounts:
-        """Takes note of a batch that needs more, and returns the limits for all from now on.
+        """Record a batch that needs more slots, and return the limits for all later batches.
 
-        A rare giant changes nothing if making room for its like would take smaller groups.
+        A rare large batch changes nothing if buffers of its size would require smaller groups.
         """
-        if larger(self.max_edges, needs) == self.max_edges:  # it was sampled before the room grew
+        if larger(self.max_edges, needs) == self.max_edges:  # sampled before the limits grew
             return self.max_edges
         self.redraws += 1
         max_edges = larger(self.max_edges, needs if self._tight else with_margin(needs))
-        often = self.redraws > _TOLERATED + self.batches // _TOLERATED
+        often = self.redraws > _BATCHES_PER_REDRAW + self.batches // _BATCHES_PER_REDRAW
         size = self.group_size
         while size and not self._fits(max_edges, size):
             size = size // 2 if often else 0
         if size:
-            self.batches, self.redraws = (0, 0) if often else (self.batches, self.redraws)
+            if often:
+                self.batches = self.redraws = 0
             self.max_edges, self.group_size = max_edges, size
         return self.max_edges
 
     def shrink(self, rng_streams: list[int]) -> bool:
-        """Halves the groups, or at last gives steps only what they prove to need, if it can."""
+        """Use less memory, and return whether that was possible.
+
+        This halves the group size. Once that is 1, the steps with these RNG streams get only the
+        slots that they prove to need.
+        """
         self.has_shrunk = True
         if self.group_size > 1:
             self.group_size //= 2
@@ -176,3 +180,14 @@ class BufferSizes:
         else:
             return False
         return True
+
+
+def is_dense(num_nodes: int, batch_nodes: int, disjoint: bool) -> bool:
+    """Return whether a node table is an array over all nodes, as opposed to a hash table."""
+    limit = max(tuning.DENSE_TABLE_NODES, tuning.DENSE_TABLE_RATIO * batch_nodes)
+    return not disjoint and num_nodes <= limit
+
+
+def hash_size(keys: int) -> int:
+    """Return the cells of a hash table: a power of two that `keys` fill to two thirds at most."""
+    return 1 << (keys + keys // 2 + 1).bit_length()

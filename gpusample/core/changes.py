@@ -1,8 +1,9 @@
-"""The two ways to notice that a user's array has changed: a cheap check, and a hash of all of it.
+"""Notices that an array has changed, by a cheap check or by a hash of all of it.
 
 torch counts the edits that go through a tensor, but not those through NumPy, `.data`, a fused
 optimizer or an inference tensor. So a `Watch` also compares a sample of the bytes, which is cheap
-enough for every batch. Whatever is newly built or called goes by `content_hash`.
+enough for every batch. Whatever is newly built or called goes by `content_hash`. A tensor of a
+batch is marked instead, so that `is_as_sampled` can tell whether torch has edited it since.
 """
 
 import ctypes
@@ -17,13 +18,13 @@ from torch import Tensor
 
 from gpusample.core import tuning
 
-_WATCHED_WHOLE = 2**15  # bytes; of a larger array, a watch compares evenly spaced runs
-_RUNS, _RUN_BYTES = 256, 64
-_BLOCK = 2**20  # entries to one of an array's hashes
+_WATCHED_WHOLE = 2**15  # bytes; of a larger array, a watch compares evenly spaced windows
+_WINDOWS, _WINDOW_BYTES = 256, 64
+_BLOCK = 2**20  # entries that one of an array's hashes covers
 _THREADED_BLOCKS = 4
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _ODD = 0x2545F4914F6CDD1D
-_SPARSE_PARTS = {
+_SPARSE_ARRAYS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys(
         (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
@@ -33,7 +34,7 @@ _SPARSE_PARTS = {
     ),
 }
 Hashes = tuple[bytes, ...]
-_NAME = "_gpusample_mark"
+_MARK_ATTRIBUTE = "_gpusample_mark"
 
 
 def edit_count(value: object) -> int | None:
@@ -55,11 +56,11 @@ def arrays_of(value: Any) -> list[Tensor | np.ndarray]:
     if isinstance(value, np.ndarray):
         return [] if value.dtype.hasobject else [value]
     if hasattr(value, "sparse_sizes"):  # torch-sparse's matrix
-        return [part for part in value.csr() if part is not None]
+        return [array for array in value.csr() if array is not None]
     if not isinstance(value, Tensor) or value.is_nested or value.is_quantized or value.is_meta:
         return []
     if value.layout != torch.strided:
-        return [getattr(value.detach(), part)() for part in _SPARSE_PARTS.get(value.layout, ())]
+        return [getattr(value.detach(), array)() for array in _SPARSE_ARRAYS.get(value.layout, ())]
     return [value.as_tensor() if hasattr(value, "as_tensor") else value]  # PyG's EdgeIndex
 
 
@@ -108,22 +109,20 @@ def _sample(array: Tensor | np.ndarray) -> Any:
     size = 0 if 0 in array.shape else sum(map(abs, reaches)) + array.itemsize
     shape, step = (1, size), size
     if size > _WATCHED_WHOLE:
-        shape, step = (_RUNS, _RUN_BYTES), (size - _RUN_BYTES) // (_RUNS - 1)
+        shape, step = (_WINDOWS, _WINDOW_BYTES), (size - _WINDOW_BYTES) // (_WINDOWS - 1)
     if isinstance(array, Tensor) and array.is_cuda:
         first = array.storage_offset() * array.itemsize
         empty = array.new_empty(0, dtype=torch.uint8)
         return empty.set_(array.untyped_storage(), first, shape, (step, 1))  # type: ignore[call-overload]
     # `Tensor.numpy` would keep the user's storage from ever growing.
     memory = (ctypes.c_char * size).from_address(address + sum(min(0, r) for r in reaches))
-    return (
-        np.ndarray(shape[:1], f"V{shape[1]}", memoryview(memory), strides=(step,))
-        if size
-        else np.empty(0)
-    )
+    if not size:
+        return np.empty(0)
+    return np.ndarray(shape[:1], f"V{shape[1]}", memoryview(memory), strides=(step,))
 
 
 def content_hash(array: Tensor, known: Hashes = ()) -> Hashes:
-    """Return a hash for each block of a vector. `known` are those of a beginning of it."""
+    """Return a hash for each block of a vector. `known` has the hashes of a prefix, to reuse."""
     whole, kind = known[:-1], f"{array.dtype}".encode()
     blocks = array.detach()[len(whole) * _BLOCK :].split(_BLOCK)
     return *whole, *(kind + digest for digest in _digests(blocks))
@@ -163,11 +162,11 @@ def mixed_sum(values: Tensor) -> Tensor:
 
 
 def mark(tensor: Tensor) -> None:
-    """Notes that the sampler has just written it. A copy's mark is another tensor's, and void."""
-    tensor.__dict__[_NAME] = id(tensor)
+    """Note that the sampler has just written a tensor. The mark does not hold for its copies."""
+    tensor.__dict__[_MARK_ATTRIBUTE] = id(tensor)
 
 
 def is_as_sampled(tensor: Tensor) -> bool:
-    """Whether it is marked, and torch has counted no edit since."""
-    marked = tensor.__dict__.get(_NAME) == id(tensor)
+    """Return whether `mark` was called on a tensor, and torch has counted no edit since."""
+    marked = tensor.__dict__.get(_MARK_ATTRIBUTE) == id(tensor)
     return marked and edit_count(tensor) == 0

@@ -17,33 +17,34 @@ import torch
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives the path at which to make a file or a folder, which then takes the place of `path`.
+    """Yield the path at which to make a file or a folder, which then takes the place of `path`.
 
         with replacing(Path("out.csv")) as draft:
             draft.write_text("id\\n")
 
-    The draft lies in a private folder beside `path`, which has room for scratch files and is
-    removed afterwards. If `path` is a link, what it points at is replaced.
+    The draft lies in a private folder beside `path`. That folder may also hold scratch files, and
+    is removed afterwards. If `path` is a link, what it points at is replaced.
     """
     target = _real(path)
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"cannot write {path}, which is a device or a pipe; name an ordinary file")
     try:
         with tempfile.TemporaryDirectory(prefix=".gpusample-", dir=target.parent) as folder:
-            yield (draft := Path(folder, "draft"))
+            draft = Path(folder, "draft")
+            yield draft
             commit(draft, target)
     except OSError as error:
         if error.errno is None:
             raise
         raise OSError(
             error.errno,
-            f"cannot write {path} ({error.strerror}). Check that its folder has room and may be "
-            "written to; any earlier file there is unharmed.",
+            f"cannot write {path} ({error.strerror}). Check that its folder has free space and may "
+            "be written to; any earlier file there is unharmed.",
         ) from error
 
 
 def save(value: object, path: Path) -> None:
-    """Does what `torch.save` does, through `replacing`."""
+    """Save a value as `torch.save` does, but whole or not at all."""
     # Given a path, torch does not report a write that fails as it closes the file.
     with replacing(path) as draft, draft.open("wb") as stream:
         try:
@@ -55,7 +56,7 @@ def save(value: object, path: Path) -> None:
 
 
 def commit(draft: Path, target: Path) -> None:
-    """Flushes a finished draft to the disk, and renames it over `target` on the same disk."""
+    """Flush a finished draft to the disk, and rename it over `target` on the same disk."""
     for path in (*draft.rglob("*"), draft):
         sync(path)
     copy_permissions(target, draft)
@@ -65,7 +66,7 @@ def commit(draft: Path, target: Path) -> None:
 
 
 def copy_permissions(earlier: Path, new: Path) -> None:
-    """Gives `new` the mode of `earlier`, if that exists, and its group and owner where allowed."""
+    """Give `new` the mode of `earlier`, if that exists, and its group and owner where allowed."""
     try:
         wanted, found = earlier.stat(), new.stat()
     except FileNotFoundError:
@@ -81,7 +82,7 @@ def copy_permissions(earlier: Path, new: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file's contents, or a folder's names, are on the disk."""
+    """Wait until a file's contents, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -93,7 +94,7 @@ def sync(path: Path) -> None:
 
 
 def check_apart(output: Path, inputs: Iterable[Path], name: str) -> None:
-    """Refuses an output that is an input, holds one, or lies in an input folder, by any path.
+    """Refuse an output that is an input, holds one, or lies in an input folder, by any path.
 
     `name` is what the user calls the output, such as an option.
     """
@@ -109,17 +110,18 @@ def check_apart(output: Path, inputs: Iterable[Path], name: str) -> None:
 
 
 def _with_links(paths: Iterable[Path]) -> Iterator[Path]:
-    """The paths, and the links in the folders among them, at any depth."""
+    """Yield the paths, and the links in the folders among them, at any depth."""
     waiting, seen = list(paths), set()
     while waiting:
-        yield (path := waiting.pop().expanduser())
+        path = waiting.pop().expanduser()
+        yield path
         if path.is_dir() and _real(path) not in seen:
             seen.add(_real(path))
             waiting += filter(Path.is_symlink, path.rglob("*"))
 
 
 def _lineage(path: Path) -> list[Hashable]:
-    """What identifies a path, however it is spelled, and then each of the folders above it."""
+    """Return what identifies a path, however it is spelled, and each of the folders above it."""
     real = _real(path)
     return [_identity(own) for own in (real, *real.parents)]
 

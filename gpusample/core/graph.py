@@ -11,30 +11,31 @@ from gpusample.core import tuning
 from gpusample.core.changes import Hashes
 
 CPU = torch.device("cpu")
-
-
 EdgeType = tuple[str, str, str]  # the sources' node type, a name, and the targets' node type
 _PREFIX = "rev_"
 
 
 def reverse_of(edge_type: EdgeType) -> EdgeType:
-    """The type for the reverses of a type's edges: (b, rev_r, a) for (a, r, b)."""
+    """Return the edge type for the reverses of a type's edges: (b, rev_r, a) for (a, r, b)."""
     source, name, target = edge_type
     return target, _PREFIX + name, source
 
 
 def is_reverse(edge_type: EdgeType) -> bool:
-    """Whether its name says that it reverses another type."""
+    """Return whether an edge type's name says that it reverses another type."""
     return edge_type[1].startswith(_PREFIX)
 
 
 def named_reverses(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
-    """The types that are named as its reverse, or whose reverse it is named as."""
+    """Return the types that are named as the reverse of `edge_type`, or have it as theirs."""
     return [t for t in among if t == reverse_of(edge_type) or reverse_of(t) == edge_type]
 
 
 def running_back(edge_type: EdgeType, among: Iterable[EdgeType]) -> list[EdgeType]:
-    """The types from its targets to its sources, of any name. It is one if its ends match."""
+    """Return the edge types of any name that run from the targets of `edge_type` to its sources.
+
+    `edge_type` is among them itself if both its ends have the same node type.
+    """
     source, _, target = edge_type
     return [other for other in among if other[::2] == (target, source)]
 
@@ -76,7 +77,7 @@ class Relation:
     repeats: Tensor | None = None  # int64: a bit for each edge whose source came earlier in its row
     keep: tuple[object, ...] = ()  # what must live as long as the arrays, such as their pins
     checksums: Mapping[str, ArrayChecksums] = field(default_factory=dict)  # see `EdgeList.arrays`
-    time_order: TimeOrder | None = None  # a prepared graph's
+    time_order: TimeOrder | None = None  # only in a prepared graph
     # The attributes in which `undirected` left some edge without a reverse of the same value.
     unpaired: tuple[str, ...] = ()
 
@@ -101,7 +102,7 @@ class Shape:
 
     @property
     def offset_dtype(self) -> torch.dtype:
-        """Also the type of edge ids. Never narrower than node ids, which saves a variant."""
+        """The dtype of offsets and edge ids. Never narrower than node ids, to save a variant."""
         wide = max(self.num_edges, default=0) >= tuning.WIDE_OFFSETS_FROM
         return torch.int64 if wide else self.id_dtype
 

@@ -25,7 +25,7 @@ class Freeze:
 
 @dataclass(frozen=True)
 class Step:
-    """One relation's part of one hop: draw edges into the frontier of its target type."""
+    """The sampling of one relation in one hop: it draws edges into its target type's frontier."""
 
     relation: int
     source: int  # node type
@@ -35,10 +35,9 @@ class Step:
     draw: Draw = Draw.UNIFORM
     timed: bool = False  # whether a seed's time narrows the edges to draw from
     exclude: int = 0  # drop the batch's target links, their reverses, or both
-    edge_ids: bool = True  # whether the drawn edges keep theirs
-    shared_rng_stream: int = (
-        0  # for LABOR: that of the hop's first relation from the same node type
-    )
+    edge_ids: bool = True  # whether the drawn edges keep their ids
+    # For LABOR: the RNG stream of the hop's first relation from the same node type.
+    shared_rng_stream: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,19 @@ Operation = Freeze | Step | DropEdges | Mirror
 
 
 class Expander(Protocol):
-    """What carries the operations out: a back end on batches, or `Capacity` on their bounds."""
+    """What executes a plan's operations: a back end on batches, or `Capacity` on their bounds."""
 
-    def freeze(self) -> None: ...
+    def freeze(self) -> None:
+        """Start a hop, whose frontier is the nodes found since the last one."""
 
     def expand(self, step: Step) -> None:
-        """Appends the step's edges by frontier position, and new nodes as they first appear."""
+        """Append the step's edges by frontier position, and new nodes as they first appear."""
 
-    def drop_edges(self) -> None: ...
+    def drop_edges(self) -> None:
+        """Forget the edges drawn so far, and keep the nodes."""
 
-    def mirror(self, mirror: Mirror) -> None: ...
+    def mirror(self, mirror: Mirror) -> None:
+        """Merge the reversed edges of `mirror.partner` into `mirror.relation`."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Plan:
         return [operation for operation in self.operations if isinstance(operation, Step)]
 
     def run(self, expander: Expander) -> None:
-        """The hop loop. Every kind of sampling on every back end goes through it."""
+        """Run the hop loop. Every kind of sampling on every back end goes through it."""
         for operation in self.operations:
             match operation:
                 case Step():

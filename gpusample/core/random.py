@@ -1,7 +1,7 @@
-"""Random numbers by address, and the bias of walks in integers, so that both back ends draw alike.
+"""Counter-based random numbers and integer walk biases, so that both back ends draw alike.
 
-The path of a draw is key, batch number, step, frontier position, draw number. Since no generator
-is advanced, the order in which threads do the work cannot change the result.
+The path of a draw is key, batch number, step, frontier position, draw number. Since no generator is
+advanced, the order in which threads do the work cannot change the result.
 """
 
 from fractions import Fraction
@@ -13,7 +13,7 @@ ONE = 2**63
 
 
 def derive(key: int, *path: int) -> int:
-    """The 64 random bits at `path` below `key`. Both back ends have a twin of this."""
+    """Return the 64 random bits at `path` below `key`. Each back end has a copy of this."""
     for counter in path:
         key = (key + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK
         key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _MASK
@@ -23,7 +23,7 @@ def derive(key: int, *path: int) -> int:
 
 
 class Bias(NamedTuple):
-    """How a step favours going back, near the node before, or far from it.
+    """How a walk's step favours going back, near the node before, or far from it.
 
     `a_b` is the ratio of a's bias to b's, or 1 if that is less, in units of 1 / `ONE`.
     """
@@ -37,7 +37,7 @@ class Bias(NamedTuple):
 
     @classmethod
     def of(cls, p: float, q: float) -> "Bias | None":
-        """For node2vec's parameters. None if they favour nothing."""
+        """Return the bias for node2vec's `p` and `q`, or None if they favour nothing."""
         if p == q == 1:
             return None
         pairs = permutations((1 / Fraction(p), Fraction(1), 1 / Fraction(q)), 2)

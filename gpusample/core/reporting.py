@@ -27,24 +27,21 @@ _NSIGHT = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not No
 def progress_bar(
     wanted: bool | None, label: str, total: int, unit: str
 ) -> "tqdm[NoReturn] | _NoBar":
-    """A bar. With `wanted=None` it appears on a terminal or notebook, after a second of work."""
+    """Return a progress bar, which shows nothing if `wanted` is False.
+
+    With `wanted=None` it appears on a terminal or in a notebook, after a second of work.
+    """
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return (
-        tqdm(
-            desc=label,
-            total=total,
-            unit=unit,
-            unit_scale=True,
-            leave=bool(wanted),
-            delay=0 if wanted else 1,
-        )
-        if wanted or (wanted is None and watched)
-        else _NoBar()
+    if not (wanted or (wanted is None and watched)):
+        return _NoBar()
+    delay = 0 if wanted else 1
+    return tqdm(
+        desc=label, total=total, unit=unit, unit_scale=True, leave=bool(wanted), delay=delay
     )
 
 
 class _NoBar:
-    """No bar. Even a disabled tqdm starts a monitor thread and makes a multiprocessing lock."""
+    """A bar that shows nothing. Even a disabled tqdm starts a thread and makes a process lock."""
 
     def __enter__(self) -> "_NoBar":
         return self
@@ -57,7 +54,7 @@ class _NoBar:
 
 
 def warn_once(message: str) -> None:
-    """Warns at the first line outside this package, once per process and message."""
+    """Warn at the first line outside this package, once per process and message."""
     if message in _said:
         return
     _said.add(message)
@@ -68,13 +65,14 @@ def warn_once(message: str) -> None:
 
 
 def tell_once(message: str) -> None:
-    """A line on stderr, once per process and message, unless the logger "gpusample" is set up."""
+    """Log a message once per process: on stderr, unless the logger "gpusample" is set up."""
     if message not in _said:
         _said.add(message)
         logging.getLogger("gpusample").warning("gpusample: %s", message)
 
 
 def format_bytes(count: float) -> str:
+    """Return a number of bytes as text, such as "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -83,7 +81,7 @@ def format_bytes(count: float) -> str:
 
 
 def ranged(name: str, work: Callable[P, T]) -> Callable[P, T]:
-    """`work`, inside a range if something records now, and otherwise `work` itself."""
+    """Return `work` wrapped in a named profiler range, or unchanged if no profiler is recording."""
     if not (profiler._is_profiler_enabled or _NSIGHT):  # unlike torch's function, on any thread
         return work
     return _inside(name, work)

@@ -29,6 +29,7 @@ class NegativePool:
     weights: Tensor | None = None
 
     def to(self, convert: Callable[[Tensor], Tensor]) -> "NegativePool":
+        """Return a copy of the pool with each of its tensors converted."""
         tensors = self.nodes, self.times, self.weights
         return NegativePool(self.size, *(_converted(tensor, convert) for tensor in tensors))
 
@@ -39,15 +40,23 @@ class SeedList:
 
     node_type: int
     ids: Tensor | None  # int64; None if input i is node i
-    pool: NegativePool | None = None  # if the inputs are followed by negatives on this side
+    pool: NegativePool | None = None  # if the inputs are followed by negatives in this list
+
+
+class Arrangement(NamedTuple):
+    """Some batches' positions, with the start and size of their range by seed list and batch."""
+
+    positions: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Seeds:
     """The inputs that batches start from.
 
-    A batch lists, side after side, its inputs' nodes and then its negatives. An entry's place in
-    that list is its `owner` in disjoint batches.
+    A batch goes through the seed lists in order, and takes from each its inputs' nodes and then its
+    negatives. In a disjoint batch, a seed's place in that sequence is its `seed_index`.
     """
 
     count: int
@@ -81,11 +90,11 @@ class Seeds:
         return "input_id", "seed_time"
 
     def list_of(self, positions: np.ndarray) -> np.ndarray:
-        """Return which of several node types each of some inputs has."""
+        """Return the number of the seed list of each position, for inputs of several node types."""
         return np.searchsorted(self.ends, positions, "right")
 
     def may_avoid(self, relation: int) -> bool:
-        """Return whether true negatives may avoid a relation. A request may bring any type."""
+        """Return whether true negatives may avoid a relation. A request may be for any type."""
         return True
 
     def fingerprint(self, num_relations: int) -> dict[str, object]:
@@ -95,18 +104,15 @@ class Seeds:
             "neg_sampling": f"{'triplet' if self.triplets else 'binary'} {float(self.amount)}",
             "exclude_edges": str([0] * num_relations),
             "true_negatives": self.avoided is not None,
-            "type of the inputs": str([side.node_type for side in self.seed_lists]),
+            "type of the inputs": str([seed_list.node_type for seed_list in self.seed_lists]),
         }
 
     @property
     def period(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """By input, the keys of its earliest edge, its latest edge and its newest negative."""
         latest = self.times if self.latest is None else self.latest
-        return (
-            self.earliest,
-            latest,
-            latest if self.newest_negative is None else self.newest_negative,
-        )
+        newest_negative = latest if self.newest_negative is None else self.newest_negative
+        return self.earliest, latest, newest_negative
 
     @property
     def redraws_negatives(self) -> bool:
@@ -121,50 +127,53 @@ class Seeds:
         """Return the distinct tensors that sampling reads and that have an entry for each input."""
         found = (
             *(getattr(self, name) for name in _PER_INPUT),
-            *(side.ids for side in self.seed_lists),
+            *(seed_list.ids for seed_list in self.seed_lists),
         )
         return [*{id(tensor): tensor for tensor in found if tensor is not None}.values()]
 
     def negatives(self, inputs: int) -> int:
+        """Return the number of negatives in a batch that has `inputs` inputs."""
         return 0
 
     def exclusion(self, relation: int) -> int:
-        """The `Step.exclude` of a relation."""
+        """Return the `Step.exclude` of a relation."""
         return 0
 
     def lengths(self, inputs: int) -> list[int]:
-        """How many entries each side lists."""
-        return [inputs + (self.negatives(inputs) if side.pool else 0) for side in self.seed_lists]
+        """Return how many seeds each seed list has in a batch of `inputs` inputs."""
+        return [
+            inputs + (self.negatives(inputs) if seed_list.pool else 0)
+            for seed_list in self.seed_lists
+        ]
 
     def by_type(self, inputs: int, num_types: int) -> list[int]:
+        """Return how many seeds each node type has in a batch of `inputs` inputs."""
         counts = [0] * num_types
-        for side, length in zip(self.seed_lists, self.lengths(inputs), strict=True):
-            counts[side.node_type] += length
+        for seed_list, length in zip(self.seed_lists, self.lengths(inputs), strict=True):
+            counts[seed_list.node_type] += length
         return counts
 
     def tensors(self) -> list[Tensor | None]:
-        """Those that the user's inputs give. A saved state has their checksum, in this order."""
-        pools = [side.pool for side in self.seed_lists if side.pool]
+        """Return the tensors from the user's inputs, in the order of a saved state's checksum."""
+        pools = [seed_list.pool for seed_list in self.seed_lists if seed_list.pool]
         arrays = [array for pool in pools for array in (pool.nodes, pool.times, pool.weights)]
-        return [self.times, *(side.ids for side in self.seed_lists), *arrays]
+        return [self.times, *(seed_list.ids for seed_list in self.seed_lists), *arrays]
 
     def form(self) -> Hashable:
-        """Equal for seeds whose batches have the same fields, whichever inputs they list."""
+        """Return a key that is equal for seeds whose batches have the same fields."""
         return (
             self.reports_times,
             self.time_dtype,
-            *[(side.node_type, not side.pool) for side in self.seed_lists],
+            *[(seed_list.node_type, not seed_list.pool) for seed_list in self.seed_lists],
         )
 
-    def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> "Arrangement":
-        """How the sides list the batches that `bounds` cuts out of `positions`."""
-        cuts, seed_lists = np.array(bounds, np.int64), (len(self.seed_lists), 1)
-        return Arrangement(
-            positions, np.tile(cuts[:-1], seed_lists), np.tile(np.diff(cuts), seed_lists)
-        )
+    def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> Arrangement:
+        """Return which positions each seed list takes in each batch that `bounds` cuts out."""
+        cuts, copies = np.array(bounds, np.int64), (len(self.seed_lists), 1)
+        return Arrangement(positions, np.tile(cuts[:-1], copies), np.tile(np.diff(cuts), copies))
 
     def with_inputs(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        """With each of the tensors of `per_input` converted."""
+        """Return a copy of the seeds with each of the tensors of `per_input` converted."""
         new = {id(tensor): convert(tensor) for tensor in self.per_input()}
         seed_lists = tuple(
             SeedList(s.node_type, new.get(id(s.ids)), s.pool) for s in self.seed_lists
@@ -173,14 +182,15 @@ class Seeds:
         return dataclasses.replace(self, seed_lists=seed_lists, **others)
 
     def with_pools(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        """With the tensors of each side's pool converted."""
+        """Return a copy of the seeds with the tensors of each pool of negatives converted."""
         seed_lists = (
-            SeedList(s.node_type, s.ids, s.pool and s.pool.to(convert)) for s in self.seed_lists
+            SeedList(s.node_type, s.ids, s.pool.to(convert) if s.pool else None)
+            for s in self.seed_lists
         )
         return dataclasses.replace(self, seed_lists=tuple(seed_lists))
 
     def to(self, device: torch.device, move: Callable[[Tensor, torch.device], Tensor]) -> Self:
-        """With the tensors that sampling reads on a device."""
+        """Return a copy of the seeds with the tensors that sampling reads moved to a device."""
 
         def moved(tensor: Tensor) -> Tensor:
             return move(tensor, device)
@@ -188,45 +198,34 @@ class Seeds:
         return self.with_inputs(moved).with_pools(moved)
 
 
-class Arrangement(NamedTuple):
-    """Some batches' positions, and by side and batch the stretch of them that the side lists."""
-
-    positions: np.ndarray
-    starts: np.ndarray
-    sizes: np.ndarray
-
-
 class NodeSeeds(Seeds):
-    """Inputs that are nodes, which make the one side."""
+    """Inputs that are nodes of one type, which make one seed list."""
 
 
 class MixedSeeds(Seeds):
-    """Inputs that are nodes of several types, with a side for each type.
+    """Inputs that are nodes of several types, with a seed list for each type.
 
-    All sides have the same `ids`, which hold one type's nodes after the other's. A side lists only
-    those of a batch's inputs that are of its type, in the batch's order, so `lengths` are bounds.
+    All seed lists have the same `ids`, which hold one type's nodes after the other's. A list takes
+    only those of a batch's inputs that are of its type, in the batch's order, so `lengths` are
+    upper bounds.
     """
 
     def tensors(self) -> list[Tensor | None]:
         return [self.times, self.seed_lists[0].ids, torch.tensor(self.ends, device="cpu")]
 
     def arrange(self, positions: np.ndarray, bounds: Sequence[int]) -> Arrangement:
-        positions, batches, seed_lists = (
-            positions[: bounds[-1]],
-            len(bounds) - 1,
-            len(self.seed_lists),
-        )
-        keys = np.repeat(np.arange(batches) * seed_lists, np.diff(bounds)) + self.list_of(positions)
-        sizes = np.bincount(keys, minlength=batches * seed_lists)
-        starts, sizes = (
-            array.reshape(-1, seed_lists).T for array in (sizes.cumsum() - sizes, sizes)
-        )
+        positions = positions[: bounds[-1]]
+        batches, num_lists = len(bounds) - 1, len(self.seed_lists)
+        keys = np.repeat(np.arange(batches) * num_lists, np.diff(bounds)) + self.list_of(positions)
+        sizes = np.bincount(keys, minlength=batches * num_lists)
+        starts = sizes.cumsum() - sizes
+        starts, sizes = starts.reshape(-1, num_lists).T, sizes.reshape(-1, num_lists).T
         return Arrangement(positions[keys.argsort(kind="stable")], starts, sizes)
 
 
 @dataclass(frozen=True, eq=False)
 class LinkSeeds(Seeds):
-    """Inputs that are links, whose sources and targets make the two sides.
+    """Inputs that are links, whose sources and targets make two seed lists.
 
     Negative j takes the time of input j mod P, where P is the number of inputs.
     """
@@ -258,11 +257,11 @@ class LinkSeeds(Seeds):
         return super().form(), self.amount, self.triplets, self.exclude, redraws
 
     def input_of(self, negative: Any, inputs: int) -> Any:
-        """The input whose source a triplet's negative has. seeds.cu has a twin of this."""
+        """Return the input whose source a triplet's negative has. seeds.cu computes the same."""
         return negative // int(self.amount) if self.merged else negative % inputs
 
-    def stuck(self, negative: int, positions: np.ndarray) -> ValueError:
-        """The error for a negative of a batch whose every attempt was an edge."""
+    def out_of_attempts_error(self, negative: int, positions: np.ndarray) -> ValueError:
+        """Return the error for a negative of a batch whose every attempt was an edge."""
         cause = "the graph has too few pairs of nodes that are not joined"
         if self.triplets and (sources := self.seed_lists[0].ids) is not None:
             node = int(sources[int(positions[self.input_of(negative, len(positions))])])
@@ -299,9 +298,9 @@ class WalkSeeds(Seeds):
 class BatchList:
     """Consecutive batches of an epoch. Batch i takes `positions[bounds[i]:bounds[i + 1]]`.
 
-    A run may bring its own seeds, which its positions then index in place of the engine's. Their
-    ids, times and `input_ids` are int64 on the host, and travel with the positions. They have no
-    labels.
+    A batch list may have its own seeds, which its positions then index in place of the engine's.
+    Their ids, times and `input_ids` are int64 on the host, and are uploaded with the positions.
+    They have no labels.
     """
 
     key: int
@@ -319,16 +318,17 @@ class BatchList:
         return len(self.bounds) - 1
 
     def size(self, batch: int) -> int:
+        """Return the number of inputs in one batch."""
         return self.bounds[batch + 1] - self.bounds[batch]
 
 
 class BatchGroup(NamedTuple):
-    """The batches of a run that are sampled together."""
+    """The batches [start, stop) of a `BatchList`, which are sampled together."""
 
-    run: BatchList
+    batch_list: BatchList
     start: int
     stop: int
 
     def largest(self) -> int:
-        """The most inputs in any of them."""
-        return max(map(self.run.size, range(self.start, self.stop)))
+        """Return the number of inputs in the group's largest batch."""
+        return max(map(self.batch_list.size, range(self.start, self.stop)))

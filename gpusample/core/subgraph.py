@@ -9,17 +9,21 @@ from gpusample.core.plan import Draw, Step
 IdArray = tuple[int, int]
 ABSENT = (0, 0)
 
-# The first of a subgraph's arrays: each input's position, and each owner's time and input.
-# The `input_ids` of seeds that a run brings take the place of the positions.
+# A subgraph's first three arrays: each input's position, and each seed's time and input. If a
+# `BatchList` has seeds of its own, their `input_ids` take the place of the positions.
 POSITIONS, SEED_TIMES, SEED_INPUTS = range(3)
-# Then three for each node type, and three for each relation. Owners are for disjoint batches.
-# Places are the local ids of the listed seeds, with triplets' negatives input by input.
+# Three arrays follow for each node type, and then three for each relation. In a disjoint batch,
+# SEED_INDICES says which seed each node belongs to. PLACES has the local ids of the listed seeds,
+# with triplets' negatives input by input.
 NODE_IDS, SEED_INDICES, PLACES = SOURCES, TARGETS, EDGE_IDS = range(3)
 
 
-def array_number(part: int, which: int) -> int:
-    """Where among a subgraph's arrays one of a node type or relation is."""
-    return 3 * (1 + part) + which
+def array_number(type_index: int, which: int) -> int:
+    """Return the index in `Subgraph.arrays` of one array of a node type or a relation.
+
+    `type_index` counts the node types first, and then the relations.
+    """
+    return 3 * (1 + type_index) + which
 
 
 class Subgraph(NamedTuple):
@@ -27,8 +31,8 @@ class Subgraph(NamedTuple):
 
     size: int  # inputs
     arrays: Sequence[IdArray]
-    # By part: how many nodes there are after the seeds and after each hop, or how many edges after
-    # each hop. Edges that are not kept by hop have one entry.
+    # For each node type, the number of nodes after the seeds and after each hop. Then for each
+    # relation, the number of edges after each hop, or one entry if edges are not kept by hop.
     ends: Sequence[list[int]]
 
 
@@ -51,17 +55,17 @@ class HopCounts:
         self.edges[:] = [0] * len(self.edges)
 
     def rows(self, step: Step) -> tuple[int, int]:
-        """The range of local nodes that a step expands."""
+        """Return the range of local nodes that a step expands."""
         if step.draw is Draw.INDUCED:
             return 0, self.nodes[step.target]
         return self._nodes_at_hops[-2][step.target], self._nodes_at_hops[-1][step.target]
 
     def ends(self, keeps_hops: bool) -> list[list[int]]:
-        """Those of the finished `Subgraph`."""
+        """Return the `Subgraph.ends` of the finished batch."""
         nodes = [*self._nodes_at_hops[1:], self.nodes]
-        edges = [*self._edges_at_hops, self.edges][1 if keeps_hops else -1 :]
+        edges = [*self._edges_at_hops, self.edges][1:] if keeps_hops else [self.edges]
         return [
-            [counts[part] for counts in at_hops]
+            [counts[type_index] for counts in at_hops]
             for at_hops, now in ((nodes, self.nodes), (edges, self.edges))
-            for part in range(len(now))
+            for type_index in range(len(now))
         ]

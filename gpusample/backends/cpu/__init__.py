@@ -1,1 +1,1 @@
-"""The Numba back end. Each compiled function is the twin of the kernel with its name."""
+"""The Numba back end. A compiled function is the CPU version of the kernel with its name."""

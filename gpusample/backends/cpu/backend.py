@@ -45,7 +45,7 @@ def place_edges(
     stride: int,
     scratch: np.ndarray,
 ) -> None:
-    """Places the edges whose target is in [low, high), so that threads can share out the rows."""
+    """Place the edges whose target is in [low, high), so that threads can share out the rows."""
     mine, places = scratch[0], scratch[1]
     for start in range(0, len(targets), len(mine)):
         count = 0
@@ -65,12 +65,12 @@ def place_edges(
 
 
 class CpuBackend:
-    """The `Backend` of the CPU, made of the Numba twins of the CUDA kernels."""
+    """The `Backend` of the CPU, made of Numba versions of the CUDA kernels."""
 
     device = CPU
 
     def __init__(self, low: int = 0, high: int = 2**63 - 1) -> None:
-        """`place_edges` fills the rows [low, high) only."""
+        """Make a back end whose `place_edges` fills only the rows [low, high)."""
         self._low, self._high = low, high
 
     def count_ids(self, ids: Tensor, counts: Tensor) -> None:
@@ -123,5 +123,5 @@ class CpuBackend:
             raise ValueError(f"expected a contiguous CPU tensor, not one on {tensor.device}")
         return tensor.data_ptr()
 
-    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
+    def writer(self, jobs: Sequence[Job], num_hops: Sequence[int]) -> Write:
         return Finisher(jobs)

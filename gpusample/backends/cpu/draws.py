@@ -33,7 +33,7 @@ def draw_weighted(
     at: int,
     tree: np.ndarray,
 ) -> int:
-    """Writes the picks from `at` on, and returns how many there are."""
+    """Draw a row's edges by weight into `picks` from `at` on, and return how many there are."""
     end = at
     if takes_all(rule, size):
         for pick in range(size):
@@ -71,16 +71,17 @@ def _draw_many(
     at: int,
     tree: np.ndarray,
 ) -> int:
-    """Draws without replacement. The picks are those of sample.cu, which has one search tree.
+    """Draw by weight without replacement, with the same picks as `draw_many` in sample.cu.
 
-    Here the row is cut into about as many buckets as picks, with a search tree for each. `tree`
-    holds a heap of the weight that is left in each lower half, the buckets' roots, and the picks.
+    The kernel has one search tree. Here the row is cut into about as many buckets as picks, with a
+    search tree for each. `tree` holds a heap of the weight that is left in each lower half, the
+    buckets' roots, and the picks.
     """
     buckets = 1
     while 2 * buckets <= fanout:
         buckets *= 2
     width = (size + buckets - 1) // buckets
-    _plant(sums, first, size, buckets, width, tree)
+    _init_buckets(sums, first, size, buckets, width, tree)
     left, taken = weight_between(sums, first, first + size), 0
     while left and taken < fanout:
         # A few more picks hardly move a later draw, so its bucket can be loaded already.
@@ -106,9 +107,10 @@ def _draw_many(
 
 
 @helper
-def _plant(
+def _init_buckets(
     sums: np.ndarray, first: int, size: int, buckets: int, width: int, tree: np.ndarray
 ) -> None:
+    """Fill the heap at the start of `tree` with a row's weights, and empty each bucket's tree."""
     nodes, half = 1, buckets // 2 * width
     while nodes < buckets:
         for node in range(nodes):
@@ -130,7 +132,7 @@ def _descend(heap: np.ndarray, node: int, point: int) -> tuple[int, int]:
 def _pick(
     sums: np.ndarray, begin: int, size: int, point: int, tree: np.ndarray, root: int, new: int
 ) -> int:
-    """Enters the edge at `point` of a bucket's remaining weight as `new`. Returns its weight."""
+    """Enter the edge at `point` of a bucket's remaining weight as `new`, and return its weight."""
     node = tree[root]
     while node:
         position, lower = tree[node + _POSITION], tree[node + _LOWER_WEIGHT]
@@ -152,7 +154,10 @@ def _pick(
 
 @helper
 def _list_tree(tree: np.ndarray, node: int, first: int, picks: np.ndarray, end: int) -> int:
-    """Rotations bring the lowest pick to the top, which lists them in order without a stack."""
+    """Append a tree's picks in order to `picks` at `end`, and return the new end.
+
+    Rotations bring the lowest pick to the top, so no stack is needed.
+    """
     while node:
         lower = tree[node + _LOWER]
         if lower:
@@ -175,9 +180,10 @@ def draw_shared(
     at: int,
     found: np.ndarray,
 ) -> None:
-    """Writes the places of the smallest entries, in order. The row is longer than the fanout.
+    """Draw by LABOR from a row that is longer than the fanout.
 
-    One pass lists the entries below a bound that few pass, and a second is rarely needed.
+    This writes the places of the edges with the smallest random entries, in order. One pass lists
+    the entries below a bound that few pass, and a second is rarely needed.
     """
     fanout, mask = rule.fanout, _LARGEST >> leading_zeros(size) - 1
     expected, count = fanout + 2 * np.int64(np.sqrt(fanout)) + 2, 0

@@ -1,4 +1,4 @@
-"""Writes a batch's outputs, by address: the twin of finish.cu."""
+"""Writes a batch's outputs, by address: the CPU version of finish.cu."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ def _write(address: int, width: int, row: int, value: int) -> None:
 
 @helper
 def _gather_narrow(out: int, rows: int, size: int, index: int, width: int, source: int) -> None:
-    """With a constant size, a row is one load and one store."""
+    """Gather narrow rows. Where `size` is a constant, a row is one load and one store."""
     for row in range(rows):
         prefetch(source + _read(index, width, min(row + _ROWS_AHEAD, rows - 1)) * size)
         copy_bytes(out + row * size, source + _read(index, width, row) * size, size)
@@ -41,7 +41,7 @@ def _gather_narrow(out: int, rows: int, size: int, index: int, width: int, sourc
 
 @jit
 def gather_rows(outs: np.ndarray, rows: int, index: int, width: int, stores: np.ndarray) -> None:
-    """The same rows of several stores, each given as its output's number, row size and address."""
+    """Gather the same rows of several stores, each given as (output number, row size, address)."""
     for store in range(len(stores)):
         out, size, source = outs[stores[store, 0]], stores[store, 1], stores[store, 2]
         if size == 1:
@@ -68,7 +68,7 @@ def gather_rows(outs: np.ndarray, rows: int, index: int, width: int, stores: np.
 
 
 @jit
-def clear_rows(outs: np.ndarray, rows: int, stores: np.ndarray) -> None:
+def _clear_rows(outs: np.ndarray, rows: int, stores: np.ndarray) -> None:
     for store in range(len(stores)):
         clear_bytes(outs[stores[store, 0]], rows * stores[store, 1])
 
@@ -87,11 +87,11 @@ def _write_plain(
 
 
 @jit
-def write_jobs(jobs: np.ndarray, numbers: np.ndarray, arrays: int, extents: int) -> None:
-    """All jobs that are no gathers, for a batch without padding.
+def _write_jobs(jobs: np.ndarray, numbers: np.ndarray, arrays: int, extents: int) -> None:
+    """Run all jobs but the gathers, for a batch without padding.
 
-    `numbers` holds the outputs' addresses; from `arrays` on, each one's address and width; and from
-    `extents` on, each one's rows.
+    `numbers` holds the outputs' addresses; from `arrays` on, each array's address and width; and
+    from `extents` on, each extent's rows.
     """
     for job in range(len(jobs)):
         operation, size, source, table = jobs[job, 0], jobs[job, 1], jobs[job, 5], jobs[job, 6]
@@ -112,20 +112,20 @@ def write_values(
     source: int,
     nodes: np.ndarray,
 ) -> None:
-    """A stretch of one job. Local ids move to where the layout `nodes`, if any, puts them."""
+    """Write a range of one job's rows. Local ids move to where the layout `nodes`, if any, says."""
     if not len(nodes):
         _write_plain(operation, out, rows, size, index, width, source)
         return
     for row in range(rows):
         value, shift = _read(index, width, row), 0
-        for level in range(0, len(nodes) - 2, 2):
-            shift = nodes[level + 1] - nodes[level] if value >= nodes[level] else shift
+        for hop in range(0, len(nodes) - 2, 2):
+            shift = nodes[hop + 1] - nodes[hop] if value >= nodes[hop] else shift
         _write(out, size, row, value + shift)
 
 
 @jit
-def write_padding(out: int, rows: int, size: int, first: int, spread: int) -> None:
-    """Zeros, or ids that spread evenly over the `spread` nodes from `first` on."""
+def _write_padding(out: int, rows: int, size: int, first: int, spread: int) -> None:
+    """Write padding: zeros, or ids spread evenly over the `spread` nodes from `first` on."""
     if not spread:
         clear_bytes(out, rows * size)
         return
@@ -161,7 +161,7 @@ class Finisher:
         if not any(layouts) and max(counts) <= self._most_rows:  # the usual case, made short
             numbers = np.array([*outputs, *itertools.chain(*arrays), *counts], np.int64)
             if self._others:
-                write_jobs(self._table, numbers, len(outputs), len(numbers) - len(counts))
+                _write_jobs(self._table, numbers, len(outputs), len(numbers) - len(counts))
             for extent, array, stores, _ in self._gathers:
                 gather_rows(numbers, counts[extent], *arrays[array], stores)
             return
@@ -173,46 +173,49 @@ class Finisher:
             (rows, layout), (index, width) = extents[extent], arrays[array]
             sizes = np.zeros_like(outs)
             sizes[stores[:, 0]] = stores[:, 1]
-            for level, to, row, count in _stretches(layout or (rows, rows), size):
-                if level is None:
+            for hop, to, row, count in _row_ranges(layout or (rows, rows), size):
+                if hop is None:
                     gather_rows(outs + to * sizes, count, index + row * width, width, stores)
                 else:
-                    clear_rows(outs + to * sizes, count, stores)
+                    _clear_rows(outs + to * sizes, count, stores)
 
 
 def _write_ids(job: Job, out: int, arrays: Sequence[IdArray], extents: Sequence[Extent]) -> None:
-    """A job that is no gather."""
-    operation, size, _, extent, array, source, table, half, ends, shift, *_ = job
-    (rows, layout), (index, width) = extents[extent], arrays[array]
-    out += half * rows * size
-    source = source if table is None else arrays[table][0]
-    nodes = () if ends is None else extents[ends][1]
-    levels = np.array(nodes, np.int64)
-    for level, to, row, count in _stretches(layout or (rows, rows), size):
-        if level is None:
+    """Run one job that is not a gather, with its padding."""
+    operation, size = job.operation, job.row_bytes
+    (rows, layout), (index, width) = extents[job.extent], arrays[job.array]
+    out += job.half * rows * size
+    source = job.source if job.table is None else arrays[job.table][0]
+    nodes = () if job.nodes is None else extents[job.nodes][1]
+    node_layout = np.array(nodes, np.int64)
+    for hop, to, row, count in _row_ranges(layout or (rows, rows), size):
+        if hop is None:
             at = index + row * width
-            write_values(operation, out + to * size, count, size, at, width, source, levels)
+            write_values(operation, out + to * size, count, size, at, width, source, node_layout)
         else:
-            spread = _padding_nodes(nodes, level + shift) if nodes else (0, 0)
-            write_padding(out + to * size, count, size, *spread)
+            spread = _padding_nodes(nodes, hop + job.shift) if nodes else (0, 0)
+            _write_padding(out + to * size, count, size, *spread)
 
 
-def _stretches(layout: Layout, size: int) -> Iterator[tuple[int | None, int, int, int]]:
-    """An output's rows: the level if they are padding, where they go and come from, how many."""
+def _row_ranges(layout: Layout, size: int) -> Iterator[tuple[int | None, int, int, int]]:
+    """Yield an output's ranges of rows as (hop, first output row, first real row, count).
+
+    The hop is given for a range of padding, and is None for real rows.
+    """
     real_begin, begin, step = 0, 0, _BYTES_PER_CALL // size + 1
-    for level in range(len(layout) // 2):
-        real_end, end = layout[2 * level : 2 * level + 2]
+    for hop in range(len(layout) // 2):
+        real_end, end = layout[2 * hop : 2 * hop + 2]
         for row in range(real_begin, real_end, step):
             stop_if_cancelled()
             yield None, begin + row - real_begin, row, min(step, real_end - row)
         if (padding := begin + real_end - real_begin) < end:
-            yield level, padding, 0, end - padding
+            yield hop, padding, 0, end - padding
         real_begin, begin = real_end, end
 
 
-def _padding_nodes(layout: tuple[int, ...], level: int) -> tuple[int, int]:
-    """The first padding node of a level, or of the last one, and how many there are."""
-    at = min(2 * level, len(layout) - 2)
+def _padding_nodes(layout: tuple[int, ...], hop: int) -> tuple[int, int]:
+    """Return the first padding node of a hop, or of the last hop, and how many there are."""
+    at = min(2 * hop, len(layout) - 2)
     real_begin, begin, real_end, end = (0, 0, *layout)[at : at + 4]
     first = begin + real_end - real_begin
     return first, end - first

@@ -29,13 +29,13 @@ _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 # Compiled code never allocates, so it needs no reference counts, which are atomic and slow.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 _BYTES = ir.IntType(8).as_pointer()
-Values = Sequence[ir.Value]
-Lowering = tuple[object, Callable[..., object]]  # an intrinsic's signature, and its code generator
+_Values = Sequence[ir.Value]
+_Lowering = tuple[object, Callable[..., object]]  # an intrinsic's signature, and its code generator
 _variants: dict[tuple[Dispatcher, Hashable], Callable[..., Any]] = {}
 _entry_points: set[Dispatcher] = set()
 
 
-class _Sealed(CompileResultCacheImpl):
+class _HashedCacheEntry(CompileResultCacheImpl):
     """Stores a hash with the machine code, since damaged code would end the process."""
 
     def reduce(self, result: CompileResult) -> tuple[bytes, bytes]:
@@ -49,9 +49,9 @@ class _Sealed(CompileResultCacheImpl):
 
 
 class _Cache(FunctionCache):
-    """Unpickling a damaged file can raise any error, so all are caught."""
+    """A disk cache that never fails. Unpickling a damaged file can raise any error."""
 
-    _impl_class = _Sealed
+    _impl_class = _HashedCacheEntry
 
     def load_overload(self, signature: object, context: object) -> CompileResult | None:
         with contextlib.suppress(Exception):
@@ -70,8 +70,8 @@ class _Cache(FunctionCache):
                 super().save_overload(signature, result)
 
 
-def use_cache(dispatcher: Dispatcher, function: Callable[..., Any]) -> None:
-    """What `cache=True` does, if there is a writable folder."""
+def _use_cache(dispatcher: Dispatcher, function: Callable[..., Any]) -> None:
+    """Cache a function's code on disk as `cache=True` does, if there is a writable folder."""
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _Cache(function)  # type: ignore[attr-defined]
 
@@ -91,16 +91,16 @@ event.register("numba:compile", _Announcer())
 
 
 def jit(function: Callable[..., object]) -> Dispatcher:
-    """Compiles an entry point on first use: serial, without the GIL, cached if that works."""
+    """Compile an entry point on first use: serial, without the GIL, cached if that works."""
     function.__qualname__ += f"_{_VERSION}"
     dispatcher = numba.njit(**_OPTIONS)(function)
-    use_cache(dispatcher, function)
+    _use_cache(dispatcher, function)
     _entry_points.add(dispatcher)
     return dispatcher
 
 
 def call(function: Dispatcher, variant: Hashable, *arguments: object) -> Any:
-    """Calls an entry point. Calls with an equal `variant` must have arguments of the same types.
+    """Call an entry point. Calls with an equal `variant` must have arguments of the same types.
 
     Numba otherwise works out the types each time, which for named tuples takes 10 microseconds.
     """
@@ -110,16 +110,16 @@ def call(function: Dispatcher, variant: Hashable, *arguments: object) -> Any:
 
 
 def helper(function: Callable[..., object]) -> Dispatcher:
-    """Compiles a function that only compiled code calls."""
+    """Compile a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
     return numba.njit(**options, **_OPTIONS)(function)
 
 
 @intrinsic
-def prefetch(context: object, address: types.Type) -> Lowering:
-    """Starts loading the cache line at an address, which need not be valid."""
+def prefetch(context: object, address: types.Type) -> _Lowering:
+    """Start loading the cache line at an address, which need not be valid."""
 
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> None:
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -130,8 +130,8 @@ def prefetch(context: object, address: types.Type) -> Lowering:
 
 
 @intrinsic
-def copy_bytes(context: object, to: types.Type, source: types.Type, size: types.Type) -> Lowering:
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
+def copy_bytes(context: object, to: types.Type, source: types.Type, size: types.Type) -> _Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> None:
         to, source = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
         cgutils.raw_memcpy(builder, to, source, arguments[2], 1)
 
@@ -139,27 +139,27 @@ def copy_bytes(context: object, to: types.Type, source: types.Type, size: types.
 
 
 @intrinsic
-def clear_bytes(context: object, to: types.Type, size: types.Type) -> Lowering:
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> None:
+def clear_bytes(context: object, to: types.Type, size: types.Type) -> _Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> None:
         cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTES), arguments[1], 0)
 
     return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
-def pointer(context: object, address: types.Type, dtype: types.Type) -> Lowering:
-    """An address as a pointer to a NumPy scalar type, which can be indexed."""
+def pointer(context: object, address: types.Type, dtype: types.Type) -> _Lowering:
+    """Return an address as a pointer to a NumPy scalar type, which can be indexed."""
     kind = types.CPointer(dtype.dtype)
 
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> ir.Value:
         return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
     return kind(types.int64, dtype), generate
 
 
 @intrinsic
-def multiply_high(context: object, a: types.Type, b: types.Type) -> Lowering:
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
+def multiply_high(context: object, a: types.Type, b: types.Type) -> _Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> ir.Value:
         wide = ir.IntType(128)
         product = builder.mul(*(builder.zext(value, wide) for value in arguments))
         return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
@@ -168,8 +168,8 @@ def multiply_high(context: object, a: types.Type, b: types.Type) -> Lowering:
 
 
 @intrinsic
-def leading_zeros(context: object, value: types.Type) -> Lowering:
-    def generate(context: Target, builder: Builder, _: object, arguments: Values) -> ir.Value:
+def leading_zeros(context: object, value: types.Type) -> _Lowering:
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> ir.Value:
         return builder.ctlz(arguments[0], cgutils.false_bit)
 
     return types.int64(types.int64), generate

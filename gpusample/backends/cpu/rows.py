@@ -1,4 +1,7 @@
-"""Random numbers, the graph's rows and node tables: the CPU version of the kernels' headers."""
+"""What all CPU sampling shares: the CPU version of common.cuh, rows.cuh and table.cuh.
+
+In order: random numbers and searches, the graph's rows, and the node tables.
+"""
 
 from typing import NamedTuple
 
@@ -10,10 +13,10 @@ from gpusample.backends.cpu.native import helper, jit, multiply_high, prefetch_i
 from gpusample.core.capacity import hash_size
 from gpusample.core.graph import Relation
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 NO_INT32, NO_INT64 = np.zeros(0, np.int32), np.zeros(0, np.int64)
-# What a timed batch records of each owner, as the Owner of rows.cuh.
+# What a timed batch records of each seed, as in the SeedRecord of rows.cuh.
 EARLIEST, LATEST, LINK, RECORD_WORDS = range(4)
 _LINE, _LINES_AHEAD = 64, 8  # the bytes of a cache line, and how many of a row are loaded early
 _NO_DENSE, _NO_CELLS = np.zeros(0, np.uint32), np.zeros(0, np.int64)
@@ -21,7 +24,7 @@ _NO_DENSE, _NO_CELLS = np.zeros(0, np.uint32), np.zeros(0, np.int64)
 
 @helper
 def derive(key: np.uint64, counter: int) -> np.uint64:
-    key += np.uint64(counter + 1) * GOLDEN
+    key += np.uint64(counter + 1) * _GOLDEN
     key = (key ^ (key >> np.uint64(30))) * _FIRST
     key = (key ^ (key >> np.uint64(27))) * _SECOND
     return key ^ (key >> np.uint64(31))
@@ -46,7 +49,10 @@ def count_up_to(values: np.ndarray, first: int, size: int, limit: int) -> int:
 
 @helper
 def weight_between(sums: np.ndarray, begin: int, end: int) -> np.int64:
-    """The prefix sums wrap around, but no row's total reaches 2**63."""
+    """Return the weight of the positions [begin, end).
+
+    The prefix sums wrap around, but no row's total reaches 2**63.
+    """
     return np.int64(np.uint64(sums[end]) - np.uint64(sums[begin]))
 
 
@@ -64,7 +70,7 @@ def find_weighted(sums: np.ndarray, first: int, size: int, point: int) -> int:
 
 @helper
 def heapsort(values: np.ndarray, first: int, size: int) -> None:
-    """NumPy's sort would allocate, which compiled code here cannot."""
+    """Sort `size` values from `first` on. NumPy's sort would allocate, which this code cannot."""
     unordered = size // 2
     while size > 1:
         if unordered:
@@ -82,14 +88,14 @@ def heapsort(values: np.ndarray, first: int, size: int) -> None:
 
 
 def as_array(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> np.ndarray:
-    """Compiled code takes an empty array for none, so that it is compiled once for both."""
+    """Return a tensor as an array, or an empty one for None, so code is compiled once for both."""
     if tensor is not None:
         return tensor.numpy()
     return NO_INT32 if dtype == torch.int32 else NO_INT64
 
 
 class Csr(NamedTuple):
-    """A `Relation`, with an empty array for each that it lacks."""
+    """A `Relation` as NumPy arrays, with an empty array for each tensor that it lacks."""
 
     offsets: np.ndarray
     sources: np.ndarray
@@ -131,7 +137,7 @@ def takes_all(rule: Rule, size: int) -> bool:
 
 @helper
 def prefetch_row(rows: Csr, first: int, size: int) -> None:
-    """Starts loading the sources of a row that is about to be read in full."""
+    """Start loading the sources of a row that is about to be read in full."""
     begin, step = first * rows.stride, _LINE // rows.sources.itemsize
     end = begin + min(size * rows.stride, _LINES_AHEAD * step)
     for place in range(begin, end + step - 1, step):
@@ -161,7 +167,7 @@ class Table(NamedTuple):
 
     dense: np.ndarray  # uint32 per node, or empty
     cells: np.ndarray  # else int64 pairs of key and entry
-    key_range: int  # keys are owner * key_range + node
+    key_range: int  # keys are seed_index * key_range + node
     base: int
 
 
@@ -177,7 +183,7 @@ def hash_table(keys: int, key_range: int) -> Table:
 
 
 def emptied(table: Table, used: int) -> Table:
-    """The same memory without its `used` entries. Local ids stay below 2**31."""
+    """Return a table in the same memory, without its `used` entries. Local ids stay below 2**31."""
     base = table.base + used
     if base >= 2**31:
         table.dense[:], table.cells[:], base = 0, 0, 1
@@ -191,11 +197,12 @@ def has_space(table: Table, keys: int) -> bool:
 
 @helper
 def _first_cell(table: Table, key: int) -> np.int64:
-    return (np.int64((np.uint64(key) * GOLDEN) >> np.uint64(32)) * 2) & (len(table.cells) - 1)
+    return (np.int64((np.uint64(key) * _GOLDEN) >> np.uint64(32)) * 2) & (len(table.cells) - 1)
 
 
 @helper
-def warm(table: Table, key: int) -> None:
+def prefetch_entry(table: Table, key: int) -> None:
+    """Start loading the table's entry for `key` into the cache."""
     if len(table.dense):
         prefetch_item(table.dense, key)
     else:
@@ -204,7 +211,7 @@ def warm(table: Table, key: int) -> None:
 
 @helper
 def claim(table: Table, key: int, local: int) -> int:
-    """The local id of `key`, which becomes `local` if it has none. With -1 it only looks."""
+    """Return the local id of `key`, which becomes `local` if it has none. With -1, only look."""
     if len(table.dense):
         found = table.dense[key] - table.base
         found = local if found < 0 else found
@@ -220,7 +227,7 @@ def claim(table: Table, key: int, local: int) -> int:
 
 
 @jit
-def enroll_nodes(table: Table, ids: np.ndarray, owners: np.ndarray, count: int) -> None:
+def enroll_nodes(table: Table, ids: np.ndarray, seed_indices: np.ndarray, count: int) -> None:
     for local in range(count):
-        owner = owners[local] if len(owners) else 0
-        claim(table, owner * table.key_range + ids[local], local)
+        seed_index = seed_indices[local] if len(seed_indices) else 0
+        claim(table, seed_index * table.key_range + ids[local], local)

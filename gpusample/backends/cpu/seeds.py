@@ -28,25 +28,29 @@ from gpusample.backends.cpu.walk import Walker
 from gpusample.backends.protocol import Setup, stop_if_cancelled
 from gpusample.core import random
 from gpusample.core.limits import MOST_ATTEMPTS
-from gpusample.core.seeds import LinkSeeds, NodeSeeds, Seeds, WalkSeeds
+from gpusample.core.seeds import LinkSeeds, NegativePool, NodeSeeds, Seeds, WalkSeeds
 from gpusample.core.times import OLDEST
 
 _ATTEMPTS_PER_CALL = 2**18
-FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their owners
+_FirstNodes = tuple[int, np.ndarray, np.ndarray]  # a node type, its seeds, and their seed indices
 
 
 class Pool(NamedTuple):
-    """The `Pool` of core/seeds.py, with an empty array for each that it lacks."""
+    """A `NegativePool` as NumPy arrays, with an empty array for each tensor that it lacks."""
 
     size: int
     nodes: np.ndarray
     times: np.ndarray
     weights: np.ndarray
 
+    @classmethod
+    def of(cls, pool: NegativePool) -> "Pool":
+        return cls(pool.size, as_array(pool.nodes), as_array(pool.times), as_array(pool.weights))
+
 
 @helper
 def draw_negative(pool: Pool, key: np.uint64, number: int, attempt: int, times: np.ndarray) -> int:
-    """`times` holds the time of each input, and repeats along the negatives."""
+    """Draw one negative. `times` holds the time of each input, and repeats along the negatives."""
     size = pool.size
     if len(pool.times):
         size = count_up_to(pool.times, 0, size, times[number % len(times)])
@@ -58,7 +62,7 @@ def draw_negative(pool: Pool, key: np.uint64, number: int, attempt: int, times: 
 
 
 @jit
-def draw_negatives(
+def _draw_negatives(
     pool: Pool, batch_key: np.uint64, rng_stream: int, times: np.ndarray, out: np.ndarray
 ) -> None:
     key = derive(batch_key, rng_stream)
@@ -92,10 +96,10 @@ def find_true_negatives(
     targets: np.ndarray,
     number: int,
 ) -> tuple[int, bool]:
-    """Draws links again while they are edges or positives, from `number` on.
+    """Draw negative links again while they are edges or positives, from link `number` on.
 
-    Triplets keep their sources. Returns the next link, for Python to get a turn, and whether
-    that one is out of attempts.
+    Triplets keep their sources. Return the next link, for Python to get a turn, and whether that
+    link is out of attempts.
     """
     source_key, target_key, work = derive(batch_key, 0), derive(batch_key, 1), 0
     while number < len(targets) and work < _ATTEMPTS_PER_CALL:
@@ -112,10 +116,10 @@ def find_true_negatives(
 
 
 class SeedArrays(NamedTuple):
-    """Some seeds, with their tensors as arrays."""
+    """A `Seeds`, with its tensors as NumPy arrays."""
 
     seeds: Seeds
-    ids: list[np.ndarray]  # by side
+    ids: list[np.ndarray]  # by seed list
     times: np.ndarray
     pools: list[Pool | None]
     earliest: np.ndarray
@@ -125,12 +129,12 @@ class SeedArrays(NamedTuple):
     @classmethod
     def of(cls, seeds: Seeds) -> "SeedArrays":
         pools = [
-            Pool(pool.size, *map(as_array, (pool.nodes, pool.times, pool.weights)))
-            if pool
-            else None
-            for pool in [side.pool for side in seeds.seed_lists]
+            Pool.of(seed_list.pool) if seed_list.pool else None for seed_list in seeds.seed_lists
         ]
-        ids, times = [as_array(side.ids) for side in seeds.seed_lists], as_array(seeds.times)
+        ids, times = (
+            [as_array(seed_list.ids) for seed_list in seeds.seed_lists],
+            as_array(seeds.times),
+        )
         earliest, latest, newest = (
             times if t is seeds.times else as_array(t) for t in seeds.period
         )
@@ -154,19 +158,19 @@ class BatchSeeds:
         self.places: list[np.ndarray] = [NO_INT32] * len(setup.graph.shape.num_nodes)
         self.nodes = self._list_seeds(inputs, csrs) if len(positions) else []
 
-    def _list_seeds(self, inputs: SeedArrays, csrs: list[Csr]) -> list[FirstNodes]:
+    def _list_seeds(self, inputs: SeedArrays, csrs: list[Csr]) -> list[_FirstNodes]:
         seeds, size = inputs.seeds, len(self.positions)
         if type(seeds) is NodeSeeds:
             return [self._list_nodes(inputs, size)]
         if isinstance(seeds, WalkSeeds):
             return [(0, self._list_walks(size * seeds.roots, seeds.length), NO_INT32)]
-        by_side = [self.positions] * len(seeds.seed_lists)
+        by_list = [self.positions] * len(seeds.seed_lists)
         if seeds.are_mixed:
             self.positions, starts, _ = seeds.arrange(self.positions, (0, size))
-            by_side = np.split(self.positions, starts[1:, 0])
+            by_list = np.split(self.positions, starts[1:, 0])
         timed = len(inputs.times) > 0
         times = inputs.newest_negative[self.positions] if timed else NO_INT64
-        lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_side, strict=True)]
+        lists = [ids[at] if len(ids) else at for ids, at in zip(inputs.ids, by_list, strict=True)]
         links = seeds if isinstance(seeds, LinkSeeds) else None
         sources, keys = self._setup.graph.shape.num_nodes[seeds.seed_lists[0].node_type], None
         if links and any(links.exclude) and timed:
@@ -174,11 +178,11 @@ class BatchSeeds:
         elif links and any(links.exclude):
             self.links = hash_table(size, sources)
             enroll_nodes(self.links, *lists, size)
-        for side, pool in enumerate(inputs.pools):
+        for number, pool in enumerate(inputs.pools):
             if pool:
                 negatives = np.empty(seeds.negatives(size), np.int64)
-                draw_negatives(pool, self._key, side, times, negatives)
-                lists[side] = np.concatenate((lists[side], negatives))
+                _draw_negatives(pool, self._key, number, times, negatives)
+                lists[number] = np.concatenate((lists[number], negatives))
         if links and links.redraws_negatives:
             csr = None if links.avoided is None else csrs[links.avoided]
             self._avoid_edges(links, csr, inputs.pools, times, *lists)
@@ -192,24 +196,24 @@ class BatchSeeds:
         if keys is not None:
             self.records[LINK::RECORD_WORDS] = keys[self.seed_inputs]
 
-        node_types = [side.node_type for side in seeds.seed_lists]
+        node_types = [seed_list.node_type for seed_list in seeds.seed_lists]
         if len(node_types) == 2 and node_types[0] == node_types[1]:
             node_types, lists = node_types[:1], [np.concatenate(lists)]
-        listed, first_owner = [], 0
+        listed, first_seed = [], 0
         for node_type, ids in zip(node_types, lists, strict=True):
-            owners = NO_INT32
+            seed_indices = NO_INT32
             if links and links.merged:
                 ids, self.places[node_type] = np.unique(ids, return_inverse=True)
             elif self._setup.plan.disjoint:
                 places = self.places[node_type] = np.arange(len(ids), dtype=np.int32)
-                owners, first_owner = places + first_owner, first_owner + len(ids)
+                seed_indices, first_seed = places + first_seed, first_seed + len(ids)
                 if links and links.triplets and node_type == node_types[-1]:
                     block = places[-seeds.negatives(size) :]
                     block[:] = block.reshape(-1, size).T.flatten()
-            listed.append((node_type, ids, owners))
+            listed.append((node_type, ids, seed_indices))
         return listed
 
-    def _list_nodes(self, inputs: SeedArrays, size: int) -> FirstNodes:
+    def _list_nodes(self, inputs: SeedArrays, size: int) -> _FirstNodes:
         (ids,), positions = inputs.ids, self.positions
         if self._setup.plan.disjoint:
             self.seed_inputs = np.arange(size, dtype=np.int32)
@@ -219,7 +223,7 @@ class BatchSeeds:
         return inputs.seeds.seed_lists[0].node_type, nodes, self.seed_inputs
 
     def _record_times(self, inputs: SeedArrays, positions: np.ndarray) -> None:
-        """`positions` has the input of each owner."""
+        """Record each seed's time and period. `positions` has the input of each seed."""
         self.seed_times = inputs.times[positions]
         self.records = np.empty(RECORD_WORDS * len(positions), np.int64)
         self.records[LATEST::RECORD_WORDS] = inputs.latest[positions]
@@ -227,10 +231,10 @@ class BatchSeeds:
         self.records[EARLIEST::RECORD_WORDS] = earliest
 
     def _list_walks(self, count: int, length: int) -> np.ndarray:
-        """The twin of `list_walks`, and the merge that follows it."""
+        """Return the sorted distinct nodes of walks, as the kernel `list_walks` and a merge do."""
         graph, roots = self._setup.graph, np.empty(count, np.int64)
         everywhere = Pool(graph.shape.num_nodes[0], NO_INT64, NO_INT64, NO_INT64)
-        draw_negatives(everywhere, self._key, 0, NO_INT64, roots)
+        _draw_negatives(everywhere, self._key, 0, NO_INT64, roots)
         walks = np.empty((count, length + 1), np.int64)
         walks[:, 0] = roots
         Walker(graph.relations[0]).fill(random.derive(int(self._key), 1), walks, 0, count)
@@ -246,7 +250,7 @@ class BatchSeeds:
         times: np.ndarray,
         *lists: np.ndarray,
     ) -> None:
-        """Redraws the negatives at the ends of both sides' lists that are edges or positives."""
+        """Redraw the negatives at the ends of both seed lists that are edges or positives."""
         size, number = len(self.positions), 0
         sources, targets = lists[0][size:], lists[1][size:]
         if links.triplets:
@@ -256,6 +260,6 @@ class BatchSeeds:
         while number < len(targets):
             stop_if_cancelled()
             arguments = *taken, *pools, self._key, times, sources, targets, number
-            number, stuck = find_true_negatives(*arguments)
-            if stuck:
-                raise links.stuck(number, self.positions)
+            number, out_of_attempts = find_true_negatives(*arguments)
+            if out_of_attempts:
+                raise links.out_of_attempts_error(number, self.positions)

@@ -18,7 +18,7 @@ from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.random import ONE, Bias
 
-BLOCK_WALKS = 64
+_BLOCK_WALKS = 64
 _WORK_PER_CALL = 2**21  # edges; then Python gets a turn, and can be interrupted
 _ONE = np.uint64(ONE)
 _SPARE_TRIES = 4
@@ -114,7 +114,7 @@ def _cross_rows(
 def _biased_step(
     rows: Csr, bias: Bias, key: np.uint64, first: int, end: int, total: int, previous: int
 ) -> tuple[int, int]:
-    """The position of the edge that is taken, and the work that it took."""
+    """Return the position of the edge that a biased walk takes, and the work of finding it."""
     low = _seek(rows, first, end, previous)
     back = _weight_of(rows, low, _pass(rows, low, end, previous))
     rest = total - back
@@ -155,14 +155,14 @@ def walk(
     stop: int,
     scratch: np.ndarray,
 ) -> tuple[int, int]:
-    """Fills the rows [begin, stop) of `out`, whose first column is given, until out of time.
+    """Fill the rows [begin, stop) of `out`, whose first column is given, until out of time.
 
-    The first block goes on from `step`. Returns the `begin` and `step` of the next call.
-    `scratch` has three entries for each walk of a block.
+    The first block goes on from `step`. Return the `begin` and `step` of the next call. `scratch`
+    has three entries for each walk of a block.
     """
     work, keys, nodes, picks = 0, scratch[0], scratch[1], scratch[2]
     while begin < stop:
-        size = min(BLOCK_WALKS, stop - begin)
+        size = min(_BLOCK_WALKS, stop - begin)
         for i in range(size):
             keys[i], nodes[i] = np.int64(derive(key, begin + i)), out[begin + i, step - 1]
             prefetch_item(rows.offsets, nodes[i])
@@ -204,18 +204,19 @@ class Walker:
 
     def __init__(self, relation: Relation, bias: Bias | None = None) -> None:
         self._rows = Csr.of(relation)
-        self._bias = bias and Bias._make(map(np.uint64, bias))
+        self._bias = None if bias is None else Bias._make(map(np.uint64, bias))
         self._variant = relation.offsets.dtype, relation.sources.dtype, bias is None
 
     def fill(self, key: int, out: np.ndarray, begin: int, stop: int) -> None:
-        """The rows [begin, stop), on this thread."""
+        """Fill the rows [begin, stop) of `out` with walks, on this thread."""
         given = self._variant, self._rows, self._bias, np.uint64(key), out
-        step, scratch = 1, np.empty((3, BLOCK_WALKS), np.int64)
+        step, scratch = 1, np.empty((3, _BLOCK_WALKS), np.int64)
         while begin < stop:
             stop_if_cancelled()
             begin, step = call(walk, *given, begin, step, stop, scratch)
 
     def fill_all(self, key: int, out: np.ndarray) -> None:
+        """Fill all rows of `out` with walks, on several threads if they are many."""
         threads = min(tuning.cpu_threads(), out.size // _STEPS_PER_THREAD, len(out))
         if threads <= 1:
             return self.fill(key, out, 0, len(out))

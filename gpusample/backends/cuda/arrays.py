@@ -18,7 +18,7 @@ _FRONT_KEYS = 2**30  # as in table.cuh
 
 
 def whole_words(slots: int) -> int:
-    """Rounded up to the 32 slots that a word of marks covers."""
+    """Round a number of slots up to a multiple of 32, which one word of marks covers."""
     return -(-slots // 32) * 32
 
 
@@ -31,7 +31,7 @@ class Need(NamedTuple):
 
 
 class Stuck(NamedTuple):
-    """The column that tells of a true negative that was not found, and the links it was for."""
+    """The column that reports a true negative that ran out of attempts, and the links' seeds."""
 
     column: int
     links: LinkSeeds
@@ -60,19 +60,19 @@ class GroupArrays:
         return torch.full((self.batches, width), value, dtype=dtype, device=self.launcher.device)
 
     def launch(self, kernel: str, items: int, *arguments: object) -> None:
-        """Runs a kernel that loops over up to `items` in each batch."""
+        """Launch a kernel that loops over up to `items` in each batch."""
         self.launcher.over(kernel, items, self.batches, self._group, *arguments)
 
     def launch_on_graph(self, kernel: str, items: int, csr: structs.Csr, *others: object) -> None:
-        """For a kernel that reads the graph, which may lie across the bus."""
+        """Launch a kernel that reads the graph, with few blocks if it reads it over PCIe."""
         if csr.offsets is not None and csr.offsets.is_cpu:
             items = min(items, max(tuning.PCIE_BLOCKS // self.batches, 1) * tuning.BLOCK_SIZE)
         self.launch(kernel, items, csr, *others)
 
-    def nodes(self, width: int, owners: bool) -> structs.Nodes:
+    def nodes(self, width: int, disjoint: bool) -> structs.Nodes:
         check_batch_size(width)
         ids = self.empty(width, self.launcher.id_dtype)
-        return structs.Nodes(ids, self.empty(width, torch.int32) if owners else None, width)
+        return structs.Nodes(ids, self.empty(width, torch.int32) if disjoint else None, width)
 
     def edges(self, width: int, ids: bool) -> structs.Edges:
         check_batch_size(width)
@@ -81,13 +81,18 @@ class GroupArrays:
         return structs.Edges(*ends, edge_ids, width)
 
     def marked(self, slots: structs.Slots, count: int) -> structs.Slots:
-        """`slots` with a width and marks for `count` of them."""
-        check_batch_size(width := whole_words(count))
+        """Return `slots` with a width and zeroed marks for `count` slots."""
+        width = whole_words(count)
+        check_batch_size(width)
         marks = self.full(width // 8, torch.int32, 0)
         return slots._replace(width=width, marks=marks, mark_width=width // 32)
 
     def scan(self, slots: object, width: int, edges: int, nodes: int) -> tuple[int, int]:
-        """Ranks the marks of `width` slots. Takes and returns the columns of the two counts."""
+        """Rank the marks of `width` slots.
+
+        `edges` and `nodes` are the columns of the counts so far. Return the columns of the new
+        counts.
+        """
         new_edges, new_nodes = self.new_column(), self.new_column()
         warps = -(-width // (32 * 32 * _SCAN_WORDS_PER_THREAD))
         arguments = (self._group, slots, edges, new_edges, nodes, new_nodes)
@@ -95,7 +100,10 @@ class GroupArrays:
         return new_edges, new_nodes
 
     def merge(self, slots: structs.Slots, keys: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Sorts keys and ranks the distinct ones. Returns keys, order and their count's column."""
+        """Sort keys and rank the distinct ones.
+
+        Return the sorted keys, their order, and the column that counts the distinct ones.
+        """
         keys, order = self.sort(keys, slots.width)
         self.launch("mark_changes", slots.width, slots, keys)
         return keys, order, self.scan(slots, slots.width, 0, 0)[0]
@@ -105,8 +113,9 @@ class GroupArrays:
         return ordered, order
 
     def pack(self, step: Step, counts: Tensor, width: int, slots: int) -> Tensor:
-        """Turns each batch's `width` counts into running totals, cut off at the step's `slots`."""
-        self.needs.append(need := Need(step.rng_stream, self.new_column(), slots))
+        """Turn each batch's `width` counts into running totals, cut off at the step's `slots`."""
+        need = Need(step.rng_stream, self.new_column(), slots)
+        self.needs.append(need)
         totals = self.running_total(counts, width)
         self.launch("pack_rows", width, totals, width, slots, need.column, counts)
         return counts
@@ -115,7 +124,7 @@ class GroupArrays:
         return counts.view(-1).cumsum(0)  # along rows, torch would give each only one block
 
     def keys(self, width: int) -> Tensor:
-        """Room for keys to sort. Those left unwritten come last."""
+        """Return a buffer for keys to sort. Entries that are left unwritten sort last."""
         return self.full(width, torch.int64, 2**63 - 1)
 
     def hash_table(self, keys: int, key_range: int) -> structs.Table:
@@ -125,11 +134,14 @@ class GroupArrays:
 
 
 def with_front(
-    arrays: GroupArrays, table: structs.Table, owners: int, values: int
+    arrays: GroupArrays, table: structs.Table, num_seeds: int, values: int
 ) -> structs.Table:
-    """An empty table for values below `values`, with a front if that is small enough to pay."""
+    """Return an empty `table` with a front (see table.cuh), if that is small enough to pay.
+
+    The table is for values below `values`.
+    """
     words = 1 << (values - 1).bit_length()
-    if owners * table.key_range > _FRONT_KEYS or words * tuning.FRONT_RATIO > table.width:
+    if num_seeds * table.key_range > _FRONT_KEYS or words * tuning.FRONT_RATIO > table.width:
         return table
     return table._replace(front=arrays.full(words, torch.int32, -1), front_mask=words - 1)
 
@@ -141,7 +153,7 @@ class DenseTables:
         self._table = structs.Table(None, num_nodes, num_nodes)
 
     def fresh(self, arrays: GroupArrays, values: int) -> structs.Table:
-        """An empty table for values below `values`."""
+        """Return an empty table for values below `values`."""
         words, base = self._table.words, self._table.base
         if words is None or len(words) < arrays.batches:
             words, base = arrays.empty(self._table.width, torch.int32), 0
@@ -153,7 +165,7 @@ class DenseTables:
 
 
 def dense_tables(setup: Setup) -> dict[int, DenseTables]:
-    """Those of the node types that get no hash table."""
+    """Return the dense tables of the node types that get no hash table."""
     sizes = enumerate(zip(setup.graph.shape.num_nodes, setup.capacity.nodes, strict=True))
     return {
         n: DenseTables(size)
@@ -163,17 +175,17 @@ def dense_tables(setup: Setup) -> dict[int, DenseTables]:
 
 
 class Claims:
-    """One node type's table in one group, with the marks of all the claims that it has room for."""
+    """One node type's table in one group, with the marks of all the claims that it can hold."""
 
     def __init__(
         self, arrays: GroupArrays, table: structs.Table, marked: structs.Slots, known: int
     ) -> None:
-        """The first `known` claims are the seeds' local ids."""
+        """Wrap a table whose first `known` claims are the seeds' local ids."""
         self.table, self._tensors = arrays.launcher.pack(table), table
         self._marked, self._next = marked, known
 
     def take(self, slots: structs.Slots) -> structs.Slots:
-        """A step's slots, with the next claims and their marks."""
+        """Return a step's slots, with the next claims and their marks."""
         marked, first = self._marked, self._next
         self._next += slots.width
         return slots._replace(marks=marked.marks, mark_width=marked.mark_width, first_claim=first)

@@ -27,105 +27,6 @@ _SIZE = _ENDS_AT + 4 * (_MOST_JOBS + _LAYOUT_WORDS)
 _COLUMNS = 4  # that a thread sums, where the rows are aligned for that
 
 
-class Launch:
-    """The jobs that share one launch. Usually a batch has one."""
-
-    def __init__(self, levels: Sequence[int]) -> None:
-        self._levels, self._content = levels, bytearray(_SIZE)
-        self._layouts: dict[int, int] = {}  # by extent: where it lies among the words
-        self._words = 1
-        self.jobs: list[tuple[int, int, int, int, int, int, int | None, int, int]] = []
-
-    def add(self, job: Job) -> bool:
-        """Whether there was room for the job."""
-        padded = {e for e in (job.extent, job.nodes) if e is not None and self._levels[e]}
-        new = {e: 1 + 2 * self._levels[e] for e in padded - self._layouts.keys()}
-        if len(self.jobs) == _MOST_JOBS or self._words + sum(new.values()) > _LAYOUT_WORDS:
-            return False
-        for extent, words in new.items():
-            self._layouts[extent], self._words = self._words, self._words + words
-        unit = piece = size = job.row_bytes
-        if job.operation == GATHER:
-            bits = size | job.alignment | job.source | job.cache[1] | _WIDEST
-            unit = bits & -bits
-            piece = unit if size < _WIDEST or job.alignment % _WIDEST else _WIDEST
-        layouts = (0 if e is None else self._layouts.get(e, 0) for e in (job.extent, job.nodes))
-        at, fixed = len(self.jobs) * _JOB.size, (job.operation, size, unit, piece, *layouts)
-        _JOB.pack_into(self._content, at, 0, 0, 0, 0, 0, *job.cache, *fixed, job.shift)
-        numbers = job.output, job.extent, job.array, job.source, job.half * size, job.table
-        self.jobs.append((at, *numbers, size, piece * _IN_FLIGHT))
-        self._tail = struct.Struct(
-            f"{len(self.jobs)}i{4 * (_MOST_JOBS - len(self.jobs) + 1)}x{self._words - 1}i"
-        )
-        return True
-
-    def pack(
-        self,
-        outputs: Sequence[int],
-        arrays: Sequence[IdArray],
-        extents: Sequence[Extent],
-        threads: int,
-    ) -> tuple[int, Packed]:
-        """The number of tiles and the argument, for one batch."""
-        content, put, tiles, tail = self._content.copy(), _CHANGING.pack_into, 0, []
-        for at, output, extent, array, source, skipped, table, size, step in self.jobs:
-            rows, (index, width) = extents[extent][0], arrays[array]
-            source = source if table is None else arrays[table][0]
-            put(content, at, outputs[output] + skipped * rows, index, source, rows, width)
-            tiles -= -rows * size // (step * threads)
-            tail.append(tiles)
-        for extent in self._layouts:
-            tail += (self._levels[extent], *extents[extent][1])
-        self._tail.pack_into(content, _ENDS_AT, *tail)
-        return tiles, Packed("Jobs", content)
-
-
-def launches(jobs: Sequence[Job], levels: Sequence[int]) -> Iterator[Launch]:
-    launch = Launch(levels)
-    for job in jobs:
-        if not launch.add(job):
-            yield launch
-            (launch := Launch(levels)).add(job)
-    if jobs:
-        yield launch
-
-
-def sum_rows(
-    launcher: Launcher,
-    x: Tensor,
-    sources: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    mean: bool,
-) -> Tensor:
-    x, (count, width), rows = x.contiguous(), x.shape, offsets.size(0) - 1
-    aligned = width % _COLUMNS == 0 and x.data_ptr() % (_COLUMNS * x.itemsize) == 0
-    columns = _COLUMNS if aligned else 1
-    bits, pieces = block_bits(sources.size(0)), width // columns
-    blocks, out = sources.size(0) >> bits, x.new_empty((rows, width))
-    job = structs.Sums(
-        x,
-        sources.contiguous(),
-        None if weights is None else weights.float().contiguous(),
-        offsets,
-        x.new_empty((blocks, width), dtype=torch.float32),
-        out,
-        count,
-        rows,
-        blocks,
-        bits,
-        pieces,
-        columns,
-        SUMMED_DTYPES.index(x.dtype),
-        mean,
-    )
-    packed = launcher.pack(job)
-    if blocks:
-        launcher.over("sum_blocks", blocks * pieces, 1, packed)
-    launcher.over("sum_rows", rows * pieces, 1, packed)
-    return out
-
-
 class CudaBackend:
     """The `Backend` of one GPU, with the two streams that all its loaders share."""
 
@@ -190,17 +91,40 @@ class CudaBackend:
     ) -> Tensor:
         """Sum `weights[e] * x[sources[e]]` into row r, for e from offsets[r] to offsets[r + 1]."""
         launcher = self._launcher(sources.dtype, torch.int64)
-        return sum_rows(launcher, x, sources, offsets, weights, mean)
+        x, (count, width), rows = x.contiguous(), x.shape, offsets.size(0) - 1
+        aligned = width % _COLUMNS == 0 and x.data_ptr() % (_COLUMNS * x.itemsize) == 0
+        columns = _COLUMNS if aligned else 1
+        bits, pieces = block_bits(sources.size(0)), width // columns
+        blocks, out = sources.size(0) >> bits, x.new_empty((rows, width))
+        job = structs.Sums(
+            x,
+            sources.contiguous(),
+            None if weights is None else weights.float().contiguous(),
+            offsets,
+            x.new_empty((blocks, width), dtype=torch.float32),
+            out,
+            count,
+            rows,
+            blocks,
+            bits,
+            pieces,
+            columns,
+            SUMMED_DTYPES.index(x.dtype),
+            mean,
+        )
+        packed = launcher.pack(job)
+        if blocks:
+            launcher.over("sum_blocks", blocks * pieces, 1, packed)
+        launcher.over("sum_rows", rows * pieces, 1, packed)
+        return out
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size=shape, dtype=dtype, device=self.device)  # by name is quicker
 
-    def writer(self, jobs: Sequence[Job], levels: Sequence[int]) -> Write:
-        local = [*launches([job for job in jobs if not job.uva or any(job.cache)], levels)]
-        uva, launch = (
-            [*launches([job for job in jobs if job.uva], levels)],
-            self._plain.launch,
-        )
+    def writer(self, jobs: Sequence[Job], num_hops: Sequence[int]) -> Write:
+        local = [*launches([job for job in jobs if not job.uva or any(job.cache)], num_hops)]
+        uva = [*launches([job for job in jobs if job.uva], num_hops)]
+        launch = self._plain.launch
 
         def write(
             outputs: Sequence[int], arrays: Sequence[IdArray], extents: Sequence[Extent]
@@ -216,3 +140,68 @@ class CudaBackend:
                     launch("fetch_rows", (tuning.PCIE_BLOCKS, 1), threads, packed, len(own.jobs))
 
         return write
+
+
+class _Launch:
+    """The jobs that share one launch. Usually a batch has one."""
+
+    def __init__(self, num_hops: Sequence[int]) -> None:
+        self._num_hops, self._content = num_hops, bytearray(_SIZE)
+        self._layouts: dict[int, int] = {}  # by extent: where it lies among the words
+        self._words = 1
+        self.jobs: list[tuple[int, int, int, int, int, int, int | None, int, int]] = []
+
+    def add(self, job: Job) -> bool:
+        """Add a job if the launch can take it, and return whether it could."""
+        padded = {e for e in (job.extent, job.nodes) if e is not None and self._num_hops[e]}
+        new = {e: 1 + 2 * self._num_hops[e] for e in padded - self._layouts.keys()}
+        if len(self.jobs) == _MOST_JOBS or self._words + sum(new.values()) > _LAYOUT_WORDS:
+            return False
+        for extent, words in new.items():
+            self._layouts[extent], self._words = self._words, self._words + words
+        unit = piece = size = job.row_bytes
+        if job.operation == GATHER:
+            bits = size | job.alignment | job.source | job.cache[1] | _WIDEST
+            unit = bits & -bits
+            piece = unit if size < _WIDEST or job.alignment % _WIDEST else _WIDEST
+        layouts = (0 if e is None else self._layouts.get(e, 0) for e in (job.extent, job.nodes))
+        at, fixed = len(self.jobs) * _JOB.size, (job.operation, size, unit, piece, *layouts)
+        _JOB.pack_into(self._content, at, 0, 0, 0, 0, 0, *job.cache, *fixed, job.shift)
+        numbers = job.output, job.extent, job.array, job.source, job.half * size, job.table
+        self.jobs.append((at, *numbers, size, piece * _IN_FLIGHT))
+        self._tail = struct.Struct(
+            f"{len(self.jobs)}i{4 * (_MOST_JOBS - len(self.jobs) + 1)}x{self._words - 1}i"
+        )
+        return True
+
+    def pack(
+        self,
+        outputs: Sequence[int],
+        arrays: Sequence[IdArray],
+        extents: Sequence[Extent],
+        threads: int,
+    ) -> tuple[int, Packed]:
+        """Return the number of tiles and the kernel's argument, for one batch."""
+        content, put, tiles, tail = self._content.copy(), _CHANGING.pack_into, 0, []
+        for at, output, extent, array, source, skipped, table, size, step in self.jobs:
+            rows, (index, width) = extents[extent][0], arrays[array]
+            source = source if table is None else arrays[table][0]
+            put(content, at, outputs[output] + skipped * rows, index, source, rows, width)
+            tiles += -(-rows * size // (step * threads))  # rounded up
+            tail.append(tiles)
+        for extent in self._layouts:
+            tail += (self._num_hops[extent], *extents[extent][1])
+        self._tail.pack_into(content, _ENDS_AT, *tail)
+        return tiles, Packed("Jobs", content)
+
+
+def launches(jobs: Sequence[Job], num_hops: Sequence[int]) -> Iterator[_Launch]:
+    """Yield the launches that run `jobs`. `num_hops` counts the hops of each extent."""
+    launch = _Launch(num_hops)
+    for job in jobs:
+        if not launch.add(job):
+            yield launch
+            launch = _Launch(num_hops)
+            launch.add(job)
+    if jobs:
+        yield launch

@@ -35,7 +35,7 @@ class _StreamHandle:
 
 @functools.cache
 def struct_format(name: str) -> str:
-    """The layout of a C struct in the `struct` module's terms. Each has an 8-byte member."""
+    """Return the layout of a C struct in the `struct` module's terms. Each has an 8-byte member."""
     codes = (
         ("Q" if field.pointer else _CODES.get(field.type) or struct_format(field.type))
         * (field.length or 1)
@@ -61,12 +61,12 @@ class Launcher:
         self._most_blocks = _BLOCKS_PER_PROCESSOR * processors
 
     def over(self, name: str, items: int, batches: int, *arguments: object) -> None:
-        """Launches a kernel that loops over up to `items` in each of `batches`."""
+        """Launch a kernel that loops over up to `items` in each of `batches`."""
         blocks = min(max(1, -(-items // tuning.BLOCK_SIZE)), self._most_blocks)
         self.launch(name, (blocks, batches), tuning.BLOCK_SIZE, *arguments)
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: object) -> None:
-        """Enqueues a kernel on torch's current stream of this device."""
+        """Enqueue a kernel on torch's current stream of this device."""
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self.device):
                 return self.launch(name, grid, threads, *arguments)
@@ -82,14 +82,14 @@ class Launcher:
         kernel(grid, (threads,), packed, stream=stream)
 
     def pack(self, value: tuple[object, ...]) -> Packed:
-        """Checks a struct once for several launches. The caller keeps its tensors alive."""
+        """Check and lay out a struct for several launches. The caller keeps its tensors alive."""
         name = type(value).__name__
         if name not in self._packers:
             self._packers[name] = self._packer(name, name)
         return Packed(name, self._packers[name](value))
 
     def address(self, tensor: Tensor) -> int:
-        """The pointer through which this device's kernels reach a tensor."""
+        """Return the pointer through which this device's kernels reach a tensor."""
         if not tensor.is_contiguous():
             raise ValueError(f"a kernel cannot take a tensor with strides {tensor.stride()}")
         if tensor.device == self.device:
@@ -120,7 +120,7 @@ class Launcher:
         return self._kernels[name]
 
     def _parameter(self, kernel: str, field: sources.Field) -> _Check:
-        """A function that checks one argument, and returns it in the form CuPy passes by value."""
+        """Return a function that checks an argument and converts it for CuPy to pass by value."""
         label = f"{kernel}: {field.name}"
         if field.pointer:
             return self._member(label, field)
@@ -131,27 +131,30 @@ class Launcher:
         opaque = np.dtype([("bytes", f"V{size}")])
 
         def check_struct(value: object) -> np.ndarray:
-            content = (
-                value.content if type(value) is Packed and value.struct == field.type else None
-            )
-            if len(content := content or pack(value)) != size:
+            if type(value) is Packed and value.struct == field.type:
+                content = value.content
+            else:
+                content = pack(value)
+            if len(content) != size:
                 raise ValueError(f"{label} has {len(content)} bytes, not {size}")
             return np.frombuffer(content, opaque)
 
         return check_struct
 
     def _packer(self, label: str, name: str) -> Callable[[Any], bytes]:
-        """A function that checks the Python twin of a struct, and lays it out."""
+        """Return a function that checks a struct's named tuple, and lays it out as bytes."""
         members, layout = sources.structs()[name], struct.Struct(struct_format(name))
-        names, twin = tuple(member.name for member in members), getattr(structs, name, None)
-        if twin and twin._fields != names:
-            raise TypeError(f"{name} is {names} in the source, but {twin._fields} in Python")
-        checks = [self._member(f"{label}.{member.name}", member) for member in members if twin]
+        names, py_type = tuple(member.name for member in members), getattr(structs, name, None)
+        if py_type and py_type._fields != names:
+            raise TypeError(f"{name} is {names} in the source, but {py_type._fields} in Python")
+        wanted, checks = f"packed {name}", []  # a struct that holds arrays has no named tuple
+        if py_type:
+            wanted = f"{name}{names}"
+            checks = [self._member(f"{label}.{member.name}", member) for member in members]
         pointers = [(at, check) for at, check in enumerate(checks) if members[at].pointer]
-        wanted = f"{name}{names}" if twin else f"packed {name}"  # one that holds arrays has no twin
 
         def pack(value: Any) -> bytes:
-            if type(value) is not twin:
+            if type(value) is not py_type:
                 raise TypeError(f"{label} must be a {wanted}, not {value!r}")
             values = list(value)
             for at, check in pointers:

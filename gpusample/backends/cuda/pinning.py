@@ -31,7 +31,7 @@ class _Range(NamedTuple):
 class _Claim:
     """One GPU's use of pinned memory. A range is registered while it has any claim."""
 
-    owner: UntypedStorage  # keeps the memory alive for as long as it is at `address`
+    storage: UntypedStorage  # keeps the memory alive for as long as it is at `address`
     address: int
     device: torch.device
     registered: _Range | None  # None if somebody else has pinned it
@@ -54,17 +54,18 @@ def pin(
     device: torch.device,
     read_only: bool,
 ) -> Pin | None:
-    """Pins the allocation around a contiguous tensor in place, or returns None if it cannot.
+    """Pin the allocation around a contiguous tensor in place, or return None if that fails.
 
-    `whole` is that allocation's owner, begin and end. Without it the tensor must be pinned already.
-    A file mapping must be `read_only`, or its pages would be copied or marked dirty. CuPy's
-    runtime makes the call because, unlike torch's, it leaves no error behind for later launches.
+    `whole` is that allocation's storage, begin and end. Without it the tensor must be pinned
+    already. A file mapping must be `read_only`, or its pages would be copied or marked dirty.
+    CuPy's runtime makes the call because, unlike torch's, it leaves no error behind for later
+    launches.
     """
     first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
-    owner, begin, end = whole or (tensor.untyped_storage(), first, last + 1)
+    storage, begin, end = whole or (tensor.untyped_storage(), first, last + 1)
     with _lock, torch.cuda.device(device):
         for claim in list(_claims):
-            if claim.owner.data_ptr() != claim.address:  # C++ code can move it unannounced
+            if claim.storage.data_ptr() != claim.address:  # C++ code can move it unannounced
                 _drop(claim)
         found = next((r for r in _ranges() if max(r.begin, begin) < min(r.end, end)), None)
         if found:
@@ -73,14 +74,15 @@ def pin(
         elif not (_is_pinned(first) and _is_pinned(last)):
             if not whole:
                 return None
-            found = _Range(begin, end, _PORTABLE_AND_MAPPED | _READ_ONLY * read_only)
-        claim = _Claim(owner, owner.data_ptr(), device, found)
+            flags = _PORTABLE_AND_MAPPED | (_READ_ONLY if read_only else 0)
+            found = _Range(begin, end, flags)
+        claim = _Claim(storage, storage.data_ptr(), device, found)
         try:
             _take(claim)
         except cupy.cuda.runtime.CUDARuntimeError:
             return None
         for method in (_BY_DESCRIPTOR, _BY_NAME):  # torch has one Python object for each storage
-            setattr(owner, method, functools.partial(_share, weakref.ref(owner), method))
+            setattr(storage, method, functools.partial(_share, weakref.ref(storage), method))
         return Pin(claim)
 
 
@@ -107,12 +109,13 @@ def _drop(claim: _Claim) -> None:
 
 
 def _share(reference: "weakref.ref[UntypedStorage]", method: str) -> Any:
-    """Stands in for a method of one storage, and unpins the memory that it is about to free."""
+    """Unpin a storage's memory, and then call its `method`, which is about to free that memory."""
     storage = reference()
     assert storage is not None
     with _lock:
-        moves = _shared_by(storage) != method
-        dropped = [claim for claim in list(_claims) if moves and claim.owner is storage]
+        dropped = []
+        if _shared_by(storage) != method:  # the storage will move
+            dropped = [claim for claim in list(_claims) if claim.storage is storage]
         for claim in dropped:
             _drop(claim)
         try:
@@ -139,7 +142,7 @@ def _is_pinned(address: int) -> bool:
 
 
 def _forget() -> None:
-    """A forked child has no pins, and may not call CUDA."""
+    """Forget all pins in a forked child, which has none and may not call CUDA."""
     global _lock
     _lock = threading.RLock()
     _claims.clear()

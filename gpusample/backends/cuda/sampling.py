@@ -16,12 +16,195 @@ from gpusample.core.graph import Relation
 from gpusample.core.plan import Draw, Mirror, Step
 from gpusample.core.subgraph import HopCounts
 
-Rows = tuple[structs.Csr, structs.Nodes, structs.Slots, structs.Rule]  # a kernel's first arguments
+_Rows = tuple[structs.Csr, structs.Nodes, structs.Slots, structs.Rule]  # a kernel's first arguments
 _NO_TABLE = structs.Table()
 _PICK_WORDS = 3  # of a Pick in sample.cu
 
 
-def draw_shared(
+def count_columns(setup: Setup) -> int:
+    """Return how many sizes a batch records in the columns of `Group.counts`.
+
+    They are for zero, the seeds, the merged seeds, the steps, the mirrors and failures.
+    """
+    mirrors = sum(isinstance(operation, Mirror) for operation in setup.plan.operations)
+    return 2 + 3 * len(setup.seeds.seed_lists) + 3 * len(setup.capacity.steps) + 3 * mirrors
+
+
+class CudaExpander:
+    """The `Expander` of a GPU, for one group. It knows sizes only by their columns."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        capacity: Capacity,
+        arrays: GroupArrays,
+        dense: dict[int, DenseTables],
+        size: int,
+        inputs: Sequence[structs.Inputs],
+    ) -> None:
+        """List the seeds, given the `inputs` of each seed list.
+
+        `capacity` is for `size`, the most inputs that any batch of the group has.
+        """
+        self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
+        shape, disjoint = setup.graph.shape, setup.plan.disjoint
+        self._columns = HopCounts(len(shape.num_nodes), len(shape.ends))
+        self._bounds = {step.rng_stream: bound for step, bound in capacity.steps}
+        self._edge_widths = Counter[tuple[int, bool]]()  # by relation, and whether it is induced
+        self._claim_widths = [*map(whole_words, capacity.seeds)]
+        for step, bound in capacity.steps:
+            induced = step.draw is Draw.INDUCED
+            self._edge_widths[step.relation, induced] += bound.slots
+            if not (induced and disjoint):
+                self._claim_widths[step.source] += whole_words(bound.slots)
+
+        self._group_seeds = GroupSeeds(setup, capacity, arrays, self._columns.nodes, size, inputs)
+        self._nodes = self._group_seeds.nodes
+        self._links = (
+            self._group_seeds.links,
+            self._group_seeds.records,
+            self._group_seeds.num_seeds,
+        )
+        self._edges: dict[int, structs.Edges] = {}
+        self._claims: dict[int, Claims] = {}
+        self._members: dict[int, structs.Members] = {}
+
+    def freeze(self) -> None:
+        self._columns.freeze()
+
+    def expand(self, step: Step) -> None:
+        arrays, columns, bound = self._arrays, self._columns, self._bounds[step.rng_stream]
+        induced = step.draw is Draw.INDUCED
+        if not bound.rows or (induced and not self._nodes[step.source].width):
+            return
+        relation = self._setup.graph.relations[step.relation]
+        csr = structs.Csr.of(relation)
+        slots, rule, draws = self._measure_rows(step, bound, csr)
+        if draws is not None and induced and self._setup.plan.disjoint:
+            rows = csr, self._nodes[step.target], slots, rule
+            return self._induce_by_seed(step, bound, rows, draws)
+        if draws is not None:
+            slots = slots._replace(row_ends=arrays.pack(step, draws, bound.rows, bound.slots))
+        count = bound.slots
+        if not count:
+            return
+
+        edges, claims = self._edges_of(step), self._claims_of(step.source)
+        launcher, width = arrays.launcher, whole_words(count)
+        sources = arrays.empty(width, launcher.id_dtype)
+        edge_ids = arrays.empty(width, launcher.offset_dtype) if step.edge_ids else None
+        slots = claims.take(slots._replace(sources=sources, edge_ids=edge_ids, width=width))
+        frontier, packed = launcher.pack(self._nodes[step.target]), launcher.pack(slots)
+
+        common, picks, firsts = (csr, frontier, packed, rule), None, _NO_TABLE
+        long = not rule.replace and tuning.SHORT_ROW < step.fanout < relation.max_degree
+        if step.draw is Draw.WEIGHTED:
+            picks = arrays.empty(width, launcher.offset_dtype)
+            trees = arrays.empty(_PICK_WORDS * width, torch.int64) if long else None
+            arrays.launch_on_graph("draw_weighted", bound.rows, *common, picks, trees)
+        elif step.draw is Draw.LABOR and step.fanout < relation.max_degree:
+            picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_rng_stream
+            _draw_shared(
+                arrays, relation, bound, common[:3], rule._replace(rng_stream=shared), picks
+            )
+        elif long:
+            firsts = arrays.hash_table(count, relation.max_degree)
+            arrays.launch_on_graph("claim_draws", count, *common, firsts)
+        drawing = picks, firsts, *self._links, step.exclude, claims.table, induced
+        arrays.launch_on_graph("sample_edges", count, *common, *drawing)
+        columns.edges[step.relation], columns.nodes[step.source] = arrays.scan(
+            packed, width, columns.edges[step.relation], columns.nodes[step.source]
+        )
+        nodes = self._nodes[step.source]
+        arrays.launch("emit_edges", count, frontier, packed, nodes, edges, claims.table)
+
+    def _measure_rows(
+        self, step: Step, bound: Bound, csr: structs.Csr
+    ) -> tuple[structs.Slots, structs.Rule, Tensor | None]:
+        """Narrow the rows by time, and count each one's draws unless they have a stride."""
+        arrays, plan = self._arrays, self._setup.plan
+        slots = structs.Slots(*self._columns.rows(step), bound.stride, rows=bound.rows)
+        rule = structs.Rule(step.rng_stream, step.fanout, plan.replace, None)
+        if bound.stride and not step.timed:
+            return slots, rule, None
+
+        rule = rule._replace(ranges=arrays.empty(2 * bound.rows, arrays.launcher.offset_dtype))
+        draws = None if bound.stride else arrays.empty(bound.rows, torch.int64)
+        rows = csr, self._nodes[step.target], slots, rule
+        timing = self._group_seeds.records, self._group_seeds.num_seeds, plan.newest
+        arrays.launch_on_graph("measure_rows", bound.rows, *rows, *timing, draws)
+        return slots, rule, draws
+
+    def _induce_by_seed(self, step: Step, bound: Bound, rows: _Rows, draws: Tensor) -> None:
+        arrays, shape, source = self._arrays, self._setup.graph.shape, step.source
+        if source not in self._members:
+            self._members[source] = _sort_members(
+                arrays, self._nodes[source], self._columns.nodes[source], shape.num_nodes[source]
+            )
+        positions, edges = shape.num_edges[step.relation], self._edges_of(step)
+        self._columns.edges[step.relation] = _induce(
+            arrays, step, bound, rows, draws, self._members[source], self._links, positions, edges
+        )
+
+    def _edges_of(self, step: Step) -> structs.Edges:
+        if step.relation not in self._edges:
+            width = self._edge_widths[step.relation, step.draw is Draw.INDUCED]
+            self._edges[step.relation] = self._arrays.edges(width, step.edge_ids)
+        return self._edges[step.relation]
+
+    def _claims_of(self, node_type: int) -> Claims:
+        """Return a node type's claims, made at its first step, when it has only its seeds."""
+        if claims := self._claims.get(node_type):
+            return claims
+        arrays, nodes, seeds = self._arrays, self._nodes[node_type], self._capacity.seeds[node_type]
+        marked = arrays.marked(structs.Slots(0, 0, stride=0), self._claim_widths[node_type])
+        if node_type in self._dense:
+            table = self._dense[node_type].fresh(arrays, marked.width)
+        else:
+            table = arrays.hash_table(nodes.width, self._setup.graph.shape.num_nodes[node_type])
+        num_seeds = self._group_seeds.num_seeds if self._setup.plan.disjoint else 1
+        table = with_front(arrays, table, num_seeds, marked.width)
+        claims = self._claims[node_type] = Claims(arrays, table, marked, whole_words(seeds))
+        if known := self._columns.nodes[node_type]:
+            arrays.launch("enroll_nodes", seeds, nodes, known, claims.table, marked)
+        return claims
+
+    def drop_edges(self) -> None:
+        self._columns.drop_edges()
+        self._edges.clear()
+
+    def mirror(self, mirror: Mirror) -> None:
+        arrays, drawn = self._arrays, self._columns.edges
+        edges, partner = (
+            self._edges.get(relation) or arrays.edges(0, False)
+            for relation in (mirror.relation, mirror.partner)
+        )
+        count = edges.width + partner.width
+        if not count:
+            return
+        size, partner_size = drawn[mirror.relation], drawn[mirror.partner]
+        slots = arrays.marked(structs.Slots(0, arrays.new_column(), stride=1), count)
+        keys = arrays.keys(slots.width)
+        arrays.launch("mirror_edges", count, edges, size, partner, partner_size, slots, keys)
+        keys, order, total = arrays.merge(slots, keys)
+        merged = arrays.edges(count, mirror.edge_ids)
+        arrays.launch("emit_pairs", count, slots, keys, order, edges, size, merged)
+        self._edges[mirror.relation], drawn[mirror.relation] = merged, total
+        if mirror.mutual:
+            reverse = merged._replace(sources=merged.targets, targets=merged.sources)
+            self._edges[mirror.partner], drawn[mirror.partner] = reverse, total
+
+    def results(self) -> tuple[list[Tensor | None], list[list[int]]]:
+        """Return the arrays of a `Subgraph` after the positions, and the columns of its ends."""
+        arrays = [self._group_seeds.seed_times, self._group_seeds.seed_inputs]
+        for node_type, (ids, seed_indices, _) in enumerate(self._nodes):
+            arrays += ids, seed_indices, self._group_seeds.places.get(node_type)
+        for relation in range(len(self._columns.edges)):
+            arrays += self._edges.get(relation, (None,) * 3)[:3]
+        return arrays, self._columns.ends(self._setup.plan.keeps_hops)
+
+
+def _draw_shared(
     arrays: GroupArrays,
     relation: Relation,
     bound: Bound,
@@ -29,9 +212,10 @@ def draw_shared(
     rule: structs.Rule,
     picks: Tensor,
 ) -> None:
-    """Fills `picks`. `rows` are the CSR, the frontier and the slots."""
+    """Draw by LABOR into `picks`. `rows` are the CSR, the frontier and the slots."""
     piece, spare, totals = tuning.LABOR_PIECE, tuning.LABOR_SPARE, None
-    if later := (relation.max_degree - 1) // piece:
+    later = (relation.max_degree - 1) // piece  # the longest row's pieces after its first
+    if later:
         counts = arrays.empty(bound.rows, torch.int64)
         arrays.launch_on_graph("count_pieces", bound.rows, *rows, piece, counts)
         totals = arrays.running_total(counts, bound.rows)
@@ -42,27 +226,27 @@ def draw_shared(
     arrays.launch_on_graph("draw_shared", bound.rows, *rows, rule, lists, picks)
 
 
-def sort_members(
+def _sort_members(
     arrays: GroupArrays, nodes: structs.Nodes, known: int, num_nodes: int
 ) -> structs.Members:
-    """One node type's nodes, whose count is in the column `known`, by owner and id."""
+    """Sort one node type's nodes by seed index and id. Their count is in the column `known`."""
     keys = arrays.keys(nodes.width)
     arrays.launch("list_members", nodes.width, nodes, known, num_nodes, keys, nodes.width)
     return structs.Members(*arrays.sort(keys, nodes.width), nodes.width, num_nodes)
 
 
-def induce(
+def _induce(
     arrays: GroupArrays,
     step: Step,
     bound: Bound,
-    rows: Rows,
+    rows: _Rows,
     draws: Tensor,
     members: structs.Members,
     links: tuple[structs.Table, Tensor | None, int],
     positions: int,
     edges: structs.Edges,
 ) -> int:
-    """Fills `edges`, and returns the column of their count.
+    """Fill `edges` with a disjoint batch's induced edges, and return the column of their count.
 
     `rows` and `draws` are what `measure_rows` took, and `positions` counts the relation's edges.
     """
@@ -88,175 +272,3 @@ def induce(
         "emit_finds", width, csr, width, positions, keys, order, sources, total, edges
     )
     return total
-
-
-def count_columns(setup: Setup) -> int:
-    """How many sizes a batch records: zero, seeds, merged seeds, steps, mirrors and failures."""
-    mirrors = sum(isinstance(operation, Mirror) for operation in setup.plan.operations)
-    return 2 + 3 * len(setup.seeds.seed_lists) + 3 * len(setup.capacity.steps) + 3 * mirrors
-
-
-class CudaExpander:
-    """The `Expander` of a GPU, for one group. It knows sizes only by their columns."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        capacity: Capacity,
-        arrays: GroupArrays,
-        dense: dict[int, DenseTables],
-        size: int,
-        inputs: Sequence[structs.Inputs],
-    ) -> None:
-        """Lists each side's `inputs`. `capacity` is for `size`, the most that any batch has."""
-        self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
-        shape, disjoint = setup.graph.shape, setup.plan.disjoint
-        self._columns = HopCounts(len(shape.num_nodes), len(shape.ends))
-        self._bounds = {step.rng_stream: bound for step, bound in capacity.steps}
-        self._edge_widths = Counter[tuple[int, bool]]()  # by relation, and whether it is induced
-        self._claim_widths = [*map(whole_words, capacity.seeds)]
-        for step, bound in capacity.steps:
-            induced = step.draw is Draw.INDUCED
-            self._edge_widths[step.relation, induced] += bound.slots
-            self._claim_widths[step.source] += whole_words(bound.slots) * (
-                not induced or not disjoint
-            )
-
-        self._listing = GroupSeeds(setup, capacity, arrays, self._columns.nodes, size, inputs)
-        self._nodes = self._listing.nodes
-        self._links = self._listing.links, self._listing.records, self._listing.owners
-        self._edges: dict[int, structs.Edges] = {}
-        self._claims: dict[int, Claims] = {}
-        self._members: dict[int, structs.Members] = {}
-
-    def freeze(self) -> None:
-        self._columns.freeze()
-
-    def expand(self, step: Step) -> None:
-        arrays, columns, bound = self._arrays, self._columns, self._bounds[step.rng_stream]
-        induced = step.draw is Draw.INDUCED
-        if not bound.rows or (induced and not self._nodes[step.source].width):
-            return
-        relation = self._setup.graph.relations[step.relation]
-        csr = structs.Csr.of(relation)
-        slots, rule, draws = self._measure_rows(step, bound, csr)
-        if draws is not None and induced and self._setup.plan.disjoint:
-            rows = csr, self._nodes[step.target], slots, rule
-            return self._induce_by_owner(step, bound, rows, draws)
-        if draws is not None:
-            slots = slots._replace(row_ends=arrays.pack(step, draws, bound.rows, bound.slots))
-        if not (count := bound.slots):
-            return
-
-        edges, claims = self._edges_of(step), self._claims_of(step.source)
-        launcher, width = arrays.launcher, whole_words(count)
-        sources = arrays.empty(width, launcher.id_dtype)
-        edge_ids = arrays.empty(width, launcher.offset_dtype) if step.edge_ids else None
-        slots = claims.take(slots._replace(sources=sources, edge_ids=edge_ids, width=width))
-        frontier, packed = launcher.pack(self._nodes[step.target]), launcher.pack(slots)
-
-        common, picks, firsts = (csr, frontier, packed, rule), None, _NO_TABLE
-        long = not rule.replace and tuning.SHORT_ROW < step.fanout < relation.max_degree
-        if step.draw is Draw.WEIGHTED:
-            picks = arrays.empty(width, launcher.offset_dtype)
-            trees = arrays.empty(_PICK_WORDS * width, torch.int64) if long else None
-            arrays.launch_on_graph("draw_weighted", bound.rows, *common, picks, trees)
-        elif step.draw is Draw.LABOR and step.fanout < relation.max_degree:
-            picks, shared = arrays.empty(width, launcher.offset_dtype), step.shared_rng_stream
-            draw_shared(
-                arrays, relation, bound, common[:3], rule._replace(rng_stream=shared), picks
-            )
-        elif long:
-            firsts = arrays.hash_table(count, relation.max_degree)
-            arrays.launch_on_graph("claim_draws", count, *common, firsts)
-        drawing = picks, firsts, *self._links, step.exclude, claims.table, induced
-        arrays.launch_on_graph("sample_edges", count, *common, *drawing)
-        columns.edges[step.relation], columns.nodes[step.source] = arrays.scan(
-            packed, width, columns.edges[step.relation], columns.nodes[step.source]
-        )
-        nodes = self._nodes[step.source]
-        arrays.launch("emit_edges", count, frontier, packed, nodes, edges, claims.table)
-
-    def _measure_rows(
-        self, step: Step, bound: Bound, csr: structs.Csr
-    ) -> tuple[structs.Slots, structs.Rule, Tensor | None]:
-        """Narrows the rows by time, and counts each one's draws unless they have a stride."""
-        arrays, plan = self._arrays, self._setup.plan
-        slots = structs.Slots(*self._columns.rows(step), bound.stride, rows=bound.rows)
-        rule = structs.Rule(step.rng_stream, step.fanout, plan.replace, None)
-        if bound.stride and not step.timed:
-            return slots, rule, None
-
-        rule = rule._replace(ranges=arrays.empty(2 * bound.rows, arrays.launcher.offset_dtype))
-        draws = None if bound.stride else arrays.empty(bound.rows, torch.int64)
-        rows = csr, self._nodes[step.target], slots, rule
-        timing = self._listing.records, self._listing.owners, plan.newest
-        arrays.launch_on_graph("measure_rows", bound.rows, *rows, *timing, draws)
-        return slots, rule, draws
-
-    def _induce_by_owner(self, step: Step, bound: Bound, rows: Rows, draws: Tensor) -> None:
-        arrays, shape, source = self._arrays, self._setup.graph.shape, step.source
-        if source not in self._members:
-            self._members[source] = sort_members(
-                arrays, self._nodes[source], self._columns.nodes[source], shape.num_nodes[source]
-            )
-        positions, edges = shape.num_edges[step.relation], self._edges_of(step)
-        self._columns.edges[step.relation] = induce(
-            arrays, step, bound, rows, draws, self._members[source], self._links, positions, edges
-        )
-
-    def _edges_of(self, step: Step) -> structs.Edges:
-        if step.relation not in self._edges:
-            width = self._edge_widths[step.relation, step.draw is Draw.INDUCED]
-            self._edges[step.relation] = self._arrays.edges(width, step.edge_ids)
-        return self._edges[step.relation]
-
-    def _claims_of(self, node_type: int) -> Claims:
-        """A node type's table of claims, made at its first step, when it has only its seeds."""
-        if claims := self._claims.get(node_type):
-            return claims
-        arrays, nodes, seeds = self._arrays, self._nodes[node_type], self._capacity.seeds[node_type]
-        marked = arrays.marked(structs.Slots(0, 0, stride=0), self._claim_widths[node_type])
-        if node_type in self._dense:
-            table = self._dense[node_type].fresh(arrays, marked.width)
-        else:
-            table = arrays.hash_table(nodes.width, self._setup.graph.shape.num_nodes[node_type])
-        owners = self._listing.owners if self._setup.plan.disjoint else 1
-        table = with_front(arrays, table, owners, marked.width)
-        claims = self._claims[node_type] = Claims(arrays, table, marked, whole_words(seeds))
-        if known := self._columns.nodes[node_type]:
-            arrays.launch("enroll_nodes", seeds, nodes, known, claims.table, marked)
-        return claims
-
-    def drop_edges(self) -> None:
-        self._columns.drop_edges()
-        self._edges.clear()
-
-    def mirror(self, mirror: Mirror) -> None:
-        arrays, drawn = self._arrays, self._columns.edges
-        edges, partner = (
-            self._edges.get(relation) or arrays.edges(0, False)
-            for relation in (mirror.relation, mirror.partner)
-        )
-        if not (count := edges.width + partner.width):
-            return
-        size, partner_size = drawn[mirror.relation], drawn[mirror.partner]
-        slots = arrays.marked(structs.Slots(0, arrays.new_column(), stride=1), count)
-        keys = arrays.keys(slots.width)
-        arrays.launch("mirror_edges", count, edges, size, partner, partner_size, slots, keys)
-        keys, order, total = arrays.merge(slots, keys)
-        merged = arrays.edges(count, mirror.edge_ids)
-        arrays.launch("emit_pairs", count, slots, keys, order, edges, size, merged)
-        self._edges[mirror.relation], drawn[mirror.relation] = merged, total
-        if mirror.mutual:
-            reverse = merged._replace(sources=merged.targets, targets=merged.sources)
-            self._edges[mirror.partner], drawn[mirror.partner] = reverse, total
-
-    def results(self) -> tuple[list[Tensor | None], list[list[int]]]:
-        """The arrays of a `Subgraph` after the positions, and the columns that hold its ends."""
-        arrays = [self._listing.seed_times, self._listing.seed_inputs]
-        for node_type, (ids, owners, _) in enumerate(self._nodes):
-            arrays += ids, owners, self._listing.places.get(node_type)
-        for relation in range(len(self._columns.edges)):
-            arrays += self._edges.get(relation, (None,) * 3)[:3]
-        return arrays, self._columns.ends(self._setup.plan.keeps_hops)

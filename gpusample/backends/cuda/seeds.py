@@ -16,56 +16,60 @@ from gpusample.core.limits import MOST_ATTEMPTS
 from gpusample.core.seeds import Arrangement, BatchList, LinkSeeds, Seeds, WalkSeeds
 
 _WORDS = 4  # of a batch in the Inputs of seeds.cu
-_RECORD_WORDS = 3  # of an Owner in rows.cuh
+_RECORD_WORDS = 3  # of a SeedRecord in rows.cuh
 _NO_EDGES = structs.Csr(None, None, None, None, None, None, 1)  # type: ignore[arg-type]
 
 
 class Upload(NamedTuple):
-    """A run on the device."""
+    """A `BatchList` on the device."""
 
-    run: BatchList
-    setup: Setup  # with the run's seeds, if it brings any
-    table: Tensor  # by side and batch
+    batch_list: BatchList
+    setup: Setup  # with the batch list's own seeds, if it has any
+    table: Tensor  # by seed list and batch
     positions: Tensor
-    shown: Tensor  # what a subgraph has for its positions
+    input_ids: Tensor  # a subgraph's first array: the positions, or their `input_ids`
 
     def inputs(self, first: int) -> list[structs.Inputs]:
-        """By side, those of the batches from `first` on."""
-        seeds, batches = self.setup.seeds, len(self.run)
-        starts = (_WORDS * (side * batches + first) for side in range(len(seeds.seed_lists)))
+        """Return each seed list's `Inputs`, for the batches from `first` on."""
+        seeds, batches = self.setup.seeds, len(self.batch_list)
+        starts = (_WORDS * (number * batches + first) for number in range(len(seeds.seed_lists)))
         arrays = self.positions, seeds.times, *seeds.period
         return [structs.Inputs(self.table[at:], *arrays) for at in starts]
 
 
-def upload(run: BatchList, setup: Setup, device: torch.device) -> Upload:
-    seeds = run.seeds or setup.seeds
-    arranged = seeds.arrange(run.order, run.bounds)
+def upload(batch_list: BatchList, setup: Setup, device: torch.device) -> Upload:
+    """Copy a batch list to the device in one transfer, with its own seeds if it has any."""
+    seeds = batch_list.seeds or setup.seeds
+    arranged = seeds.arrange(batch_list.order, batch_list.bounds)
     arrays = {"table": _table(seeds, arranged), "positions": arranged.positions}
-    brought: dict[int, np.ndarray] = {}
-    if run.seeds:
-        brought = {id(tensor): tensor.numpy() for tensor in seeds.per_input()}
+    own_seeds: dict[int, np.ndarray] = {}
+    if batch_list.seeds:
+        own_seeds = {id(tensor): tensor.numpy() for tensor in seeds.per_input()}
         if seeds.input_ids is not None:
-            arrays["shown"] = seeds.input_ids.numpy()[arranged.positions]
-    parts = [*arrays.values(), *brought.values()]
+            arrays["input_ids"] = seeds.input_ids.numpy()[arranged.positions]
+    parts = [*arrays.values(), *own_seeds.values()]
     sizes = [*map(len, parts)]
     staged = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=True)
     np.concatenate(parts, out=staged.numpy())
     pieces = staged.to(device, non_blocking=True).split(sizes)
-    there = dict(zip((*arrays, *brought), pieces, strict=True))
-    if run.seeds:
-        setup = dataclasses.replace(setup, seeds=seeds.with_inputs(lambda own: there[id(own)]))
-    positions = there["positions"]
-    return Upload(run, setup, there["table"], positions, there.get("shown", positions))
+    on_device = dict(zip((*arrays, *own_seeds), pieces, strict=True))
+    if batch_list.seeds:
+        setup = dataclasses.replace(setup, seeds=seeds.with_inputs(lambda own: on_device[id(own)]))
+    positions = on_device["positions"]
+    return Upload(
+        batch_list, setup, on_device["table"], positions, on_device.get("input_ids", positions)
+    )
 
 
 def _table(seeds: Seeds, arranged: Arrangement) -> np.ndarray:
+    """Return the `Inputs.batches` of seeds.cu: four numbers for each seed list and batch."""
     sizes = arranged.sizes
     negatives = np.zeros_like(sizes)
-    for number, side in enumerate(seeds.seed_lists):
-        if side.pool:
+    for number, seed_list in enumerate(seeds.seed_lists):
+        if seed_list.pool:
             negatives[number] = [*map(seeds.negatives, sizes[number].tolist())]
-    owners = (sizes + negatives).cumsum(0) - sizes - negatives
-    return np.stack((arranged.starts, sizes, negatives, owners), axis=-1).ravel()
+    first_seeds = (sizes + negatives).cumsum(0) - sizes - negatives
+    return np.stack((arranged.starts, sizes, negatives, first_seeds), axis=-1).ravel()
 
 
 class GroupSeeds:
@@ -80,16 +84,16 @@ class GroupSeeds:
         size: int,
         inputs: Sequence[structs.Inputs],
     ) -> None:
-        """`known` gets the column that counts each type's seeds."""
+        """List a group's seeds, and put in `known` the column that counts each type's seeds."""
         self._setup, self._capacity, self._arrays, self._known = setup, capacity, arrays, known
         disjoint = setup.plan.disjoint
         self.nodes = [arrays.nodes(width, disjoint) for width in capacity.nodes]
         self.places: dict[int, Tensor] = {}
-        self.owners = sum(capacity.seeds)
-        self.seed_times = arrays.empty(self.owners, torch.int64) if disjoint else None
-        self.seed_inputs = arrays.empty(self.owners, torch.int32) if disjoint else None
+        self.num_seeds = sum(capacity.seeds)
+        self.seed_times = arrays.empty(self.num_seeds, torch.int64) if disjoint else None
+        self.seed_inputs = arrays.empty(self.num_seeds, torch.int32) if disjoint else None
         timed = setup.seeds.times is not None
-        self.records = arrays.empty(_RECORD_WORDS * self.owners, torch.int64) if timed else None
+        self.records = arrays.empty(_RECORD_WORDS * self.num_seeds, torch.int64) if timed else None
         self.links = structs.Table()  # the positive ones, if steps exclude them
         if size and isinstance(setup.seeds, WalkSeeds):
             self._list_walks(setup.seeds, size, inputs[0])
@@ -110,7 +114,7 @@ class GroupSeeds:
     def _list_seeds(self, size: int, inputs: Sequence[structs.Inputs]) -> None:
         arrays, seeds, listed = self._arrays, self._setup.seeds, self._capacity.seeds
         known = self._known
-        types = dict.fromkeys(side.node_type for side in seeds.seed_lists)
+        types = dict.fromkeys(seed_list.node_type for seed_list in seeds.seed_lists)
         widths = {node_type: listed[node_type] for node_type in types}
         slots, keys = {}, {}
         merged = excluded = triplets = False
@@ -128,7 +132,7 @@ class GroupSeeds:
                 node_type: arrays.empty(widths[node_type], torch.int32) for node_type in types
             }
         sources = self._setup.graph.shape.num_nodes[seeds.seed_lists[0].node_type]
-        link_ends = [side.ids for side in seeds.seed_lists] if excluded else [None, None]
+        link_ends = [seed_list.ids for seed_list in seeds.seed_lists] if excluded else [None, None]
         if excluded and self.records is None:
             self.links = arrays.hash_table(size, sources)
         elif excluded:
@@ -137,7 +141,7 @@ class GroupSeeds:
             structs.Pool(pool.size, pool.nodes, pool.times, pool.weights)
             if pool
             else structs.Pool()
-            for pool in [side.pool for side in seeds.seed_lists]
+            for pool in [seed_list.pool for seed_list in seeds.seed_lists]
         ]
         attempts, negatives = None, seeds.negatives(size)
         if isinstance(seeds, LinkSeeds) and seeds.redraws_negatives:
@@ -151,10 +155,9 @@ class GroupSeeds:
             outcome = MOST_ATTEMPTS, arrays.stuck.column, attempts, negatives
             arrays.launch_on_graph("find_true_negatives", negatives, csr, *links, *outcome)
 
-        for number, (side, length) in enumerate(
-            zip(seeds.seed_lists, seeds.lengths(size), strict=True)
-        ):
-            node_type, total = side.node_type, arrays.new_column()
+        lengths = seeds.lengths(size)
+        for number, seed_list in enumerate(seeds.seed_lists):
+            node_type, total = seed_list.node_type, arrays.new_column()
             listing = structs.Listing(
                 known[node_type],
                 total,
@@ -164,13 +167,13 @@ class GroupSeeds:
                 self.seed_times,
                 self.seed_inputs,
                 self.records,
-                self.owners,
+                self.num_seeds,
             )
             arrays.launch(
                 "list_seeds",
-                length,
+                lengths[number],
                 inputs[number],
-                side.ids,
+                seed_list.ids,
                 pools[number],
                 number,
                 triplets,

@@ -23,7 +23,7 @@ class Field(NamedTuple):
 
 @functools.cache
 def source(module: str) -> str:
-    """`module`.cu with its includes written in, because CuPy's cache would miss their changes."""
+    """Return `module`.cu with its includes written in, since CuPy's cache misses their edits."""
     seen: set[str] = set()
 
     def expand(name: str) -> list[str]:
@@ -42,12 +42,13 @@ def source(module: str) -> str:
 
 
 def options(id_bytes: int, offset_bytes: int) -> tuple[str, ...]:
+    """Return the compiler's options for node ids and offsets of so many bytes."""
     return ("--std=c++17", f"-DID=i{8 * id_bytes}", f"-DOFFSET=i{8 * offset_bytes}")
 
 
 @functools.cache
 def kernels() -> dict[str, tuple[str, tuple[Field, ...]]]:
-    """The module and the parameters of each kernel."""
+    """Return the module and the parameters of each kernel, by its name."""
     return {
         name: (path.stem, _fields(parameters.split(",")))
         for path in sorted(FOLDER.glob("*.cu"))
@@ -57,6 +58,7 @@ def kernels() -> dict[str, tuple[str, tuple[Field, ...]]]:
 
 @functools.cache
 def structs() -> dict[str, tuple[Field, ...]]:
+    """Return the members of each of the kernels' structs, by its name."""
     return {
         name: _fields(body.split(";")[:-1])
         for path in sorted(FOLDER.glob("*.cu*"))

@@ -1,4 +1,4 @@
-"""Twins of the kernels' structs, which are explained there. The launcher checks that they match."""
+"""The kernels' structs as named tuples. kernels/ explains them, and the launcher compares both."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Group(NamedTuple):
 
 class Nodes(NamedTuple):
     ids: Tensor
-    owners: Array
+    seed_indices: Array
     width: int
 
 
@@ -126,14 +126,7 @@ class Listing(NamedTuple):
     seed_times: Array
     seed_inputs: Array
     records: Array
-    owners: int
-
-
-class Packed(NamedTuple):
-    """A struct that is already laid out. Its addresses came from `Launcher.address`."""
-
-    struct: str
-    content: bytes | bytearray
+    num_seeds: int
 
 
 class Sums(NamedTuple):
@@ -151,3 +144,10 @@ class Sums(NamedTuple):
     columns: int
     type: int
     mean: bool
+
+
+class Packed(NamedTuple):
+    """A struct that is already laid out. Its addresses came from `Launcher.address`."""
+
+    struct: str
+    content: bytes | bytearray

@@ -31,31 +31,31 @@ _NO_NEEDS: SlotCounts = {}
 _SORT_SCRATCH = 5
 
 
-class Readers:
+def _by_batch(array: Tensor | None, batches: int) -> Iterable[IdArray]:
+    """Return the address and width of each batch's row of an array."""
+    if array is None or not array.shape[1]:
+        return repeat(ABSENT, batches)
+    start, step = array.data_ptr(), array.shape[1] * array.itemsize
+    return zip(range(start, start + batches * step, step), repeat(array.itemsize))
+
+
+class _ReaderStreams:
     """A record of the streams that read a loader's attributes, kept for torch's allocator too."""
 
     def __init__(self, side: torch.cuda.Stream, reads: Sequence[Tensor]) -> None:
         self.side = side
         self._device = side.device.index
         self._reads = [tensor for tensor in reads if tensor.is_cuda]
-        self.streams: dict[int, torch.cuda.Stream] = {}  # those it has told of, by handle
+        self.streams: dict[int, torch.cuda.Stream] = {}  # those already recorded, by handle
 
     def current(self) -> int:
-        """The handle of the current stream."""
+        """Return the handle of the current stream, and record that stream as a reader."""
         handle = current_handle(self._device)
         if handle not in self.streams:
             stream = self.streams[handle] = torch.cuda.current_stream(self._device)
             for tensor in self._reads:
                 tensor.record_stream(stream)
         return handle
-
-
-def _by_batch(array: Tensor | None, batches: int) -> Iterable[IdArray]:
-    """Each batch's row of an array."""
-    if array is None or not (step := array.shape[1] * array.itemsize):
-        return repeat(ABSENT, batches)
-    start = array.data_ptr()
-    return zip(range(start, start + batches * step, step), repeat(array.itemsize))
 
 
 class CudaSampled:
@@ -70,10 +70,13 @@ class CudaSampled:
         ends: list[list[int]],
         needs: list[Need],
         stuck: Stuck | None,
-        readers: Readers,
+        readers: _ReaderStreams,
         again: Callable[[BatchGroup, SlotCounts], "CudaSampled"],
     ) -> None:
-        """`ends`, `needs` and `stuck` name columns of `counts`. `again` redraws a batch."""
+        """Start the download of `counts`, whose columns `ends`, `needs` and `stuck` name.
+
+        `again` draws a batch again with more slots.
+        """
         self._needs, self._again, self._stuck = needs, again, stuck
         self._outgrown: dict[int, dict[int, int]] = {}  # by batch: what it needs
         self._redrawn: CudaSampled | None = None
@@ -99,7 +102,7 @@ class CudaSampled:
         short = self
         while needs := short._outgrown.get(batch):
             self._release_redrawn()
-            alone = BatchGroup(self._group.run, batch, batch + 1)
+            alone = BatchGroup(self._group.batch_list, batch, batch + 1)
             short = self._redrawn = ranged(SAMPLE, short._again)(alone, needs)
             short._wait()
         return short.subgraph(batch)
@@ -121,10 +124,12 @@ class CudaSampled:
         self._subgraphs = self._read()
 
     def _check_negatives(self, batch: int, column: int, links: LinkSeeds) -> None:
-        run, start, _ = self._group
+        batch_list, start, _ = self._group
         if left := self._pinned.numpy()[batch - start, column]:
-            positions = run.order[run.bounds[batch] : run.bounds[batch + 1]]
-            raise links.stuck(links.negatives(len(positions)) - int(left), positions)
+            positions = batch_list.order[batch_list.bounds[batch] : batch_list.bounds[batch + 1]]
+            raise links.out_of_attempts_error(
+                links.negatives(len(positions)) - int(left), positions
+            )
 
     def _release_redrawn(self) -> None:
         redrawn, self._redrawn = self._redrawn, None
@@ -132,19 +137,19 @@ class CudaSampled:
             redrawn.release()
 
     def _read(self) -> list[Subgraph]:
-        """The subgraphs of all batches, made at once, which leaves the loops to C."""
-        (run, start, stop), counts = self._group, self._pinned.numpy()
-        positions = [(self._first + 8 * begin, 8) for begin in run.bounds[start:stop]]
+        """Return the subgraphs of all batches. Making them at once leaves the loops to C."""
+        (batch_list, start, stop), counts = self._group, self._pinned.numpy()
+        positions = [(self._first + 8 * begin, 8) for begin in batch_list.bounds[start:stop]]
         arrays = (_by_batch(array, stop - start) for array in self._arrays[:-1])
         ends = zip(*(counts[:, columns].tolist() for columns in self._ends), strict=True)
-        sizes = map(run.size, range(start, stop))
+        sizes = map(batch_list.size, range(start, stop))
         return [*map(Subgraph, sizes, zip(positions, *arrays, strict=True), ends)]
 
     def release(self) -> None:
-        """The sampling stream, which will reuse the memory, waits for the streams that read it.
+        """Make the sampling stream, which will reuse the memory, wait for those that read it.
 
-        `record_stream` would do as well, but then nothing would keep a host that runs ahead of
-        the GPU from sampling group after group into new memory.
+        `record_stream` would do as well, but then nothing would keep a host that runs ahead of the
+        GPU from sampling group after group into new memory.
         """
         self._release_redrawn()
         if not self._subgraphs:
@@ -160,7 +165,7 @@ class CudaWorkspace:
     def __init__(
         self, launcher: Launcher, side: torch.cuda.Stream, setup: Setup, reads: Sequence[Tensor]
     ) -> None:
-        self._launcher, self._setup, self._readers = launcher, setup, Readers(side, reads)
+        self._launcher, self._setup, self._readers = launcher, setup, _ReaderStreams(side, reads)
         self._dense = dense_tables(setup)
         self._uploaded: Upload | None = None
         self._lock = threading.Lock()  # the next epoch may have it while this one draws again
@@ -170,18 +175,20 @@ class CudaWorkspace:
         return self._sample(group, self._setup.buffer_sizes.max_edges)
 
     def _sample(self, group: BatchGroup, max_edges: SlotCounts) -> CudaSampled:
-        (run, start, stop), size = group, group.largest()
+        (batch_list, start, stop), size = group, group.largest()
         shape, plan, seeds = self._setup.graph.shape, self._setup.plan, self._setup.seeds
-        capacity = Capacity.of(shape, plan, run.seeds or seeds, size, max_edges)
+        capacity = Capacity.of(shape, plan, batch_list.seeds or seeds, size, max_edges)
         with self._lock, on_stream(self._readers.side):
             try:
-                uploaded = self._upload(run)
+                uploaded = self._upload(batch_list)
                 setup, inputs = uploaded.setup, uploaded.inputs(start)
                 layout = stop - start, count_columns(setup)
-                arrays = GroupArrays(self._launcher, run.key, run.first + start, *layout)
+                arrays = GroupArrays(
+                    self._launcher, batch_list.key, batch_list.first + start, *layout
+                )
                 expander = CudaExpander(setup, capacity, arrays, self._dense, size, inputs)
                 setup.plan.run(expander)
-                results = arrays.group.counts, uploaded.shown, *expander.results(), arrays.needs
+                results = arrays.group.counts, uploaded.input_ids, *expander.results(), arrays.needs
                 again = functools.partial(self._again, max_edges)
                 return CudaSampled(group, *results, arrays.stuck, self._readers, again)
             except BaseException:
@@ -189,30 +196,31 @@ class CudaWorkspace:
                 raise
 
     def _again(self, max_edges: SlotCounts, group: BatchGroup, needs: SlotCounts) -> CudaSampled:
-        """Samples a batch that has outgrown `max_edges`, with at least what it is known to need."""
+        """Sample a batch that has outgrown `max_edges`, with at least what it is known to need."""
         return self._sample(
             group, larger(larger(max_edges, needs), self._setup.buffer_sizes.grow(needs))
         )
 
-    def _upload(self, run: BatchList) -> Upload:
-        if self._uploaded is None or self._uploaded.run is not run:
+    def _upload(self, batch_list: BatchList) -> Upload:
+        if self._uploaded is None or self._uploaded.batch_list is not batch_list:
             self._uploaded = None  # so that its memory can be used again
-            self._uploaded = upload(run, self._setup, self._launcher.device)
+            self._uploaded = upload(batch_list, self._setup, self._launcher.device)
         return self._uploaded
 
 
 class Usage(NamedTuple):
-    """Some arrays: the bytes of one batch's share of them, and how many they are."""
+    """The memory of some arrays: the bytes of one batch's share, and the number of arrays."""
 
     share: int
     arrays: int
 
     def of_group(self, batches: int) -> int:
+        """Return the bytes that the arrays take for a group of `batches`, rounding included."""
         return batches * self.share + ROUNDING * self.arrays
 
 
-class _Uncreated:
-    """Stands in for an array of one batch."""
+class _FakeArray:
+    """A stand-in for an array of one batch, which takes no memory."""
 
     is_cpu = False
 
@@ -223,8 +231,8 @@ class _Uncreated:
         return None
 
 
-class _Idle(NamedTuple):
-    """Stands in for a launcher."""
+class _FakeLauncher(NamedTuple):
+    """A stand-in for a launcher, which launches nothing."""
 
     id_dtype: torch.dtype
     offset_dtype: torch.dtype
@@ -245,11 +253,11 @@ class _CountedArrays(GroupArrays):
     def __init__(self, setup: Setup) -> None:
         self.bytes = self.count = 0
         self.peak = Usage(0, 0)
-        idle: Any = _Idle(setup.graph.shape.id_dtype, setup.graph.shape.offset_dtype)
-        super().__init__(idle, 0, 0, 1, count_columns(setup))
+        launcher: Any = _FakeLauncher(setup.graph.shape.id_dtype, setup.graph.shape.offset_dtype)
+        super().__init__(launcher, 0, 0, 1, count_columns(setup))
 
     def empty(self, width: int, dtype: torch.dtype) -> Tensor:
-        array, size = _Uncreated(), width * dtype.itemsize
+        array, size = _FakeArray(), width * dtype.itemsize
         self._add(size, 1)
         weakref.finalize(array, self._add, -size, -1)
         return cast("Tensor", array)
@@ -272,15 +280,13 @@ class _CountedArrays(GroupArrays):
 def measure(
     shape: Shape, plan: Plan, seeds: Seeds, size: int, max_edges: SlotCounts
 ) -> tuple[Usage, Usage]:
-    """For batches of `size` inputs: the peak while a group is sampled, and what it then holds."""
-    absent = cast("Tensor", _Uncreated())
+    """Return a group's memory at the peak of sampling and afterwards, for `size` inputs a batch."""
+    absent = cast("Tensor", _FakeArray())
     relations = tuple(Relation(absent, absent, None, 1, most) for most in shape.max_degrees)
     capacity = Capacity.of(shape, plan, seeds, size, max_edges)
     setup = Setup(Graph(shape, relations), plan, seeds, capacity, BufferSizes(max_edges))
-    arrays, inputs = (
-        _CountedArrays(setup),
-        [structs.Inputs(absent, absent, None)] * len(seeds.seed_lists),
-    )
+    arrays = _CountedArrays(setup)
+    inputs = [structs.Inputs(absent, absent, None)] * len(seeds.seed_lists)
     expander = CudaExpander(setup, capacity, arrays, dense_tables(setup), size, inputs)
     plan.run(expander)
     _held = expander.results()
