@@ -18,7 +18,7 @@ def regular(nodes, degree, features=0):
 
 
 def per_batch(gpu, loader, label):
-    """Launches with torch's operations, host waits, and uploads, over one epoch."""
+    """Return an epoch's launches, torch's operations included, and host waits per batch."""
     gpu.stats.reset()
     batches, stats = sum(1 for _ in loader), gpu.stats
     assert batches >= 64
@@ -31,7 +31,7 @@ def per_batch(gpu, loader, label):
 
 
 @pytest.mark.parametrize("pad", [False, True])
-def test_launches_waits_and_uploads(virtual_gpu, pad):
+def test_a_batch_takes_few_launches_and_waits_and_no_upload(virtual_gpu, pad):
     gpu = virtual_gpu(check=False)
     loader = GPUNeighborLoader(
         regular(256, 16, 4), [15, 10, 5], batch_size=4, shuffle=True, pad=pad
@@ -82,7 +82,7 @@ def test_no_mode_waits_per_hop(virtual_gpu, options):
     assert gpu.stats.waits.total() == -(-len(loader) // 16)
 
 
-def test_twenty_relations(virtual_gpu):
+def test_twenty_relations_take_few_launches(virtual_gpu):
     gpu, data, graph = virtual_gpu(check=False), HeteroData(), random_graph(64, 300)
     for target in "abcd":
         data[target].x = graph.x
@@ -139,7 +139,7 @@ def test_the_node_table_is_touched_once_for_an_edge(virtual_gpu, tune):
     assert gpu.stats.launches.keys() == {*SAMPLING, "list_seeds", "enroll_nodes", "finish_batch"}
 
 
-def test_a_front_keeps_a_batch_in_few_sectors(virtual_gpu, tune):
+def test_a_node_tables_front_keeps_a_batch_in_few_sectors(virtual_gpu, tune):
     gpu, data, sectors = virtual_gpu(), regular(2**17, 4), []
     for ratio in (2, 2**30):
         tune(FRONT_RATIO=ratio)
@@ -165,7 +165,7 @@ def test_the_gather_touches_little_more_than_it_moves(virtual_gpu):
 
 
 @pytest.mark.parametrize(("edge_ids", "limit"), [(True, 8.2), (False, 4.2)])
-def test_graph_memory(virtual_gpu, edge_ids, limit):
+def test_the_graph_takes_four_or_eight_bytes_an_edge(virtual_gpu, edge_ids, limit):
     virtual_gpu(check=False)
     loader = GPUNeighborLoader(
         Data(edge_index=regular(2000, 50).edge_index), [2], edge_ids=edge_ids

@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(value=20):
-    """Uses a function as a new process would. Returns whether it came from the cache."""
+    """Use a function as a new process would, and return whether it came from the cache."""
 
     def double(value):
         return 2 * value
@@ -69,7 +69,7 @@ DAMAGE = {
 @pytest.mark.parametrize(
     ("suffix", "damage"), [*itertools.product(("nbi", "nbc"), DAMAGE), ("nbc", "code")]
 )
-def test_a_damaged_file_is_replaced(folder, suffix, damage):
+def test_a_damaged_cache_file_is_replaced(folder, suffix, damage):
     assert not run()
     (path,) = folder.rglob(f"*.{suffix}")
     path.write_bytes(DAMAGE.get(damage, flip_code)(path.read_bytes()))
@@ -77,8 +77,8 @@ def test_a_damaged_file_is_replaced(folder, suffix, damage):
 
 
 @pytest.mark.parametrize("method", ["_open_for_write", "_save_data"])
-def test_a_full_disk(folder, monkeypatch, method):
-    """With room for the index alone, that comes to name the file of another variant."""
+def test_compiling_works_on_a_full_disk(folder, monkeypatch, method):
+    """If only the index fits on the disk, it comes to name the file of another variant."""
 
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -89,7 +89,7 @@ def test_a_full_disk(folder, monkeypatch, method):
     assert [run(0.25), run(0.25)] == [False, False]
 
 
-def test_files_and_folders_out_of_reach(folder):
+def test_compiling_works_when_the_cache_cannot_be_opened(folder):
     run()
     (index,) = folder.rglob("*.nbi")
     index.unlink()
@@ -101,7 +101,7 @@ def test_files_and_folders_out_of_reach(folder):
     assert function() == 7
 
 
-def test_the_real_cupy_without_its_cache(tmp_path, monkeypatch):
+def test_the_real_cupy_compiles_without_its_cache(tmp_path, monkeypatch):
     """First the folder cannot be made, and then it goes once CuPy has been imported."""
     need(importlib.util.find_spec("cupy"), "CuPy")
     (tmp_path / "file").touch()

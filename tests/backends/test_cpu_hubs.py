@@ -17,7 +17,7 @@ WEIGHTS = {
 
 @pytest.mark.parametrize(("degree", "fanout"), [(66, 65), (1000, 128), (1025, 1024), (5001, 300)])
 @pytest.mark.parametrize("weights", WEIGHTS)
-def test_large_weighted_fanouts(tune, degree, fanout, weights):
+def test_weighted_draws_by_buckets_equal_those_by_a_list(tune, degree, fanout, weights):
     data = star(degree, edge_weight=WEIGHTS[weights](torch.arange(degree, dtype=torch.float64)))
     options = {"weight_attr": "edge_weight", "batch_size": 3, "seed": 0, "device": "cpu"}
     by_buckets = list(GPUNeighborLoader(data, [fanout], [0] * 6, **options))
@@ -27,7 +27,7 @@ def test_large_weighted_fanouts(tune, degree, fanout, weights):
 
 @pytest.mark.parametrize("chunk", [400, 4000, 2**23])
 @pytest.mark.parametrize("options", [{}, {"time_attr": "stamp", "time_window": 6}], ids=str)
-def test_searching_hubs_for_induced_edges(tune, chunk, options):
+def test_searching_hubs_finds_the_induced_edges_of_a_scan(tune, chunk, options):
     """Five hubs, with parallel edges. Chunks decide which of their rows are sorted together."""
     generator = torch.Generator().manual_seed(0)
     sources, targets, times = (torch.randint(n, (2500,), generator=generator) for n in (90, 5, 12))

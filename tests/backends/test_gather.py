@@ -15,12 +15,12 @@ NODES = 50
 
 
 def random_rows(width, generator, skip=0):
-    """Flat, with `skip` bytes before them. No byte is zero or the virtual GPU's poison."""
+    """Return flat rows after `skip` bytes. No byte is zero or the virtual GPU's poison."""
     return torch.randint(1, 99, (skip + NODES * width,), generator=generator, dtype=torch.uint8)
 
 
 def gather(store, index, layout, skip, device):
-    """Also checks that nothing is written beside the output."""
+    """Gather rows of a store, and check that nothing is written beside the output."""
     backend, rows = backend_for(device), layout[-1] if layout else len(index)
     size, index = rows * store.row_bytes, index.to(device)
     out = torch.full((skip + size + 16,), 255, dtype=torch.uint8, device=device)
@@ -33,13 +33,13 @@ def gather(store, index, layout, skip, device):
 
 
 def padded(rows):
-    """As the layout (2, 5, len, len + 7) has them."""
+    """Return rows padded as the layout (2, 5, len, len + 7) says."""
     zeros = rows.new_zeros(4, rows.size(1))
     return torch.cat([rows[:2], zeros[:3], rows[2:], zeros])
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_every_width_and_alignment(cuda, tune, width):
+def test_the_gather_equals_indexing_at_every_width_and_alignment(cuda, tune, width):
     tune(BLOCK_SIZE=32)  # so that there are several tiles
     generator = torch.Generator().manual_seed(width)
     for source_skip, out_skip, count in [(0, 0, 37), (0, 0, 2), (4, 0, 5), (1, 0, 5), (0, 8, 5)]:
@@ -63,7 +63,7 @@ def behind_a_cache(rows, cached, device):
 
 @pytest.mark.parametrize("cached", [0, 20, 49, NODES])
 @pytest.mark.parametrize("width", [1, 6, 8, 20, 48, 1433])
-def test_host_rows_behind_a_cache(cuda, tune, width, cached):
+def test_the_gather_reads_host_rows_behind_a_cache(cuda, tune, width, cached):
     tune(BLOCK_SIZE=32, PCIE_BLOCKS=2)
     generator = torch.Generator().manual_seed(width)
     rows = random_rows(width, generator).view(NODES, width)
@@ -77,7 +77,7 @@ def test_host_rows_behind_a_cache(cuda, tune, width, cached):
     assert not cached or int(store.cache.kernel_hits) == hits
 
 
-def test_only_missing_rows_take_the_bus_and_its_small_grid(virtual_gpu, tune, monkeypatch):
+def test_only_missing_rows_cross_pcie_in_a_small_grid(virtual_gpu, tune, monkeypatch):
     gpu, device = virtual_gpu(), torch.device("cuda", 0)
     tune(BLOCK_SIZE=32, PCIE_BLOCKS=2)
     rows = random_rows(2048, torch.Generator().manual_seed(0)).view(NODES, -1)
@@ -115,7 +115,7 @@ def test_many_narrow_attributes_share_a_call_on_the_cpu(monkeypatch, pad):
     loader = GPUNeighborLoader(data, [4, 4], batch_size=20, pad=pad, device="cpu", seed=0)
     monkeypatch.setattr(finish, "gather_rows", lambda *given: calls.append(gather(*given)))
     batch = loader(range(20))
-    assert len(calls) == (3 + 2 if pad else 2)  # for the nodes and the edges, or their levels
+    assert len(calls) == (3 + 2 if pad else 2)  # for the nodes and the edges, or their hops
     monkeypatch.setattr(finish, "_BYTES_PER_CALL", 2**14)
     for found in (batch, loader(range(20))):
         real = found.pad_node_mask[:, None] if pad else 1

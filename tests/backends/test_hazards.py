@@ -1,4 +1,4 @@
-"""Moments at which a GPU is still at work, and what it has no operator or no room for."""
+"""Moments at which a GPU is still at work, and what it has no operator or no free memory for."""
 
 import copy
 import gc
@@ -42,7 +42,7 @@ def test_features_on_the_host_may_be_edited_once_a_batch_has_them(virtual_gpu, r
     assert torch.equal(rows.cpu(), before[batch.n_id.cpu()])
 
 
-def test_so_may_the_entries_of_a_ragged_column(virtual_gpu):
+def test_a_ragged_column_on_the_host_may_be_edited_once_a_batch_has_it(virtual_gpu):
     from support import frames
 
     virtual_gpu()

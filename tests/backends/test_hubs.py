@@ -1,4 +1,4 @@
-"""Long rows: weighted draws of large fanouts, and induced edges for each owner."""
+"""Long rows: weighted draws of large fanouts, and induced edges for each seed."""
 
 import pytest
 import torch
@@ -39,19 +39,19 @@ def test_weighted_draws_grow_with_the_fanout_and_not_its_square(virtual_gpu):
 
 
 def hubs():
-    """Rows of up to 600 edges among 40 nodes, so most edges have parallel ones."""
+    """Return rows of up to 600 edges among 40 nodes, so most edges have parallel ones."""
     return random_graph(40, 2500)
 
 
 def expected_edges(batch, data, times):
-    """(source, target, id) by local target, of all edges within each owner's nodes."""
+    """Return (local source, local target, id) of all edges within each seed's nodes."""
     nodes = list(zip(batch.batch.tolist(), batch.n_id.tolist(), strict=True))
     local, found = {node: place for place, node in enumerate(nodes)}, set()
     rows = enumerate(zip(*data.edge_index.tolist(), data.stamp.tolist(), strict=True))
     for edge, (source, target, stamp) in rows:
-        for owner, now in enumerate(times):
-            if (owner, source) in local and (owner, target) in local and stamp <= now:
-                found.add((local[owner, source], local[owner, target], edge))
+        for seed_index, now in enumerate(times):
+            if (seed_index, source) in local and (seed_index, target) in local and stamp <= now:
+                found.add((local[seed_index, source], local[seed_index, target], edge))
     return found
 
 
@@ -69,7 +69,7 @@ def test_searching_a_row_finds_every_edge_in_the_order_of_a_scan(device, tune, t
 
 
 @pytest.mark.parametrize("constants", [{}, {"WIDE_IDS_FROM": 0, "CHUNK_EDGES": 64}], ids=str)
-def test_searching_with_types_and_excluded_links(device, tune, constants):
+def test_searching_rows_equals_a_scan_with_types_and_excluded_links(device, tune, constants):
     data = random_hetero()
     data[WRITES].edge_index[1, :90] = 0
     links = {"edge_label_index": (WRITES, data[WRITES].edge_index[:, 85:95]), "batch_size": 4}
@@ -81,7 +81,7 @@ def test_searching_with_types_and_excluded_links(device, tune, constants):
 
 
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
-def test_searching_a_graph_on_the_host(cuda):
+def test_searching_rows_of_a_graph_on_the_host_equals_the_cpu(cuda):
     data = Data(edge_index=random_graph(500, 60_000).edge_index, num_nodes=500)
     options = DISJOINT_INDUCED | {"input_nodes": range(4), "batch_size": 2}
     loader = GPUNeighborLoader(data, [2], device=cuda, memory_budget=300 * KIB, **options)
@@ -89,7 +89,7 @@ def test_searching_a_graph_on_the_host(cuda):
     assert_same_epochs(loader, GPUNeighborLoader(data, [2], device="cpu", **options))
 
 
-def test_a_hub_is_not_read_for_each_owner(virtual_gpu):
+def test_a_hub_is_not_read_for_each_seed(virtual_gpu):
     gpu, costs = virtual_gpu(), []
     for degree in (500, 50_000):
         data = star(degree)

@@ -23,7 +23,7 @@ AS_CUPY_DOES = ["-ftz=true", "--device-as-default-execution-space"]
 
 @functools.cache
 def compiled(module, widths, architecture):
-    """The compiler's log and the binary."""
+    """Return the compiler's log and the binary."""
     try:
         from cupy.cuda import nvrtc
 

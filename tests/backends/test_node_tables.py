@@ -12,7 +12,7 @@ HASHED = {"DENSE_TABLE_NODES": 0, "DENSE_TABLE_RATIO": 0}
 
 
 def spread(step, nodes=40, edges=900):
-    """A dense little graph on every `step`th id."""
+    """Return a dense little graph on every `step`th id, and its seeds."""
     generator = torch.Generator().manual_seed(step)
     edge_index = torch.randint(nodes, (2, edges), generator=generator) * step
     return Data(edge_index=edge_index, num_nodes=2**15), torch.arange(12) * step
@@ -50,7 +50,9 @@ def fronts(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"disjoint": True}, {"subgraph_type": "induced"}], ids=str)
 @pytest.mark.parametrize("constants", [{}, HASHED], ids=["dense", "hashed"])
 @pytest.mark.parametrize("step", [1, 64, 511, 512])  # with 512, all want the same two words
-def test_nodes_that_crowd_a_front(cuda, tune, fronts, step, constants, options):
+def test_nodes_that_crowd_a_tables_front_equal_the_cpu(
+    cuda, tune, fronts, step, constants, options
+):
     tune(**constants, FRONT_RATIO=1, GROUP_SIZE=2)
     (data, seeds), found = spread(step), fronts()
     assert_as_on_the_cpu(cuda, data, [5, 3], seeds, **options)
@@ -58,7 +60,7 @@ def test_nodes_that_crowd_a_front(cuda, tune, fronts, step, constants, options):
 
 
 @pytest.mark.parametrize(("nodes", "front"), [(2**18, True), (2**18 + 1, False)])
-def test_the_largest_keys_that_a_front_takes(cuda, fronts, nodes, front):
+def test_a_table_has_a_front_up_to_the_largest_keys(cuda, fronts, nodes, front):
     data, found = random_graph(8, 60), fronts()
     data = Data(edge_index=nodes - 1 - data.edge_index, num_nodes=nodes)
     seeds = nodes - 1 - torch.arange(2**12) % 8
@@ -71,7 +73,7 @@ def test_the_largest_keys_that_a_front_takes(cuda, fronts, nodes, front):
 
 
 @pytest.mark.parametrize("schedule", range(4))
-def test_every_slot_wants_the_same_few_sources(virtual_gpu, tune, schedule):
+def test_local_ids_hold_when_every_slot_claims_the_same_sources(virtual_gpu, tune, schedule):
     """In a random order of threads, most leaders are overtaken."""
     virtual_gpu(seed=schedule)
     tune(BLOCK_SIZE=32)
@@ -83,7 +85,7 @@ def test_every_slot_wants_the_same_few_sources(virtual_gpu, tune, schedule):
 
 
 @pytest.mark.parametrize("constants", [{}, HASHED], ids=["dense", "hashed"])
-def test_claims_that_outgrow_their_table(cuda, tune, fronts, constants):
+def test_claims_that_outgrow_their_table_equal_the_cpu(cuda, tune, fronts, constants):
     tune(**constants, SHORT_ROW=0, LONG_ROW_SLOTS=0)
     data, edges = HeteroData(), random_graph(300, 3000).edge_index
     data["a"].num_nodes = 300
@@ -91,4 +93,4 @@ def test_claims_that_outgrow_their_table(cuda, tune, fronts, constants):
         data["a", f"r{number}", "a"].edge_index = edges[:, :count]
     found = fronts()
     assert_as_on_the_cpu(cuda, data, [-1, -1], ("a", [0, 1, 2, 2]))
-    assert len(found) > 3  # in three groups, of which the last is only foreseen
+    assert len(found) > 3  # in three groups, of which the last is only prefetched

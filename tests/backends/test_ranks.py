@@ -35,7 +35,7 @@ def launch(virtual_gpu, monkeypatch):
     ],
     ids=str,
 )
-def test_the_rank_decides(launch, variables, count, index):
+def test_the_local_rank_decides_the_gpu(launch, variables, count, index):
     gpu = launch(variables, count)
     assert choose_device(None).device == torch.device("cuda", index)
     assert gpu.contexts == {index} and torch.cuda.current_device() == 0
@@ -51,13 +51,13 @@ def test_spawned_processes_go_by_their_group(launch, monkeypatch, tasks, index):
 
 
 @pytest.mark.parametrize("chosen", [0, 3])
-def test_a_process_that_has_chosen(launch, chosen):
+def test_set_device_comes_before_the_rank(launch, chosen):
     launch({"LOCAL_RANK": "2"})
     torch.cuda.set_device(chosen)
     assert choose_device(None).device.index == chosen
 
 
-def test_what_comes_before_the_rank(launch):
+def test_the_datas_gpu_and_an_explicit_device_come_before_the_rank(launch):
     launch({"LOCAL_RANK": "2"})
     assert GPUNeighborLoader(ring().to("cuda:1"), [1]).device.index == 1
     assert "LOCAL_RANK=2" in GPUNeighborLoader(ring(), [1]).describe()

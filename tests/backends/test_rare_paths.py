@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:gpusample has too little memory"
     [([0], {"subgraph_type": "bidirectional"}), ([3], {"weight_attr": "w", "edge_ids": False})],
     ids=str,
 )
-def test_equals_the_cpu(cuda, fanouts, options):
+def test_rare_options_on_a_gpu_equal_the_cpu(cuda, fanouts, options):
     data = random_graph()
     del data.stamp, data.edge_attr
     loaders = (
@@ -28,14 +28,14 @@ def test_equals_the_cpu(cuda, fanouts, options):
     assert_same_epochs(*loaders)
 
 
-def test_without_torchs_quick_call(virtual_gpu, monkeypatch):
+def test_the_stream_handle_is_found_without_torchs_quick_call(virtual_gpu, monkeypatch):
     virtual_gpu()
     with monkeypatch.context() as patch, torch.cuda.stream(stream := torch.cuda.Stream()):
         patch.delattr(torch._C, "_cuda_getCurrentRawStream")
         assert gpus.current_handle(0) == stream.cuda_stream
 
 
-def test_declarations_that_the_launcher_cannot_follow(virtual_gpu, monkeypatch):
+def test_the_launcher_refuses_declarations_that_it_cannot_follow(virtual_gpu, monkeypatch):
     virtual_gpu()
     from gpusample.backends.cuda import structs
     from gpusample.backends.cuda.launcher import Launcher
@@ -67,7 +67,7 @@ def test_a_graph_file_that_cannot_be_pinned_is_copied(virtual_gpu, tmp_path):
     assert_same_epochs(loader, load(prepared, "cpu"))
 
 
-def test_a_driver_that_pins_nothing(virtual_gpu, monkeypatch):
+def test_a_driver_that_pins_nothing_gives_a_memory_error(virtual_gpu, monkeypatch):
     virtual_gpu()
     monkeypatch.setattr("gpusample.storage.host.pin", lambda tensor, backend, own: None)
     with pytest.raises(MemoryError, match="refuses to pin"):
@@ -75,7 +75,7 @@ def test_a_driver_that_pins_nothing(virtual_gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["nvmlInit", "nvmlDeviceGetMemoryInfo", "a MIG instance"])
-def test_nvml_that_cannot_tell(virtual_gpu, monkeypatch, call):
+def test_the_survey_is_none_when_nvml_cannot_tell(virtual_gpu, monkeypatch, call):
     virtual_gpu(count=2)
     import pynvml
 

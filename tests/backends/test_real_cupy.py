@@ -18,7 +18,7 @@ DTYPES = {"i64": torch.int64, "u64": torch.int64, "float": torch.float32}
 
 
 def argument(field, numbers):
-    """A value for a parameter, and its parts as `struct` codes and numbers."""
+    """Return a value for a parameter, and its parts as `struct` codes and numbers."""
     if field.pointer:
         tensor = torch.zeros(4, dtype=DTYPES.get(field.type, torch.int32))
         return tensor, [("P", tensor.data_ptr())]

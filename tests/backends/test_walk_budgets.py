@@ -15,7 +15,7 @@ def regular(nodes, degree):
 
 
 def words_per_step(gpu, data, kernel, **options):
-    """The 4-byte words that a step asks for, with the two that it writes."""
+    """Return the 4-byte words that a step asks for, with the two that it writes."""
     random_walk(data, [], 0)
     gpu.stats.reset()
     random_walk(data, range(1, 65), 20, seed=0, **options)

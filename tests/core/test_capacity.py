@@ -8,7 +8,7 @@ from gpusample.core.plan import Freeze, Plan, Step
 
 
 def capacity(fanouts, nodes=1000, edges=50_000, degree=100, limits=None, **options):
-    """Of 10 seeds in a graph with one relation. A step's salt is its hop."""
+    """Return the capacity for 10 seeds and one relation. A step's RNG stream is its hop."""
     steps = ((Freeze(), Step(0, 0, 0, fanout, hop)) for hop, fanout in enumerate(fanouts))
     plan = Plan(tuple(operation for pair in steps for operation in pair), **options)
     found = Capacity(Shape((nodes,), ((0, 0),), (edges,), (degree,)), plan, [10], limits or {})

@@ -38,7 +38,7 @@ def test_a_full_disk_is_an_error_wherever_it_strikes(path, count, share):
     assert torch.load(path).equal(torch.ones(count))
 
 
-def test_an_error_that_only_the_flush_reports(path, monkeypatch):
+def test_an_error_that_only_the_flush_reports_keeps_the_earlier_file(path, monkeypatch):
     def fail(_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 

@@ -1,4 +1,4 @@
-"""A graph and a loader whose parts are large enough to leave a small GPU one by one."""
+"""A graph and a loader whose arrays are large enough to leave a small GPU one by one."""
 
 import re
 

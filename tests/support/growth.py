@@ -5,7 +5,7 @@ from torch_geometric.data import HeteroData
 
 
 def unseen(tensor):
-    """The same memory, where torch does not count edits."""
+    """Return a view of a tensor's memory through which torch does not count edits."""
     return tensor.data
 
 

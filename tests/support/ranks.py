@@ -29,7 +29,7 @@ DEADLINE = 180  # seconds for one job, after which it counts as hung
 
 
 def graph(nodes=101, edges=600, features=4):
-    """The same in every process. Low ids have the most outgoing edges."""
+    """Return a graph that is the same in every process. Low ids have the most outgoing edges."""
     generator = torch.Generator().manual_seed(0)
     sources = (torch.rand(edges, generator=generator) ** 2 * nodes).long()
     targets = torch.randint(nodes, (edges,), generator=generator)

@@ -55,7 +55,9 @@ class Edges(GraphStore):
 
 
 def as_stores(data, shuffled=False, layout="coo", **options):
-    """With `shuffled`, each tensor's rows are put in the reverse order of their ids.
+    """Return a graph as a feature store and a graph store.
+
+    With `shuffled`, each tensor's rows are put in the reverse order of their ids.
 
     For the layout "csc", the edges must be sorted by target.
     """

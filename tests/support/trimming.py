@@ -91,5 +91,5 @@ def rows(trimmed):
 
 
 def levels(batch, layers):
-    """The rows that so many layers need, by the batch's own counts."""
+    """Return the rows that so many layers need, by the batch's own counts."""
     return [sum(batch.num_sampled_nodes[:depth]) for depth in range(layers, 0, -1)]

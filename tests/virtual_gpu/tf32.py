@@ -22,7 +22,7 @@ def _allowed(name):
 
 
 def shortened(name, arguments):
-    """Those of an operator's arguments that TF32 changes, by name."""
+    """Return the arguments of an operator that TF32 changes, by name."""
     factors = {key: arguments[key] for key in _FACTORS.get(name, ())}
     first = next(iter(factors.values()), None)
     if first is None or first.dtype != torch.float32 or len(first) < _FEWEST_ROWS:

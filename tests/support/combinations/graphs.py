@@ -15,7 +15,7 @@ _EPOCHS = (0, 0, -5, 2**40, -(2**62))  # where times start
 
 
 def storages(data):
-    """Those of the node types and of the edge types. Names may collide, so none is looked up."""
+    """Return the node and the edge storages. Names may collide, so none is looked up."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
     return {None: data}, {None: data}

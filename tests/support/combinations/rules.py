@@ -99,7 +99,7 @@ def _check_seeds_by_type(case, batch):
 
 
 def check_seeds(case, batch):
-    """A plain batch starts from its inputs and their negatives, and carries their labels."""
+    """A plain batch starts from its inputs and their negatives, and has their labels."""
     if case.counts:
         return _check_seeds_by_type(case, batch)
     places = positions(case, batch)

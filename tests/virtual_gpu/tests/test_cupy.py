@@ -31,7 +31,7 @@ def cupy(gpu):
     return importlib.import_module("cupy")
 
 
-def test_scalar_packing(gpu):
+def test_scalars_are_packed_as_cupy_does(gpu):
     out = torch.zeros(1, dtype=torch.float64, device="cuda")
     launch(KERNELS, "scalars_kernel", 1, 1, out, *SCALARS)
     assert out.item() == 2**40 + 0.75
@@ -55,13 +55,13 @@ def test_packing_agrees_with_the_real_cupy():
 @pytest.mark.parametrize(
     ("position", "value"), [(0, np.int32(1)), (0, 1.0), (1, 1), (2, 1), (3, 1.0), (4, 1)]
 )
-def test_mismatched_argument(gpu, position, value):
+def test_a_mismatched_argument_raises(gpu, position, value):
     scalars = [value if index == position else old for index, old in enumerate(SCALARS)]
     with pytest.raises(KernelError, match=f"argument {position + 1} is"):
         launch(KERNELS, "scalars_kernel", 1, 1, longs(), *scalars)
 
 
-def test_bad_launches(gpu):
+def test_bad_launches_raise(gpu):
     kernel, values = get_kernel(COPY, "copy"), longs()
     pointers = (values.data_ptr(),) * 2
     with pytest.raises(KernelError, match="takes 2 arguments, got 1"):
@@ -84,7 +84,7 @@ def test_an_empty_grid_runs_one_block(gpu):
     assert torch.equal(values, out)
 
 
-def test_struct_by_value(gpu):
+def test_a_struct_is_passed_by_value(gpu):
     values, out = longs(), longs(1)
     array = np.array([(values.data_ptr(), 5)], SLICE)
     for argument in (array, array[0]):
@@ -95,7 +95,7 @@ def test_struct_by_value(gpu):
         launch(KERNELS, "from_struct_kernel", 1, 1, array, out)
 
 
-def test_pointer_inside_a_tensor(gpu):
+def test_a_pointer_may_point_inside_a_tensor(gpu):
     values, host_values, out = longs(), longs(device="cpu"), longs(1)
     table = torch.tensor([values.data_ptr(), host_values.data_ptr()], device="cuda")
     launch(KERNELS, "from_table_kernel", 1, 1, table, out)
@@ -113,7 +113,7 @@ def test_defines_and_name_expressions(cupy):
 
 
 @pytest.mark.parametrize("check", [True, False])
-def test_unreachable_memory(check):
+def test_a_kernel_that_reads_unreachable_memory_raises(check):
     with VirtualGPU(count=2, check=check):
         out = longs()
         with pytest.raises(KernelError, match="pageable host memory"):
@@ -132,7 +132,7 @@ def test_a_new_tensor_does_not_hide_a_dangling_pointer(gpu):
         assert successor[-1] == 4095
 
 
-def test_null_pointer(gpu):
+def test_a_kernel_that_follows_a_null_pointer_raises(gpu):
     with pytest.raises(KernelError, match=r"kernel\.cu:2,.*null pointer"):
         copy(longs(0), longs())
 
@@ -178,7 +178,7 @@ def test_launch_uses_the_current_device(cupy):
         get_kernel(COPY, "copy")((1,), (1,), (0, 0), stream=foreign)
 
 
-def test_the_rest_is_not_modelled(cupy):
+def test_other_cupy_calls_raise_as_not_modelled(cupy):
     for attempt in (
         lambda: cupy.zeros,
         lambda: cupy.cuda.runtime.malloc,

@@ -22,7 +22,7 @@ def test_other_processes_and_the_cache(gpu):
         torch.empty(2**23 + 1, dtype=torch.uint8, device="cuda:1")
 
 
-def test_contexts(gpu):
+def test_contexts_are_tracked_for_each_gpu(gpu):
     torch.cuda.get_device_properties(1)
     assert gpu.contexts == set()
     torch.cuda.mem_get_info(1)
@@ -33,7 +33,7 @@ def test_contexts(gpu):
 @pytest.mark.parametrize(
     ("listed", "visible"), [("2,0", [3, 1]), ("1,7,2", [2]), ("GPU-03", [3]), ("", [])]
 )
-def test_visible_devices(monkeypatch, listed, visible):
+def test_cuda_visible_devices_is_applied(monkeypatch, listed, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     with VirtualGPU(count=3):
         uuids = [torch.cuda.get_device_properties(i).uuid for i in range(torch.cuda.device_count())]
@@ -132,7 +132,7 @@ def test_the_marker_comes_with_the_fixtures(request):
     assert request.node.get_closest_marker("virtual_gpu")
 
 
-def test_a_fraction_and_a_private_pool_take_room(gpu):
+def test_a_fraction_and_a_private_pool_reduce_free_memory(gpu):
     torch.cuda.set_per_process_memory_fraction(0.5, 1)
     gpu.capture(1, 2**22)
     assert (torch.cuda.memory_reserved(1), torch.cuda.mem_get_info(1)[0]) == (2**22, 3 * 2**22)

@@ -30,7 +30,7 @@ def kernel(parameters, body):
     return f'extern "C" __global__ void run({parameters}) {{ int t = threadIdx.x;\n{body}\n}}'
 
 
-def test_intrinsics(gpu):
+def test_cuda_intrinsics_give_the_right_values(gpu):
     body = "\n".join(f"out[{row} * 64 + t] = {code};" for row, code in enumerate(EXPRESSIONS))
     out = torch.empty(len(EXPRESSIONS), 64, dtype=torch.int64, device="cuda")
     launch(kernel("long long* out", body), "run", 1, 64, out)
@@ -38,7 +38,7 @@ def test_intrinsics(gpu):
         assert row == [expected(t) for t in range(64)], code
 
 
-def test_atomics(gpu):
+def test_cuda_atomics_give_the_right_values(gpu):
     cells = torch.tensor([-1, 100], dtype=torch.int32, device="cuda")
     body = "atomicAnd(cells, ~(1 << t)); atomicSub(cells + 1, 2);"
     launch(kernel("int* cells", body), "run", 2, 8, cells)

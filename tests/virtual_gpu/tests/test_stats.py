@@ -33,12 +33,12 @@ from .launcher import copy, launch, longs
         (lambda x: torch.arange(8).nonzero().tolist(), {}),
     ],
 )
-def test_waits(gpu, action, waits):
+def test_host_waits_are_counted(gpu, action, waits):
     action(longs())
     assert gpu.stats.waits == waits
 
 
-def test_ops_bytes_and_reset(gpu):
+def test_ops_and_bytes_are_counted_and_reset(gpu):
     values = torch.arange(100).cuda()
     (values[:10] + 1).cpu()
     values.new_empty(1000)
@@ -53,7 +53,7 @@ def test_ops_bytes_and_reset(gpu):
 
 
 @pytest.mark.parametrize(("stride", "sectors_read"), [(0, 1), (1, 8), (4, 32)])
-def test_traffic(gpu, stride, sectors_read):
+def test_a_kernels_memory_traffic_is_counted(gpu, stride, sectors_read):
     source = """extern "C" __global__ void gather(const long* from, long* to, long stride) {
       to[threadIdx.x] = from[threadIdx.x * stride];
     }"""
@@ -63,7 +63,7 @@ def test_traffic(gpu, stride, sectors_read):
     assert traffic.sectors == sectors_read + 8
 
 
-def test_only_reads_of_the_host_count_as_bus_bytes(gpu):
+def test_only_reads_of_the_host_count_as_pcie_traffic(gpu):
     host = longs(device="cpu").pin_memory()
     copy(longs(), longs())
     copy(longs(), host)

@@ -56,18 +56,18 @@ class Pipeline:
 
 
 @pytest.mark.parametrize("check", [True, False])
-def test_correct_pipeline(check):
+def test_a_correct_pipeline_passes(check):
     with VirtualGPU(check=check) as gpu:
         Pipeline().run()
     assert gpu.stats.launches == {"block_scan": 5}
 
 
-def test_correct_pipeline_with_a_thread(gpu):
+def test_a_correct_pipeline_with_a_thread_passes(gpu):
     with ThreadPoolExecutor(1) as pool:
         Pipeline().run(lambda *call: pool.submit(*call).result())
 
 
-def test_concurrent_pipelines(gpu):
+def test_concurrent_pipelines_pass(gpu):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: Pipeline().run(), range(12)))
     assert gpu.stats.launches == {"block_scan": 60}
@@ -81,7 +81,7 @@ def test_concurrent_pipelines(gpu):
         ("record_stream", "was freed while clone .* missing record_stream"),
     ],
 )
-def test_pipeline_without_a_safeguard(omit, message):
+def test_a_pipeline_without_a_safeguard_raises(omit, message):
     with pytest.raises(StreamError, match=message), VirtualGPU():
         Pipeline(omit).run()
 
@@ -93,7 +93,7 @@ def test_pipeline_without_a_safeguard(omit, message):
         ("wait for the total", "item .* on the host reads .* pinned .* writing"),
     ],
 )
-def test_consumer_without_a_wait(omit, message):
+def test_a_consumer_without_a_wait_raises(omit, message):
     with pytest.raises(StreamError, match=message), VirtualGPU():
         pipeline = Pipeline(omit)
         pipeline.consume(0, *pipeline.prefetch(0))

@@ -15,7 +15,7 @@ from .launcher import longs
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
 
 
-def test_everything_is_restored():
+def test_torch_is_restored_after_the_virtual_gpu():
     def snapshot():
         patched = torch.cuda.Stream, torch.Generator, torch.version.cuda, threading.Thread.start
         return *patched, torch.cuda.is_available(), sys.modules.get("cupy")
@@ -96,7 +96,7 @@ def test_sparse_tensors_move_whole(gpu):
     assert not dense.cuda().to_sparse().cpu().indices().is_cuda
 
 
-def test_other_refusals(gpu):
+def test_calls_that_a_real_gpu_refuses_raise(gpu):
     for convert in (torch.Tensor.numpy, np.asarray):
         with pytest.raises(TypeError, match="can't convert cuda:0"):
             convert(longs())
@@ -125,7 +125,7 @@ def test_a_wrapper_around_a_device_tensor(gpu):
     assert longs(device=SECOND)[edges[1]].tolist() == [1, 2]
 
 
-def test_pinning(gpu):
+def test_torch_pins_host_memory(gpu):
     host = longs(device="cpu")
     pinned = [host.pin_memory(), torch.zeros(2, pin_memory=True), torch.tensor(1, pin_memory=True)]
     assert all(t.is_pinned() and not t.is_cuda for t in pinned)
