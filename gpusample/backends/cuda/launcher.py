@@ -1,59 +1,26 @@
-"""Compiles and launches kernels. CuPy checks no argument, so all are checked against the source.
-
-CuPy checks a cached file's hash itself, but lets the errors of the file system through.
-"""
+"""Compiles and launches kernels. CuPy checks no argument, so all are checked against the source."""
 
 import functools
 import operator
-import os
 import struct
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cupy
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpusample.backends.cuda import sources, structs
+from gpusample.backends.cuda import cache, sources, structs
 from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.gpus import current_handle
 from gpusample.core import tuning
 
-T = TypeVar("T")
-_FOLDER, _IN_MEMORY = "CUPY_CACHE_DIR", "CUPY_CACHE_IN_MEMORY"
 _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q"}
 _BLOCKS_PER_PROCESSOR = 16  # beyond that a block loops, so a loose capacity costs no empty blocks
 _BLOCK_SIZES = range(32, 1025, 32)
 _REMEMBERED = 64  # values of an integer parameter, since a NumPy scalar is slow to make
 _Check = Callable[[object], object]
-
-
-def before_import() -> None:
-    """Importing CuPy makes the cache's folder, and fails if it cannot."""
-    if "cupy" not in sys.modules:
-        try:
-            folder = os.environ.get(_FOLDER, os.path.expanduser("~/.cupy/kernel_cache"))
-            os.makedirs(folder, exist_ok=True)
-        except OSError:  # any folder that exists will do, since nothing is written to it
-            os.environ.update({_FOLDER: str(Path(__file__).parent), _IN_MEMORY: "1"})
-
-
-def compiled(compile_: Callable[[], T]) -> T:
-    """Calls something that compiles. If only the cache is in its way, that is switched off."""
-    try:
-        return compile_()
-    except OSError as error:
-        if not error.errno or os.environ.get(_IN_MEMORY) == "1":
-            raise
-    os.environ[_IN_MEMORY] = "1"
-    try:
-        return compile_()
-    except Exception:
-        del os.environ[_IN_MEMORY]
-        raise
 
 
 class _StreamHandle:
@@ -68,7 +35,7 @@ class _StreamHandle:
 
 @functools.cache
 def struct_format(name: str) -> str:
-    """The layout of a C struct in the `struct` module's terms. Each has an 8-byte member."""
+    """Return the layout of a C struct in the `struct` module's terms. Each has an 8-byte member."""
     codes = (
         ("Q" if field.pointer else _CODES.get(field.type) or struct_format(field.type))
         * (field.length or 1)
@@ -94,12 +61,12 @@ class Launcher:
         self._most_blocks = _BLOCKS_PER_PROCESSOR * processors
 
     def over(self, name: str, items: int, batches: int, *arguments: object) -> None:
-        """Launches a kernel that loops over up to `items` in each of `batches`."""
+        """Launch a kernel that loops over up to `items` in each of `batches`."""
         blocks = min(max(1, -(-items // tuning.BLOCK_SIZE)), self._most_blocks)
         self.launch(name, (blocks, batches), tuning.BLOCK_SIZE, *arguments)
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: object) -> None:
-        """Enqueues a kernel on torch's current stream of this device."""
+        """Enqueue a kernel on torch's current stream of this device."""
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self.device):
                 return self.launch(name, grid, threads, *arguments)
@@ -115,14 +82,14 @@ class Launcher:
         kernel(grid, (threads,), packed, stream=stream)
 
     def pack(self, value: tuple[object, ...]) -> Packed:
-        """Checks a struct once for several launches. The caller keeps its tensors alive."""
+        """Check and lay out a struct for several launches. The caller keeps its tensors alive."""
         name = type(value).__name__
         if name not in self._packers:
             self._packers[name] = self._packer(name, name)
         return Packed(name, self._packers[name](value))
 
     def address(self, tensor: Tensor) -> int:
-        """The pointer through which this device's kernels reach a tensor."""
+        """Return the pointer through which this device's kernels reach a tensor."""
         if not tensor.is_contiguous():
             raise ValueError(f"a kernel cannot take a tensor with strides {tensor.stride()}")
         if tensor.device == self.device:
@@ -142,7 +109,7 @@ class Launcher:
             options = sources.options(self.id_dtype.itemsize, self.offset_dtype.itemsize)
             self._modules[module] = cupy.RawModule(code=sources.source(module), options=options)
         try:
-            kernel = compiled(lambda: self._modules[module].get_function(name))
+            kernel = cache.compiled(lambda: self._modules[module].get_function(name))
         except Exception as error:
             error.add_note(
                 f"gpusample could not compile {module}.cu. CuPy must be the build for torch's "
@@ -153,7 +120,7 @@ class Launcher:
         return self._kernels[name]
 
     def _parameter(self, kernel: str, field: sources.Field) -> _Check:
-        """A function that checks one argument, and returns it in the form CuPy passes by value."""
+        """Return a function that checks an argument and converts it for CuPy to pass by value."""
         label = f"{kernel}: {field.name}"
         if field.pointer:
             return self._member(label, field)
@@ -164,27 +131,30 @@ class Launcher:
         opaque = np.dtype([("bytes", f"V{size}")])
 
         def check_struct(value: object) -> np.ndarray:
-            content = (
-                value.content if type(value) is Packed and value.struct == field.type else None
-            )
-            if len(content := content or pack(value)) != size:
+            if type(value) is Packed and value.struct == field.type:
+                content = value.content
+            else:
+                content = pack(value)
+            if len(content) != size:
                 raise ValueError(f"{label} has {len(content)} bytes, not {size}")
             return np.frombuffer(content, opaque)
 
         return check_struct
 
     def _packer(self, label: str, name: str) -> Callable[[Any], bytes]:
-        """A function that checks the Python twin of a struct, and lays it out."""
+        """Return a function that checks a struct's named tuple, and lays it out as bytes."""
         members, layout = sources.structs()[name], struct.Struct(struct_format(name))
-        names, twin = tuple(member.name for member in members), getattr(structs, name, None)
-        if twin and twin._fields != names:
-            raise TypeError(f"{name} is {names} in the source, but {twin._fields} in Python")
-        checks = [self._member(f"{label}.{member.name}", member) for member in members if twin]
+        names, py_type = tuple(member.name for member in members), getattr(structs, name, None)
+        if py_type and py_type._fields != names:
+            raise TypeError(f"{name} is {names} in the source, but {py_type._fields} in Python")
+        wanted, checks = f"packed {name}", []  # a struct that holds arrays has no named tuple
+        if py_type:
+            wanted = f"{name}{names}"
+            checks = [self._member(f"{label}.{member.name}", member) for member in members]
         pointers = [(at, check) for at, check in enumerate(checks) if members[at].pointer]
-        wanted = f"{name}{names}" if twin else f"packed {name}"  # one that holds arrays has no twin
 
         def pack(value: Any) -> bytes:
-            if type(value) is not twin:
+            if type(value) is not py_type:
                 raise TypeError(f"{label} must be a {wanted}, not {value!r}")
             values = list(value)
             for at, check in pointers:
