@@ -4,7 +4,7 @@ import warnings
 
 import torch  # noqa: F401  (first, so that the filters that it sets outlive the block)
 
-with warnings.catch_warnings():  # PyG's import calls it, which no user can mend
+with warnings.catch_warnings():  # PyG's import calls torch.jit.script, which no user can fix
     warnings.filterwarnings("ignore", "`torch.jit.script` is ", FutureWarning)
     import torch_geometric  # noqa: F401
 

@@ -41,8 +41,8 @@ def register_old_modules() -> None:
     for old, new in _MOVED.items():
         (old_module, old_name), (new_module, new_name) = old.split(":"), new.split(":")
         path = "gpusample"
-        for part in old_module.split("."):
-            path += f".{part}"
+        for component in old_module.split("."):
+            path += f".{component}"
             if path not in sys.modules:
                 sys.modules[path] = types.ModuleType(path, "Names that stored pickles refer to.")
                 sys.modules[path].__path__ = []

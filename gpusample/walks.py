@@ -16,7 +16,7 @@ from gpusample.backends.select import Device, backend_for, choose_device
 from gpusample.core.graph import CPU, Relation, Shape
 from gpusample.core.limits import LARGEST_BATCH, check_limit
 from gpusample.core.random import Bias, derive
-from gpusample.engine.memory_plan import lack_of_memory, place_rows
+from gpusample.engine.memory_plan import place_walk_index, walks_out_of_memory
 from gpusample.engine.schedule import draw_seed
 from gpusample.pyg.config import read_edge_weights
 from gpusample.pyg.graph import IndexedGraph, Structure, data_device, read_structure, unwrapped
@@ -32,11 +32,14 @@ _IDS = torch.int32, torch.int64
 
 
 def check_one_type(graph: object, what: str) -> Data:
-    """The `Data` of a homogeneous graph. Anything else is refused."""
+    """Return the `Data` of a homogeneous graph, and refuse anything else."""
     data = unwrapped(graph)
     if not isinstance(data, Data):
-        hint = ": call to_homogeneous() on it" * hasattr(data, "to_homogeneous")
-        hint = ": pass Data(edge_index=edge_index)" if isinstance(data, Tensor) else hint
+        hint = ""
+        if isinstance(data, Tensor):
+            hint = ": pass Data(edge_index=edge_index)"
+        elif hasattr(data, "to_homogeneous"):
+            hint = ": call to_homogeneous() on it"
         raise TypeError(
             f"{what} takes a Data or a prepared graph of one, not {type(data).__name__}{hint}"
         )
@@ -44,12 +47,12 @@ def check_one_type(graph: object, what: str) -> Data:
 
 
 def read_outgoing(data: Data, structure: Structure, weight_attr: str | None) -> EdgeList:
-    """The edges as walks read them, with their weights."""
+    """Return the edges as walks read them, with their weights."""
     weights = None if weight_attr is None else read_edge_weights(weight_attr, data, structure)[0]
     return outgoing(dataclasses.replace(structure.edges[0], weights=weights))
 
 
-class WalkIndex(NamedTuple):
+class _WalkIndex(NamedTuple):
     """A graph's outgoing edges, and their relation on each device that has walked them."""
 
     shape: Shape
@@ -59,24 +62,24 @@ class WalkIndex(NamedTuple):
     def on(self, backend: Backend, walk_bytes: int) -> Relation:
         with _lock:
             if backend.device not in self.relations:
-                found = place_rows(backend, self.edges, self.shape, walk_bytes)
+                found = place_walk_index(backend, self.edges, self.shape, walk_bytes)
                 self.relations[backend.device] = found
             return self.relations[backend.device]
 
 
-def index_of(graph: Data | IndexedGraph, weight_attr: str | None) -> WalkIndex:
+def index_of(graph: Data | IndexedGraph, weight_attr: str | None) -> _WalkIndex:
     """Return the index for the data as it is now, which takes a hash of its edges and weights."""
     structure = read_structure(graph)
     edges = read_outgoing(unwrapped(graph), structure, weight_attr)
     edges = dataclasses.replace(edges, edge_ids=False)
     with _lock:
-        known: dict[str | None, WalkIndex] = _indexes.setdefault(graph, {})
+        known: dict[str | None, _WalkIndex] = _indexes.setdefault(graph, {})
         old = known.get(weight_attr)
         if old and old.edges.key(old.shape, CPU) == edges.key(structure.shape, CPU):
             return old
         for name in [name for name in known if known[name].edges.version != edges.version]:
             del known[name]
-        known[weight_attr] = WalkIndex(structure.shape, edges, {})
+        known[weight_attr] = _WalkIndex(structure.shape, edges, {})
         return known[weight_attr]
 
 
@@ -91,7 +94,7 @@ def random_walk(
     seed: int | None = None,
     device: Device = None,
 ) -> Tensor:
-    """Random walks along the edges, as int64 node ids of shape `[len(start), length + 1]`.
+    """Return random walks along the edges, as int64 ids of shape `[len(start), length + 1]`.
 
     Row i begins with `start[i]`. A step takes one of the edges that leave the node, and a walk
     stays where there is none. Each of several parallel edges counts, and a self-loop is an edge.
@@ -132,7 +135,7 @@ def random_walk(
     try:
         return backend.walk(relation, starts.to(backend.device), length, bias, derive(seed, 0))
     except torch.OutOfMemoryError as error:
-        raise lack_of_memory(backend.device, size) from error
+        raise walks_out_of_memory(backend.device, size) from error
 
 
 def _read_bias(value: object, name: str) -> float:
@@ -146,8 +149,9 @@ def _read_bias(value: object, name: str) -> float:
 
 
 def _read_starts(start: object, num_nodes: int) -> Tensor:
-    """Checked int64 ids. A plain list of them on a GPU stays there."""
+    """Return the start nodes as checked int64 ids. A plain list of ids on a GPU stays there."""
     if type(start) is Tensor and start.is_cuda and start.dim() == 1 and start.dtype in _IDS:
-        check_ids(ids := start.long().contiguous(), num_nodes, "start")
+        ids = start.long().contiguous()
+        check_ids(ids, num_nodes, "start")
         return ids
     return read_ids(NamedArgument("start", start), num_nodes, None)[0]

@@ -39,7 +39,8 @@ class Turn(NamedTuple):
 
     def __str__(self) -> str:
         batch = f"batch {self.batch} of epoch {self.epoch}" if self.epoch >= 0 else "a direct call"
-        return f"SplitFeatures number {self.attribute} for {batch}{', ahead' * self.ahead}"
+        ahead = ", ahead" if self.ahead else ""
+        return f"SplitFeatures number {self.attribute} for {batch}{ahead}"
 
 
 class BackgroundTask(NamedTuple):
@@ -54,7 +55,10 @@ class _Early(Protocol):
 
 
 class _DisagreementError(RuntimeError):
-    """All ranks see the same turns, so all raise this or none does, and they stay in step."""
+    """The ranks are about to read different things.
+
+    All ranks see the same turns, so all raise this or none does, and they stay in step.
+    """
 
 
 class Exchange:
@@ -90,16 +94,18 @@ class Exchange:
         return group
 
     def wire(self, device: torch.device) -> torch.device:
-        """Where ids and rows have to lie to be sent, for a loader on `device`."""
+        """Return the device on which ids and rows are sent, for a loader on `device`."""
         return CPU if self._nccl is None else device
 
     def is_usable(self) -> bool:
-        futures.wait([job] if (job := self._job) else [])
+        job = self._job
+        if job:
+            futures.wait([job])
         return self.failure is None
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
-        """Waits for the work ahead, raises its error, and leaves the groups to the caller."""
+        """Wait for the work ahead, raise its error, and leave the process groups to the caller."""
         with self._lock:
             if self._job:
                 ranged(WAIT, self._job.exception)()
@@ -113,7 +119,7 @@ class Exchange:
             yield
 
     def start(self, fetches: Sequence[_Early]) -> None:
-        """Takes the steps that touch a GPU, and leaves the rest to the thread.
+        """Take the steps that touch a GPU, and leave the rest to the thread.
 
         All fetches take a step before any takes the next, so the host waits behind no one's rows.
         """
@@ -122,7 +128,8 @@ class Exchange:
             for step in steps:
                 if step.on_gpu:
                     step.action()
-            if rest := [step for step in steps if not step.on_gpu]:
+            rest = [step for step in steps if not step.on_gpu]
+            if rest:
                 self._job = self._thread.submit(ranged(GATHER, self._work), rest)
 
     def _work(self, steps: list[BackgroundTask]) -> None:
@@ -132,12 +139,15 @@ class Exchange:
 
     @contextlib.contextmanager
     def _working_ahead(self) -> Iterator[None]:
-        """If ranks disagree, nothing is fetched. They find that out again at their next batch."""
+        """Run work ahead, and fetch nothing if ranks disagree.
+
+        They find the disagreement again at their next batch.
+        """
         with contextlib.suppress(_DisagreementError), self.in_step():
             yield
 
     def meet(self, turn: Turn, asked: list[int]) -> tuple[list[int], list[Turn]]:
-        """Tells each rank how many rows it is asked for. Gives what each asks for, and its turn.
+        """Tell each rank how many rows it is asked for. Return what each asks for, and its turn.
 
         Every exchange opens with this message, so ranks that are at odds still understand it.
         """
@@ -145,11 +155,12 @@ class Exchange:
         theirs, ones = torch.empty_like(mine), [1] * len(asked)
         self.swap(turn, mine, ones, theirs, ones)
         rows = theirs.tolist()
-        self._compare(turns := [Turn(*row[:-1]) for row in rows])
+        turns = [Turn(*row[:-1]) for row in rows]
+        self._compare(turns)
         return [row[-1] for row in rows], turns
 
     def swap(self, turn: Turn, out: Tensor, sent: list[int], into: Tensor, due: list[int]) -> None:
-        """Sends `sent[r]` rows to each rank r and receives `due[r]`, as bytes to suit any dtype."""
+        """Send `sent[r]` rows to each rank r and receive `due[r]`, as bytes to suit any dtype."""
         size = into.shape[1:].numel() * into.itemsize
         # A transfer is made ahead only if NCCL keeps the order itself.
         fenced = into.is_cuda and not turn.ahead
@@ -174,7 +185,10 @@ class Exchange:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """After a read is cut short, the next would take its leftover messages for its own."""
+        """Mark the exchange as failed if a read is cut short.
+
+        The next read would otherwise take the leftover messages for its own.
+        """
         try:
             yield
         except _DisagreementError:
@@ -227,18 +241,24 @@ def _alone_on(device: torch.device) -> Iterator[None]:
 
 
 def timeout_of(group: "dist.ProcessGroup") -> timedelta:
-    """torch has no public way to ask, and `new_group` does not inherit it."""
+    """Return a process group's timeout.
+
+    torch has no public way to ask, and `new_group` does not inherit it.
+    """
     return min(group._get_backend(device).options._timeout for device in group._device_types)
 
 
 def is_usable(parent: "dist.ProcessGroup", timeout: timedelta) -> bool:
-    """Whether this rank has an exchange that is still in step."""
+    """Return whether this rank has an exchange that is still in step."""
     found = _exchanges.get(parent, {}).get(timeout)
     return found is not None and found.is_usable()
 
 
 def exchange_for(parent: "dist.ProcessGroup", timeout: timedelta, reuse: bool) -> Exchange:
-    """A collective unless `reuse`, which therefore has to be the same on all ranks."""
+    """Return the exchange for a process group and a timeout.
+
+    This is a collective call unless `reuse`, which therefore has to be the same on all ranks.
+    """
     if not reuse:
         _exchanges.setdefault(parent, {})[timeout] = Exchange(parent, timeout)
     return _exchanges[parent][timeout]

@@ -44,7 +44,7 @@ class Share:
         return Turn(self.number, epoch, batch, ahead, by_nccl, edited)
 
     def borrow_cache(self) -> None:
-        """Readies the cache for the current stream. Its last use may have been on another."""
+        """Make the cache ready for the current stream. Its last use may have been on another."""
         assert self.cache
         if self.cache_used is not None:
             torch.cuda.current_stream(self.backend.device).wait_event(self.cache_used)
@@ -66,7 +66,7 @@ class Fetch:
             self._sort(index)
 
     def _sort(self, index: Tensor) -> None:
-        """Finds the distinct rows that the cache lacks. Sorted ids come grouped by owner."""
+        """Find the distinct rows that the cache lacks. Sorted ids come grouped by rank."""
         share = self._share
         ids, inverse = torch.unique(index.long(), return_inverse=True)
         self._found = share.backend.empty((len(ids), *share.tail), share.dtype)
@@ -82,7 +82,7 @@ class Fetch:
         self.asked = torch.searchsorted(ids, share.starts).diff().tolist()
 
     def request(self, owed: list[int]) -> None:
-        """Swaps ids. Each rank r has said that it asks for `owed[r]` rows."""
+        """Swap ids with the other ranks. Each rank r has said that it asks for `owed[r]` rows."""
         share, self._owed = self._share, owed
         for rank, count in zip(share.exchange.ranks, owed, strict=True):
             if not 0 <= count <= share.end - share.begin:
@@ -90,9 +90,10 @@ class Fetch:
         ids = torch.empty(sum(owed), dtype=torch.int64, device=share.wire)
         share.exchange.swap(self._turn, self._wanted.to(share.wire), self.asked, ids, owed)
         # The gather checks nothing, and these ids come from other processes.
-        for bound in torch.stack(torch.aminmax(ids)).tolist() if len(ids) else ():
-            if not share.begin <= bound < share.end:
-                raise self._garbled(f"a rank asks for row {bound}")
+        if len(ids):
+            for bound in torch.stack(torch.aminmax(ids)).tolist():
+                if not share.begin <= bound < share.end:
+                    raise self._garbled(f"a rank asks for row {bound}")
         self._requested = ids - share.begin
         self._arrived = rows = self._found[: len(self._wanted)]
         if rows.device != share.wire:
@@ -108,12 +109,13 @@ class Fetch:
         del self._served
 
     def assemble(self) -> Tensor:
-        """The rows of `index`."""
+        """Return the rows of `index`, from those that have arrived and from the cache."""
         share, found, wanted = self._share, self._found, self._wanted
         arrived = found[: len(wanted)]
         if arrived.device != share.wire:
             arrived.copy_(self._arrived, non_blocking=True)
-        if (cache := share.cache) and share.cached:
+        cache = share.cache
+        if cache and share.cached:
             share.borrow_cache()
             share.cached.read_into(found[len(wanted) :], self._hits)
             cache.keep(wanted, cache.places[wanted], arrived)  # another loader may have kept some
@@ -151,8 +153,12 @@ class EarlyFetch:
         return [BackgroundTask(a, d.type == "cuda") for a, d in zip(actions, devices, strict=True)]
 
     def rows(self) -> Tensor | None:
-        """The rows for the current stream, or None if they did not come. Needs an idle exchange."""
-        if self._awaits_assembly and (stream := self._share.stream):
+        """Return the rows for the current stream, or None if they did not come.
+
+        The exchange must be idle.
+        """
+        stream = self._share.stream
+        if self._awaits_assembly and stream:
             with on_stream(stream):
                 self._assemble()
             torch.cuda.current_stream(stream.device).wait_stream(stream)

@@ -23,7 +23,7 @@ from gpusample.storage.stores import FetchedStore, Place, RowCache, Store, Store
 _SLICES_PER_CACHE = 4  # by default, the cache adds a quarter to what the average rank holds
 
 
-class SplitStore(FetchedStore):
+class _SplitStore(FetchedStore):
     """A split attribute on one rank. Its cache keeps rows as they arrive, so needs no set-up.
 
     Ranks meet for every batch, also if its rows have come ahead. There they learn whether any still
@@ -146,7 +146,8 @@ class SplitFeatures(StoreMaker):
 
     def device_bytes(self, device: torch.device) -> int:
         cached = self._cached(device)
-        cache = cached and cached * math.prod(self.shape[1:]) * self.itemsize + 4 * self.shape[0]
+        row_bytes = math.prod(self.shape[1:]) * self.itemsize
+        cache = cached * row_bytes + 4 * self.shape[0] if cached else 0
         return cache + (self._slice.size(device) if self._home.type == "cuda" else 0)
 
     def can_fetch_ahead(self, device: torch.device) -> bool:
@@ -161,15 +162,17 @@ class SplitFeatures(StoreMaker):
         else:
             served, served_on = self._slice.on_device(backend_for(wire), None), wire
         cache, at_hand = None, self._at_hand(device)
-        if count := self._cached(device):
-            (wanted := hotness())[at_hand.start : at_hand.stop] = -1
+        count = self._cached(device)
+        if count:
+            wanted = hotness()
+            wanted[at_hand.start : at_hand.stop] = -1
             cache = RowCache(wanted, count, tuple(self.shape[1:]), self.dtype, backend)
         slices = self._exchange, self._number, self._bounds, self._slice
         share = Share(*slices, served, served_on, backend, cache, not at_hand)
-        return SplitStore(share, self.can_fetch_ahead(device))
+        return _SplitStore(share, self.can_fetch_ahead(device))
 
     def _at_hand(self, device: torch.device) -> range:
-        """The rows that a cache on `device` would bring no closer."""
+        """Return the rows that a cache on `device` would bring no closer."""
         across_pcie = device.type == "cuda" and self._home.type == "cpu"
         rank = self._exchange.rank
         return range(0) if across_pcie else range(*self._bounds[rank : rank + 2])
@@ -214,7 +217,7 @@ def _checked(rows: object, cache_rows: object, timeout: object) -> Tensor:
 
 
 def _agreed(offer: _Offer, group: "dist.ProcessGroup") -> list[_Offer]:
-    """Every rank's offer. If any is wrong, all ranks raise the same error."""
+    """Return every rank's offer. If any is wrong, all ranks raise the same error."""
     ranks, offers = dist.get_process_group_ranks(group), [offer] * group.size()
     if ranks != sorted(ranks):
         raise ValueError(f"group must list its ranks in rising order, not as {ranks}")

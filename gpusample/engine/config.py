@@ -93,8 +93,11 @@ class SamplerConfig:
         return self.subgraph_type == "directional"
 
     @property
-    def levels(self) -> tuple[int, int]:
-        """How many padded sections a batch has, of nodes and of edges."""
+    def num_padded_hops(self) -> tuple[int, int]:
+        """The number of hops that are padded separately, of nodes and of edges.
+
+        The seeds count as a hop of nodes. A batch that is not grouped by hop has one of each.
+        """
         return (len(self.fanouts) + 1, len(self.fanouts)) if self.keeps_hops else (1, 1)
 
     @property
@@ -108,7 +111,10 @@ class SamplerConfig:
         return dataclasses.replace(self.shape, num_edges=tuple(counts))
 
     def reversed(self) -> Self:
-        """Return the config that samples the edges out of each node, and shows them unturned."""
+        """Return the config that samples the edges out of each node.
+
+        Batches still show each edge in its original direction.
+        """
         shape = dataclasses.replace(self.shape, ends=tuple((t, s) for s, t in self.shape.ends))
         edges = tuple(own.flipped() for own in self.edges)
         return dataclasses.replace(self, shape=shape, edges=edges, edges_reversed=True)
@@ -141,26 +147,28 @@ class SamplerConfig:
         return tuple(r not in lost and (self.edge_ids or bool(found)) for r, found in by_relation)
 
     def edge_lists(self) -> list[EdgeList]:
+        """Return the edge lists, each marked with whether its CSR must keep edge ids."""
         pairs = zip(self.edges, self.kept_edge_ids, strict=True)
         return [dataclasses.replace(edges, edge_ids=kept) for edges, kept in pairs]
 
     def kept_attributes(self) -> list[dict[str, Attribute]]:
-        """By part, those that a batch can have."""
+        """Return the attributes that a batch can have, by node type and then by relation."""
         kept = (True,) * len(self.shape.num_nodes) + self.kept_edge_ids
-        return [part if k else {} for part, k in zip(self.attributes, kept, strict=True)]
+        return [
+            attributes if is_kept else {}
+            for attributes, is_kept in zip(self.attributes, kept, strict=True)
+        ]
 
     @property
     def known_max_edges(self) -> SlotCounts:
-        """The slots that steps are known to need at most, without a trial."""
+        """The most edges that each step can draw, where that is known without calibration."""
         most, sizes = self.most_edges, self.shape.num_edges
-        return (
-            {}
-            if most is None
-            else {s.rng_stream: min(most, sizes[s.relation]) for s in self.plan.steps}
-        )
+        if most is None:
+            return {}
+        return {step.rng_stream: min(most, sizes[step.relation]) for step in self.plan.steps}
 
     def capacity(self, max_edges: SlotCounts) -> Capacity:
-        """That of a batch of the planned size, whatever the graph's degrees."""
+        """Return the capacity of a batch of the planned size, whatever the graph's degrees."""
         return Capacity.of(self.shape, self.plan, self.seeds, self.planned_size, max_edges)
 
     @functools.cached_property
@@ -184,7 +192,7 @@ class SamplerConfig:
         )
 
     def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:
-        """One hop's steps. Their edges are `final` unless they will be dropped."""
+        """Return one hop's steps. Their edges are `final` unless they will be dropped."""
         steps, rng_stream = [], _FIRST_RNG_STREAM + hop * len(self.edges)
         sources = [source for source, _ in self.shape.ends]
         for relation, (edges, fanout) in enumerate(zip(self.edges, fanouts, strict=True)):

@@ -40,7 +40,7 @@ class Engine:
     """A config's graph and attributes on its device, which give single batches and epochs.
 
         engine = Engine(config)
-        for batch in Cursor(engine, engine.begin(0)):
+        for batch in EpochIterator(engine, engine.begin(0)):
             n_id, x = batch.sampled[0]["n_id"], batch.attributes[0]["x"]
 
     A config never changes. A new engine finds the CSR and the stores of any other that is alive.
@@ -49,8 +49,9 @@ class Engine:
     def __init__(
         self, config: SamplerConfig, old: Graph | None = None, current: Collection[object] = ()
     ) -> None:
-        """`old` is an earlier engine's graph, which is kept even if the user's has been edited.
+        """Plan the memory, and put the graph and the attributes in place.
 
+        `old` is an earlier engine's graph, which is kept even if the user's has been edited.
         Another engine's store is compared with the user's value first, unless it is in `current`.
         """
         self.config, self.backend = config, backend_for(config.device)
@@ -60,9 +61,10 @@ class Engine:
         device = self.backend.device
         if device.type == "cuda":
             free_workspaces()  # or the plan would count that memory as taken
-        parts = config.kept_attributes()
-        attributes = [attribute for part in parts for attribute in part.values()]
-        self._watches = [(a, watch) for a in attributes if (watch := a.watch(device))]
+        by_type = config.kept_attributes()
+        attributes = [attribute for of_type in by_type for attribute in of_type.values()]
+        watches = [(attribute, attribute.watch(device)) for attribute in attributes]
+        self._watches = [(attribute, watch) for attribute, watch in watches if watch]
         for attribute in attributes:
             invalidate_edited(attribute, device, current=current)
         self._planner = MemoryPlanner(config)
@@ -73,9 +75,11 @@ class Engine:
 
         with self._planner.explaining(self.memory_plan, "to set up", resident=True):
             self.stores = {
-                a: self._store(a, n) for n, part in enumerate(parts) for a in part.values()
+                attribute: self._store(attribute, type_index)
+                for type_index, of_type in enumerate(by_type)
+                for attribute in of_type.values()
             }
-            contents, on_yield = self._divide(parts)
+            contents, on_yield = self._divide(by_type)
             if device.type == "cuda":  # from here on, any stream may read all of it
                 torch.cuda.current_stream(device).synchronize()
         self.writer = BatchWriter(self.backend, self.setup, contents._replace(padding=padding))
@@ -85,7 +89,7 @@ class Engine:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
-        """All that decides which batches come, as a saved state holds it."""
+        """The options and checksums that decide which batches come, as a saved state holds them."""
         return self.config.fingerprint(self.graph)
 
     def graph_version(self) -> object:
@@ -93,71 +97,75 @@ class Engine:
         hashes = [dict(relation.checksums) for relation in self.graph.relations]
         return self.config.shape, self.config.seeds.count, hashes
 
-    def batch(self, run: BatchList, rewrite: Rewrite | None = None) -> Batch:
-        """The one batch of `run`."""
-        if run.seeds:
-            written = self._requests.batch(run, gather=True)
+    def batch(self, batch_list: BatchList, rewrite: Rewrite | None = None) -> Batch:
+        """Return the only batch of `batch_list`, with its attributes."""
+        if batch_list.seeds:
+            written = self._requests.batch(batch_list, gather=True)
         else:
             with self._lock:
                 self._workspace = self._workspace or self.writer.new_workspace()
-                written = prefetch.make_one(self.writer, self._workspace, BatchGroup(run, 0, 1))
+                written = prefetch.make_one(
+                    self.writer, self._workspace, BatchGroup(batch_list, 0, 1)
+                )
         await_host_reads(self.writer.stores, self.backend.device)
-        return self.fetch_features(written, rewrite, run, -1, -1)
+        return self.fetch_features(written, rewrite, batch_list, -1, -1)
 
-    def ids(self, run: BatchList) -> Batch:
-        """The one batch of a run that brings its seeds, with no attribute and all ids it has."""
-        return self._requests.batch(run, gather=False)
+    def ids(self, batch_list: BatchList) -> Batch:
+        """Return the only batch of a request, with all its ids and no attribute."""
+        return self._requests.batch(batch_list, gather=False)
 
     def begin(self, number: int) -> Epoch:
-        """A new epoch, which the one before may have shuffled already."""
+        """Return a new epoch, which the one before may have shuffled already."""
         return self._prefetched_epochs.pop(number, None) or self.config.schedule.begin(number)
 
     def groups(self, epoch: Epoch) -> Iterator[BatchGroup]:
-        """The rest of an epoch, cut into the batches that are sampled together."""
-        for run, start in epoch.remaining():
-            while start < len(run):
-                yield (
-                    group := BatchGroup(
-                        run, start, min(start + self.buffer_sizes.group_size, len(run))
-                    )
-                )
-                start = group.stop
+        """Yield the rest of an epoch, cut into the batches that are sampled together."""
+        for batch_list, start in epoch.remaining():
+            while start < len(batch_list):
+                stop = min(start + self.buffer_sizes.group_size, len(batch_list))
+                yield BatchGroup(batch_list, start, stop)
+                start = stop
 
     def write_ahead(self, epoch: Epoch) -> prefetch.Batches:
-        """The rest of an epoch, sampled and written ahead. Each batch still needs `fetch_features`."""
+        """Return the rest of an epoch's batches, sampled and written ahead.
+
+        Each batch still needs `fetch_features`.
+        """
         wanted, ahead = self.groups(epoch), self.memory_plan.prefetch
         if self.backend.device.type == "cpu":
             threads = tuning.cpu_threads()
             ahead = threads + 1 if ahead is None else ahead
             return prefetch.on_threads(self.writer, wanted, ahead, threads)
         placement = self.memory_plan.placement
-        crowded = (
+        memory_is_tight = (
             placement.stepped_down or self.buffer_sizes.has_shrunk or self.config.known_max_edges
         )
         prefetch_next_epoch = (
-            None if crowded else functools.partial(self._begin_next_epoch, epoch.number + 1)
+            None if memory_is_tight else functools.partial(self._begin_next_epoch, epoch.number + 1)
         )
         batches = prefetch.on_streams(self.writer, wanted, ahead != 0, prefetch_next_epoch)
         # Ids that are to be sent ahead must not be written behind the model's kernels either.
-        if (uva := any(store.job.uva for store in self.writer.stores)) or self.fetches_ahead:
-            most = prefetch.HOST_DEPTH * uva
+        uva = any(store.job.uva for store in self.writer.stores)
+        if uva or self.fetches_ahead:
+            most = prefetch.HOST_DEPTH if uva else 0
             depth = most if ahead is None else min(ahead, most)
-            pcie_stream, lead = self.backend.pcie_stream, max(depth, self.fetches_ahead)  # type: ignore[attr-defined]
+            lead = max(depth, 1) if self.fetches_ahead else depth
+            pcie_stream = self.backend.pcie_stream  # type: ignore[attr-defined]
             return prefetch.across_pcie(batches, pcie_stream, depth, lead)
         return batches
 
     def edited_attributes(self) -> list[Attribute]:
-        """The attributes that have been edited in place since they were read."""
+        """Return the attributes that have been edited in place since they were read."""
         return [attribute for attribute, watch in self._watches if watch.is_edited()]
 
     def reusable_stores(self, attributes: Sequence[dict[str, Attribute]]) -> list[Store]:
-        """The stores that an engine with these attributes will share, if they are kept alive."""
-        wanted = {id(a.value) for part in attributes for a in part.values()}
+        """Return the stores that an engine with these attributes will share, if kept alive."""
+        wanted = {id(a.value) for of_type in attributes for a in of_type.values()}
         wanted -= {id(attribute.value) for attribute in self.edited_attributes()}
         return [s for a, s in self.stores.items() if id(a.value) in wanted and a.is_current()]
 
     def retry_on_oom(self, work: Callable[[], T], situation: str) -> T:
-        """Calls `work` again with a smaller workspace, for as long as it runs out of memory.
+        """Call `work` again with a smaller workspace, for as long as it runs out of memory.
 
         If even the smallest does not help, later batches keep the one that they had.
         """
@@ -182,7 +190,7 @@ class Engine:
         return made
 
     def _begin_next_epoch(self, number: int) -> BatchGroup | None:
-        """The first group of an epoch that has not begun, if the seed settles it."""
+        """Begin an epoch early and return its first batch group, if the seed determines it."""
         if not self.config.schedule.is_predictable:
             return None
         epoch = self.begin(number)
@@ -190,11 +198,11 @@ class Engine:
         self._prefetched_epochs = {number: epoch}
         return first
 
-    def _store(self, attribute: Attribute, part: int) -> Store:
+    def _store(self, attribute: Attribute, type_index: int) -> Store:
         def hotness() -> Tensor:
             pairs = zip(self.graph.relations, self.graph.shape.ends, strict=True)
-            leaving = [relation for relation, (source, _) in pairs if source == part]
-            return out_degrees(leaving, self.graph.shape.num_nodes[part])
+            leaving = [relation for relation, (source, _) in pairs if source == type_index]
+            return out_degrees(leaving, self.graph.shape.num_nodes[type_index])
 
         progress = self.config.progress
         if isinstance(attribute.value, StoreMaker):
@@ -204,21 +212,21 @@ class Engine:
         return attribute.on_host(self.backend, cached, hotness, progress)
 
     def _divide(
-        self, parts: list[dict[str, Attribute]]
+        self, by_type: list[dict[str, Attribute]]
     ) -> tuple[BatchContents, list[dict[str, Store]]]:
-        """What the writer gathers, and by part the stores that are left to be read late."""
+        """Return what the writer gathers, and by type the stores that are read on yield."""
         config, seeds = self.config, self.config.seeds
-        fused: list[dict[str, DenseStore]] = [{} for _ in parts]
-        on_yield: list[dict[str, Store]] = [{} for _ in parts]
+        fused: list[dict[str, DenseStore]] = [{} for _ in by_type]
+        on_yield: list[dict[str, Store]] = [{} for _ in by_type]
         roles = (Role.ROWS, Role.COLUMN) if config.pad is False else (Role.ROWS,)
-        for part, attributes in enumerate(parts):
+        for type_index, attributes in enumerate(by_type):
             for key, attribute in attributes.items():
                 store = self.stores[attribute]
-                put_off = config.rewritten or is_deferred(config, part, key, store)
-                if isinstance(store, DenseStore) and attribute.role in roles and not put_off:
-                    fused[part][key] = store
+                is_postponed = config.rewritten or is_deferred(config, type_index, key, store)
+                if isinstance(store, DenseStore) and attribute.role in roles and not is_postponed:
+                    fused[type_index][key] = store
                 else:
-                    on_yield[part][key] = store
+                    on_yield[type_index][key] = store
         by_relation = zip(
             config.kept_edge_ids, on_yield[len(config.shape.num_nodes) :], strict=True
         )
@@ -238,7 +246,7 @@ class Engine:
         return store
 
 
-def _as_it_is(batch: Batch) -> Any:
+def _identity(batch: Batch) -> Any:
     return batch
 
 
@@ -252,10 +260,13 @@ class EpochIterator(Generic[B]):
         self,
         engine: Engine,
         epoch: Epoch,
-        convert: Callable[[Batch], B] = _as_it_is,
+        convert: Callable[[Batch], B] = _identity,
         rewrite: Rewrite | None = None,
     ) -> None:
-        """A batch passes `rewrite` before its late attributes are read, and `convert` after."""
+        """Prepare to iterate over `epoch` from its next batch.
+
+        A batch passes `rewrite` before the attributes that are read on yield, and `convert` after.
+        """
         self.engine, self.epoch, self._convert, self._rewrite = engine, epoch, convert, rewrite
         self._written: Batches | None = None
         self._coming: list[Batch | Exception | None] = []  # taken from `_written` before its turn
@@ -279,7 +290,10 @@ class EpochIterator(Generic[B]):
         return made
 
     def make(self) -> B:
-        """The epoch's next batch, not yet counted. Until it is, each call makes that one again."""
+        """Return the epoch's next batch without counting it.
+
+        Until the batch is counted, each call makes the same one again.
+        """
         if self.is_over:
             raise StopIteration
         if self._process != os.getpid():  # a fork copies no threads
@@ -289,21 +303,24 @@ class EpochIterator(Generic[B]):
         return self.engine.retry_on_oom(ranged(BATCH, self._make), "to go on with the epoch")
 
     def close(self) -> None:
-        """Ends the work ahead, and drops what it has made. The next `next` begins it again."""
+        """End the work ahead, and drop what it has made. The next `next` begins it again."""
         written, self._written, self._coming = self._written, None, []
         if written is not None:
             written.close()
 
     def _count_own(self, batch: Batch, repeats: int) -> None:
-        """Notes how many of a sharded batch's inputs no other rank has. Repeats end the epoch."""
+        """Note how many of a sharded batch's inputs no other rank has.
+
+        The last `repeats` inputs, which come at the epoch's end, only even out the ranks.
+        """
         seeds = self.engine.config.seeds
         if not seeds.are_mixed:
             batch.inputs["num_own_inputs"] = batch.size - repeats
             return
-        order = self.epoch.runs[-1].order
+        order = self.epoch.batch_lists[-1].order
         repeated = seeds.list_of(order[len(order) - repeats :]).tolist()
-        for side, fields in enumerate(batch.seed_lists):
-            fields["num_own_inputs"] = fields["batch_size"] - repeated.count(side)
+        for list_index, fields in enumerate(batch.seed_lists):
+            fields["num_own_inputs"] = fields["batch_size"] - repeated.count(list_index)
 
     def _take(self, written: Batches) -> Batch | None:
         if not self._coming:
@@ -316,9 +333,10 @@ class EpochIterator(Generic[B]):
         return batch
 
     def _peek(self, written: Batches) -> Batch | None:
-        """The next batch, if there is one. An error in making it is kept for its turn."""
+        """Return the next batch, if there is one. An error in making it is kept for its turn."""
         try:
-            self._coming = [batch := next(written, None)]
+            batch = next(written, None)
+            self._coming = [batch]
         except Exception as error:
             self._coming, batch = [error], None
         return batch
@@ -333,7 +351,7 @@ class EpochIterator(Generic[B]):
             if batch is not None:
                 if schedule.shard:
                     self._count_own(batch, schedule.repeats(epoch.batch, batch.size))
-                place = epoch.current_run(), epoch.number, epoch.batch
+                place = epoch.current_batch_list(), epoch.number, epoch.batch
                 coming = self._peek(self._written) if engine.fetches_ahead else None
                 made = self._convert(engine.fetch_features(batch, self._rewrite, *place, coming))
         except BaseException:

@@ -23,7 +23,7 @@ from gpusample.core.graph import CPU
 from gpusample.core.random import derive
 from gpusample.core.seeds import BatchList, Seeds
 
-_BATCHES_PER_RUN = 64
+_BATCHES_PER_LIST = 64
 # Branches below a loader's seed.
 _EPOCHS, _SHUFFLES, _CALLS, _CALIBRATION = range(4)
 _LONGEST_LISTED = 2**27  # a longer sampler is treated as endless
@@ -38,81 +38,9 @@ _SAMPLER_OPTIONS: dict[type[Iterable[object]], tuple[str, ...]] = {
 }
 
 
-class SamplerStream:
-    """A sampler's batches as runs. An error costs none of the items that came before it.
-
-    It is read ahead, so it stops at an error and keeps that for `raise_error`, which is called
-    when the batches before it have been delivered. It then reads on.
-    """
-
-    def __init__(
-        self,
-        key: int,
-        items: Iterator[object],
-        batch_size: int | None,
-        drop_last: bool,
-        checked: Callable[[object, str], Tensor],
-    ) -> None:
-        """Without a `batch_size`, each item is a batch."""
-        self._key, self._items, self._checked = key, items, checked
-        self._size, self._drop_last = batch_size, drop_last
-        self._first = 0
-        self._batches: list[Tensor] = []
-        self._begun: list[object] = []
-        self._error: Exception | None = None
-
-    def __iter__(self) -> "SamplerStream":
-        return self
-
-    def __next__(self) -> BatchList:
-        try:
-            while self._error is None and len(self._batches) < _BATCHES_PER_RUN:
-                self._batches.append(self._read_batch())
-        except StopIteration:
-            self._items = iter(())
-        except Exception as error:
-            self._error = error
-        if not (batches := self._batches):
-            raise StopIteration
-        bounds = [0, *itertools.accumulate(map(len, batches))]
-        run = BatchList(self._key, self._first, torch.cat(batches), bounds)
-        self._first, self._batches = self._first + len(batches), []
-        return run
-
-    def raise_error(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
-
-    def _read_batch(self) -> Tensor:
-        if self._size is None:
-            return self._checked(next(self._items), "the batch sampler")
-        self._begun.extend(itertools.islice(self._items, self._size - len(self._begun)))
-        items, self._begun = self._begun, []
-        if len(items) < self._size:
-            self._items = iter(())
-            if self._drop_last or not items:
-                raise StopIteration
-        return self._checked(items, "the sampler")
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    """The next number of a generator, or of torch's own."""
-    device = CPU if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-
-
-def length_of(sampler: Any) -> int | None:
-    """None if it has none, as with a batch sampler over a sampler that has none."""
-    try:
-        return len(sampler)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 @dataclass(eq=False)
 class Epoch:
-    """One pass, and how far it has got."""
+    """One pass over a loader's inputs, and how far it has got."""
 
     number: int
     key: int
@@ -120,28 +48,33 @@ class Epoch:
     length: int | None  # in batches
     recipe: dict[str, Any] | None  # what else is needed to make it again; None if nothing will do
     batch: int = 0  # the next one to be yielded
-    runs: deque[BatchList] = field(
-        default_factory=deque
-    )  # those that are known; `source` has the rest
+    batch_lists: deque[BatchList] = field(default_factory=deque)  # read so far; `source` has more
 
     def remaining(self) -> Iterator[tuple[BatchList, int]]:
-        """The runs with batches still to be yielded, each with the first such."""
+        """Yield each `BatchList` with batches still to come, and the index of the first of them."""
         start = self.batch
-        for run in list(self.runs):
-            yield run, max(start - run.first, 0)
-        for run in self.source:
-            while self.runs and self.runs[0].first + len(self.runs[0]) <= self.batch:
-                self.runs.popleft()
-            self.runs.append(run)
-            yield run, max(start - run.first, 0)
+        for batch_list in list(self.batch_lists):
+            yield batch_list, max(start - batch_list.first, 0)
+        for batch_list in self.source:
+            while (
+                self.batch_lists
+                and self.batch_lists[0].first + len(self.batch_lists[0]) <= self.batch
+            ):
+                self.batch_lists.popleft()
+            self.batch_lists.append(batch_list)
+            yield batch_list, max(start - batch_list.first, 0)
 
-    def current_run(self) -> BatchList:
-        """The run of the next batch, once `remaining` has given it."""
-        return next(run for run in self.runs if self.batch < run.first + len(run))
+    def current_batch_list(self) -> BatchList:
+        """Return the `BatchList` of the next batch, once `remaining` has yielded it."""
+        return next(
+            batch_list
+            for batch_list in self.batch_lists
+            if self.batch < batch_list.first + len(batch_list)
+        )
 
     def check_end(self) -> None:
-        """Raises the error that stopped the sampler here, if one did. The epoch can then go on."""
-        if isinstance(self.source, SamplerStream):
+        """Raise the error that stopped the sampler here, if one did. The epoch can then go on."""
+        if isinstance(self.source, _SamplerStream):
             self.source.raise_error()
 
 
@@ -173,7 +106,7 @@ class Schedule:
         return -(-self.count // self.shard[1]) if self.shard else self.count
 
     def repeats(self, batch: int, size: int) -> int:
-        """How many inputs at the end of a sharded batch are there only to even out the ranks."""
+        """Return how many inputs at the end of a sharded batch only even out the ranks."""
         assert self.shard and self.batch_size
         own = len(range(self.shard[0], self.count, self.shard[1]))
         return max(0, batch * self.batch_size + size - own)
@@ -203,7 +136,10 @@ class Schedule:
         return self.samplers[-1] if kinds in plain else None
 
     def sampler_options(self) -> dict[str, object]:
-        """What is known to decide the samplers' order, on any rank, by a message's name for it."""
+        """Return the options known to decide the samplers' order, under the names that errors use.
+
+        They are the same on every rank.
+        """
         options: dict[str, object] = {}
         for title, sampler in zip(("sampler", "inner sampler"), self.samplers, strict=False):
             order = getattr(type(sampler), "__iter__", None)
@@ -215,7 +151,7 @@ class Schedule:
                     ids = self.checked(value, "the sampler").sort().values
                     options[f"checksum of the {title}'s indices"] = zlib.crc32(ids.numpy().data)
                 elif name in ("dataset", "data_source"):
-                    options[f"{title}'s number of inputs"] = length_of(value)
+                    options[f"{title}'s number of inputs"] = _length_of(value)
                 elif name != "seed" or sampler.shuffle:
                     options[f"{title}'s {name}"] = np.asarray(value).tolist()
         return options
@@ -227,7 +163,7 @@ class Schedule:
         return self.seed is not None and self.sampler is None and not draws
 
     def begin(self, number: int) -> Epoch:
-        """A new epoch. It draws from torch's generators as a DataLoader does, to shuffle alike.
+        """Return a new epoch, shuffled with the same draws as a DataLoader would make.
 
         The key and, where possible, the recipe suit every rank, because trainers save the state of
         rank 0 and load it on all.
@@ -239,7 +175,8 @@ class Schedule:
             recipe["sampler_epoch"] = self._distributed.epoch
             recipe["sampler_options"] = self.sampler_options()
         elif self.sampler is not None:
-            if (length := length_of(self.sampler)) is None or length > _LONGEST_LISTED:
+            length = _length_of(self.sampler)
+            if length is None or length > _LONGEST_LISTED:
                 return Epoch(number, key, self._stream(derive(key, self.rank)), None, None)
             recipe["positions"], recipe["bounds"] = self._listed(self.sampler)
             recipe["rank"] = self.rank
@@ -258,6 +195,7 @@ class Schedule:
         recipe: dict[str, Any],
         generator: torch.Generator | None = None,
     ) -> Epoch:
+        """Return the epoch that a `recipe` describes, as `begin` made it or a state saved it."""
         if "sampler_epoch" in recipe:
             if self._distributed is None or self.sampler is None:
                 raise ValueError("the state is from a loader with a DistributedSampler")
@@ -280,34 +218,40 @@ class Schedule:
                 generator.set_state(recipe["shuffle_state"].cpu())
             positions = self._order(generator)
             bounds = self._cut(len(positions))
-        run = BatchList(derive(key, self.rank), 0, positions, bounds)
-        return Epoch(number, key, iter(()), len(run), recipe, runs=deque([run]))
+        batch_list = BatchList(derive(key, self.rank), 0, positions, bounds)
+        return Epoch(
+            number, key, iter(()), len(batch_list), recipe, batch_lists=deque([batch_list])
+        )
 
     def call(self, positions: object, epoch: int, number: int) -> BatchList:
-        """A single batch outside any epoch: the `number`th call since `epoch` was next."""
+        """Return one batch outside any epoch: the `number`th call since `epoch` was next."""
         checked = self.checked(positions, "the call")
         return BatchList(
             derive(self._key(_CALLS, epoch, number), self.rank), 0, checked, [0, len(checked)]
         )
 
     def for_request(self, seeds: Seeds, *path: int) -> BatchList:
-        """A single batch of all of `seeds`. A `path` of one number draws as that epoch's first."""
+        """Return one batch of all of `seeds`.
+
+        With a `path` of one number, it draws as the first batch of that epoch does.
+        """
         key, positions = self._key(_EPOCHS, *path), torch.from_numpy(np.arange(seeds.count))
         return BatchList(derive(key, self.rank), 0, positions, [0, seeds.count], seeds)
 
     def calibration_batches(self, size: int, count: int) -> BatchList:
-        """Full batches like those of an epoch. They depend on the seed alone."""
+        """Return full batches like those of an epoch. They depend on the seed alone."""
         key, size = derive(self.seed or 0, _CALIBRATION), min(size, self.count)
         if self.shuffle or self.shard or self.sampler is not None:
             generator = torch.Generator().manual_seed(key)
             order = self._order(generator, sharded=False)
         else:
             order = torch.arange(self.count, device=CPU)
-        starts = (trial * (self.count - size) // (count - 1) for trial in range(count))
+        starts = (batch * (self.count - size) // (count - 1) for batch in range(count))
         positions = torch.cat([order[start : start + size] for start in starts])
-        return BatchList(key, 0, positions, [trial * size for trial in range(count + 1)])
+        return BatchList(key, 0, positions, [batch * size for batch in range(count + 1)])
 
     def checked(self, positions: object, origin: str) -> Tensor:
+        """Return `positions` as checked int64 on the host. Errors name their `origin`."""
         try:
             if hasattr(positions, "__array__") and not isinstance(positions, Tensor):
                 positions = np.array(positions)  # torch would read a pandas Series by its labels
@@ -333,13 +277,17 @@ class Schedule:
             )
         return tensor
 
-    def _stream(self, key: int) -> SamplerStream:
-        """A BatchSampler is gone round, since an error inside it would end it."""
+    def _stream(self, key: int) -> "_SamplerStream":
+        """Return the stream of the user's sampler.
+
+        It reads the sampler inside a BatchSampler directly, since an error would end the
+        BatchSampler.
+        """
         sampler: Any = self.sampler
         cut = self.batch_size, self.drop_last
         if type(sampler) is BatchSampler and self.batch_size is None:
             sampler, cut = sampler.sampler, (sampler.batch_size, sampler.drop_last)
-        return SamplerStream(key, iter(sampler), *cut, self.checked)
+        return _SamplerStream(key, iter(sampler), *cut, self.checked)
 
     def _key(self, *path: int) -> int:
         return draw_seed(self.generator) if self.seed is None else derive(self.seed, *path)
@@ -367,3 +315,79 @@ class Schedule:
         batches = [self.checked(batch, "the batch sampler") for batch in sampler]
         positions = torch.cat(batches) if batches else self.checked([], "the batch sampler")
         return positions, [0, *itertools.accumulate(map(len, batches))]
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Return the next number of `generator`, or of torch's default generator."""
+    device = CPU if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+class _SamplerStream:
+    """A sampler's batches, in `BatchList`s. An error loses none of the items before it.
+
+    It is read ahead, so it stops at an error and keeps that for `raise_error`, which is called
+    when the batches before it have been delivered. It then reads on.
+    """
+
+    def __init__(
+        self,
+        key: int,
+        items: Iterator[object],
+        batch_size: int | None,
+        drop_last: bool,
+        checked: Callable[[object, str], Tensor],
+    ) -> None:
+        """Read from `items`. Without a `batch_size`, each item is a batch."""
+        self._key, self._items, self._checked = key, items, checked
+        self._size, self._drop_last = batch_size, drop_last
+        self._first = 0
+        self._batches: list[Tensor] = []
+        self._begun: list[object] = []
+        self._error: Exception | None = None
+
+    def __iter__(self) -> "_SamplerStream":
+        return self
+
+    def __next__(self) -> BatchList:
+        try:
+            while self._error is None and len(self._batches) < _BATCHES_PER_LIST:
+                self._batches.append(self._read_batch())
+        except StopIteration:
+            self._items = iter(())
+        except Exception as error:
+            self._error = error
+        batches = self._batches
+        if not batches:
+            raise StopIteration
+        bounds = [0, *itertools.accumulate(map(len, batches))]
+        batch_list = BatchList(self._key, self._first, torch.cat(batches), bounds)
+        self._first, self._batches = self._first + len(batches), []
+        return batch_list
+
+    def raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _read_batch(self) -> Tensor:
+        if self._size is None:
+            return self._checked(next(self._items), "the batch sampler")
+        self._begun.extend(itertools.islice(self._items, self._size - len(self._begun)))
+        items, self._begun = self._begun, []
+        if len(items) < self._size:
+            self._items = iter(())
+            if self._drop_last or not items:
+                raise StopIteration
+        return self._checked(items, "the sampler")
+
+
+def _length_of(sampler: Any) -> int | None:
+    """Return a sampler's length, or None if it has none.
+
+    A batch sampler has none if the sampler inside it has none.
+    """
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return None

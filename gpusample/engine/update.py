@@ -24,7 +24,7 @@ Rows = Mapping[int, Tensor]  # by node type: checked int64 ids on the host
 
 
 class GraphUpdate:
-    """The shared copies that a config's engine will find, kept alive and brought up to date.
+    """The shared copies that a config's engine will find, kept alive and updated.
 
     Making one changes nothing that the old engine reads, and does not keep that engine alive.
     """
@@ -32,7 +32,10 @@ class GraphUpdate:
     def __init__(
         self, old: Engine | None, config: SamplerConfig, refresh: bool, rows: Rows | None
     ) -> None:
-        """A `refresh` compares all copies with the data, or with `rows` only those nodes' rows."""
+        """Find what `config`'s engine can take from `old`.
+
+        A `refresh` compares all copies with the data, or with `rows` only those nodes' rows.
+        """
         self._config = config
         self._updates: list[RowUpdate] = []
         self.kept: list[object] = []
@@ -42,7 +45,7 @@ class GraphUpdate:
             return
         versions = {edges.version for edges in config.edges}
         if refresh or not versions <= {edges.version for edges in old.config.edges}:
-            self.kept += extended_relations(old, config)
+            self.kept += _extended_relations(old, config)
         if refresh:
             self._check_stores(old, rows)
             self.kept += old.setup.seeds, old.writer.contents.input_ids, old.writer.contents.labels
@@ -59,17 +62,17 @@ class GraphUpdate:
         earlier = {attribute.name: (attribute, store) for attribute, store in old.stores.items()}
         unedited = {id(attribute.value) for attribute in old.stores}
         unedited -= {id(attribute.value) for attribute in old.edited_attributes()}
-        for part, attributes in enumerate(self._config.kept_attributes()):
+        for type_index, attributes in enumerate(self._config.kept_attributes()):
             for attribute in attributes.values():
-                ids = rows.get(part) if rows and attribute.is_by_id else None
-                if rows is None or part in rows or id(attribute.value) not in unedited:
+                ids = rows.get(type_index) if rows and attribute.is_by_id else None
+                if rows is None or type_index in rows or id(attribute.value) not in unedited:
                     invalidate_edited(attribute, device, ids)
                 self.kept += attribute.stores(device)
                 if ids is not None and attribute.name in earlier:
                     self._plan_update(attribute, *earlier[attribute.name], ids)
 
     def check_edges(self) -> None:
-        """Raises now the errors that the engine would find in the edges."""
+        """Raise now the errors that the engine would find in the edges."""
         config = self._config
         for edges in config.edge_lists():
             places = config.device, CPU
@@ -77,10 +80,10 @@ class GraphUpdate:
                 append.check_ends(edges)
 
     def upload_rows(self) -> None:
-        """Writes the edited rows: in place, if the old engine is gone and nobody has its copy."""
+        """Write the edited rows: in place, if the old engine is gone and nobody has its copy."""
         backend = backend_for(self._config.device)
         while self._updates:
-            # Without room for a second copy, the memory plan decides as for a new attribute.
+            # Without memory for a second copy, the memory plan decides as for a new attribute.
             with contextlib.suppress(torch.OutOfMemoryError), torch.inference_mode(False):
                 self.kept.append(self._updates.pop().apply(backend, self._config.progress))
 
@@ -94,23 +97,8 @@ class GraphUpdate:
             self.kept.append(store.keep)  # its pin, so that the pages stay locked
 
 
-def extended_relations(old: Engine, config: SamplerConfig) -> list[Relation]:
-    """The config's relations that exist, or that follow from `old`'s by appending edges."""
-    found, shape = [], config.shape
-    spare = math.inf if config.budget is None else old.memory_plan.placement.spare
-    pairs = zip(old.graph.relations, old.config.edges, config.edge_lists(), strict=False)
-    for relation, was, edges in pairs:
-        own, size = edges.ready(shape, relation.offsets.device), edges.size(shape)
-        free = relation.offsets.is_cpu or edges.num_edges == was.num_edges
-        if not own and (free or (spare := spare - size) >= 0):
-            with contextlib.suppress(torch.OutOfMemoryError):  # the memory plan will find a way
-                own = append.extended(relation, was, edges, shape)
-        found.append(own)
-    return [relation for relation in found if relation]
-
-
 def with_old_tensors(seeds: Seeds, old: Seeds) -> Seeds:
-    """The same seeds, made of `old`'s tensors where they are equal, and so of their uploads."""
+    """Return `seeds` with `old`'s tensors wherever they are equal, to reuse their uploads."""
     listed = [name for name in ("input_ids", "labels") if getattr(seeds, name) is not None]
     known = [*old.tensors(), *old.per_input(), *(getattr(old, name, None) for name in listed)]
 
@@ -122,8 +110,25 @@ def with_old_tensors(seeds: Seeds, old: Seeds) -> Seeds:
     return dataclasses.replace(seeds.to(CPU, find), **others)  # type: ignore[arg-type]
 
 
+def _extended_relations(old: Engine, config: SamplerConfig) -> list[Relation]:
+    """Return the config's relations that exist, or follow from `old`'s by appending edges."""
+    found, shape = [], config.shape
+    spare = math.inf if config.budget is None else old.memory_plan.placement.spare
+    pairs = zip(old.graph.relations, old.config.edges, config.edge_lists(), strict=False)
+    for relation, was, edges in pairs:
+        own, size = edges.ready(shape, relation.offsets.device), edges.size(shape)
+        free = relation.offsets.is_cpu or edges.num_edges == was.num_edges
+        if not own and not free:
+            spare -= size
+        if not own and (free or spare >= 0):
+            with contextlib.suppress(torch.OutOfMemoryError):  # the memory plan will find a way
+                own = append.extended(relation, was, edges, shape)
+        found.append(own)
+    return [relation for relation in found if relation]
+
+
 def _fits_beside(old: Engine, config: SamplerConfig) -> bool:
-    """Whether the new engine is as well placed beside the old one as it would be alone."""
+    """Return whether the new engine is placed as well beside the old one as it would be alone."""
     if old.backend.device.type == "cpu":
         return True
     if config.budget is not None or old.graph.shape.ends != config.shape.ends:

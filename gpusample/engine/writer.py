@@ -1,9 +1,11 @@
 """Turns a sampled subgraph into tensors of its own, padded to fixed shapes if that is asked for.
 
-A level is the seeds, or what one hop adds. Each level of nodes keeps at least one padding node,
-for the padding edges of its hop to end on.
+What is to be written is worked out once, so that a batch costs its allocations and one call. Lists
+by type have the node types first and then the relations, and a `type_index` is a position in such a
+list.
 
-What is to be written is worked out once, so that a batch costs its allocations and one call.
+Each hop is padded separately, and the seeds count as a hop of nodes. Each hop of nodes keeps at
+least one padding node, for the padding edges of that hop to end on.
 """
 
 import itertools
@@ -24,7 +26,7 @@ from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.storage.stores import DenseStore
 
-Sizes = list[list[int]]  # by part, then by level
+Sizes = list[list[int]]  # by type, then by hop
 CALIBRATION_BATCHES = 16
 _DEVIATIONS, _MARGIN = 5, 1.02
 _GROWTH = 1.25  # from one shape to the next larger
@@ -32,80 +34,15 @@ _MULTIPLE = 8
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _INDICES = ("edge_index", "edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
-# Extents are numbered: one for each part, and then these, or the inputs' and one for each side.
+# Extents are numbered: one for each type, and then these, or the inputs' and one per seed list.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
-def capacities_from(
-    calibration_batches: Sequence[Sequence[list[int]]], shape: Shape, by_hop: bool
-) -> Sizes:
-    """Capacities that batches like some trial ones will rarely exceed, given their `ends`."""
-
-    def capacity(sizes: Sequence[int], spare: int) -> int:
-        likely = statistics.fmean(sizes) + _DEVIATIONS * statistics.pstdev(sizes)
-        return _rounded(max(likely, *sizes) * _MARGIN + spare)
-
-    totals, types, capacities = (*shape.num_nodes, *shape.num_edges), len(shape.num_nodes), []
-    for part, all_ends in enumerate(zip(*calibration_batches, strict=True)):
-        sizes = (map(operator.sub, ends, (0, *ends)) if by_hop else ends[-1:] for ends in all_ends)
-        levels = zip(*sizes, strict=True)
-        capacities.append([capacity(own, part < types) if totals[part] else 0 for own in levels])
-    return capacities
-
-
-def _rounded(size: float) -> int:
-    return math.ceil(size / _MULTIPLE) * _MULTIPLE
-
-
-class Padding:
-    """The shapes that batches are padded to: the usual one, and larger ones for those that need."""
-
-    def __init__(self, capacities: Sizes, inputs: int, shape: Shape, by_hop: bool) -> None:
-        self.capacities, self.inputs, self._by_hop = capacities, inputs, by_hop
-        self.levels = [len(limits) for limits in capacities]
-        self._totals = (*shape.num_nodes, *shape.num_edges)
-        self._spare = [int(size > 0) for size in shape.num_nodes] + [0] * len(shape.ends)
-        self._usual = _accumulated(capacities)
-
-    def fit(self, ends: Sequence[list[int]]) -> tuple[list[Extent], Sizes]:
-        """A subgraph's extents in the smallest shape that holds it, and its levels' padded ends."""
-        ends = ends if self._by_hop else [own[-1:] for own in ends]
-        capacities, padded = self.capacities, self._usual
-        while (extents := self._extents(ends, padded)) is None:
-            capacities = [
-                [_rounded(most * _GROWTH + _MULTIPLE) if total else 0 for most in limits]
-                for limits, total in zip(capacities, self._totals, strict=True)
-            ]
-            padded = _accumulated(capacities)
-        return extents, padded
-
-    def rows(self, ends: Sequence[list[int]]) -> list[int]:
-        """By part, the rows that a subgraph is padded to."""
-        return [rows for rows, _ in self.fit(ends)[0]]
-
-    def _extents(self, ends: Sequence[list[int]], padded: Sizes) -> list[Extent] | None:
-        extents = []
-        for own, limits, spare in zip(ends, padded, self._spare, strict=True):
-            layout: Layout = ()
-            unused = limit = 0
-            for level, limit in enumerate(limits):
-                if limit - own[level] < unused + spare:
-                    return None
-                unused = limit - own[level]
-                layout += own[level], limit
-            extents.append((limit, layout))
-        return extents
-
-
-def _accumulated(capacities: Sizes) -> Sizes:
-    return [[*itertools.accumulate(limits)] for limits in capacities]
-
-
 class Batch(NamedTuple):
-    """A batch as plain tensors. A part is a node type or a relation, and node types come first."""
+    """A batch as plain tensors. Lists by type have the node types first, then the relations."""
 
     sampled: list[Fields]  # what sampling has made
-    attributes: list[Fields]  # by part
+    attributes: list[Fields]  # by type
     inputs: Fields  # what describes its seeds or links
     size: int  # inputs
     outputs: list[Tensor]  # all that the writer has allocated
@@ -116,11 +53,11 @@ class BatchContents(NamedTuple):
     """What a batch is to hold, beyond what every batch does."""
 
     id_dtype: torch.dtype
-    stores: list[dict[str, DenseStore]]  # by part
+    stores: list[dict[str, DenseStore]]  # by type
     edge_ids: list[bool]  # by relation: whether `e_id` is written
     input_ids: DenseStore | None  # by position; else the positions themselves
     labels: DenseStore | None
-    padding: Padding | None
+    padding: "Padding | None"
     edges_reversed: bool  # whether edges are written against the direction they were sampled in
 
 
@@ -129,47 +66,44 @@ class BatchWriter:
 
     def __init__(self, backend: Backend, setup: Setup, contents: BatchContents) -> None:
         self.backend, self.setup, self.contents = backend, setup, contents
-        self.padding = padding = contents.padding
+        self.padding = contents.padding
         shape = setup.graph.shape
-        self._types, self._parts = len(shape.num_nodes), len(contents.stores)
+        self._num_node_types, self._num_types = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
         self._mixed = setup.seeds.seed_lists if setup.seeds.are_mixed else ()
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
-        # An output's `place` numbers its dict: each part's, each part's attributes', the inputs',
-        # and each side's if those are of several types.
-        self._blanks: list[Fields] = [{} for _ in range(2 * self._parts + 1 + len(self._mixed))]
+        # An output's `place` numbers its dict: each type's, each type's attributes', the inputs',
+        # and each seed list's if the seeds are of several types.
+        self._blanks: list[Fields] = [{} for _ in range(2 * self._num_types + 1 + len(self._mixed))]
         self._keys: list[tuple[int, str]] = []
-        self._counts: list[tuple[int, str]] = []  # the parts that report their levels' sizes
+        self._counts: list[tuple[int, str]] = []  # the types that report their hops' sizes
         self._reads: list[tuple[DenseStore, int]] = []  # with their extents
 
-        for part in range(self._types):
-            self._add_nodes(part, contents)
-        for part in range(self._types, self._parts):
-            self._add_edges(part, contents)
+        for type_index in range(self._num_node_types):
+            self._add_nodes(type_index, contents)
+        for type_index in range(self._num_node_types, self._num_types):
+            self._add_edges(type_index, contents)
         self._add_inputs(contents)
         # On a GPU, `trim` would have to wait to look at these.
         marks = backend.device.type == "cuda" and not contents.edges_reversed
         self._marked = [key for key in self._keys if marks and key[1] in _INDICES]
-        levels = padding.levels if padding else [0] * self._parts
-        levels = [*levels, *[int(bool(padding))] * (_POSITIVES if self._links else 1)]
-        levels += [1] if self._links else [int(bool(padding))] * len(self._mixed)
-        self._write = backend.writer(self._jobs, levels)
+        self._write = backend.writer(self._jobs, self._padded_hops())
 
     def __call__(self, subgraph: Subgraph) -> Batch:
         size, arrays, ends = subgraph
         extents: list[Extent]
         if self.padding:
             extents, ends = self.padding.fit(ends)
-            room = max(self.padding.inputs, size)
-            extents.append((room, (size, room)))
+            padded_inputs = max(self.padding.inputs, size)
+            extents.append((padded_inputs, (size, padded_inputs)))
         else:
-            extents, room = [(own[-1] if own else 0, ()) for own in ends], size
+            extents, padded_inputs = [(own[-1] if own else 0, ()) for own in ends], size
             extents.append((size, ()))
         if self._links:
-            arrays = self._locate_links(self._links, subgraph, room, extents)
+            arrays = self._locate_links(self._links, subgraph, padded_inputs, extents)
         elif self._mixed:
-            arrays = self._locate_lists(subgraph, room, extents)
+            arrays = self._locate_lists(subgraph, padded_inputs, extents)
         for store, extent in self._reads:
             store.note_read(extents[extent])
 
@@ -180,101 +114,121 @@ class BatchWriter:
         dicts = [blank.copy() for blank in self._blanks]
         for (place, key), out in zip(self._keys, outputs, strict=True):
             dicts[place][key] = out
-        for part, key in self._counts:
-            dicts[part][key] = [*map(operator.sub, ends[part], (0, *ends[part]))]
-        (inputs, *seed_lists), links = dicts[2 * self._parts :], self._links
+        for type_index, key in self._counts:
+            dicts[type_index][key] = [*map(operator.sub, ends[type_index], (0, *ends[type_index]))]
+        (inputs, *seed_lists), links = dicts[2 * self._num_types :], self._links
         if seed_lists:
-            for fields, side in zip(seed_lists, self._mixed, strict=True):
-                fields["batch_size"] = subgraph.ends[side.node_type][0]
+            for fields, seed_list in zip(seed_lists, self._mixed, strict=True):
+                fields["batch_size"] = subgraph.ends[seed_list.node_type][0]
         elif not links:
             inputs["batch_size"] = size
         elif links.triplets and links.amount != 1:
-            inputs["dst_neg_index"] = inputs["dst_neg_index"].view(room, int(links.amount))
+            inputs["dst_neg_index"] = inputs["dst_neg_index"].view(padded_inputs, int(links.amount))
         for place, key in self._marked:
             mark(dicts[place][key])
-        parts, attributes = dicts[: self._parts], dicts[self._parts : 2 * self._parts]
-        return Batch(parts, attributes, inputs, size, outputs, seed_lists)
+        sampled, attributes = dicts[: self._num_types], dicts[self._num_types : 2 * self._num_types]
+        return Batch(sampled, attributes, inputs, size, outputs, seed_lists)
 
     @property
     def stores(self) -> list[DenseStore]:
         return [store for store, _ in self._reads]
 
     def new_workspace(self) -> Workspace:
-        """One whose subgraphs this writer may write on any stream."""
+        """Return a new workspace, whose subgraphs this writer may write on any stream."""
         return self.backend.workspace(self.setup, [t for s in self.stores for t in s.tensors])
 
-    def _locate_links(
-        self, links: LinkSeeds, subgraph: Subgraph, room: int, extents: list[Extent]
-    ) -> list[IdArray]:
-        """Appends the extents of links, and returns the arrays with two more at their end.
+    def _padded_hops(self) -> list[int]:
+        """Return, for each extent, the number of sections that are padded separately."""
+        by_type = self.padding.num_hops if self.padding else [0] * self._num_types
+        per_list = 1 if self.padding else 0
+        if self._links:  # the positives always have a section, since zeros follow their labels
+            return [*by_type, *[per_list] * _POSITIVES, 1]
+        return [*by_type, *[per_list] * (1 + len(self._mixed))]
 
-        Those hold the local ids of the links' targets, and of the negatives among them.
+    def _locate_links(
+        self, links: LinkSeeds, subgraph: Subgraph, padded_inputs: int, extents: list[Extent]
+    ) -> list[IdArray]:
+        """Append the extents of links, and return the arrays with two more at their end.
+
+        The two hold the local ids of the links' targets, and of the negatives among them.
         """
-        size, (sources, targets) = subgraph.size, (side.node_type for side in links.seed_lists)
-        negatives, more = links.negatives(size), links.negatives(room)
-        for real, rows in ((negatives, more), (size + negatives, room + more)):
+        size, (sources, targets) = (
+            subgraph.size,
+            (seed_list.node_type for seed_list in links.seed_lists),
+        )
+        negatives, more = links.negatives(size), links.negatives(padded_inputs)
+        for real, rows in ((negatives, more), (size + negatives, padded_inputs + more)):
             extents.append((rows, (real, rows) if self.padding else ()))
-        extents.append((room + more, (size, room + more)))  # the negatives' labels are zeros too
+        extents.append(
+            (padded_inputs + more, (size, padded_inputs + more))
+        )  # the negatives' labels are zeros too
         address, width = subgraph.arrays[array_number(targets, ids.PLACES)]
-        address += width * links.lengths(size)[0] * (sources == targets)
+        if sources == targets:  # the sources' local ids come first in the same array
+            address += width * links.lengths(size)[0]
         return [*subgraph.arrays, (address, width), (address + width * size, width)]
 
-    def _locate_lists(self, subgraph: Subgraph, room: int, extents: list[Extent]) -> list[IdArray]:
-        """Appends each side's extent, and returns the arrays with its positions and times too."""
+    def _locate_lists(
+        self, subgraph: Subgraph, padded_inputs: int, extents: list[Extent]
+    ) -> list[IdArray]:
+        """Append each seed list's extent, and return the arrays with its positions and times."""
         arrays, start = [*subgraph.arrays], 0
-        for side in self._mixed:
-            size = subgraph.ends[side.node_type][0]
-            extents.append((room, (size, room)) if self.padding else (size, ()))
+        for seed_list in self._mixed:
+            size = subgraph.ends[seed_list.node_type][0]
+            extents.append((padded_inputs, (size, padded_inputs)) if self.padding else (size, ()))
             whole = arrays[ids.POSITIONS], arrays[ids.SEED_TIMES]
             arrays += [(address + width * start, width) for address, width in whole]
             start += size
         return arrays
 
-    def _add_nodes(self, part: int, contents: BatchContents) -> None:
-        node_ids, dtype = array_number(part, ids.NODE_IDS), contents.id_dtype
-        self._add_ids(part, "n_id", part, node_ids, dtype)
+    def _add_nodes(self, type_index: int, contents: BatchContents) -> None:
+        node_ids, dtype = array_number(type_index, ids.NODE_IDS), contents.id_dtype
+        self._add_ids(type_index, "n_id", type_index, node_ids, dtype)
         if self.setup.plan.disjoint:
-            owners = array_number(part, ids.SEED_INDICES)
-            inputs = None if self._mixed else ids.SEED_INPUTS  # each of those owns one seed
-            self._add_ids(part, "batch", part, owners, dtype, inputs)
-        self._add_rest(part, "node", node_ids, contents)
+            seed_indices = array_number(type_index, ids.SEED_INDICES)
+            inputs = None if self._mixed else ids.SEED_INPUTS  # mixed inputs are one seed each
+            self._add_ids(type_index, "batch", type_index, seed_indices, dtype, inputs)
+        self._add_rest(type_index, "node", node_ids, contents)
 
-    def _add_edges(self, part: int, contents: BatchContents) -> None:
-        relation, edge_ids = part - self._types, array_number(part, ids.EDGE_IDS)
-        ends = array_number(part, ids.SOURCES), array_number(part, ids.TARGETS)
+    def _add_edges(self, type_index: int, contents: BatchContents) -> None:
+        relation, edge_ids = (
+            type_index - self._num_node_types,
+            array_number(type_index, ids.EDGE_IDS),
+        )
+        ends = array_number(type_index, ids.SOURCES), array_number(type_index, ids.TARGETS)
         ends = ends[::-1] if contents.edges_reversed else ends
         nodes = self.setup.graph.shape.ends[relation] if self.padding else (None, None)
-        self._add_pairs(part, "edge_index", part, ends, contents.id_dtype, nodes)
+        self._add_pairs(type_index, "edge_index", type_index, ends, contents.id_dtype, nodes)
         if contents.edge_ids[relation]:
-            self._add_ids(part, "e_id", part, edge_ids)
-        self._add_rest(part, "edge", edge_ids, contents)
+            self._add_ids(type_index, "e_id", type_index, edge_ids)
+        self._add_rest(type_index, "edge", edge_ids, contents)
 
-    def _add_rest(self, part: int, noun: str, index: int, contents: BatchContents) -> None:
-        """A part's counts, mask and attributes."""
+    def _add_rest(self, type_index: int, noun: str, index: int, contents: BatchContents) -> None:
+        """Add the outputs for a type's counts, mask and attributes."""
         if self.setup.plan.keeps_hops:
-            self._counts.append((part, key := f"num_sampled_{noun}s"))
-            self._blanks[part][key] = None
+            key = f"num_sampled_{noun}s"
+            self._counts.append((type_index, key))
+            self._blanks[type_index][key] = None
         if self.padding:
-            self._add_ones(part, f"pad_{noun}_mask", part)
-        for key, store in contents.stores[part].items():
-            self._add_rows(self._parts + part, key, part, index, store)
+            self._add_ones(type_index, f"pad_{noun}_mask", type_index)
+        for key, store in contents.stores[type_index].items():
+            self._add_rows(self._num_types + type_index, key, type_index, index, store)
 
     def _add_inputs(self, contents: BatchContents) -> None:
-        place, links, timed = 2 * self._parts, self._links, self.setup.seeds.reports_times
+        place, links, timed = 2 * self._num_types, self._links, self.setup.seeds.reports_times
         inputs, negatives, pairs, positives = (
-            self._parts + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
+            self._num_types + extent for extent in (_INPUTS, _NEGATIVES, _LINKS, _POSITIVES)
         )
-        for side in range(len(self._mixed)):
-            positions = array_number(self._parts, 2 * side)  # which `_locate_lists` adds
+        for number in range(len(self._mixed)):
+            positions = array_number(self._num_types, 2 * number)  # which `_locate_lists` adds
             times = positions + 1 if timed else None
-            self._add_listed(place + 1 + side, inputs + 1 + side, positions, times, contents)
+            self._add_listed(place + 1 + number, inputs + 1 + number, positions, times, contents)
         if not self._mixed:
             times = ids.SEED_TIMES if timed and (not links or links.triplets) else None
             self._add_listed(place, inputs, ids.POSITIONS, times, contents)
         if not links:
             return
         sources = array_number(links.seed_lists[0].node_type, ids.PLACES)
-        targets = array_number(self._parts, 0)  # which `_locate_links` adds
+        targets = array_number(self._num_types, 0)  # which `_locate_links` adds
         if links.triplets:
             self._add_ids(place, "src_index", inputs, sources)
             self._add_ids(place, "dst_pos_index", inputs, targets)
@@ -293,7 +247,7 @@ class BatchWriter:
     def _add_listed(
         self, place: int, extent: int, positions: int, times: int | None, contents: BatchContents
     ) -> None:
-        """The fields that have an entry for each input."""
+        """Add the outputs that have an entry for each input."""
         if contents.input_ids:
             self._add_rows(place, "input_id", extent, positions, contents.input_ids)
         else:
@@ -312,12 +266,12 @@ class BatchWriter:
         *jobs: Job,
         tail: tuple[int, ...] = (),
     ) -> None:
-        """One output of shape [rows, *tail], or [2, rows] if it takes two jobs."""
+        """Add one output of shape [rows, *tail], or [2, rows] if it takes two jobs."""
         output = len(self._shapes)
         self._jobs += (job._replace(output=output, extent=extent) for job in jobs if job.row_bytes)
         self._shapes.append(((2,) * (len(jobs) - 1), extent, tail, dtype))
         self._keys.append((place, key))
-        self._blanks[place][key] = None  # which settles the order of the keys
+        self._blanks[place][key] = None  # which fixes the order of the keys
 
     def _add_ids(
         self,
@@ -339,7 +293,7 @@ class BatchWriter:
         dtype: torch.dtype,
         nodes: tuple[int | None, int | None] = (None, None),
     ) -> None:
-        """An edge index. With `nodes`, its ids follow the padding of those two extents."""
+        """Add an edge index. With `nodes`, its ids follow the padding of those two extents."""
         sources = Job(IDS, dtype.itemsize, array=ends[0], nodes=nodes[0], shift=1)
         targets = Job(IDS, dtype.itemsize, array=ends[1], nodes=nodes[1], half=1)
         self._add(place, key, extent, dtype, sources, targets)
@@ -349,5 +303,71 @@ class BatchWriter:
         self._reads.append((store, extent))
 
     def _add_ones(self, place: int, key: str, extent: int, dtype: torch.dtype = torch.bool) -> None:
-        """One for each real row."""
+        """Add an output that holds 1 for each real row, and 0 for padding."""
         self._add(place, key, extent, dtype, Job(FILL, dtype.itemsize, source=_ONES[dtype]))
+
+
+def capacities_from(
+    calibration_batches: Sequence[Sequence[list[int]]], shape: Shape, by_hop: bool
+) -> Sizes:
+    """Return capacities that batches will rarely exceed, from calibration batches' `ends`."""
+
+    def capacity(sizes: Sequence[int], spare: int) -> int:
+        likely = statistics.fmean(sizes) + _DEVIATIONS * statistics.pstdev(sizes)
+        return _rounded(max(likely, *sizes) * _MARGIN + spare)
+
+    totals, types, capacities = (*shape.num_nodes, *shape.num_edges), len(shape.num_nodes), []
+    for type_index, all_ends in enumerate(zip(*calibration_batches, strict=True)):
+        sizes = (map(operator.sub, ends, (0, *ends)) if by_hop else ends[-1:] for ends in all_ends)
+        hops = zip(*sizes, strict=True)
+        spare = 1 if type_index < types else 0  # the padding node
+        capacities.append([capacity(own, spare) if totals[type_index] else 0 for own in hops])
+    return capacities
+
+
+def _rounded(size: float) -> int:
+    return math.ceil(size / _MULTIPLE) * _MULTIPLE
+
+
+class Padding:
+    """The shapes that batches are padded to: the usual one, and larger ones for large batches."""
+
+    def __init__(self, capacities: Sizes, inputs: int, shape: Shape, by_hop: bool) -> None:
+        self.capacities, self.inputs, self._by_hop = capacities, inputs, by_hop
+        self.num_hops = [len(limits) for limits in capacities]
+        self._totals = (*shape.num_nodes, *shape.num_edges)
+        self._spare = [int(size > 0) for size in shape.num_nodes] + [0] * len(shape.ends)
+        self._usual = _accumulated(capacities)
+
+    def fit(self, ends: Sequence[list[int]]) -> tuple[list[Extent], Sizes]:
+        """Return a subgraph's extents in the smallest shape that holds it, and its padded ends."""
+        ends = ends if self._by_hop else [own[-1:] for own in ends]
+        capacities, padded = self.capacities, self._usual
+        while (extents := self._extents(ends, padded)) is None:
+            capacities = [
+                [_rounded(most * _GROWTH + _MULTIPLE) if total else 0 for most in limits]
+                for limits, total in zip(capacities, self._totals, strict=True)
+            ]
+            padded = _accumulated(capacities)
+        return extents, padded
+
+    def rows(self, ends: Sequence[list[int]]) -> list[int]:
+        """Return, by type, the number of rows that a subgraph is padded to."""
+        return [rows for rows, _ in self.fit(ends)[0]]
+
+    def _extents(self, ends: Sequence[list[int]], padded: Sizes) -> list[Extent] | None:
+        extents = []
+        for own, limits, spare in zip(ends, padded, self._spare, strict=True):
+            layout: Layout = ()
+            unused = limit = 0
+            for hop, limit in enumerate(limits):
+                if limit - own[hop] < unused + spare:
+                    return None
+                unused = limit - own[hop]
+                layout += own[hop], limit
+            extents.append((limit, layout))
+        return extents
+
+
+def _accumulated(capacities: Sizes) -> Sizes:
+    return [[*itertools.accumulate(limits)] for limits in capacities]

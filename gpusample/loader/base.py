@@ -30,9 +30,10 @@ from gpusample.pyg.graph import GraphData
 from gpusample.pyg.values import describe_value, read_seed, whole_number
 
 SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
-SAMPLERS = ("dataset", "sampler", "batch_sampler")  # the attributes that a DataLoader makes
-DEPENDS_ON = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}  # what they follow
-PRIVATE = ("_order", "_choice", "_device_asked")
+_SAMPLERS = ("dataset", "sampler", "batch_sampler")  # the attributes that a DataLoader makes
+# Assigning one of these arguments changes those attributes.
+_SAMPLERS_DEPEND_ON = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}
+_PRIVATE_ARGUMENTS = ("_order", "_choice", "_device_asked")
 _WORKER_OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
     *("multiprocessing_context", "pin_memory", "pin_memory_device", "in_order"),
@@ -42,7 +43,7 @@ _FUNCTIONS = ("transform", "transform_sampler_output")
 _VIEWS = ("node_sampler", "link_sampler", "input_data")
 
 
-def read_order(options: dict[str, Any], loader_name: str) -> dict[str, Any]:
+def _read_order(options: dict[str, Any], loader_name: str) -> dict[str, Any]:
     """Return the options of torch's DataLoader that order the inputs, and drop those of workers."""
     if unknown := options.keys() - {*SCHEDULE_OPTIONS, *_WORKER_OPTIONS}:
         raise TypeError(f"{loader_name}() got an unexpected keyword argument {min(unknown)!r}")
@@ -52,11 +53,11 @@ def read_order(options: dict[str, Any], loader_name: str) -> dict[str, Any]:
     return order
 
 
-def torch_samplers(order: dict[str, Any], count: int) -> dict[str, Any]:
+def _torch_samplers(order: dict[str, Any], count: int) -> dict[str, Any]:
     """Return the dataset and the samplers of a DataLoader over the positions of `count` inputs."""
     shuffle = bool(order.get("shuffle")) and count > 0  # torch refuses to shuffle nothing
     plain = DataLoader[int](range(count), **order | {"shuffle": shuffle})  # type: ignore[arg-type]
-    return {name: getattr(plain, name) for name in SAMPLERS}
+    return {name: getattr(plain, name) for name in _SAMPLERS}
 
 
 def read_schedule(given: Arguments, count: int) -> Schedule:
@@ -125,7 +126,7 @@ class LoaderPipeline(Pipeline):
     def read_schedule(self, given: Arguments, count: int, changed: Collection[str]) -> Schedule:
         is_reordered = "shuffle" in changed or "generator" in changed
         if is_reordered or len(given["dataset"]) != count:
-            given.update(torch_samplers(given["_order"], count))
+            given.update(_torch_samplers(given["_order"], count))
         schedule = read_schedule(given, count)
         if schedule.sampler is None:
             given["sampler"].set_epoch = self.epochs.announced
@@ -150,7 +151,7 @@ class _FollowsInputs:
     def __get__(self, loader: "Loader | None", owner: type) -> Any:
         if loader is None:
             raise AttributeError(self._name)
-        if hasattr(loader, "_pipeline") and loader._pipeline.assigned & DEPENDS_ON:
+        if hasattr(loader, "_pipeline") and loader._pipeline.assigned & _SAMPLERS_DEPEND_ON:
             loader._pipeline.check_arguments()
         return vars(loader)[self._name]
 
@@ -179,7 +180,7 @@ class Loader(DataLoader):
         """Finish a subclass's constructor. `torch_options` are those of torch's DataLoader."""
         if type(self).collate_fn is not Loader.collate_fn:
             raise self._collate_fn_error()
-        ordering = read_order(torch_options, type(self).__name__)
+        ordering = _read_order(torch_options, type(self).__name__)
         DataLoader.__init__(self, range(1), **ordering)  # type: ignore[arg-type]
         attributes = vars(self)
         del attributes["collate_fn"]  # it would hide the method
@@ -229,8 +230,8 @@ class Loader(DataLoader):
                 self.set_epoch(pipeline.epochs.announced.epoch)
             epoch = pipeline.epochs.upcoming(engine)
             if engine.config.schedule.sampler is not None:  # or the constructor has checked them
-                for run, _ in itertools.islice(epoch.remaining(), 1):
-                    sizes.check_batches(engine.config, run)
+                for batch_list, _ in itertools.islice(epoch.remaining(), 1):
+                    sizes.check_batches(engine.config, batch_list)
             pipeline.epochs.begin(epoch, engine)
         return EpochIterator(engine, epoch, assemble, rewrite)
 
@@ -268,10 +269,10 @@ class Loader(DataLoader):
             engine, assemble, rewrite = pipeline.current()
             # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
             epoch = worker.seed if worker else pipeline.epochs.next_number
-            run = engine.config.schedule.call(index, epoch, pipeline.epochs.calls)
-            sizes.check_batches(engine.config, run)
+            batch_list = engine.config.schedule.call(index, epoch, pipeline.epochs.calls)
+            sizes.check_batches(engine.config, batch_list)
             pipeline.epochs.calls += 1
-        make = ranged(BATCH, lambda: assemble(engine.batch(run, rewrite)))
+        make = ranged(BATCH, lambda: assemble(engine.batch(batch_list, rewrite)))
         return engine.retry_on_oom(make, "for this batch")
 
     def _check_collate_fn(self) -> None:
@@ -308,7 +309,7 @@ class Loader(DataLoader):
     def __getstate__(self) -> dict[str, Any]:
         pipeline, epochs = self._pipeline, self._pipeline.epochs
         pipeline.check_arguments()
-        derived = {*pipeline.names, *SAMPLERS, *SCHEDULE_OPTIONS, *PRIVATE}
+        derived = {*pipeline.names, *_SAMPLERS, *SCHEDULE_OPTIONS, *_PRIVATE_ARGUMENTS}
         return {
             "version": migrations.PICKLE_VERSION,
             "arguments": pipeline.arguments["_order"] | pipeline.given(),
@@ -372,7 +373,8 @@ class BatchIterator:
                 self._uncounted = True
                 batch = self._loader.filter_fn(batch)
             except BaseException as error:
-                self._uncounted &= isinstance(error, Exception)  # Ctrl-C is not the batch's fault
+                if not isinstance(error, Exception):  # Ctrl-C is not the batch's fault
+                    self._uncounted = False
                 raise
             self._count()
             return batch
@@ -393,7 +395,8 @@ class BatchIterator:
     def _count(self) -> None:
         """Count the batch that has been made, if there is one, and notice the epoch's end."""
         if self._iterator:
-            self._iterator.epoch.batch += self._uncounted
+            if self._uncounted:
+                self._iterator.epoch.batch += 1
             self._uncounted = False
             if self._iterator.is_over:  # let go of the engine, which the loader may replace
                 self._over, self._iterator = True, None

@@ -30,9 +30,9 @@ from gpusample.pyg.graph import (
     GraphData,
     IndexedGraph,
     Structure,
-    brings_edges,
     data_device,
     read_structure,
+    replaces_edges,
     unwrapped,
 )
 from gpusample.pyg.nodes import Inputs, read_rows
@@ -52,7 +52,7 @@ _READ_AT_EACH_USE = {
 
 
 class Snapshot(NamedTuple):
-    """All that makes a batch from one version of the data. An epoch or a request holds on to it."""
+    """The engine and converters for one version of the data. An epoch or a request holds one."""
 
     engine: Engine
     assemble: Assembler  # turns the engine's batch into PyG's
@@ -83,7 +83,7 @@ class Pipeline:
         """
         self.arguments, self.names = arguments, frozenset(names)
         self.lock = threading.RLock()
-        self.requests = itertools.count()  # numbers those that have no seed of their own
+        self.requests = itertools.count()  # numbers the requests that have no seed of their own
         self.snapshot: Snapshot | None = None  # None while an engine is being replaced
         self.assigned = {"data"}  # since the last update
         self._shown: dict[str, tuple[Any, object]] = {}  # copies in PyG's forms, with their state
@@ -106,7 +106,7 @@ class Pipeline:
         raise NotImplementedError
 
     def before_change(self, assigned: bool) -> None:
-        """Called before an assignment, or else a refresh, replaces the config."""
+        """React to an assignment, or else a refresh, before it replaces the config."""
 
     def assign(self, name: str, value: Any) -> None:
         """Set an argument, and the others that it implies."""
@@ -161,7 +161,8 @@ class Pipeline:
             try:
                 return self._update(self.arguments | dict(changes), changed, refresh, nodes)
             except BaseException:
-                self._refresh_failed |= refresh
+                if refresh:
+                    self._refresh_failed = True
                 raise
 
     def _update(
@@ -226,7 +227,7 @@ class Pipeline:
             return graph, AttributeKinds(read_structure(graph), by_rows=True)
         if not is_first:
             is_read_again = refresh or "data" in changed
-            if not (is_read_again and brings_edges(graph, self.kinds.structure)):
+            if not (is_read_again and replaces_edges(graph, self.kinds.structure)):
                 return graph, self.kinds
         kinds = AttributeKinds(read_structure(graph))
         if refresh and graph is self.graph:
@@ -284,7 +285,7 @@ class Pipeline:
         """Make an engine from what the old one has, unless it `moves` to other memory.
 
         Bad edges are refused while the old engine is whole. It then goes first, to free its memory,
-        unless this is a refresh and the device has room for both.
+        unless this is a refresh and the device has memory for both.
         """
         old = self.snapshot.engine if self.snapshot and not moves else None
         reused = GraphUpdate(old, config, refresh, rows)
@@ -308,16 +309,16 @@ class Pipeline:
                 # No copy could keep up with such edits, unless `refresh` has just made one.
                 if not (was_refreshed and attribute.read_again(False).is_placed(old.config.device)):
                     self.stop_copying(attribute)
-            parts = read_again(old.config.attributes, self._uncopied)
-            config = dataclasses.replace(old.config, attributes=parts)
-            engine = Engine(config, old.graph, old.reusable_stores(parts))
+            by_type = read_again(old.config.attributes, self._uncopied)
+            config = dataclasses.replace(old.config, attributes=by_type)
+            engine = Engine(config, old.graph, old.reusable_stores(by_type))
             if self.snapshot and self.snapshot.engine is old:
                 self.config, self.attributes = config, self.attributes.read_again(self._uncopied)
                 self.snapshot = self.snapshot._replace(engine=engine)
         return iterator.on_engine(engine)
 
     def stop_copying(self, attribute: Attribute) -> None:
-        """From now on, have each batch read an attribute from the user's own tensor."""
+        """Make each later batch read an attribute from the user's own tensor."""
         self._uncopied.add(attribute.name)
         if attribute.rows is not None and attribute.rows.device != self.config.device:
             warn_once(
@@ -334,8 +335,8 @@ class Pipeline:
                 return value
             lists = copy.deepcopy(value) if isinstance(value, dict) else [*map(int, value)]
             fresh = NumNeighbors(lists)
-            if self._shown.get("num_neighbors", (None, None))[1] != state_of(fresh):
-                self._shown["num_neighbors"] = fresh, state_of(fresh)
+            if self._shown.get("num_neighbors", (None, None))[1] != _state_of(fresh):
+                self._shown["num_neighbors"] = fresh, _state_of(fresh)
             return self._shown["num_neighbors"][0]
 
     def show_inputs(self) -> NodeSamplerInput | EdgeSamplerInput:
@@ -345,24 +346,24 @@ class Pipeline:
             if "input_data" not in self._shown:
                 with torch.inference_mode(False):  # so that torch counts edits
                     shown = copy.deepcopy(self.inputs.for_pyg())
-                self._shown["input_data"] = shown, state_of(shown)
+                self._shown["input_data"] = shown, _state_of(shown)
             return self._shown["input_data"][0]
 
     def editable_state(self) -> object:
         """Return a record that changes if one of the `editable` arguments is edited in place."""
-        return [state_of(self.arguments[name]) for name in self.editable]
+        return [_state_of(self.arguments[name]) for name in self.editable]
 
     def has_edited_arguments(self) -> bool:
         """Return whether an argument, or a copy that shows one, has been edited in place."""
         copies = list(self._shown.values())
         return self.editable_state() != self._editable_state or any(
-            state_of(value) != state for value, state in copies
+            _state_of(value) != state for value, state in copies
         )
 
     def _take_edits(self) -> None:
         """Count edits in place as assignments. An edit of `input_data` is refused, and undone."""
         for name, (value, state) in list(self._shown.items()):
-            if state_of(value) == state:
+            if _state_of(value) == state:
                 continue
             del self._shown[name]
             if name == "input_data":
@@ -375,15 +376,15 @@ class Pipeline:
             self.assigned |= self._needing_config(self.editable)
 
 
-def state_of(value: Any) -> object:
+def _state_of(value: Any) -> object:
     """Return a record that equals an earlier one unless the value has been edited or replaced."""
     if isinstance(value, list | set):
         return list(value)
     if isinstance(value, dict):
-        return [(key, state_of(item)) for key, item in value.items()]
+        return [(key, _state_of(item)) for key, item in value.items()]
     if isinstance(value, Tensor | np.ndarray):
         # The value only keeps its id valid. Lists compare in order, so no two arrays are compared.
         return [Watch(value).version, value]
     if dataclasses.is_dataclass(value):
-        return [state_of(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return [_state_of(getattr(value, field.name)) for field in dataclasses.fields(value)]
     return [id(value), value]

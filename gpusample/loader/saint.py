@@ -33,7 +33,7 @@ from gpusample.storage.attributes import Attribute
 from gpusample.storage.sharing import derived
 from gpusample.walks import check_one_type, read_outgoing
 
-NORMS = "node_norm", "edge_norm"
+_NORMS = "node_norm", "edge_norm"
 _MOST_STEPS = 2**31 - 1  # which is also as far as the counts go
 # Assigning one of these would otherwise be ignored, or be read as the neighbor loader's.
 _NEIGHBOR_OPTIONS = inspect.signature(GPUNeighborLoader).parameters.keys() - {
@@ -42,15 +42,15 @@ _NEIGHBOR_OPTIONS = inspect.signature(GPUNeighborLoader).parameters.keys() - {
 
 
 @dataclass(frozen=True, eq=False)
-class WalkInputs(Inputs):
-    """The steps of an epoch, with what their normalisation is to be."""
+class _WalkInputs(Inputs):
+    """The steps of an epoch, with the options for estimating and saving the norms."""
 
     coverage: int = 0
     folder: Path | None = None
     log: bool = False
 
 
-def read_walk_inputs(given: Arguments, structure: Structure) -> WalkInputs:
+def _read_walk_inputs(given: Arguments, structure: Structure) -> _WalkInputs:
     roots = whole_number(given["batch_size"], "batch_size", 1)
     length = whole_number(given["walk_length"], "walk_length", 0)
     cause = f"batch_size={roots:,} with walk_length={length:,} lists"
@@ -60,7 +60,7 @@ def read_walk_inputs(given: Arguments, structure: Structure) -> WalkInputs:
     if not isinstance(given["save_dir"], str | os.PathLike | None):
         raise TypeError(f"save_dir must be a path, not {describe_value(given['save_dir'])}")
     steps = whole_number(given["num_steps"], "num_steps", 1, _MOST_STEPS)
-    return WalkInputs(
+    return _WalkInputs(
         WalkSeeds(steps, (SeedList(0, None),), roots=roots, length=length),
         (),
         (),
@@ -70,14 +70,14 @@ def read_walk_inputs(given: Arguments, structure: Structure) -> WalkInputs:
     )
 
 
-def find_norms(config: SamplerConfig, inputs: WalkInputs) -> tuple[dict[str, Tensor], Graph]:
+def _find_norms(config: SamplerConfig, inputs: _WalkInputs) -> tuple[dict[str, Tensor], Graph]:
     """Return the norms by name, and the CSR that they were counted on, for an engine to share."""
     counting = Engine(norms.counting_config(config))
-    return dict(zip(NORMS, _norms(counting, config, inputs), strict=True)), counting.graph
+    return dict(zip(_NORMS, _norms(counting, config, inputs), strict=True)), counting.graph
 
 
-def _norms(counting: Engine, config: SamplerConfig, inputs: WalkInputs) -> list[Tensor]:
-    """Return the norms that another loader has, or those that were saved, or else new ones."""
+def _norms(counting: Engine, config: SamplerConfig, inputs: _WalkInputs) -> list[Tensor]:
+    """Return the norms that another loader has, or that were saved, or else new ones."""
     (rows,), seeds = counting.graph.relations, config.seeds
     assert rows.edge_ids is not None and isinstance(seeds, WalkSeeds)
     found = counting.fingerprint
@@ -87,10 +87,8 @@ def _norms(counting: Engine, config: SamplerConfig, inputs: WalkInputs) -> list[
     decisive += checksum(rows.edge_ids[:: rows.stride]), seeds.roots, seeds.count
     digest = hashlib.sha256(repr(decisive).encode()).hexdigest()[:16]
     name = f"gpugraphsaintloader_{seeds.length}_{inputs.coverage}_{digest}.pt"
-    path, counts = (
-        inputs.folder and inputs.folder / name,
-        (*config.shape.num_nodes, rows.num_edges),
-    )
+    path = inputs.folder / name if inputs.folder else None
+    counts = (*config.shape.num_nodes, rows.num_edges)
 
     def make() -> Iterable[Tensor]:
         if path and path.exists():
@@ -141,30 +139,30 @@ class _WalkPipeline(LoaderPipeline):
             self._counted_graph = None
 
     def read_config(self, given: Arguments, data: GraphData, structure: Structure) -> SamplerConfig:
-        """Walks and the induced step read the same rows, which are by source."""
+        """Check the options. Walks and the induced step read the same CSR, which is by source."""
         options = given | {"subgraph_type": "induced", "weight_attr": None}
         edges = read_outgoing(data, structure, given["weight_attr"])
         config = super().read_config(options, data, structure)
         return dataclasses.replace(config, edges=(edges,), edges_reversed=True)
 
     def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
-        return read_walk_inputs(given, structure)
+        return _read_walk_inputs(given, structure)
 
     def add_attributes(
         self, config: SamplerConfig, inputs: Inputs, data: GraphData
     ) -> SamplerConfig:
-        assert isinstance(inputs, WalkInputs)
+        assert isinstance(inputs, _WalkInputs)
         if not inputs.coverage:
             return config
-        for key in NORMS:
+        for key in _NORMS:
             if key in data:
                 raise ValueError(f"data has a {key} already: delete it, or set sample_coverage=0")
         if not self._norms or self._norms[0] is not inputs:
-            norms, self._counted_graph = find_norms(config, inputs)
+            norms, self._counted_graph = _find_norms(config, inputs)
             self._norms = inputs, norms
         pairs = zip(config.attributes, self._norms[1].items(), strict=True)
-        parts = tuple(part | {key: Attribute.of(key, value)} for part, (key, value) in pairs)
-        return dataclasses.replace(config, attributes=parts)
+        by_type = tuple(own | {key: Attribute.of(key, value)} for own, (key, value) in pairs)
+        return dataclasses.replace(config, attributes=by_type)
 
 
 class GPUGraphSAINTLoader(Loader):
@@ -269,8 +267,8 @@ class GPUGraphSAINTLoader(Loader):
         """The norm of each edge of the graph, on the host."""
         return self._norm(1, "edge_norm")
 
-    def _norm(self, part: int, key: str) -> Tensor:
-        attributes = self._pipeline.current().engine.config.attributes[part]
+    def _norm(self, type_index: int, key: str) -> Tensor:
+        attributes = self._pipeline.current().engine.config.attributes[type_index]
         if not self._pipeline.arguments["sample_coverage"]:
             raise AttributeError(f"the loader has no {key}, since sample_coverage is 0")
         return attributes[key].value

@@ -179,7 +179,7 @@ class GPUNeighborSampler(BaseSampler):
     """
 
     _pipeline: Pipeline
-    _loader: object = None  # that it belongs to
+    _loader: object = None  # the loader that this sampler belongs to, if any
 
     def __init__(
         self,
@@ -234,7 +234,9 @@ class GPUNeighborSampler(BaseSampler):
         engine, assemble, _ = self._pipeline.current()
         given = NamedArgument("nodes", nodes), NamedArgument("time", time), _NO_INPUT_IDS
         inputs = read_nodes(*given, assemble.structure, engine.config)
-        return self._answer(engine, inputs, seed, lambda run: assemble(engine.batch(run), inputs))
+        return self._answer(
+            engine, inputs, seed, lambda batch_list: assemble(engine.batch(batch_list), inputs)
+        )
 
     def sample_from_nodes(  # type: ignore[override]
         self, index: NodeSamplerInput
@@ -271,9 +273,9 @@ class GPUNeighborSampler(BaseSampler):
             path = [worker.seed, next(self._pipeline.requests)]
         else:
             path = [next(self._pipeline.requests)]
-        run = schedule.for_request(inputs.seeds, *path)
-        sizes.check_batches(engine.config, run)
-        return engine.retry_on_oom(lambda: ranged(BATCH, make)(run), "for this request")
+        batch_list = schedule.for_request(inputs.seeds, *path)
+        sizes.check_batches(engine.config, batch_list)
+        return engine.retry_on_oom(lambda: ranged(BATCH, make)(batch_list), "for this request")
 
     def refresh(self, nodes: Nodes | None = None) -> None:
         """Read `data` again: new nodes, edges, times and weights, and every edit in place.

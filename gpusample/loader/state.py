@@ -33,7 +33,7 @@ class Epochs:
         self.announced = AnnouncedEpoch()
         self.resumed: Epoch | None = None  # from a loaded state, until the loader is iterated
         self._latest: Epoch | None = None
-        self._graph_version: object = None  # that the latest epoch began with
+        self._graph_version: object = None  # the one that the latest epoch began with
         # What a saved state says of the loader, if an epoch has outlived its arguments.
         self._begun_as: tuple[Schedule, Fingerprint] | None = None
 
@@ -81,12 +81,12 @@ class Epochs:
 
 
 def _holders(schedule: Schedule) -> dict[str, Any]:
-    """Return the user's objects that carry state from one epoch to the next."""
+    """Return the user's objects that keep state from one epoch to the next."""
     found: dict[str, Any] = {"generator": schedule.generator}
-    for name, owner in zip(("sampler", "inner_sampler"), schedule.samplers, strict=False):
-        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
-            found[name] = owner
-        elif isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+    for name, sampler in zip(("sampler", "inner_sampler"), schedule.samplers, strict=False):
+        if hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict"):
+            found[name] = sampler
+        elif isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
             found[name] = generator
     return {name: holder for name, holder in found.items() if holder is not None}
 

@@ -37,7 +37,7 @@ AttributeKind = Literal["node", "edge", "graph"]
 _NODE_NAMES = ("x", "y", "pos", "n_id")
 _EDGE_NAMES = ("edge_attr", "edge_weight", "edge_type", "edge_time", "e_id")
 _MASKS = ("train_mask", "val_mask", "test_mask")
-_LISTS = ("index", "idx", "edge_label", "face")  # names of what is long and has no level
+_LISTS = ("index", "idx", "edge_label", "face")  # names of long lists that are not sliced
 _NEAR = 0.9
 _REFRESH = "To read the data anew, call refresh()."
 ADJACENCY_VALUES = "_adjacency_values"
@@ -49,7 +49,7 @@ def is_node_name(key: str) -> bool:
     return "edge" not in key and ("node" in key or "mask" in key or key in _NODE_NAMES)
 
 
-def must_be_sliced(key: str, counts: tuple[int, int]) -> bool:
+def _must_be_sliced(key: str, counts: tuple[int, int]) -> bool:
     """Return whether models read an attribute of this name by a batch's own nodes or edges."""
     num_nodes, num_edges = counts
     per_node = num_nodes > 0 and key in (*_NODE_NAMES, *_MASKS)
@@ -57,7 +57,7 @@ def must_be_sliced(key: str, counts: tuple[int, int]) -> bool:
 
 
 def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
-    """Whether an attribute of so many entries is per edge, and not per node."""
+    """Return whether an attribute with `size` entries is per edge, and not per node."""
     if size != num_edges or size != num_nodes:
         return size == num_edges
     if not ("edge" in key or is_node_name(key)):
@@ -69,7 +69,10 @@ def is_per_edge(key: str, size: int, num_nodes: int, num_edges: int) -> bool:
 
 
 def kind_of(key: str, size: int, num_nodes: int, num_edges: int) -> AttributeKind:
-    """By PyG's rule. A count is -1 where the storage has no such level."""
+    """Return by PyG's rule whether an attribute is per node, per edge or for the whole graph.
+
+    A count is -1 where the storage has no nodes, or no edges.
+    """
     if size not in (num_nodes, num_edges):
         return "graph"
     return "edge" if is_per_edge(key, size, num_nodes, num_edges) else "node"
@@ -83,11 +86,14 @@ class AttributeKinds:
     """What has been decided about one graph's attributes, and the check that it still holds."""
 
     def __init__(self, structure: Structure, by_rows: bool = False) -> None:
-        """`by_rows` is for data from a feature store, whose entries lie along the first axis."""
+        """Start with nothing decided.
+
+        `by_rows` is for data from a feature store, whose entries lie along the first axis.
+        """
         self.structure, self.by_rows = structure, by_rows
-        # The level of each attribute, with its identity and size when it was last seen.
+        # The kind of each attribute, with its identity and size when it was last seen.
         self._known: dict[tuple[TypeName, str], tuple[AttributeKind, Hashable, int]] = {}
-        self._expected: dict[tuple[TypeName, str], AttributeKind] = {}  # at the first reading
+        self._expected: dict[tuple[TypeName, str], AttributeKind] = {}  # only at the first read
         # An edit of a sparse matrix leaves the edges that were read from it as they were.
         dense = [e.origin if len(arrays_of(e.origin)) == 1 else None for e in structure.edges]
         self._origins = [*map(Watch, dense)]
@@ -98,7 +104,7 @@ class AttributeKinds:
         self.values: list[Tensor | None] = [form and form.values for form in structure.adjacencies]
 
     def follow_edges(self, type_name: OptionalEdgeType, storage: BaseStorage) -> None:
-        """Notices other edges than those that are sampled, and a matrix's new values."""
+        """Warn if a type's edges differ from the sampled ones, and take a matrix's new values."""
         relation, key = self.structure.edge_types.index(type_name), edge_source(storage)
         source = [Watch(storage[name]) for name in STRUCTURE_KEYS if name in storage]
         before = self._sources.setdefault(type_name, source)
@@ -113,18 +119,19 @@ class AttributeKinds:
                 self.values[relation] = form.values
             return
         self._replaced.add(type_name)
-        how = " size" * (edges.num_edges != self.structure.shape.num_edges[relation])
+        is_resized = edges.num_edges != self.structure.shape.num_edges[relation]
+        how = " size" if is_resized else ""
         warn_once(
             f"{label(key, type_name)} has changed{how} since the loader was made, which goes on "
             f"sampling the old edges. {_REFRESH}"
         )
 
     def watch(self, *keys: str | None) -> None:
-        """Names the attributes that sampling has just read, and will not read again."""
+        """Watch the attributes that sampling has just read, and will not read again."""
         self._watched = {key: {} for key in keys}
 
     def expect(self, old: "AttributeKinds") -> None:
-        """Refuses attributes that were sliced in `old`, and have not kept up with the graph."""
+        """Refuse, at the next read, attributes that `old` sliced and that no longer fit."""
         self._expected = {name: known[0] for name, known in old._known.items()}
 
     def forget_all_but(self, present: set[tuple[TypeName, str]]) -> None:
@@ -140,7 +147,10 @@ class AttributeKinds:
         size: int,
         counts: tuple[int, int],
     ) -> AttributeKind:
-        """`storage` is the user's own, and `counts` are the nodes and edges that it had."""
+        """Return the kind of an attribute, and check it against what it was before.
+
+        `storage` is the user's own, and `counts` are the nodes and edges that it had.
+        """
         value = storage[key]
         version, name = identity(value), label(key, type_name)
         if key in self._watched:
@@ -151,10 +161,11 @@ class AttributeKinds:
         kind = kind_of(key, size, *counts)
         wanted = self._expected.get((type_name, key), "graph")
         if kind != wanted != "graph" and not (_is_list(key) or counts[0] == counts[1]):
+            count = counts[1] if wanted == "edge" else counts[0]
+            fix = "its length or num_nodes" if wanted == "node" else "its length"
             raise ValueError(
-                f"{name} had one entry for each {wanted}, and has {size} for the "
-                f"{counts[wanted == 'edge']} that there are now. Correct its length"
-                f"{' or num_nodes' * (wanted == 'node')}, or delete it, and call refresh() again."
+                f"{name} had one entry for each {wanted}, and has {size} for the {count} that "
+                f"there are now. Correct {fix}, or delete it, and call refresh() again."
             )
         if was in ("node", "edge") and kind == "graph" and _is_list(key):
             warn_once(f"{name} was taken to be per {was}, and is from now on passed on whole")
@@ -173,7 +184,7 @@ class AttributeKinds:
                 f"does not fit those that are sampled. {_REFRESH}"
             )
         if kind == "graph" and (was is None or old_size <= 1):
-            self._check_graph_level(type_name, storage, key, size, counts)
+            self._check_whole_graph_attribute(type_name, storage, key, size, counts)
         self._known[type_name, key] = kind, version, size
         return kind
 
@@ -199,7 +210,7 @@ class AttributeKinds:
     def _count_now(self, type_name: TypeName) -> int:
         return self._counts[self.structure.edge_types.index(type_name)]
 
-    def _check_graph_level(
+    def _check_whole_graph_attribute(
         self,
         type_name: TypeName,
         storage: BaseStorage,
@@ -226,7 +237,7 @@ class AttributeKinds:
                 f"{found}. A sparse matrix of torch's merges repeated edges, so their attributes "
                 "no longer fit it: use edge_index, or call coalesce() on the data first."
             )
-        if must_be_sliced(key, counts) or ("edge" in key and near):
+        if _must_be_sliced(key, counts) or ("edge" in key and near):
             raise ValueError(
                 f"{found}, so a batch's rows cannot be found: correct its length or num_nodes, "
                 "or rename it if it describes the whole graph"
@@ -250,11 +261,11 @@ class Attributes:
     template: GraphData  # a shallow copy of the data with all the rest, and the forms of frames
 
     def signature(self) -> object:
-        """Equal as long as the same values are sliced, unedited."""
-        return [{key: a.version for key, a in part.items()} for part in self.parts]
+        """Return a value that stays equal as long as the same values are sliced, unedited."""
+        return [{key: a.version for key, a in of_type.items()} for of_type in self.parts]
 
     def read_again(self, uncopied: Collection[str]) -> "Attributes":
-        """The same values, with the edits that they have had since."""
+        """Return these attributes with the edits that their values have had since."""
         return Attributes(read_again(self.parts, uncopied), self.template)
 
 
@@ -278,7 +289,7 @@ class HeldObjects:
 
 
 def sliced_axis(data: GraphData, storage: BaseStorage, key: str) -> tuple[int, int] | None:
-    """The size of an attribute along the axis that PyG would slice, and that axis."""
+    """Return an attribute's size along the axis that PyG would slice, and that axis."""
     value = storage[key]
     if isinstance(value, list | tuple | TensorFrame):
         return len(value), 0
@@ -305,9 +316,10 @@ def read_attributes(
     kinds: AttributeKinds | None = None,
     whole_frames: bool = False,
 ) -> Attributes:
-    """Divides the data. The attributes in `uncopied` are never copied. `kinds` knows earlier reads.
+    """Divide the data into the attributes that are sliced, and a template with the rest.
 
-    Each tensor of a `TensorFrame` is an attribute, unless `whole_frames` is set.
+    The attributes in `uncopied` are never copied. `kinds` knows earlier reads. Each tensor of a
+    `TensorFrame` is an attribute, unless `whole_frames` is set.
     """
     template, kinds = copy.copy(data), kinds or AttributeKinds(structure)
     node_storages, edge_storages = storages_of(template)
@@ -333,8 +345,8 @@ def read_attributes(
                 continue
             if counts == (-1, -1):
                 warn_once(
-                    f"the type {type_name!r} is newer than the loader, which does not sample it until "
-                    "refresh() is called"
+                    f"the type {type_name!r} is newer than the loader, which does not sample it "
+                    "until refresh() is called"
                 )
             if type_name in edge_storages and _is_structure(storage, key):
                 del storage[key]
@@ -352,12 +364,12 @@ def read_attributes(
                 present.add(name)
             if kind != "graph":
                 title = label(key, type_name).removeprefix("data.")
-                part = (edges if kind == "edge" else nodes)[type_name]
+                of_type = (edges if kind == "edge" else nodes)[type_name]
                 if is_plain_frame(value) and not (whole_frames or value.is_empty):
                     storage[key] = frame = FrameForm(key, title, value, kind == "edge")
-                    part |= frame.attributes(uncopied)
+                    of_type |= frame.attributes(uncopied)
                 else:
-                    part[key] = Attribute.of(title, storage.pop(key), axis, title in uncopied)
+                    of_type[key] = Attribute.of(title, storage.pop(key), axis, title in uncopied)
             elif name in reserved.stale:
                 del storage[key]
     kinds.forget_all_but(present)
@@ -365,8 +377,9 @@ def read_attributes(
     for type_name, form, values in zip(edges, structure.adjacencies, kinds.values, strict=True):
         if form and form.reordered and edges[type_name]:
             raise ValueError(
-                f"{label(form.key, type_name)} does not store its edges row by row, so the order of "
-                f"{sorted(edges[type_name])} is in doubt: use edge_index, or a CSR matrix in that order"
+                f"{label(form.key, type_name)} does not store its edges row by row, so the order "
+                f"of {sorted(edges[type_name])} is in doubt: use edge_index, or a CSR matrix in "
+                "that order"
             )
         if form and values is not None:
             edges[type_name][ADJACENCY_VALUES] = Attribute.of(label(form.key, type_name), values)
@@ -374,7 +387,10 @@ def read_attributes(
 
 
 def _is_structure(storage: BaseStorage, key: str) -> bool:
-    """A dense `adj` is no graph that could be sampled, but an attribute like any other."""
+    """Return whether a key holds a type's edges.
+
+    A dense `adj` is no graph that could be sampled, but an attribute like any other.
+    """
     dense = getattr(storage[key], "layout", None) == torch.strided
     return key in STRUCTURE_KEYS and not (key == "adj" and dense)
 
@@ -384,7 +400,7 @@ def _check_unsliced(value: object, key: str, name: str, counts: tuple[int, int])
     if not (isinstance(shape, tuple) and shape and shape[0] in counts and shape[0] > 1):
         return
     found = f"{name} is a {type(value).__name__} that cannot be sliced"
-    if must_be_sliced(key, counts):
+    if _must_be_sliced(key, counts):
         raise TypeError(f"{found}: make it a tensor")
     warn_once(
         f"{found}, so each batch gets all of it. If it is per node or per edge, make it a dense "

@@ -30,7 +30,7 @@ from gpusample.pyg.values import as_tensor, describe_value, is_integer
 from gpusample.storage.csr import check_ids
 
 # The ends of a link's type whose storages get a field of triplets.
-_TRIPLET_SIDES = {
+_TRIPLET_ENDPOINTS = {
     "src_index": (0,),
     "dst_pos_index": (-1,),
     "dst_neg_index": (-1,),
@@ -71,20 +71,20 @@ class Assembler:
         self._plain = type(template).__copy__ is Data.__copy__
         nodes, edges = storages_of(template)
         types, storages = len(structure.node_types), nodes | edges
-        # The parts for which the data stores its count, with the field that tells a batch's.
+        # The types for which the data stores its count, with the field that tells a batch's.
         self._counted = [
-            (part, key, field)
-            for part, type_name in enumerate(self._type_names)
+            (type_index, key, field)
+            for type_index, type_name in enumerate(self._type_names)
             for key, field in [
-                ("num_nodes", "n_id") if part < types else ("num_edges", "edge_index")
+                ("num_nodes", "n_id") if type_index < types else ("num_edges", "edge_index")
             ]
             if key in storages[type_name]
         ]
         self._frames = [
-            (part, key, form, "n_id" if part < types else "edge_index")
-            for part, type_name in enumerate(self._type_names)
+            (type_index, key, form, "n_id" if type_index < types else "edge_index")
+            for type_index, type_name in enumerate(self._type_names)
             for key, form in storages[type_name].items()
-            if isinstance(form, FrameForm) and form.per_edge == (part >= types)
+            if isinstance(form, FrameForm) and form.per_edge == (type_index >= types)
         ]
         self._matrices = [
             relation
@@ -93,7 +93,7 @@ class Assembler:
         ]
 
     def __call__(self, batch: Batch, inputs: Inputs | None = None) -> GraphData:
-        """`inputs` are the nodes that the batch's run has brought, if it has."""
+        """Return the batch in PyG's form. `inputs` are those of a request, if it is one."""
         inputs = inputs or self._inputs
         for relation in self._matrices:
             self._add_matrix(batch, relation)
@@ -106,19 +106,23 @@ class Assembler:
             nodes, edges = storages_of(data)
             entries = {type_name: private.entries(s) for type_name, s in (nodes | edges).items()}
 
-        for part, key, form, field in self._frames:
-            del entries[self._type_names[part]][key]
-            frame = form.build(batch.attributes[part], batch.sampled[part][field].shape[-1])
+        for type_index, key, form, field in self._frames:
+            del entries[self._type_names[type_index]][key]
+            frame = form.build(
+                batch.attributes[type_index], batch.sampled[type_index][field].shape[-1]
+            )
             if frame is not None:
-                batch.attributes[part][key] = frame
-        for part, type_name in enumerate(self._type_names):
+                batch.attributes[type_index][key] = frame
+        for type_index, type_name in enumerate(self._type_names):
             own = entries[type_name]
-            own |= batch.sampled[part]
-            own |= batch.attributes[part]  # the user's own `n_id` or `e_id` wins, as in PyG
-            if self._deferred and any(map(batch.attributes[part].__contains__, self._deferred)):
+            own |= batch.sampled[type_index]
+            own |= batch.attributes[type_index]  # the user's own `n_id` or `e_id` wins, as in PyG
+            if self._deferred and any(
+                map(batch.attributes[type_index].__contains__, self._deferred)
+            ):
                 private.defer(data.stores[0] if type_name is None else data[type_name])
-        for part, key, field in self._counted:
-            entries[self._type_names[part]][key] = batch.sampled[part][field].shape[-1]
+        for type_index, key, field in self._counted:
+            entries[self._type_names[type_index]][key] = batch.sampled[type_index][field].shape[-1]
         for relation in self._matrices:
             if not self.structure.has_edge_index[relation]:
                 del entries[self.structure.edge_types[relation]]["edge_index"]
@@ -139,11 +143,14 @@ class Assembler:
     def _add_matrix(self, batch: Batch, relation: int) -> None:
         structure = self.structure
         if form := structure.adjacencies[relation]:
-            part = len(structure.node_types) + relation
+            type_index = len(structure.node_types) + relation
             sources, targets = (
                 len(batch.sampled[n]["n_id"]) for n in structure.shape.ends[relation]
             )
-            edge_index, attributes = batch.sampled[part]["edge_index"], batch.attributes[part]
+            edge_index, attributes = (
+                batch.sampled[type_index]["edge_index"],
+                batch.attributes[type_index],
+            )
             values = attributes.pop(ADJACENCY_VALUES, None)
             attributes[form.key] = form.build(edge_index, values, (sources, targets))
 
@@ -152,25 +159,27 @@ class Assembler:
         inputs: Fields, edge_type: tuple[str, str, str], entries: dict[TypeName, Fields]
     ) -> None:
         for key, value in inputs.items():
-            ends: list[TypeName] = [edge_type[side] for side in _TRIPLET_SIDES.get(key, ())]
+            ends: list[TypeName] = [
+                edge_type[endpoint] for endpoint in _TRIPLET_ENDPOINTS.get(key, ())
+            ]
             for type_name in ends or [edge_type]:
                 entries[type_name][key] = value
 
 
-def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
-    """A batch's ids as a `SamplerOutput` or a `HeteroSamplerOutput`."""
+def _as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
+    """Return a batch's ids as a `SamplerOutput` or a `HeteroSamplerOutput`."""
     types = len(structure.node_types)
     nodes = dict(zip(structure.node_types, batch.sampled[:types], strict=True))
     edges = dict(zip(structure.edge_types, batch.sampled[types:], strict=True))
     values: dict[str, Any] = {
-        name: {type_name: fields[key] for type_name, fields in parts.items() if key in fields}
+        name: {type_name: fields[key] for type_name, fields in by_type.items() if key in fields}
         or None
-        for names, parts in ((_NODE_FIELDS, nodes), (_EDGE_FIELDS, edges))
+        for names, by_type in ((_NODE_FIELDS, nodes), (_EDGE_FIELDS, edges))
         for name, key in names.items()
     }
-    for side, name in enumerate(("row", "col")):
+    for endpoint, name in enumerate(("row", "col")):
         values[name] = {
-            type_name: fields["edge_index"][side] for type_name, fields in edges.items()
+            type_name: fields["edge_index"][endpoint] for type_name, fields in edges.items()
         }
     if not structure.hetero:
         values = {name: by_type and by_type[None] for name, by_type in values.items()}
@@ -181,7 +190,8 @@ def as_output(structure: Structure, seeds: Seeds, batch: Batch) -> Any:
 def transformed(
     rewrite: Callable[[Any], Any], structure: Structure, seeds: Seeds, batch: Batch
 ) -> Batch:
-    keys, shown = seeds.metadata_keys, as_output(structure, seeds, batch)
+    """Return the batch that the user's `transform_sampler_output` makes of `batch`, checked."""
+    keys, shown = seeds.metadata_keys, _as_output(structure, seeds, batch)
     expected, out = type(shown), rewrite(shown)
     if not isinstance(out, expected):
         raise TypeError(f"{_ORIGIN} must be a {expected.__name__}, not {type(out).__name__}")
@@ -193,7 +203,7 @@ def transformed(
     device = batch.inputs["input_id"].device
     nothing = torch.empty(0, dtype=structure.dtype, device=device)
 
-    def part(names: dict[str, str], type_name: TypeName, index: str, total: int) -> Fields:
+    def read_fields(names: dict[str, str], type_name: TypeName, index: str, total: int) -> Fields:
         fields = {
             key: value
             for name, key in names.items()
@@ -203,13 +213,13 @@ def transformed(
             fields[index] = _checked(fields[index], total, index, device)
         return fields
 
-    node_parts = [
-        {"n_id": nothing} | part(_NODE_FIELDS, type_name, "n_id", total)
+    node_fields = [
+        {"n_id": nothing} | read_fields(_NODE_FIELDS, type_name, "n_id", total)
         for type_name, total in zip(structure.node_types, structure.shape.num_nodes, strict=True)
     ]
-    edge_parts = []
+    edge_fields = []
     for type_name, total in zip(structure.edge_types, structure.shape.num_edges, strict=True):
-        fields = part(_EDGE_FIELDS, type_name, "e_id", total)
+        fields = read_fields(_EDGE_FIELDS, type_name, "e_id", total)
         ends = [
             nothing if end is None else end
             for end in (read("row", type_name), read("col", type_name))
@@ -219,16 +229,16 @@ def transformed(
             fields[ORIGINAL_EDGES] = torch.stack(
                 [read("orig_row", type_name), read("orig_col", type_name)]
             )
-        edge_parts.append(fields)
+        edge_fields.append(fields)
     inputs = batch.inputs | dict(zip(keys, out.metadata, strict=False))
     if "batch_size" in inputs:
         inputs["batch_size"] = len(inputs["input_id"])
     inputs = {key: value for key, value in inputs.items() if value is not None}
-    return Batch([*node_parts, *edge_parts], batch.attributes, inputs, batch.size, [])
+    return Batch([*node_fields, *edge_fields], batch.attributes, inputs, batch.size, [])
 
 
 def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.Tensor:
-    """These ids go to the gather, which trusts them."""
+    """Return ids on `device`, checked because the gather trusts them."""
     if not isinstance(ids, torch.Tensor) or ids.dim() != 1 or not is_integer(ids):
         raise TypeError(
             f"{key} in {_ORIGIN} must be a 1-D integer tensor, not {describe_value(ids)}"
@@ -239,6 +249,7 @@ def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.T
 
 
 def node_inputs(index: NodeSamplerInput, structure: Structure, config: SamplerConfig) -> Inputs:
+    """Check PyG's `NodeSamplerInput`, and return its seeds."""
     _check_kind(index, NodeSamplerInput)
     if structure.hetero and index.input_type is None:
         raise ValueError(f"input_type must be one of the node types {list(structure.node_types)}")
@@ -261,7 +272,10 @@ def link_inputs(
     structure: Structure,
     config: SamplerConfig,
 ) -> Inputs:
-    """The ids and the labels are only checked, since `output` passes them on from `index`."""
+    """Check PyG's `EdgeSamplerInput`, and return its links.
+
+    The ids and the labels are only checked, since `output` passes them on from `index`.
+    """
     _check_kind(index, EdgeSamplerInput)
     row, col = as_tensor(index.row, "row"), as_tensor(index.col, "col")
     if row.dim() != 1 or row.shape != col.shape:
@@ -295,7 +309,10 @@ def _check_kind(index: object, kind: type) -> None:
 def output(
     batch: Batch, index: NodeSamplerInput | EdgeSamplerInput, inputs: Inputs, structure: Structure
 ) -> Any:
-    """What PyG's loaders gather by. They may pin it, so it is on the host."""
+    """Return the sampler output that PyG's loaders gather by.
+
+    They may pin it, so it is on the host.
+    """
     device = batch.inputs.pop("input_id").device
     if device.type == "cuda":
         for fields in (*batch.sampled, batch.inputs):
@@ -309,7 +326,7 @@ def output(
     if (labels := getattr(index, "label", None)) is not None:
         zeros = labels.new_zeros(inputs.seeds.negatives(batch.size), *labels.shape[1:])
         described["edge_label"] = torch.cat((labels, zeros))
-    out = as_output(structure, inputs.seeds, batch)
+    out = _as_output(structure, inputs.seeds, batch)
     if structure.hetero:  # PyG takes a type that is left out to have no edges
         out.edge = dict.fromkeys(structure.edge_types) | (out.edge or {})
     return out

@@ -37,7 +37,7 @@ Transform: TypeAlias = Callable[[Any], Any]
 
 # The user's arguments by name, not yet checked. Those that a class does not take are missing.
 Arguments: TypeAlias = dict[str, Any]
-ONE_TYPE = "has PyG's form, with room for seeds of one node type, and input_nodes has several"
+ONE_TYPE = "has PyG's form, which holds seeds of one node type, and input_nodes has several"
 _HOST_IDS = ("n_id", "e_id", "input_id")
 
 
@@ -84,7 +84,7 @@ def complete_config(
         raise ValueError("pad cannot fix shapes that transform_sampler_output may change")
     if rewritten and config.seeds.are_mixed:
         raise ValueError(f"transform_sampler_output {ONE_TYPE}: use transform")
-    present = {users_key(key) for part in attributes[: len(structure.node_types)] for key in part}
+    present = {users_key(key) for own in attributes[: len(structure.node_types)] for key in own}
     if missing := config.deferred - present:
         raise ValueError(
             f"defer names {min(missing)!r}, but the data's node attributes are {sorted(present)}"
@@ -116,11 +116,7 @@ def _read_strategy(given: Arguments) -> str:
     for name, is_set, reason in (
         ("time_attr", given.get("time_attr") is not None, apart),
         ("disjoint=True", given.get("disjoint"), apart),
-        (
-            "replace=True",
-            given.get("replace"),
-            "may draw an edge twice",
-        ),
+        ("replace=True", given.get("replace"), "may draw an edge twice"),
         ("weight_attr", given["weight_attr"] is not None, "favours some edges, and it is uniform"),
     ):
         if is_set and strategy == "labor":
@@ -223,7 +219,8 @@ def _read_times(
     if nodes and edges:
         raise ValueError(f"time_attr={key!r} is on node types and on edge types: keep one kind")
     _check_reverses(key, structure, edges)
-    floating = (dtype := common_dtype(times)).is_floating_point
+    dtype = common_dtype(times)
+    floating = dtype.is_floating_point
     keys = {name: shared_keys(values[name], times[name], name, floating) for name in times}
     node_keys, edge_keys = ({n: keys[name] for n, name in own.items()} for own in (nodes, edges))
     return node_keys, edge_keys, dtype
@@ -237,18 +234,21 @@ def _check_reverses(key: str, structure: Structure, timed: Collection[int]) -> N
                 f"the graph was made undirected without regard to {key!r}, so some edges have only "
                 f"a later reverse: prepare it again with time_attr={key!r}"
             )
+    if not structure.hetero:
+        return
     edge_types = structure.named_edge_types
-    for edge_type in [edge_types[number] for number in timed] if structure.hetero else ():
-        for twin in named_reverses(edge_type, edge_types):
-            number = edge_types.index(twin)
+    for edge_type in [edge_types[number] for number in timed]:
+        for reverse in named_reverses(edge_type, edge_types):
+            number = edge_types.index(reverse)
             if number not in timed and structure.shape.num_edges[number]:
                 raise ValueError(
-                    f"{label(key, edge_type)} has times, but the reverse type {twin} has none, so "
-                    f"seeds would see future edges through it: set {label(key, twin)} too"
+                    f"{label(key, edge_type)} has times, but the reverse type {reverse} has none, "
+                    f"so seeds would see future edges through it: set {label(key, reverse)} too"
                 )
 
 
 def read_edge_weights(key: str, data: GraphData, structure: Structure) -> dict[int, Tensor]:
+    """Return the checked weights of each relation that has the attribute `key`."""
     storages = storages_of(data)[1]
     weights = {
         number: read_weights(
@@ -269,7 +269,7 @@ def read_edge_weights(key: str, data: GraphData, structure: Structure) -> dict[i
 
 
 def _pair_up(structure: Structure) -> tuple[Mirror, ...]:
-    """Finds each edge type's reverse by PyG's rules."""
+    """Find each edge type's reverse by PyG's rules."""
     if not structure.hetero:
         return (Mirror(0, 0, edge_ids=True),)
     edge_types, mirrors = structure.named_edge_types, []

@@ -22,7 +22,7 @@ _APART = "\0"  # between a frame's key and a block's, so that no attribute of th
 
 
 def users_key(key: str) -> str:
-    """The key that an attribute has in the data: its frame's, if it is part of one."""
+    """Return an attribute's key in the user's data: its frame's key, if it belongs to one."""
     return key.partition(_APART)[0]
 
 
@@ -35,7 +35,7 @@ def is_embedding(block: Block) -> bool:
 
 
 def blocks_of(frame: TensorFrame) -> Iterator[tuple[str, Block]]:
-    """Each block with its name, such as "numerical", "text_tokenized.input_ids" or "y"."""
+    """Yield each block with its name, such as "numerical", "text_tokenized.input_ids" or "y"."""
     for stype, held in frame.feat_dict.items():
         if isinstance(held, dict):
             yield from ((f"{stype}.{key}", block) for key, block in held.items())
@@ -46,7 +46,10 @@ def blocks_of(frame: TensorFrame) -> Iterator[tuple[str, Block]]:
 
 
 def with_blocks(frame: TensorFrame, rows: int, change: Callable[[str, Block], Block]) -> Any:
-    """A frame of `rows` rows with other blocks. No constructor runs: theirs wait for the GPU."""
+    """Return a frame of `rows` rows, with each block replaced by what `change` returns.
+
+    No constructor runs, since PyTorch Frame's constructors wait for the GPU.
+    """
     made = copy.copy(frame)
     for stype, held in frame.feat_dict.items():
         if isinstance(held, dict):
@@ -61,14 +64,14 @@ def with_blocks(frame: TensorFrame, rows: int, change: Callable[[str, Block], Bl
 
 
 def with_values(block: Block, rows: int, values: Tensor, offset: Tensor) -> Block:
-    """A ragged block or one of embeddings, with other contents."""
+    """Return a copy of a ragged block, or of a block of embeddings, with other contents."""
     made = object.__new__(type(block))
     vars(made).update(vars(block), num_rows=rows, values=values, offset=offset)
     return made
 
 
 def is_plain_frame(value: object) -> bool:
-    """Whether it is a frame whose rows are its blocks' rows, with no indexing of its own."""
+    """Return whether `value` is a frame that slices its blocks, with no indexing of its own."""
     if not isinstance(value, TensorFrame) or type(value).__getitem__ is not TensorFrame.__getitem__:
         return False
     return all(
@@ -87,7 +90,10 @@ def tensors_of(frame: TensorFrame) -> list[Tensor]:
 
 
 def check_frame(frame: TensorFrame, title: str) -> None:
-    """Its constructor has checked as much, but blocks can be replaced afterwards."""
+    """Check that each block has as many rows as its frame.
+
+    The frame's constructor has checked as much, but blocks can be replaced afterwards.
+    """
     for name, block in blocks_of(frame):
         rows = block.values if is_embedding(block) else block
         if (count := len(rows) if rows.dim() else 0) != len(frame):
@@ -105,7 +111,7 @@ class FrameForm:
         self._prefix, self._title, self._frame = key + _APART, title, copy.copy(frame)
 
     def attributes(self, uncopied: Collection[str]) -> dict[str, Attribute]:
-        """The frame's tensors, by key. Those that `uncopied` names are never copied."""
+        """Return the frame's tensors, by key. The ones that `uncopied` names are never copied."""
         found: dict[str, Attribute] = {}
         rows = len(self._frame)
 
@@ -122,7 +128,7 @@ class FrameForm:
                 sizes = rows, block.num_cols, len(block.values)
                 bounds = bounds_of(block.offset, *sizes, f"{self._title}.{name}")
                 add(name + BOUNDS, bounds, column)
-                add(name, block.values, Role.ENTRIES, owners=rows)
+                add(name, block.values, Role.ENTRIES, num_rows=rows)
             elif is_embedding(block):
                 add(name, block.values, column)
                 add(name + _OFFSET, block.offset, Role.WHOLE)
@@ -131,10 +137,14 @@ class FrameForm:
         return found
 
     def build(self, gathered: Fields, rows: int) -> TensorFrame | None:
-        """A batch's frame, whose tensors it takes out of `gathered`. None if they are not there."""
+        """Return a batch's frame, and take its tensors out of `gathered`.
+
+        The result is None if they are not there.
+        """
 
         def block_of(name: str, block: Block) -> Block:
-            values = gathered.pop(key := self._prefix + name)
+            key = self._prefix + name
+            values = gathered.pop(key)
             if isinstance(block, Tensor):
                 return values
             offset = gathered.pop(key + (BOUNDS if is_ragged(block) else _OFFSET))

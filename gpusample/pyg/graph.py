@@ -54,7 +54,10 @@ class Adjacency(NamedTuple):
     reordered: bool = False  # whether it stores its edges in another order than they are numbered
 
     def build(self, edge_index: Tensor, values: Tensor | None, sizes: tuple[int, int]) -> Any:
-        """`sizes` counts sources and targets. Torch's layouts add up repeated edges."""
+        """Return a batch's edges as a matrix of this form.
+
+        `sizes` counts sources and targets. Torch's layouts add up repeated edges.
+        """
         if self.key == "adj_t":
             edge_index, sizes = edge_index.flip(0), (sizes[1], sizes[0])
         edge_index = edge_index.long()
@@ -70,10 +73,13 @@ class Adjacency(NamedTuple):
         return matrix if self.layout == torch.sparse_coo else matrix.to_sparse(layout=self.layout)
 
 
-def read_adjacency(
+def _read_adjacency(
     key: str, matrix: Any, name: str
 ) -> tuple[Adjacency, Tensor, Tensor, tuple[int, int]]:
-    """The form, sources, targets and their counts. Edges are numbered in row-major order."""
+    """Return a matrix's form, its sources and targets, and the numbers of both kinds of node.
+
+    Edges are numbered in row-major order.
+    """
     layout: Any
     reordered = False
     if hasattr(matrix, "sparse_sizes"):  # torch-sparse's, which need not be installed
@@ -115,7 +121,7 @@ class Structure:
 
     @property
     def named_edge_types(self) -> list[tuple[str, str, str]]:
-        """All of a heterogeneous graph's."""
+        """The edge types of a heterogeneous graph. A homogeneous graph has none."""
         return [edge_type for edge_type in self.edge_types if edge_type]
 
     def node_type(self, name: NodeType, argument: str) -> int:
@@ -128,7 +134,7 @@ class Structure:
 
 
 def label(key: str, type_name: TypeName) -> str:
-    """How the user would write an attribute of a node or edge type."""
+    """Return an attribute's name as the user would write it, such as `data['paper'].x`."""
     return f"data.{key}" if type_name is None else f"data[{type_name!r}].{key}"
 
 
@@ -144,14 +150,17 @@ def storages_of(data: GraphData) -> tuple[Storages, Storages]:
 
 
 def typed_storage(data: GraphData, type_name: TypeName) -> BaseStorage:
-    """A type's storage, added if it is new. `data[name]` may find a relation of that name."""
+    """Return a type's storage, and add it if it is new.
+
+    `data[name]` would not do, since it may find a relation of that name.
+    """
     if isinstance(type_name, tuple):
         return data.get_edge_store(*type_name)
     return data.stores[0] if type_name is None else data.get_node_store(type_name)
 
 
 def data_device(data: GraphData) -> torch.device:
-    """The first GPU that holds any of the data, else the CPU."""
+    """Return the first GPU that holds any of the data, else the CPU."""
     values = (value for storage in data.stores for value in storage.values())
     on_gpu = (value.device for value in values if isinstance(value, Tensor) and value.is_cuda)
     return next(on_gpu, CPU)
@@ -199,7 +208,8 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
     num_edges = tuple(own.num_edges for own in edges)
     numbered = tuple((node_types.index(s), node_types.index(t)) for s, t in ends)
     dtypes = {sources.ids.dtype for sources, _ in listed if sources.label}
-    dtypes |= {graph._id_dtype} if ready else set()
+    if ready:
+        dtypes.add(graph._id_dtype)
     return Structure(
         node_types,
         tuple(found),
@@ -216,21 +226,24 @@ def ends_of(edge_type: OptionalEdgeType) -> tuple[NodeType, NodeType]:
 
 
 def edge_source(storage: BaseStorage) -> str | None:
-    """The key of what numbers a type's edges."""
+    """Return the key of the edge list or matrix that numbers a type's edges, if it has one."""
     return next((key for key in STRUCTURE_KEYS if key in storage), None)
 
 
 def read_edges(
     storage: BaseStorage, edge_type: OptionalEdgeType
 ) -> tuple[EdgeList, Adjacency | None]:
-    """The edges of one type, with the numbers of nodes that a matrix tells and otherwise 0."""
+    """Return the edges of one type, and the form of its matrix if it has one.
+
+    The numbers of nodes are those that a matrix tells, and otherwise 0.
+    """
     key = edge_source(storage)
     if key is None and vars(storage).get(EDGES_ELSEWHERE):
         raise ValueError("the data of a prepared graph has no edges: pass graph, not graph.data")
     value = torch.empty((2, 0), dtype=torch.int64, device="cpu") if key is None else storage[key]
     name, adjacency = label(key, edge_type) if key else "", None
     if key in ("adj_t", "adj"):
-        adjacency, *pairs, sizes = read_adjacency(key, value, name)
+        adjacency, *pairs, sizes = _read_adjacency(key, value, name)
     else:
         pairs = [*read_pairs(value, name)]
         sizes = value.sparse_size() if hasattr(value, "sparse_size") else (0, 0)
@@ -244,8 +257,12 @@ def read_edges(
 def _matched(
     matrix: object, pairs: list[Tensor], edge_type: OptionalEdgeType
 ) -> tuple[Adjacency, tuple[int, int]]:
-    """An `adj_t` beside an edge list, with its values in the list's order, and its sizes."""
-    form, *ends, sizes = read_adjacency("adj_t", matrix, name := label("adj_t", edge_type))
+    """Check that an `adj_t` holds the same edges as the edge list beside it.
+
+    Return its form, with its values in the list's order, and its sizes.
+    """
+    name = label("adj_t", edge_type)
+    form, *ends, sizes = _read_adjacency("adj_t", matrix, name)
     own, listed = torch.stack(ends), torch.stack(pairs).to(ends[0].device, torch.int64)
     values = form.values
     if not torch.equal(own, listed):
@@ -261,15 +278,15 @@ def _matched(
 
 
 def same_edges(old: EdgeList, new: EdgeList) -> bool:
-    """Whether two lists have the same edges, as they are now."""
+    """Return whether two lists have the same edges, as they are now."""
     if not (isinstance(old.content, tuple) and isinstance(new.content, tuple)):
         return False
     pairs = zip(old.content, new.content, strict=True)
     return all(same_values(before.ids, now.ids) for before, now in pairs)
 
 
-def brings_edges(graph: object, old: Structure) -> bool:
-    """Whether data that takes the place of `old`'s is a graph, and not attributes alone."""
+def replaces_edges(graph: object, old: Structure) -> bool:
+    """Return whether the data that replaces `old`'s is a graph, and not attributes alone."""
     if not isinstance(graph, Data | HeteroData) or isinstance(graph, HeteroData) != old.hetero:
         return True
     return not any(old.shape.num_edges) or any(map(edge_source, storages_of(graph)[1].values()))
@@ -285,7 +302,7 @@ def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
 
 
 def count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
-    """What PyG says; where it cannot tell, what the edges imply."""
+    """Return a type's number of nodes: PyG's, or where it cannot tell, what the edges imply."""
     values = () if storage is None else storage.to_dict().values()
     makers = [value for value in values if isinstance(value, StoreMaker)]
     if makers and "num_nodes" not in (storage or ()):
@@ -299,7 +316,7 @@ def count_nodes(storage: BaseStorage | None, ends: list[End]) -> int:
 
 
 def _counted(edges: EdgeList, num_sources: int, num_targets: int) -> EdgeList:
-    """With the settled numbers of nodes."""
+    """Return the edges with the final numbers of source and target nodes."""
     edges = replace(edges, num_sources=num_sources, num_targets=num_targets)
     if not isinstance(edges.content, tuple):
         return edges

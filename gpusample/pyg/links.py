@@ -29,111 +29,6 @@ _LABEL_KEYS = ("edge_label", "edge_label_time")
 _FLIPPED = {0: 0, TARGETS: REVERSES, REVERSES: TARGETS, TARGETS | REVERSES: TARGETS | REVERSES}
 
 
-def are_edges(
-    ends: Sequence[Tensor],
-    types: Sequence[int],
-    times: Tensor,
-    shape: Shape,
-    config: SamplerConfig,
-    indexed: bool,
-) -> bool:
-    """Return whether each link has an edge between its two nodes, either way, at its own time.
-
-    With `indexed`, the edges' hashes are kept for later calls, and else they are read in pieces.
-    """
-    rule = config.time_rule
-    if not len(times):
-        return False
-    # One side may hold the other's times after rounding.
-    coarse = min((rule.dtype, times.dtype), key=lambda dtype: dtype.itemsize)
-    may_be_rounded = (
-        rule.dtype.is_floating_point and times.dtype != rule.dtype and coarse.itemsize < 8
-    )
-
-    def share(rounding: torch.dtype | None) -> float:
-        keys = _rounded(rule.latest(times, False), rounding)
-        wanted = np.sort(_hashes(ends, types, keys))
-        pieces = _edge_hashes(types, shape, config, rounding)
-        if not indexed:
-            return _share_among(wanted, pieces)
-        if (name := (*sorted(types), rounding)) not in config.edge_hashes:
-            config.edge_hashes[name] = np.sort(np.concatenate([wanted[:0], *pieces]))
-        return float(_is_among(wanted, config.edge_hashes[name]).mean())
-
-    if (found := share(None)) == 1:
-        return True
-    if may_be_rounded and share(coarse) == 1:
-        raise ValueError(
-            f"the links are edges of the graph, but their times are {times.dtype} and the graph's "
-            f"{rule.dtype}, so rounding would let some links see themselves: give both one dtype"
-        )
-    if found > 0.5:
-        warn_once(
-            "most links, but not all, are edges of the graph at their own edge_label_time, and "
-            "so can see themselves: pass strict_time=True, or False if that is meant"
-        )
-    return False
-
-
-def _share_among(wanted: np.ndarray, pieces: Iterator[np.ndarray]) -> float:
-    distinct = wanted[np.append(True, wanted[1:] != wanted[:-1])]
-    found = np.zeros(len(distinct), bool)
-    for piece in pieces:
-        piece.sort()  # so that the search stays in the cache
-        places = np.searchsorted(distinct, piece).clip(max=len(distinct) - 1)
-        found[places[distinct[places] == piece]] = True
-        if found.all():
-            break
-    return float(found.mean())
-
-
-def _is_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
-    return np.searchsorted(known, wanted, "right") > np.searchsorted(known, wanted)
-
-
-def _edge_hashes(
-    types: Sequence[int], shape: Shape, config: SamplerConfig, rounding: torch.dtype | None
-) -> Iterator[np.ndarray]:
-    """Yield those of the timed edges between two node types, a piece at a time."""
-    for edges, own in zip(config.edges, shape.ends, strict=True):
-        if edges.times is not None and sorted(own) == sorted(types):
-            for sources, targets, ids in _pieces(edges):
-                at = sources if edges.node_times else ids
-                keys = edges.times[at.to(edges.times.device)].cpu()
-                yield _hashes((sources, targets), own, _rounded(keys, rounding))
-
-
-def _pieces(edges: EdgeList) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield some edges' sources, targets and ids at a time, on the host."""
-    content = edges.content
-    if isinstance(content, Relation):
-        assert content.edge_ids is not None
-        for first, targets in RowIds(content.offsets, content.num_edges).chunks(CPU):
-            span = slice(first, first + len(targets))
-            sources, ids = (a[:: content.stride][span] for a in (content.sources, content.edge_ids))
-            yield sources.long(), targets, ids.long()
-        return
-    for (first, sources), (_, targets) in zip(*(e.chunks(CPU) for e in content), strict=True):
-        yield sources, targets, torch.arange(first, first + len(sources), device=CPU)
-
-
-def _rounded(keys: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return keys if dtype is None else keys_of(floats_of(keys).to(dtype))
-
-
-def _hashes(ends: Sequence[Tensor], types: Sequence[int], keys: Tensor) -> np.ndarray:
-    """Return a 64-bit hash of each link and its time, which is the same for its reverse."""
-    first, second = (_mixed(ids * 2**24 + kind) for ids, kind in zip(ends, types, strict=True))
-    return first + second + _mixed(keys.clone()) * _ODD
-
-
-def _mixed(values: Tensor) -> np.ndarray:
-    words = (values.numpy().view(np.uint64) + _ODD) * _ODD
-    words ^= words >> np.uint64(32)
-    words *= _ODD
-    return words ^ (words >> np.uint64(29))
-
-
 def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampling | None:
     if ratio is not None and ratio != 0:
         value = "binary", ratio
@@ -152,17 +47,24 @@ def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampli
 def read_link_inputs(
     given: Arguments, structure: Structure, config: SamplerConfig, request: bool = False
 ) -> Inputs:
-    """With `request`, these are the links of one of a sampler's many calls."""
+    """Check the links with their labels, times and negatives, and return them as inputs.
+
+    With `request`, these are the links of one of a sampler's many calls.
+    """
     link_type, pairs = _split_type(given["edge_label_index"], structure)
     names = ends_of(link_type)
     types = [structure.node_type(name, "edge_label_index") for name in names]
     ends = _read_links(pairs, link_type, structure)
-    for ids, node_type, name in zip(ends, types, names, strict=True) if pairs is not None else ():
-        check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
+    if pairs is not None:
+        for ids, node_type, name in zip(ends, types, names, strict=True):
+            check_ids(ids, structure.shape.num_nodes[node_type], "edge_label_index", name)
     count = len(ends[0])
 
     if (given["edge_label_time"] is not None) != config.is_temporal:
-        present, missing = ("time_attr", "edge_label_time")[:: 1 if config.is_temporal else -1]
+        if config.is_temporal:
+            present, missing = "time_attr", "edge_label_time"
+        else:
+            present, missing = "edge_label_time", "time_attr"
         raise ValueError(f"'{present}' is set while '{missing}' is not set: pass both or neither")
     times, rule = None, config.time_rule
     if config.is_temporal:
@@ -171,10 +73,10 @@ def read_link_inputs(
     negatives = given["neg_sampling"]
     triplets = negatives is not None and negatives.is_triplet()
     pools = [
-        _pool(negatives, side, node_type, structure, config)
-        if negatives is not None and not (triplets and side == "src")
+        _pool(negatives, endpoint, node_type, structure, config)
+        if negatives is not None and not (triplets and endpoint == "src")
         else None
-        for side, node_type in zip(("src", "dst"), types, strict=True)
+        for endpoint, node_type in zip(("src", "dst"), types, strict=True)
     ]
     exclude = _exclusions(given["exclude_edges"], link_type, structure, config)
     labels = read_labels(given["edge_label"], count, negatives)
@@ -201,7 +103,7 @@ def read_link_inputs(
     if strict is None and times is not None:
         own = _positives(given, count)
         links = [end[own] for end in ends], types, times[own]
-        strict = are_edges(*links, structure.shape, config, indexed=request)
+        strict = _are_edges(*links, structure.shape, config, indexed=request)
     seeds = at_times(seeds, times, rule, bool(strict))
     # Beside a batch's edge_label_index, any other labels would be taken for its own.
     replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
@@ -211,7 +113,7 @@ def read_link_inputs(
 
 
 def _positives(given: Arguments, count: int) -> Tensor | slice:
-    """Return which links are positives. Those that bring their own negatives label them 0 or -1."""
+    """Return which links are positives. A user's own negatives have the label 0 or -1."""
     if given["neg_sampling"] is None and given["edge_label"] is not None:
         labels = flat(as_tensor(given["edge_label"], "edge_label")).cpu()
         if labels.shape == (count,) and bool((labels > 0).any()):
@@ -269,13 +171,13 @@ def _read_links(pairs: object, link_type: OptionalEdgeType, structure: Structure
 
 def _pool(
     negatives: NegativeSampling,
-    side: str,
+    endpoint: str,
     node_type: int,
     structure: Structure,
     config: SamplerConfig,
 ) -> NegativePool:
-    size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {side}_weight"
-    weights = getattr(negatives, f"{side}_weight")
+    size, name = structure.shape.num_nodes[node_type], f"neg_sampling's {endpoint}_weight"
+    weights = getattr(negatives, f"{endpoint}_weight")
     if weights is not None:
         column = np.shape(weights)[1:] == (1,)
         weights = read_weights(
@@ -313,23 +215,26 @@ def check_exclusion(mode: object) -> None:
 def _exclusions(
     mode: object, link_type: OptionalEdgeType, structure: Structure, config: SamplerConfig
 ) -> list[int]:
+    """Return, by relation, the flags that say whether it drops targets and their reverses."""
     check_exclusion(mode)
     edge_types = structure.edge_types
+    if mode is None:
+        return [0] * len(edge_types)
     reverses = _reverse_types(link_type, structure) if mode == "target_and_reverse" else set()
-    for mirror in config.mirrors if mode else ():  # the mirror of a reverse is the target itself
+    for mirror in config.mirrors:  # the mirror of a reverse is the target itself
         own, partner = edge_types[mirror.relation], edge_types[mirror.partner]
         if own == link_type or (mirror.mutual and partner == link_type):
             reverses.add(partner if own == link_type else own)
     return [
-        TARGETS * (mode is not None and other == link_type) + REVERSES * (other in reverses)
+        (TARGETS if other == link_type else 0) | (REVERSES if other in reverses else 0)
         for other in edge_types
     ]
 
 
 def _through_mirrors(exclude: list[int], mirrors: tuple[Mirror, ...]) -> tuple[int, ...]:
-    """What each relation must not draw, so that none has what it excludes once all are merged.
+    """Return what each relation must not draw, so that no merge restores an excluded edge.
 
-    A merge may hand on what an earlier one has brought, so they are followed from the last.
+    A merge may pass on what an earlier one has added, so they are followed from the last.
     """
     needed = list(exclude)
     for mirror in reversed(mirrors):
@@ -340,7 +245,11 @@ def _through_mirrors(exclude: list[int], mirrors: tuple[Mirror, ...]) -> tuple[i
 
 
 def _reverse_types(link_type: OptionalEdgeType, structure: Structure) -> set[OptionalEdgeType]:
-    """A `rev_` twin, and the type itself if its ends match; else the only type running back."""
+    """Return the edge types that hold the reverses of a type's links.
+
+    These are its `rev_` type, and the type itself if its ends match; else the only type that runs
+    the other way.
+    """
     if link_type is None:
         return {None}
     opposite = running_back(link_type, structure.named_edge_types)
@@ -351,3 +260,110 @@ def _reverse_types(link_type: OptionalEdgeType, structure: Structure) -> set[Opt
             f"name that one {reverse_of(link_type)[1]!r}"
         )
     return {*(found or opposite)}
+
+
+def _are_edges(
+    ends: Sequence[Tensor],
+    types: Sequence[int],
+    times: Tensor,
+    shape: Shape,
+    config: SamplerConfig,
+    indexed: bool,
+) -> bool:
+    """Return whether each link has an edge between its two nodes, either way, at its own time.
+
+    With `indexed`, the edges' hashes are kept for later calls, and else they are read in pieces.
+    """
+    rule = config.time_rule
+    if not len(times):
+        return False
+    # The links may hold the graph's times after rounding, or the graph the links'.
+    coarse = min((rule.dtype, times.dtype), key=lambda dtype: dtype.itemsize)
+    may_be_rounded = (
+        rule.dtype.is_floating_point and times.dtype != rule.dtype and coarse.itemsize < 8
+    )
+
+    def share(rounding: torch.dtype | None) -> float:
+        keys = _rounded(rule.latest(times, False), rounding)
+        wanted = np.sort(_hashes(ends, types, keys))
+        pieces = _edge_hashes(types, shape, config, rounding)
+        if not indexed:
+            return _share_among(wanted, pieces)
+        name = (*sorted(types), rounding)
+        if name not in config.edge_hashes:
+            config.edge_hashes[name] = np.sort(np.concatenate([wanted[:0], *pieces]))
+        return float(_is_among(wanted, config.edge_hashes[name]).mean())
+
+    found = share(None)
+    if found == 1:
+        return True
+    if may_be_rounded and share(coarse) == 1:
+        raise ValueError(
+            f"the links are edges of the graph, but their times are {times.dtype} and the graph's "
+            f"{rule.dtype}, so rounding would let some links see themselves: give both one dtype"
+        )
+    if found > 0.5:
+        warn_once(
+            "most links, but not all, are edges of the graph at their own edge_label_time, and "
+            "so can see themselves: pass strict_time=True, or False if that is meant"
+        )
+    return False
+
+
+def _share_among(wanted: np.ndarray, pieces: Iterator[np.ndarray]) -> float:
+    distinct = wanted[np.append(True, wanted[1:] != wanted[:-1])]
+    found = np.zeros(len(distinct), bool)
+    for piece in pieces:
+        piece.sort()  # so that the search stays in the cache
+        places = np.searchsorted(distinct, piece).clip(max=len(distinct) - 1)
+        found[places[distinct[places] == piece]] = True
+        if found.all():
+            break
+    return float(found.mean())
+
+
+def _is_among(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    return np.searchsorted(known, wanted, "right") > np.searchsorted(known, wanted)
+
+
+def _edge_hashes(
+    types: Sequence[int], shape: Shape, config: SamplerConfig, rounding: torch.dtype | None
+) -> Iterator[np.ndarray]:
+    """Yield the hashes of the timed edges between two node types, a piece at a time."""
+    for edges, own in zip(config.edges, shape.ends, strict=True):
+        if edges.times is not None and sorted(own) == sorted(types):
+            for sources, targets, ids in _pieces(edges):
+                at = sources if edges.node_times else ids
+                keys = edges.times[at.to(edges.times.device)].cpu()
+                yield _hashes((sources, targets), own, _rounded(keys, rounding))
+
+
+def _pieces(edges: EdgeList) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield some edges' sources, targets and ids at a time, on the host."""
+    content = edges.content
+    if isinstance(content, Relation):
+        assert content.edge_ids is not None
+        for first, targets in RowIds(content.offsets, content.num_edges).chunks(CPU):
+            span = slice(first, first + len(targets))
+            sources, ids = (a[:: content.stride][span] for a in (content.sources, content.edge_ids))
+            yield sources.long(), targets, ids.long()
+        return
+    for (first, sources), (_, targets) in zip(*(e.chunks(CPU) for e in content), strict=True):
+        yield sources, targets, torch.arange(first, first + len(sources), device=CPU)
+
+
+def _rounded(keys: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return keys if dtype is None else keys_of(floats_of(keys).to(dtype))
+
+
+def _hashes(ends: Sequence[Tensor], types: Sequence[int], keys: Tensor) -> np.ndarray:
+    """Return a 64-bit hash of each link and its time, which is the same for its reverse."""
+    first, second = (_mixed(ids * 2**24 + kind) for ids, kind in zip(ends, types, strict=True))
+    return first + second + _mixed(keys.clone()) * _ODD
+
+
+def _mixed(values: Tensor) -> np.ndarray:
+    words = (values.numpy().view(np.uint64) + _ODD) * _ODD
+    words ^= words >> np.uint64(32)
+    words *= _ODD
+    return words ^ (words >> np.uint64(29))

@@ -30,7 +30,8 @@ from gpusample.pyg.values import (
 from gpusample.storage.csr import check_ids
 
 _NUMBERS = int, float
-_WRITTEN = "input_id", "batch_size", "seed_time"
+_WRITTEN = "input_id", "batch_size"
+_WRITTEN_WITH_TIMES = (*_WRITTEN, "seed_time")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +39,14 @@ class Inputs:
     """What a loader iterates over, checked, on the host."""
 
     seeds: Seeds
-    type_names: tuple[
-        TypeName, ...
-    ]  # the node or edge types whose storages describe a batch's inputs
+    type_names: tuple[TypeName, ...]  # the types whose storages describe a batch's inputs
     replaced: tuple[str, ...]  # keys of those storages that a batch does not inherit
-    stale: tuple[str, ...] = ()  # and those that it inherits only if they are sliced
+    stale: tuple[str, ...] = ()  # keys that it inherits only if they are sliced
     columns: tuple[str, ...] = ()  # a batch's fields that were given with the shape [n, 1]
 
     def for_pyg(self) -> NodeSamplerInput | EdgeSamplerInput:
-        """As the `input_data` of PyG's loaders."""
-        seeds, ids = self.seeds, [side.ids for side in self.seeds.seed_lists]
+        """Return the inputs in the form of the `input_data` of PyG's loaders."""
+        seeds, ids = self.seeds, [seed_list.ids for seed_list in self.seeds.seed_lists]
         if seeds.are_mixed:
             raise AttributeError(f"input_data {ONE_TYPE}: read input_nodes")
         if len(ids) == 2:
@@ -68,7 +67,7 @@ def read_input_ids(value: object, count: int, name: str = "input_id") -> Tensor 
 
 
 def columns_of(times: object, *fields: str) -> tuple[str, ...]:
-    """The fields that show these times, if they are a column: PyG hands it on as one."""
+    """Return `fields` if `times` is a column, since PyG then hands them on as columns."""
     if times is None or _is_one_number(times):
         return ()
     return fields if (getattr(times, "ndim", 0) or as_tensor(times, fields[0]).ndim) == 2 else ()
@@ -81,7 +80,7 @@ class NamedArgument(NamedTuple):
     value: Any
 
     def of_type(self, node_type: NodeType) -> "NamedArgument":
-        """Its entry for a type, if it is a dict."""
+        """Return the argument's entry for a node type if it is a dict, and else the argument."""
         if not isinstance(self.value, dict):
             return self
         return NamedArgument(f"{self.name}[{node_type!r}]", self.value.get(node_type))
@@ -94,9 +93,11 @@ def read_nodes(
     structure: Structure,
     config: SamplerConfig,
 ) -> Inputs:
-    """Seeds of one type or several."""
-    if input_ids.value is None and (usual := _read_usual(nodes, times, structure, config)):
-        return usual
+    """Check seeds of one type or several, with their times and ids, and return the inputs."""
+    if input_ids.value is None:
+        usual = _read_usual(nodes, times, structure, config)
+        if usual:
+            return usual
     by_type = _split_types(nodes, structure)
     for other in times, input_ids:
         if isinstance(other.value, dict):
@@ -117,14 +118,14 @@ def read_nodes(
     seeds = _with_periods(each[0] if len(each) == 1 else _joined(each), config)
     given_times = (times.of_type(name).value for name in by_type)
     columns = [columns_of(own, "seed_time") for own in given_times]
-    written = _WRITTEN[: 2 + seeds.reports_times]
+    written = _WRITTEN_WITH_TIMES if seeds.reports_times else _WRITTEN
     return Inputs(seeds, tuple(by_type), written, (), min(columns))
 
 
 def _read_usual(
     nodes: NamedArgument, times: NamedArgument, structure: Structure, config: SamplerConfig
 ) -> Inputs | None:
-    """What a server is mostly asked for: a few ids, with their times. None for anything else.
+    """Return the inputs of a usual request, a few ids with their times, or else None.
 
     The general way would take as long as sampling from them.
     """
@@ -136,18 +137,21 @@ def _read_usual(
     number, ids = structure.node_types.index(name), short_list(value)
     if not (ids and 0 <= min(ids) <= max(ids) < structure.shape.num_nodes[number]):
         return None
-    stamps = short_list([times.value] * len(ids) if type(times.value) is int else times.value)
-    if timed and not (stamps and len(stamps) == len(ids)):
+    listed_times = short_list([times.value] * len(ids) if type(times.value) is int else times.value)
+    if timed and not (listed_times and len(listed_times) == len(ids)):
         return None
     _warn_if_unreached(name, number, config)
-    side = SeedList(number, torch.from_numpy(np.array(ids, np.int64)))
-    own = torch.from_numpy(np.array(stamps, np.int64)) if timed else None
-    seeds = _with_periods(NodeSeeds(len(ids), (side,), own, timed), config)
-    return Inputs(seeds, (name,), _WRITTEN[: 2 + timed])
+    seed_list = SeedList(number, torch.from_numpy(np.array(ids, np.int64)))
+    own = torch.from_numpy(np.array(listed_times, np.int64)) if timed else None
+    seeds = _with_periods(NodeSeeds(len(ids), (seed_list,), own, timed), config)
+    return Inputs(seeds, (name,), _WRITTEN_WITH_TIMES if timed else _WRITTEN)
 
 
 def _with_periods(seeds: Seeds, config: SamplerConfig) -> Seeds:
-    """Takes seeds whose `times` are still the user's numbers."""
+    """Return seeds with the period that each may sample from.
+
+    Their `times` must still be the user's numbers.
+    """
     return at_times(seeds, seeds.times, config.time_rule, bool(config.time_rule.strict))
 
 
@@ -201,22 +205,20 @@ def _warn_if_unreached(name: NodeType, number: int, config: SamplerConfig) -> No
 
 
 def _joined(each: list[NodeSeeds]) -> MixedSeeds:
-    """One list of several types' seeds. Each keeps the `input_id` that it would have alone."""
+    """Join several types' seeds into one list. Each keeps the `input_id` it would have alone."""
 
     def join(tensors: list[Tensor | None]) -> Tensor:
         pairs = zip(tensors, each, strict=True)
-        parts = [torch.arange(s.count, device="cpu") if t is None else t.cpu() for t, s in pairs]
-        if len({part.shape[1:] for part in parts}) > 1:
+        pieces = [torch.arange(s.count, device="cpu") if t is None else t.cpu() for t, s in pairs]
+        if len({piece.shape[1:] for piece in pieces}) > 1:
             raise ValueError("input_id must be a column for every node type, or for none")
-        if len({part.is_floating_point() for part in parts}) > 1:  # torch would choose float32
-            parts = [part.double() for part in parts]
+        if len({piece.is_floating_point() for piece in pieces}) > 1:  # torch would choose float32
+            pieces = [piece.double() for piece in pieces]
         with torch.inference_mode(False):
-            return torch.cat(parts)
+            return torch.cat(pieces)
 
-    ids, ends = (
-        join([s.seed_lists[0].ids for s in each]),
-        [*itertools.accumulate(s.count for s in each)],
-    )
+    ids = join([seeds.seed_lists[0].ids for seeds in each])
+    ends = [*itertools.accumulate(seeds.count for seeds in each)]
     return MixedSeeds(
         ends[-1],
         tuple(SeedList(seeds.seed_lists[0].node_type, ids) for seeds in each),
@@ -250,7 +252,7 @@ def _split_types(nodes: NamedArgument, structure: Structure) -> dict[NodeType, N
 
 
 def read_ids(given: NamedArgument, num_nodes: int, node_type: NodeType) -> tuple[Tensor, bool]:
-    """The seeds, and whether they were given as a mask."""
+    """Return checked node ids on the host, and whether they were given as a mask."""
     name, value = given
     if isinstance(value, range) and value:  # before it is listed
         check_ids(as_tensor([value[0], value[-1]], name), num_nodes, name, node_type)
@@ -276,7 +278,7 @@ def read_ids(given: NamedArgument, num_nodes: int, node_type: NodeType) -> tuple
 
 
 def read_rows(nodes: Any, structure: Structure) -> dict[int, Tensor]:
-    """By node type, checked ids on the host."""
+    """Return the `nodes` of `refresh` by node type, as checked ids on the host."""
     typed = isinstance(nodes, tuple | list) and len(nodes) == 2 and isinstance(nodes[0], str)
     pairs = nodes.items() if isinstance(nodes, Mapping) else [nodes if typed else (None, nodes)]
     rows = {}

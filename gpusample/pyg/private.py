@@ -13,9 +13,10 @@ from torch_geometric.data import Data
 from gpusample.storage.other_stores import Deferred
 
 DATA_ATTRIBUTES = ("_store",)  # of a Data object
-STORAGE_ATTRIBUTES = ("_mapping", "_parent", "_cached_attr")  # the last once it is asked for levels
+# A storage has "_cached_attr" once it has been asked which attributes are per node or per edge.
+STORAGE_ATTRIBUTES = ("_mapping", "_parent", "_cached_attr")
 ORIGINAL_EDGES = "_orig_edge_index"  # the key under which PyG's loaders keep one-way edges
-MESSAGE_HOOKS = tuple(
+_MESSAGE_HOOKS = tuple(
     f"_{stage}_forward_{when}hooks"
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for when in ("pre_", "")
@@ -23,35 +24,38 @@ MESSAGE_HOOKS = tuple(
 
 
 class DeferringFields(UserDict[str, Any]):
-    """What a storage keeps its fields in. No `Deferred` ever comes out of it, except by `data`."""
+    """A storage's dict of fields, which reads a `Deferred` on access. `data` has it unread."""
 
     def __getitem__(self, key: str) -> Any:
         item = self.data[key]
         return item.read() if isinstance(item, Deferred) else item
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles and deep copies hold the rows, and not the graph's whole attribute."""
+        """Pickle and deep-copy the batch's rows, and not the graph's whole attribute."""
         return dict, (dict(self),)
 
 
 def copy_data(data: Data) -> tuple[Data, dict[str, Any]]:
-    """`copy.copy` of a plain `Data` object, and the copy's `entries`."""
+    """Return `copy.copy` of a plain `Data` object, and the copy's `entries`."""
     old = data._store
-    twin, storage = object.__new__(type(data)), object.__new__(type(old))
+    copied, storage = object.__new__(type(data)), object.__new__(type(old))
     own, mapping = vars(storage), old._mapping.copy()
-    vars(twin).update(vars(data), _store=storage)
-    own.update(vars(old), _mapping=mapping, _parent=weakref.ref(twin))
+    vars(copied).update(vars(data), _store=storage)
+    own.update(vars(old), _mapping=mapping, _parent=weakref.ref(copied))
     own.pop("_cached_attr", None)
-    return twin, mapping
+    return copied, mapping
 
 
 def entries(storage: Mapping[str, Any]) -> dict[str, Any]:
-    """The dict inside a storage. Only a fresh copy, which has cached nothing, may be filled so."""
+    """Return the dict inside a storage.
+
+    Only a fresh copy, which has cached nothing, may be filled through it.
+    """
     return storage._mapping  # type: ignore[attr-defined]
 
 
 def defer(storage: Any) -> dict[str, Any]:
-    """Lets a fresh storage hold `Deferred` fields, and returns the dict to put them in."""
+    """Let a fresh storage hold `Deferred` fields, and return the dict to put them in."""
     fields = DeferringFields()
     fields.data = storage._mapping
     vars(storage)["_mapping"] = fields
@@ -59,20 +63,23 @@ def defer(storage: Any) -> dict[str, Any]:
 
 
 def raw_stores(data: Any) -> dict[Any, dict[str, Any]]:
-    """The dicts inside a batch, by type or under None, with the deferred fields unread."""
+    """Return the dicts inside a batch, by type or under None, with the deferred fields unread."""
     if isinstance(data, Data):
         storages = {None: data._store}
     else:
         storages = {None: data._global_store, **data._node_store_dict, **data._edge_store_dict}
     mappings = {type_name: storage._mapping for type_name, storage in storages.items()}
-    return {o: m.data if isinstance(m, DeferringFields) else m for o, m in mappings.items()}
+    return {
+        type_name: mapping.data if isinstance(mapping, DeferringFields) else mapping
+        for type_name, mapping in mappings.items()
+    }
 
 
 def has_message_hooks(layer: Any) -> bool:
-    """Whether a `MessagePassing` layer has hooks on any stage of its `propagate`."""
-    return any(map(vars(layer).__getitem__, MESSAGE_HOOKS))
+    """Return whether a `MessagePassing` layer has hooks on any stage of its `propagate`."""
+    return any(map(vars(layer).__getitem__, _MESSAGE_HOOKS))
 
 
 def is_lazy(module: object) -> bool:
-    """Whether one of PyG's layers still has the hook that sizes its parameters."""
+    """Return whether one of PyG's layers still has the hook that sizes its parameters."""
     return "_hook" in vars(module) and type(module).__module__.startswith("torch_geometric.")

@@ -48,10 +48,10 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
                 f"num_neighbors has no fanouts for the edge type {edge_type}: add them, or pass "
                 "NumNeighbors(..., default=[...])"
             )
-        lists[edge_type] = (
-            lists[edge_type] if edge_type in lists else _read_list(default, "num_neighbors.default")
-        )
-    if len(lengths := {len(fanouts) for fanouts in lists.values()}) > 1:
+        if edge_type not in lists:
+            lists[edge_type] = _read_list(default, "num_neighbors.default")
+    lengths = {len(fanouts) for fanouts in lists.values()}
+    if len(lengths) > 1:
         raise ValueError(
             "the number of hops must be the same across all edge types, but num_neighbors has "
             f"lists of lengths {sorted(lengths)}"
@@ -77,7 +77,8 @@ def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool |
         raise ValueError("pad needs the batch size: give the batch sampler a batch_size attribute")
     if any(structure.adjacencies):
         raise ValueError("pad needs edge_index: a sparse adjacency matrix has no fixed shape")
-    if (hops := len(config.fanouts)) >= MOST_PADDED_HOPS:
+    hops = len(config.fanouts)
+    if hops >= MOST_PADDED_HOPS:
         raise ValueError(f"pad takes at most {MOST_PADDED_HOPS - 1} hops, not {hops}")
     if pad is True:
         return True
@@ -87,8 +88,13 @@ def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool |
             f"not {describe_value(pad)}"
         )
     shape, capacities = config.mirrored_shape, []
-    parts = (structure.node_types, shape.num_nodes), (structure.edge_types, shape.num_edges)
-    for key, (type_names, totals), count in zip(_KEYS, parts, config.levels, strict=True):
+    nodes_and_edges = (
+        (structure.node_types, shape.num_nodes),
+        (structure.edge_types, shape.num_edges),
+    )
+    for key, (type_names, totals), count in zip(
+        _KEYS, nodes_and_edges, config.num_padded_hops, strict=True
+    ):
         given = pad[key] if structure.hetero else {None: pad[key]}
         if not isinstance(given, dict) or set(given) != set(type_names):
             raise ValueError(
@@ -100,7 +106,7 @@ def read_pad(pad: object, structure: Structure, config: SamplerConfig) -> bool |
                 raise ValueError(
                     f"{name} must list {count} sizes, not {describe_value(given[type_name])}"
                 )
-            least = int(key == _KEYS[0] and total > 0)  # padding edges need a node to end on
+            least = 1 if key == _KEYS[0] and total else 0  # padding edges need a node to end on
             most = LARGEST_BATCH if total else 0
             capacities.append(
                 [
@@ -118,14 +124,17 @@ def check_job(config: SamplerConfig, structure: Structure) -> None:
     _check_seeds(config.seeds, size, config.device)
 
 
-def check_batches(config: SamplerConfig, run: BatchList) -> None:
+def check_batches(config: SamplerConfig, batch_list: BatchList) -> None:
     """Check the seeds of the largest of some batches."""
-    size = max(map(run.size, range(len(run))), default=0)
-    _check_seeds(run.seeds or config.seeds, size, config.device)
+    size = max(map(batch_list.size, range(len(batch_list))), default=0)
+    _check_seeds(batch_list.seeds or config.seeds, size, config.device)
 
 
 def _check_graph(config: SamplerConfig, structure: Structure) -> None:
-    """Each relation's index, and an epoch's order, have an entry for each node or input."""
+    """Check that memory can hold each relation's offsets, and an epoch's order.
+
+    They have an entry for each node and for each input.
+    """
     shape, device = config.shape, config.device
     rows = [
         edges.num_targets
@@ -134,9 +143,11 @@ def _check_graph(config: SamplerConfig, structure: Structure) -> None:
     ]
     largest = max(shape.num_nodes)
     name = structure.node_types[shape.num_nodes.index(largest)]
+    size = (sum(rows) + max(rows, default=0)) * shape.offset_dtype.itemsize
+    if config.schedule.sampler is None:
+        size += 8 * config.seeds.count
     check_memory(
-        (sum(rows) + max(rows, default=0)) * shape.offset_dtype.itemsize
-        + 8 * config.seeds.count * (config.schedule.sampler is None),
+        size,
         f"a graph whose num_nodes is {largest:,}" + (f" for the type {name!r}" if name else ""),
         "number the nodes from 0 without gaps, as torch.unique(return_inverse=True) does",
         device,

@@ -41,7 +41,7 @@ class _StoredTensor(NamedTuple):
         )
 
     def is_per_edge(self, num_nodes: Counts, num_edges: Counts) -> bool:
-        """Without types, only its length and its name can tell."""
+        """Return whether the tensor is per edge. Without types, its length and name must tell."""
         key = self.attr.attr_name
         if self.type_name not in num_edges or self.type_name is not None:
             return isinstance(self.type_name, tuple)
@@ -102,7 +102,10 @@ def _fetch(features: FeatureStore, attr: TensorAttr, ids: Tensor | None) -> Any:
 
 
 def _whole(features: FeatureStore, attr: TensorAttr) -> Any:
-    """PyG always gives ids, so a store may answer None with an error, or with `tensor[None]`."""
+    """Return all of a stored tensor, or None if the store gives rows only by their ids.
+
+    PyG always gives ids, so a store may answer None with an error, or with `tensor[None]`.
+    """
     try:
         whole = _fetch(features, attr, None)
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
@@ -114,7 +117,7 @@ def _whole(features: FeatureStore, attr: TensorAttr) -> Any:
 
 
 def _rows(table: _StoredTensor, count: int | None, per_edge: bool) -> Any:
-    """The rows that the store gives for the ids below `count`. They are copied only if need be."""
+    """Return the store's rows for the ids below `count`. They are copied only if need be."""
     features, attr, type_name, whole = table
     if count is None and whole is None:
         raise ValueError(f"{table.name} has no known length: give the graph store's edges a size")
@@ -132,8 +135,10 @@ def _rows(table: _StoredTensor, count: int | None, per_edge: bool) -> Any:
     if own is None:
         return _fetch(features, attr, torch.arange(count, device="cpu"))
     whole, own, rows = whole[:count] if len(whole) > count else whole, own[:count], None
+    if not own.numel():
+        return whole
     pieces = min(own.nbytes // tuning.CHUNK_BYTES + 1, max(count // 2, 1))
-    for ids in torch.arange(count, device="cpu").tensor_split(pieces) if own.numel() else ():
+    for ids in torch.arange(count, device="cpu").tensor_split(pieces):
         span = slice(int(ids[0]), int(ids[-1]) + 1)
         given, listed = as_tensor(_fetch(features, attr, ids), table.name), own[span]
         if given.numel() != listed.numel():

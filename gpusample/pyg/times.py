@@ -114,7 +114,9 @@ def at_times(seeds: S, times: Tensor | None, rule: TimeRule, strict: bool) -> S:
     if times.dtype == rule.dtype == torch.int64 and rule.window is None and not strict:
         return seeds if seeds.times is times else dataclasses.replace(seeds, times=times)
     # Strict time is about edges. A negative may still be as new as the positive beside it.
-    timed_pools = any(side.pool and side.pool.times is not None for side in seeds.seed_lists)
+    timed_pools = any(
+        seed_list.pool and seed_list.pool.times is not None for seed_list in seeds.seed_lists
+    )
     with torch.inference_mode(False):
         return dataclasses.replace(
             seeds,

@@ -1,4 +1,4 @@
-"""Checks on the plain arguments that several parts of the adapter take."""
+"""Checks on the plain arguments that the loaders, the sampler and `random_walk` take."""
 
 import datetime
 import math
@@ -28,7 +28,10 @@ def describe_value(value: object) -> str:
 
 
 def refuse_dates(value: object, name: str) -> None:
-    """A date's number depends on its unit, which need not be that of the graph's times."""
+    """Refuse dates and durations.
+
+    A date's number depends on its unit, which need not be that of the graph's times.
+    """
     first = value[0] if isinstance(value, list | tuple) and value else value
     dated = getattr(getattr(first, "dtype", None), "kind", "") in ("M", "m")
     if dated or isinstance(first, datetime.date | datetime.timedelta):
@@ -61,21 +64,21 @@ def read_seed(value: object) -> int | None:
 
 
 def check_memory(size: int, cause: str, hint: str, device: torch.device = CPU) -> None:
-    """Refuses what needs `size` bytes at the least, if the host and `device` together lack them."""
+    """Refuse what needs at least `size` bytes, if the host and `device` together lack them."""
     if size < _SMALL_NEED:
         return
-    room = host.available_bytes() + psutil.swap_memory().free
+    available = host.available_bytes() + psutil.swap_memory().free
     if device.type == "cuda":
-        room += torch.cuda.mem_get_info(device)[1]
-    if size > room:
+        available += torch.cuda.mem_get_info(device)[1]
+    if size > available:
         raise MemoryError(
             f"{cause} needs at least {format_bytes(size)}, and this machine has "
-            f"{format_bytes(room)} to give: {hint}"
+            f"{format_bytes(available)} to give: {hint}"
         )
 
 
 def as_tensor(value: object, name: str) -> Tensor:
-    """A plain tensor, without a copy where `value` is an array already."""
+    """Return `value` as a plain tensor, without a copy if it is an array already."""
     if isinstance(value, Tensor):
         value = value.detach() if value.requires_grad else value
     elif isinstance(value, range):
@@ -105,7 +108,10 @@ def as_tensor(value: object, name: str) -> Tensor:
 
 
 def as_integers(value: object, name: str) -> Tensor:
-    """As `as_tensor`, with whole floats made integers. Any others are left for the caller."""
+    """Return `value` as a tensor, with whole floats made integers.
+
+    Any other floats are left for the caller to refuse.
+    """
     tensor = as_tensor(value, name)
     if not tensor.is_floating_point():
         return tensor
@@ -118,7 +124,7 @@ def as_integers(value: object, name: str) -> Tensor:
 
 
 def short_list(value: object) -> list[int] | None:
-    """A short and plain list of 64-bit integers as Python's, and None for anything else."""
+    """Return a short, plain list of 64-bit integers as a Python list, and else None."""
     if type(value) is Tensor:
         plain = value.dtype is torch.int64 and value.layout is torch.strided and value.is_cpu
         return value.tolist() if plain and value.ndim == 1 and value.numel() <= _SHORT else None
@@ -131,12 +137,12 @@ def short_list(value: object) -> list[int] | None:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A column of shape [n, 1] as a list, and anything else as it is."""
+    """Return a column of shape [n, 1] as a list, and anything else as it is."""
     return tensor[:, 0] if tensor.shape[1:] == (1,) else tensor
 
 
 def same_values(one: Tensor, other: Tensor) -> bool:
-    """Whatever their devices and dtypes."""
+    """Return whether two tensors hold the same values, whatever their devices and dtypes."""
     return one.shape == other.shape and bool((one == other.to(one.device)).all())
 
 
@@ -145,7 +151,7 @@ def is_integer(tensor: Tensor) -> bool:
 
 
 def own_copy(tensor: Tensor) -> Tensor:
-    """Contiguous int64 on the host, safe from the user's later edits."""
+    """Return a contiguous int64 copy on the host, safe from the user's later edits."""
     with torch.inference_mode(False):
         return tensor.to(CPU, torch.int64, copy=True).contiguous()
 

@@ -29,8 +29,88 @@ from gpusample.storage.sharing import shared
 _LONG_RUN = 256  # old edges between new ones, from which the CPU is quicker to copy than to index
 
 
+def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Relation | None:
+    """Return the shared relation for `edges` on `old`'s device, if they begin with `old`'s.
+
+    `old` was made for `was`, and stays as it is.
+    """
+    if not _could_extend(old, was, edges, shape):
+        return None
+    assert isinstance(edges.content, tuple)
+    checksums = {}
+    for role, array in edges.arrays().items():
+        known = _beginning(old.checksums.get(role), array)
+        if not known and role != "weights":
+            return None
+        checksums[role] = ArrayChecksums(len(array), content_hash(array, known))
+        same_weights = bool(known)  # they come last
+
+    device = old.offsets.device
+    backend = backend_for(device)
+    edges = dataclasses.replace(edges, edge_ids=old.edge_ids is not None)
+    plainer = dataclasses.replace(edges, weights=None)
+    with torch.inference_mode(False), torch.no_grad():
+        new = _plan_insertion(old, edges.content, edges.times, edges.node_times)  # type: ignore[arg-type]
+
+    def make_rows() -> Relation:
+        own = {role: recorded for role, recorded in checksums.items() if role != "weights"}
+        grown = _insert_edges(old, new, backend)
+        return dataclasses.replace(grown, checksums=own, keep=(plainer,))
+
+    def weigh() -> Relation:
+        assert edges.weights is not None
+        sums: Tensor | None
+        if same_weights and old.weights is not None:
+            sums = _insert_weights(old.weights, rows, new, edges.weights, backend)
+        else:
+            sums = add_weights(rows, edges.weights, backend, lambda _: None).weights
+        return dataclasses.replace(rows, weights=sums, checksums=checksums, keep=(rows, edges))
+
+    try:
+        rows = shared(plainer.key(shape, device), make_rows, device)
+        return rows if edges.weights is None else shared(edges.key(shape, device), weigh, device)
+    finally:
+        if device.type == "cuda":  # `old` may be freed next
+            torch.cuda.current_stream(device).synchronize()
+
+
+def check_ends(edges: EdgeList) -> None:
+    """Raise the error that building the relation would raise for an id out of range."""
+    if not isinstance(edges.content, tuple):
+        return
+    for end in edges.content:
+        for _ in end.chunks(end.ids.device):
+            pass
+
+
+def _could_extend(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> bool:
+    """Return whether `edges` may extend `old`, as far as can be told without reading an array.
+
+    Many new edges are better sorted afresh.
+    """
+    added = edges.num_edges - old.num_edges
+    same_order = (was.times is None, was.node_times) == (edges.times is None, edges.node_times)
+    return (
+        0 <= added <= min(old.num_edges, tuning.CHUNK_EDGES)
+        and old.num_edges > 0
+        and isinstance(edges.content, tuple)
+        and edges.num_sources >= was.num_sources
+        and edges.num_targets >= was.num_targets
+        and same_order
+        and not (was.as_matrix or edges.as_matrix)
+        and has_widths(old, shape)
+        and (old.edge_ids is not None or not (edges.edge_ids or edges.weights is not None))
+    )
+
+
+def _beginning(recorded: ArrayChecksums | None, array: Tensor) -> Hashes:
+    """Return the recorded hashes if the array begins with what was hashed, and otherwise none."""
+    same = recorded and content_hash(array[: recorded.length]) == recorded.hashes
+    return recorded.hashes if recorded and same else ()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Insertion:
+class _Insertion:
     """New edges in the order of the CSR, on its device, and where each belongs."""
 
     offsets: Tensor  # of the longer CSR
@@ -41,16 +121,17 @@ class Insertion:
     times: Tensor | None
 
 
-def plan_insertion(
+def _plan_insertion(
     old: Relation, ends: tuple[End, End], times: Tensor | None, of_nodes: bool
-) -> Insertion:
-    """For the edges of a list that come after `old`'s, which it checks."""
+) -> _Insertion:
+    """Check and sort the edges of a list that come after `old`'s, and find their positions."""
     device, first = old.offsets.device, old.num_edges
     sources, targets = (_tail(end, first, device) for end in ends)
     order = torch.arange(len(targets), device=device)
     if times is not None:
         own = times[sources.to(times.device)] if of_nodes else times[first:]
-        order = (times := own.to(device)).argsort(stable=True)
+        times = own.to(device)
+        order = times.argsort(stable=True)
     order = order[targets[order].argsort(stable=True)]
     sources, targets = sources[order], targets[order]
 
@@ -58,15 +139,18 @@ def plan_insertion(
     offsets[: len(old.offsets)] = old.offsets
     places = offsets[targets + 1].long()
     if times is not None:
-        places = _after(old, offsets[targets].long(), places, times := times[order])
+        times = times[order]
+        places = _after(old, offsets[targets].long(), places, times)
     added = torch.zeros_like(offsets)
     added.index_add_(0, targets + 1, torch.ones_like(targets, dtype=offsets.dtype))
     places += torch.arange(len(places), device=device)
-    return Insertion(offsets.add_(added.cumsum_(0)), places, sources, targets, order + first, times)
+    return _Insertion(
+        offsets.add_(added.cumsum_(0)), places, sources, targets, order + first, times
+    )
 
 
-def insert_edges(old: Relation, new: Insertion, backend: Backend) -> Relation:
-    """The longer relation, without weights."""
+def _insert_edges(old: Relation, new: _Insertion, backend: Backend) -> Relation:
+    """Return the relation with the new edges merged in, without weights."""
     if not len(new.places):
         return Relation(
             new.offsets, old.sources, old.edge_ids, old.stride, old.max_degree, old.times
@@ -86,10 +170,10 @@ def insert_edges(old: Relation, new: Insertion, backend: Backend) -> Relation:
     return grown
 
 
-def insert_weights(
-    old: Tensor, rows: Relation, new: Insertion, weights: Tensor, backend: Backend
+def _insert_weights(
+    old: Tensor, rows: Relation, new: _Insertion, weights: Tensor, backend: Backend
 ) -> Tensor:
-    """The prefix sums for the longer `rows`, given the `old` ones.
+    """Return the weights' prefix sums for the longer `rows`, given the `old` ones.
 
     A row's scale follows from its degree and its largest weight, so those with a new edge are
     worked out again.
@@ -117,7 +201,7 @@ def _tail(end: End, first: int, device: torch.device) -> Tensor:
 
 
 def _after(old: Relation, low: Tensor, high: Tensor, times: Tensor) -> Tensor:
-    """In each range of positions, the first that is later than its time: a binary search."""
+    """Binary-search each range of positions for the first edge that is later than its time."""
     assert old.times is not None
     for _ in range(old.max_degree.bit_length()):
         middle = (low + high) >> 1
@@ -127,7 +211,7 @@ def _after(old: Relation, low: Tensor, high: Tensor, times: Tensor) -> Tensor:
 
 
 def _move(pairs: list[tuple[Tensor, Tensor]], places: Tensor, count: int) -> None:
-    """Copies each old array into its longer one, of `count` entries, around the `places`."""
+    """Copy each old array into its longer one, of `count` entries, around the `places`."""
     if places.is_cpu and count >= _LONG_RUN * len(places):
         bounds = [*itertools.pairwise([-1, *places.tolist(), count])]
         for before, after in ((one.numpy(), other.numpy()) for one, other in pairs):
@@ -140,7 +224,10 @@ def _move(pairs: list[tuple[Tensor, Tensor]], places: Tensor, count: int) -> Non
 
 
 def _old_positions(places: Tensor, count: int) -> Iterator[tuple[slice, Tensor]]:
-    """Pieces of the longer CSR, with each edge's old position. A new edge gets any valid one."""
+    """Yield pieces of the longer CSR, with each edge's old position.
+
+    A new edge gets any valid position.
+    """
     step = piece_edges(places.device)
     begins = range(0, count, step)
     cuts = torch.searchsorted(places, places.new_tensor([*begins, count])).tolist()
@@ -152,83 +239,9 @@ def _old_positions(places: Tensor, count: int) -> Iterator[tuple[slice, Tensor]]
 
 
 def _columns(relation: Relation) -> list[Tensor]:
-    """Its arrays, each with one entry for a position."""
+    """Return a relation's arrays, each viewed with one entry for each edge."""
     arrays = [relation.sources, relation.edge_ids, relation.times]
     if relation.stride == 2:
         pairs = relation.sources
         arrays[:2] = [pairs.view(torch.int64) if pairs.itemsize == 4 else pairs.view(-1, 2)]
     return [array for array in arrays if array is not None]
-
-
-def extended(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> Relation | None:
-    """The shared relation for `edges`, on `old`'s device, if they begin with those of `old`.
-
-    `old` was made for `was`, and stays as it is.
-    """
-    if not _could_extend(old, was, edges, shape):
-        return None
-    assert isinstance(edges.content, tuple)
-    checksums = {}
-    for role, array in edges.arrays().items():
-        known = _beginning(old.checksums.get(role), array)
-        if not known and role != "weights":
-            return None
-        checksums[role] = ArrayChecksums(len(array), content_hash(array, known))
-        same_weights = bool(known)  # they come last
-
-    backend = backend_for(device := old.offsets.device)
-    edges = dataclasses.replace(edges, edge_ids=old.edge_ids is not None)
-    plainer = dataclasses.replace(edges, weights=None)
-    with torch.inference_mode(False), torch.no_grad():
-        new = plan_insertion(old, edges.content, edges.times, edges.node_times)  # type: ignore[arg-type]
-
-    def make_rows() -> Relation:
-        own = {role: reading for role, reading in checksums.items() if role != "weights"}
-        grown = insert_edges(old, new, backend)
-        return dataclasses.replace(grown, checksums=own, keep=(plainer,))
-
-    def weigh() -> Relation:
-        assert edges.weights is not None
-        sums: Tensor | None
-        if same_weights and old.weights is not None:
-            sums = insert_weights(old.weights, rows, new, edges.weights, backend)
-        else:
-            sums = add_weights(rows, edges.weights, backend, lambda _: None).weights
-        return dataclasses.replace(rows, weights=sums, checksums=checksums, keep=(rows, edges))
-
-    try:
-        rows = shared(plainer.key(shape, device), make_rows, device)
-        return rows if edges.weights is None else shared(edges.key(shape, device), weigh, device)
-    finally:
-        if device.type == "cuda":  # `old` may be freed next
-            torch.cuda.current_stream(device).synchronize()
-
-
-def check_ends(edges: EdgeList) -> None:
-    """Raises the error that building the relation would."""
-    for end in edges.content if isinstance(edges.content, tuple) else ():
-        for _ in end.chunks(end.ids.device):
-            pass
-
-
-def _could_extend(old: Relation, was: EdgeList, edges: EdgeList, shape: Shape) -> bool:
-    """All that can be told without reading an array. Many new edges are better sorted afresh."""
-    added = edges.num_edges - old.num_edges
-    same_order = (was.times is None, was.node_times) == (edges.times is None, edges.node_times)
-    return (
-        0 <= added <= min(old.num_edges, tuning.CHUNK_EDGES)
-        and old.num_edges > 0
-        and isinstance(edges.content, tuple)
-        and edges.num_sources >= was.num_sources
-        and edges.num_targets >= was.num_targets
-        and same_order
-        and not (was.as_matrix or edges.as_matrix)
-        and has_widths(old, shape)
-        and (old.edge_ids is not None or not (edges.edge_ids or edges.weights is not None))
-    )
-
-
-def _beginning(reading: ArrayChecksums | None, array: Tensor) -> Hashes:
-    """The reading's hashes if the array begins with what was read, and otherwise none."""
-    same = reading and content_hash(array[: reading.length]) == reading.hashes
-    return reading.hashes if reading and same else ()

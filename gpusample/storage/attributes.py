@@ -23,7 +23,7 @@ from gpusample.storage.stores import DenseStore, Hotness, Store, StoreMaker, hos
 
 
 def dense_view(value: Any) -> Tensor | None:
-    """`value` as a plain tensor whose bytes are all there is to it, or None."""
+    """Return `value` as a plain tensor whose bytes are all there is to it, or else None."""
     if isinstance(value, np.ndarray):
         numeric = value.dtype.kind in "biufc" and value.dtype.char not in "gG"
         return host.from_numpy(value) if numeric else None
@@ -36,7 +36,7 @@ def dense_view(value: Any) -> Tensor | None:
 
 
 class Role(Enum):
-    """How a batch's share of an attribute is found. All but the first are parts of a table."""
+    """How a batch's share of an attribute is found. All but `ROWS` are for a `TensorFrame`."""
 
     ROWS = auto()  # by id, with zeros as padding
     COLUMN = auto()  # by id, with the first row as padding, since zeros are no valid date
@@ -55,7 +55,7 @@ class Attribute:
     version: Hashable  # its identity when it was read
     uncopied: bool = False  # it is edited all the time, so torch reads it when a batch is yielded
     role: Role = Role.ROWS
-    owners: int = 0  # of ENTRIES, the nodes or edges that have them
+    num_rows: int = 0  # of ENTRIES, the nodes or edges that have them
 
     @classmethod
     def of(cls, name: str, value: Any, axis: int = 0, uncopied: bool = False) -> "Attribute":
@@ -77,15 +77,15 @@ class Attribute:
 
     @property
     def is_by_id(self) -> bool:
-        """Whether its row i belongs to node or edge i."""
+        """Whether row i of the attribute belongs to node or edge i."""
         return self.role in (Role.ROWS, Role.COLUMN)
 
     @property
     def row_bytes(self) -> int:
-        """What each node or edge adds to a batch. For a ragged column, that is the mean."""
+        """The bytes that each node or edge adds to a batch; for a ragged column, the mean."""
         if self.role is Role.ENTRIES:
             total = self.value.nbytes + INDEX_BYTES * len(self.value)
-            return -(-total // max(self.owners, 1))
+            return -(-total // max(self.num_rows, 1))
         if self.role is Role.WHOLE:
             return 0
         shape, size = getattr(self.value, "shape", ()), getattr(self.value, "itemsize", 0)
@@ -97,7 +97,7 @@ class Attribute:
         return math.prod(shape) // max(shape[self.axis], 1) * size
 
     def size(self, device: torch.device) -> int:
-        """The bytes that a copy on `device` would add; 0 if none is needed."""
+        """Return the bytes that a copy on `device` would add, or 0 if none is needed."""
         if self.rows is not None:
             return 0 if self._lies_on(device) else self.rows.numel() * self.rows.itemsize
         if self._is_sparse():
@@ -106,15 +106,16 @@ class Attribute:
         return self.value.device_bytes(device) if isinstance(self.value, StoreMaker) else 0
 
     def is_ready(self, device: torch.device) -> bool:
-        """Whether another loader already keeps it on `device`."""
+        """Return whether another loader already keeps the attribute on `device`."""
         return find(self._key(device)) is not None
 
     def on_device(self, backend: Backend, progress: bool | None) -> Store:
+        """Return the shared store of the attribute on the back end's device."""
         device = backend.device
         return shared(self._key(device), lambda: self._make(backend, progress), device)
 
     def opened(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
-        """The store of a StoreMaker."""
+        """Return the shared store of an attribute whose value is a `StoreMaker`."""
         device = backend.device
         store = shared(self._key(device), lambda: self.value.open(backend, hotness), device)
         store.keep = self.value
@@ -123,7 +124,7 @@ class Attribute:
     def on_host(
         self, backend: Backend, cached: int, hotness: Hotness, progress: bool | None
     ) -> Store:
-        """A dense attribute in host memory, with `cached` rows on the back end's GPU."""
+        """Return the shared host store of a dense attribute, with `cached` rows on the GPU."""
 
         def make() -> Store:
             rows = self.on_device(backend_for(CPU), progress)
@@ -141,28 +142,28 @@ class Attribute:
         return shared((self._key(backend.device), "host", cached > 0), make, backend.device)
 
     def cached_rows(self, device: torch.device) -> int | None:
-        """The size of the cache that another loader keeps for it on `device`."""
+        """Return how many of the attribute's rows another loader caches on `device`, or None."""
         store = find((self._key(device), "host", True))
         return store and len(store.cache.rows)
 
     def stores(self, device: torch.device) -> list[Store]:
-        """All that loaders on `device` share for it, and the CPU's, which those are made from."""
+        """Return the attribute's shared stores for `device`, and the CPU's store behind them."""
         key = self._key(device)
         keys = {key, (key, "host", True), (key, "host", False), self._key(CPU)}
         return [store for store in map(find, keys) if store]
 
     def is_placed(self, device: torch.device) -> bool:
-        """Whether a loader keeps it on `device`, or on the host for that."""
+        """Return whether a loader on `device` keeps the attribute, there or on the host."""
         key = self._key(device)
         return any(map(find, (key, (key, "host", True), (key, "host", False))))
 
     def adopt(self, store: Store, device: torch.device) -> Store:
-        """Shares a copy on `device` that has been made elsewhere."""
+        """Share a copy on `device` that has been made elsewhere."""
         store.keep = self.value
         return shared(self._key(device), lambda: store)
 
     def read_again(self, uncopied: bool) -> "Attribute":
-        """The same value, as it is now."""
+        """Return the attribute with its value as it is now."""
         now = Attribute.of(self.name, self.value, self.axis, uncopied)
         return replace(self, rows=now.rows, version=now.version, uncopied=now.uncopied)
 
@@ -200,9 +201,9 @@ class Attribute:
 
 
 def read_again(
-    parts: Iterable[dict[str, Attribute]], uncopied: Collection[str]
+    by_type: Iterable[dict[str, Attribute]], uncopied: Collection[str]
 ) -> tuple[dict[str, Attribute], ...]:
-    """Return the same values with the edits they have had since. Those in `uncopied` get no copy."""
+    """Return the attributes with their edits since. The ones in `uncopied` get no copy."""
     return tuple(
-        {key: a.read_again(a.name in uncopied) for key, a in part.items()} for part in parts
+        {key: a.read_again(a.name in uncopied) for key, a in of_type.items()} for of_type in by_type
     )

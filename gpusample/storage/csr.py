@@ -1,6 +1,6 @@
 """Builds a CSR by a stable counting sort, and adds times and weights, alike on every device.
 
-All go through the edges a piece at a time, and need little room besides their results.
+All three go through the edges a piece at a time, and need little memory besides their results.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ class Ids(Protocol):
     def num_edges(self) -> int: ...
 
     def chunks(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-        """Checked, contiguous int64 pieces on `device`, each with the number of its first edge."""
+        """Yield checked, contiguous int64 pieces on `device`, each with its first edge's number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def check_ids(ids: Tensor, num_nodes: int, label: str, node_type: str | None = N
 def empty_relation(
     offsets: Tensor, num_edges: int, ids: torch.dtype, edge_ids: bool, allocate: Allocate
 ) -> Relation:
-    """A relation with the given rows, whose edges are yet to be written."""
+    """Return a relation with the given rows, whose edges are yet to be written."""
     max_degree = int(offsets.diff().max()) if num_edges else 0
     if edge_ids and ids == offsets.dtype and num_edges:
         pairs = allocate((2 * num_edges,), ids)
@@ -92,7 +92,10 @@ def build_csr(
     backend: Backend,
     advance: Advance,
 ) -> Relation:
-    """`dtypes` are those of ids and offsets. `advance` is told of each edge twice."""
+    """Return the CSR of an edge list, with a row for each target.
+
+    `dtypes` are those of ids and offsets. `advance` is told of each edge twice.
+    """
     offsets = count_rows(targets, dtypes[1], backend, advance)
     relation = empty_relation(offsets, targets.num_edges, dtypes[0], edge_ids, backend.empty)
     fill_rows(sources, targets, relation, backend, advance)
@@ -100,7 +103,7 @@ def build_csr(
 
 
 def count_rows(targets: Ids, dtype: torch.dtype, backend: Backend, advance: Advance) -> Tensor:
-    """The first half of the sort, which gives the offsets."""
+    """Return the CSR's offsets, which is the first half of the counting sort."""
     offsets = backend.empty((targets.num_nodes + 1,), dtype).zero_()
     for _, chunk in targets.chunks(backend.device):
         backend.count_ids(chunk, offsets[1:])
@@ -111,7 +114,7 @@ def count_rows(targets: Ids, dtype: torch.dtype, backend: Backend, advance: Adva
 def fill_rows(
     sources: Ids, targets: Ids, relation: Relation, backend: Backend, advance: Advance
 ) -> None:
-    """The second half, which writes the edges."""
+    """Write the edges into their rows, which is the second half of the counting sort."""
     offsets = relation.offsets
     cursors = backend.empty((targets.num_nodes,), offsets.dtype).copy_(offsets[:-1])
     pieces = zip(sources.chunks(backend.device), targets.chunks(backend.device), strict=True)
@@ -125,16 +128,16 @@ def piece_edges(device: torch.device) -> int:
     return min(step, _CPU_PIECE) if device.type == "cpu" else step
 
 
-def _marks(offsets: Tensor) -> Tensor:
-    """The positions at which pieces begin, and the last one's end."""
+def _piece_bounds(offsets: Tensor) -> Tensor:
+    """Return the positions at which pieces begin, and the last one's end."""
     step, edges = piece_edges(offsets.device), int(offsets[-1])
     return offsets.new_tensor([*range(0, edges, step), edges])
 
 
 def row_pieces(offsets: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The first positions and the degrees of some rising rows, a piece's worth at a time."""
+    """Return the first positions and the degrees of some rising rows, a piece at a time."""
     firsts, degrees = offsets[rows].long(), (offsets[rows + 1] - offsets[rows]).long()
-    # A row that runs from one piece into the next comes on its own, which takes less room.
+    # A row that runs from one piece into the next comes on its own, which takes less memory.
     step = piece_edges(offsets.device)
     pieces = firsts // step + (firsts + degrees) // step
     counts = torch.unique_consecutive(pieces, return_counts=True)[1].tolist()
@@ -142,7 +145,7 @@ def row_pieces(offsets: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]
 
 
 def longer_rows(offsets: Tensor, degree: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """The `row_pieces` of all rows above a degree, with no array as long as the rows are many."""
+    """Yield the `row_pieces` of all rows above a degree, with no array of one entry per row."""
     step = piece_edges(offsets.device)
     for first in range(0, len(offsets) - 1, step):
         rows = (offsets[first : first + step + 1].diff() > degree).nonzero().view(-1)
@@ -155,7 +158,7 @@ def _view(array: Tensor | None, relation: Relation) -> Tensor:
 
 
 def sort_by_source(relation: Relation, num_sources: int) -> None:
-    """Stably sorts each row in place. Pieces that are in order already are only read."""
+    """Sort each row by source, stably and in place. Pieces already in order are only read."""
     offsets = relation.offsets
     arrays = [_view(a, relation) for a in (relation.sources, relation.edge_ids) if a is not None]
     for begins, sizes in longer_rows(offsets, 0):
@@ -179,15 +182,15 @@ def sort_by_time(
     in_place: bool,
     allocate: Allocate | None = None,
 ) -> Relation:
-    """With each row stably sorted by `times`, which are the edges' or their sources'."""
+    """Return the relation with each row stably sorted by its edges' or their sources' times."""
     offsets, edges, times = relation.offsets, relation.num_edges, times.to(backend.device)
     result, allocate = relation, allocate or backend.empty
     if not in_place or edge_ids != (relation.edge_ids is not None):
         result = empty_relation(offsets, edges, relation.sources.dtype, edge_ids, allocate)
     ordered = allocate((edges,), torch.int64)
     keys = _view(relation.sources if of_nodes else relation.edge_ids, relation)
-    # A row that a mark falls in is a piece of its own, so a hub is sorted once and not twice.
-    after = torch.searchsorted(offsets, _marks(offsets), right=True).tolist()
+    # A row that a piece boundary falls in is a piece of its own, so a hub is sorted once and not twice.
+    after = torch.searchsorted(offsets, _piece_bounds(offsets), right=True).tolist()
     cuts = sorted({min(cut, len(offsets) - 1) for row in after for cut in (row - 1, row)})
     for low, high in itertools.pairwise(cuts):
         span = slice(int(offsets[low]), int(offsets[high]))
@@ -207,7 +210,7 @@ def sort_by_time(
 def add_weights(
     relation: Relation, weights: Tensor, backend: Backend, advance: Advance
 ) -> Relation:
-    """The same rows, with the prefix sums of their edges' `weights`."""
+    """Return the relation with the prefix sums of its edges' `weights`."""
     weights, ids = weights.to(backend.device), _view(relation.edge_ids, relation)
     sums = backend.empty((relation.num_edges + 1,), torch.int64)
     _sum_up(sums, relation.offsets, lambda span: weights.index_select(0, ids[span]), advance)
@@ -215,14 +218,17 @@ def add_weights(
 
 
 def fixed_weights(offsets: Tensor, weights: Tensor) -> Tensor:
-    """The fixed-point form of some whole rows' weights, which no other row has a part in."""
+    """Return some whole rows' weights in fixed point, which depends on no other row."""
     sums = torch.empty(len(weights) + 1, dtype=torch.int64, device=offsets.device)
     _sum_up(sums, offsets, weights.__getitem__, lambda _: None)
     return sums.diff()
 
 
 def negative_pool(size: int, times: Tensor | None, weights: Tensor | None) -> NegativePool:
-    """A pool on the host, of nodes with the given times and weights. Loaders share its arrays."""
+    """Return a pool for negatives, on the host, of nodes with the given times and weights.
+
+    Loaders share its arrays.
+    """
     nodes = ordered = sums = None
     if times is not None:
         ordered, nodes = derived("pool", [times], lambda: times.cpu().sort(stable=True))
@@ -240,12 +246,12 @@ def negative_pool(size: int, times: Tensor | None, weights: Tensor | None) -> Ne
 
 
 def _pieces(offsets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Some positions, the rows that reach into them, and each position's row among those."""
-    marks = _marks(offsets)
-    lows = (torch.searchsorted(offsets, marks[:-1], right=True) - 1).tolist()
-    highs = torch.searchsorted(offsets, marks[1:]).tolist()
+    """Yield some positions, the rows that reach into them, and each position's row."""
+    bounds = _piece_bounds(offsets)
+    lows = (torch.searchsorted(offsets, bounds[:-1], right=True) - 1).tolist()
+    highs = torch.searchsorted(offsets, bounds[1:]).tolist()
     for (begin, end), low, high in zip(
-        itertools.pairwise(marks.tolist()), lows, highs, strict=True
+        itertools.pairwise(bounds.tolist()), lows, highs, strict=True
     ):
         sizes = offsets[low : high + 1].clamp(begin, end).diff().long()
         rows = torch.repeat_interleave(sizes, output_size=end - begin)
@@ -255,7 +261,7 @@ def _pieces(offsets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
 def _sum_up(
     sums: Tensor, offsets: Tensor, read: Callable[[slice], Tensor], advance: Advance
 ) -> None:
-    """Writes the prefix sums of the weights that `read` gives by position, in fixed point.
+    """Write the prefix sums of the weights that `read` gives by position, in fixed point.
 
     Each row is scaled by a power of two to fill 62 bits, and no positive weight becomes zero. It
     reads the floats' bits, since a GPU may flush denormals and round differently.
@@ -284,11 +290,14 @@ def _sum_up(
         has_tiny = has_tiny or bool(((fixed > 0) & (fixed < 2 ** (_ROW_BITS - _SHARE_BITS))).any())
         values[span] = fixed.cumsum_(0).add_(sums[span.start])
 
-    for span, own, rows in _pieces(offsets) if has_tiny else ():
+    if not has_tiny:
+        return
+    for span, own, rows in _pieces(offsets):
         totals = sums[offsets[own.start : own.stop + 1]].diff()
         fixed = sums[span.start : span.stop + 1].diff()
         if bool(((fixed > 0) & (fixed < totals[rows] >> _SHARE_BITS)).any()):
-            return warn_once(
+            warn_once(
                 "some weights are under 2**-32 of the total they compete with, and may be drawn "
                 "more often than they should. Set them to zero if they should never be drawn."
             )
+            return

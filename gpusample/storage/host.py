@@ -33,6 +33,51 @@ _frozen: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 _PINNED_SHARE = 0.6  # of the available RAM, for a file's pages or a copy
 
 
+def available_bytes() -> int:
+    """Return the free RAM, or the limit of this container or cluster job if that is less."""
+    limits = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
+                    with contextlib.suppress(OSError, ValueError):
+                        limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def copy_rows(
+    tensor: Tensor, backend: Backend, advance: Callable[[int], object] = lambda done: None
+) -> Tensor:
+    """Return a row-major copy on the back end's device, made a chunk at a time."""
+    out = backend.empty(tuple(tensor.shape), tensor.dtype)
+    if tensor.numel():
+        step = max(1, tuning.CHUNK_BYTES // (out.nbytes // len(out)))
+        for begin in range(0, len(out), step):
+            advance(out[begin : begin + step].copy_(tensor[begin : begin + step]).nbytes)
+    return out
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """Return a tensor over an array's memory where torch allows it. It is only ever read."""
+    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (array.dtype.isnative and array.flags.aligned and strides_fit):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return borrow(array)
+
+
+def borrow(array: np.ndarray) -> Tensor:
+    """Return `torch.from_numpy(array)` for reading only, and remember the array behind it.
+
+    torch itself does not tell which array a storage lies in.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        tensor = torch.from_numpy(array)
+    _arrays[tensor.untyped_storage()] = weakref.ref(array)
+    return tensor
+
+
 class Allocation(NamedTuple):
     """A whole block of host memory."""
 
@@ -57,8 +102,8 @@ class Mapping(NamedTuple):
     path: str
 
 
-def mapping_under(tensor: Tensor) -> Mapping | None:
-    """The mapped file or shared memory in which a CPU tensor begins. Only Linux tells."""
+def _mapping_under(tensor: Tensor) -> Mapping | None:
+    """Return the mapped file or shared memory in which a CPU tensor begins. Only Linux tells."""
     try:
         lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
     except OSError:
@@ -69,29 +114,21 @@ def mapping_under(tensor: Tensor) -> Mapping | None:
         begin, end = (int(bound, 16) for bound in span.split("-"))
         if begin <= address < end and inode != "0":
             path = "".join(rest)
-            is_file = not path.startswith(_NO_FILES + _SHARED_MEMORY * (mode == "rw-s"))
+            is_shared_memory = mode == "rw-s" and path.startswith(_SHARED_MEMORY)
+            is_file = not (is_shared_memory or path.startswith(_NO_FILES))
             return Mapping(begin, end, mode[3] == "p", is_file, int(offset, 16), int(inode), path)
     return None
 
 
-def borrow(array: np.ndarray) -> Tensor:
-    """`torch.from_numpy` for reading only, which also remembers the array: torch does not tell."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        tensor = torch.from_numpy(array)
-    _arrays[tensor.untyped_storage()] = weakref.ref(array)
-    return tensor
-
-
 def freeze(storage: UntypedStorage) -> None:
-    """Keeps `resize_` from moving a storage. torch does that for any that NumPy has seen."""
+    """Keep `resize_` from moving a storage. torch does that for any that NumPy has seen."""
     if storage.resizable():
         _frozen.add(storage)
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:0].numpy()
 
 
 def around(tensor: Tensor) -> Allocation | None:
-    """The allocation that holds a tensor's storage, or None if its bounds cannot be told."""
+    """Return the allocation that holds a tensor's storage, or None if its bounds cannot be told."""
     storage = tensor.untyped_storage()
     own = Allocation.of(storage)
     if storage.resizable() or storage.is_shared() or storage in _frozen:
@@ -118,14 +155,14 @@ def _of_array(storage: UntypedStorage) -> Allocation | None:
 
 
 def _of_mapping(tensor: Tensor) -> Allocation | None:
-    mapping = mapping_under(tensor)
+    mapping = _mapping_under(tensor)
     if mapping is None or mapping.private:  # an allocator may be dealing it out
         return None
     return Allocation(tensor.untyped_storage(), mapping.begin, mapping.end)
 
 
 def _of_malloc(own: Allocation) -> Allocation | None:
-    """A block for which glibc has made a mapping, as it does for large ones.
+    """Return the block for which glibc has made a mapping, as it does for large ones.
 
     The two words before such a block give their distances to both ends of the mapping. Data that
     lies before a slice is not mistaken for them, since it would have to name the slice's own end.
@@ -139,27 +176,6 @@ def _of_malloc(own: Allocation) -> Allocation | None:
     return own._replace(end=end) if fits else None
 
 
-def available_bytes() -> int:
-    """The RAM that is free, or the limit of this container or cluster job if that is less."""
-    limits = [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            for level in (group, *group.parents):
-                for name in (f"{level}/memory.max", f"memory/{level}/memory.limit_in_bytes"):
-                    with contextlib.suppress(OSError, ValueError):
-                        limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
-def from_numpy(array: np.ndarray) -> Tensor:
-    """A tensor over the same memory where torch allows it. It is only ever read."""
-    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not (array.dtype.isnative and array.flags.aligned and strides_fit):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return borrow(array)
-
-
 def _is_unwritten(mapping: Mapping) -> bool:
     entry = Path("/proc/self/smaps").read_text(errors="replace").split(f"{mapping.begin:08x}-")[1]
     return all(entry.split(f"\n{key}:")[1].split()[0] == "0" for key in ("Anonymous", "Swap"))
@@ -167,12 +183,12 @@ def _is_unwritten(mapping: Mapping) -> bool:
 
 def has_private_pages(tensor: Tensor) -> bool:
     """Return whether this process has written to the privately mapped file under a tensor."""
-    mapping = mapping_under(tensor) if tensor.is_cpu and tensor.numel() else None
+    mapping = _mapping_under(tensor) if tensor.is_cpu and tensor.numel() else None
     return bool(mapping and mapping.is_file and mapping.private and not _is_unwritten(mapping))
 
 
 def _mapped_again(tensor: Tensor, mapping: Mapping) -> Tensor:
-    """A file's contiguous tensor in a shared mapping of its own, or failing that the same tensor.
+    """Return a file's contiguous tensor in a shared mapping of its own, or else unchanged.
 
     The rest of the file then need not be pinned. And Linux copies every page of a private mapping
     that is pinned, even for reading.
@@ -192,14 +208,14 @@ def _mapped_again(tensor: Tensor, mapping: Mapping) -> Tensor:
 
 
 def pin(tensor: Tensor, backend: Backend, own: bool = False) -> object | None:
-    """Makes a CPU tensor readable by a GPU for as long as the result lives, if that is possible.
+    """Make a CPU tensor readable by a GPU for as long as the result lives, if that is possible.
 
     `own` says that this package made the storage, which is then no part of something larger.
     Pinning a file keeps all of it in RAM, so a file that would crowd the machine is refused.
     """
     from gpusample.backends.cuda import pinning
 
-    mapping = mapping_under(tensor)
+    mapping = _mapping_under(tensor)
     file = mapping if mapping and mapping.is_file else None
     whole = Allocation.of(tensor.untyped_storage()) if own else around(tensor)
     if file and whole and (file.private or not _fits_in_ram(whole.end - whole.begin)):
@@ -219,30 +235,20 @@ class Pinned(NamedTuple):
 
 
 def pinned(tensor: Tensor, backend: Backend, own: bool) -> Pinned:
-    """A contiguous CPU tensor's bytes where a GPU can read them, in place if that is safe."""
-    mapping = mapping_under(tensor)
+    """Return a contiguous CPU tensor's bytes where a GPU can read them, in place if safe."""
+    mapping = _mapping_under(tensor)
     if mapping and mapping.is_file:
         again = _mapped_again(tensor, mapping)
-        return Pinned(again, held) if (held := pin(again, backend)) else Pinned(tensor, None)
+        held = pin(again, backend)
+        return Pinned(again, held) if held else Pinned(tensor, None)
     held = pin(tensor, backend, own)
     if not (held or own or around(tensor)) and _fits_in_ram(tensor.nbytes):
         copy = copy_rows(tensor, backend_for(tensor.device))
-        if held := pin(copy, backend, own=True):
+        held = pin(copy, backend, own=True)
+        if held:
             return Pinned(copy, held, copied=True)
     return Pinned(tensor, held)
 
 
 def _fits_in_ram(size: int) -> bool:
     return size <= _PINNED_SHARE * available_bytes()
-
-
-def copy_rows(
-    tensor: Tensor, backend: Backend, advance: Callable[[int], object] = lambda done: None
-) -> Tensor:
-    """A row-major copy on the back end's device, made a chunk at a time."""
-    out = backend.empty(tuple(tensor.shape), tensor.dtype)
-    if tensor.numel():
-        step = max(1, tuning.CHUNK_BYTES // (out.nbytes // len(out)))
-        for begin in range(0, len(out), step):
-            advance(out[begin : begin + step].copy_(tensor[begin : begin + step]).nbytes)
-    return out

@@ -17,7 +17,7 @@ from gpusample.storage.sharing import find, shared
 
 
 def outgoing(edges: EdgeList) -> EdgeList:
-    """The reversed edges, under their old ids."""
+    """Return the edges reversed, under their old ids."""
     content = edges.content
     turned = (
         content[::-1]
@@ -48,7 +48,10 @@ class RowIds:
 
 
 def _transposed(old: Relation, num_sources: int) -> Relation:
-    """On the host. The sort is stable and meets the targets in order, so rows come out sorted."""
+    """Return the transpose of a CSR, on the host.
+
+    The sort is stable and meets the targets in order, so rows come out sorted.
+    """
     targets = RowIds(old.offsets, old.num_edges)
     sources = End(old.sources[:: old.stride], num_sources, "edge_index")
     dtypes, backend = (old.sources.dtype, old.offsets.dtype), backend_for(old.offsets.device)
@@ -60,7 +63,10 @@ def _transposed(old: Relation, num_sources: int) -> Relation:
 
 
 def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> Relation:
-    """The relation with its `by_source`, if it has a long row, where the back end can read it."""
+    """Return the relation with its `by_source` index, if it has a long row.
+
+    The index lies where the back end can read it.
+    """
     if not _lacks_index(relation):
         return relation
 
@@ -75,9 +81,9 @@ def with_source_index(relation: Relation, backend: Backend, via_host: bool) -> R
 
 
 def missing_bytes(relation: Relation, device: torch.device) -> int:
-    """What `with_source_index` would add to a relation that is on the device already."""
+    """Return the bytes that `with_source_index` would add to a relation on the device."""
     missing = _lacks_index(relation) and find(_key(relation, device)) is None
-    return missing * relation.num_edges * relation.offsets.itemsize
+    return relation.num_edges * relation.offsets.itemsize if missing else 0
 
 
 def _lacks_index(relation: Relation) -> bool:
@@ -89,7 +95,7 @@ def _key(relation: Relation, device: torch.device) -> Hashable:
 
 
 def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
-    """Sorts some long rows at a time, on the `worker`."""
+    """Return the `by_source` index. It sorts some long rows at a time, on the `worker`."""
     offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
     index = torch.full((relation.num_edges,), -1, dtype=offsets.dtype, device=sources.device)
     for begins, sizes in longer_rows(offsets, tuning.SCANNED_ROW):
@@ -110,27 +116,28 @@ def _index(relation: Relation, worker: torch.device) -> torch.Tensor:
 
 
 def with_repeats(relation: Relation, device: torch.device, via_host: bool) -> Relation:
-    """The relation with its `repeats` on the device, which is empty if no edges are parallel."""
+    """Return the relation with its `repeats` on the device, empty if no edges are parallel."""
 
     def make() -> Relation:
-        marks = _marks(relation, CPU if via_host else relation.offsets.device)
+        marks = _repeat_bits(relation, CPU if via_host else relation.offsets.device)
         repeats = marks.to(device) if marks.any() else marks.new_empty(0, device=device)
         return dataclasses.replace(relation, repeats=repeats, keep=(relation,))
 
-    return (
-        relation
-        if relation.repeats is not None
-        else shared(("repeats", id(relation), device), make, device)
-    )
+    if relation.repeats is not None:
+        return relation
+    return shared(("repeats", id(relation), device), make, device)
 
 
 def size(num_edges: int) -> int:
-    """The bytes of `repeats`."""
+    """Return the bytes of `repeats` for a relation with `num_edges` edges."""
     return -(-num_edges // 64) * 8
 
 
-def _marks(relation: Relation, worker: torch.device) -> torch.Tensor:
-    """Sorts some rows at a time by source, on the `worker`, unless they are in that order."""
+def _repeat_bits(relation: Relation, worker: torch.device) -> torch.Tensor:
+    """Return a bit for each edge, which is set if an earlier edge is parallel to it.
+
+    It sorts some rows at a time by source, on the `worker`, unless they are in that order.
+    """
     offsets, sources = relation.offsets.to(worker), relation.sources[:: relation.stride]
     marks = torch.zeros(size(relation.num_edges) // 8, dtype=torch.int64, device=worker)
     for begins, sizes in longer_rows(offsets, 0):

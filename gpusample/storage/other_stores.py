@@ -1,7 +1,7 @@
 """Attributes that are read as a batch is yielded, or later: lists, sparse, ragged and deferred.
 
-A column is two attributes. Its bounds have a row for each node or edge, so they are gathered with
-the batch. They then tell which of its entries to read.
+A ragged column of a `TensorFrame` is two attributes. Its bounds have a row for each node or edge,
+so they are gathered with the batch. They then tell which of its entries to read.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,7 +79,7 @@ class SparseStore(Store):
         return self._hashes == self._hash()
 
     def _hash(self) -> list[Hashes]:
-        return [content_hash(torch.as_tensor(part).reshape(-1)) for part in arrays_of(self.keep)]
+        return [content_hash(torch.as_tensor(array).reshape(-1)) for array in arrays_of(self.keep)]
 
     def read(self, index: Tensor) -> Tensor:
         lend(self._offsets, self._columns, self._values)
@@ -113,7 +113,7 @@ def check_offsets(offsets: Tensor, rows: int, columns: int, entries: int, name: 
 
 
 def bounds_of(offsets: Tensor, rows: int, columns: int, entries: int, name: str) -> Tensor:
-    """For each row, where each of its cells begins and where the last ends: a checked copy."""
+    """Return a checked copy of the offsets by row: where each cell begins and the last ends."""
 
     def make() -> Tensor:
         check_offsets(offsets, rows, columns, entries, name)
@@ -132,7 +132,10 @@ class Cells(NamedTuple):
 
 
 def read_cells(columns: Sequence[tuple[Store, Tensor]]) -> list[Cells]:
-    """A batch's cells, from each column's store and gathered bounds. The host waits once in all."""
+    """Return a batch's cells, from each column's store and gathered bounds.
+
+    The host waits once for all columns.
+    """
     offsets = [_offsets(bounds) for _, bounds in columns]
     ends = torch.stack([own[-1] for own in offsets])
     totals = ranged(WAIT, ends.tolist)() if ends.is_cuda else ends.tolist()
@@ -155,7 +158,7 @@ def _offsets(bounds: Tensor) -> Tensor:
 
 
 def _entry_ids(bounds: Tensor, offsets: Tensor, total: int) -> Tensor:
-    """Each entry's number in the store.
+    """Return the number in the store of each entry of a batch.
 
     The numbers count up by one, and jump where a row begins, so they are a running sum. The work
     is the same for each entry, however unequal the rows are.
@@ -169,7 +172,7 @@ def _entry_ids(bounds: Tensor, offsets: Tensor, total: int) -> Tensor:
 
 
 class Deferred:
-    """`value[index]`, with zeros where `real` is false.
+    """An attribute's rows that are gathered on first use: `value[index]`, zero where not `real`.
 
     `table` is the value itself, if it is dense and lies on the batch's device. `gather` reads the
     rows wherever it lies. They are the batch's only as long as nothing in `watched` is edited.
@@ -208,12 +211,12 @@ class Deferred:
         return self.rows
 
     def forget(self) -> None:
-        """Drops the rows that have been read, if the table can give the same again."""
+        """Drop the rows that have been read, if the table can give the same again."""
         if self.table is not None and edit_count(self.rows) == self._edits_at_read:
             self.rows, self._gather = None, None
 
     def leading(self, count: int) -> Tensor:
-        """The first rows, from the table."""
+        """Return the first `count` rows, gathered from the table."""
         assert self.table is not None
         rows = self.table.index_select(0, self.index[:count])
         if self.real is not None:

@@ -12,7 +12,7 @@ from gpusample.core import tuning
 from gpusample.core.reporting import format_bytes
 
 _HEADROOM_SHARE, _MOST_HEADROOM = 0.25, 8 * 2**30  # of free memory, left to the model
-_GROUP_BESIDE_CACHE = 4  # the bus is the limit then, so memory does more good as cache
+_GROUP_BESIDE_CACHE = 4  # PCIe is the limit then, so memory does more good as cache
 _SMALLEST_CACHED_ROW = 32  # bytes; a cache costs 4 per row for its map
 _CACHE_ROUNDING = 3 * gpus.ROUNDING
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -74,14 +74,15 @@ class _Allowance(NamedTuple):
     free: int  # for what it does not share
 
     def left(self, items: Sequence[Item], extra: int) -> int:
-        used, new = (sum(i.size for i in items if keep or not i.ready) for keep in (True, False))
+        used = sum(item.size for item in items)
+        new = sum(item.size for item in items if not item.ready)
         return int(min(self.budget - used, self.free - new)) - extra
 
 
 def place(
     free: int, budget: int | None, graph: Item, others: Sequence[Item], demand: Demand
 ) -> Placement | None:
-    """The fastest arrangement that fits, with headroom for the model if there is no budget."""
+    """Return the fastest placement that fits, with headroom for the model if there is no budget."""
     headroom = int(min(free * _HEADROOM_SHARE, _MOST_HEADROOM))
     unlimited = [_Allowance(float("inf"), free - headroom), _Allowance(float("inf"), free)]
     halves = (demand.group_size >> shift for shift in range(demand.group_size.bit_length()))
@@ -95,7 +96,8 @@ def place(
                 if size > _GROUP_BESIDE_CACHE and any(map(_is_cacheable, uva)):
                     continue
                 workspace = demand.workspace(size)
-                if (left := allowed.left(kept, workspace + batches)) < 0:
+                left = allowed.left(kept, workspace + batches)
+                if left < 0:
                     continue
                 cached = _share_cache(hosted, allowed, kept, workspace + batches)
                 return Placement(
@@ -112,14 +114,14 @@ def place(
 
 
 def least(others: Sequence[Item], demand: Demand) -> int:
-    """The bytes of the smallest arrangement."""
+    """Return the bytes that the smallest placement takes on the GPU."""
     fixed = sum(item.size for item in others if not item.movable)
     movable = sum(item.size for item in others if item.movable)
     return fixed + demand.workspace(1) + min(demand.batches(True), demand.batches(False) + movable)
 
 
 def _evictions(graph: Item, others: Sequence[Item]) -> Iterator[list[Item]]:
-    """Attributes leave the GPU before the graph does, the largest first."""
+    """Yield ever longer lists of items for the host: the largest attributes, then the graph."""
     movable = [item for item in others if item.movable and item.size]
     movable.sort(key=lambda item: (item.ready, -item.size))
     for first in ([], [graph]):
@@ -132,13 +134,15 @@ def _is_cacheable(item: Item) -> bool:
 
 
 def cache_bytes(item: Item, cached: int) -> int:
-    return cached and cached * (item.size // item.rows) + 4 * item.rows + _CACHE_ROUNDING
+    if not cached:
+        return 0
+    return cached * (item.size // item.rows) + 4 * item.rows + _CACHE_ROUNDING
 
 
 def _share_cache(
     hosted: list[Item], allowed: _Allowance, kept: list[Item], extra: int
 ) -> dict[Item, int]:
-    """Spends what is left on caches, each in proportion to its attribute."""
+    """Spend what is left on caches, each in proportion to its attribute."""
     cached = dict.fromkeys(hosted, 0)
     for item in hosted:
         if item.cached:  # it can be shared as it is, or not at all
@@ -156,7 +160,10 @@ def _share_cache(
 def out_of_memory(
     device: torch.device, budget: int | None, needed: int, situation: str, hints: list[str]
 ) -> torch.OutOfMemoryError:
-    """`hints` are the changes that would make the need smaller."""
+    """Return an error that says how much memory is needed, and what the user can do.
+
+    `hints` are the changes that would make the need smaller.
+    """
     free = gpus.free_bytes(device)
     amount = f"about {format_bytes(needed)} ({needed:,} bytes)"
     if budget is None and needed <= free:  # as for an outsize batch
@@ -166,15 +173,19 @@ def out_of_memory(
         f"{situation}, and {format_bytes(free)} ({free:,} bytes) are free."
     ]
     hints = [*hints, "use device='cpu'"]
-    if (fraction := gpus.memory_fraction(device.index)) < 1:
+    fraction = gpus.memory_fraction(device.index)
+    if fraction < 1:
         lines.append(f"torch's per_process_memory_fraction allows {fraction:.1%} of the GPU.")
     if budget is not None and budget < needed:
         lines.append(f"memory_budget allows {format_bytes(budget)}.")
         hints.insert(0, "raise memory_budget")
     elif torch.cuda.device_count() > 1 and (survey := gpus.survey()):
-        roomy = [i for i, size in enumerate(survey) if i != device.index and size >= needed]
-        listed = ", ".join(f"cuda:{i} ({format_bytes(survey[i])} free)" for i in roomy)
-        lines.append(f"GPUs with room: {listed}." if roomy else "No other GPU has room.")
-        hints[:0] = ["use device='auto'"] if roomy else []
+        others = [i for i, size in enumerate(survey) if i != device.index and size >= needed]
+        listed = ", ".join(f"cuda:{i} ({format_bytes(survey[i])} free)" for i in others)
+        if others:
+            lines.append(f"GPUs with enough free memory: {listed}.")
+            hints.insert(0, "use device='auto'")
+        else:
+            lines.append("No other GPU has enough free memory.")
     lines.append(f"You can {', '.join(hints[:-1])}, or {hints[-1]}.")
     return torch.OutOfMemoryError(" ".join(lines))

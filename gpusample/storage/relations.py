@@ -54,7 +54,7 @@ class EdgeList:
             object.__setattr__(self, "end_hashes", frozenset(hashes))
 
     def reversed(self, content: tuple[End, End] | Relation) -> "EdgeList":
-        """These edges turned round, as `content` holds them."""
+        """Return these edges with sources and targets swapped, as `content` holds them."""
         return dataclasses.replace(
             self,
             num_sources=self.num_targets,
@@ -80,26 +80,31 @@ class EdgeList:
         return self.version, sizes, extras, self.as_matrix, device
 
     def arrays(self) -> dict[str, Tensor]:
-        """The user's vectors that the relation is made from, by role."""
+        """Return the user's vectors that the relation is made from, by role."""
         ends = () if isinstance(self.content, Relation) else (end.ids for end in self.content)
         found = dict(zip(("sources", "targets"), ends, strict=False))
         extras = {"times": self.times, "weights": self.weights}
         return found | {role: values for role, values in extras.items() if values is not None}
 
     def ready(self, shape: Shape, device: torch.device) -> Relation | None:
-        """Another loader's copy. One with edge ids also serves those who need none."""
+        """Return another loader's CSR of these edges, if any. One with edge ids serves all."""
         richer = dataclasses.replace(self, edge_ids=True)
         return find(self.key(shape, device)) or find(richer.key(shape, device))
 
     def size(self, shape: Shape) -> int:
-        """The bytes of the finished relation."""
+        """Return the bytes of the finished relation."""
         offset = shape.offset_dtype.itemsize
-        per_edge = shape.id_dtype.itemsize + offset * self.edge_ids
-        per_edge += 8 * (self.times is not None) + 8 * (self.weights is not None)
+        per_edge = shape.id_dtype.itemsize
+        if self.edge_ids:
+            per_edge += offset
+        if self.times is not None:
+            per_edge += 8
+        if self.weights is not None:
+            per_edge += 8
         return (self.num_targets + 1) * offset + self.num_edges * per_edge
 
     def scratch(self, shape: Shape) -> int:
-        """The further bytes needed while it is built."""
+        """Return the further bytes that are needed while the relation is built."""
         size = _SCRATCH_PER_EDGE * min(self.num_edges, tuning.CHUNK_EDGES) + 16 * self.num_targets
         extras = [tensor.nbytes for tensor in (self.times, self.weights) if tensor is not None]
         if extras:
@@ -110,14 +115,18 @@ class EdgeList:
 def relation_on(
     backend: Backend, edges: EdgeList, shape: Shape, progress: bool | None, via_host: bool = False
 ) -> Relation:
-    """The relation on the back end's device. With `via_host`, the device needs no scratch room."""
+    """Return the shared relation on the back end's device.
+
+    With `via_host`, it is built on the host, so the device needs no scratch memory.
+    """
 
     def make() -> Relation:
         if via_host:
             relation = relation_on(backend_for(CPU), edges, shape, progress)
             relation = _converted(relation, shape, edges.edge_ids, backend)
         else:
-            passes = 2 + (edges.times is not None) + (edges.weights is not None)
+            extras = [array for array in (edges.times, edges.weights) if array is not None]
+            passes = 2 + len(extras)
             with progress_bar(progress, "Indexing edges", passes * edges.num_edges, "") as bar:
                 relation = _build(edges, shape, backend, bar.update)
         return _recorded(relation, edges)
@@ -132,7 +141,7 @@ def relation_on(
 
 
 def _recorded(relation: Relation, edges: EdgeList) -> Relation:
-    """With a reading of each array that it has just been made from, which it keeps alive."""
+    """Return the relation with checksums of the arrays it was made from, which it keeps alive."""
     checksums = {
         role: relation.checksums.get(role) or ArrayChecksums(len(array), content_hash(array))
         for role, array in edges.arrays().items()
@@ -143,7 +152,7 @@ def _recorded(relation: Relation, edges: EdgeList) -> Relation:
 def pinned_relation(
     backend: Backend, edges: EdgeList, shape: Shape, progress: bool | None
 ) -> Relation:
-    """The relation in host memory, where a GPU can read it."""
+    """Return the relation in host memory, where a GPU can read it."""
     relation = relation_on(backend_for(CPU), edges, shape, progress)
     pins = _pins(relation, backend)
     if None in pins:  # a file that cannot be pinned, so copy it into RAM
@@ -169,7 +178,7 @@ def _pins(relation: Relation, backend: Backend) -> list[object | None]:
 
 
 def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) -> Relation:
-    """Adds the weights, or else the times, to a relation without them, which may be ready."""
+    """Build a relation. Weights, or else times, are added to a plainer one, which may be ready."""
     if edges.weights is not None:
         plainer = dataclasses.replace(edges, weights=None, edge_ids=True)
 
@@ -205,7 +214,7 @@ def _build(edges: EdgeList, shape: Shape, backend: Backend, advance: Advance) ->
 
 
 def _stored_order(edges: EdgeList) -> Relation | None:
-    """A prepared graph's rows in order of time, unless it was sorted by other times."""
+    """Return a prepared graph's rows in order of time, unless it was sorted by other times."""
     order = edges.content.time_order if isinstance(edges.content, Relation) else None
     if edges.times is None or order is None or order.of_nodes != edges.node_times:
         return None
@@ -221,7 +230,7 @@ def has_widths(relation: Relation, shape: Shape) -> bool:
 
 
 def _converted(relation: Relation, shape: Shape, edge_ids: bool, backend: Backend) -> Relation:
-    """A copy of a host relation in the back end's memory, with the shape's widths."""
+    """Return a copy of a host relation in the back end's memory, with the shape's widths."""
     offsets = relation.offsets.to(shape.offset_dtype, copy=True)
     layout = empty_relation(offsets, relation.num_edges, shape.id_dtype, edge_ids, backend.empty)
     if relation.stride == layout.stride == 2:
@@ -247,7 +256,7 @@ def _converted(relation: Relation, shape: Shape, edge_ids: bool, backend: Backen
 
 
 def out_degrees(relations: list[Relation], num_nodes: int) -> Tensor:
-    """How often each node is a source, on the host. That predicts how often it is sampled."""
+    """Return how often each node is a source, on the host, which predicts its hotness."""
     counts, cpu = torch.zeros(num_nodes, dtype=torch.int64, device=CPU), backend_for(CPU)
     for relation in relations:
         flat, step = relation.sources, relation.stride * tuning.CHUNK_EDGES
@@ -258,7 +267,7 @@ def out_degrees(relations: list[Relation], num_nodes: int) -> Tensor:
 
 
 def edge_ends(edges: EdgeList) -> list[Tensor]:
-    """The sources and targets in the order of their ids: checked, shared int64 on the host."""
+    """Return the sources and targets in order of edge id, as checked, shared int64 on the host."""
     content = edges.content
 
     def read() -> Tensor:

@@ -22,9 +22,9 @@ def find(key: Hashable) -> Any:
 
 
 def shared(key: Hashable, make: Callable[[], T], device: torch.device = CPU) -> T:
-    """The one copy under `key`. It must keep alive every value whose identity is in that.
+    """Return the one copy under `key`, which `make` makes on `device` if there is none.
 
-    `device` is where `make` works.
+    The copy must keep alive every value whose identity is in the key.
     """
     with _lock:
         if (found := _copies.get(key)) is None:
@@ -36,13 +36,13 @@ def shared(key: Hashable, make: Callable[[], T], device: torch.device = CPU) -> 
 
 
 def _complete(device: torch.device) -> None:
-    """Waits for what has just been made, since another thread may read it on any stream."""
+    """Wait for what has just been made, since another thread may read it on any stream."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 def invalidate(is_stale: Callable[[Any], bool]) -> None:
-    """Stops handing out some copies. Those who hold one keep it."""
+    """Stop handing out the copies that `is_stale` picks. Whoever holds one keeps it."""
     with _lock:
         for key in [key for key, copy in _copies.items() if is_stale(copy)]:
             _copies.pop(key, None)
@@ -54,7 +54,7 @@ def derived(
     make: Callable[[], Iterable[Tensor]],
     keep: object = None,
 ) -> list[Tensor]:
-    """The tensors that `make` gives for `sources`. Nobody may edit them.
+    """Return the shared tensors that `make` gives for `sources`. Nobody may edit them.
 
     They are the same objects for as long as all of them live and the sources keep their identity,
     so what is made from them in turn can be shared by theirs. A source must be gpusample's own, or
@@ -64,7 +64,8 @@ def derived(
     key = purpose, *map(identity, sources)
     with _lock:
         references, _ = _derived.get(key, ((), ()))
-        found = [tensor for reference in references if (tensor := reference()) is not None]
+        followed = (reference() for reference in references)
+        found = [tensor for tensor in followed if tensor is not None]
         for tensor in found:  # torch asks for this after following a weak reference
             tensor._fix_weakref()  # type: ignore[attr-defined]
         if 0 < len(found) == len(references):
@@ -80,12 +81,12 @@ def derived(
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A shared, contiguous copy on the host, safe from later edits."""
+    """Return a shared, contiguous copy on the host, safe from later edits."""
     return derived("copy", [tensor], lambda: [tensor.to("cpu", copy=True).contiguous()])[0]
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, shared, for a tensor that nobody edits."""
+    """Return a shared `tensor.to(device)`, for a tensor that nobody edits."""
     if tensor.device == device:
         return tensor
     return derived(device, [tensor], lambda: [tensor.to(device)])[0]

@@ -48,16 +48,17 @@ class RowCache:
         self.addresses = self.places.data_ptr(), self.rows.data_ptr(), self.kernel_hits.data_ptr()
 
     def over(self, rows: Tensor, num_nodes: int) -> "RowCache":
-        """A cache of the same nodes, whose rows are `rows`. Any further nodes get none."""
+        """Return a cache of the same nodes, whose rows are `rows`. Further nodes get none."""
         other = copy.copy(self)
         other.rows = rows
-        if more := num_nodes - len(self.places):
+        more = num_nodes - len(self.places)
+        if more:
             other.places = torch.cat([self.places, self.places.new_full((more,), -1)])
         other._list_tensors()
         return other
 
     def fill(self, read: Callable[[Tensor], Tensor]) -> None:
-        """Writes all rows at once. `read` gives those of some nodes, on the host."""
+        """Write all rows at once. `read` gives the rows of some nodes, on the host."""
         ids = (self.places.cpu() < -1).nonzero().squeeze(1)  # rising, as their rows are
         step = tuning.CHUNK_BYTES // self.rows[0].nbytes + 1
         for begin in range(0, len(self.rows), step):
@@ -66,8 +67,11 @@ class RowCache:
         self._missing = 0
 
     def keep(self, ids: Tensor, places: Tensor, rows: Tensor) -> bool:
-        """Writes the awaited ones among distinct nodes' rows. Returns whether there were any."""
-        if not self._missing or not len(new := (places < -1).nonzero().squeeze(1)):
+        """Write those of some distinct nodes' rows that the cache awaits. Return whether it did."""
+        if not self._missing:
+            return False
+        new = (places < -1).nonzero().squeeze(1)
+        if not len(new):
             return False
         slots = -2 - places[new]
         as_bytes(self.rows)[slots] = as_bytes(rows)[new]
@@ -82,7 +86,7 @@ class RowCache:
 
 
 def as_bytes(rows: Tensor) -> Tensor:
-    """Contiguous rows, at least one, as a matrix of bytes, which any operator can move."""
+    """View contiguous rows, at least one, as a matrix of bytes, which any operator can move."""
     return rows.view(-1).view(torch.uint8).view(len(rows), -1)
 
 
@@ -99,7 +103,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, index: Tensor) -> Any:
-        """`value[index]` on the loader's device, where `index` is too. Tensors come rows first."""
+        """Return `value[index]` on the loader's device, where `index` is too, with rows first."""
 
 
 class StoreMaker(ABC):
@@ -110,7 +114,7 @@ class StoreMaker(ABC):
 
     @abstractmethod
     def device_bytes(self, device: torch.device) -> int:
-        """What its store adds to a device's memory."""
+        """Return the bytes that the value's store adds to a device's memory."""
 
     @abstractmethod
     def can_fetch_ahead(self, device: torch.device) -> bool:
@@ -118,7 +122,7 @@ class StoreMaker(ABC):
 
     @abstractmethod
     def open(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
-        """`hotness()` gives each node's out-degree, on the host."""
+        """Return the value's store. `hotness()` gives each node's out-degree, on the host."""
 
 
 class DenseStore(Store):
@@ -139,7 +143,7 @@ class DenseStore(Store):
         )
 
     def note_read(self, extent: Extent) -> None:
-        """To be called before `job` runs."""
+        """Check that the memory has not moved, and count a read. Call this before `job` runs."""
         if self.tensor.data_ptr() != self._pointer:
             raise RuntimeError(
                 "an attribute's memory has moved in the middle of an epoch, as by share_memory_(). "
@@ -201,14 +205,14 @@ class StagedStore(Store):
 
 
 def lend(*tensors: Tensor) -> None:
-    """Keeps torch from reusing device memory before the current stream is done with it."""
+    """Keep torch from reusing device memory before the current stream is done with it."""
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def await_host_reads(stores: Iterable[Store], device: torch.device) -> None:
-    """Waits for the current stream if any of these is in host memory, which users may edit."""
+    """Wait for the current stream if any of the stores is in host memory, which users may edit."""
     if any(isinstance(store, DenseStore) and store.job.uva for store in stores):
         ranged(WAIT, torch.cuda.current_stream(device).synchronize)()
 
@@ -216,7 +220,7 @@ def await_host_reads(stores: Iterable[Store], device: torch.device) -> None:
 def host_store(
     tensor: Tensor, pin: object | None, cached: int, hotness: Hotness, backend: Backend
 ) -> Store:
-    """A store for a GPU over a contiguous CPU tensor, which it reads directly if it is pinned."""
+    """Return a GPU's store over a contiguous CPU tensor, which it reads by UVA if it is pinned."""
     on_cpu = DenseStore(tensor, backend_for(CPU), "host")
     cache = None
     if isinstance(hotness, RowCache):
@@ -230,10 +234,10 @@ def host_store(
 
 
 class Route(Protocol):
-    """What carries the rows of one or more stores."""
+    """The channel over which the rows of one or more stores are fetched."""
 
     def start(self, fetches: Sequence[Any]) -> None:
-        """Sets all of a batch's fetches on their way. It does not wait for their rows."""
+        """Start all of a batch's fetches, without waiting for their rows."""
 
 
 class FetchFuture(Protocol):
@@ -252,10 +256,10 @@ class FetchedStore(Store):
     def take(
         self, index: Tensor, place: Place, future: Any = None, coming: Tensor | None = None
     ) -> tuple[Tensor, FetchFuture | None]:
-        """The rows of `index`, and a ticket for `coming` if any rank has asked for one.
+        """Return the rows of `index`, and a future for `coming` if any rank has asked for one.
 
-        `future` is the one that was given for `index`. `coming` is the next batch's index, which
-        no stream is still writing. The new ticket has to be started before the next batch's `take`.
+        `future` is the one that was given for `index`. `coming` is the next batch's index, which no
+        stream is still writing. The new future has to be started before the next batch's `take`.
         """
 
     def read(self, index: Tensor) -> Tensor:
@@ -263,5 +267,6 @@ class FetchedStore(Store):
 
 
 def start(futures: Sequence[FetchFuture]) -> None:
+    """Start the futures, with one call for all that share a route."""
     for route in dict.fromkeys(future.route for future in futures):
         route.start([future for future in futures if future.route is route])
