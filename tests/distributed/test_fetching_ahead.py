@@ -264,7 +264,7 @@ def on_failing_ahead(rank, world):
     return errors
 
 
-def test_a_failure_on_the_thread_is_raised_by_the_next_batch(launch):
+def test_a_failure_on_the_exchange_thread_is_raised_by_the_next_batch(launch):
     (waiting, _), (first, again) = launch(on_failing_ahead, 2)
     assert "could not read" in waiting
     assert first == "RuntimeError: full"

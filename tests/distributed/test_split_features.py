@@ -57,7 +57,7 @@ def on_options(rank, world):
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
-def test_batches_equal_the_unsplit_ones(launch, world):
+def test_split_features_give_the_same_batches_as_unsplit_ones(launch, world):
     assert launch(on_options, world) == [None] * world
 
 
@@ -77,7 +77,7 @@ def on_values(rank, world, folder):
     assert_same_batches(data, whole)
 
 
-def test_any_dtype_shape_and_memory(launch, tmp_path):
+def test_split_features_take_any_dtype_shape_and_memory(launch, tmp_path):
     assert launch(on_values, 4, tmp_path) == [None] * 4
 
 
@@ -96,7 +96,7 @@ def on_hetero(rank, world):
     return [*map(contents, ours)], [*map(contents, theirs)]
 
 
-def test_heterogeneous_graphs(launch):
+def test_split_features_work_on_heterogeneous_graphs(launch):
     for ours, theirs in launch(on_hetero, 2):
         assert len(ours) == 4
         assert ours == theirs
@@ -291,6 +291,6 @@ def test_bad_arguments_on_one_rank_raise_on_all(launch):
     assert launch(on_bad_arguments, 2) == [None] * 2
 
 
-def test_it_needs_a_process_group():
+def test_split_features_need_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         SplitFeatures(ROWS)

@@ -26,7 +26,7 @@ def on_a_pluggable_allocator(rank, world):
         return "fetched ahead" in loader.describe()
 
 
-def test_no_rows_change_streams_if_the_allocator_ignores_that(launch, needs_compiler):
+def test_no_rows_change_streams_if_the_allocator_ignores_record_stream(launch, needs_compiler):
     assert launch(on_a_pluggable_allocator, 2) == [False] * 2
 
 
@@ -48,5 +48,5 @@ def on_refresh(rank, world):
             assert [*map(contents, loader)] == [*map(contents, plain)]
 
 
-def test_refresh_with_a_fetch_under_way(launch, needs_compiler):
+def test_refresh_works_with_a_fetch_under_way(launch, needs_compiler):
     assert launch(on_refresh, 2) == [None] * 2

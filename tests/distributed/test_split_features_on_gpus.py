@@ -55,7 +55,7 @@ def on_virtual_gpus(rank, world, backend):
 
 @pytest.mark.virtual_gpu
 @pytest.mark.parametrize("backend", ["gloo", "NCCL"])
-def test_on_virtual_gpus(launch, needs_compiler, backend):
+def test_split_features_on_virtual_gpus(launch, needs_compiler, backend):
     assert launch(on_virtual_gpus, 2, backend) == [None] * 2
 
 
@@ -287,5 +287,5 @@ def test_a_subgroup_splits_no_communicator_off_the_world(launch):
 
 @pytest.mark.real_gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
-def test_on_real_gpus(launch):
+def test_split_features_on_real_gpus(launch):
     assert launch(on_gpus, 2, "NCCL", backend="nccl") == [None] * 2

@@ -38,7 +38,7 @@ def test_every_subset_is_equally_likely(device, tune, trials, degree, fanout, lo
     assert_fits(subsets(rows), uniform(itertools.combinations(range(degree), fanout)))
 
 
-def test_the_edges_that_a_large_fanout_leaves_out(device, trials):
+def test_a_large_fanout_leaves_out_edges_uniformly(device, trials):
     rows = draws(star(72), 70, trials // 3, device)
     left_out = [tuple(sorted(set(range(72)) - set(row))) for row in rows.tolist()]
     assert {len(pair) for pair in left_out} == {2}
@@ -47,12 +47,12 @@ def test_the_edges_that_a_large_fanout_leaves_out(device, trials):
     assert_fits([(a // 12, b // 12) for a, b in left_out], chances)
 
 
-def test_with_replacement(device, trials):
+def test_draws_with_replacement_are_uniform(device, trials):
     rows = draws(star(3), 4, trials, device, replace=True)
     assert_fits(map(tuple, rows.tolist()), uniform(itertools.product(range(3), repeat=4)))
 
 
-def test_early_and_late_edges_of_a_long_row(device, trials):
+def test_early_and_late_edges_of_a_long_row_are_equally_likely(device, trials):
     rows = draws(star(40_000), 5, trials, device)
     assert_fits((rows // 1000).flatten().tolist(), uniform(range(40)))
     assert_fits((rows % 16).flatten().tolist(), uniform(range(16)))
@@ -74,7 +74,7 @@ def test_hops_are_independent():
     assert_fits(outcomes, uniform(itertools.product(range(4), range(4, 8))))
 
 
-def test_uniform_among_the_eligible(device, trials):
+def test_temporal_draws_are_uniform_among_the_eligible_edges(device, trials):
     data = star(8, stamp=torch.tensor([9, 3, 1, 5, 4, 7, 2, 5]))
     options = {"time_attr": "stamp", "input_time": [5] * trials, "time_window": 3}
     rows = draws(data, 2, trials, device, **options)
@@ -105,7 +105,7 @@ def successive(weights, fanout):
         ([1e308, 1.5e308, 5e307], 1, torch.float64),  # the sum overflows
     ],
 )
-def test_weighted_without_replacement(device, trials, weights, fanout, dtype):
+def test_draws_without_replacement_follow_the_weights(device, trials, weights, fanout, dtype):
     weights = torch.tensor(weights, dtype=dtype)
     rows = draws(star(len(weights), w=weights), fanout, trials, device, weight_attr="w")
     exact = (weights.double() / weights.max().double()).tolist()
@@ -113,7 +113,7 @@ def test_weighted_without_replacement(device, trials, weights, fanout, dtype):
 
 
 @pytest.mark.parametrize("weights", [[1, 0, 2, 5], [1e4, 1e-4, 3e3, 1e2]])
-def test_weighted_with_replacement(device, trials, weights):
+def test_draws_with_replacement_follow_the_weights(device, trials, weights):
     data = star(4, w=torch.tensor(weights, dtype=torch.float32))
     rows = draws(data, 2, trials, device, weight_attr="w", replace=True)
     outcomes = itertools.product(range(4), repeat=2)
@@ -121,7 +121,7 @@ def test_weighted_with_replacement(device, trials, weights):
     assert_fits(map(tuple, rows.tolist()), chances)
 
 
-def test_weighted_among_the_eligible(device, trials):
+def test_temporal_draws_are_weighted_among_the_eligible_edges(device, trials):
     data = star(5, w=torch.tensor([1.0, 1e4, 2, 3, 5]), stamp=torch.tensor([2, 9, 1, 3, 0]))
     options = {"time_attr": "stamp", "input_time": [3] * trials, "weight_attr": "w"}
     assert_fits(subsets(draws(data, 2, trials, device, **options)), successive([1, 0, 2, 3, 5], 2))
@@ -135,7 +135,7 @@ def test_a_tiny_weight_is_kept_and_warned_of(device):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("timed", [False, True])
-def test_negatives(device, trials, weighted, timed):
+def test_negatives_follow_their_distribution(device, trials, weighted, timed):
     data = star(4, time=torch.tensor([3, 9, 1, 4, 2]))
     weights = torch.tensor([[1.0, 2, 0, 3, 4], [2, 5, 1, 0, 1]]) if weighted else torch.ones(2, 5)
     negatives = {"mode": "binary", "amount": trials / 10}

@@ -29,7 +29,7 @@ def config_of(device, edge_index, nodes, seeds, size, sampling, **others):
     )
 
 
-def test_an_epoch_and_a_single_batch_of_a_ring(device):
+def test_an_engine_gives_an_epoch_and_a_single_batch_of_a_ring(device):
     attributes = {"x": Attribute.of("x", ring().x), "name": Attribute.of("name", [*"abcdef"])}, {}
     sampling = {"fanouts": ((-1,),)}
     engine = Engine(

@@ -38,7 +38,7 @@ def copies(row, count):
         ([2, 0, 1, 0, 2, 2, 3], 3),
     ],
 )
-def test_every_subset_is_equally_likely(device, row, fanout):
+def test_labor_makes_every_subset_equally_likely(device, row, fanout):
     count = 30_000 if device.type == "cpu" else 1500
     options = {"batch_size": count // 3, "device": device, **LABOR}
     loader = GPUNeighborLoader(copies(row, count), [fanout], range(count), **options)
@@ -58,7 +58,7 @@ def test_one_node_is_uniform_from_batch_to_batch_and_hop_to_hop():
     assert_fits([outcome for outcome in both if outcome[1]], uniform(outcomes))
 
 
-def test_early_and_late_edges_of_a_long_row():
+def test_labor_draws_early_and_late_edges_of_a_long_row_alike():
     loader = GPUNeighborLoader(star(5000), [70], [0] * 300, device="cpu", **LABOR)
     picks = torch.cat([batch.e_id for batch in loader])
     assert_fits((picks // 250).tolist(), uniform(range(20)))
@@ -72,7 +72,7 @@ def test_nodes_with_the_same_neighbors_draw_the_same(device):
     assert (batch.num_sampled_nodes, batch.num_sampled_edges) == ([8, 5], [40])
 
 
-def test_relations_from_one_type_agree(device):
+def test_labor_agrees_across_relations_from_one_type(device):
     data = HeteroData(a={"num_nodes": 1}, b={"num_nodes": 41}, c={"num_nodes": 41})
     for kind in (("c", "x", "a"), ("b", "y", "a"), ("b", "z", "a")):
         data[kind].edge_index = star(40).edge_index
@@ -131,7 +131,7 @@ def test_a_hub_is_no_straggler(virtual_gpu):
     assert longest[1] < 2 * longest[0]
 
 
-def test_with_types_links_and_exclusion(device):
+def test_labor_with_types_links_and_exclusion(device):
     data = random_hetero()
     links = data[WRITES].edge_index[:, :12]
     options = {"neg_sampling": "binary", "exclude_edges": "target", "batch_size": 12, **LABOR}
@@ -140,7 +140,7 @@ def test_with_types_links_and_exclusion(device):
 
 
 @pytest.mark.parametrize("pad", [False, True])
-def test_with_padding_and_trim(pad):
+def test_labor_with_padding_and_trim(pad):
     model, options = GraphSAGE(4, 8, 2), {"batch_size": 6, "device": "cpu", **LABOR}
     plain = next(iter(GPUNeighborLoader(random_graph(), [3, 2], **options)))
     batch = next(iter(GPUNeighborLoader(random_graph(), [3, 2], pad=pad, **options)))
@@ -154,7 +154,7 @@ def test_the_sampler_draws_what_the_loader_does(device):
     assert_same(sampler.sample([0, 1, 2], seed=4), batch)
 
 
-def test_after_new_parallel_edges(device):
+def test_labor_after_new_parallel_edges(device):
     data, options = star(6), {"input_nodes": [0] * 8, "device": device, **LABOR}
     loader = GPUNeighborLoader(data, [3], **options)
     data.edge_index = data.edge_index.repeat(1, 2)
@@ -163,7 +163,7 @@ def test_after_new_parallel_edges(device):
 
 
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
-def test_a_graph_on_the_host(cuda):
+def test_labor_samples_a_graph_on_the_host(cuda):
     data = Data(edge_index=random_graph(500, 60_000).edge_index, num_nodes=500)
     options = {"input_nodes": range(4), "batch_size": 2, **LABOR}
     loader = GPUNeighborLoader(data, [2], device=cuda, memory_budget=300 * KIB, **options)
@@ -193,6 +193,6 @@ def test_a_state_tells_the_strategies_apart():
     ],
 )
 @pytest.mark.parametrize("kind", [GPUNeighborLoader, GPULinkNeighborLoader, GPUNeighborSampler])
-def test_what_makes_no_sense_is_refused(kind, options, reason):
+def test_labor_refuses_options_that_conflict_with_it(kind, options, reason):
     with pytest.raises(ValueError, match=reason):
         kind(random_graph(), [2], **LABOR | options)

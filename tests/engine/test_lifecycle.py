@@ -96,7 +96,7 @@ def test_thousands_of_epochs_keep_memory_flat(tune):
     assert counts[1] - counts[0] < 500
 
 
-def test_two_iterators_at_once(device):
+def test_two_iterators_can_run_at_once(device):
     loader, expected = load(device), load("cpu")
     firsts, seconds = zip(*zip(loader, loader, strict=True), strict=True)
     assert_same_epochs(firsts, expected)
@@ -141,7 +141,7 @@ def test_closing_cancels_a_batch_under_way(monkeypatch):
     assert outcomes and not our_threads()
 
 
-def test_inference_mode_and_then_training(device):
+def test_a_loader_serves_inference_mode_and_then_training(device):
     with torch.inference_mode():
         data = random_graph()
         loader = load(device, data)
@@ -153,7 +153,7 @@ def test_inference_mode_and_then_training(device):
     assert weight.grad.abs().sum() > 0
 
 
-def test_a_default_device(cuda):
+def test_a_loader_works_under_a_default_device(cuda):
     data = random_graph()
     expected = list(load("cpu", data, weight_attr="w"))
     with torch.device(cuda):
@@ -162,7 +162,7 @@ def test_a_default_device(cuda):
         assert_same_epochs(epoch, expected)
 
 
-def test_changing_streams_between_batches(cuda):
+def test_changing_streams_between_batches_is_safe(cuda):
     streams = [torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.current_stream()]
     iterator = iter(load(cuda))
     for number, expected in enumerate(list(load("cpu"))[:10]):
@@ -170,7 +170,7 @@ def test_changing_streams_between_batches(cuda):
             assert_same(next(iterator), expected)
 
 
-def test_dropping_everything_while_a_stream_is_busy(cuda):
+def test_dropping_everything_while_a_stream_is_busy_is_safe(cuda):
     """No wait by the host hides a missing wait between streams here."""
     stream, loader = torch.cuda.Stream(), load(cuda)
     with torch.cuda.stream(stream):
@@ -182,12 +182,12 @@ def test_dropping_everything_while_a_stream_is_busy(cuda):
         torch.testing.assert_close(total.cpu(), expected)
 
 
-def test_set_up_with_no_upload_to_wait_for(cuda):
+def test_set_up_with_no_upload_to_wait_for_is_safe(cuda):
     data = random_graph()
     assert_same_epochs(load(cuda, data.clone().to(cuda)), load("cpu", data))
 
 
-def test_a_gpu_that_is_not_the_current_one(virtual_gpu):
+def test_a_loader_runs_on_a_gpu_that_is_not_the_current_one(virtual_gpu):
     gpu = virtual_gpu(count=2)
     batches = list(load("cuda:1"))
     assert batches[0].x.device == torch.device("cuda:1") and torch.cuda.current_device() == 0
@@ -196,14 +196,14 @@ def test_a_gpu_that_is_not_the_current_one(virtual_gpu):
     assert load(None, random_graph().to("cuda:1")).device == torch.device("cuda:1")
 
 
-def test_a_progress_bar(capsys):
+def test_set_up_shows_a_progress_bar(capsys):
     load("cpu")
     assert capsys.readouterr().err == ""
     load("cpu", progress=True)
     assert "Indexing edges: 100%" in capsys.readouterr().err
 
 
-def test_in_another_process():
+def test_import_batches_and_fork_work_in_another_process():
     """Importing has no effects, batches are the same there, and a fork does not hang."""
     printed = run_python("""
 import os, sys, threading, torch, torch_geometric

@@ -1,4 +1,4 @@
-"""Jobs whose bounds are far above their needs, and batches that outgrow what trials found."""
+"""Jobs whose bounds are far above their needs, and batches that outgrow what calibration found."""
 
 import pytest
 import torch
@@ -61,12 +61,12 @@ def test_huge_bounds_neither_refuse_a_job_nor_slow_it(virtual_gpu, job):
 
 
 @pytest.fixture
-def no_room(tune, monkeypatch):
-    """Every step is measured, gets half of what trials needed, and is never given more for good."""
+def small_buffers(tune, monkeypatch):
+    """Give every step half of what calibration batches needed, and never let it grow for good."""
     tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, BUFFER_MARGIN=0.5, BUFFER_SPARE=0)
     needs = []
     monkeypatch.setattr(
-        BufferSizes, "grow", lambda room, need: needs.append(need) or room.max_edges
+        BufferSizes, "grow", lambda sizes, need: needs.append(need) or sizes.max_edges
     )
     return needs
 
@@ -83,7 +83,7 @@ def no_room(tune, monkeypatch):
     ],
     ids=str,
 )
-def test_a_batch_that_is_drawn_again_is_the_same(cuda, no_room, options):
+def test_a_batch_that_is_drawn_again_is_the_same(cuda, small_buffers, options):
     data = random_hetero()
 
     def make(device):
@@ -94,11 +94,11 @@ def test_a_batch_that_is_drawn_again_is_the_same(cuda, no_room, options):
 
     loader, expected = make(cuda), make("cpu")
     assert_same_epochs(loader, expected)
-    assert no_room
+    assert small_buffers
     assert_same(loader([0, 1, 2, 3, 4]), expected([0, 1, 2, 3, 4]))
 
 
-def test_the_room_grows_for_good(virtual_gpu, tune):
+def test_buffers_that_have_grown_stay_large(virtual_gpu, tune):
     gpu, data = virtual_gpu(), random_graph()
     tune(SHORT_ROW_SLOTS=0, LONG_ROW_SLOTS=0, BUFFER_MARGIN=0, BUFFER_SPARE=0, GROUP_SIZE=4)
     options = {"batch_size": 1, "seed": 0}
@@ -120,15 +120,15 @@ def test_only_a_real_need_is_refused(virtual_gpu, tune):
     with pytest.raises(torch.OutOfMemoryError, match="lower batch_size or num_neighbors"):
         GPUNeighborLoader(data, [-1], [0], device="cuda")
 
-    # Trials may meet the hub, but this sampler's batches do not.
+    # Calibration batches may meet the hub, but this sampler's batches do not.
     loader = GPUNeighborLoader(data, [-1], [0, 1, 2], sampler=[1, 2], device="cuda")
     assert [batch.n_id.tolist() for batch in loader] == [[1], [2]]
-    room = vars(engine_of(loader).buffer_sizes).copy()
+    before = vars(engine_of(loader).buffer_sizes).copy()
     with pytest.raises(torch.OutOfMemoryError, match=r"more than .* planned .* for this batch"):
         loader([0])
     assert loader([2]).n_id.tolist() == [2]
     for name in ("group_size", "max_edges", "has_shrunk"):  # a failure does not slow later epochs
-        assert getattr(engine_of(loader).buffer_sizes, name) == room[name]
+        assert getattr(engine_of(loader).buffer_sizes, name) == before[name]
 
 
 def test_a_sampler_does_not_silently_lift_the_budget(cuda):
@@ -183,7 +183,7 @@ def test_explicit_padding_is_in_the_plan(cuda, budget, fits):
     assert 2 * 5008 * KIB < torch.cuda.max_memory_allocated() - before <= budget
 
 
-def test_working_ahead_is_the_last_thing_to_go(cuda):
+def test_prefetching_is_given_up_last_when_memory_is_short(cuda):
     data = Data(x=torch.randn(2000, 256), edge_index=random_graph(2000).edge_index)
     pad = {"num_sampled_nodes": [8, 200], "num_sampled_edges": [16]}
     options = {"pad": pad, "memory_budget": 500 * KIB, "batch_size": 4, "seed": 0}
@@ -201,7 +201,7 @@ def test_working_ahead_is_the_last_thing_to_go(cuda):
     ("edge_ids", "attributes", "advised"),
     [(True, False, True), (False, False, False), (True, True, False)],
 )
-def test_advice_that_applies(cuda, edge_ids, attributes, advised):
+def test_an_out_of_memory_error_gives_only_hints_that_apply(cuda, edge_ids, attributes, advised):
     data = random_graph() if attributes else star(100)
     with pytest.raises(torch.OutOfMemoryError, match="raise memory_budget") as caught:
         GPUNeighborLoader(data, [2], device=cuda, memory_budget=100, edge_ids=edge_ids)

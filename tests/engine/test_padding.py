@@ -62,17 +62,17 @@ def assert_pads(padded, plain):
             assert padded[kind, key] == value
         elif key == "edge_index":
             real = padded[kind, "pad_edge_mask"]
-            for side, node_type in enumerate(kind[::2] if kind else (None, None)):
-                nodes, ends = padded[node_type, "pad_node_mask"], padded[kind, key][side]
-                assert torch.equal(ends[real], nodes.nonzero().flatten()[value[side]])
+            for endpoint, node_type in enumerate(kind[::2] if kind else (None, None)):
+                nodes, ends = padded[node_type, "pad_node_mask"], padded[kind, key][endpoint]
+                assert torch.equal(ends[real], nodes.nonzero().flatten()[value[endpoint]])
                 assert not nodes[ends[~real]].any()
         elif key.startswith("num_sampled"):
-            levels = padded[kind, f"pad_{key[12:-1]}_mask"].split(padded[kind, key])
-            for level, size in zip(levels, value, strict=True):
-                assert level[:size].all() and not level[size:].any()
+            hops = padded[kind, f"pad_{key[12:-1]}_mask"].split(padded[kind, key])
+            for hop, size in zip(hops, value, strict=True):
+                assert hop[:size].all() and not hop[size:].any()
 
 
-def test_on_a_ring(device):
+def test_padding_on_a_ring(device):
     pad = {"num_sampled_nodes": [3, 4], "num_sampled_edges": [6]}
     batch = GPUNeighborLoader(ring(), [2], batch_size=2, pad=pad, device=device)([3])
     assert batch.n_id.tolist() == [3, 0, 0, 2, 4, 0, 0]
@@ -86,7 +86,7 @@ def test_on_a_ring(device):
 @pytest.mark.filterwarnings("ignore:.*reverse")
 @pytest.mark.parametrize("hetero", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_one_shape_and_the_same_contents(device, case, hetero):
+def test_padded_batches_have_one_shape_and_the_same_contents(device, case, hetero):
     batches = list(load(case, hetero, device, pad=True))
     assert all(shapes(batch) == shapes(batches[0]) for batch in batches)
     for padded, plain in zip(batches, load(case, hetero, "cpu"), strict=True):
@@ -105,14 +105,14 @@ def test_a_batch_that_does_not_fit_gets_a_larger_shape(device):
     assert_pads(padded(range(20)), plain(range(20)))
 
 
-def test_explicit_capacities_by_type(device):
+def test_pad_takes_explicit_capacities_by_type(device):
     batch = next(iter(load("plain", True, device, pad=True)))
     pad = {key: batch.collect(key) for key in ("num_sampled_nodes", "num_sampled_edges")}
     assert_same_epochs(load("plain", True, device, pad=pad), load("plain", True, "cpu", pad=True))
 
 
-def test_many_hops_and_an_empty_type(device):
-    """More levels than one launch has room for."""
+def test_padding_with_many_hops_and_an_empty_type(device):
+    """The batch has more padded hops than one kernel launch can write."""
     data = random_hetero()
     data["ghost"].x = torch.empty(0, 3)
     data["ghost", "haunts", "paper"].edge_index = torch.empty(2, 0).long()
@@ -124,7 +124,7 @@ def test_many_hops_and_an_empty_type(device):
     assert padded["ghost"].x.shape == (0, 3)
 
 
-def test_attributes_read_late_are_padded_alike(device):
+def test_attributes_read_on_yield_are_padded_alike(device):
     data, options = random_graph(), {"batch_size": 30, "pad": True, "seed": 0, "device": device}
     expected = list(GPUNeighborLoader(data, [3, 2], **options))
     data.x = data.x.clone().requires_grad_()
@@ -165,7 +165,7 @@ def test_heterogeneous_trimming_keeps_edges_in_range():
         assert (edge_index[1] < batch[target].num_sampled_nodes[0]).all()
 
 
-def test_one_compile_per_epoch():
+def test_padded_batches_need_one_compile_per_epoch():
     model, graphs = GraphSAGE(4, 8, num_layers=2, out_channels=3), []
 
     def backend(graph, inputs):

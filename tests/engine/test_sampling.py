@@ -91,7 +91,7 @@ def test_two_hops_on_a_ring(device):
     assert {value.device for _, value in batch if torch.is_tensor(value)} == {device}
 
 
-def test_disjoint_on_a_ring(device):
+def test_disjoint_sampling_on_a_ring(device):
     (batch,) = GPUNeighborLoader(ring(), [2], [2, 3], batch_size=2, disjoint=True, device=device)
     assert batch.n_id.tolist() == [2, 3, 1, 3, 2, 4]
     assert batch.batch.tolist() == [0, 1, 0, 0, 1, 1]
@@ -116,12 +116,12 @@ def test_no_hops_and_zero_fanouts(device, fanouts, nodes, edges):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fanouts", [[3, 2, 2], [-1, 4], [70, 1]], ids=str)
-def test_homogeneous(device, mode, fanouts):
+def test_homogeneous_batches_are_valid(device, mode, fanouts):
     check_epoch(random_graph(), fanouts, device, MODES[mode])
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_heterogeneous(device, mode):
+def test_heterogeneous_batches_are_valid(device, mode):
     fanouts = {HOSTS: [1, 2, 0], WRITTEN: [2, -1, 1], WRITES: [3, 0, 2], CITES: [2, 2, 1]}
     check_epoch(random_hetero(), fanouts, device, MODES[mode])
 
@@ -147,7 +147,7 @@ def test_no_variant_changes_a_batch(device, tune, variant, mode, graph):
     batch_size=st.integers(1, 5),
     mode=st.sampled_from(list(MODES)),
 )
-def test_any_small_graph(device, sizes, fanouts, seeds, batch_size, mode):
+def test_any_small_graph_gives_valid_batches(device, sizes, fanouts, seeds, batch_size, mode):
     nodes, edges, seed = sizes
     data = random_graph(nodes, edges + (edges == nodes), seed)
     check_epoch(
@@ -155,7 +155,7 @@ def test_any_small_graph(device, sizes, fanouts, seeds, batch_size, mode):
     )
 
 
-def test_batches_of_many_blocks(device):
+def test_batches_of_many_blocks_are_valid(device):
     """Large enough for the grid to loop, scans to span warps, and the CPU's buffers to grow."""
     data, seeds = random_graph(9000, 90_000), torch.arange(0, 3000, 2)
     for options in ({}, {"disjoint": True}):
@@ -181,13 +181,13 @@ def test_full_fanouts_give_the_full_graph_model(device):
         torch.testing.assert_close(out, expected[batch.input_id])
 
 
-def test_a_hub_with_a_million_edges():
+def test_sampling_from_a_hub_with_a_million_edges():
     (batch,) = GPUNeighborLoader(star(10**6), [-1, -1], [0], device="cpu")
     assert torch.equal(batch.n_id, torch.arange(10**6 + 1))
     assert torch.equal(batch.e_id, torch.arange(10**6))
 
 
-def test_memory_follows_the_result(virtual_gpu):
+def test_memory_use_follows_the_size_of_the_batch(virtual_gpu):
     gpu = virtual_gpu(check=False)
     (batch,) = GPUNeighborLoader(star(10**6), [-1, -1], [0], device="cuda", edge_ids=False)
     assert torch.equal(batch.n_id.cpu(), torch.arange(10**6 + 1))
@@ -248,7 +248,7 @@ def test_forms_of_heterogeneous_fanouts(device):
         assert_same_epochs(load(data, fanouts, device)[0], expected)
 
 
-def test_empty_types(device):
+def test_sampling_with_empty_node_and_edge_types(device):
     data = random_hetero()
     data["ghost"].x = torch.empty(0, 3)
     data["ghost", "haunts", "paper"].edge_index = torch.empty(2, 0, dtype=torch.int64)
@@ -260,7 +260,7 @@ def test_empty_types(device):
     assert batch.input_type == "paper"
 
 
-def test_seeds_that_nothing_points_at(device):
+def test_sampling_from_seeds_that_nothing_points_at(device):
     with pytest.warns(
         UserWarning, match="no edge type points at the seeds' type 'venue'"
     ) as caught:

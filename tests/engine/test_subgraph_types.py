@@ -33,7 +33,7 @@ def merged(forward, backward):
     return sorted({*pairs(forward), *pairs(backward.flip(0))}, key=lambda pair: pair[::-1])
 
 
-def test_on_a_ring(device):
+def test_subgraph_types_on_a_ring(device):
     induced = GPUNeighborLoader(ring(), [2], subgraph_type="induced", device=device)([0, 2])
     assert induced.n_id.tolist() == [0, 2, 5, 1, 3]
     assert induced.e_id.tolist() == [0, 1, 4, 5, 11, 2, 3, 6]
@@ -45,7 +45,7 @@ def test_on_a_ring(device):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("hetero", [False, True])
 @pytest.mark.parametrize("sized", [False, True])
-def test_induced(device, tune, hetero, options, sized):
+def test_induced_batches_have_all_edges_between_their_nodes(device, tune, hetero, options, sized):
     if sized:
         tune(SHORT_ROW=0, LONG_ROW_SLOTS=0)
     data = random_hetero() if hetero else random_graph()
@@ -77,7 +77,7 @@ def test_induced(device, tune, hetero, options, sized):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_bidirectional(device, options):
+def test_bidirectional_batches_add_the_reverse_edges(device, options):
     data = random_graph()
     for before, after in both(data, "bidirectional", device, **options):
         sampled = before[None, "edge_index"]
@@ -129,8 +129,8 @@ def test_mirroring_over_several_blocks(cuda):
     assert_same_epochs(on_gpu, on_cpu)
 
 
-@pytest.mark.parametrize("by_trial", [False, True])
-def test_padding_an_empty_type_that_gets_mirrors(device, by_trial):
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_padding_an_empty_type_that_gets_mirrors(device, calibrated):
     data = random_hetero()
     del data[CITES], data[HOSTS], data[WRITES], data[WRITTEN], data["venue"]
     data[WRITES].edge_index = torch.tensor([[1, 2, 3], [0, 0, 0]])
@@ -139,14 +139,14 @@ def test_padding_an_empty_type_that_gets_mirrors(device, by_trial):
         "num_sampled_nodes": {"paper": [8], "author": [8]},
         "num_sampled_edges": {WRITES: [8], WRITTEN: [8]},
     }
-    options = {"subgraph_type": "bidirectional", "pad": by_trial or sizes, "device": device}
+    options = {"subgraph_type": "bidirectional", "pad": calibrated or sizes, "device": device}
     edges = GPUNeighborLoader(data, [2], ("paper", [0]), **options)([0])[WRITTEN]
     assert edges.pad_edge_mask.tolist() == [True] * 2 + [False] * 6
 
 
 @pytest.mark.parametrize("disjoint", [False, True])
 @pytest.mark.parametrize("kind", ["directional", "bidirectional", "induced"])
-def test_no_hops(device, kind, disjoint):
+def test_subgraph_types_with_no_hops(device, kind, disjoint):
     options = {"subgraph_type": kind, "disjoint": disjoint, "device": device}
     (batch,) = GPUNeighborLoader(ring(), [], [1, 2, 4], batch_size=3, **options)
     assert batch.n_id.tolist() == [1, 2, 4]

@@ -87,7 +87,7 @@ def test_tables_are_cleared_in_the_first_epoch_only(virtual_gpu, seed):
 
 
 @pytest.mark.parametrize("change", ["epoch", "same epoch", "state", "x", "fanouts", "abandon"])
-def test_another_epoch_than_the_one_foreseen(cuda, change):
+def test_another_epoch_than_the_prefetched_one_is_correct(cuda, change):
     def run(device):
         loader = load(device)
         batches = iter(loader)
@@ -109,7 +109,7 @@ def test_another_epoch_than_the_one_foreseen(cuda, change):
     assert_same_epochs(run(cuda), run("cpu"))
 
 
-def test_a_state_between_epochs_knows_nothing_of_it(cuda):
+def test_a_state_between_epochs_ignores_the_prefetched_epoch(cuda):
     loaders = load(cuda), load("cpu")
     assert_same_epochs(*loaders)
     assert loaders[0].state_dict() == loaders[1].state_dict()
@@ -141,7 +141,7 @@ def test_only_the_latest_loaders_stay_warm(virtual_gpu, tune):
 
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
 @pytest.mark.parametrize("options", [{"prefetch": 0}, {"memory_budget": 900 * KIB}], ids=str)
-def test_a_loader_that_saves_memory_keeps_nothing(virtual_gpu, options):
+def test_a_loader_that_saves_memory_caches_no_workspace(virtual_gpu, options):
     virtual_gpu()
     loader = crowding.load(crowding.graph(), "cuda", **options)
     before = torch.cuda.memory_allocated()
@@ -151,7 +151,7 @@ def test_a_loader_that_saves_memory_keeps_nothing(virtual_gpu, options):
 
 @pytest.mark.filterwarnings("error:.*memory")
 @pytest.mark.parametrize("use", ["epoch", "new loader", "call", "inference"])
-def test_kept_memory_gives_way(virtual_gpu, use):
+def test_cached_workspaces_are_freed_when_memory_is_short(virtual_gpu, use):
     gpu, data = virtual_gpu(memory=2**26), Data(edge_index=random_graph().edge_index)
     data.num_nodes, model = 2**19, GraphSAGE(4, 4, 1).cuda()
 
@@ -170,7 +170,7 @@ def test_kept_memory_gives_way(virtual_gpu, use):
 
 
 @pytest.mark.filterwarnings("ignore:.*fewer batches at a time")
-def test_a_last_group_whose_batches_never_fit(virtual_gpu, monkeypatch):
+def test_prefetching_after_a_last_batch_group_that_never_fits(virtual_gpu, monkeypatch):
     gpu, data = virtual_gpu(memory=2**26), random_graph()
     data.x, leave, attempts = torch.zeros(60, 2**15), prefetch.put_workspace, iter(range(20))
     monkeypatch.setattr(
@@ -194,7 +194,7 @@ def test_later_epochs_keep_to_the_plan(virtual_gpu, seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_a_forked_child_does_not_wait_for_the_early_group(virtual_gpu):
+def test_a_forked_child_does_not_wait_for_prefetched_batches(virtual_gpu):
     gpu, loader = virtual_gpu(), load("cuda")
     epoch(loader)
     gpu.stats.reset()

@@ -122,17 +122,17 @@ def test_no_attribute_or_argument_is_left_out(kind, pyg):
 
 
 @pytest.mark.parametrize(("kind", "name"), [(k, name) for k in OWN for name in EITHER | OWN[k]])
-def test_an_argument_takes_effect(kind, name):
+def test_an_assigned_argument_takes_effect(kind, name):
     check_assignment(kind, name)
 
 
 @pytest.mark.parametrize("name", ["data", "time_attr", "neg_sampling", "edge_label_index"])
-def test_an_argument_takes_effect_on_a_gpu(cuda, name):
+def test_an_assigned_argument_takes_effect_on_a_gpu(cuda, name):
     check_assignment(LINK, name, device=cuda)
 
 
 @both_loaders
-def test_defer_takes_effect(kind):
+def test_assigning_defer_takes_effect(kind):
     loader = load(kind)
     expected = list(loader)
     loader.defer = "x"
@@ -151,7 +151,7 @@ def test_an_option_of_the_sampler_takes_effect(kind, name):
 
 
 @both_loaders
-def test_all_else_on_the_sampler_is_refused(kind):
+def test_other_assignments_on_a_loaders_sampler_are_refused(kind):
     samplers = [NeighborSampler(data, [1]) for data in (DATA, random_hetero())]
     names = {name for sampler in samplers for name in dir(sampler) if not name.startswith("_")}
     assert {"colptr", "row_dict", "edge_time", "keep_orig_edges"} < names
@@ -162,7 +162,7 @@ def test_all_else_on_the_sampler_is_refused(kind):
 
 
 @both_loaders
-def test_what_cannot_change_is_refused(kind):
+def test_assigning_what_cannot_change_is_refused(kind):
     loader = load(kind)
     for name in (*REFUSED, "node_sampler" if kind is NODE else "link_sampler"):
         with pytest.raises((ValueError, AttributeError), match=name):
@@ -221,7 +221,7 @@ def test_the_later_of_two_names_for_one_option_wins():
     assert_same_epochs(pickle.loads(pickle.dumps(loader)), load(LINK, neg_sampling="triplet"))
 
 
-def test_generator_custom_cls_and_filter_per_worker():
+def test_generator_custom_cls_and_filter_per_worker_can_be_assigned():
     class Own(Data):
         pass
 
@@ -235,7 +235,7 @@ def test_generator_custom_cls_and_filter_per_worker():
     assert_same_epochs(loader, expected, ignore=["num_nodes"])
 
 
-def test_resources(cuda):
+def test_resources_can_be_assigned(cuda):
     loader = load(NODE)
     loader.device, loader.prefetch, loader.progress = "cuda", 0, False
     assert loader.device == next(iter(loader)).x.device == cuda

@@ -53,7 +53,7 @@ def test_a_new_loader_notices_edges_rewritten_through_numpy(device):
     assert len(old) and torch.equal(batch.n_id[batch.edge_index], data.edge_index[:, batch.e_id])
 
 
-def test_other_edges_under_a_live_loader():
+def test_replacing_the_edges_under_a_live_loader():
     data = random_graph()
     loader = GPUNeighborLoader(data, [2], device="cpu")
     data.edge_index = data.edge_index[:, :100]
@@ -71,7 +71,7 @@ def test_a_prepared_graph_is_not_taken_for_one_without_edges(tmp_path, make):
         GPUNeighborLoader(graph, [2], seeds)
 
 
-def test_what_would_be_ignored_is_refused():
+def test_changes_that_would_be_ignored_are_refused():
     class Collating(GPUNeighborLoader):
         def collate_fn(self, index):
             return index
@@ -90,19 +90,19 @@ def test_what_would_be_ignored_is_refused():
         inference(model, ring())
 
 
-def test_a_shared_sampler_brings_its_window():
+def test_a_loader_takes_the_time_window_of_its_neighbor_sampler():
     data, options = random_graph(), {"batch_size": 30, "seed": 0}
     loader = GPUNeighborLoader(data, [-1], time_attr="time", time_window=2, **options)
     other = GPUNeighborLoader(data, [], neighbor_sampler=loader.node_sampler, **options)
     assert_same_epochs(other, loader)
 
 
-def test_seeds_from_nonzero():
+def test_seeds_may_come_from_nonzero():
     seeds = torch.tensor([0, 1, 0, 1, 0, 0]).nonzero()
     assert GPUNeighborLoader(ring(), [], seeds)([0, 1]).n_id.tolist() == [1, 3]
 
 
-def test_the_workers_of_a_zip_loader(device):
+def test_a_loader_runs_in_the_workers_of_a_zip_loader(device):
     loader = GPUNeighborLoader(random_graph(), [2], seed=0, device=device)
     loader([0])  # compiles once, and not in each worker
     zipped = ZipLoader([loader], batch_size=60, num_workers=1)

@@ -38,7 +38,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(*bounds))
 
 
-def test_combination(seed, plug_in_cuda, tune, tmp_path):
+def test_a_combination_of_options_gives_valid_batches(seed, plug_in_cuda, tune, tmp_path):
     gc.freeze()  # or the collection after each case would walk all that Numba has compiled
     case = draw(seed)
     print(f"Run it again with --combinations={seed}:{seed + 1}\n{case}")  # shown if it fails
@@ -170,12 +170,12 @@ def check_order_for_trim(batch):
         if "edge_index" in storage and storage.get("num_sampled_edges"):
             sources, targets = torch.as_tensor(storage.edge_index.tolist()).view(2, -1)
             hops = torch.repeat_interleave(torch.tensor(storage.num_sampled_edges))
-            source_levels, target_levels = (
+            source_hops, target_hops = (
                 torch.repeat_interleave(torch.tensor(nodes[end].num_sampled_nodes))
                 for end in ends(kind)
             )
-            assert (targets.diff() >= 0).all() and torch.equal(target_levels[targets.long()], hops)
-            assert (source_levels[sources.long()] <= hops + 1).all()
+            assert (targets.diff() >= 0).all() and torch.equal(target_hops[targets.long()], hops)
+            assert (source_hops[sources.long()] <= hops + 1).all()
 
 
 def exactly(batch):

@@ -22,7 +22,7 @@ def typed(hetero, kind, value):
     return (random_hetero(), (kind, value)) if hetero else (random_graph(), value)
 
 
-def test_it_starts_with_pygs_arguments():
+def test_the_sampler_starts_with_pygs_arguments():
     ours, theirs = (
         [(name, own.default) for name, own in inspect.signature(kind).parameters.items()]
         for kind in (GPUNeighborSampler, NeighborSampler)
@@ -32,7 +32,7 @@ def test_it_starts_with_pygs_arguments():
 
 @both_graphs
 @pytest.mark.parametrize("options", [{"time_attr": "stamp"}, {"subgraph_type": "bidirectional"}])
-def test_in_a_node_loader(device, hetero, options):
+def test_the_sampler_works_in_a_node_loader(device, hetero, options):
     (data, nodes), times = typed(hetero, "paper", IDS), TIMES if "time_attr" in options else None
     sampler = GPUNeighborSampler(data, [3, 2], seed=4, device=device, **options)
     (found,) = NodeLoader(data, sampler, nodes, times, input_id=IDS + 7, batch_size=5)
@@ -42,7 +42,7 @@ def test_in_a_node_loader(device, hetero, options):
 
 
 @both_graphs
-def test_in_a_link_loader(device, hetero):
+def test_the_sampler_works_in_a_link_loader(device, hetero):
     data, links = typed(hetero, WRITES, LINKS)
     timed = {"time_attr": "time", "exclude_edges": "target"}
     for options, inputs in [
@@ -103,7 +103,7 @@ def test_against_pygs_sampler(hetero, direction):
     assert found[0] == found[1]
 
 
-def test_in_lightnings_data_modules():
+def test_the_sampler_works_in_lightnings_data_modules():
     from torch_geometric.data.lightning import LightningLinkData, LightningNodeData
 
     data, given = ring(), {"batch_size": 1, "eval_loader_kwargs": {"num_neighbors": [-1, -1]}}
@@ -116,7 +116,7 @@ def test_in_lightnings_data_modules():
             assert [batch.num_edges for (batch,) in loaders] == sizes
 
 
-def test_in_workers(device):
+def test_the_sampler_works_in_workers(device):
     data = random_graph()
     (sampler := GPUNeighborSampler(data, [2], seed=0, device=device)).sample([0])
     loader = NodeLoader(data, sampler, batch_size=60, num_workers=1)
@@ -128,7 +128,7 @@ def test_in_workers(device):
         assert first.e_id.tolist() != second.e_id.tolist()
 
 
-def test_as_a_loaders_neighbor_sampler():
+def test_the_sampler_works_as_a_loaders_neighbor_sampler():
     class Own(GPUNeighborSampler):
         def sample_from_nodes(self, index):
             return super().sample_from_nodes(index[:1])
@@ -145,7 +145,7 @@ def test_as_a_loaders_neighbor_sampler():
         GPUNeighborLoader(data, [], neighbor_sampler=backward)
 
 
-def test_bad_inputs_leave_it_usable():
+def test_bad_inputs_leave_the_sampler_usable():
     sampler = GPUNeighborSampler(random_hetero(), [-1])
     nodes, edges = sampler.sample_from_nodes, sampler.sample_from_edges
     before = nodes(good := NodeSamplerInput(None, IDS, None, "paper"))

@@ -32,7 +32,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("kind", [GPUNeighborLoader, GPULinkNeighborLoader])
 @pytest.mark.parametrize("pad", [False, True])
-def test_batches_are_the_same(kind, pad, device):
+def test_defer_changes_no_batch(kind, pad, device):
     data = random_graph()
     data.names = [f"node {number}" for number in range(60)]
     options = {"batch_size": 7, "seed": 0, "device": device, "pad": pad}
@@ -41,27 +41,27 @@ def test_batches_are_the_same(kind, pad, device):
     assert deferred.state_dict() == plain.state_dict()
 
 
-def test_it_is_gathered_once_and_only_by_a_read(reads):
+def test_a_deferred_attribute_is_gathered_once_and_only_by_a_read(reads):
     data = random_graph()
     batch = one_batch(data, seeds=(0, 1), defer="x")
     assert "x" in batch and "x" in batch.keys() and batch.num_nodes == len(batch.n_id)  # noqa: SIM118
-    twin = copy.copy(batch)
+    copied = copy.copy(batch)
     assert not reads
-    assert type(batch.x) is torch.Tensor and batch.x is batch["x"] is twin.x
+    assert type(batch.x) is torch.Tensor and batch.x is batch["x"] is copied.x
     assert torch.equal(batch.x, data.x[batch.n_id]) and reads == [batch.num_nodes]
     batch.x = batch.x + 1
-    assert torch.equal(batch.x, twin.x + 1)
+    assert torch.equal(batch.x, copied.x + 1)
 
 
 @pytest.mark.parametrize(
     "visit", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b)), lambda b: b.to("cpu")]
 )
-def test_copies_hold_the_rows(visit):
+def test_copies_of_a_batch_hold_the_deferred_rows(visit):
     data, seeds = random_hetero(), ("paper", [0, 1])
     assert_same(visit(one_batch(data, seeds=seeds, defer="x")), one_batch(data, seeds=seeds))
 
 
-def test_features_on_the_host(virtual_gpu):
+def test_defer_with_features_on_the_host(virtual_gpu):
     gpu, data = virtual_gpu(), random_graph(4000, 8000)
     data.x = torch.randn(4000, 512)
     options = {"seeds": (0, 1, 2), "device": "cuda", "memory_budget": "4MiB", "defer": "x"}
@@ -96,7 +96,7 @@ def test_an_attribute_with_a_gradient_is_read_at_once():
 
 
 @pytest.mark.parametrize("pad", [False, True])
-def test_trim_reads_it_in_place(pad, device, reads):
+def test_trim_reads_a_deferred_attribute_in_place(pad, device, reads):
     data = sparse_graph()
     for model in (
         GraphSAGE(W, 6, 3, norm="batch_norm"),  # whose statistics see the padding's zeros
@@ -115,7 +115,7 @@ def test_trim_reads_it_in_place(pad, device, reads):
         reads.clear()
 
 
-def test_trim_reads_each_types_in_place(reads):
+def test_trim_reads_each_types_deferred_attribute_in_place(reads):
     data = typed_graph()
     model = shaken(to_hetero(GraphSAGE(W, 6, 2), data.metadata()))
     batch = one_batch(data, (2, 2, 2), ("paper", [0, 5]), defer="x")
@@ -138,7 +138,7 @@ def test_a_model_that_edits_its_input_edits_the_batch_alone():
     assert torch.equal(ours.x, theirs.x) and torch.equal(data.x, sparse_graph().x)
 
 
-def test_bad_names():
+def test_defer_refuses_bad_names():
     for error, message, defer in [
         (ValueError, r"defer names 'z', but .* are \['time', 'x', 'y'\]", "z"),
         (ValueError, "defer names 'edge_attr'", ["x", "edge_attr"]),

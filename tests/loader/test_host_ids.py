@@ -61,7 +61,7 @@ def test_input_id_is_the_one_that_the_gpu_would_give(cuda, options):
 
 
 @pytest.mark.parametrize("pad", [False, True])
-def test_seeds_of_several_types(cuda, pad):
+def test_host_ids_with_seeds_of_several_types(cuda, pad):
     data, nodes = random_hetero(), {"paper": [7, 3, 9, 1], "author": [2, 5, 4]}
     options = {"batch_size": 3, "shuffle": True, "seed": 0, "pad": pad}
     found = list(GPUNeighborLoader(data, [1], nodes, host_ids="input_id", device=cuda, **options))
@@ -69,7 +69,7 @@ def test_seeds_of_several_types(cuda, pad):
     assert_same_epochs(found, GPUNeighborLoader(data, [1], nodes, device="cpu", **options))
 
 
-def test_the_sampler_takes_it_too(cuda):
+def test_the_sampler_takes_host_ids(cuda):
     data = random_hetero()
     mask = torch.arange(data["paper"].num_nodes) % 9 == 4
     requests = [("paper", [7, 3]), ("paper", mask), {"paper": mask, "author": [2, 5]}]
@@ -79,9 +79,9 @@ def test_the_sampler_takes_it_too(cuda):
     assert_same_epochs(found, [plain.sample(nodes, seed=0) for nodes in requests])
 
 
-def test_input_id_follows_an_endless_sampler_from_run_to_run(virtual_gpu, monkeypatch):
+def test_input_id_follows_an_endless_sampler_across_batch_lists(virtual_gpu, monkeypatch):
     virtual_gpu(check=False)
-    monkeypatch.setattr("gpusample.engine.schedule._BATCHES_PER_RUN", 2)
+    monkeypatch.setattr("gpusample.engine.schedule._BATCHES_PER_LIST", 2)
     loader = GPUNeighborLoader(random_graph(), [], sampler=Endless(), host_ids="input_id")
     assert [int(batch.input_id) for batch in itertools.islice(loader, 7)] == [4, 1, 7, 4, 1, 7, 4]
 
@@ -117,7 +117,7 @@ def test_pygs_layer_wise_inference_runs(cuda):
     torch.testing.assert_close(model.inference(loader, cuda), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_state_suits_a_loader_with_or_without():
+def test_a_state_suits_a_loader_with_or_without_host_ids():
     one, other = (
         GPUNeighborLoader(random_graph(), [2], batch_size=9, seed=0, device="cpu", host_ids=wanted)
         for wanted in (True, False)
@@ -138,6 +138,6 @@ def test_a_state_suits_a_loader_with_or_without():
         ({"host_ids": "e_id", "edge_ids": False}, ValueError, "edge_ids=False leaves out"),
     ],
 )
-def test_bad_values_are_refused(options, error, message):
+def test_bad_host_ids_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         GPUNeighborLoader(random_graph(), [2], device="cpu", **options)

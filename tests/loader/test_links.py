@@ -17,7 +17,7 @@ NEGATIVES = [None, ("binary", 1.5), "triplet", ("triplet", 3)]
 MODES = [{}, {"disjoint": True}, {"time_attr": "stamp"}, {"time_attr": "time", "weight_attr": "w"}]
 
 
-def test_on_a_ring(device):
+def test_link_batches_on_a_ring(device):
     links, labels = torch.tensor([[4, 1], [3, 3]]), torch.tensor([7, 9])
     (batch,) = GPULinkNeighborLoader(ring(), [2], links, labels, batch_size=2, device=device)
     assert batch.n_id.tolist() == [1, 3, 4, 0, 2, 5]
@@ -29,7 +29,7 @@ def test_on_a_ring(device):
 @pytest.mark.parametrize("options", MODES, ids=str)
 @pytest.mark.parametrize("negatives", NEGATIVES, ids=str)
 @pytest.mark.parametrize("kind", [None, CITES, WRITES], ids=str)
-def test_batches(device, kind, negatives, options):
+def test_link_batches_are_valid(device, kind, negatives, options):
     data = random_hetero() if kind else random_graph()
     given, (source_type, _, target_type) = fields(data), kind or (None,) * 3
     links, times = given[kind, "edge_index"][:, :13], torch.arange(4, 17)
@@ -83,13 +83,13 @@ def test_batches(device, kind, negatives, options):
         for node_type, local, ends in zip(
             (source_type, target_type), (sources, targets), links, strict=True
         ):
-            nodes, owners = got[node_type, "n_id"][local], torch.arange(len(local)) % size
+            nodes, seed_indices = got[node_type, "n_id"][local], torch.arange(len(local)) % size
             assert torch.equal(nodes[:size], ends[inputs])
             listed[node_type] += nodes.tolist()
             if options:
-                assert torch.equal(got[node_type, "batch"][local], owners)
+                assert torch.equal(got[node_type, "batch"][local], seed_indices)
             if options.get("time_attr") == "time":
-                assert (given[node_type, "time"][nodes] <= times[inputs][owners])[size:].all()
+                assert (given[node_type, "time"][nodes] <= times[inputs][seed_indices])[size:].all()
         for node_type, nodes in listed.items():
             seeds = got[node_type, "n_id"][: got[node_type, "num_sampled_nodes"][0]].tolist()
             assert seeds == (nodes if options else sorted(set(nodes)))
@@ -105,7 +105,7 @@ def test_batches(device, kind, negatives, options):
         ([[1, 2], [3, 4]], ("binary", 0.5), [[1, 2], [3, 4], [0, 0]]),
     ],
 )
-def test_labels(device, labels, negatives, expected):
+def test_link_batches_have_their_labels(device, labels, negatives, expected):
     links = torch.tensor([[0, 1], [1, 2]])
     loader = GPULinkNeighborLoader(
         ring(), [1], links, torch.tensor(labels), neg_sampling=negatives, device=device
@@ -113,7 +113,7 @@ def test_labels(device, labels, negatives, expected):
     torch.testing.assert_close(loader([0, 1]).edge_label.cpu(), torch.tensor(expected))
 
 
-def test_all_edges_by_default_and_nothing_inherited(device):
+def test_links_are_all_edges_by_default_and_inherit_no_labels(device):
     data = ring()
     data.edge_label_index, data.edge_label = torch.zeros(2, 3).long(), torch.ones(3)
     loader = GPULinkNeighborLoader(data, [1], batch_size=12, device=device)
@@ -125,7 +125,7 @@ def test_all_edges_by_default_and_nothing_inherited(device):
     assert not {"edge_label", "edge_label_index"} & set(triplets.keys())
 
 
-def test_ratio_overrides_neg_sampling():
+def test_neg_sampling_ratio_overrides_neg_sampling():
     loader = GPULinkNeighborLoader(
         ring(), [1], neg_sampling="triplet", neg_sampling_ratio=2, device="cpu"
     )
@@ -173,7 +173,7 @@ def test_exclusion_on_a_ring(device):
     [(None, None), (CITES, CITES), (WRITES, WRITTEN), (WRITTEN, WRITES)],
     ids=str,
 )
-def test_exclusion(device, kind, reverse, mode, fanouts, options):
+def test_exclude_edges_drops_the_targets(device, kind, reverse, mode, fanouts, options):
     data = random_hetero() if kind else random_graph()
     links = fields(data)[kind, "edge_index"][:, :12]
     store = data[reverse] if kind else data
@@ -232,7 +232,7 @@ def test_no_reverse_gives_a_target_away(device, options, name):
         assert sorted(pairs.tolist()) == [[0, 0], [1, 1]]
 
 
-def test_an_ambiguous_reverse_type():
+def test_exclusion_with_an_ambiguous_reverse_type():
     data = random_hetero()
     data["paper", "by", "author"].edge_index = data[WRITTEN].edge_index
     data["paper", "thanks", "author"].edge_index = data[WRITTEN].edge_index
@@ -252,7 +252,7 @@ def test_a_negative_when_no_node_old_enough_has_any_weight(device):
 
 @pytest.mark.filterwarnings("ignore:.*no reverse type")
 @pytest.mark.parametrize("mode", ["target", "target_and_reverse"])
-def test_no_chain_of_mirrors_brings_a_target_back(mode):
+def test_no_chain_of_mirrors_restores_an_excluded_target(mode):
     """Two nodes, joined by each three relations, in each order, with each link as the target."""
     forward = [("user", name, "item") for name in ("rates", "buys")]
     back = [("item", name, "user") for name in ("rev_rates", "sold_to")]

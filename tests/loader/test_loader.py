@@ -72,7 +72,7 @@ def test_later_edits_of_the_seeds_do_not_reach_the_kernels(device):
     assert next(iter(loader)).n_id.tolist() == [1, 2]
 
 
-def test_replacement_input_ids(device):
+def test_input_id_replaces_the_positions(device):
     loader = GPUNeighborLoader(
         ring(), [1], [3, 2, 1], input_id=[30, 20, 10], batch_size=2, device=device
     )
@@ -105,7 +105,7 @@ def test_data_and_mask_on_different_devices(cuda, data_on_gpu):
     ],
     ids=str,
 )
-def test_batching(device, options, expected):
+def test_inputs_are_cut_into_batches(device, options, expected):
     loader = GPUNeighborLoader(ring(), [2, 2], device=device, **options)
     batches = list(loader)
     assert input_ids(batches) == expected
@@ -142,7 +142,7 @@ def test_torchs_seed_repeats_a_run(device):
     assert runs[0][0] != runs[0][1]
 
 
-def test_a_seed_and_set_epoch(device):
+def test_a_seed_and_set_epoch_decide_the_batches(device):
     loader = GPUNeighborLoader(
         random_graph(), [2], batch_size=30, shuffle=True, seed=7, device=device
     )
@@ -173,7 +173,7 @@ def test_prefetch_changes_nothing(device, tune, prefetch):
     assert_same_epochs(on, off)
 
 
-def test_calling_the_loader(device):
+def test_calling_the_loader_gives_one_batch(device):
     loader = GPUNeighborLoader(
         ring(), [2], [5, 3, 1], transform=lambda batch: batch.n_id.tolist(), device=device
     )
@@ -182,7 +182,7 @@ def test_calling_the_loader(device):
     assert list(loader) == [[5, 4, 0], [3, 2, 4], [1, 0, 2]]
 
 
-def test_what_scripts_read_and_set():
+def test_a_loader_has_the_attributes_that_scripts_read_and_set():
     data, nodes = ring(), [1, 2]
     loader = GPUNeighborLoader(data, np.array([2]), nodes, device="cpu", is_sorted=True)
     assert isinstance(loader, NeighborLoader)
@@ -214,9 +214,9 @@ def test_a_false_is_sorted_does_no_harm(device):
 def test_copies_go_on_where_the_original_is(device, kind, duplicate):
     loader = kind(random_graph(20, 30), [2], batch_size=16, shuffle=True, seed=1, device=device)
     list(loader)
-    twin = duplicate(loader)
-    assert twin.data is not loader.data
-    assert_same_epochs(twin, loader)
+    copied = duplicate(loader)
+    assert copied.data is not loader.data
+    assert_same_epochs(copied, loader)
 
 
 def test_imbalanced_and_weighted_samplers(device):
@@ -231,7 +231,7 @@ def test_imbalanced_and_weighted_samplers(device):
 
 
 @pytest.mark.parametrize("in_worker", [False, True])
-def test_zip_loader(device, in_worker):
+def test_a_loader_works_in_pygs_zip_loader(device, in_worker):
     options = {"transform": lambda batch: batch.n_id.tolist(), "device": device}
     loaders = [
         GPUNeighborLoader(ring(), [], nodes, **options) for nodes in ([0, 1, 2], [5, 4, 3, 2])
@@ -240,7 +240,7 @@ def test_zip_loader(device, in_worker):
     assert [tuple(pair) for pair in zipped] == [([0, 1], [5, 4]), ([2], [3])]
 
 
-def test_cached_loader(device):
+def test_a_loader_works_in_pygs_cached_loader(device):
     loader = GPUNeighborLoader(
         random_graph(), [2], batch_size=20, shuffle=True, seed=0, device=device
     )
@@ -251,7 +251,7 @@ def test_cached_loader(device):
     assert all(one is other for one, other in zip(first, cached, strict=True))
 
 
-def test_trim_to_layer(device):
+def test_batches_work_with_trim_to_layer(device):
     batch = GPUNeighborLoader(random_graph(), [3, 3, 3], device=device)([0, 1, 2])
     model = GraphSAGE(4, 8, num_layers=3).to(device)
     counts = {
@@ -263,7 +263,7 @@ def test_trim_to_layer(device):
     torch.testing.assert_close(trimmed[:3], model(batch.x, batch.edge_index)[:3])
 
 
-def test_to_hetero(device):
+def test_batches_work_with_to_hetero(device):
     data = random_hetero()
     del data["venue", "hosts", "paper"], data["venue"]
     model = to_hetero(GraphSAGE(4, 8, num_layers=2), data.metadata())
@@ -273,7 +273,7 @@ def test_to_hetero(device):
     torch.testing.assert_close(out[:3].cpu(), expected[[7, 0, 3]])
 
 
-def test_basic_gnn_inference(device):
+def test_a_loader_works_in_basic_gnn_inference(device):
     data, model = random_graph(), GraphSAGE(4, 8, num_layers=2).eval()
     expected = model(data.x, data.edge_index)
     loader = GPUNeighborLoader(data, [-1], batch_size=32, device=device)
@@ -281,7 +281,7 @@ def test_basic_gnn_inference(device):
     torch.testing.assert_close(out.cpu(), expected)
 
 
-def test_transform_sampler_output(device):
+def test_transform_sampler_output_rewrites_the_batch(device):
     def keep_two_edges(out):
         assert isinstance(out, SamplerOutput) and out.metadata[0].tolist() == [2, 3]
         out.node, out.row, out.col, out.edge = out.node[:3], out.row[:2], out.col[:2], out.edge[:2]
@@ -299,7 +299,7 @@ def test_transform_sampler_output(device):
 
 
 @pytest.mark.parametrize("negatives", [None, "binary", "triplet"])
-def test_an_idle_transform_sampler_output(device, negatives):
+def test_an_idle_transform_sampler_output_changes_nothing(device, negatives):
     def load(**options):
         options |= {"neg_sampling": negatives, "disjoint": True, "seed": 0, "device": device}
         return GPULinkNeighborLoader(random_hetero(), [2], WRITES, **options)([4, 5])

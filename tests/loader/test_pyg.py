@@ -71,7 +71,7 @@ def merged_keys(options):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("hetero", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-def test_node_batches(device, mode, hetero, seed):
+def test_node_batches_equal_pygs(device, mode, hetero, seed):
     data = presorted(hetero, seed, MODES[mode][1].get("time_attr"))
     fanouts, options = of_mode(mode, data)
     nodes = SEEDS if seed else torch.arange(40 if hetero else 60) % 9 == 0
@@ -91,7 +91,7 @@ def test_node_batches(device, mode, hetero, seed):
 )
 @pytest.mark.parametrize("kind", [None, CITES, WRITES], ids=str)
 @pytest.mark.parametrize("mode", MODES)
-def test_link_batches(device, mode, kind, negatives):
+def test_link_batches_equal_pygs(device, mode, kind, negatives):
     data = presorted(kind is not None, 0, MODES[mode][1].get("time_attr"))
     fanouts, options = of_mode(mode, data)
     links = fields(data)[kind, "edge_index"][:, ::17]
@@ -113,7 +113,7 @@ def test_link_batches(device, mode, kind, negatives):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("hetero", [False, True])
-def test_induced(device, hetero, seed):
+def test_induced_batches_equal_pygs(device, hetero, seed):
     pyg_extension("torch_sparse")
     data = presorted(hetero, seed)
     options = {"input_nodes": ("paper", SEEDS) if hetero else SEEDS, "subgraph_type": "induced"}
@@ -126,7 +126,7 @@ def test_induced(device, hetero, seed):
             assert sorted(fields(ours)[name].tolist()) == sorted(ids.tolist())
 
 
-def test_fanouts_by_edge_type(device):
+def test_fanouts_by_edge_type_match_pyg(device):
     data = presorted(True, 0)
     fanouts = {HOSTS: [0, -1], WRITTEN: [-1, -1], WRITES: [-1, 0], CITES: [0, -1]}
     expected = NeighborLoader(data, fanouts, "paper", batch_size=16, is_sorted=True)
@@ -136,7 +136,7 @@ def test_fanouts_by_edge_type(device):
 
 
 @pytest.mark.parametrize("graph", ["plain", "v", "editor"])
-def test_stores(device, graph):
+def test_batches_from_stores_equal_pygs(device, graph):
     """PyG slices all of a store's tensors by node, and sorts its edges unstably."""
     options = {"input_nodes": graph, "batch_size": 2}
     if graph == "plain":
@@ -155,7 +155,7 @@ def test_stores(device, graph):
 
 
 @pytest.mark.parametrize("nodes", [SEEDS.double(), SEEDS.numpy().astype(np.float32), [3.0, 0.0]])
-def test_whole_floats_and_a_column_of_times(device, nodes):
+def test_whole_floats_and_a_column_of_times_match_pyg(device, nodes):
     data, times = presorted(False, 0, "time"), torch.arange(len(nodes))[:, None] + 6
     options = {"input_nodes": nodes, "input_time": times, "time_attr": "time", "batch_size": 4}
     assert_same_epochs(
@@ -164,7 +164,7 @@ def test_whole_floats_and_a_column_of_times(device, nodes):
     )
 
 
-def test_assignments_and_a_rebuilt_data_loader(device):
+def test_assignments_and_a_rebuilt_data_loader_match_pyg(device):
     data = presorted(False, 0)
     data.edge_label, only = torch.arange(500), torch.eye(60)[7]
     options = {"edge_label_index": data.edge_index[:, ::50], "batch_size": 4, "is_sorted": True}
@@ -184,7 +184,7 @@ def test_assignments_and_a_rebuilt_data_loader(device):
     )
 
 
-def test_adj_t(device):
+def test_batches_from_adj_t_equal_pygs(device):
     sparse_tensor = pyg_extension("torch_sparse").SparseTensor
     data = random_graph()
     matrix = sparse_tensor.from_edge_index(data.edge_index.flip(0), data.w, (60, 60)).coalesce()
@@ -216,6 +216,6 @@ def test_random_batches_have_the_same_sizes(hetero, options):
         return torch.tensor([(batch.num_nodes, batch.num_edges) for batch in batches]).t()
 
     ours, theirs = sizes(GPUNeighborLoader, device="cpu"), sizes(NeighborLoader)
-    assert torch.equal(theirs, sizes(NeighborLoader)), "the seed does not settle PyG's batches"
+    assert torch.equal(theirs, sizes(NeighborLoader)), "the seed does not determine PyG's batches"
     for pair in zip(ours, theirs, strict=True):
         assert ks_2samp(*pair, method="asymp").pvalue > 1e-3

@@ -28,13 +28,15 @@ def data():
 
 
 def test_the_same_nodes_give_the_same_batches_and_norms(data, monkeypatch):
-    drawn, make = [], norms.Cursor.make
-    monkeypatch.setattr(norms.Cursor, "make", lambda own: drawn.append(make(own)) or drawn[-1])
+    drawn, make = [], norms.EpochIterator.make
+    monkeypatch.setattr(
+        norms.EpochIterator, "make", lambda own: drawn.append(make(own)) or drawn[-1]
+    )
     arguments = data, 4, 2, 7, 3, None, False
     ours = GPUGraphSAINTLoader(*arguments, device="cpu")
-    trials = len(drawn)
+    counted = len(drawn)
     batches = list(ours)
-    nodes = iter([own.parts[0]["n_id"] for own in drawn[:trials]] + [b.n_id for b in batches])
+    nodes = iter([own.sampled[0]["n_id"] for own in drawn[:counted]] + [b.n_id for b in batches])
     monkeypatch.setattr(GraphSAINTRandomWalkSampler, "_sample_nodes", lambda *_: next(nodes))
     theirs = GraphSAINTRandomWalkSampler(*arguments)
     assert torch.equal(ours.node_norm, theirs.node_norm)

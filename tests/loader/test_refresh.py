@@ -47,7 +47,7 @@ def no_sorting(monkeypatch):
     return refresh
 
 
-def test_a_ring_gains_a_node(device):
+def test_refresh_adds_a_node_to_a_ring(device):
     loader = GPUNeighborLoader(data := ring(), [-1], device=device)
     data.x = torch.cat([data.x, torch.tensor([[60.0]])])
     data.edge_index = torch.cat([data.edge_index, torch.tensor([[6, 2], [0, 6]])], 1)
@@ -61,12 +61,12 @@ def test_a_ring_gains_a_node(device):
 
 
 @pytest.mark.parametrize("mode", OPTIONS)
-def test_appended_edges_are_merged_in(no_sorting, mode, tune):
+def test_refresh_merges_new_edges(no_sorting, mode, tune):
     tune(SCANNED_ROW=16)
     append_thrice("cpu", no_sorting, mode)
 
 
-def test_so_they_are_on_a_gpu(cuda, no_sorting):
+def test_refresh_merges_new_edges_on_a_gpu(cuda, no_sorting):
     append_thrice(cuda, no_sorting, "all")
 
 
@@ -79,7 +79,7 @@ def append_thrice(device, no_sorting, mode):
     assert_as_new(loader, lambda data: nodes_of(data, **OPTIONS[mode]))
 
 
-def test_types_grow_and_new_ones_come():
+def test_refresh_reads_grown_and_new_types():
     options = {"input_nodes": "paper", "time_attr": "time", "weight_attr": "w"}
     loader = nodes_of(data := random_hetero(), **options)
     grow(data, 4, 9)
@@ -90,7 +90,7 @@ def test_types_grow_and_new_ones_come():
     assert_as_new(loader, lambda data: nodes_of(data, **options))
 
 
-def test_times_of_edges_with_longer_inputs(no_sorting):
+def test_refresh_reads_times_of_edges_with_longer_inputs(no_sorting):
     data, times = random_graph(), torch.arange(62) % 20
     loader = nodes_of(data, time_attr="stamp", input_time=times[:60])
     grow(data, 2, 30)
@@ -102,7 +102,7 @@ def test_times_of_edges_with_longer_inputs(no_sorting):
 
 
 @pytest.mark.parametrize("timed", [False, True])
-def test_links_and_their_negatives(device, timed):
+def test_refresh_updates_links_and_their_negatives(device, timed):
     shares = torch.rand(65, generator=torch.Generator().manual_seed(0))
 
     def make(data, device="cpu"):
@@ -126,8 +126,8 @@ def test_links_and_their_negatives(device, timed):
 
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("key", ["edge_index", "time", "w", "x", "edge_attr"])
-def test_one_entry_that_is_edited_behind_torch(key, narrow):
-    """The graph is large enough for the glimpse of `stamp` to pass over the entry."""
+def test_refresh_finds_one_entry_that_is_edited_behind_torch(key, narrow):
+    """The graph is large enough for a hash of sampled entries to pass over the entry."""
     data, options = random_graph(5000, 10_000), {"time_attr": "time", "weight_attr": "w"}
     data.time[1] = 19
     data.edge_index[:, 1] = torch.tensor([1, 0])
@@ -148,7 +148,7 @@ def test_one_entry_that_is_edited_behind_torch(key, narrow):
         assert engine_of(found).graph.relations == engine_of(loader).graph.relations
 
 
-def test_edges_that_are_removed_or_reweighted():
+def test_refresh_reads_edges_that_are_removed_or_reweighted():
     loader = nodes_of(data := random_graph(), weight_attr="w")
     data.w = data.w.flip(0)
     grow(data, 0, 3)
@@ -159,7 +159,7 @@ def test_edges_that_are_removed_or_reweighted():
     assert_as_new(loader, lambda data: nodes_of(data, weight_attr="w"))
 
 
-def test_views_of_a_buffer_and_a_sparse_attribute(no_sorting):
+def test_refresh_reads_views_of_a_buffer_and_a_sparse_attribute(no_sorting):
     whole = random_graph()
     data = Data(x=whole.x.to_sparse(), edge_index=whole.edge_index[:, :400])
     loader = nodes_of(data)
@@ -183,7 +183,7 @@ def as_matrix(data):
 
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
 @pytest.mark.parametrize("form", [on_gpu, as_matrix, "graph on the host", "inference"])
-def test_other_places_and_forms(cuda, form):
+def test_refresh_with_other_placements_and_forms_of_data(cuda, form):
     data = random_graph(60, 40_000 if form == "graph on the host" else 500)
     options = {"input_nodes": [0, 1, 5, 9]}
     if form == "graph on the host":
@@ -202,7 +202,7 @@ def test_other_places_and_forms(cuda, form):
 
 
 @pytest.mark.parametrize("nodes", [None, range(30)], ids=["all", "rows"])
-def test_frames(cuda, nodes):
+def test_refresh_reads_tensor_frames(cuda, nodes):
     frames = pytest.importorskip("support.frames")
     loader = GPUNeighborLoader(data := frames.frame_graph(), [2], device=cuda)
     for block in data.tf.feat_dict.values():
@@ -274,7 +274,7 @@ def test_a_shared_copy_is_replaced_once_and_never_written_to(cuda, budget, nodes
     assert other(range(4)).x.unique().tolist() == [4]
 
 
-def test_rows_by_type_with_their_times(device):
+def test_refresh_updates_rows_by_type_with_their_times(device):
     options = {"input_nodes": ("paper", [0, 3, 9]), "time_attr": "time"}
     loader = nodes_of(data := random_hetero(), device, **options)
     unseen(data["paper"].x)[3], unseen(data["paper"].time)[3] = 5, 0
@@ -327,7 +327,7 @@ def test_bad_data_is_refused_and_the_old_graph_goes_on(fault):
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed")
-def test_so_it_is_before_rows_are_written(cuda):
+def test_bad_data_is_refused_before_rows_are_written(cuda):
     refuse("early id", cuda, [0])
 
 
@@ -366,7 +366,7 @@ def test_bad_nodes_are_refused(typed, nodes, kind, message):
     assert loader([0]).num_nodes > 0
 
 
-def test_errors_lead_to_refresh():
+def test_errors_about_changed_data_name_refresh():
     loader = nodes_of(data := random_graph())
     grow(data, 1, 1)
     refused = pytest.raises(ValueError, match=r"had one entry for each .* call refresh\(\)")

@@ -92,7 +92,7 @@ def test_without_a_seed_the_epoch_under_way_is_exact(device):
     assert_same_epochs(resumed, iterator)
 
 
-def test_links_on_a_heterogeneous_graph(device):
+def test_resuming_links_on_a_heterogeneous_graph(device):
     options = {
         "neg_sampling": "binary",
         "weight_attr": "w",
@@ -131,7 +131,7 @@ def test_a_loaded_state_survives_until_it_is_used():
     assert len(list(resumed)) == 7
 
 
-def test_in_a_new_process():
+def test_resuming_in_a_new_process():
     original = load(shuffle=True)
     next(iterator := iter(original))
     printed = run_python(f"""
@@ -144,7 +144,7 @@ print([batch.e_id.tolist() for batch in loader])
     assert printed.strip() == str([batch.e_id.tolist() for batch in iterator])
 
 
-def test_a_stored_state_of_version_1(device):
+def test_a_stored_state_of_version_1_resumes(device):
     """Never regenerate this file: every release has to continue it with these very batches."""
     saved = json.loads((Path(__file__).parents[1] / "released/stored_state_1.json").read_text())
     loader = GPUNeighborLoader(ring(), [1, 1], batch_size=2, shuffle=True, seed=3, device=device)
@@ -192,7 +192,7 @@ def test_damaged_and_newer_states_are_refused():
             loader.load_state_dict(bad)
 
 
-def test_states_across_a_release_that_adds_an_option(monkeypatch):
+def test_states_load_across_a_release_that_adds_an_option(monkeypatch):
     original, novelty, fingerprint = load(seed=0), ["uniform"], SamplerConfig.fingerprint
     next(rest := iter(original))
     old = original.state_dict()

@@ -101,7 +101,7 @@ def test_sets_of_nodes_have_their_exact_probabilities(weights):
     ],
     ids=str,
 )
-def test_a_gpu_equals_the_cpu(options, constants, cuda, tune):
+def test_saint_on_a_gpu_equals_the_cpu(options, constants, cuda, tune):
     tune(**constants)
     data = random_graph()
     expected = list(load(data, **options))
@@ -127,7 +127,7 @@ def test_norms_approach_their_definition():
         assert torch.equal(batch.edge_norm, loader.edge_norm[batch.e_id])
 
 
-def test_norms_of_what_no_trial_had():
+def test_norms_of_nodes_and_edges_that_were_never_sampled():
     """One node to a subgraph: a round of 50 covers the graph, and misses about a third."""
     ring = torch.stack([torch.arange(50), torch.arange(1, 51) % 50])
     options = {"batch_size": 1, "walk_length": 0, "num_steps": 50, "sample_coverage": 1}
@@ -182,7 +182,7 @@ def test_norms_are_kept_until_what_decides_them_changes(estimates, device):
 
 
 @pytest.mark.parametrize("seed", [None, 3])
-def test_resumes_from_a_state_or_a_pickle(seed, device):
+def test_saint_resumes_from_a_state_or_a_pickle(seed, device):
     data, options = random_graph(), {"seed": seed, "sample_coverage": 1}
     first = load(data, **options)
     batches = iter(first)
@@ -219,7 +219,7 @@ def test_a_prepared_graph_and_a_matrix_give_the_same_batches(device, tmp_path):
         assert batch.adj_t.to_dense().t().nonzero().tolist() == plain.edge_index.t().tolist()
 
 
-def test_padding_transform_defer_and_host_ids(device):
+def test_saint_with_padding_transform_defer_and_host_ids(device):
     data, model = random_graph(), GraphSAGE(4, 8, 2).to(device)
     options = {"defer": "x", "host_ids": True, "transform": lambda batch: [batch], "pad": True}
     shapes = set()
@@ -243,7 +243,7 @@ def test_the_graph_and_the_features_may_stay_on_the_host(cuda):
     assert_same_epochs(loader, list(load(data, **options)))
 
 
-def test_a_graph_without_edges(device):
+def test_saint_on_a_graph_without_edges(device):
     loader = load(Data(num_nodes=4), device, sample_coverage=1)
     assert all(batch.num_nodes and not batch.edge_norm.numel() for batch in loader)
 
@@ -274,7 +274,7 @@ def test_an_option_of_the_other_loaders_cannot_be_assigned():
         load(small()).num_neighbors = [2]
 
 
-def test_lightning_can_rebuild_it_for_a_rank():
+def test_lightning_can_rebuild_a_saint_loader_for_a_rank():
     update = pytest.importorskip("lightning.pytorch.utilities.data")._update_dataloader
     loader = load(random_graph(), batch_size=9)
     rebuilt = update(loader, DistributedSampler(loader.dataset, 2, 0))
@@ -287,10 +287,10 @@ def test_disjoint_and_induced_give_shadows_subgraphs(fanout, device):
     data, options = random_graph(40, 120), {"disjoint": True, "subgraph_type": "induced"}
     loader = GPUNeighborLoader(data, [fanout] * 2, batch_size=8, device=device, **options)
     batch = loader([3, 0, 9, 3]).cpu()
-    for owner, root in enumerate(batch.n_id[: batch.batch_size].tolist()):
-        nodes = batch.n_id[batch.batch == owner]
+    for seed_index, root in enumerate(batch.n_id[: batch.batch_size].tolist()):
+        nodes = batch.n_id[batch.batch == seed_index]
         reached = k_hop_subgraph(root, 2, data.edge_index)[0].tolist()
         assert sorted(nodes.tolist()) == reached if fanout < 0 else {*nodes.tolist()} <= {*reached}
-        edges = batch.e_id[(batch.batch[batch.edge_index] == owner).all(0)].sort().values
+        edges = batch.e_id[(batch.batch[batch.edge_index] == seed_index).all(0)].sort().values
         assert torch.equal(edges, torch.isin(data.edge_index, nodes).all(0).nonzero().view(-1))
     assert torch.equal(*batch.batch[batch.edge_index])

@@ -28,10 +28,10 @@ def assert_as_new(sampler, nodes, **options):
     [{"time_attr": "time", "weight_attr": "w"}, {"sample_direction": "backward"}],
     ids=len,
 )
-def test_it_equals_a_new_sampler_without_sorting(monkeypatch, options):
+def test_a_refreshed_sampler_equals_a_new_one_without_sorting(monkeypatch, options):
     sampler = GPUNeighborSampler(data := random_hetero(), [3, 2], device="cpu", **options)
-    twin = copy.copy(sampler)
-    for own in (sampler, twin):
+    copied = copy.copy(sampler)
+    for own in (sampler, copied):
         grow(data, 2, 10)
         with monkeypatch.context() as patch:
             patch.delattr(relations, "_build")
@@ -88,7 +88,7 @@ def test_rows_are_not_written_under_a_gather_on_another_stream(cuda):
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed")
-def test_it_goes_on_after_bad_data_and_after_a_failure_to_build(cuda, monkeypatch):
+def test_a_sampler_goes_on_after_bad_data_and_after_a_failure_to_build(cuda, monkeypatch):
     sampler = GPUNeighborSampler(data := random_graph(), [3, 2], device=cuda)
     before = sampler.sample([0, 1], seed=0)
     grow(data, 1, 5)

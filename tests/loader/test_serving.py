@@ -22,7 +22,7 @@ NODES, TIMES = [3, 0, 8, 3, 20], [4, 19, 0, 11, 7]
 MASK = torch.arange(25) % 6 == 1
 
 
-def test_a_ring(device):
+def test_a_request_on_a_ring(device):
     batch = GPUNeighborSampler(ring(), [-1], device=device).sample([3, 0])
     assert (batch.n_id.tolist(), batch.e_id.tolist()) == ([3, 0, 2, 4, 5, 1], [6, 7, 0, 1])
     assert batch.edge_index.tolist() == [[2, 3, 4, 5], [0, 0, 1, 1]]
@@ -54,7 +54,7 @@ def test_a_request_is_a_loaders_first_batch(device, options):
         assert_same(sampler.sample(nodes, time, seed), expected)
 
 
-def test_times_of_any_size_of_request(device):
+def test_requests_of_any_size_take_times(device):
     data = random_graph()
     sampler = GPUNeighborSampler(data, [3, 2], time_attr="stamp", device=device)
     with torch.inference_mode():
@@ -64,7 +64,7 @@ def test_times_of_any_size_of_request(device):
     assert sampler.sample(NODES * 30, -1).num_edges == sampler.sample([], 3).num_nodes == 0
 
 
-def test_where_the_random_numbers_come_from():
+def test_which_seed_decides_a_requests_random_numbers():
     def drawn(sampler, seed=None):
         return sampler.sample(NODES, seed=seed).e_id.tolist()
 
@@ -78,7 +78,7 @@ def test_where_the_random_numbers_come_from():
     assert drawn(free) == first != second
 
 
-def test_many_threads(device):
+def test_many_threads_can_make_requests_at_once(device):
     data = random_hetero()
     sampler = GPUNeighborSampler(data, [2], time_attr="time", device=device)
     requests = [(("paper", "author")[i % 2], NODES[: 1 + i % 5]) for i in range(8)]
@@ -143,7 +143,7 @@ def test_a_request_past_the_limits_is_refused():
 def test_assignments_take_effect_or_change_nothing():
     data = random_graph()
     sampler = GPUNeighborSampler(data, [2], directed=False)
-    twin, before = copy.copy(sampler), sampler.sample(NODES, seed=0)
+    copied, before = copy.copy(sampler), sampler.sample(NODES, seed=0)
     sampler.subgraph_type, sampler.time_attr, sampler.num_neighbors = "directional", "time", [1, 1]
     sampler.num_neighbors.values[0] = 3
     bad = {"time_attr": "age", "num_neighbors": 3, "sample_direction": "up", "exclude_edges": 1}
@@ -153,7 +153,7 @@ def test_assignments_take_effect_or_change_nothing():
     expected = GPUNeighborSampler(data, [3, 1], time_attr="time").sample(NODES, seed=0)
     for same in sampler, pickle.loads(pickle.dumps(sampler)):
         assert_same(same.sample(NODES, seed=0), expected)
-    assert_same(twin.sample(NODES, seed=0), before)
+    assert_same(copied.sample(NODES, seed=0), before)
 
 
 def test_the_data_is_read_again_on_refresh():
@@ -208,7 +208,7 @@ def test_a_loaders_sampler_follows_the_loader():
     assert pickle.loads(pickle.dumps(sampler)).sample([0]).num_nodes == 5
 
 
-def test_a_dropped_sampler_lets_go_at_once():
+def test_a_dropped_sampler_frees_its_memory_at_once():
     gc.disable()
     try:
         (sampler := GPUNeighborSampler(ring(), [1])).sample([0])

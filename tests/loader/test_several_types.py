@@ -17,7 +17,7 @@ def load(nodes=NODES, **options):
     return GPUNeighborLoader(random_hetero(), [2], nodes, **usual | options)
 
 
-def test_by_eye(device):
+def test_seeds_of_several_types_on_a_small_graph(device):
     """Author i has written papers i and i + 1."""
     data = HeteroData(paper={"num_nodes": 3}, author={"num_nodes": 2})
     data[WRITES].edge_index = torch.tensor([[0, 0, 1, 1], [0, 1, 1, 2]])
@@ -80,14 +80,14 @@ def test_a_state_resumes_only_with_the_same_division_into_types():
         ({"time_attr": "time", "input_time": [1] * 9}, "input_time must be a dict by node type"),
         ({"time_attr": "time", "input_time": {"venue": [1, 2]}}, r"\['venue'\] must have shape"),
         ({"input_id": {"book": [1]}}, "input_id names 'book', which is no type of input_nodes"),
-        ({"transform_sampler_output": print}, "room for seeds of one node type"),
+        ({"transform_sampler_output": print}, "holds seeds of one node type"),
     ],
 )
-def test_refusals(options, message):
+def test_bad_arguments_with_several_seed_types_are_refused(options, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         load(**options)
 
 
-def test_input_data_is_refused():
-    with pytest.raises(AttributeError, match="room for seeds of one node type"):
+def test_input_data_is_refused_with_several_seed_types():
+    with pytest.raises(AttributeError, match="holds seeds of one node type"):
         _ = load().input_data

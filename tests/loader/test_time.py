@@ -27,9 +27,9 @@ def edges_by_input(loader):
     """For each input, the sorted ids of the edges in its subgraph."""
     found = {}
     for batch in loader:
-        owners, ids = batch.batch[batch.edge_index[1]].cpu(), batch.e_id.cpu()
+        seed_indices, ids = batch.batch[batch.edge_index[1]].cpu(), batch.e_id.cpu()
         for number, position in enumerate(batch.input_id.tolist()):
-            found[position] = sorted(set(ids[owners == number].tolist()))
+            found[position] = sorted(set(ids[seed_indices == number].tolist()))
     return [found[position] for position in sorted(found)]
 
 
@@ -67,7 +67,7 @@ def test_links_one_step_before_their_edges_see_that_step(device):
     assert of_links(data, data.t - 1, device, strict_time=True) == [[], []]
 
 
-def test_negatives_that_the_user_brings_do_not_count_as_links():
+def test_the_users_own_negatives_do_not_count_as_links():
     data, links = two_edges(), torch.tensor([[0, 2, 1], [1, 1, 1]])
     options = {"edge_label_index": links, "edge_label": torch.tensor([1, 1, 0])}
     assert of_links(data, [1, 9, 9], "cpu", **options) == [[], [0], [0]]

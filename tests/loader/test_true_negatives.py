@@ -43,7 +43,7 @@ def test_all_pairs_that_are_no_edges_are_equally_likely(device, tune, mode, disj
     assert_same_epochs(batches, GPULinkNeighborLoader(ring(), [], device="cpu", **options))
 
 
-def test_weights_and_times_still_hold(device):
+def test_true_negatives_follow_weights_and_times(device):
     data = star(4, time=torch.tensor([3, 9, 1, 4, 2]))
     weights = torch.tensor([[1.0, 2, 0, 3, 4], [2, 5, 1, 0, 1]])
     options = {"time_attr": "time", "edge_label_time": [4] * 4, "batch_size": 4, **TRUE}
@@ -56,7 +56,7 @@ def test_weights_and_times_still_hold(device):
 
 
 @pytest.mark.parametrize("constants", [{}, {"SCANNED_ROW": 4, "WIDE_IDS_FROM": 0}], ids=str)
-def test_only_the_false_ones_change(device, tune, constants):
+def test_only_false_negatives_are_drawn_again(device, tune, constants):
     tune(**constants)
     data, options = random_graph(), {"neg_sampling": ("binary", 3), "batch_size": 500, "seed": 0}
     (plain,) = GPULinkNeighborLoader(data, [], device="cpu", **options)
@@ -112,7 +112,7 @@ def test_a_hub_is_searched_and_not_read(virtual_gpu):
 
 
 @pytest.mark.filterwarnings("ignore:gpusample has too little memory")
-def test_a_graph_on_the_host(cuda):
+def test_true_negatives_with_a_graph_on_the_host(cuda):
     data = Data(edge_index=random_graph(500, 60_000).edge_index, num_nodes=500)
     options = {"edge_label_index": data.edge_index[:, :4], "neg_sampling": ("binary", 9), **TRUE}
     loader = GPULinkNeighborLoader(data, [1], device=cuda, memory_budget=300 * KIB, **options)
@@ -120,7 +120,7 @@ def test_a_graph_on_the_host(cuda):
     assert_same_epochs(loader, GPULinkNeighborLoader(data, [1], device="cpu", **options))
 
 
-def test_through_a_sampler(device):
+def test_true_negatives_through_a_sampler(device):
     index = EdgeSamplerInput(None, torch.tensor([0, 3]), torch.tensor([1, 4]))
     loader = GPULinkNeighborLoader(ring(), [], neg_sampling="binary", device=device, **TRUE)
     for sampler in (GPUNeighborSampler(ring(), [], device=device, **TRUE), loader.link_sampler):
@@ -128,7 +128,7 @@ def test_through_a_sampler(device):
         assert set(map(tuple, out.node[out.metadata[1][:, 2:]].T.tolist())) == non_edges(ring())
 
 
-def test_what_it_cannot_honour_is_refused():
+def test_true_negatives_refuses_what_it_cannot_honour():
     with pytest.raises(ValueError, match="true_negatives needs neg_sampling"):
         GPULinkNeighborLoader(ring(), [1], **TRUE)
     with pytest.raises(NotImplementedError, match="true_negatives needs sample_direction"):

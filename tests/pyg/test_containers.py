@@ -25,7 +25,7 @@ IDS, TIMES = [7, 0, 3], [5, 1_700_000_001, 9]
 
 @pytest.mark.parametrize("typed", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_inputs(form, typed):
+def test_inputs_may_come_in_any_container(form, typed):
     data = random_hetero() if typed else random_graph()
 
     def loaders(make):

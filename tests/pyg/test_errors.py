@@ -182,7 +182,7 @@ LINK_CASES = [
     [pytest.param(GPUNeighborLoader, *case, id=case[2]) for case in NODE_CASES]
     + [pytest.param(GPULinkNeighborLoader, *case, id=case[2]) for case in LINK_CASES],
 )
-def test_bad_arguments(device, loader, arguments, error, message, monkeypatch):
+def test_bad_arguments_are_refused(device, loader, arguments, error, message, monkeypatch):
     if not (error is IndexError and "data" in arguments):
         # Only the graph's own ids are checked on their way to the device.
         monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("it began to upload"))
@@ -200,7 +200,7 @@ def test_bad_arguments(device, loader, arguments, error, message, monkeypatch):
         (["a"], TypeError, "integer positions"),
     ],
 )
-def test_bad_positions(device, positions, error, message):
+def test_bad_positions_are_refused(device, positions, error, message):
     with pytest.raises(error, match=message):
         GPUNeighborLoader(ring(), [2], [4, 5], device=device)(positions)
     for options in ({"sampler": positions}, {"batch_sampler": [positions]}):
@@ -208,14 +208,14 @@ def test_bad_positions(device, positions, error, message):
             list(GPUNeighborLoader(ring(), [2], [4, 5], device=device, **options))
 
 
-def test_a_batch_too_large_for_its_ids(device):
+def test_a_batch_too_large_for_its_ids_is_refused(device):
     with pytest.raises(
         (OverflowError, torch.OutOfMemoryError), match="lower batch_size or num_neighbors"
     ):
         GPUNeighborLoader(ring(), [2**31 - 1], replace=True, device=device)([0, 1])
 
 
-def test_a_gpu_without_cupy(virtual_gpu, monkeypatch):
+def test_the_message_for_a_gpu_without_cupy(virtual_gpu, monkeypatch):
     virtual_gpu()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", None)
@@ -232,7 +232,7 @@ NO_HEADERS = RuntimeError("Failed to find CUDA headers. Please install CUDA tool
 
 
 @pytest.mark.parametrize(
-    ("cuda_version", "error", "mend"),
+    ("cuda_version", "error", "hint"),
     [
         ("13.0", NO_HEADERS, "pip install 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc=="),
         ("12.8", NO_HEADERS, "pip install 'nvidia-cuda-runtime-cu12==12.8.*'"),
@@ -240,7 +240,9 @@ NO_HEADERS = RuntimeError("Failed to find CUDA headers. Please install CUDA tool
         ("13.0", PermissionError(13, "Permission denied", "cache"), "CUPY_CACHE_DIR"),
     ],
 )
-def test_a_cupy_that_cannot_compile(virtual_gpu, monkeypatch, cuda_version, error, hint):
+def test_the_message_for_a_cupy_that_cannot_compile(
+    virtual_gpu, monkeypatch, cuda_version, error, hint
+):
     gpu = virtual_gpu()
     gpu.break_compiler(error)
     with monkeypatch.context() as patch:
@@ -271,7 +273,7 @@ def test_a_full_gpu_is_not_taken_for_a_broken_compiler(virtual_gpu):
     assert choose_device(None).device.type == "cuda"
 
 
-def test_a_gpu_that_is_not_there(virtual_gpu, monkeypatch):
+def test_the_message_for_a_gpu_that_is_not_there(virtual_gpu, monkeypatch):
     virtual_gpu(count=2)
     with pytest.raises(ValueError, match="the last GPU is cuda:1"):
         GPUNeighborLoader(ring(), [2], device=2)

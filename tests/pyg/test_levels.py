@@ -30,7 +30,7 @@ def live(request):
 
 @pytest.mark.parametrize("change", [2, -2])
 @pytest.mark.parametrize("key", ["x", "time", "edge_attr"])
-def test_an_attribute_whose_length_changes_is_refused_until_it_is_mended(live, key, change):
+def test_an_attribute_whose_length_changes_is_refused_until_it_is_fixed(live, key, change):
     loader, nodes, edges = live
     storage = edges if key == "edge_attr" else nodes
     old = storage[key]
@@ -92,7 +92,7 @@ def test_assigning_the_data_reads_a_grown_graph(device):
     assert_same_epochs(loader, GPUNeighborLoader(data, [-1], batch_size=7, device=device))
 
 
-def test_data_without_edges_keeps_the_loaders():
+def test_data_without_edges_keeps_the_loaders_edges():
     loader = GPUNeighborLoader(data := ring(), [-1], device="cpu")
     other = copy.copy(data)
     other.x = -data.x

@@ -27,7 +27,7 @@ def test_the_docs_state_each_limit():
 
 
 @pytest.mark.filterwarnings("ignore:Unable to accurately infer")
-def test_nodes(no_engine):
+def test_too_many_nodes_are_refused(no_engine):
     far, typed = torch.tensor([[0], [2**40]]), HeteroData()
     typed["a", "to", "b"].edge_index = far
     for data, seeds in [(Data(edge_index=far), [0]), (Data(num_nodes=2**40), None), (typed, "b")]:
@@ -41,7 +41,7 @@ def test_nodes(no_engine):
         GPUNeighborLoader(ring(), [1], range(10**9))
 
 
-def test_hops_and_fanouts(no_engine):
+def test_hops_and_fanouts_past_the_limits_are_refused(no_engine):
     with pytest.raises(ValueError, match="num_neighbors has 1,000,000,000 hops, and the limit"):
         GPUNeighborLoader(ring(), range(10**9))
     with pytest.raises(ValueError, match="each fanout in num_neighbors must be from -1 to"):
@@ -50,7 +50,7 @@ def test_hops_and_fanouts(no_engine):
 
 @pytest.mark.parametrize("mode", ["binary", "triplet"])
 @pytest.mark.parametrize(("amount", "size"), [(10**9, 1), (10**8, 10), (1e300, 2)])
-def test_negatives(no_engine, mode, amount, size):
+def test_too_many_negatives_are_refused(no_engine, mode, amount, size):
     with pytest.raises(ValueError, match=r"neg_sampling's amount .* negatives, and the limit"):
         GPULinkNeighborLoader(ring(), [1], neg_sampling=(mode, amount), batch_size=size)
 

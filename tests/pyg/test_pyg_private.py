@@ -13,7 +13,7 @@ import gpusample
 from gpusample.pyg import private
 from support.graphs import random_graph, random_hetero
 
-GONE = f"PyG {torch_geometric.__version__} has changed: mend gpusample/pyg/private.py"
+GONE = f"PyG {torch_geometric.__version__} has changed: fix gpusample/pyg/private.py"
 
 
 @pytest.fixture
@@ -23,19 +23,19 @@ def data():
     return graph
 
 
-def test_the_attributes_are_there(data):
+def test_pygs_private_attributes_exist(data):
     assert set(private.DATA_ATTRIBUTES) <= vars(data).keys(), GONE
     assert set(private.STORAGE_ATTRIBUTES) <= vars(data.stores[0]).keys(), GONE
 
 
 def test_the_quick_copy_is_pygs_own(data):
-    (twin, entries), expected = private.copy_data(data), copy.copy(data)
-    for ours, theirs in ((twin, expected), (twin.stores[0], expected.stores[0])):
+    (copied, entries), expected = private.copy_data(data), copy.copy(data)
+    for ours, theirs in ((copied, expected), (copied.stores[0], expected.stores[0])):
         assert vars(ours).keys() == vars(theirs).keys(), GONE
     entries["x"] = torch.zeros(data.num_edges)
-    twin.num_nodes = data.num_nodes
-    assert twin.is_edge_attr("x") and data.is_node_attr("x") and data.x.dim() == 2, GONE
-    assert twin.stores[0]._parent() is twin, GONE
+    copied.num_nodes = data.num_nodes
+    assert copied.is_edge_attr("x") and data.is_node_attr("x") and data.x.dim() == 2, GONE
+    assert copied.stores[0]._parent() is copied, GONE
 
 
 def test_a_typed_storage_shows_its_entries():
@@ -50,7 +50,7 @@ def test_pyg_keeps_one_way_edges_under_the_same_key():
     assert private.ORIGINAL_EDGES in Path(node_loader.__file__).read_text("utf-8"), GONE
 
 
-def test_no_other_module_touches_them():
+def test_no_other_module_touches_pygs_private_attributes():
     names = (
         *private.DATA_ATTRIBUTES,
         *private.STORAGE_ATTRIBUTES,

@@ -14,5 +14,5 @@ MASK = np.arange(6) == 4
 @pytest.mark.parametrize(
     "nodes", [4, np.int64(4), torch.tensor(4), [4], [4.0], MASK, MASK.astype(np.uint8)]
 )
-def test_each_form_names_the_same_row(nodes):
+def test_each_form_of_refreshs_nodes_names_the_same_row(nodes):
     assert read_rows(nodes, read_structure(ring()))[0].tolist() == [4]

@@ -68,7 +68,7 @@ def test_a_name_does_not_choose_the_axis_of_a_stores_rows():
     assert torch.equal(batch.token_index, table[batch.n_id])
 
 
-def test_doubtful_and_impossible_lengths():
+def test_doubtful_and_impossible_lengths_in_a_feature_store():
     data = Data(edge_index=random_graph().edge_index, num_nodes=60, x=torch.arange(500))
     batch = GPUNeighborLoader(as_stores(data), [2], device="cpu")([4, 1])
     assert torch.equal(batch.x, batch.n_id)  # a table may have spare rows

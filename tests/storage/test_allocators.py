@@ -14,7 +14,7 @@ FIRST = torch.device("cuda", 0)
 
 @pytest.mark.parametrize(("allocator", "cache"), [("pluggable", 0), ("cudaMallocAsync", 2**22)])
 @pytest.mark.parametrize("device", ["cuda:1", "auto"])
-def test_other_allocators(virtual_gpu, allocator, cache, device):
+def test_loaders_work_under_other_cuda_allocators(virtual_gpu, allocator, cache, device):
     gpu, data = virtual_gpu(memory=TOTAL, count=2, allocator=allocator), graph()
     gpu.occupy(0, 2**23)
     gpu.cache(1, 2**22)
@@ -59,7 +59,7 @@ def test_auto_passes_over_a_gpu_with_a_small_fraction(virtual_gpu):
     assert gpu.contexts == {1, 2}
 
 
-def test_the_error_names_the_fraction(virtual_gpu):
+def test_the_out_of_memory_error_names_the_memory_fraction(virtual_gpu):
     virtual_gpu(memory=TOTAL)
     torch.cuda.set_per_process_memory_fraction(0.001)
     with pytest.raises(torch.OutOfMemoryError, match=r"per_process_memory_fraction allows 0\.1%"):

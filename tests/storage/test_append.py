@@ -63,14 +63,16 @@ def check(device, seed, nodes, more_nodes, count, added, timing, weighted, edge_
     sizes=st.tuples(st.integers(1, 9), st.integers(0, 2), st.integers(1, 40), st.integers(0, 12)),
     options=st.tuples(st.sampled_from([None, "edge", "node"]), st.booleans(), st.booleans()),
 )
-def test_any_append(tune, monkeypatch, widths, seed, sizes, options):
+def test_any_append_equals_a_csr_built_from_scratch(
+    tune, monkeypatch, widths, seed, sizes, options
+):
     monkeypatch.setattr(append, "_LONG_RUN", 99 * (seed % 2))
     tune(CHUNK_EDGES=20, **widths)
     check(torch.device("cpu"), seed, *sizes, *options)
 
 
 @pytest.mark.parametrize("timing", [None, "edge", "node"])
-def test_on_a_gpu(cuda, tune, timing):
+def test_appending_edges_on_a_gpu(cuda, tune, timing):
     tune(CHUNK_EDGES=64)
     check(cuda, 0, 7, 2, 30, 9, timing, timing != "node", timing != "node")
 
@@ -86,7 +88,7 @@ def test_a_list_whose_beginning_has_changed_is_no_append(role):
 
 
 @pytest.mark.parametrize("length", [0, 7, 8, 9, 16])
-def test_checksums_go_on_from_those_of_a_beginning(monkeypatch, length):
+def test_checksums_continue_from_those_of_a_prefix(monkeypatch, length):
     monkeypatch.setattr(changes, "_BLOCK", 8)
     line = torch.arange(30)
     whole = changes.content_hash(line)

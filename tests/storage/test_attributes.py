@@ -34,7 +34,7 @@ def bits(tensor):
 
 
 @pytest.mark.parametrize("tail", [(), (0,), (3,), (2, 4), (1433,)], ids=str)
-def test_dtypes_and_shapes(device, tail):
+def test_attributes_of_all_dtypes_and_shapes_are_gathered(device, tail):
     data = random_graph()
     for number, dtype in enumerate(DTYPES):
         data[f"node_{number}"] = (torch.rand(60, *tail) * 4).floor().to(dtype)
@@ -64,7 +64,7 @@ def test_dtypes_and_shapes(device, tail):
     ids=["column-major", "strided", "odd offset", "numpy", "reversed", "big-endian"],
 )
 @pytest.mark.parametrize("on_device", [False, True])
-def test_memory_layouts(device, arrange, on_device):
+def test_attributes_in_all_memory_layouts_are_gathered(device, arrange, on_device):
     data = random_graph()
     expected = sample(data, "cpu")
     for key in ("x", "edge_attr", "edge_index"):
@@ -72,7 +72,7 @@ def test_memory_layouts(device, arrange, on_device):
     assert_same(sample(data, device), expected)
 
 
-def test_lazy_and_broadcast_views(device):
+def test_lazy_and_broadcast_views_are_gathered(device):
     data = random_graph()
     data.z, data.same = (
         torch.randn(60, dtype=torch.complex64).conj(),
@@ -83,7 +83,7 @@ def test_lazy_and_broadcast_views(device):
     assert batch.same.tolist() == [[1, 1, 1]] * batch.num_nodes
 
 
-def test_memory_mapped_attributes(device, tmp_path):
+def test_memory_mapped_attributes_are_gathered(device, tmp_path):
     data = random_graph()
     expected = sample(data, "cpu")
     np.save(tmp_path / "x.npy", data.x.numpy())
@@ -123,7 +123,7 @@ def test_the_datas_own_ids_win(device):
     assert batch.names == plain.n_id.tolist()
 
 
-def test_as_many_edges_as_nodes(device):
+def test_attribute_kinds_with_as_many_edges_as_nodes(device):
     data = Data(x=torch.arange(3), edge_index=torch.tensor([[2, 0, 1], [0, 1, 2]]))
     data.edge_kind, data.score = torch.arange(3), torch.arange(3)
     with pytest.warns(UserWarning, match="data.score is taken to be per node"):
@@ -131,7 +131,7 @@ def test_as_many_edges_as_nodes(device):
     assert (batch.edge_kind.tolist(), batch.score.tolist()) == ([0], [0, 2])
 
 
-def test_lists_and_strings(device):
+def test_lists_and_strings_are_sliced(device):
     data = random_graph()
     data.names, data.pairs = [f"n{i}" for i in range(60)], tuple((i,) for i in range(500))
     data.words = np.array(data.names)
@@ -142,7 +142,7 @@ def test_lists_and_strings(device):
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc], ids=str)
-def test_sparse_attributes(device, layout):
+def test_sparse_attributes_are_sliced(device, layout):
     data = random_graph()
     dense = data.x.relu()
     data.x = dense.to_sparse(layout=layout)
@@ -184,7 +184,7 @@ def test_changes_take_effect_from_the_next_epoch(device):
 @pytest.mark.parametrize(
     "options", [{}, {"weight_attr": "w"}, {"time_attr": "stamp", "input_time": [9] * 4}], ids=str
 )
-def test_without_edge_ids(device, options):
+def test_batches_without_edge_ids(device, options):
     data = random_graph()
     expected = sample(data, "cpu", **options)
     assert_same(sample(data, device, edge_ids=False, **options), expected, ignore=["e_id"])
@@ -233,7 +233,7 @@ def test_one_contiguous_copy_on_the_cpu():
     assert ["y", "cpu,", "in", "place", "480", "B"] in lines
 
 
-def test_subclasses(device):
+def test_subclasses_of_data_are_kept(device):
     class Molecule(Data):
         def __cat_dim__(self, key, value, *args, **kwargs):
             return 1 if key == "frames" else super().__cat_dim__(key, value, *args, **kwargs)
@@ -253,13 +253,13 @@ def test_subclasses(device):
     ],
     ids=["no edge_index", "no edges", "isolated last nodes"],
 )
-def test_nodes_without_edges(device, data):
+def test_batches_of_nodes_without_edges(device, data):
     batch = GPUNeighborLoader(data, [2, -1], device=device)([8, 7])
     assert (batch.n_id.tolist(), batch.num_sampled_edges) == ([8, 7], [0, 0])
     assert ("edge_index" in batch) == ("edge_index" in data)
 
 
-def test_index_types(device):
+def test_edge_index_may_have_other_index_types(device):
     data = random_graph()
     expected = sample(data, "cpu", disjoint=True)
     data.edge_index = EdgeIndex(data.edge_index, sparse_size=(60, 60))
@@ -286,7 +286,7 @@ def test_node_counts_that_only_the_edges_tell(device, recwarn):
 @pytest.mark.parametrize(
     "layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, "torch_sparse"], ids=str
 )
-def test_sparse_adjacency(device, key, layout):
+def test_a_graph_may_be_a_sparse_adjacency_matrix(device, key, layout):
     dense = (torch.rand(9, 9, generator=torch.Generator().manual_seed(0)) - 0.6).relu()
     matrix = dense if key == "adj_t" else dense.T.contiguous()
     if layout == "torch_sparse":
@@ -303,7 +303,7 @@ def test_sparse_adjacency(device, key, layout):
 
 
 @pytest.mark.parametrize("hetero", [False, True])
-def test_feature_and_graph_stores(device, hetero):
+def test_a_graph_may_be_a_pair_of_feature_and_graph_stores(device, hetero):
     data = random_hetero() if hetero else random_graph()
     features, graph = MyFeatureStore(), MyGraphStore()
     given = fields(data)

@@ -30,7 +30,7 @@ def tensors_of(frame):
     return [t for b in blocks for t in ([b] if torch.is_tensor(b) else [b.values, b.offset])]
 
 
-def test_a_ragged_column_by_eye(device):
+def test_a_small_ragged_column_is_sliced_correctly(device):
     # Its rows are [1 2][], [][], [3][4 5 6] and [][7].
     lists = MultiNestedTensor(4, 2, torch.arange(1, 8), torch.tensor([0, 2, 2, 2, 2, 3, 6, 6, 7]))
     data = Data(edge_index=torch.tensor([[0], [1]]), tf=frame_of({LISTS: lists}), num_nodes=4)
@@ -65,7 +65,7 @@ def test_batches_have_the_rows_of_their_ids(device, options):
 
 
 @pytest.mark.parametrize("pad", [False, True])
-def test_types_that_have_no_rows_or_are_not_reached(device, pad):
+def test_frames_of_types_that_have_no_rows_or_are_not_reached(device, pad):
     data = HeteroData()
     for kind, count in {"a": 9, "b": 7, "far": 5}.items():
         data[kind].tf = random_frame(count)
@@ -135,7 +135,7 @@ def test_a_frame_on_the_gpu_is_read_in_place_and_shared(cuda):
 
 
 @pytest.mark.filterwarnings("ignore:.*is edited during an epoch")
-def test_edits_show(device):
+def test_edits_of_a_frame_reach_the_batches(device):
     data = frame_graph()
     loader = GPUNeighborLoader(data, [1], batch_size=10, device=device)
     engine = engine_of(loader)

@@ -63,7 +63,7 @@ def test_each_tier_keeps_to_its_budget(cuda, tier):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:trial batches")
+@pytest.mark.filterwarnings("ignore:calibration batches")
 def test_every_budget_gives_the_same_batches_or_an_error(cuda, options):
     data = random_hetero()
     data["paper"].x, data[WRITES].edge_attr = torch.randn(40, 60), torch.randn(120, 300)
@@ -111,7 +111,7 @@ def test_nothing_is_uploaded_before_the_plan_fails(virtual_gpu):
     )
     for part in (
         "10.0 KiB (10,240 bytes) are free",
-        "room: cuda:1 (8.0 MiB free), cuda:3 (16.0 MiB free).",
+        "enough free memory: cuda:1 (8.0 MiB free), cuda:3 (16.0 MiB free).",
         "device='auto'",
     ):
         assert part in str(caught.value)
@@ -119,7 +119,7 @@ def test_nothing_is_uploaded_before_the_plan_fails(virtual_gpu):
 
 
 @pytest.mark.parametrize("visible", [None, "3,0,2"])
-def test_auto_picks_the_emptiest(virtual_gpu, monkeypatch, visible):
+def test_device_auto_picks_the_emptiest_gpu(virtual_gpu, monkeypatch, visible):
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)  # which hides an idle GPU
     gpu = virtual_gpu(memory=2**24, count=4 if visible else 3)
@@ -133,7 +133,7 @@ def test_auto_picks_the_emptiest(virtual_gpu, monkeypatch, visible):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_auto_without_nvml(virtual_gpu, monkeypatch, count):
+def test_device_auto_without_nvml(virtual_gpu, monkeypatch, count):
     virtual_gpu(count=count)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "pynvml", None)
@@ -144,7 +144,7 @@ def test_auto_without_nvml(virtual_gpu, monkeypatch, count):
                 GPUNeighborLoader(ring(), [1], device="auto")
 
 
-def test_running_out_in_mid_epoch(virtual_gpu):
+def test_running_out_of_memory_in_mid_epoch(virtual_gpu):
     gpu, data = virtual_gpu(memory=2**24), graph()
     loader, expected = load(data, "cuda"), list(load(data, "cpu"))
     iterator = iter(loader)
@@ -201,7 +201,7 @@ def test_a_file_larger_than_ram_is_staged(cuda, tmp_path, monkeypatch, options):
     assert_same_epochs(loader, load(data, "cpu", **options))
 
 
-def test_pinned_in_place_once_and_until_the_last_loader_goes(virtual_gpu):
+def test_host_features_are_pinned_in_place_once_and_until_the_last_loader_goes(virtual_gpu):
     gpu, data = virtual_gpu(), graph()
     first, second = (load(data, "cuda", memory_budget=900 * KIB) for _ in range(2))
     assert [pin[:2] for pin in gpu.pins] == [(data.x.data_ptr(), data.x.nbytes)]
@@ -283,7 +283,7 @@ def test_replacing_an_attribute_frees_the_old_copy_first(virtual_gpu):
     assert gpu.stats.peak_memory < 2000 * KIB
 
 
-def test_the_host_stays_close_to_the_consumer_across_the_bus(virtual_gpu):
+def test_the_host_stays_close_to_the_consumer_across_pcie(virtual_gpu):
     gpu = virtual_gpu()
     iterator = iter(load(graph(), "cuda", memory_budget=900 * KIB))
     gpu.stats.reset()
@@ -293,7 +293,7 @@ def test_the_host_stays_close_to_the_consumer_across_the_bus(virtual_gpu):
     assert gpu.stats.waits["Event.synchronize"] >= 8
 
 
-def test_a_consumer_that_never_waits_across_the_bus(cuda):
+def test_a_consumer_that_never_waits_across_pcie(cuda):
     data = graph()
     total = sum(batch.x.double().sum() for batch in load(data, cuda, memory_budget=900 * KIB))
     expected = sum(batch.x.double().sum() for batch in load(data, "cpu"))
@@ -304,5 +304,5 @@ def test_a_consumer_that_never_waits_across_the_bus(cuda):
     ("text", "size"),
     [("8GiB", 2**33), ("1.5 MB", 1_500_000), ("2kib", 2048), ("100B", 100), (1e9, 10**9)],
 )
-def test_budgets_as_text(text, size):
+def test_memory_budget_may_be_text(text, size):
     assert parse_budget(text) == size

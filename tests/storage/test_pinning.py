@@ -125,8 +125,8 @@ def test_a_forked_child_can_move_its_copy(virtual_gpu):
 def test_a_pinned_tensor_can_be_saved_and_copied(virtual_gpu):
     gpu, data = virtual_gpu(), graph()
     loader = hosted(data)
-    for twin in (copy.deepcopy(data.x), pickle.loads(pickle.dumps(data.x))):
-        assert torch.equal(twin.share_memory_(), data.x)
+    for copied in (copy.deepcopy(data.x), pickle.loads(pickle.dumps(data.x))):
+        assert torch.equal(copied.share_memory_(), data.x)
     assert [pin[0] for pin in gpu.pins] == [data.x.data_ptr()]
     assert_right(loader)
 
@@ -238,14 +238,16 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("room", [True, False])
-def test_a_tensor_that_may_be_part_of_an_array_is_left_unpinned(cuda, monkeypatch, view, room):
-    if not room:
+@pytest.mark.parametrize("fits_in_ram", [True, False])
+def test_a_tensor_that_may_be_part_of_an_array_is_left_unpinned(
+    cuda, monkeypatch, view, fits_in_ram
+):
+    if not fits_in_ram:
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * KIB))
     parent = rows(3 * NODES)
     loader = hosted(with_x(VIEWS[view](parent)), cuda)
     assert np.array_equal(torch.from_numpy(parent).to(cuda).cpu().numpy(), parent)
-    assert table(loader)["x"] == ("host, pinned, copy" if room else "host, staged")
+    assert table(loader)["x"] == ("host, pinned, copy" if fits_in_ram else "host, staged")
     assert_right(loader)
 
 

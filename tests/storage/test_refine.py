@@ -1,4 +1,4 @@
-"""The index against plain Python, however it is cut into pieces, and the room that it needs."""
+"""The index against plain Python, however it is cut into pieces, and the memory that it needs."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ def test_threads_share_out_the_csr(monkeypatch):
     ("dtype", "chunk"),
     [(torch.float16, 2**23), (torch.float32, 148), (torch.float64, 256), (torch.bfloat16, 400)],
 )
-def test_times_and_weights_in_pieces(device, tune, dtype, chunk):
+def test_times_and_weights_are_indexed_alike_in_pieces(device, tune, dtype, chunk):
     tune(CHUNK_EDGES=chunk)
     data, limits = random_graph(60, 300), torch.finfo(dtype)
     data.w = data.w.to(dtype)
@@ -65,7 +65,7 @@ def test_times_and_weights_in_pieces(device, tune, dtype, chunk):
 
 
 @pytest.mark.parametrize(("small", "warns"), [(2.0**-27, True), (2.0**-25, False)])
-def test_a_tiny_share_is_judged_by_its_whole_row(tune, small, warns):
+def test_a_tiny_weight_is_judged_by_its_whole_row(tune, small, warns):
     tune(CHUNK_EDGES=16)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -82,7 +82,7 @@ def test_a_tiny_share_is_judged_by_its_whole_row(tune, small, warns):
     ],
     ids=str,
 )
-def test_set_up_needs_little_more_than_its_result(virtual_gpu, tune, options, hub):
+def test_set_up_needs_little_more_memory_than_its_result(virtual_gpu, tune, options, hub):
     gpu, edges = virtual_gpu(check=False), 20_000
     tune(CHUNK_EDGES=2048)
     edge_index = torch.randint(400, (2, edges))

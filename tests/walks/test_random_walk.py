@@ -43,13 +43,13 @@ def paths(walks):
     return map(tuple, walks.tolist())
 
 
-def test_follows_edges_forward_and_stays_at_a_dead_end(device):
+def test_a_walk_follows_edges_forward_and_stays_at_a_dead_end(device):
     walks = random_walk(graph_of([(0, 1), (1, 2), (3, 0)]), [3, 1, 2], 4, device=device)
     assert walks.tolist() == [[3, 0, 1, 2, 2], [1, 2, 2, 2, 2], [2, 2, 2, 2, 2]]
     assert (walks.dtype, walks.device) == (torch.int64, device)
 
 
-def test_second_order_probabilities_by_eye(device):
+def test_second_order_probabilities_on_a_small_graph(device):
     walks = random_walk(graph_of(KITE), [0] * 4000, 2, p=0.5, q=4, seed=0, device=device).cpu()
     assert_fits(walks[:, 1].tolist(), {1: 0.5, 2: 0.5})
     weights = {0: 2, 2: 1, 3: 0.25, 4: 0.25}
@@ -77,7 +77,7 @@ def test_the_exact_pass_finds_the_few_favoured_nodes(near, q, weighted):
 
 
 @pytest.mark.parametrize("wide", [{}, {"WIDE_OFFSETS_FROM": 0}, {"WIDE_IDS_FROM": 0}], ids=str)
-def test_a_gpu_equals_the_cpu(wide, cuda, tune):
+def test_walks_on_a_gpu_equal_those_on_the_cpu(wide, cuda, tune):
     tune(CHUNK_EDGES=128, **wide)
     for data in tangle(), random_graph(30, 300):
         starts = torch.arange(70) % data.num_nodes
@@ -92,7 +92,7 @@ def test_a_gpu_equals_the_cpu(wide, cuda, tune):
 
 @pytest.mark.parametrize(("p", "q"), [(1e-15, 1), (1e9, 1e9), (1, 1e15), (1e9, 1e-9)])
 def test_a_hub_between_leaves_costs_little_at_any_bias(p, q, monkeypatch):
-    """Each call of the twin does a bounded amount of work, so calls measure it."""
+    """Each call of the CPU version does a bounded amount of work, so calls measure it."""
     leaves, calls, call = torch.arange(1, 200_001), [], walker.call
     monkeypatch.setattr(walker, "call", lambda *given: calls.append(1) or call(*given))
     edge_index = torch.stack([leaves, leaves * 0])
@@ -102,7 +102,7 @@ def test_a_hub_between_leaves_costs_little_at_any_bias(p, q, monkeypatch):
     assert bool((walks[:, 2] == walks[:, 0]).all()) == (q / p >= 1e9)
 
 
-def test_a_seed_or_torchs_generator_decides():
+def test_a_seed_or_torchs_generator_decides_the_walks():
     data = random_graph()
 
     def walks(**options):
