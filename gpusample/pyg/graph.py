@@ -143,7 +143,7 @@ def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
 
 
 def storages_of(data: GraphData) -> tuple[Storages, Storages]:
-    """PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
+    """Return PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
     return {None: data.stores[0]}, {None: data.stores[0]}

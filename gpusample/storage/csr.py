@@ -189,7 +189,7 @@ def sort_by_time(
         result = empty_relation(offsets, edges, relation.sources.dtype, edge_ids, allocate)
     ordered = allocate((edges,), torch.int64)
     keys = _view(relation.sources if of_nodes else relation.edge_ids, relation)
-    # A row that a piece boundary falls in is a piece of its own, so a hub is sorted once and not twice.
+    # A row that crosses a piece's bound is a piece of its own, so a hub is sorted only once.
     after = torch.searchsorted(offsets, _piece_bounds(offsets), right=True).tolist()
     cuts = sorted({min(cut, len(offsets) - 1) for row in after for cut in (row - 1, row)})
     for low, high in itertools.pairwise(cuts):
@@ -246,7 +246,7 @@ def negative_pool(size: int, times: Tensor | None, weights: Tensor | None) -> Ne
 
 
 def _pieces(offsets: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield some positions, the rows that reach into them, and each position's row."""
+    """Yield some positions, the rows that reach into them, and each position's row among those."""
     bounds = _piece_bounds(offsets)
     lows = (torch.searchsorted(offsets, bounds[:-1], right=True) - 1).tolist()
     highs = torch.searchsorted(offsets, bounds[1:]).tolist()
