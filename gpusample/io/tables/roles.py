@@ -17,7 +17,7 @@ from gpusample.io.tables.text import TextTable, head_bytes, is_gzipped
 
 _PARQUET = b"PAR1"
 _SUFFIX = re.compile(r"\.(parquet|pq|(csv|tsv|tab|txt|dat|edges|edgelist)(\.gz)?)$", re.IGNORECASE)
-_FRAMES = ("DataFrame", "LazyFrame", "OpenTable", "RecordBatch")
+_FRAMES = ("DataFrame", "LazyFrame", "Table", "RecordBatch")
 _LIBRARIES = {"pandas": "pandas", "polars": "Polars", "pyarrow": "Arrow"}
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _OTHER_KINDS = {
