@@ -86,33 +86,32 @@ def check_alike(edge_type: EdgeType | None, own: Values, other: Values) -> None:
             )
 
 
-def add_reverse_relations(data: HeteroData) -> None:
-    """Gives each relation (a, r, b) a twin (b, rev_r, a) with the reverses of all its edges."""
-    _add_reverses(data, within_type=False)
+def add_reverse_relations(data: Data | HeteroData, *, undirected: bool = False) -> None:
+    """Add the missing reverse edges to `data`, in place.
 
+    The reverses of an edge type (a, r, b) go into the type (b, rev_r, a), which is created or
+    completed. An edge attribute counts as a time if it is named like one.
 
-def add_missing_reverses(data: Data | HeteroData) -> None:
-    """Does in memory what `prepare` does with `undirected`, with times known by their names."""
-    _add_reverses(data, within_type=True)
-
-
-def _add_reverses(data: Data | HeteroData, within_type: bool) -> None:
-    """With `within_type`, a relation within one node type takes its own reverses."""
-    types = data.edge_types if isinstance(data, HeteroData) else []
+    Args:
+        data: A graph in which every edge type has an `edge_index`.
+        undirected: Put the reverses of edges within one node type, such as a homogeneous graph's,
+            into their own edge type, as `prepare` does with `undirected`.
+    """
+    edge_types = data.edge_types if isinstance(data, HeteroData) else []
     storages = dict(data.edge_items()) if isinstance(data, HeteroData) else {None: data.stores[0]}
-    changes = {}
     for edge_type, edges in storages.items():
         if "edge_index" not in edges:
             raise ValueError(
                 f"{label('edge_index', edge_type)} is needed to add reverse edges in memory; for "
                 "an adjacency matrix, use gpusample.prepare with undirected"
             )
+    changes = {}
     for edge_type, edges in storages.items():
-        others = reversed_into(edge_type, types)
-        if others and (within_type or others != [edge_type]):
+        others = reversed_into(edge_type, edge_types)
+        if others and (undirected or others != [edge_type]):
             changes[edge_type] = _completed(edge_type, edges, storages[others[0]])
-        elif edge_type and (within_type or not is_reverse(edge_type)):
-            values = _values(edges) if within_type else edges.to_dict()
+        elif edge_type and (undirected or not is_reverse(edge_type)):
+            values = _values(edges) if undirected else edges.to_dict()
             changes[reverse_of(edge_type)] = {**values, "edge_index": edges.edge_index.flip(0)}
     for edge_type, values in changes.items():
         (data if edge_type is None else data[edge_type]).update(values)

@@ -12,7 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPUNeighborLoader, datasets, load, prepare
 from gpusample.cli import train
-from gpusample.io.reverses import add_missing_reverses, add_reverse_relations
+from gpusample.io.reverses import add_reverse_relations
 
 LIKES, LIKED = ("a", "likes", "b"), ("b", "rev_likes", "a")
 KNOWS, KNOWN = ("a", "knows", "a"), ("a", "rev_knows", "a")
@@ -34,7 +34,8 @@ def graph_of(rows, schema, unit):
 
 
 def in_memory(data, _):
-    add_missing_reverses(data := copy.copy(data))
+    data = copy.copy(data)
+    add_reverse_relations(data, undirected=True)
     return data
 
 
