@@ -32,7 +32,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check(task: Task) -> None:
-    """The demo times a graph as it stands, where `train` makes up what is missing."""
+    """Raise unless the graph is homogeneous, with features, labels and a split.
+
+    The demo times a graph as it stands, where `train` makes up what is missing.
+    """
     name, data = task.dataset.name, task.data
     if None not in task.nodes:
         raise CommandError(f"{name} is heterogeneous; use gpusample train")
@@ -45,7 +48,8 @@ def _check(task: Task) -> None:
         )
     task.check_labels()
     for part, ids in task.split.items():
-        if len(unlabelled := ids[data.y[ids] < 0]):
+        unlabelled = ids[data.y[ids] < 0]
+        if len(unlabelled):
             raise CommandError(
                 f"node {int(unlabelled[0])} of {name} has no label; take it out of the {part} nodes"
             )

@@ -54,7 +54,8 @@ def _show_versions() -> None:
     for package in _PACKAGES:
         show(package, _version(package) or "not installed as a package")
     show("CUDA in torch", torch.version.cuda or "none")
-    builds = {build: version for build in _CUPY_BUILDS if (version := _version(build))}
+    versions = {build: _version(build) for build in _CUPY_BUILDS}
+    builds = {build: version for build, version in versions.items() if version}
     show("CuPy", ", ".join(map(" ".join, builds.items())) or "not installed")
 
     if len(builds) > 1:
@@ -85,6 +86,7 @@ def _free(free: int, total: int) -> str:
 
 
 def _check(device: torch.device) -> str:
+    """Check the CPU's batches against a small graph, and `device`'s against the CPU's."""
     data = datasets.synthetic(num_nodes=300, num_edges=6000, num_features=8, num_classes=3).data
     expected = _sample(data, CPU)
     for batch in expected:

@@ -39,11 +39,15 @@ class _Encoder(nn.Module):
 
 
 class Classifier(nn.Module):
-    """The class scores of the target type's nodes. A homogeneous graph's types are None.
+    """GraphSAGE that scores the classes of one node type. A homogeneous graph's types are None.
 
     Args:
         inputs: For each node type, its numbers of `features` and `embeddings`, and its `scaling`:
             "columns", "rows" or "none".
+        edge_types: The edge types to pass messages along, or `[None]` for a homogeneous graph.
+        target: The node type to classify.
+        layers: The number of layers.
+        classes: The number of classes.
     """
 
     def __init__(
@@ -56,36 +60,42 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.node_types, self.edge_types, self.target = list(inputs), edge_types, target
-        self.encoders = nn.ModuleList(_Encoder(**own) for own in inputs.values())
+        self.encoders = nn.ModuleList(_Encoder(**spec) for spec in inputs.values())
         self.roots, self.convs = nn.ModuleList(), nn.ModuleList()
         widths: dict[Any, Any] = {
-            t: own.width for t, own in zip(inputs, self.encoders, strict=True)
+            t: spec.width for t, spec in zip(inputs, self.encoders, strict=True)
         }
         for out in [_WIDTH] * (layers - 1) + [classes]:
             self.roots.append(nn.ModuleList(nn.Linear(widths[t], out) for t in inputs))
-            pairs = (tuple(widths[end] for end in _ends(edge_type)) for edge_type in edge_types)
+            pairs = (
+                tuple(widths[end] for end in _endpoint_types(edge_type)) for edge_type in edge_types
+            )
             convs = (SAGEConv(pair, out, root_weight=False, bias=False) for pair in pairs)
             self.convs.append(nn.ModuleList(convs))
             widths = dict.fromkeys(inputs, out)
 
     def forward(self, batch: Any) -> Tensor:
+        """Return the class scores of the target type's nodes, for a batch or a whole graph."""
         types: list[Any] = self.node_types
-        h = {t: encode(_part(batch, t)) for t, encode in zip(types, self.encoders, strict=True)}
+        h = {t: encode(_storage(batch, t)) for t, encode in zip(types, self.encoders, strict=True)}
         layers: list[Any] = list(zip(self.roots, self.convs, strict=True))
         for depth, (roots, convs) in enumerate(layers):
             if depth:
                 h = {t: functional.dropout(h[t].relu(), _DROPOUT, self.training) for t in types}
             out = {t: root(h[t]) for t, root in zip(types, roots, strict=True)}
             for edge_type, conv in zip(self.edge_types, convs, strict=True):
-                (source, target), edge_index = _ends(edge_type), _part(batch, edge_type).edge_index
+                (source, target), edge_index = (
+                    _endpoint_types(edge_type),
+                    _storage(batch, edge_type).edge_index,
+                )
                 out[target] = out[target] + conv((h[source], h[target]), edge_index)
             h = out
         return h[self.target]
 
 
-def _part(batch: Any, owner: Any) -> Any:
-    return batch if owner is None else batch[owner]
+def _storage(batch: Any, type_name: Any) -> Any:
+    return batch if type_name is None else batch[type_name]
 
 
-def _ends(edge_type: Any) -> tuple[Any, Any]:
+def _endpoint_types(edge_type: Any) -> tuple[Any, Any]:
     return (None, None) if edge_type is None else (edge_type[0], edge_type[2])

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpusample import datasets
-from gpusample.io.ogb import DEFAULT_ROOT, NAMES
+from gpusample.io.ogb import DEFAULT_ROOT
 from gpusample.io.prepared.graph import PreparedGraph
+from gpusample.io.readers import SOURCES
 
 _BAD_INPUT = ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError
 _COLUMNS = {
@@ -28,7 +29,10 @@ class CommandError(Exception):
 
 @contextlib.contextmanager
 def user_input() -> Iterator[None]:
-    """Wrap only calls that check what the user gave: elsewhere, these errors are our bugs."""
+    """Turn the errors of bad input into a `CommandError`.
+
+    Wrap only calls that check what the user gave: elsewhere, these errors are bugs.
+    """
     try:
         yield
     except _BAD_INPUT as error:
@@ -36,7 +40,7 @@ def user_input() -> Iterator[None]:
 
 
 def at_least(least: int) -> Callable[[str], int]:
-    """An argparse type for integers that fit 64 bits."""
+    """Return an argparse type for integers from `least` up that fit 64 bits."""
 
     def integer(text: str) -> int:
         if not least <= int(text) < 2**63:
@@ -51,8 +55,7 @@ def add_dataset_options(parser: argparse.ArgumentParser) -> None:
         "--dataset",
         default="synthetic",
         metavar="NAME_OR_PATH",
-        help=f"an .npz file, a saved Data, a prepared graph, synthetic (the default), "
-        f"products-twin[:SCALE], {', '.join(NAMES)}",
+        help=f"a prepared graph, {SOURCES} (default: %(default)s)",
     )
     add_ogb_options(parser)
 
@@ -66,10 +69,10 @@ def add_ogb_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_dataset(word: str, args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
-    """Return the dataset or the prepared graph that a word names."""
+def load_dataset(name_or_path: str, args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
+    """Return the dataset or the prepared graph that a name or a path refers to."""
     with user_input():
-        return datasets.resolve(word, args.root, download=args.download)
+        return datasets.resolve(name_or_path, args.root, download=args.download)
 
 
 def show(label: str, text: object) -> None:
@@ -77,14 +80,14 @@ def show(label: str, text: object) -> None:
     print(f"{label:<16} {text}".replace("\n", "\n" + " " * 17), flush=True)
 
 
-def add_source(parser: argparse.ArgumentParser, also: str) -> None:
+def add_source(parser: argparse.ArgumentParser, takes_prepared: bool) -> None:
+    sources = f"a prepared graph, {SOURCES}" if takes_prepared else SOURCES
     parser.add_argument(
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a table of edges (CSV, TSV, Parquet or a folder of parts), or several such as "
-        f"user:rates:movie=ratings.csv; an .npz file, a saved Data, {also}, synthetic, "
-        f"products-twin[:SCALE], {', '.join(NAMES)}",
+        help=f"{sources}. A table is CSV, TSV, Parquet or a folder of parts. Give several by "
+        "edge type, as in user:rates:movie=ratings.csv",
     )
 
 
@@ -107,22 +110,23 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
 
 
 def table_arguments(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
-    """The source, the nodes and the choices of columns, as `datasets.tables` takes them."""
+    """Return the source, the nodes and the choices of columns, as `datasets.tables` takes them."""
     first = args.sources[0]
     typed = bool(re.match(f"{_EDGE_TYPE}=", first)) and not os.path.exists(first)
 
     def parse(option: str, words: list[str], convert: Any = str, several: bool = False) -> Any:
         found: dict[Any, list[Any]] = {}
         for word in words:
-            owner, _, value = word.partition("=") if typed and "=" in word else ("", "", word)
-            key = match.groups() if (match := re.fullmatch(_EDGE_TYPE, owner)) else owner
+            type_name, _, value = word.partition("=") if typed and "=" in word else ("", "", word)
+            match = re.fullmatch(_EDGE_TYPE, type_name)
+            key = match.groups() if match else type_name
             found.setdefault(key, []).append(convert(value))
         if ("" in found and len(found) > 1) or (not several and len(found) < len(words)):
             raise CommandError(
                 f"{option} is given as {' and '.join(words)}; give one, or one for each type, as "
                 "in user:rates:movie=ratings.csv --nodes movie=movies.csv"
             )
-        values = {key: own if several else own[0] for key, own in found.items()}
+        values = {key: listed if several else listed[0] for key, listed in found.items()}
         return values.get("", values or [])
 
     given = {role: vars(args)[role] for role in (*_COLUMNS, "features")}
@@ -131,7 +135,9 @@ def table_arguments(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]
         for role, words in given.items()
         if words is not None
     }
-    return parse("SOURCE", args.sources), args.nodes and parse("--nodes", args.nodes), columns
+    source = parse("SOURCE", args.sources)
+    nodes = parse("--nodes", args.nodes) if args.nodes else None
+    return source, nodes, columns
 
 
 def _column(word: str) -> str | int:

@@ -16,7 +16,7 @@ from gpusample.io.prepare import prepare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser, "a folder of .npy files")
+    add_source(parser, takes_prepared=False)
     parser.add_argument(
         "path", metavar="PATH", help="a new or empty folder, or a prepared graph to replace"
     )

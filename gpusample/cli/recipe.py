@@ -21,12 +21,16 @@ from gpusample.io.reverses import add_reverse_relations
 from gpusample.io.task import check_disjoint
 
 _FEWEST_DEFAULT_EPOCHS = 3
-_READ = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
+_MODEL_KEYS = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
 _BLOCK_VALUES = 2**22
 
 
 def add_training_options(parser: argparse.ArgumentParser, steps: int) -> None:
-    """An epoch is one step on cora and 193 on ogbn-products, so the default counts `steps`."""
+    """Add the options that `train` and `demo` share.
+
+    An epoch is one step on Cora and 193 on ogbn-products, so the default number of epochs is
+    whatever gives `steps` steps.
+    """
     parser.set_defaults(steps=steps)
     parser.add_argument(
         "--epochs",
@@ -59,14 +63,14 @@ class Task:
         typed = isinstance(self.data, HeteroData)
         self.nodes = dict(self.data.node_items()) if typed else {None: self.data.stores[0]}
         for storage in self.nodes.values():
-            storage.num_nodes = storage.num_nodes
+            storage.num_nodes = storage.num_nodes  # before what implies it is dropped
         self._drop_unread()
         self.split = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
         with user_input():  # a prepared graph opens with whatever split it was stored with
             check_disjoint(self.split)
 
     def add_reverses(self) -> None:
-        """Adds the missing reverse edges. As in `prepare`, the times of tables help decide."""
+        """Add the missing reverse edges. As in `prepare`, the `edge_time` of tables must match."""
         for edges, given in zip(self.data.edge_stores, self.dataset.data.edge_stores, strict=True):
             if self.dataset.node_ids is not None and "edge_time" in given:
                 edges.edge_time = given.edge_time
@@ -76,13 +80,14 @@ class Task:
 
     def _drop_unread(self) -> None:
         for storage in self.data.stores:
-            for key in set(storage.keys()) - set(_READ):
+            for key in set(storage.keys()) - set(_MODEL_KEYS):
                 del storage[key]
 
     def check_labels(self) -> Tensor:
-        """The labels, as 1-D int64."""
+        """Check that there is one class for each node, and return the labels as 1-D int64."""
         name, classes = self.dataset.name, self.dataset.num_classes
-        if (y := self.nodes.get(self.target, {}).get("y")) is None:
+        y = self.nodes.get(self.target, {}).get("y")
+        if y is None:
             raise CommandError(
                 f"{name} has no labels; give a y, or tables with --nodes and --label"
             )
@@ -94,7 +99,7 @@ class Task:
 
 
 @dataclass
-class BatchTimes:
+class _BatchTimes:
     """Wall time for each training batch."""
 
     loader: list[float] = field(default_factory=list)
@@ -102,15 +107,17 @@ class BatchTimes:
 
 
 class Training:
-    """A model of a task, and its loaders. `seconds` fills as it is fitted."""
+    """A model for a task, with its loaders. `fit` records each batch's times in `seconds`."""
 
     def __init__(self, task: Task, args: argparse.Namespace, scale: bool, embed: bool) -> None:
-        self._task, self._args, self.seconds = task, args, BatchTimes()
+        self._task, self._args, self.seconds = task, args, _BatchTimes()
         self._loader = self.loader("train")
         show("Loader", self._loader.describe())
         examples = len(task.split["train"])
         self.options: dict[str, Any] = {
-            "inputs": {t: _input(own, examples, scale, embed) for t, own in task.nodes.items()},
+            "inputs": {
+                t: _input_options(nodes, examples, scale, embed) for t, nodes in task.nodes.items()
+            },
             "edge_types": [None] if task.target is None else task.data.edge_types,
             "target": task.target,
             "layers": len(args.fanouts),
@@ -122,9 +129,10 @@ class Training:
             if encoder.features and scale:
                 encoder.mean, encoder.scale = _moments(storage.x, task.dataset.name)
         self.model.to(self._loader.device)
-        self._fast = trim(self.model)
+        self._trimmed = trim(self.model)
 
     def loader(self, part: str) -> GPUNeighborLoader:
+        """Return a loader over the "train", "val" or "test" nodes."""
         task, args, seeds = self._task, self._args, self._task.split[part]
         with user_input():
             return GPUNeighborLoader(
@@ -139,7 +147,7 @@ class Training:
             )
 
     def fit(self) -> str:
-        """Leaves the model as it was at its best validation accuracy, and reports that."""
+        """Train, keep the weights with the best validation accuracy, and return it as text."""
         model, loader, val_loader = self.model, self._loader, self.loader("val")
         least = max(_FEWEST_DEFAULT_EPOCHS, math.ceil(self._args.steps / len(loader)))
         epochs = self._args.epochs or least
@@ -152,7 +160,7 @@ class Training:
                 for batch in loader:
                     received = _now(loader.device)
                     optimizer.zero_grad()
-                    functional.cross_entropy(self._fast(batch), self._labels(batch)).backward()
+                    functional.cross_entropy(self._trimmed(batch), self._labels(batch)).backward()
                     optimizer.step()
                     self.seconds.step.append(_now(loader.device) - received)
                     self.seconds.loader.append(received - asked)
@@ -169,11 +177,12 @@ class Training:
 
     @torch.no_grad()
     def accuracy(self, loader: GPUNeighborLoader, label: str) -> float:
+        """Return the model's accuracy on a loader's seeds. `label` names the progress bar."""
         self.model.eval()
         correct, total = torch.zeros((), dtype=torch.int64, device=loader.device), 0
         for batch in tqdm(loader, desc=label, unit="batch", leave=False, delay=2):
             labels = self._labels(batch)
-            correct += (self._fast(batch).argmax(dim=1) == labels).sum()
+            correct += (self._trimmed(batch).argmax(dim=1) == labels).sum()
             total += len(labels)
         return int(correct) / total
 
@@ -182,8 +191,8 @@ class Training:
         return seeds.y[: seeds.batch_size]
 
 
-def _input(storage: Any, examples: int, scale: bool, embed: bool) -> dict[str, object]:
-    """What the model is to read of one node type."""
+def _input_options(storage: Any, examples: int, scale: bool, embed: bool) -> dict[str, object]:
+    """Return one node type's entry in the `inputs` of `Classifier`."""
     x = storage.get("x")
     if x is not None and not (isinstance(x, Tensor) and x.dim() == 2 and x.layout == torch.strided):
         raise CommandError("x must be a dense tensor with a row for each node")
@@ -191,18 +200,28 @@ def _input(storage: Any, examples: int, scale: bool, embed: bool) -> dict[str, o
     features = x.size(1)
     # With more features than examples (cora), the model would just memorize the examples.
     wide = features > examples and (not scale or bool((x[:1000] == 0).float().mean() > 0.5))
+    if wide:
+        scaling = "rows"
+    elif scale:
+        scaling = "columns"
+    else:
+        scaling = "none"
     return {
         "features": features,
         "embeddings": max(1, storage.num_nodes) if embed or not features else 0,
-        "scaling": "rows" if wide else "columns" if scale else "none",
+        "scaling": scaling,
     }
 
 
 def _moments(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """Each column's mean, and its standard deviation or else 1, a block of rows at a time."""
+    """Return each column's mean and standard deviation, with 1 for a deviation of 0.
+
+    It reads a block of rows at a time.
+    """
     blocks, count = x.split(max(1, _BLOCK_VALUES // x.size(1))), max(1, len(x))
     mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / count
-    if len(faulty := (~mean.isfinite()).nonzero()):
+    faulty = (~mean.isfinite()).nonzero()
+    if len(faulty):
         raise CommandError(
             f"column {int(faulty[0])} of x in {name} has NaN or infinity; fill it in"
         )

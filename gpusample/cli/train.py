@@ -34,101 +34,11 @@ from gpusample.io.task import unread_part
 _BLOCK = 2**18
 _FORMULA = re.compile(r"[\t\r\n]|\s*(?![-+][0-9]+(\.[0-9]+)?\Z)[-+=@\uff0b\uff0d\uff1d\uff20]")
 _Block = dict[str, list]
-_HELD_OUT = 5  # one labelled node in so many is for validation, and another for the test
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """A class and its probability for each node. Without `ids`, a node goes by its number."""
-
-    ids: NodeIds | None
-    names: Sequence[Id]
-    classes: Tensor
-    probabilities: Tensor
-
-    def blocks(self) -> Iterator[_Block]:
-        ids = self.ids or range(len(self.classes))
-        for begin in range(0, len(ids), _BLOCK):
-            rows = slice(begin, begin + _BLOCK)
-            yield {
-                "id": list(ids[rows]),
-                "prediction": [self.names[number] for number in self.classes[rows].tolist()],
-                "probability": self.probabilities[rows].double().round(decimals=6).tolist(),
-            }
-
-
-def check(args: argparse.Namespace) -> None:
-    """Refuses now what could not be written after the training, or would replace an input."""
-    source, nodes, _ = table_arguments(args)
-    taken = input_paths(source, args.root) + input_paths(nodes, args.root)
-    for option, word in ("--predictions", args.predictions), ("--save", args.save):
-        if word is None:
-            continue
-        files.check_apart(Path(word), taken, option)
-        file = Path(word).expanduser().resolve()
-        if (file.exists() and not file.is_file()) or not os.access(file.parent, os.W_OK):
-            raise ValueError(
-                f"{option} must be a file in a folder that can be written, not {word!r}"
-            )
-        taken.append(Path(word))
-    if args.predictions is not None:
-        suffix = Path(args.predictions).suffix.lower()
-        if suffix not in (".csv", ".parquet"):
-            raise ValueError(f"--predictions must end in .csv or .parquet, not {args.predictions}")
-        if suffix == ".parquet":
-            require_duckdb()
-
-
-def save_model(file: Path, training: Training, class_names: list[Id] | None) -> None:
-    """Writes only tensors and plain values, which load with `weights_only` on."""
-    weights = {key: tensor.cpu() for key, tensor in training.model.state_dict().items()}
-    files.save({"options": training.options, "weights": weights, "classes": class_names}, file)
-
-
-def save_predictions(file: Path, predictions: Predictions) -> str:
-    """Writes CSV or Parquet, and says what it wrote."""
-    summary = f"{len(predictions.classes):,} rows in {file}"
-    with files.replacing(file) as draft:
-        if file.suffix.lower() == ".parquet":
-            _write_parquet(draft, predictions)
-        elif guarded := _write_csv(draft, predictions):
-            summary += f", with a ' before {guarded:,} cells that would run as formulas"
-    return summary
-
-
-def _write_csv(file: Path, predictions: Predictions) -> int:
-    """Returns how many cells it has kept from running in a spreadsheet."""
-    guarded = 0
-
-    def guard(cell: object) -> object:
-        nonlocal guarded
-        if isinstance(cell, str) and _FORMULA.match(cell):
-            guarded += 1
-            return f"'{cell}"
-        return cell
-
-    with file.open("w", encoding="utf-8", newline="") as stream:
-        stream.write("id,prediction,probability\n")
-        # In quotes, text stays one cell where a spreadsheet splits at semicolons.
-        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        for block in predictions.blocks():
-            writer.writerows(zip(*(map(guard, own) for own in block.values()), strict=True))
-    return guarded
-
-
-def _write_parquet(file: Path, predictions: Predictions) -> None:
-    import pandas
-
-    with connected(Sink()) as db, db.naming("the predictions"):
-        for number, block in enumerate(predictions.blocks()):
-            verb = "INSERT INTO predictions" if number else "CREATE TABLE predictions AS"
-            db.register(pandas.DataFrame(block), "block")
-            db.rows(f"{verb} SELECT * FROM block")
-        db.rows("COPY predictions TO ? (FORMAT parquet)", str(file))
+_HELD_OUT = 5  # one labelled node in this many is for validation, and another for the test
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser, "a prepared graph")
+    add_source(parser, takes_prepared=True)
     add_table_options(parser)
     parser.add_argument("--undirected", action="store_true", help="add the missing reverse edges")
     parser.add_argument(
@@ -146,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with user_input():
-        check(args)
+        _check_outputs(args)
     dataset = _load(args)
     task = Task(dataset)
     y = task.check_labels()
@@ -186,8 +96,8 @@ def run(args: argparse.Namespace) -> None:
     show("Majority class", f"{baseline:.1%} (always {names[majority]!r})")
     if args.predictions:
         ids = dataset.node_ids
-        own = ids.get(str(task.target)) if isinstance(ids, dict) else ids
-        table = Predictions(own, names, predicted, probability)
+        target_ids = ids.get(str(task.target)) if isinstance(ids, dict) else ids
+        table = _Predictions(target_ids, names, predicted, probability)
         with user_input():
             show("Predictions", save_predictions(Path(args.predictions), table))
 
@@ -204,9 +114,10 @@ def _load(args: argparse.Namespace) -> datasets.Dataset | PreparedGraph:
 
 
 def _complete_split(task: Task, y: Tensor, seed: int) -> str:
-    """Keeps the split's labelled nodes, draws the parts that it lacks, and says what it has."""
+    """Keep the split's labelled nodes, draw the parts that it lacks, and return a summary."""
     empty = [part for part, ids in task.split.items() if not len(ids)]
-    if name := unread_part(task.dataset.data, task.target, empty):
+    name = unread_part(task.dataset.data, task.target, empty)
+    if name:
         raise CommandError(
             f"{name} looks like part of a split but is not read as one, and a random split could "
             "train on its nodes. Save it as train_idx, val_idx or test_idx, or remove it"
@@ -234,6 +145,98 @@ def _complete_split(task: Task, y: Tensor, seed: int) -> str:
 
 
 def _most_likely(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's highest probability and its class, on the host."""
+    """Return each row's highest probability and its class, on the host."""
     best = [block.softmax(dim=1).max(dim=1) for block in scores.split(2**16)]
     return torch.cat([b.values.cpu() for b in best]), torch.cat([b.indices.cpu() for b in best])
+
+
+@dataclass(frozen=True)
+class _Predictions:
+    """A class and its probability for each node. Without `ids`, a node goes by its number."""
+
+    ids: NodeIds | None
+    names: Sequence[Id]
+    classes: Tensor
+    probabilities: Tensor
+
+    def blocks(self) -> Iterator[_Block]:
+        ids = self.ids or range(len(self.classes))
+        for begin in range(0, len(ids), _BLOCK):
+            rows = slice(begin, begin + _BLOCK)
+            yield {
+                "id": list(ids[rows]),
+                "prediction": [self.names[number] for number in self.classes[rows].tolist()],
+                "probability": self.probabilities[rows].double().round(decimals=6).tolist(),
+            }
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Raise now if an output could not be written after training, or would replace an input."""
+    source, nodes, _ = table_arguments(args)
+    taken = input_paths(source, args.root) + input_paths(nodes, args.root)
+    for option, word in ("--predictions", args.predictions), ("--save", args.save):
+        if word is None:
+            continue
+        files.check_apart(Path(word), taken, option)
+        file = Path(word).expanduser().resolve()
+        if (file.exists() and not file.is_file()) or not os.access(file.parent, os.W_OK):
+            raise ValueError(
+                f"{option} must be a file in a folder that can be written, not {word!r}"
+            )
+        taken.append(Path(word))
+    if args.predictions is not None:
+        suffix = Path(args.predictions).suffix.lower()
+        if suffix not in (".csv", ".parquet"):
+            raise ValueError(f"--predictions must end in .csv or .parquet, not {args.predictions}")
+        if suffix == ".parquet":
+            require_duckdb()
+
+
+def save_model(file: Path, training: Training, class_names: list[Id] | None) -> None:
+    """Save the model as tensors and plain values, which load with `weights_only` on."""
+    weights = {key: tensor.cpu() for key, tensor in training.model.state_dict().items()}
+    files.save({"options": training.options, "weights": weights, "classes": class_names}, file)
+
+
+def save_predictions(file: Path, predictions: _Predictions) -> str:
+    """Write the predictions as CSV or Parquet, and return a line for the report."""
+    summary = f"{len(predictions.classes):,} rows in {file}"
+    with files.replacing(file) as draft:
+        if file.suffix.lower() == ".parquet":
+            _write_parquet(draft, predictions)
+        else:
+            guarded = _write_csv(draft, predictions)
+            if guarded:
+                summary += f", with a ' before {guarded:,} cells that would run as formulas"
+    return summary
+
+
+def _write_csv(file: Path, predictions: _Predictions) -> int:
+    """Write a CSV file, and return how many cells were escaped so as not to run as formulas."""
+    guarded = 0
+
+    def guard(cell: object) -> object:
+        nonlocal guarded
+        if isinstance(cell, str) and _FORMULA.match(cell):
+            guarded += 1
+            return f"'{cell}"
+        return cell
+
+    with file.open("w", encoding="utf-8", newline="") as stream:
+        stream.write("id,prediction,probability\n")
+        # In quotes, text stays one cell where a spreadsheet splits at semicolons.
+        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        for block in predictions.blocks():
+            writer.writerows(zip(*(map(guard, column) for column in block.values()), strict=True))
+    return guarded
+
+
+def _write_parquet(file: Path, predictions: _Predictions) -> None:
+    import pandas
+
+    with connected(Sink()) as db, db.naming("the predictions"):
+        for number, block in enumerate(predictions.blocks()):
+            verb = "INSERT INTO predictions" if number else "CREATE TABLE predictions AS"
+            db.register(pandas.DataFrame(block), "block")
+            db.rows(f"{verb} SELECT * FROM block")
+        db.rows("COPY predictions TO ? (FORMAT parquet)", str(file))

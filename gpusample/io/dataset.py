@@ -1,4 +1,4 @@
-"""What every source of graphs returns, and the ids that its nodes have in the user's own tables."""
+"""`Dataset`, which every reader returns, and `NodeIds`, the nodes' ids in the user's tables."""
 
 import functools
 import numbers
@@ -18,7 +18,7 @@ SPLITS = ("train_idx", "val_idx", "test_idx")
 
 
 class NodeIds:
-    """Each node's original id, and the way back.
+    """Each node's original id, and the node that has a given id.
 
         dataset.node_ids[batch.n_id]               # ['LHR', 'NAN', ...]
         dataset.node_ids.nodes(["LHR", "NAN"])     # tensor([502, 1858])
@@ -41,7 +41,7 @@ class NodeIds:
     @overload
     def __getitem__(self, nodes: slice | Iterable[int] | Tensor) -> list[Id]: ...
     def __getitem__(self, nodes: int | slice | Iterable[int] | Tensor) -> Id | list[Id]:
-        """The id of a node, or a list of those of a slice, a mask or a list of nodes."""
+        """Return the id of one node, or a list of ids for a slice, a mask or a list of nodes."""
         picks: slice | np.ndarray
         if isinstance(nodes, slice):
             picks = nodes
@@ -69,17 +69,20 @@ class NodeIds:
         return f"NodeIds([{shown}], {len(self):,} nodes)"
 
     def tolist(self) -> list[Id]:
+        """Return the ids of all nodes, in node order."""
         return self[:]
 
     def first(self, count: int) -> "NodeIds":
-        """The ids of the first `count` nodes."""
+        """Return the ids of the first `count` nodes."""
         if self.offsets is None:
             return NodeIds(self.values[:count])
         offsets = self.offsets[: count + 1]
         return NodeIds(self.values[: int(offsets[-1])], offsets)
 
     def nodes(self, ids: Id | Iterable[Id] | Tensor) -> Tensor:
-        """The nodes that have these ids, as 1-D int64. 7 and "7" are one id, and "007" another.
+        """Return the nodes that have these ids, as 1-D int64.
+
+        7 and "7" are the same id, and "007" is another.
 
         The first call builds an index of 16 bytes for each node.
 
@@ -94,24 +97,21 @@ class NodeIds:
         return torch.tensor(found, dtype=torch.int64, device="cpu")
 
     def _find(self, texts: list[str]) -> list[int | None]:
+        """Return the node that has each id, or None where no node has it."""
         hashes, order = self._index
         wanted = _hashes(texts)
-        spans = zip(*(hashes.searchsorted(wanted, side) for side in ("left", "right")), strict=True)  # type: ignore[call-overload]
+        begins, ends = hashes.searchsorted(wanted, "left"), hashes.searchsorted(wanted, "right")
         return [
             next((node for node in order[low:high].tolist() if str(self[node]) == text), None)
-            for text, (low, high) in zip(texts, spans, strict=True)
+            for text, low, high in zip(texts, begins, ends, strict=True)
         ]
 
     @functools.cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """The hashes of the ids in order, and the node of each."""
+        """Return the sorted hashes of the ids, and the node that each belongs to."""
         hashes = _hashes(map(str, self))
         order = hashes.argsort()
         return hashes[order], order
-
-
-def _hashes(texts: Iterable[str]) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,13 +122,13 @@ class Dataset:
         name: What to call the graph in a report.
         data: The graph, on the CPU. Labels are in `y`: 1-D int64, negative where unknown.
         train_idx: Training node ids, 1-D int64. Empty when the graph comes with no split.
-        val_idx: Validation node ids, likewise.
-        test_idx: Test node ids, likewise.
+        val_idx: Validation node ids, 1-D int64. Empty when the graph comes with none.
+        test_idx: Test node ids, 1-D int64. Empty when the graph comes with none.
         num_classes: 0 when the graph has no labels.
         target_type: The node type that the labels and the split belong to, for a `HeteroData`.
         node_ids: Each node's id in the tables that the graph came from, by type for a
             `HeteroData`. None for any other graph.
-        class_names: The label in those tables of each class, likewise.
+        class_names: Each class's label in those tables. None for any other graph.
     """
 
     name: str
@@ -147,7 +147,11 @@ class Dataset:
 
 
 def describe_task(num_classes: int, *split: Tensor) -> str:
-    """The number of classes and the sizes of the split, for a report."""
+    """Return the number of classes and the sizes of the split, as text for a report."""
     classes = f"{num_classes} classes" if num_classes else "no labels"
     sizes = " / ".join(f"{len(ids):,}" for ids in split)
     return f"{classes}, split {sizes}" if any(map(len, split)) else classes
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64)

@@ -1,6 +1,7 @@
 """Reads graphs from files of named arrays: NumPy's, SciPy's sparse matrices and `torch.save`'s."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import re
@@ -22,66 +23,23 @@ from gpusample.core import tuning
 from gpusample.core.graph import EdgeType
 from gpusample.core.reporting import warn_once
 from gpusample.io.arrays import (
-    TRUSTED,
+    TRUST_HINT,
     Sink,
     array_keys,
     check_numeric,
     convert,
     map_array,
+    naming_array,
     open_archive,
-    reading,
     unpack,
 )
 from gpusample.io.dataset import Dataset
 from gpusample.io.reverses import add_reverse_relations
 from gpusample.io.task import with_task
 
-Arrays = dict[str, np.ndarray]
+_Arrays = dict[str, np.ndarray]
 _Allowed = Callable[..., object] | tuple[Callable[..., object], str]  # as torch lists them
-_DAMAGE = RuntimeError, EOFError, OSError, ValueError, LookupError
-
-
-def sparse_arrays(archive: zipfile.ZipFile, keys: list[str], sink: Sink) -> dict[str, np.ndarray]:
-    """Entry (i, j) is an edge from i to j, and its value is the `edge_weight`, as in PyG."""
-    with reading("format"), archive.open("format.npy") as stream:
-        layout = np.lib.format.read_array(stream).astype(str).item()
-    arrays = {key: unpack(archive, key, sink, None) for key in keys if key != "format"}
-    if "coords" in arrays and len(arrays["coords"]) == 2:
-        arrays["row"], arrays["col"] = arrays["coords"]
-    shape = arrays["shape"].tolist()
-    if np.shape(shape) != (2,) or shape[0] != shape[1]:
-        raise ValueError(f"it is a sparse matrix of shape {shape}; an adjacency matrix is square")
-    if layout not in ("coo", "csr", "csc"):
-        raise ValueError(f"it is a sparse matrix in {layout} format; save matrix.tocsr() instead")
-    needed = ["data", *(("row", "col") if layout == "coo" else ("indices", "indptr"))]
-    if missing := [key for key in needed if key not in arrays or arrays[key].ndim != 1]:
-        raise ValueError(f"it is a sparse matrix with no list {missing[0]!r}; save it again")
-
-    weights, count = arrays["data"], len(arrays["data"])
-    if any(len(arrays[key]) != count for key in needed if key != "indptr"):
-        raise ValueError("it is a sparse matrix whose arrays differ in length; save it again")
-    if layout == "coo":
-        ends = [_blocks(arrays["row"]), _blocks(arrays["col"])]
-    else:
-        ends = [_expanded(arrays["indptr"], count), _blocks(arrays["indices"])]
-    parts = (block for end in (ends[::-1] if layout == "csc" else ends) for block in end)
-    counted = sink.counted("Listing edges", parts, 16 * count)
-    edge_index = sink.collect(counted, np.dtype(np.int64), (2, count))
-    return {"edge_index": edge_index, "edge_weight": weights, "num_nodes": np.array(shape[0])}
-
-
-def _blocks(ids: np.ndarray) -> Iterator[np.ndarray]:
-    for begin in range(0, len(ids), tuning.CHUNK_EDGES):
-        yield ids[begin : begin + tuning.CHUNK_EDGES].astype(np.int64)
-
-
-def _expanded(offsets: np.ndarray, count: int) -> Iterator[np.ndarray]:
-    """The row of each entry."""
-    if offsets[:1].tolist() != [0] or offsets[-1] != count or (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(f"its 'indptr' does not rise from 0 to {count}; save the matrix again")
-    for begin in range(0, count, tuning.CHUNK_EDGES):
-        entries = np.arange(begin, min(count, begin + tuning.CHUNK_EDGES), dtype=offsets.dtype)
-        yield offsets.searchsorted(entries, "right") - 1
+_READ_ERRORS = RuntimeError, EOFError, OSError, ValueError, LookupError
 
 
 def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dataset:
@@ -106,13 +64,13 @@ def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dat
 
 
 def read_archive(file: Path, sink: Sink) -> Dataset:
-    """The graph in an `.npz` file."""
+    """Read the graph in an `.npz` file."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} is not a file; give the path of an .npz graph")
     with _naming(file), open_archive(file) as archive:
         keys = array_keys(file, archive)
         if "format" in keys and "shape" in keys and not _prefixes(keys, "edge_index"):
-            return with_task(file.stem, _graph(sparse_arrays(archive, keys, sink), sink))
+            return with_task(file.stem, _graph(_sparse_arrays(archive, keys, sink), sink))
         typed = {f"{node_type}_x" for node_type in _prefixes(keys, "_num_nodes")}
         features = {"x"} if "edge_index" in keys else typed
         arrays = {k: unpack(archive, k, sink, sink.limit if k in features else None) for k in keys}
@@ -120,26 +78,63 @@ def read_archive(file: Path, sink: Sink) -> Dataset:
 
 
 def read_folder(folder: Path, sink: Sink) -> Dataset:
-    """The graph in a folder of `.npy` files."""
+    """Read the graph in a folder of `.npy` files."""
     files = {file.stem: file for file in sorted(folder.glob("[!.]*.npy"))}
     with _naming(folder):
         return read_arrays(folder.resolve().name, files, sink)
 
 
 def read_arrays(name: str, values: Mapping[str, object], sink: Sink) -> Dataset:
-    """The graph in a dict of arrays, or of the paths of `.npy` files."""
+    """Read the graph in a dict of arrays, or of the paths of `.npy` files."""
     arrays = {}
     for key, value in values.items():
         if isinstance(value, str | os.PathLike):
             value = map_array(Path(value).expanduser(), key)
-        with reading(key):
+        with naming_array(key):
             arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             check_numeric(arrays[key].dtype)
     return with_task(name, _graph(arrays, sink))
 
 
+def read_saved(file: Path, mapped: bool) -> Dataset:
+    """Read the `Data` or `HeteroData` in a `torch.save` file, memory-mapped if `mapped`."""
+    try:
+        saved = load_safely(file, mapped and zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        raise ValueError(
+            f"{file}: it holds {culprit[1] if culprit else 'objects'}, which torch does not load "
+            f"with weights_only on; {TRUST_HINT}"
+        ) from error
+    except _READ_ERRORS as error:
+        raise ValueError(f"{file}: it is cut short or damaged; write or copy it again") from error
+    match saved:
+        case (Data() | HeteroData() as data) | (Data() | HeteroData() as data, None):
+            return with_task(file.stem, data)
+    raise ValueError(f"{file}: it holds a {type(saved).__name__}; save one Data or HeteroData")
+
+
+def load_safely(file: Path, mapped: bool) -> object:
+    """Load a `torch.save` file that holds only tensors, plain values and PyG's containers."""
+    with torch.serialization.safe_globals(safe_classes()):
+        return torch.load(file, map_location="cpu", mmap=mapped, weights_only=True)
+
+
+def safe_classes() -> list[_Allowed]:
+    """Return what `torch.load` must be allowed to unpickle, less what is already allowed."""
+    needed: list[_Allowed] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, TensorAttr]
+    needed += [BaseStorage, GlobalStorage, NodeStorage, EdgeStorage]
+    # papers100M's `num_nodes` is a NumPy scalar, whose constructor moved in NumPy 2.
+    scalar = cast(Callable[..., object], np.int64(0).__reduce__()[0])
+    needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    needed += [np.dtype, np.dtypes.Int64DType]
+    # `safe_globals` removes its whole list on exit, even entries that were there before.
+    return [item for item in needed if item not in torch.serialization.get_safe_globals()]
+
+
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    """Put `path` in front of the message of a `ValueError`."""
     try:
         yield
     except ValueError as error:
@@ -150,7 +145,8 @@ def _prefixes(keys: list[str], suffix: str) -> list[str]:
     return [key.removesuffix(suffix) for key in keys if key.endswith(suffix)]
 
 
-def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
+def _graph(arrays: _Arrays, sink: Sink) -> Data | HeteroData:
+    """Build a graph from named arrays. It is homogeneous if one is called `edge_index`."""
     if "edge_index" not in arrays:
         return _heterogeneous(arrays, sink)
     edges = _take_edges(arrays, "")
@@ -165,40 +161,41 @@ def _graph(arrays: Arrays, sink: Sink) -> Data | HeteroData:
     return data
 
 
-def _heterogeneous(arrays: Arrays, sink: Sink) -> HeteroData:
+def _heterogeneous(arrays: _Arrays, sink: Sink) -> HeteroData:
     keys = list(arrays)
     node_types, stems = _prefixes(keys, "_num_nodes"), _prefixes(keys, "_edge_index")
     if not stems:
         raise ValueError(f"no edges among the arrays {keys}; add one called 'edge_index'")
 
-    # The longest prefix owns an array: `paper_author_weight` is no attribute of papers.
-    owned: dict[str, Arrays] = {owner: {} for owner in ("", *node_types, *stems)}
+    # An array belongs to the longest prefix: `paper_author_weight` is no attribute of papers.
+    by_prefix: dict[str, _Arrays] = {prefix: {} for prefix in ("", *node_types, *stems)}
     for key, array in arrays.items():
-        owner = max((o for o in owned if key.startswith(f"{o}_")), key=len, default="")
-        owned[owner][key.removeprefix(f"{owner}_")] = array
-    if len(labelled := [node_type for node_type in node_types if "y" in owned[node_type]]) > 1:
+        prefix = max((p for p in by_prefix if key.startswith(f"{p}_")), key=len, default="")
+        by_prefix[prefix][key.removeprefix(f"{prefix}_")] = array
+    labelled = [node_type for node_type in node_types if "y" in by_prefix[node_type]]
+    if len(labelled) > 1:
         raise ValueError(f"the node types {labelled} all have a `y`; keep that name for one")
 
     data = HeteroData()
-    for key, array in owned[""].items():
+    for key, array in by_prefix[""].items():
         if key in node_types:
             raise ValueError(f"{key!r} is the name of an array and of a node type; rename one")
         data[key] = convert(key, array, sink)
     for node_type in node_types:
-        data[node_type].update(_node_attributes(owned[node_type], f"{node_type}_", sink))
+        data[node_type].update(_node_attributes(by_prefix[node_type], f"{node_type}_", sink))
     for stem in stems:
         source, _, target = edge_type = _edge_type(stem, node_types)
         if edge_type in data.edge_types:
             raise ValueError(f"'{stem}_edge_index' is a second array for {edge_type}; rename one")
         bounds, edges = (data[source].num_nodes, data[target].num_nodes), data[edge_type]
-        ids = _take_edges(owned[stem], f"{stem}_")
+        ids = _take_edges(by_prefix[stem], f"{stem}_")
         edges.edge_index = _edge_index(ids, f"{stem}_edge_index", bounds, sink)
-        edges.update({key: convert(key, array, sink) for key, array in owned[stem].items()})
+        edges.update({key: convert(key, array, sink) for key, array in by_prefix[stem].items()})
     return data
 
 
 def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
-    """The edge type that a name such as `author_writes_paper` stands for."""
+    """Return the edge type that a name such as `author_writes_paper` stands for."""
     longest_first = sorted(node_types, key=len, reverse=True)
     for source in longest_first:
         for target in longest_first:
@@ -212,9 +209,9 @@ def _edge_type(stem: str, node_types: list[str]) -> EdgeType:
 
 
 def _node_attributes(
-    arrays: Arrays, prefix: str, sink: Sink, num_edges: int | None = None
+    arrays: _Arrays, prefix: str, sink: Sink, num_edges: int | None = None
 ) -> dict[str, Tensor | int]:
-    """One node type's arrays, checked and converted. `prefix` is how their names began."""
+    """Check and convert one node type's arrays. Errors put `prefix` before their names."""
     count = arrays.pop("num_nodes")
     if count.size != 1 or count.dtype.kind not in "iu" or count.item() < 0:
         raise ValueError(f"'{prefix}num_nodes' must be one integer, 0 or more, not {count}")
@@ -251,8 +248,8 @@ def _node_attributes(
     return values
 
 
-def _take_edges(arrays: Arrays, prefix: str) -> np.ndarray:
-    """Takes out a relation's edges, and any count that contradicts them."""
+def _take_edges(arrays: _Arrays, prefix: str) -> np.ndarray:
+    """Pop and return `edge_index`, and drop a `num_edges` that contradicts it."""
     array = arrays.pop("edge_index")
     if array.ndim != 2 or len(array) != 2 or array.dtype.kind not in "iu":
         raise ValueError(
@@ -260,51 +257,67 @@ def _take_edges(arrays: Arrays, prefix: str) -> np.ndarray:
             "it must be integers of shape (2, number of edges)"
         )
     count = array.shape[1]
-    if (stated := arrays.get("num_edges", np.array(count))).ravel().tolist() != [count]:
+    stated = arrays.get("num_edges", np.array(count))
+    if stated.ravel().tolist() != [count]:
         warn_once(f"'{prefix}num_edges' is {stated}, but there are {count} edges: it is left out")
         del arrays["num_edges"]
     return array
 
 
 def _edge_index(array: np.ndarray, key: str, bounds: tuple[int, int], sink: Sink) -> Tensor:
+    """Check that the sources and the targets are below their `bounds`, and convert to int64."""
     for row, bound in zip(array, bounds, strict=True):
-        for node in (int(row.min()), int(row.max())) if row.size else ():
+        if not row.size:
+            continue
+        for node in int(row.min()), int(row.max()):
             if not 0 <= node < bound:
                 raise ValueError(f"{key!r} has the node id {node}; ids must be in [0, {bound})")
     return convert(key, array, sink, np.int64)
 
 
-def safe_classes() -> list[_Allowed]:
-    """What `torch.load` must be allowed to unpickle, less what the caller already allows."""
-    needed: list[_Allowed] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, TensorAttr]
-    needed += [BaseStorage, GlobalStorage, NodeStorage, EdgeStorage]
-    # papers100M's `num_nodes` is a NumPy scalar, whose maker moved in NumPy 2.
-    scalar = cast(Callable[..., object], np.int64(0).__reduce__()[0])
-    needed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    needed += [np.dtype, np.dtypes.Int64DType]
-    # `safe_globals` withdraws its whole list on exit, even entries that were there before.
-    return [item for item in needed if item not in torch.serialization.get_safe_globals()]
+def _sparse_arrays(archive: zipfile.ZipFile, keys: list[str], sink: Sink) -> dict[str, np.ndarray]:
+    """Return the arrays of the graph in a sparse matrix from `scipy.sparse.save_npz`.
+
+    Entry (i, j) is an edge from i to j, and its value is the `edge_weight`, as in PyG.
+    """
+    with naming_array("format"), archive.open("format.npy") as stream:
+        layout = np.lib.format.read_array(stream).astype(str).item()
+    arrays = {key: unpack(archive, key, sink, None) for key in keys if key != "format"}
+    if "coords" in arrays and len(arrays["coords"]) == 2:
+        arrays["row"], arrays["col"] = arrays["coords"]
+    shape = arrays["shape"].tolist()
+    if np.shape(shape) != (2,) or shape[0] != shape[1]:
+        raise ValueError(f"it is a sparse matrix of shape {shape}; an adjacency matrix is square")
+    if layout not in ("coo", "csr", "csc"):
+        raise ValueError(f"it is a sparse matrix in {layout} format; save matrix.tocsr() instead")
+    needed = ["data", *(("row", "col") if layout == "coo" else ("indices", "indptr"))]
+    if missing := [key for key in needed if key not in arrays or arrays[key].ndim != 1]:
+        raise ValueError(f"it is a sparse matrix with no list {missing[0]!r}; save it again")
+
+    weights, count = arrays["data"], len(arrays["data"])
+    if any(len(arrays[key]) != count for key in needed if key != "indptr"):
+        raise ValueError("it is a sparse matrix whose arrays differ in length; save it again")
+    if layout == "coo":
+        ends = [_blocks(arrays["row"]), _blocks(arrays["col"])]
+    else:
+        ends = [_row_indices(arrays["indptr"], count), _blocks(arrays["indices"])]
+    if layout == "csc":
+        ends.reverse()
+    chunks = itertools.chain(*ends)
+    counted = sink.counted("Listing edges", chunks, 16 * count)
+    edge_index = sink.collect(counted, np.dtype(np.int64), (2, count))
+    return {"edge_index": edge_index, "edge_weight": weights, "num_nodes": np.array(shape[0])}
 
 
-def load_safely(file: Path, mapped: bool) -> object:
-    """What a file holds, if that is only tensors, plain values and PyG's containers."""
-    with torch.serialization.safe_globals(safe_classes()):
-        return torch.load(file, map_location="cpu", mmap=mapped, weights_only=True)
+def _blocks(ids: np.ndarray) -> Iterator[np.ndarray]:
+    for begin in range(0, len(ids), tuning.CHUNK_EDGES):
+        yield ids[begin : begin + tuning.CHUNK_EDGES].astype(np.int64)
 
 
-def read_saved(file: Path, mapped: bool) -> Dataset:
-    """The `Data` or `HeteroData` in a file."""
-    try:
-        saved = load_safely(file, mapped and zipfile.is_zipfile(file))
-    except pickle.UnpicklingError as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        raise ValueError(
-            f"{file}: it holds {culprit[1] if culprit else 'objects'}, which torch does not load "
-            f"with weights_only on; {TRUSTED}"
-        ) from error
-    except _DAMAGE as error:
-        raise ValueError(f"{file}: it is cut short or damaged; write or copy it again") from error
-    match saved:
-        case (Data() | HeteroData() as data) | (Data() | HeteroData() as data, None):
-            return with_task(file.stem, data)
-    raise ValueError(f"{file}: it holds a {type(saved).__name__}; save one Data or HeteroData")
+def _row_indices(offsets: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Yield the row of each entry of a CSR matrix, a chunk at a time."""
+    if offsets[:1].tolist() != [0] or offsets[-1] != count or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"its 'indptr' does not rise from 0 to {count}; save the matrix again")
+    for begin in range(0, count, tuning.CHUNK_EDGES):
+        entries = np.arange(begin, min(count, begin + tuning.CHUNK_EDGES), dtype=offsets.dtype)
+        yield offsets.searchsorted(entries, "right") - 1

@@ -1,4 +1,4 @@
-"""Sorting a graph's edges once, into a folder that `load` maps."""
+"""`prepare`, which sorts a graph's edges once, into a folder that `load` maps."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from gpusample.io.dataset import Dataset
 from gpusample.io.ogb import DEFAULT_ROOT
 from gpusample.io.prepared import manifest
 from gpusample.io.prepared.contents import contents_of
-from gpusample.io.prepared.folder import claimed
+from gpusample.io.prepared.folder import new_arrays_folder
 from gpusample.io.prepared.graph import PreparedGraph, load
 from gpusample.io.prepared.scratch import Scratch
 from gpusample.io.readers import Source, input_paths, read
@@ -45,27 +45,25 @@ def prepare(
 
     Args:
         source: A `Data`, `HeteroData`, `datasets.Dataset` or OGB `PygNodePropPredDataset`; a name
-            or a file that `datasets.resolve` takes; a folder of `.npy` files, or a dict of arrays,
+            or a path that `datasets.resolve` takes, except a prepared graph's; a dict of arrays,
             named as in an `.npz` file; or the edges that `datasets.tables` takes.
         path: A folder that is new or empty, or that holds a prepared graph to replace. If anything
             stops the run, an earlier graph stays as it was. It may neither hold an input nor lie in
             an input folder.
-        nodes: The nodes that `datasets.tables` takes.
-        columns: Its choices of columns, such as `{"source": "from", "label": "kind"}`.
+        nodes: The table of nodes, or a dict of them by type, as `datasets.tables` takes it.
+        columns: The tables' columns by role, such as `{"source": "from", "label": "kind"}`.
         undirected: Add each reverse edge that is missing, with its edge's attributes. With
             `time_attr` or the times of tables, an edge needs one at the same time. Reverses are
             numbered after the graph's own edges; those between two node types get a `rev_` type.
-        limit_nodes: Keep the first so many nodes of each type, and the edges among them.
+        limit_nodes: Keep only this many leading nodes of each type, and the edges among them.
         time_attr: Also store the edges in the order of this attribute, so that a loader with the
             same `time_attr` starts without sorting.
         root: Where OGB datasets are.
         download: Fetch an OGB dataset that is not there.
         progress: Show bars. None shows them on a terminal or in a notebook, after a second.
     """
-    from gpusample.io.prepared import (
-        reshape,
-        writer,  # these import Numba
-    )
+    # These modules import Numba, which is slow to load.
+    from gpusample.io.prepared import reshape, writer
 
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a folder's path, not {describe_value(path)}")
@@ -77,9 +75,9 @@ def prepare(
     folder = Path(path).expanduser()
     named = input_paths(source, root) + input_paths(nodes, root)
     # A prepared graph is no source, but may have a name such as "synthetic".
-    inputs = [own for own in named if not (own / manifest.LOCK).exists()]
+    inputs = [file for file in named if not (file / manifest.LOCK).exists()]
     check_apart(folder, inputs, "the prepared graph")
-    with claimed(Path(os.path.realpath(folder))) as arrays, CPU:
+    with new_arrays_folder(Path(os.path.realpath(folder))) as arrays, CPU:
         scratch = Scratch(arrays, progress, limit)
         dataset: Dataset | PreparedGraph
         if nodes is not None or columns:

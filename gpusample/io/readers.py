@@ -23,8 +23,8 @@ from gpusample.io.tables.roles import Choices
 from gpusample.io.task import with_task
 
 SOURCES = (
-    "the path of a table, an .npz or .npy file, a folder of .npy files, a saved Data or a "
-    f"prepared graph, or one of synthetic, products-twin[:SCALE], {', '.join(NAMES)}"
+    "the path of a table of edges, an .npz or .npy file, a folder of .npy files or a saved Data, "
+    f"or one of synthetic, products-twin[:SCALE], {', '.join(NAMES)}"
 )
 
 
@@ -33,40 +33,41 @@ class Source(NamedTuple):
 
     value: Any
     sink: Sink  # takes the large arrays that a reader makes
-    root: Path  # of OGB's datasets
+    root: Path  # the folder of OGB's datasets
     download: bool
-    name: str = "graph"  # for a value that has none of its own
+    name: str = "graph"  # the dataset's name, if the value gives it none
 
     @property
-    def word(self) -> str:
-        """The value as text, or "" if it is no name or path."""
+    def text(self) -> str:
+        """Return the value as text, or "" if it is neither a name nor a path."""
         return os.fspath(self.value) if isinstance(self.value, str | os.PathLike) else ""
 
     @property
     def path(self) -> Path:
-        return Path(self.word).expanduser()
+        return Path(self.text).expanduser()
 
 
 def _is_prepared(source: Source) -> bool:
     names = manifest.NAME, manifest.LOCK
-    return bool(source.word) and any((source.path / name).exists() for name in names)
+    return bool(source.text) and any((source.path / name).exists() for name in names)
 
 
 def _has_arrays(source: Source) -> bool:
-    return bool(source.word) and any(source.path.glob("*.npy"))
+    return bool(source.text) and any(source.path.glob("*.npy"))
 
 
 def _is_ogb_object(source: Source) -> bool:
     return hasattr(source.value, "get_idx_split") and isinstance(source.value[0], Data)
 
 
-def _read_twin(source: Source) -> Dataset:
-    _, colon, text = source.word.partition(":")
+def _read_products_twin(source: Source) -> Dataset:
+    """Generate the graph that "products-twin" or "products-twin:SCALE" names."""
+    _, colon, scale_text = source.text.partition(":")
     try:
-        scale = float(text) if colon else 1.0
+        scale = float(scale_text) if colon else 1.0
     except ValueError:
         raise ValueError(
-            f"the scale in {source.word!r} is no number; write products-twin:0.1"
+            f"the scale in {source.text!r} is no number; write products-twin:0.1"
         ) from None
     return products_twin(scale)
 
@@ -80,6 +81,7 @@ def _read_mapping(source: Source) -> Dataset:
 
 
 def _read_file(source: Source) -> Dataset:
+    """Read an `.npy` file of edges, a file from `torch.save`, or else an `.npz` archive."""
     path, sink = source.path, source.sink
     if path.suffix == ".npy":
         return read_arrays(path.stem, {"edge_index": path}, sink)
@@ -92,9 +94,9 @@ def _read_file(source: Source) -> Dataset:
 _READERS: tuple[
     tuple[Callable[[Source], bool], Callable[[Source], Dataset | PreparedGraph]], ...
 ] = (
-    (lambda s: s.word == "synthetic", lambda s: synthetic()),
-    (lambda s: s.word.partition(":")[0] == "products-twin", _read_twin),
-    (lambda s: s.word in NAMES, lambda s: read_ogb(s.word, s.root, s.download, s.sink)),
+    (lambda s: s.text == "synthetic", lambda s: synthetic()),
+    (lambda s: s.text.partition(":")[0] == "products-twin", _read_products_twin),
+    (lambda s: s.text in NAMES, lambda s: read_ogb(s.text, s.root, s.download, s.sink)),
     (_is_prepared, lambda s: load(s.path)),
     (lambda s: names_tables(s.value), lambda s: read_tables(s.value, None, Choices.of({}), s.sink)),
     (_has_arrays, lambda s: read_folder(s.path, s.sink)),
@@ -117,12 +119,12 @@ def read(source: Source) -> Dataset | PreparedGraph:
             "the path of a table, an .npz file or a folder of .npy files, or a dict of arrays "
             f"such as {{'edge_index': ...}}, not {type(source.value).__name__}"
         )
-    if source.word and source.path.is_dir():
+    if source.text and source.path.is_dir():
         raise ValueError(
             f"{source.path} holds no .npy files, and is no folder of a table's parts. "
             "For an OGB dataset, give its name and set the root."
         )
-    raise ValueError(f"unknown dataset {source.word!r}; give {SOURCES}")
+    raise ValueError(f"unknown dataset {source.text!r}; give a prepared graph, {SOURCES}")
 
 
 def resolve(
@@ -147,14 +149,11 @@ def resolve(
     if not (reverse_relations and isinstance(dataset.data, HeteroData)):
         return dataset
     if isinstance(dataset, PreparedGraph):
-        if any(
-            not named_reverses(own, dataset.edge_types)
-            for own in dataset.edge_types
-            if own[0] != own[2]
-        ):
+        bipartite = [edge_type for edge_type in dataset.edge_types if edge_type[0] != edge_type[2]]
+        if not all(named_reverses(edge_type, dataset.edge_types) for edge_type in bipartite):
             raise ValueError(f"{dataset.path} lacks reverse relations: prepare it with undirected")
         return dataset
-    data = copy.copy(dataset.data)  # which may be the user's own
+    data = copy.copy(dataset.data)  # the original may be the user's own object
     add_reverse_relations(data)
     return dataclasses.replace(dataset, data=data)
 
@@ -162,10 +161,10 @@ def resolve(
 def input_paths(source: object, root: str | os.PathLike[str]) -> list[Path]:
     """Return the files and folders that are read for a name, a path, or a dict of paths."""
     if isinstance(source, dict):
-        return [path for own in source.values() for path in input_paths(own, root)]
+        return [path for value in source.values() for path in input_paths(value, root)]
     if not isinstance(source, str | os.PathLike):
         return []
-    word = os.fspath(source)
-    if word in NAMES:
-        return [folder_of(word, Path(root))]
-    return [Path(word)] if os.path.exists(os.path.expanduser(word)) else []
+    text = os.fspath(source)
+    if text in NAMES:
+        return [folder_of(text, Path(root))]
+    return [Path(text)] if os.path.exists(os.path.expanduser(text)) else []

@@ -58,7 +58,7 @@ def products_twin(scale: float = 1.0, *, seed: int = 0) -> Dataset:
 
     Args:
         scale: Multiplies the numbers of nodes and edges and the split. At 1 the graph takes 3 GB.
-        seed: As for `synthetic`.
+        seed: The same arguments give the same graph, for one version of NumPy.
     """
     if not isinstance(scale, numbers.Real) or not 0.0001 <= float(scale) < math.inf:
         raise ValueError(f"scale must be a number, 0.0001 or more, not {scale!r}")
@@ -116,7 +116,7 @@ def _chunks(length: int, step: int = _CHUNK) -> Iterator[slice]:
 
 
 def _weights(rng: np.random.Generator, num_nodes: int) -> np.ndarray:
-    """Expected degrees, with mean 1: a log-normal body under a power-law tail of hubs."""
+    """Draw expected degrees with mean 1: a log-normal body under a power-law tail of hubs."""
     weights = rng.lognormal(-(_DEGREE_SPREAD**2) / 2, _DEGREE_SPREAD, num_nodes)
     hubs = rng.choice(num_nodes, max(1, num_nodes // 100), replace=False)
     weights[hubs] += num_nodes**_HUB_GROWTH / np.arange(1, len(hubs) + 1) ** 0.75
@@ -129,7 +129,7 @@ def _edges(
 ) -> np.ndarray:
     num_nodes = len(members)
     # A weighted draw is one look-up in a table that lists each node in proportion to its weight,
-    # community by community. Its length is a small part of the result's.
+    # community by community. Its length is a small fraction of the result's.
     entries_per_node = np.clip(num_edges / num_nodes / 3, 2, 16)
     copies = (_weights(rng, num_nodes) * entries_per_node + rng.random(num_nodes)).astype(np.int64)
     table = np.repeat(members, copies)

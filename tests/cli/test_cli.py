@@ -92,11 +92,11 @@ def test_bad_arguments_get_one_line(run, arguments, message, tmp_path, monkeypat
         ({"edge_index": None, "a_num_nodes": 1, "a_a_edge_index": [[0], [0]]}, "heterogeneous"),
     ],
 )
-def test_graphs_that_the_demo_cannot_train_on(run, graph_file, changes, message):
+def test_demo_refuses_graphs_that_it_cannot_train_on(run, graph_file, changes, message):
     check_refusal(run("demo", "--dataset", graph_file(**changes)), message)
 
 
-def test_doctor_on_a_gpu(run, cuda):
+def test_doctor_reports_and_checks_a_gpu(run, cuda):
     status, report, _ = run("doctor")
     assert status == 0
     assert row(report, "GPU 0").startswith(torch.cuda.get_device_name(cuda))
@@ -105,7 +105,7 @@ def test_doctor_on_a_gpu(run, cuda):
     assert row(report, "Check") == "passed: 3 batches on cuda:0 equal the CPU's"
 
 
-def test_doctor_with_a_cupy_that_cannot_compile(run, virtual_gpu):
+def test_doctor_falls_back_to_the_cpu_if_cupy_cannot_compile(run, virtual_gpu):
     virtual_gpu().break_compiler(RuntimeError("Failed to find CUDA headers."))
     status, report, _ = run("doctor")
     assert status == 0 and row(report, "Back end").startswith("cpu")
@@ -141,7 +141,7 @@ def test_doctor_spots_the_wrong_cupy(run, monkeypatch, builds, warning):
     assert warning in row(run("doctor", "--device", "cpu")[1], "Warning")
 
 
-def test_python_dash_m():
+def test_python_dash_m_runs_the_command():
     command = [sys.executable, "-m", "gpusample", "doctor", "--device", "cpu"]
     report = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert row(report, "torch").startswith(torch.__version__.partition("+")[0])

@@ -61,7 +61,7 @@ def test_a_doubtful_split_in_a_table_is_refused(tmp_path, columns, message):
     ],
     ids=lambda columns: "+".join(columns),
 )
-def test_the_forms_of_a_split_in_a_table(columns):
+def test_each_form_of_a_split_in_a_table_is_read(columns):
     dataset = datasets.tables(PAIR, table(**columns))
     assert (dataset.train_idx.tolist(), dataset.test_idx.tolist()) == ([0], [2])
     assert dataset.data.x is None
@@ -77,7 +77,7 @@ def test_the_forms_of_a_split_in_a_table(columns):
         ({"split": [0.5, 2, 3]}, "split"),
     ],
 )
-def test_what_only_resembles_a_split(columns, features):
+def test_a_column_that_only_resembles_a_split_is_not_read_as_one(columns, features):
     dataset = datasets.tables(PAIR, table(**columns), features=features)
     assert not len(dataset.train_idx) and len(dataset.data.x) == 3
 
@@ -88,7 +88,7 @@ def test_a_whole_split_leaves_other_flags_among_the_features():
     assert dataset.data.x.tolist() == [[1], [1], [0]] and not len(dataset.val_idx)
 
 
-def test_a_split_that_begins_far_down():
+def test_a_split_column_that_begins_far_down_is_read():
     ids = ["a", "b", *map(str, range(3000))]
     nodes = pandas.DataFrame({"id": ids, "split": [None] * 3000 + ["train", "test"]})
     assert datasets.tables(PAIR, nodes).test_idx.tolist() == [3001]
@@ -97,7 +97,7 @@ def test_a_split_that_begins_far_down():
 
 
 @pytest.mark.parametrize("source", ["g.npz", "g.pt", "folder"])
-def test_overlapping_arrays_are_refused(run, files, source):
+def test_overlapping_split_arrays_are_refused(run, files, source):
     arrays = ARRAYS | SPLIT | {"train_idx": [0, 4]}
     files({"folder/README": ""})
     np.savez("g.npz", **arrays)

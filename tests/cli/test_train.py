@@ -18,7 +18,7 @@ TABLES = "e.csv", "--nodes", "n.parquet", "--label", "kind"
 
 @pytest.fixture
 def nodes(files):
-    """Writes a learnable graph whose features need scaling. The first 30 nodes have no label."""
+    """Write a learnable graph whose features need scaling. The first 30 nodes have no label."""
     data = datasets.synthetic(280, 3600, num_features=4, num_classes=3).data
     ids = np.array(["NAN", "007", "@x", "-5", "-a", *(f"n{n}" for n in range(275))])
     nodes = pandas.DataFrame({"id": ids, "kind": NAMES[data.y]})
@@ -33,7 +33,7 @@ def percent(report, label):
     return float(row(report, label).partition("%")[0])
 
 
-def test_from_tables_to_predictions(run, nodes, device):
+def test_train_goes_from_tables_to_predictions(run, nodes, device):
     outputs = "--predictions", "out.csv", "--save", "model.pt", "--device", str(device)
     status, report, _ = run("train", *TABLES, *QUICK, *outputs)
     assert status == 0 and row(report, "Split").startswith("150 train, 50 val, 50 test")
@@ -56,7 +56,7 @@ def test_from_tables_to_predictions(run, nodes, device):
     assert np.allclose(np.array(probabilities, float), best.values, atol=1e-3)
 
 
-def test_a_prepared_graph_gives_the_same(run, nodes):
+def test_train_gives_the_same_results_on_a_prepared_graph(run, nodes):
     assert run("prepare", *TABLES, "graph", "--no-progress")[0] == 0
     found = []
     for source, seed in (TABLES, "1"), (["graph"], "1"), (["graph"], "2"):
@@ -74,7 +74,7 @@ def test_nodes_with_no_features_get_embeddings(run, nodes):
 
 
 @pytest.mark.parametrize("undirected", ["--undirected", ""])
-def test_types(run, nodes, undirected):
+def test_train_takes_tables_by_type(run, nodes, undirected):
     tags = pandas.DataFrame({"post": nodes.id, "tag": nodes.kind + (nodes.index % 2).astype(str)})
     tags.to_csv("tags.csv", index=False)
     nodes.to_csv("posts.csv", index=False)
@@ -121,7 +121,7 @@ def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
         ("nan.npz", "column 1 of x in nan has NaN"),
     ],
 )
-def test_refusals(run, files, arguments, message):
+def test_train_refuses_bad_input_in_one_line(run, files, arguments, message):
     files({"e.csv": "from,to\na,b\n", "n.csv": "id,kind\na,x\nb,y\n"})
     np.savez("nan.npz", edge_index=[[0], [1]], x=[[1, np.nan]] * 5, y=[0] * 5)
     check_refusal(run("train", *arguments.split()), message)

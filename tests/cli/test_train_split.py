@@ -18,7 +18,9 @@ Y = np.array([-1] * 5 + [0, 1] * 25)  # the first five have no label
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
-def test_the_missing_parts_are_drawn_from_other_nodes(run, files, monkeypatch, given, sizes):
+def test_the_missing_parts_of_a_split_are_drawn_from_other_nodes(
+    run, files, monkeypatch, given, sizes
+):
     splits, training = [], train.Training
 
     def watched(task, *args, **options):

@@ -44,7 +44,7 @@ def check_task(dataset, nodes):
     assert (dataset.name, dataset.num_classes) == ("ring", 3)
 
 
-def test_homogeneous(save):
+def test_npz_reads_a_homogeneous_graph(save):
     dataset = datasets.npz(save({"edge_index": EDGES, **NODES}))
     check_task(dataset, dataset.data)
     assert dataset.target_type is None
@@ -52,7 +52,7 @@ def test_homogeneous(save):
     assert dataset.data.edge_index.tolist() == EDGES.tolist()
 
 
-def test_timed_edges_with_no_task(save):
+def test_npz_reads_timed_edges_without_labels_or_a_split(save):
     time = np.array([2**62 + 1, 5, 6], ">i8")
     dataset = datasets.npz(save({"edge_index": EDGES, "time": time, "sign": np.int8([1, -1, 1])}))
     data = dataset.data
@@ -61,11 +61,11 @@ def test_timed_edges_with_no_task(save):
     assert dataset.train_idx.shape == (0,) and dataset.train_idx.dtype == torch.int64
 
 
-def test_counts_nodes_by_their_labels(save):
+def test_npz_counts_nodes_by_their_labels(save):
     assert datasets.npz(save({"edge_index": EDGES, "y": [0] * 6})).data.num_nodes == 6
 
 
-def test_heterogeneous(save):
+def test_npz_reads_a_heterogeneous_graph(save):
     dataset = datasets.npz(save(LIBRARY))
     data = dataset.data
     check_task(dataset, data["paper"])
@@ -80,7 +80,7 @@ def test_heterogeneous(save):
     assert data["version"] == 2
 
 
-def test_reverse_relations(save):
+def test_reverse_relations_adds_rev_types_with_their_attributes(save):
     data = datasets.resolve(save(LIBRARY), reverse_relations=True).data
     assert len(data.edge_types) == 6 and data.validate()
     assert data["author", "rev_to", "paper"].edge_index.tolist() == EDGES[::-1].tolist()
@@ -107,18 +107,18 @@ def test_reverse_relations(save):
         ({**LIBRARY, "author_y": [0, 0, 1]}, r"\['paper', 'author'\] all have a `y`"),
     ],
 )
-def test_names_the_file_and_its_fault(save, arrays, message):
+def test_npz_errors_name_the_file_and_the_cause(save, arrays, message):
     with pytest.raises(ValueError, match=rf"ring\.npz: .*{message}"):
         datasets.npz(save(arrays))
 
 
-def test_a_file_cut_short(save):
+def test_npz_refuses_a_file_that_is_cut_short(save):
     file = save({"edge_index": EDGES})
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(ValueError, match="cut short"):
         datasets.npz(file)
 
 
-def test_a_missing_file(tmp_path):
+def test_a_missing_npz_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.npz is not a file"):
         datasets.resolve(tmp_path / "absent.npz")

@@ -45,7 +45,7 @@ def served(tmp_path, monkeypatch):
     ("name", "num_classes"),
     [("ogbn-arxiv", 40), ("ogbn-products", 47), ("ogbn-papers100M", 172), ("ogbn-mag", 349)],
 )
-def test_loads_from_raw_files_and_then_from_the_cache(tmp_path, capsys, name, num_classes):
+def test_ogb_loads_from_raw_files_and_then_from_the_cache(tmp_path, capsys, name, num_classes):
     folder = write_folder(tmp_path, name)
     first = datasets.ogb(name, tmp_path)
     shutil.rmtree(folder / "raw")
@@ -79,12 +79,12 @@ def test_mag_is_heterogeneous(tmp_path):
     assert data["paper", "rev_writes", "author"].edge_index.tolist() == [[1, 2, 0], [0, 1, 4]]
 
 
-def test_finds_a_pyg_folder(tmp_path):
+def test_ogb_finds_a_pyg_folder(tmp_path):
     write_folder(tmp_path, "ogbn-arxiv").rename(tmp_path / "ogbn_arxiv_pyg")
     assert datasets.ogb("ogbn-arxiv", tmp_path).data.y.tolist() == Y
 
 
-def test_does_not_download_unasked(tmp_path):
+def test_ogb_does_not_download_unasked(tmp_path):
     with pytest.raises(FileNotFoundError, match="download=True"):
         datasets.ogb("ogbn-arxiv", tmp_path / "root")
     assert not (tmp_path / "root").exists()
@@ -93,7 +93,7 @@ def test_does_not_download_unasked(tmp_path):
 @pytest.mark.parametrize(
     ("lost", "message"), [("RELEASE_v1.txt", "has no RELEASE_v1"), ("raw/edge.csv.gz", "complete")]
 )
-def test_leaves_an_incomplete_folder_alone(tmp_path, lost, message):
+def test_ogb_leaves_an_incomplete_folder_alone(tmp_path, lost, message):
     folder = write_folder(tmp_path, "ogbn-arxiv")
     (folder / lost).unlink()
     before = files(folder)
@@ -102,7 +102,7 @@ def test_leaves_an_incomplete_folder_alone(tmp_path, lost, message):
     assert files(folder) == before
 
 
-def test_names_a_damaged_cache(tmp_path):
+def test_ogb_names_a_damaged_cache(tmp_path):
     cache = write_folder(tmp_path, "ogbn-arxiv") / CACHE
     datasets.ogb("ogbn-arxiv", tmp_path)
     cache.write_bytes(cache.read_bytes()[:100])
@@ -122,7 +122,7 @@ def test_an_interrupted_first_load_leaves_no_cache(tmp_path, monkeypatch):
     assert datasets.ogb("ogbn-arxiv", tmp_path).data.y.tolist() == Y
 
 
-def test_keeps_the_callers_safe_globals(tmp_path):
+def test_ogb_keeps_the_callers_safe_globals(tmp_path):
     write_folder(tmp_path, "ogbn-arxiv")
     with torch.serialization.safe_globals([np.dtype]):
         before = set(torch.serialization.get_safe_globals())
@@ -147,17 +147,17 @@ def test_a_failed_download_does_not_block_the_next(tmp_path, served, fault):
     assert datasets.ogb("ogbn-arxiv", root, download=True).data.y.tolist() == Y
 
 
-def test_downloads_over_what_a_failure_of_ogb_left(tmp_path, served):
+def test_a_download_replaces_the_empty_folders_that_ogb_left(tmp_path, served):
     (tmp_path / "root/ogbn_arxiv/raw").mkdir(parents=True)
     assert datasets.ogb("ogbn-arxiv", tmp_path / "root", download=True).data.y.tolist() == Y
 
 
-def test_unknown_name():
+def test_ogb_refuses_an_unknown_name():
     with pytest.raises(ValueError, match=r"'ogbn-proteins'.*ogbn-arxiv"):
         datasets.ogb("ogbn-proteins")
 
 
-def test_without_the_extra(tmp_path, monkeypatch):
+def test_ogb_says_what_to_install_without_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ogb", None)
     with pytest.raises(ImportError, match="pip install ogb"):
         datasets.ogb("ogbn-arxiv", tmp_path)

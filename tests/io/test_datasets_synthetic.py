@@ -19,7 +19,7 @@ def dataset():
 @pytest.mark.parametrize(
     "sizes", [(2, 0, 0, 1), (2, 10, 1, 2), (7, 4, 3, 7), (1001, 600_002, 300, 5), (50_000, 2, 1, 3)]
 )
-def test_has_the_sizes_asked_for(sizes):
+def test_synthetic_has_the_sizes_asked_for(sizes):
     num_nodes, num_edges, num_features, num_classes = sizes
     dataset = datasets.synthetic(*sizes)
     data = dataset.data
@@ -35,7 +35,7 @@ def test_has_the_sizes_asked_for(sizes):
     assert torch.equal(everyone.sort().values, torch.arange(num_nodes))
 
 
-def test_the_seed_alone_decides():
+def test_the_seed_alone_decides_a_synthetic_graph():
     first = datasets.synthetic(500, 4000, seed=1)
     state = torch.get_rng_state()
     again, other = datasets.synthetic(500, 4000, seed=1), datasets.synthetic(500, 4000, seed=2)
@@ -44,7 +44,7 @@ def test_the_seed_alone_decides():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_node_ids_say_nothing(dataset):
+def test_node_ids_say_nothing_about_degree_or_class(dataset):
     data = dataset.data
     degree = data.edge_index[1].bincount(minlength=data.num_nodes)
     columns = torch.stack([torch.arange(data.num_nodes), degree, data.y]).double()
@@ -52,7 +52,7 @@ def test_node_ids_say_nothing(dataset):
     assert (data.y[1:] == data.y[:-1]).float().mean() < 0.12
 
 
-def test_the_graph_adds_accuracy(dataset):
+def test_neighbors_predict_a_class_better_than_features_alone(dataset):
     data, train, test = dataset.data, dataset.train_idx, dataset.test_idx
 
     def nearest_class_mean(x):
@@ -65,7 +65,7 @@ def test_the_graph_adds_accuracy(dataset):
     assert 0.3 < nearest_class_mean(data.x) < nearest_class_mean(smoothed) - 0.2
 
 
-def test_the_twin_is_a_scaled_ogbn_products():
+def test_products_twin_is_a_scaled_ogbn_products():
     twin = datasets.products_twin(0.02)
     data = twin.data
     assert repr(twin) == (
@@ -77,7 +77,7 @@ def test_the_twin_is_a_scaled_ogbn_products():
     assert degrees[0] > 100 * degrees.median()
 
 
-def test_needs_little_more_memory_than_its_result():
+def test_products_twin_needs_little_more_memory_than_its_result():
     tracemalloc.start()
     try:
         twin = datasets.products_twin(0.05)
@@ -101,12 +101,12 @@ def test_needs_little_more_memory_than_its_result():
         ({"seed": None}, "seed.*None"),
     ],
 )
-def test_refuses_bad_sizes(options, message):
+def test_synthetic_refuses_bad_sizes(options, message):
     with pytest.raises(ValueError, match=message):
         datasets.synthetic(**options)
 
 
 @pytest.mark.parametrize("scale", [0, -1, float("nan"), float("inf"), "1"])
-def test_refuses_a_bad_scale(scale):
+def test_products_twin_refuses_a_bad_scale(scale):
     with pytest.raises(ValueError, match="scale must be"):
         datasets.products_twin(scale)

@@ -10,7 +10,7 @@ def test_the_reverse_swaps_the_ends_and_takes_a_prefix():
     assert is_reverse(REV_WRITES) and not is_reverse(WRITES)
 
 
-def test_twins_match_by_name_and_by_ends_both_ways():
+def test_named_reverses_match_by_name_and_by_endpoints_both_ways():
     assert [named_reverses(edge_type, ALL) for edge_type in ALL] == [
         [REV_WRITES],
         [],

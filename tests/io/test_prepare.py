@@ -48,12 +48,12 @@ def check_same_batches(graph, data, loader=GPUNeighborLoader, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_attr": "w"}, {"time_attr": "time"}])
-def test_batches_equal_those_of_the_source(path, device, options):
+def test_prepared_batches_equal_those_of_the_source(path, device, options):
     data = random_graph()
     check_same_batches(prepare(data, path), data, device=device, **options)
 
 
-def test_heterogeneous_and_link_batches_do_too(path):
+def test_prepared_heterogeneous_and_link_batches_equal_those_of_the_source(path):
     data = random_hetero()
     graph = prepare(data, path)
     check_same_batches(graph, data, input_nodes="paper")
@@ -66,7 +66,7 @@ def test_int32_edge_index_gives_int32_batches(path):
     check_same_batches(prepare(data, path), data)
 
 
-def test_loaders_neither_sort_nor_copy(path, monkeypatch):
+def test_loaders_neither_sort_nor_copy_a_prepared_graph(path, monkeypatch):
     graph = prepare(random_graph(), path)
     monkeypatch.setattr(relations, "build_csr", lambda *_: pytest.fail("sorted"))
     monkeypatch.setattr(relations, "_converted", lambda *_: pytest.fail("copied"))
@@ -86,7 +86,7 @@ def test_chunks_passes_and_widths_change_nothing(path, small_chunks, monkeypatch
     assert_same(both, as_data(prepare(make(), path, undirected=True, limit_nodes=30)))
 
 
-def test_every_kind_of_attribute(path, small_chunks):
+def test_prepare_stores_every_kind_of_attribute(path, small_chunks):
     data = random_graph()
     data.update({"columns": data.x.t().contiguous().t(), "brain": data.x.bfloat16()})
     data.update({"Wave/1": torch.complex(data.x, -data.x).conj(), "wave_1": data.x.half()})
@@ -126,7 +126,7 @@ def test_ids_out_of_range_are_refused(path, node, options):
 
 
 @pytest.mark.parametrize("data", [Data(num_nodes=0), Data(num_nodes=3), HeteroData()], ids=repr)
-def test_empty_graphs(path, data):
+def test_prepare_takes_empty_graphs(path, data):
     graph = prepare(data, path, undirected=True, limit_nodes=5)
     assert (graph.num_nodes, graph.num_edges, len(graph.train_idx)) == (data.num_nodes, 0, 0)
 
@@ -198,7 +198,7 @@ def test_the_task_is_found_among_the_attributes(path):
         prepare(data, path)
 
 
-def test_it_reads_like_the_data(path):
+def test_a_prepared_graph_has_the_attributes_of_its_data(path):
     data = random_hetero()
     graph = prepare(data, path)
     assert graph.metadata() == data.metadata() and graph.x_dict.keys() == data.x_dict.keys()
@@ -226,9 +226,14 @@ def test_edits_reach_batches_and_pickles_but_not_the_files(path):
         each.flag = torch.arange(5000) % 2
         del each.time
     graph.train_idx = torch.tensor([4])
-    for twin in (graph, pickle.loads(pickle.dumps(graph)), copy.deepcopy(graph), copy.copy(graph)):
-        check_same_batches(twin, data, batch_size=2500)
-        assert twin.train_idx.tolist() == [4]
+    for version in (
+        graph,
+        pickle.loads(pickle.dumps(graph)),
+        copy.deepcopy(graph),
+        copy.copy(graph),
+    ):
+        check_same_batches(version, data, batch_size=2500)
+        assert version.train_idx.tolist() == [4]
     check_holds(load(path, verify=True), original)
 
 

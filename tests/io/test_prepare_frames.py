@@ -59,7 +59,7 @@ def test_only_a_folder_with_a_frame_needs_version_2_and_the_extra(tmp_path, monk
         load(tmp_path / "with")
 
 
-def test_parts_that_do_not_fit_are_refused(tmp_path):
+def test_a_frame_whose_arrays_do_not_fit_is_refused(tmp_path):
     data = frame_graph()
     prepare(data, tmp_path)
     fields = json.loads((tmp_path / manifest.NAME).read_text())

@@ -1,4 +1,4 @@
-"""Kills, full disks, rivals, other people's folders and damaged files."""
+"""Kills, full disks, concurrent runs, other people's folders and damaged files."""
 
 import errno
 import fcntl
@@ -94,7 +94,7 @@ def test_a_kill_before_any_file_operation_leaves_the_old_graph_or_the_new(path, 
     assert order == (["old", "new"] if replacing else ["none"])
 
 
-def test_ctrl_c_clears_up(path, monkeypatch):
+def test_ctrl_c_during_prepare_leaves_no_files(path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -107,10 +107,10 @@ def test_ctrl_c_clears_up(path, monkeypatch):
 
 
 @pytest.mark.parametrize(("nodes", "edges"), [(60, 5000), (5000, 60)])
-def test_a_limit_on_file_size(path, nodes, edges):
+def test_a_limit_on_file_size_leaves_the_earlier_graph(path, nodes, edges):
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
-        with pytest.raises(OSError, match="no room to prepare"):
+        with pytest.raises(OSError, match="not enough disk space to prepare"):
             prepare(random_graph(nodes, edges), path)
 
     before = snapshot(path)
@@ -118,7 +118,7 @@ def test_a_limit_on_file_size(path, nodes, edges):
     assert snapshot(path) == before
 
 
-def test_a_full_disk(tmp_path):
+def test_a_full_disk_leaves_the_earlier_graph(tmp_path):
     mount = [
         "unshare",
         "-Urm",
@@ -151,7 +151,7 @@ assert sorted(os.listdir(path)) == before and load(path, verify=True).num_edges 
 
 
 @pytest.mark.parametrize("locks", [True, False])
-def test_two_writers_and_a_reader(tmp_path, monkeypatch, locks):
+def test_two_writers_and_a_reader_can_share_a_folder(tmp_path, monkeypatch, locks):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
@@ -177,7 +177,7 @@ def test_two_writers_and_a_reader(tmp_path, monkeypatch, locks):
         check_is_tidy(path)
 
 
-def test_a_graph_replaced_in_the_middle_of_load(path, monkeypatch):
+def test_load_starts_again_if_the_graph_is_replaced_meanwhile(path, monkeypatch):
     def replace_first(*arguments):
         monkeypatch.undo()
         prepare(random_graph(), path)
@@ -224,7 +224,7 @@ def test_files_that_the_user_added_survive(path):
     assert link.is_symlink() and load(path).num_nodes == 60 and all(map(Path.exists, mine))
 
 
-def test_damage_to_any_file_is_named_and_can_be_mended(path):
+def test_damage_to_any_file_is_named_and_preparing_again_fixes_it(path):
     prepare(random_hetero(), path)
     for file in (*file_of(path, "").iterdir(), path / "manifest.json"):
         good = file.read_bytes()
@@ -242,13 +242,13 @@ def test_damage_to_any_file_is_named_and_can_be_mended(path):
     check_is_tidy(path)
 
 
-def test_a_newer_version(path):
+def test_load_refuses_a_newer_format_version(path):
     (path / "manifest.json").write_text(json.dumps(manifest_of(path) | {"version": 3}))
     with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         load(path)
 
 
-def test_a_large_attribute_is_checked_in_part_unless_it_is_newer(path, monkeypatch):
+def test_a_large_attribute_is_spot_checked_unless_it_is_newer(path, monkeypatch):
     monkeypatch.setattr(npy, "BLOCK_BYTES", 16)
     prepare(random_graph(), path)
     file, sealed = file_of(path, "x.npy"), (path / "manifest.json").stat().st_mtime
@@ -263,7 +263,7 @@ def test_a_large_attribute_is_checked_in_part_unless_it_is_newer(path, monkeypat
 
 
 def reseal(path, fields):
-    """Gives the folder the right checksums, by the documented recipe."""
+    """Give the folder the right checksums, by the documented recipe."""
     for name, entry in fields["arrays"].items():
         content, step = np.load(file_of(path, name)).tobytes(), fields["block_bytes"]
         starts = range(0, len(content), step)
@@ -311,7 +311,7 @@ def test_bad_ids_are_caught_even_with_the_right_checksums(path, monkeypatch, nam
         lambda fields: fields.pop("splits"),
     ],
 )
-def test_a_manifest_that_does_not_fit_its_arrays(path, change):
+def test_load_refuses_a_manifest_that_does_not_fit_its_arrays(path, change):
     reseal(path, fields := manifest_of(path))
     load(path)
     change(fields)

@@ -63,7 +63,7 @@ def as_folder(arrays, folder):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("arrays", [HOMOGENEOUS, HETEROGENEOUS], ids=["plain", "typed"])
 @pytest.mark.parametrize("form", ["npz", "compressed", "opened", "folder", "mapped", "paths"])
-def test_named_arrays(tmp_path, arrays, form):
+def test_prepare_reads_named_arrays_in_every_form(tmp_path, arrays, form):
     arrays = dict(sorted(arrays.items())) if form == "folder" else arrays  # files have no order
     np.savez("plain.npz", **arrays)
     np.savez_compressed("small.npz", **arrays)
@@ -76,7 +76,7 @@ def test_named_arrays(tmp_path, arrays, form):
 
 
 @pytest.mark.parametrize("name", ogb.NAMES)
-def test_ogb_from_raw_files_from_its_cache_and_from_its_class(tmp_path, name):
+def test_prepare_reads_ogb_from_raw_files_its_cache_and_its_class(tmp_path, name):
     folder = write_folder(tmp_path / "root", name)
     before = files(folder)
     write_folder(tmp_path / "other", name)
@@ -91,7 +91,7 @@ def test_ogb_from_raw_files_from_its_cache_and_from_its_class(tmp_path, name):
 
 
 @pytest.mark.parametrize("file", ["raw/edge", "raw/node-feat", "split/time/test"])
-def test_ogb_with_a_file_cut_short(tmp_path, file):
+def test_prepare_refuses_an_ogb_file_that_is_cut_short(tmp_path, file):
     table = write_folder(tmp_path, "ogbn-arxiv") / f"{file}.csv.gz"
     table.write_bytes(table.read_bytes()[:-12])
     with pytest.raises(OSError, match="download the dataset again"):
@@ -116,7 +116,7 @@ def test_arrays_are_never_whole_in_memory(tmp_path, monkeypatch, form):
         tracemalloc.stop()
 
 
-def test_the_command(capsys):
+def test_the_prepare_command_writes_and_reports_a_graph(capsys):
     np.savez("in.npz", edge_index=[[0, 1, 3], [1, 2, 0]])
     assert main(["prepare", "in.npz", "a/b", "--undirected", "--limit-nodes", "3"]) == 0
     out, err = capsys.readouterr()

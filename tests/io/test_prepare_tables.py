@@ -16,12 +16,12 @@ from support.tables import EDGES, GRAPH, NODES, plain
 
 
 def edges_of(graph):
-    """In the order of their ids."""
+    """Return a graph's `edge_index`, in the order of the edges' ids."""
     (batch,) = GPUNeighborLoader(graph, [-1], batch_size=graph.num_nodes, device="cpu")
     return batch.n_id[batch.edge_index[:, batch.e_id.argsort()]]
 
 
-def test_the_command_keeps_the_ids(files, run):
+def test_the_prepare_command_keeps_the_ids_of_tables(files, run):
     files({"e.csv": EDGES, "n.csv": NODES})
     status, _, bars = run("prepare", "e.csv", "graph", "--nodes", "n.csv", "--label", "5")
     assert status == 0 and "Reading n.csv: 100%" in bars and "Reading e.csv: 5.00 rows" in bars
@@ -49,14 +49,14 @@ def test_chunks_and_reverses_agree_with_pandas(files, tune, prefix):
     assert prepare(dataset, "part", limit_nodes=9).node_ids.tolist() == ids[:9].tolist()
 
 
-def test_ids_by_type(files):
+def test_prepare_keeps_node_ids_by_type(files):
     files({"e.csv": EDGES})
     graph = prepare({("a", "to", "b"): "e.csv"}, "graph", undirected=True)
     assert graph.node_ids["a"].tolist() == ["007", "C#", "NA", "NAN"]
     assert graph.node_ids["b"][-1] == "NAN" and graph.num_edges == 10
 
 
-def test_other_graphs_have_no_ids_but_their_own(files):
+def test_a_graph_that_is_not_from_tables_has_no_node_ids(files):
     data = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=2, class_names="mine")
     graph = prepare(data, "graph")
     assert graph.node_ids is None and graph.class_names == "mine"
@@ -78,7 +78,7 @@ def test_a_stopped_run_leaves_the_earlier_graph(files, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
-def test_scipy(files, tune, layout):
+def test_a_scipy_matrix_becomes_weighted_edges(files, tune, layout):
     tune(CHUNK_EDGES=2)
     dense = np.array([[0, 2, 0, 0], [0, 0, 0, 0], [3, 4, 0, 0], [0, 0, 0, 0]], np.float32)
     scipy.sparse.save_npz("a.npz", scipy.sparse.coo_array(dense).asformat(layout))
@@ -96,14 +96,14 @@ def test_scipy(files, tune, layout):
     ("matrix", "message"),
     [(scipy.sparse.eye(2, 3).tocsr(), "is square"), (scipy.sparse.eye(2), "dia format.*tocsr")],
 )
-def test_other_matrices(files, matrix, message):
+def test_a_matrix_of_the_wrong_shape_or_format_is_refused(files, matrix, message):
     scipy.sparse.save_npz("a.npz", matrix)
     with pytest.raises(ValueError, match=f"^a.npz: .*{message}"):
         prepare("a.npz", "graph")
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_saved_graph(files, zipped):
+def test_a_graph_from_torch_save_is_read(files, zipped):
     data = Data(
         x=torch.eye(3), edge_index=torch.tensor([[0, 2], [1, 1]]), train_idx=torch.tensor([2])
     )

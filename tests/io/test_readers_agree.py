@@ -63,7 +63,9 @@ def read_arrays(read, tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore:test_idx is empty")
-def test_the_task_in_an_archive(read_arrays, arrays, split, num_classes, target_type):
+def test_the_split_and_the_classes_are_found_in_an_archive(
+    read_arrays, arrays, split, num_classes, target_type
+):
     graph = read_arrays(arrays)
     found = graph.train_idx, graph.val_idx, graph.test_idx
     assert [ids.tolist() for ids in found] == split
@@ -84,7 +86,7 @@ def test_the_task_in_an_archive(read_arrays, arrays, split, num_classes, target_
         ({"valid_mask": [True]}, ValueError, "'valid_mask' .* each of the 3 nodes"),
     ],
 )
-def test_a_split_that_does_not_fit(read_arrays, arrays, error, message):
+def test_a_split_that_does_not_fit_is_refused(read_arrays, arrays, error, message):
     with pytest.raises(error, match=message):
         read_arrays(PLAIN | arrays)
 
@@ -109,13 +111,13 @@ def test_a_split_that_is_not_read_is_named(read_arrays, arrays, message):
 
 
 @pytest.mark.parametrize("stated", [2.5, -1, [2, 3]])
-def test_a_class_count_that_is_none(read_arrays, stated):
+def test_an_invalid_num_classes_is_replaced_with_a_warning(read_arrays, stated):
     with pytest.warns(UserWarning, match="num_classes is .* no count"):
         assert read_arrays(PLAIN | {"num_classes": stated}).num_classes == 2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_what_is_no_lost_split_gets_no_warning(read_arrays):
+def test_arrays_that_only_resemble_a_split_get_no_warning(read_arrays):
     others = {"train_pos_edge_index": [[0], [1]], "test_loss": 1, "val_ids": [1], "num_edges": 2}
     read_arrays(PLAIN | others | {"val_idx": [0], "test_mask": [False] * 3, "num_classes": 2.0})
 
@@ -128,13 +130,13 @@ def test_what_is_no_lost_split_gets_no_warning(read_arrays):
         ({"edge_index": [[np.inf], [0]]}, "'edge_index' is float64"),
     ],
 )
-def test_arrays_that_make_no_graph(read_arrays, arrays, message):
+def test_arrays_that_make_no_graph_are_refused(read_arrays, arrays, message):
     with pytest.raises(ValueError, match=message):
         read_arrays(arrays)
 
 
 @pytest.mark.parametrize("arrays", [PLAIN | {"num_edges": 7}, TYPED | {"a_b_num_edges": 7}])
-def test_a_wrong_count_of_edges(read_arrays, arrays):
+def test_a_wrong_num_edges_is_dropped_with_a_warning(read_arrays, arrays):
     with pytest.warns(UserWarning, match="num_edges' is 7, but there are 2 edges"):
         assert " 2 edges" in repr(read_arrays(arrays))
 
@@ -148,7 +150,7 @@ def masked(**masks):
 
 
 @pytest.mark.parametrize("mask", [LAST, np.array(LAST), torch.tensor([0, 0, 1])])
-def test_the_masks_of_a_data_object(tmp_path, mask):
+def test_the_masks_of_a_data_object_give_the_split(tmp_path, mask):
     assert prepare(masked(train_mask=mask), tmp_path).train_idx.tolist() == [2]
 
 
@@ -161,7 +163,7 @@ def test_the_masks_of_a_data_object(tmp_path, mask):
         ("all", "train_mask must be a"),
     ],
 )
-def test_a_mask_that_selects_no_nodes(tmp_path, mask, message):
+def test_an_invalid_mask_leaves_the_split_empty_with_a_warning(tmp_path, mask, message):
     with pytest.warns(UserWarning, match=f"train_idx is empty, because .*{message}"):
         assert not len(prepare(masked(train_mask=mask), tmp_path).train_idx)
 
@@ -197,7 +199,7 @@ def edit(folder, table, old, new):
         ("ogbn-mag", "triplet-type-list", b"paper\n", b'"paper",\n,,\n'),
     ],
 )
-def test_an_ogb_table_as_a_spreadsheet_saves_it(read, tmp_path, name, table, old, new):
+def test_an_ogb_table_that_a_spreadsheet_saved_is_read(read, tmp_path, name, table, old, new):
     write_folder(tmp_path / "clean", name)
     edit(write_folder(tmp_path, name), table, old, new)
     clean = prepare(name, tmp_path / "expected", root=tmp_path / "clean")
@@ -227,7 +229,7 @@ def test_an_ogb_table_may_lack_a_feature(read, tmp_path, missing):
         ("triplet-type-list", b"writes,", b"", "triplet-type-list.csv.gz: .* does not join"),
     ],
 )
-def test_wrong_types_in_an_ogb_folder(read, tmp_path, table, old, new, message):
+def test_wrong_types_in_an_ogb_folder_are_refused(read, tmp_path, table, old, new, message):
     edit(write_folder(tmp_path, "ogbn-mag"), table, old, new)
     with pytest.raises(OSError, match=message):
         read("ogbn-mag")
@@ -253,7 +255,7 @@ def test_wrong_types_in_an_ogb_folder(read, tmp_path, table, old, new, message):
         ("node_year", b"2001\n", b"", "has 4 rows, and should have 5"),
     ],
 )
-def test_an_ogb_table_of_the_wrong_shape(read, tmp_path, table, old, new, message):
+def test_an_ogb_table_of_the_wrong_shape_is_refused(read, tmp_path, table, old, new, message):
     folder = write_folder(tmp_path, "ogbn-arxiv")
     before = files(folder)
     edit(folder, table, old, new)
@@ -272,7 +274,7 @@ def test_an_ogb_table_of_the_wrong_shape(read, tmp_path, table, old, new, messag
         ({"node_feat": np.ones(5)}, "not a row for each node"),
     ],
 )
-def test_an_ogb_archive_with_a_wrong_array(read, tmp_path, arrays, message):
+def test_an_ogb_archive_with_a_wrong_array_is_refused(read, tmp_path, arrays, message):
     folder = write_folder(tmp_path, "ogbn-papers100M")
     file, before = folder / "raw/data.npz", files(folder)
     with np.load(file) as good:
@@ -284,7 +286,7 @@ def test_an_ogb_archive_with_a_wrong_array(read, tmp_path, arrays, message):
 
 
 @pytest.mark.parametrize("saved", [torch.ones(3), 5, (Data(x=torch.ones(5, 1)), None)])
-def test_an_ogb_cache_of_something_else(read, tmp_path, saved):
+def test_an_ogb_cache_that_holds_no_graph_is_refused(read, tmp_path, saved):
     cache = write_folder(tmp_path, "ogbn-arxiv") / ogb._CACHE
     cache.parent.mkdir()
     torch.save(saved, cache)

@@ -44,7 +44,7 @@ def on_disk(data, folder):
 
 
 def listed(data):
-    """Each type's edges with their times, in order."""
+    """Return each type's edges with their times, in order."""
     return {
         edges._key: [*zip(*edges.edge_index.tolist(), edges.edge_time.tolist(), strict=True)]
         for edges in data.edge_stores
@@ -71,7 +71,7 @@ def test_later_rows_never_change_the_earlier_edges(
     assert listed(undirected(in_memory(data, None), tmp_path)) == whole
 
 
-def test_ann_has_met_bob_before_he_writes_back(files):
+def test_a_later_reply_does_not_replace_the_reverse_of_an_earlier_edge(files):
     files({"e.csv": "from,to,when\nann,bob,1\nbob,ann,9\n"})
     read = datasets.tables("e.csv", time="when", undirected=True)
     stored = prepare("e.csv", "graph", columns={"time": "when"}, undirected=True)
@@ -116,7 +116,7 @@ def test_reverse_relations_know_times_by_their_name(key, count):
     assert data[LIKES][key].tolist() == [1, 9][:count]
 
 
-def test_reverse_relations_complete_one_that_is_there():
+def test_reverse_relations_complete_an_existing_rev_type():
     add_reverse_relations(data := graph_of([(0, 0, 1, 1), (1, 1, 0, 9)], (LIKES, LIKED), 1))
     assert listed(data) == {LIKES: [(0, 1, 1), (0, 1, 9)], LIKED: [(1, 0, 9), (1, 0, 1)]}
 
@@ -131,7 +131,7 @@ def test_a_reverse_needs_the_attributes_of_its_type(tmp_path, undirected):
         undirected(data, tmp_path)
 
 
-def test_train_adds_the_same_reverses(run, files, monkeypatch):
+def test_train_adds_reverses_at_the_times_of_tables(run, files, monkeypatch):
     graphs, training = [], train.Training
 
     def watched(task, *args, **options):

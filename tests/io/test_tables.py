@@ -56,7 +56,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_forms(files, form):
+def test_every_form_of_table_gives_the_same_graph(files, form):
     dataset = datasets.tables(form(frame(EDGES), "e"), form(frame(NODES), "n"), label="kind")
     assert plain(dataset) == GRAPH
     assert dataset.num_classes == 3 and dataset.data.x.dtype == torch.float32
@@ -70,7 +70,7 @@ def test_partitions_are_columns(files):
     }
 
 
-def test_parts_must_share_their_header(files):
+def test_the_files_of_one_table_must_share_their_header(files):
     files({"e/0.csv": "from,to\na,b\n", "e/1.csv": "to,from\nb,c\n"})
     with pytest.raises(ValueError, match=r"1.csv begins with \['to', 'from'\]"):
         datasets.tables("e")
@@ -84,7 +84,7 @@ def test_a_partition_replaces_no_column(files):
 @pytest.mark.parametrize(
     ("folder", "message"), [("day=1/more", "more is a folder"), ("_delta_log", "a Delta table")]
 )
-def test_a_folder_holds_just_its_parts(files, folder, message):
+def test_a_folder_must_hold_only_the_files_of_its_table(files, folder, message):
     files({"e/0.csv": "from,to\na,b\n", f"e/{folder}/1.csv": "from,to\nb,c\n"})
     with pytest.raises(ValueError, match=f"^e: .*{message}"):
         datasets.tables("e")
@@ -102,14 +102,14 @@ def test_rows_are_put_back_in_order(tune, monkeypatch, reach):
 
 
 def test_features_are_read_with_no_join():
-    """They are matched with the nodes by their order, which a join need not keep."""
+    """Features are matched with the nodes by their order, which a join need not keep."""
     cells = values.number(Column(0, "", "VARCHAR"), ",")
     with connected(Sink()) as db:
         ((_, plan),) = db.rows(f"EXPLAIN SELECT {cells} FROM (SELECT range::TEXT c0 FROM range(9))")
     assert "PROJECTION" in plan.upper() and "JOIN" not in plan.upper()
 
 
-def test_the_account(files, capsys):
+def test_the_summary_gives_column_roles_and_rows_left_out(files, capsys):
     files(
         {
             "e.csv": EDGES + "NA,nobody\n,NA\n",
@@ -136,7 +136,7 @@ def test_the_account(files, capsys):
 
 
 @pytest.mark.parametrize("as_text", [False, True])
-def test_features_labels_and_split(files, as_text):
+def test_columns_become_features_labels_and_the_split(files, as_text):
     nodes = pandas.DataFrame(
         {
             "v": [[1.0, 2.0], None, [3.0, 8.0]],
@@ -157,18 +157,18 @@ def test_features_labels_and_split(files, as_text):
     assert chosen.data.x.tolist() == [[0, 1, 1], [0, 0, 0], [1, 0, 1]]
 
 
-def test_a_column_that_begins_late():
+def test_a_column_that_is_empty_in_its_first_rows_is_read():
     nodes = pandas.DataFrame({"id": ["a", "b", *map(str, range(3000))], "w": [None] * 3001 + ["4"]})
     assert datasets.tables(PAIR, nodes).data.x.unique().tolist() == [4]
 
 
-def test_a_fraction_among_pandas_objects():
+def test_a_fraction_among_pandas_objects_is_not_rounded():
     nodes = pandas.DataFrame({"id": range(5000), "w": pandas.Series([1] * 5000, dtype=object)})
     nodes.loc[1237, "w"] = 2.5
     assert datasets.tables(pandas.DataFrame({"a": [0], "b": [1]}), nodes).data.x[1237] == 2.5
 
 
-def test_ids_match_across_types(files):
+def test_ids_match_across_column_types(files):
     files({"n.csv": f"id\n007\n7\n{LONG}\n{LONG[:-1]}8\n"})
     edges = pandas.DataFrame({"a": [int(LONG), int(LONG), 7], "b": [7.0, np.nan, 7.0]})
     assert named_edges(datasets.tables(edges, "n.csv")) == [(LONG, "7"), ("7", "7")]
@@ -188,13 +188,13 @@ def test_ids_match_across_types(files):
         (None, {"label": 1}, "label chooses a column of the nodes"),
     ],
 )
-def test_refusals(nodes, choices, message):
+def test_tables_refuses_bad_columns_and_choices(nodes, choices, message):
     with pytest.raises(ValueError, match=message):
         datasets.tables(PAIR, nodes and pandas.DataFrame(nodes), **choices)
 
 
 @pytest.mark.parametrize("name", ["e*.csv", "e[1].csv", "e?\\'; --.csv", "a=b/e.csv"])
-def test_names_stay_text(files, name):
+def test_file_and_column_names_never_become_sql(files, name):
     odd = "x\"'); DROP TABLE t0; --"
     quoted = '"' + odd.replace('"', '""') + '"'
     files({"e1.csv": "p,q,r\n1,2,3\n", name: f"{quoted},c0,*\nit's,b,c\n"})
@@ -210,7 +210,7 @@ def test_nothing_comes_from_the_network(files):
     assert settings["autoinstall_known_extensions"] == "false"
 
 
-def test_types(files):
+def test_dicts_of_tables_give_a_heterogeneous_graph(files):
     rates, follows = ("user", "rates", "film"), ("user", "follows", "user")
     files({"r.csv": "day,f,u\n1970-01-02,1,2\n1970-01-03,2,2\n", "f.csv": "id,genre\n2,x\n1,y\n"})
     dataset = datasets.tables(
@@ -236,7 +236,7 @@ def test_types(files):
 
 @pytest.mark.parametrize("collide", [False, True])
 @pytest.mark.parametrize("ids", [["é", "007", "7"], [-1, 2**62, 7]])
-def test_the_way_back(ids, collide, monkeypatch):
+def test_node_ids_finds_the_node_of_each_id(ids, collide, monkeypatch):
     if collide:
         monkeypatch.setattr(_ids.xxhash, "xxh3_64_intdigest", lambda _: 0)
     table = pandas.DataFrame({"a": ids, "b": ids})

@@ -42,7 +42,7 @@ SAME = {
 
 
 @pytest.mark.parametrize("change", SAME.values(), ids=SAME)
-def test_the_same_graph(files, change):
+def test_every_csv_dialect_gives_the_same_graph(files, change):
     files({"e.csv": change(EDGES), "n.csv": change(NODES)})
     assert plain(datasets.tables("e.csv", "n.csv", label=-1)) == GRAPH
 
@@ -69,7 +69,7 @@ def test_the_same_graph(files, change):
         ("src,dst\nnull,None\n\\N,a\n", [("null", "None")]),
     ],
 )
-def test_edges_alone(files, text, edges):
+def test_a_text_file_of_edges_needs_no_node_table(files, text, edges):
     files({"e.txt": text})
     assert named_edges(datasets.resolve("e.txt")) == edges
 
@@ -83,7 +83,7 @@ def test_numbered_columns_are_a_header(files):
     ("text", "ids"),
     [("7 0\n8 1\n", [7, 8]), ("New York\nSan Jose\n", ["New York", "San Jose"])],
 )
-def test_spaces_among_nodes(files, text, ids):
+def test_spaces_in_a_node_table_separate_cells_only_beside_numbers(files, text, ids):
     files({"e.csv": f"from,to\n{ids[0]},{ids[1]}\n", "n.txt": text})
     assert datasets.tables("e.csv", "n.txt").node_ids.tolist() == ids
 
@@ -100,7 +100,7 @@ def test_a_header_among_the_rows_is_refused(files):
         datasets.tables("late.csv")
 
 
-def test_what_lies_beyond_the_first_rows(files):
+def test_rows_beyond_the_sniffed_sample_are_read_too(files):
     rows = "".join(f"u{n},v{n}\n" for n in range(30_000))
     files({"e.csv": f'a,b\n{rows}"c,d",a\n'})
     edges = named_edges(datasets.tables("e.csv"))
@@ -144,7 +144,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("edges", "nodes", "message"), REFUSED.values(), ids=REFUSED)
-def test_a_message(files, edges, nodes, message):
+def test_a_malformed_csv_gets_an_error_that_names_the_cause(files, edges, nodes, message):
     files({"e.csv": edges, "n.csv": nodes or ""})
     with pytest.raises(ValueError, match=f"^{'n' if edges == EDGES else 'e'}.csv: .*{message}"):
         datasets.tables("e.csv", nodes and "n.csv")
@@ -163,7 +163,7 @@ LONG = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(25_000))
     ],
     ids=["Latin-1", "no comment", "line ends", "cut gzip"],
 )
-def test_damage_far_down(files, monkeypatch, content, message):
+def test_damage_far_down_a_file_is_reported(files, monkeypatch, content, message):
     monkeypatch.setattr(sniffing, "_HEAD_BYTES", 1000)
     files({"e.csv": "from,to\nn1,n2\n", "n.csv": content})
     with pytest.raises(ValueError, match=f"^n.csv: .*{message}"):
@@ -183,7 +183,7 @@ def test_damage_far_down(files, monkeypatch, content, message):
         (["", "2024-02-01"], "empty cells"),
     ],
 )
-def test_times(files, cells, result):
+def test_dates_in_text_are_read_or_refused(files, cells, result):
     files({"e.tsv": "from\tto\twhen\n" + "".join(f"a\tb\t{cell}\n" for cell in cells)})
     if isinstance(result, list):
         assert datasets.tables("e.tsv", time="when").data.edge_time.tolist() == result
@@ -198,7 +198,7 @@ def test_what_programs_write_for_no_label_is_no_class(files):
     assert (dataset.class_names, dataset.data.y.tolist()) == (["red"], [0, -1, -1, -1])
 
 
-def test_doubts_are_warnings(files):
+def test_doubtful_columns_and_labels_get_warnings(files):
     nodes = "id,day,kind\na,01/02/2024,Red\nb,01/03/2024,red\nTotal,01/04/2024,NA\n"
     files({"e.csv": "to,from\na,b\na,Total\n", "doubts.csv": nodes})
     with pytest.warns(UserWarning) as caught:

@@ -1,4 +1,4 @@
-"""A prepared graph's order of time, and the way back to a `Data`."""
+"""A prepared graph's stored time order, and `to_data`."""
 
 import pickle
 
@@ -45,7 +45,7 @@ def test_a_temporal_loader_starts_without_sorting(
         assert_same_epochs(timed(graph, key, **own), batches, ignore=["num_nodes"])
 
 
-def test_on_a_gpu_with_reverse_edges_and_without_time(tmp_path, cuda):
+def test_a_stored_time_order_works_on_a_gpu_with_reverse_edges_and_without_time(tmp_path, cuda):
     data = random_graph()
     plain = prepare(data, tmp_path / "plain", undirected=True)
     graph = prepare(data, tmp_path / "timed", undirected=True, time_attr="stamp")
@@ -95,7 +95,7 @@ def test_a_folder_whose_times_are_out_of_order_is_refused(tmp_path, monkeypatch)
         prepare(random_graph(), tmp_path, time_attr="stamp")
 
 
-def test_the_command_stores_it(tmp_path):
+def test_the_prepare_command_stores_the_time_order(tmp_path):
     torch.save(random_graph(), file := tmp_path / "graph.pt")
     assert not main(["prepare", str(file), str(tmp_path / "out"), "--time-attr", "stamp"])
     assert load(tmp_path / "out")._relations[None].time_order

@@ -1,4 +1,4 @@
-"""A file of the wrong kind gets its cause and its mend, from every reader and command."""
+"""A file of the wrong kind gets its cause and its fix, from every reader and command."""
 
 import gzip
 import pickle
@@ -84,7 +84,7 @@ def write(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("writer", "message"), NO_ARCHIVE.values(), ids=NO_ARCHIVE)
 @pytest.mark.parametrize("name", ["mine.npz", "mine.pt"])
-def test_in_place_of_an_archive(write, tmp_path, name, writer, message):
+def test_a_wrong_file_in_place_of_an_archive_is_explained(write, tmp_path, name, writer, message):
     write(name, writer)
     for read in (datasets.npz, datasets.resolve, lambda file: prepare(file, "graph")):
         with pytest.raises(ValueError, match=f"^{name}: .*{message}"):
@@ -93,7 +93,7 @@ def test_in_place_of_an_archive(write, tmp_path, name, writer, message):
 
 
 @pytest.mark.parametrize(("writer", "message"), NO_ARRAY.values(), ids=NO_ARRAY)
-def test_in_place_of_an_array(write, tmp_path, writer, message):
+def test_a_wrong_file_in_place_of_an_array_is_explained(write, tmp_path, writer, message):
     (tmp_path / "arrays").mkdir()
     write(file := "arrays/edge_index.npy", writer)
     for source in (file, "arrays", {"edge_index": file}):
@@ -115,7 +115,7 @@ def test_an_array_needs_no_suffix_in_an_archive(write, tmp_path):
         (lambda file: np.savez(file, edge_index=EDGES, train_idx=[0.5]), "list of node ids"),
     ],
 )
-def test_the_commands_give_one_line(write, capsys, command, writer, message):
+def test_the_commands_report_a_wrong_file_in_one_line(write, capsys, command, writer, message):
     write("mine", writer)
     assert main(command.split()) == 1
     error = capsys.readouterr().err

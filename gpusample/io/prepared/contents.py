@@ -33,7 +33,10 @@ class AttributeValue(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """One end of a list's edges, and then of some reverses: of all, or of those picked."""
+    """One endpoint of an edge list, followed by the same endpoint of some reversed edges.
+
+    `picks` holds the indices of the edges of `opposite` to append. None appends them all.
+    """
 
     end: End
     opposite: End
@@ -72,13 +75,12 @@ class EdgeContents:
     sources: End
     targets: End
     values: dict[str, AttributeValue]
-    mirrored: "tuple[EdgeContents, Tensor] | None" = (
-        None  # the edges whose reverses follow the list
-    )
+    # An edge list, and the indices of its edges whose reverses are appended to this one.
+    mirrored: "tuple[EdgeContents, Tensor] | None" = None
     unpaired: tuple[str, ...] = ()  # see `Relation.unpaired`
 
     def ends(self) -> tuple[Ids, Ids]:
-        """The sources and the targets, with the reverses after the list."""
+        """Return the sources and the targets, with any reverses after the original edges."""
         if self.mirrored is None:
             return self.sources, self.targets
         other, picks = self.mirrored
@@ -105,41 +107,41 @@ class GraphContents:
 
 
 def widths(num_nodes: list[int], num_edges: list[int]) -> tuple[torch.dtype, torch.dtype]:
-    """The types of node ids and of offsets."""
+    """Return the dtypes of node ids and of CSR offsets for a graph of this size."""
     shape = Shape(tuple(num_nodes), (), tuple(num_edges), ())
     return shape.id_dtype, shape.offset_dtype
 
 
 def contents_of(dataset: Dataset) -> GraphContents:
-    """A dataset's edges, attributes and split, checked to be storable."""
+    """Return a dataset's edges, attributes and split, and check that they can be stored."""
     structure = read_structure(dataset.data)
     attributes = read_attributes(dataset.data, structure, whole_frames=True)
     node_storages, edge_storages = storages_of(attributes.template)
-    storages, parts = node_storages | edge_storages, iter(attributes.parts)
+    storages, per_type = node_storages | edge_storages, iter(attributes.per_type)
 
-    def whole(storage: Mapping[str, object], owner_type: TypeName) -> dict[str, AttributeValue]:
+    def whole(storage: Mapping[str, object], type_name: TypeName) -> dict[str, AttributeValue]:
         keys = [key for key in storage if key not in ("num_nodes", "num_edges")]
-        return {
-            key: AttributeValue(_storable(storage[key], label(key, owner_type))) for key in keys
-        }
+        return {key: AttributeValue(_storable(storage[key], label(key, type_name))) for key in keys}
 
-    def values(owner_type: TypeName, sliced: dict[str, Attribute]) -> dict[str, AttributeValue]:
-        found = {} if owner_type is None else whole(storages.get(owner_type, {}), owner_type)
+    def values(type_name: TypeName, sliced: dict[str, Attribute]) -> dict[str, AttributeValue]:
+        found = {} if type_name is None else whole(storages.get(type_name, {}), type_name)
         if ADJACENCY_VALUES in sliced:
             if "edge_weight" in sliced:
-                name = label("edge_weight", owner_type)
+                name = label("edge_weight", type_name)
                 raise ValueError(f"the adjacency matrix has values, and so has {name}: keep one")
             sliced["edge_weight"] = sliced.pop(ADJACENCY_VALUES)
-        return found | {key: _sliced(key, owner_type, own) for key, own in sliced.items()}
+        return found | {
+            key: _sliced(key, type_name, attribute) for key, attribute in sliced.items()
+        }
 
     nodes, edges = {}, {}
     for node_type, count in zip(structure.node_types, structure.shape.num_nodes, strict=True):
         nodes[node_type] = NodeContents(
-            count, values(node_type, next(parts)), _ids(dataset, node_type, count)
+            count, values(node_type, next(per_type)), _ids(dataset, node_type, count)
         )
     for edge_type, edge_list in zip(structure.edge_types, structure.edges, strict=True):
         assert isinstance(edge_list.content, tuple)
-        edges[edge_type] = EdgeContents(*edge_list.content, values(edge_type, next(parts)))
+        edges[edge_type] = EdgeContents(*edge_list.content, values(edge_type, next(per_type)))
 
     target = dataset.target_type
     splits = {key: node_ids(getattr(dataset, key), key) for key in SPLITS}
@@ -155,20 +157,22 @@ def contents_of(dataset: Dataset) -> GraphContents:
 
 def _ids(dataset: Dataset, node_type: str | None, count: int) -> NodeIds | None:
     ids = dataset.node_ids
-    own = ids.get(str(node_type)) if isinstance(ids, dict) else ids
-    if own is not None and len(own) != count:
-        raise ValueError(f"{label('node_ids', node_type)} has {len(own):,} ids for {count:,} nodes")
-    return own
+    of_type = ids.get(str(node_type)) if isinstance(ids, dict) else ids
+    if of_type is not None and len(of_type) != count:
+        raise ValueError(
+            f"{label('node_ids', node_type)} has {len(of_type):,} ids for {count:,} nodes"
+        )
+    return of_type
 
 
-def _sliced(key: str, owner_type: TypeName, attribute: Attribute) -> AttributeValue:
-    """An attribute with an entry for each node or edge, with that axis first."""
-    name = label(key, owner_type)
+def _sliced(key: str, type_name: TypeName, attribute: Attribute) -> AttributeValue:
+    """Return an attribute that has an entry for each node or edge, with that axis moved first."""
+    name = label(key, type_name)
     content = _storable(attribute.value, name)
     if not isinstance(content, Tensor):
         return AttributeValue(content, True)
-    plain = Data() if owner_type is None else HeteroData()
-    storage = plain.stores[0] if owner_type is None else plain[owner_type]
+    plain = Data() if type_name is None else HeteroData()
+    storage = plain.stores[0] if type_name is None else plain[type_name]
     if plain.__cat_dim__(key, content, storage) % content.dim() != attribute.axis:
         raise ValueError(
             f"{name} is sliced along axis {attribute.axis} by a __cat_dim__ that cannot be stored: "
@@ -178,7 +182,7 @@ def _sliced(key: str, owner_type: TypeName, attribute: Attribute) -> AttributeVa
 
 
 def _storable(value: object, name: str) -> object:
-    """`value` as a dense tensor, a frame, or something that JSON gives back unchanged."""
+    """Return `value` as a dense tensor, a frame, or something that JSON gives back unchanged."""
     if is_plain_frame(value):
         return frames.storable(value, name)
     tensor = dense_view(value.detach() if isinstance(value, Tensor) else value)

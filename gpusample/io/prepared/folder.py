@@ -22,55 +22,56 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[Path]:
-    """Gives an empty subfolder for arrays, which is removed again unless it is published."""
+def new_arrays_folder(folder: Path) -> Iterator[Path]:
+    """Lock `folder` and yield a new subfolder for arrays, which is removed unless published."""
     is_new = not folder.exists()
     try:
-        with _lock(folder) as alone:
+        with _lock(folder) as locked:
             arrays = folder / f"arrays-{secrets.token_hex(4)}"
-            earlier = {arrays.name, _live(folder)}
+            earlier = {arrays.name, _published(folder)}
 
-            def sweep() -> None:
+            def remove_unused() -> None:
                 # Without a lock, a subfolder that no manifest names may belong to a running job.
-                found = {path.name for path in folder.iterdir()} if alone else earlier
-                live = _live(folder)
-                for name in {arrays.name} if live is None else found - {live}:
+                found = {path.name for path in folder.iterdir()} if locked else earlier
+                published = _published(folder)
+                unused = {arrays.name} if published is None else found - {published}
+                for name in unused:
                     if name and manifest.ARRAYS_FOLDER.fullmatch(name):
                         _remove(folder / name)
 
             try:
-                sweep()
+                remove_unused()
                 arrays.mkdir()
-                if live := _live(folder):
-                    files.copy_permissions(folder / live, arrays)
+                if published := _published(folder):
+                    files.copy_permissions(folder / published, arrays)
                     arrays.chmod(arrays.stat().st_mode | stat.S_IRWXU)
                 yield arrays
             finally:
-                sweep()
+                remove_unused()
                 if os.listdir(folder) == [manifest.LOCK]:
                     (folder / manifest.LOCK).unlink()
                     if is_new:
-                        with contextlib.suppress(OSError):  # another run has moved in
+                        with contextlib.suppress(OSError):  # another run has begun to use it
                             folder.rmdir()
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
         raise OSError(
             error.errno,
-            f"no room to prepare {folder} ({error.strerror}). Free some space or choose another "
-            "path; any earlier graph there is unharmed.",
+            f"not enough disk space to prepare {folder} ({error.strerror}). Free some space or "
+            "choose another path; any earlier graph there is unharmed.",
         ) from error
 
 
 def publish(arrays: Path, fields: manifest.Manifest) -> None:
-    """Makes `arrays`, whose files must be on the disk already, the folder's graph.
+    """Make `arrays`, whose files must be on the disk already, the folder's graph.
 
     Each file gets the permissions of the earlier graph's file of its name, or else of its manifest.
     """
     folder, draft = arrays.parent, arrays / manifest.NAME
-    if live := _live(folder):
+    if published := _published(folder):
         for file in arrays.iterdir():
-            earlier = folder / live / file.name
+            earlier = folder / published / file.name
             files.copy_permissions(earlier if earlier.exists() else folder / manifest.NAME, file)
     draft.write_bytes(manifest.encode({"folder": arrays.name, **fields}))
     files.sync(arrays)
@@ -79,6 +80,7 @@ def publish(arrays: Path, fields: manifest.Manifest) -> None:
 
 
 def _check_is_ours(folder: Path) -> None:
+    """Raise unless `folder` is empty or holds a prepared graph, finished or not."""
     hint = "Choose a path that is new or empty."
     if not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, and a prepared graph is a folder. {hint}")
@@ -89,7 +91,7 @@ def _check_is_ours(folder: Path) -> None:
         except manifest.ForeignManifest as error:
             raise FileExistsError(f"{error}. It will not be overwritten. {hint}") from None
         except ValueError:
-            pass  # damaged, and preparing again is the cure
+            pass  # damaged, and preparing again is the fix
     elif names and manifest.LOCK not in names:
         raise FileExistsError(
             f"{folder} holds {names[0]!r} and no prepared graph, so it is left alone. {hint}"
@@ -98,7 +100,9 @@ def _check_is_ours(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _lock(folder: Path) -> Iterator[bool]:
-    """Waits for other runs, and tells whether locks work here. A killed run holds no lock.
+    """Lock `folder`, waiting for other runs, and yield whether the file system has locks.
+
+    A killed run holds no lock.
 
     The lock file is the first thing in the folder, so it also marks an unfinished one as ours.
     """
@@ -118,7 +122,7 @@ def _lock(folder: Path) -> Iterator[bool]:
                     print(f"Waiting for another process to prepare {folder}", file=sys.stderr)
                     fcntl.flock(stream, fcntl.LOCK_EX)
                     _check_is_ours(folder)
-                alone = True
+                locked = True
                 if not os.path.samestat(os.fstat(stream.fileno()), file.stat()):
                     continue
             except FileNotFoundError:
@@ -128,13 +132,13 @@ def _lock(folder: Path) -> Iterator[bool]:
             except OSError as error:
                 if error.errno not in _NO_LOCKS:
                     raise
-                alone = False
-            yield alone
+                locked = False
+            yield locked
             return
 
 
-def _live(folder: Path) -> str | None:
-    """The subfolder that the manifest names: "" if there is none, and None if it cannot tell."""
+def _published(folder: Path) -> str | None:
+    """Return the subfolder that the manifest names: "" with no manifest, None with a bad one."""
     try:
         return manifest.read(folder)["folder"]
     except FileNotFoundError:
@@ -144,7 +148,10 @@ def _live(folder: Path) -> str | None:
 
 
 def _remove(arrays: Path) -> None:
-    """Processes that have the files mapped keep them. What we did not put there stays."""
+    """Remove a subfolder of arrays, except for files that `prepare` did not write.
+
+    Processes that have the arrays mapped keep them.
+    """
     if arrays.is_symlink():
         return
     shutil.rmtree(arrays / manifest.SPILL, ignore_errors=True)

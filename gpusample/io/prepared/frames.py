@@ -1,4 +1,4 @@
-"""A `TensorFrame` in a prepared graph: an array for each of its tensors, and its columns' names."""
+"""Stores a `TensorFrame` in a prepared graph, as its tensors and its column names."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,10 +17,11 @@ from gpusample.storage.other_stores import INDEX_BYTES, check_offsets
 
 
 def storable(frame: TensorFrame, name: str) -> TensorFrame:
-    """A plain frame with dense tensors and no gradients, checked."""
+    """Check that a frame can be stored, and return it with dense, detached tensors."""
 
     def dense(tensor: Tensor, key: str) -> Tensor:
-        if (view := dense_view(tensor.detach())) is None or view.is_meta:
+        view = dense_view(tensor.detach())
+        if view is None or view.is_meta:
             raise TypeError(f"{name}.{key} is no dense tensor with values, so it cannot be stored")
         return view
 
@@ -42,7 +43,7 @@ def storable(frame: TensorFrame, name: str) -> TensorFrame:
 
 
 def describe(frame: TensorFrame, add: Callable[[Tensor, str], str]) -> Entry:
-    """A frame's entry in the manifest. `add` stores a tensor under a name, and gives its file."""
+    """Return a frame's manifest entry. `add` stores a named tensor and returns its file's name."""
 
     def entry(key: str, block: Block) -> Entry:
         if isinstance(block, Tensor):
@@ -64,7 +65,7 @@ def describe(frame: TensorFrame, add: Callable[[Tensor, str], str]) -> Entry:
 
 
 def restore(entry: Entry, open_array: Callable[[str], Tensor]) -> TensorFrame:
-    """The frame that `describe` has described. Raises ValueError if its parts do not fit."""
+    """Rebuild a frame from its manifest entry. Raise `ValueError` if its arrays do not fit."""
     if not WITH_TORCH_FRAME:
         raise ImportError(
             "this prepared graph holds a TensorFrame, which needs PyTorch Frame: "
@@ -73,25 +74,26 @@ def restore(entry: Entry, open_array: Callable[[str], Tensor]) -> TensorFrame:
         )
     rows, kinds = entry["rows"], torch_frame.data
 
-    def block(own: Entry) -> Block:
-        values = open_array(own["values"])
-        if own["kind"] == "dense":
+    def block(fields: Entry) -> Block:
+        values = open_array(fields["values"])
+        if fields["kind"] == "dense":
             return values
         kind = {"ragged": kinds.MultiNestedTensor, "embedding": kinds.MultiEmbeddingTensor}
         try:
-            return kind[own["kind"]](rows, own["cells"], values, open_array(own["offset"]))
+            return kind[fields["kind"]](rows, fields["cells"], values, open_array(fields["offset"]))
         except AssertionError:
-            raise ValueError(f"{own['offset']} does not fit {own['values']}") from None
+            raise ValueError(f"{fields['offset']} does not fit {fields['values']}") from None
 
     blocks, names = {}, {}
     for group in entry["columns"]:
         stype = torch_frame.stype(group["stype"])
         names[stype] = group["names"]
         if "blocks" in group:
-            blocks[stype] = {key: block(own) for key, own in group["blocks"].items()}
+            blocks[stype] = {key: block(fields) for key, fields in group["blocks"].items()}
         else:
             blocks[stype] = block(group["block"])
-    return TensorFrame(blocks, names, entry["y"] and block(entry["y"]), rows)
+    y = block(entry["y"]) if entry["y"] else None
+    return TensorFrame(blocks, names, y, rows)
 
 
 def selected(
@@ -100,10 +102,15 @@ def selected(
     copied: Callable[[Tensor], Tensor],
     scratch: Scratch,
 ) -> TensorFrame:
-    """The rows that each selection picks, in scratch files. `copied` does that for a tensor."""
+    """Return a frame of the rows that each selection picks in turn, in scratch files.
+
+    A selection of None picks all rows. `copied` makes the same selection from one tensor.
+    """
     count = sum(len(frame if picks is None else picks) for picks in selections)
 
-    def parts(block: Block) -> Iterator[Block]:
+    def chunks(block: Block) -> Iterator[Block]:
+        if not count:
+            return
         row_bytes = (INDEX_BYTES * len(block.values) + block.offset.nbytes) // len(block)
         step = tuning.CHUNK_BYTES // 4 // row_bytes + 1
         for picks in selections:
@@ -114,16 +121,16 @@ def selected(
     def offsets(block: Block) -> Iterator[Tensor]:
         end = 0
         yield torch.zeros(1, dtype=torch.int64)
-        for part in parts(block) if count else ():
-            yield part.offset[1:].long() + end
-            end += len(part.values)
+        for chunk in chunks(block):
+            yield chunk.offset[1:].long() + end
+            end += len(chunk.values)
 
     def cut(_: str, block: Block) -> Block:
         if isinstance(block, Tensor):
             return copied(block)
         if frames.is_embedding(block):
             return frames.with_values(block, count, copied(block.values), block.offset)
-        entries = (part.values for part in (parts(block) if count else ()))
+        entries = (chunk.values for chunk in chunks(block))
         values = scratch.write(entries, block.dtype, [None, *block.values.shape[1:]])
         offset = scratch.write(offsets(block), torch.int64, [None])
         return frames.with_values(block, count, values, offset)
@@ -132,7 +139,7 @@ def selected(
 
 
 def first_rows(frame: TensorFrame, limit: int) -> TensorFrame:
-    """`frame[:limit]`, as views of its tensors."""
+    """Return `frame[:limit]`, as views of the frame's tensors."""
     rows = min(len(frame), limit)
 
     def cut(_: str, block: Block) -> Block:

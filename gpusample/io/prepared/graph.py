@@ -17,47 +17,22 @@ from gpusample.core.changes import Watch
 from gpusample.io.dataset import Id, NodeIds, describe_task
 from gpusample.io.prepared import reader
 from gpusample.pyg.frames import is_plain_frame, tensors_of
-from gpusample.pyg.graph import EDGES_ELSEWHERE, GraphData, IndexedGraph, TypeName, storages_of
+from gpusample.pyg.graph import EDGES_ELSEWHERE, IndexedGraph, TypeName, storages_of
 from gpusample.storage import host
 
 # The rest of PyG's methods would treat the graph as one without edges, or return one.
-_PASSED_ON = (
-    *("num_nodes", "num_features", "num_node_features", "num_edge_features", "keys"),
-    *("node_types", "edge_types", "metadata"),
+_FORWARDED = (
+    "num_nodes",
+    "num_features",
+    "num_node_features",
+    "num_edge_features",
+    "keys",
+    "node_types",
+    "edge_types",
+    "metadata",
 )
 # Only graphs from tables have these. In any other, they may be attributes of the data.
 _FROM_TABLES = ("node_ids", "class_names")
-
-
-def with_edges(graph: IndexedGraph) -> GraphData:
-    """A shallow copy of its data, with each `edge_index` in the order of the edges' ids."""
-    data = copy.copy(graph.data)
-    nodes, edges = storages_of(data)
-    for storage in nodes.values():
-        _let_count_follow(storage)
-    for edge_type, relation in graph._relations.items():
-        assert relation.edge_ids is not None
-        count, offsets = relation.num_edges, relation.offsets
-        pairs = torch.full((2, count), -1, dtype=graph._id_dtype, device="cpu")
-        for first in range(0, count, tuning.CHUNK_EDGES):
-            end = min(first + tuning.CHUNK_EDGES, count)
-            span = slice(first * relation.stride, end * relation.stride, relation.stride)
-            ids, degrees = relation.edge_ids[span].long(), offsets.clamp(first, end).diff()
-            pairs[0, ids] = relation.sources[span].to(pairs.dtype)
-            pairs[1, ids] = torch.repeat_interleave(degrees).to(pairs.dtype)
-        vars(edges[edge_type]).pop(EDGES_ELSEWHERE, None)
-        edges[edge_type].edge_index = pairs
-    return data
-
-
-def _let_count_follow(storage: BaseStorage) -> None:
-    """Drops `num_nodes` where the attributes tell it, so that it grows with them."""
-    if (count := storage.pop("num_nodes", None)) is None:
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Unable to accurately infer")
-        if storage.num_nodes != count:
-            storage.num_nodes = count
 
 
 def load(
@@ -70,7 +45,7 @@ def load(
 
     Args:
         path: The folder.
-        verify: Check every byte. Otherwise an attribute over 256 MiB is checked in part, unless
+        verify: Check every byte. Otherwise an attribute over 256 MiB is spot-checked, unless
             its file is newer than the manifest. The edges and the split are always checked in full.
         progress: Show a bar. None shows one on a terminal or in a notebook, after a second.
 
@@ -84,7 +59,7 @@ def load(
 
 
 class _InFile(NamedTuple):
-    """Stands for a stored tensor or frame in a pickle."""
+    """A placeholder in a pickle for a tensor or frame that is stored in the graph's folder."""
 
     number: int
 
@@ -94,7 +69,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _version(value: object) -> Hashable:
-    """Return a key that changes if a stored tensor or frame, or a part of it, is edited."""
+    """Return a key that changes if a stored tensor, or any tensor of a stored frame, is edited."""
     columns = repr(getattr(value, "col_names_dict", None))
     return id(value), columns, *(Watch(tensor).version for tensor in _tensors(value))
 
@@ -125,20 +100,37 @@ class PreparedGraph(IndexedGraph):
         absent = [key for key in _FROM_TABLES if fields[key] is None]
         vars(self).update(vars(stored.indexed), **{k: fields[k] for k in fields if k not in absent})
         vars(self).update(path=path, _checksum=stored.checksum)
-        values = (owner[key] for owner, key in self._slots())
+        values = (mapping[key] for mapping, key in self._slots())
         mapped = (value for value in values if isinstance(value, Tensor) or is_plain_frame(value))
         vars(self)["_mapped"] = [(value, _version(value)) for value in mapped]
 
     @property
     def num_edges(self) -> int:
+        """Return the number of edges, over all edge types."""
         return sum(relation.num_edges for relation in self._relations.values())
 
     def to_data(self) -> Data | HeteroData:
-        """The graph with its `edge_index`, in RAM, so that it can be extended or transformed.
+        """Return the graph with its `edge_index` in RAM, so that it can be extended or transformed.
 
-        Edges have their old order and ids. The attributes are the same mapped tensors.
+        Edges have their original order and ids. The attributes are the same mapped tensors.
         """
-        return with_edges(self)
+        data = copy.copy(self.data)
+        nodes, edges = storages_of(data)
+        for storage in nodes.values():
+            _drop_inferable_num_nodes(storage)
+        for edge_type, relation in self._relations.items():
+            assert relation.edge_ids is not None
+            count, offsets = relation.num_edges, relation.offsets
+            pairs = torch.full((2, count), -1, dtype=self._id_dtype, device="cpu")
+            for first in range(0, count, tuning.CHUNK_EDGES):
+                end = min(first + tuning.CHUNK_EDGES, count)
+                span = slice(first * relation.stride, end * relation.stride, relation.stride)
+                ids, degrees = relation.edge_ids[span].long(), offsets.clamp(first, end).diff()
+                pairs[0, ids] = relation.sources[span].to(pairs.dtype)
+                pairs[1, ids] = torch.repeat_interleave(degrees).to(pairs.dtype)
+            vars(edges[edge_type]).pop(EDGES_ELSEWHERE, None)
+            edges[edge_type].edge_index = pairs
+        return data
 
     def __getattr__(self, key: str) -> Any:
         if not key.startswith("_"):
@@ -152,7 +144,7 @@ class PreparedGraph(IndexedGraph):
                     "batch from a loader has one, as does graph.to_data()"
                 )
             by_type = key.endswith("_dict") and not hasattr(type(self.data), key)
-            if key in _PASSED_ON or (by_type and key.removesuffix("_dict") in self.data):
+            if key in _FORWARDED or (by_type and key.removesuffix("_dict") in self.data):
                 return getattr(self.data, key)
         raise AttributeError(f"the prepared graph has no attribute {key!r}")
 
@@ -189,22 +181,23 @@ class PreparedGraph(IndexedGraph):
         )
 
     def __copy__(self) -> "PreparedGraph":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), data=copy.copy(self.data))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), data=copy.copy(self.data))
+        return clone
 
     def __getstate__(self) -> dict[str, object]:
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         numbers = {
             id(value): number
             for number, (value, version) in enumerate(self._mapped)
             if _version(value) == version and not any(map(host.has_private_pages, _tensors(value)))
         }
-        for owner, key in twin._slots():
-            if (number := numbers.get(id(owner[key]))) is not None:
-                owner[key] = _InFile(number)
+        for mapping, key in clone._slots():
+            number = numbers.get(id(mapping[key]))
+            if number is not None:
+                mapping[key] = _InFile(number)
         in_files = {"_relations", "_mapped", "node_ids"}
-        return {key: vars(twin)[key] for key in vars(twin).keys() - in_files}
+        return {key: vars(clone)[key] for key in vars(clone).keys() - in_files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fresh = load(state["path"])
@@ -214,10 +207,21 @@ class PreparedGraph(IndexedGraph):
                 "that one again, or call gpusample.load for the new one."
             )
         vars(self).update(vars(fresh) | state)
-        for owner, key in self._slots():
-            if isinstance(owner[key], _InFile):
-                owner[key] = self._mapped[owner[key].number][0]
+        for mapping, key in self._slots():
+            if isinstance(mapping[key], _InFile):
+                mapping[key] = self._mapped[mapping[key].number][0]
 
     def _slots(self) -> list[tuple[MutableMapping[str, Any], str]]:
-        """Everywhere that a stored tensor can be, in a fixed order."""
-        return [(owner, key) for owner in (vars(self), *self.data.stores) for key in owner]
+        """Return each (mapping, key) that may hold a stored tensor, in a fixed order."""
+        return [(mapping, key) for mapping in (vars(self), *self.data.stores) for key in mapping]
+
+
+def _drop_inferable_num_nodes(storage: BaseStorage) -> None:
+    """Drop `num_nodes` if PyG infers the same from the attributes, so that it grows with them."""
+    count = storage.pop("num_nodes", None)
+    if count is None:
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unable to accurately infer")
+        if storage.num_nodes != count:
+            storage.num_nodes = count

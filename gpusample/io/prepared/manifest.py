@@ -10,7 +10,7 @@ import xxhash
 NAME = "manifest.json"
 FORMAT = "gpusample prepared graph"
 VERSION = 1
-NEWEST = 2  # of the folders that hold what version 1 cannot
+NEWEST = 2  # written only for a graph with a `TensorFrame`, which version 1 cannot hold
 ARRAYS_FOLDER = re.compile(r"arrays-[0-9a-f]{8}")
 LOCK = ".gpusample-lock"
 SPILL = "~spill"  # in the arrays' folder, while tables are read
@@ -21,17 +21,18 @@ Entry = dict[str, Any]  # one of its objects
 
 
 class ForeignManifest(ValueError):
-    """The file has the manifest's name, but this release did not write it and cannot read it."""
+    """Raised for a `manifest.json` from another program, or from a newer release."""
 
 
 def damaged(folder: Path, reason: str) -> ValueError:
+    """Return the error for a damaged prepared graph."""
     return ValueError(
         f"the prepared graph in {folder} is damaged: {reason}. Copy or prepare it again."
     )
 
 
 def checksum(manifest: Manifest) -> str:
-    """The manifest's checksum. It leaves out where the arrays are, so equal graphs share it."""
+    """Return the manifest's checksum. It omits the arrays' folder, so equal graphs share it."""
     fields = {key: manifest[key] for key in manifest.keys() - {"checksum", "folder"}}
     return xxhash.xxh3_64_hexdigest(
         json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
@@ -39,12 +40,16 @@ def checksum(manifest: Manifest) -> str:
 
 
 def encode(fields: Manifest) -> bytes:
+    """Return the bytes of a manifest with these fields, its format and its checksum."""
     manifest = {"format": FORMAT, "version": VERSION, **fields}
     return (json.dumps(manifest | {"checksum": checksum(manifest)}, indent=1) + "\n").encode()
 
 
 def read(folder: Path) -> Manifest:
-    """A folder's manifest. Raises FileNotFoundError if it has none, and ValueError if damaged."""
+    """Read a folder's manifest.
+
+    Raise `FileNotFoundError` if the folder has none, and `ValueError` if it is damaged.
+    """
     file = folder / NAME
     text = file.read_bytes()
     try:

@@ -1,13 +1,13 @@
-"""Maps a prepared graph, and proves that kernels can trust it.
+"""Maps a prepared graph, and checks that kernels can safely index with it.
 
-Checksums catch damage. The ids are checked besides, since anyone can write a folder with the right
-checksums.
+Checksums catch damage. The ids are range-checked as well, since anyone can write a folder with
+the right checksums.
 """
 
 import dataclasses
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from gpusample.io.dataset import SPLITS, Dataset, NodeIds
 from gpusample.io.prepared import frames, manifest, npy
 from gpusample.pyg.graph import EDGES_ELSEWHERE, IndexedGraph, TypeName
 
-SAMPLED_BLOCKS = 16  # of an attribute, unless all are asked for
+_SAMPLED_BLOCKS = 16  # how many blocks of an attribute are checked without `verify=True`
 _ID_TYPES = (torch.int32, torch.int64)
 
 
@@ -34,12 +34,12 @@ class Stored(NamedTuple):
     checksum: str
 
 
-class _Fault(Exception):
-    """What is wrong with the folder."""
+class _Damage(Exception):
+    """Raised with what is damaged in a prepared graph's folder."""
 
 
 def read(folder: Path, everything: bool, progress: bool | None) -> Stored:
-    """The graph in `folder`, checked. With `everything`, large attributes are read in full."""
+    """Map and check the graph in `folder`. With `everything`, check large attributes in full."""
     while True:
         fields = _manifest_of(folder)
         try:
@@ -51,8 +51,8 @@ def read(folder: Path, everything: bool, progress: bool | None) -> Stored:
             # Otherwise a new graph has taken its place since the manifest was read.
             if _manifest_of(folder)["folder"] == fields["folder"]:
                 raise manifest.damaged(folder, f"{error.filename} is missing") from None
-        except _Fault as fault:
-            raise manifest.damaged(folder, str(fault)) from None
+        except _Damage as damage:
+            raise manifest.damaged(folder, str(damage)) from None
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             reason = f"{manifest.NAME} does not follow the format ({error!r})"
             raise manifest.damaged(folder, reason) from error
@@ -77,12 +77,13 @@ class _Files:
     def __init__(self, folder: Path, fields: manifest.Manifest) -> None:
         self._folder, self._entries = folder / fields["folder"], fields["arrays"]
         self._block_bytes = fields["block_bytes"]
-        self._sealed_at = (folder / manifest.NAME).stat().st_mtime_ns
+        self._manifest_mtime = (folder / manifest.NAME).stat().st_mtime_ns
         self._tensors: dict[str, Tensor] = {}
         self._in_full: set[str] = set()
         self._bounds: dict[str, list[tuple[int, int]]] = {}
 
     def open(self, name: str, writable: bool = True) -> Tensor:
+        """Map an array, after checking its file's size and header."""
         entry = self._entries[name]
         dtype, shape = getattr(torch, entry["dtype"]), [_count(size) for size in entry["shape"]]
         if Path(name).name != name or not isinstance(dtype, torch.dtype):
@@ -91,38 +92,42 @@ class _Files:
         with (self._folder / name).open("rb") as file:
             status = os.fstat(file.fileno())
             if status.st_size != size:
-                raise _Fault(f"{name} has {status.st_size:,} bytes, and should have {size:,}")
+                raise _Damage(f"{name} has {status.st_size:,} bytes, and should have {size:,}")
             if file.read(len(header)) != header:
-                raise _Fault(f"the header of {name} has been altered")
+                raise _Damage(f"the header of {name} has been altered")
             tensor = npy.mapped(file, dtype, shape, "private" if writable else "never")
-        if status.st_mtime_ns > self._sealed_at:
+        if status.st_mtime_ns > self._manifest_mtime:
             self._in_full.add(name)
         self._tensors[name] = tensor
         return tensor
 
     def whole(self, name: str) -> Tensor:
-        """An array that is checked in full, in a mapping that users cannot edit."""
+        """Map an array read-only, and mark it to be checked in full."""
         self._in_full.add(name)
         return self.open(name, writable=False)
 
     def ids(self, name: str, shape: tuple[int, ...] | None, *bounds: int) -> Tensor:
-        """An array of ids, with a bound for each column. Users see those of no given shape."""
+        """Map an array of ids, which `verify` checks against one bound for each column.
+
+        An array with no given `shape` is 1-D and is shown to users, so it is writable.
+        """
         tensor = self.open(name, writable=shape is None)
         if tensor.dtype not in _ID_TYPES or tensor.shape != (shape or (tensor.numel(),)):
-            raise _Fault(f"{name} cannot be {tensor.dtype} of shape {list(tensor.shape)}")
+            raise _Damage(f"{name} cannot be {tensor.dtype} of shape {list(tensor.shape)}")
         even, odd = (min(bounds[at], torch.iinfo(tensor.dtype).max + 1) for at in (0, -1))
         self._bounds.setdefault(name, []).append((even, odd))
         self._in_full.add(name)
         return tensor
 
     def verify(self, everything: bool, progress: bool | None) -> None:
+        """Check the checksums of the mapped arrays, and the bounds of their ids."""
         step, blocks, wanted = _count(self._block_bytes), [], []
         if not step or step % 16:
             raise ValueError(f"block_bytes is {step}")
         for name, tensor in self._tensors.items():
             content, checksums = npy.raw_bytes(tensor), self._entries[name]["checksums"]
             count = -(-len(content) // step)
-            taken = count if everything or name in self._in_full else min(count, SAMPLED_BLOCKS)
+            taken = count if everything or name in self._in_full else min(count, _SAMPLED_BLOCKS)
             for number in (at * (count - 1) // max(1, taken - 1) for at in range(taken)):
                 id_bytes = tensor.itemsize if name in self._bounds else 0
                 blocks.append(
@@ -132,14 +137,14 @@ class _Files:
 
         total = sum(len(block.content) for block in blocks)
         with progress_bar(progress, "Checking the graph", total, "B") as bar:
-            findings = npy.scan(blocks, bar.update)
-        for (name, checksum), found in zip(wanted, findings, strict=True):
+            results = npy.scan(blocks, bar.update)
+        for (name, checksum), found in zip(wanted, results, strict=True):
             if found.checksum != checksum:
-                raise _Fault(f"{name} has been altered")
+                raise _Damage(f"{name} has been altered")
             for bounds in self._bounds.get(name, ()):
                 for largest, bound in zip(found.largest, bounds, strict=True):
                     if largest >= bound:
-                        raise _Fault(f"{name} holds an id outside [0, {bound})")
+                        raise _Damage(f"{name} holds an id outside [0, {bound})")
 
 
 def _count(value: object) -> int:
@@ -149,22 +154,27 @@ def _count(value: object) -> int:
 
 
 def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
+    """Build the graph that a manifest describes, over its mapped files."""
     counts = {entry["type"]: _count(entry["count"]) for entry in fields["nodes"]}
-    edges = {entry["type"] and tuple(entry["type"]): entry for entry in fields["edges"]}
+    edges: dict[Any, manifest.Entry] = {
+        tuple(entry["type"]) if entry["type"] else None: entry for entry in fields["edges"]
+    }
     if None in counts and (list(counts), list(edges)) != ([None], [None]):
         raise ValueError("some types have names, and some have none")
     data = Data() if None in counts else HeteroData()
 
-    def fill(owner_type: TypeName, entry: manifest.Entry) -> BaseStorage:
-        storage = data.stores[0] if owner_type is None else data[owner_type]
-        storage.update({key: _attribute(own, files) for key, own in entry["attributes"].items()})
+    def fill(type_name: TypeName, entry: manifest.Entry) -> BaseStorage:
+        storage = data.stores[0] if type_name is None else data[type_name]
+        storage.update(
+            {key: _attribute(attribute, files) for key, attribute in entry["attributes"].items()}
+        )
         return storage
 
     for entry in fields["nodes"]:
         fill(entry["type"], entry).num_nodes = entry["count"]
     relations = {}
     for edge_type, entry in edges.items():
-        source, _, target = edge_type or (None,) * 3
+        source, _, target = edge_type or (None, None, None)
         vars(fill(edge_type, entry))[EDGES_ELSEWHERE] = True
         relations[edge_type] = _relation(entry, counts[source], counts[target], files)
     fill(None, fields)
@@ -181,7 +191,7 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
 def _node_ids(entry: manifest.Entry, files: _Files) -> NodeIds:
     ids = NodeIds(**{key: files.open(name) for key, name in entry["ids"].items()})
     if len(ids) != entry["count"]:
-        raise _Fault(f"there are {len(ids):,} ids for {entry['count']:,} nodes")
+        raise _Damage(f"there are {len(ids):,} ids for {entry['count']:,} nodes")
     return ids
 
 
@@ -208,7 +218,7 @@ def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: 
         degrees = np.diff(values[begin : begin + tuning.CHUNK_EDGES + 1])
         rising, max_degree = rising and degrees.min() >= 0, max(max_degree, int(degrees.max()))
     if not rising:
-        raise _Fault(f"{entry['offsets']} does not rise from 0 to {count}")
+        raise _Damage(f"{entry['offsets']} does not rise from 0 to {count}")
     unpaired = tuple(entry.get("unpaired", ()))
     relation = Relation(offsets, sources, edge_ids, stride, max_degree, unpaired=unpaired)
     if "time_order" not in entry:
@@ -220,7 +230,7 @@ def _relation(entry: manifest.Entry, num_sources: int, num_targets: int, files: 
 def _edges(
     entry: manifest.Entry, count: int, num_sources: int, files: _Files
 ) -> tuple[Tensor, Tensor, int]:
-    """A CSR's sources, edge ids and stride."""
+    """Map a CSR's sources and edge ids, and return them with their stride."""
     if "pairs" in entry:
         pairs = files.ids(entry["pairs"], (count, 2), num_sources, count).view(-1)
         return pairs, pairs[1:], 2
@@ -240,13 +250,13 @@ def _time_order(
     if stride != plain.stride or (by.shape, times.shape) != shapes or times.dtype != torch.int64:
         raise ValueError(f"{entry['times']} does not fit its edges")
     if not _rises_in_rows(times, plain.offsets):
-        raise _Fault(f"{entry['times']} is not in order of time")
+        raise _Damage(f"{entry['times']} is not in order of time")
     rows = dataclasses.replace(plain, sources=sources, edge_ids=edge_ids, times=times)
     return TimeOrder(rows, by, of_nodes)
 
 
 def _rises_in_rows(times: Tensor, offsets: Tensor) -> bool:
-    """Whether times fall only where a row begins."""
+    """Return whether the times within each CSR row are in ascending order."""
     values, begins = times.numpy(), offsets.numpy()
     for first in range(1, len(values), tuning.CHUNK_EDGES):
         piece = values[first - 1 : first + tuning.CHUNK_EDGES]

@@ -1,4 +1,4 @@
-"""Changes a graph before it is written: keeps a part of it, or adds the missing reverse edges."""
+"""Changes a graph before it is written: keeps its first nodes, or adds missing reverse edges."""
 
 import functools
 import itertools
@@ -29,13 +29,138 @@ from gpusample.io.task import lists_ids
 from gpusample.pyg.frames import is_plain_frame
 from gpusample.storage.csr import End
 
-Times = list[tuple[np.ndarray, np.ndarray]]  # of the edges and of the others, for each attribute
+_TimePairs = list[
+    tuple[np.ndarray, np.ndarray]
+]  # for each time attribute, its values in two edge lists
 
 
-def missing_reverses(
-    edges: EdgeContents, other: EdgeContents, times: Times, scratch: Scratch
+def first_nodes(contents: GraphContents, limit: int, scratch: Scratch) -> GraphContents:
+    """Return the first `limit` nodes of each type, and the edges among them."""
+
+    def cut(key: str, value: AttributeValue, count: int) -> AttributeValue:
+        rows = value.content
+        if isinstance(rows, Tensor) and lists_ids(key, rows, count):
+            return AttributeValue(rows[rows.long().reshape(-1) < limit])
+        if value.sliced and is_plain_frame(rows):
+            return value._replace(content=frames.first_rows(rows, limit))
+        if value.sliced and isinstance(rows, Tensor | list):
+            return value._replace(content=rows[:limit])
+        return value
+
+    def cut_all(values: dict[str, AttributeValue], count: int) -> dict[str, AttributeValue]:
+        return {key: cut(key, value, count) for key, value in values.items()}
+
+    target = contents.nodes.get(contents.target_type)
+    return replace(
+        contents,
+        nodes={
+            node_type: NodeContents(
+                min(nodes.count, limit),
+                cut_all(nodes.values, nodes.count),
+                nodes.ids and nodes.ids.first(limit),
+            )
+            for node_type, nodes in contents.nodes.items()
+        },
+        edges={t: _edges_below(edges, limit, scratch) for t, edges in contents.edges.items()},
+        values=cut_all(contents.values, target.count if target else 0),
+        splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
+    )
+
+
+def _edges_below(edges: EdgeContents, limit: int, scratch: Scratch) -> EdgeContents:
+    """Return the edges whose endpoints are both below `limit`."""
+
+    def inside() -> Iterator[Tensor]:
+        with scratch.bar("Selecting edges", edges.count) as bar:
+            chunks = zip(edges.sources.chunks(CPU), edges.targets.chunks(CPU), strict=True)
+            for (first, sources), (_, targets) in chunks:
+                yield ((sources < limit) & (targets < limit)).nonzero()[:, 0] + first
+                bar.update(len(sources))
+
+    def cut(end: End) -> End:
+        ids = _copied(end.ids, [picks], scratch)
+        return replace(end, ids=ids, num_nodes=min(end.num_nodes, limit))
+
+    picks = scratch.write(inside(), torch.int64, [None])
+    values = {key: _selected(value, [picks], scratch) for key, value in edges.values.items()}
+    return EdgeContents(cut(edges.sources), cut(edges.targets), values)
+
+
+def undirected(contents: GraphContents, time_attr: str | None, scratch: Scratch) -> GraphContents:
+    """Add the missing reverse edges. Between two node types they get a `rev_` edge type."""
+    result, times = dict(contents.edges), _time_names(contents, time_attr)
+    edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
+    for edge_type, edges in contents.edges.items():
+        if others := reversed_into(edge_type, edge_types):
+            other = contents.edges[others[0]]
+            result[edge_type] = _completed(edge_type, edges, other, times, scratch)
+        elif edge_type is not None:
+            values = {key: value for key, value in edges.values.items() if value.sliced}
+            result[reverse_of(edge_type)] = EdgeContents(edges.targets, edges.sources, values)
+    return replace(contents, edges=result)
+
+
+def _time_names(contents: GraphContents, time_attr: str | None) -> list[str]:
+    """Return the attributes known to be times: `time_attr`, and the `edge_time` of tables."""
+    names = [] if time_attr is None else [time_attr]
+    if any(nodes.ids is not None for nodes in contents.nodes.values()):
+        names.append("edge_time")
+    return names
+
+
+def _completed(
+    edge_type: EdgeType | None,
+    edges: EdgeContents,
+    other: EdgeContents,
+    times: list[str],
+    scratch: Scratch,
+) -> EdgeContents:
+    """Return `edges`, followed by the reverses of `other` that they lack."""
+    own, theirs = (
+        {key: value.content for key, value in edge_list.values.items() if value.sliced}
+        for edge_list in (edges, other)
+    )
+    picks = _missing_reverses(edges, other, shared_times(own, theirs, times), scratch)
+    edges = replace(
+        edges, unpaired=_unpaired(edges, other, own, theirs, times, len(picks), scratch)
+    )
+    if other is edges:
+        values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
+    elif len(picks):
+        check_alike(edge_type, own, theirs)
+        values = dict(edges.values)
+        for key, rows in own.items():
+            pieces = [(cast(Tensor, rows), None), (cast(Tensor, theirs[key]), picks)]
+            values[key] = values[key]._replace(content=_joined(pieces, scratch))
+    else:
+        return edges
+    return replace(edges, values=values, mirrored=(other, picks))
+
+
+def _unpaired(
+    edges: EdgeContents,
+    other: EdgeContents,
+    own: Values,
+    theirs: Values,
+    times: list[str],
+    added: int,
+    scratch: Scratch,
+) -> tuple[str, ...]:
+    """Return the attributes that would have added more reverses, had they been the times."""
+    if added >= other.count:
+        return ()
+    found = []
+    for key in own:
+        columns = [] if key in times else shared_times(own, theirs, [key])
+        if columns and len(_missing_reverses(edges, other, columns, scratch)) > added:
+            found.append(key)
+    return tuple(found)
+
+
+def _missing_reverses(
+    edges: EdgeContents, other: EdgeContents, times: _TimePairs, scratch: Scratch
 ) -> Tensor:
-    """The numbers, in order, of the edges of `other` that have no reverse among `edges`.
+    """Return the sorted indices of the edges of `other` that have no reverse among `edges`.
 
     A reverse must agree with its edge in all of `times`.
     """
@@ -63,14 +188,17 @@ def missing_reverses(
     del relation, files, arrays
 
     starts = range(0, other.count, tuning.CHUNK_EDGES)
-    parts = ((~paired[at : at + tuning.CHUNK_EDGES]).nonzero()[:, 0] + at for at in starts)
-    return scratch.write(parts, torch.int64, [None])
+    chunks = ((~paired[at : at + tuning.CHUNK_EDGES]).nonzero()[:, 0] + at for at in starts)
+    return scratch.write(chunks, torch.int64, [None])
 
 
 def _paired_in_time(
-    relation: Relation, count: int, low: int, high: int, times: Times
+    relation: Relation, count: int, low: int, high: int, times: _TimePairs
 ) -> np.ndarray:
-    """The edges reversed into rows [low, high) that equal one of the first `count`, in time too."""
+    """Return the indices of the reversed edges in rows [low, high) that exist at the same times.
+
+    The edges of `relation` with ids below `count` are the original ones, and the rest are reversed.
+    """
     assert relation.edge_ids is not None
     offsets, stride = relation.offsets.numpy()[low : high + 1], relation.stride
     span = slice(int(offsets[0]) * stride, int(offsets[-1]) * stride, stride)
@@ -97,9 +225,9 @@ def _mark_paired(
     seen_in: np.ndarray,
     paired: np.ndarray,
 ) -> None:
-    """Marks the edges whose reverse is in the list, among those reversed into rows [low, high).
+    """Set `paired` for each reversed edge in rows [low, high) that equals an original edge.
 
-    The sort is stable, so a row has its own edges first, which are those numbered below `count`.
+    The sort is stable, so each row begins with the original edges, whose ids are below `count`.
     """
     for row in range(low, high):
         for position in range(offsets[row], offsets[row + 1]):
@@ -110,131 +238,10 @@ def _mark_paired(
                 paired[edge - count] = True
 
 
-def first_nodes(contents: GraphContents, limit: int, scratch: Scratch) -> GraphContents:
-    """The first `limit` nodes of each type, and the edges among them."""
-
-    def cut(key: str, value: AttributeValue, count: int) -> AttributeValue:
-        rows = value.content
-        if isinstance(rows, Tensor) and lists_ids(key, rows, count):
-            return AttributeValue(rows[rows.long().reshape(-1) < limit])
-        if value.sliced and is_plain_frame(rows):
-            return value._replace(content=frames.first_rows(rows, limit))
-        if value.sliced and isinstance(rows, Tensor | list):
-            return value._replace(content=rows[:limit])
-        return value
-
-    def cut_all(values: dict[str, AttributeValue], count: int) -> dict[str, AttributeValue]:
-        return {key: cut(key, value, count) for key, value in values.items()}
-
-    target = contents.nodes.get(contents.target_type)
-    return replace(
-        contents,
-        nodes={
-            node_type: NodeContents(
-                min(nodes.count, limit),
-                cut_all(nodes.values, nodes.count),
-                nodes.ids and nodes.ids.first(limit),
-            )
-            for node_type, nodes in contents.nodes.items()
-        },
-        edges={t: _among(edges, limit, scratch) for t, edges in contents.edges.items()},
-        values=cut_all(contents.values, target.count if target else 0),
-        splits={key: ids[ids < limit] for key, ids in contents.splits.items()},
-    )
-
-
-def _among(edges: EdgeContents, limit: int, scratch: Scratch) -> EdgeContents:
-    """The edges with both ends below `limit`."""
-
-    def inside() -> Iterator[Tensor]:
-        with scratch.bar("Selecting edges", edges.count) as bar:
-            chunks = zip(edges.sources.chunks(CPU), edges.targets.chunks(CPU), strict=True)
-            for (first, sources), (_, targets) in chunks:
-                yield ((sources < limit) & (targets < limit)).nonzero()[:, 0] + first
-                bar.update(len(sources))
-
-    def cut(end: End) -> End:
-        ids = _copied(end.ids, [picks], scratch)
-        return replace(end, ids=ids, num_nodes=min(end.num_nodes, limit))
-
-    picks = scratch.write(inside(), torch.int64, [None])
-    values = {key: _selected(value, [picks], scratch) for key, value in edges.values.items()}
-    return EdgeContents(cut(edges.sources), cut(edges.targets), values)
-
-
-def undirected(contents: GraphContents, time_attr: str | None, scratch: Scratch) -> GraphContents:
-    """The graph with its missing reverse edges. Between two node types they get a `rev_` type."""
-    result, times = dict(contents.edges), _time_names(contents, time_attr)
-    edge_types = [edge_type for edge_type in contents.edges if edge_type is not None]
-    for edge_type, edges in contents.edges.items():
-        if others := reversed_into(edge_type, edge_types):
-            other = contents.edges[others[0]]
-            result[edge_type] = _completed(edge_type, edges, other, times, scratch)
-        elif edge_type is not None:
-            values = {key: value for key, value in edges.values.items() if value.sliced}
-            result[reverse_of(edge_type)] = EdgeContents(edges.targets, edges.sources, values)
-    return replace(contents, edges=result)
-
-
-def _time_names(contents: GraphContents, time_attr: str | None) -> list[str]:
-    """The attributes that are known to be times: `time_attr`, and the `edge_time` of tables."""
-    names = [] if time_attr is None else [time_attr]
-    if any(nodes.ids is not None for nodes in contents.nodes.values()):
-        names.append("edge_time")
-    return names
-
-
-def _completed(
-    edge_type: EdgeType | None,
-    edges: EdgeContents,
-    other: EdgeContents,
-    times: list[str],
-    scratch: Scratch,
-) -> EdgeContents:
-    """The edges, followed by the reverses of `other` that they lack."""
-    own, theirs = (
-        {key: value.content for key, value in part.values.items() if value.sliced}
-        for part in (edges, other)
-    )
-    picks = missing_reverses(edges, other, shared_times(own, theirs, times), scratch)
-    edges = replace(
-        edges, unpaired=_unpaired(edges, other, own, theirs, times, len(picks), scratch)
-    )
-    if other is edges:
-        values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
-    elif len(picks):
-        check_alike(edge_type, own, theirs)
-        values = dict(edges.values)
-        for key, rows in own.items():
-            parts = [(cast(Tensor, rows), None), (cast(Tensor, theirs[key]), picks)]
-            values[key] = values[key]._replace(content=_joined(parts, scratch))
-    else:
-        return edges
-    return replace(edges, values=values, mirrored=(other, picks))
-
-
-def _unpaired(
-    edges: EdgeContents,
-    other: EdgeContents,
-    own: Values,
-    theirs: Values,
-    times: list[str],
-    added: int,
-    scratch: Scratch,
-) -> tuple[str, ...]:
-    """Return the attributes that would have added more reverses, had they been the times."""
-    found = []
-    for key in own if added < other.count else ():
-        columns = [] if key in times else shared_times(own, theirs, [key])
-        if columns and len(missing_reverses(edges, other, columns, scratch)) > added:
-            found.append(key)
-    return tuple(found)
-
-
 def _selected(
     value: AttributeValue, selections: list[Tensor | None], scratch: Scratch
 ) -> AttributeValue:
-    """The entries that each selection picks, one after another. None picks all."""
+    """Return the entries that each selection picks, one after another. None picks all."""
     rows = value.content
     if value.sliced and isinstance(rows, Tensor):
         return value._replace(content=_copied(rows, selections, scratch))
@@ -251,15 +258,15 @@ def _copied(rows: Tensor, selections: list[Tensor | None], scratch: Scratch) -> 
     return _joined([(rows, picks) for picks in selections], scratch)
 
 
-def _joined(parts: list[tuple[Tensor, Tensor | None]], scratch: Scratch) -> Tensor:
-    """The picked rows of each of some like tensors, one after another."""
-    count = sum(len(rows if picks is None else picks) for rows, picks in parts)
+def _joined(pieces: list[tuple[Tensor, Tensor | None]], scratch: Scratch) -> Tensor:
+    """Concatenate the picked rows of tensors of one dtype and row shape, in a scratch file."""
+    count = sum(len(rows if picks is None else picks) for rows, picks in pieces)
 
     def blocks() -> Iterator[Tensor]:
         with scratch.bar("Copying edges", count) as bar:
-            for block in itertools.chain(*(npy.blocks(rows, picks) for rows, picks in parts)):
+            for block in itertools.chain(*(npy.blocks(rows, picks) for rows, picks in pieces)):
                 yield block
                 bar.update(len(block))
 
-    first, _ = parts[0]
+    first, _ = pieces[0]
     return scratch.write(blocks(), first.dtype, (count, *first.shape[1:]))

@@ -1,4 +1,4 @@
-"""Files in the making. Whatever grows with the edges or the features lies here, not in RAM."""
+"""Temporary files for `prepare`, so that what grows with the edges or features stays out of RAM."""
 
 import contextlib
 import errno
@@ -39,31 +39,36 @@ class Scratch(Sink):
             raise OSError(errno.ENOSPC, sizes)
 
     def collect(
-        self, parts: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int | None]
+        self, chunks: Iterable[np.ndarray], dtype: np.dtype, shape: Sequence[int | None]
     ) -> np.ndarray:
         torch_type = torch.from_numpy(np.empty(0, dtype)).dtype
-        return self.write(map(from_numpy, parts), torch_type, shape).numpy()
+        return self.write(map(from_numpy, chunks), torch_type, shape).numpy()
 
-    def spool(self, parts: Iterable[np.ndarray], dtype: np.dtype, *row_shape: int) -> np.ndarray:
-        return self.collect(parts, dtype, (None, *row_shape))
+    def spool(self, chunks: Iterable[np.ndarray], dtype: np.dtype, *row_shape: int) -> np.ndarray:
+        return self.collect(chunks, dtype, (None, *row_shape))
 
     @contextlib.contextmanager
     def spill_folder(self) -> Iterator[Path]:
-        (folder := self.folder / manifest.SPILL).mkdir()
+        folder = self.folder / manifest.SPILL
+        folder.mkdir()
         try:
             yield folder
         finally:
             shutil.rmtree(folder)
 
     def write(
-        self, parts: Iterable[Tensor], dtype: torch.dtype, shape: Sequence[int | None]
+        self, chunks: Iterable[Tensor], dtype: torch.dtype, shape: Sequence[int | None]
     ) -> Tensor:
-        """A file of `parts` in a row. `shape[0]` may be None; any further rows take no room."""
+        """Write `chunks` one after another to a new file, and return it mapped read-only.
+
+        If `shape[0]` is None, the chunks decide the number of rows. Rows beyond the chunks take no
+        disk space.
+        """
         sizes = [size or 0 for size in shape]
         with self._create() as file:
             start = file.write(npy.header(dtype, sizes))
-            for part in parts:
-                file.write(npy.raw_bytes(part.to(dtype)).data)
+            for chunk in chunks:
+                file.write(npy.raw_bytes(chunk.to(dtype)).data)
             if shape and shape[0] is None:
                 sizes[0] = (file.tell() - start) // max(1, math.prod(sizes[1:]) * dtype.itemsize)
                 file.seek(0)
@@ -72,7 +77,10 @@ class Scratch(Sink):
             return self._register(file, npy.mapped(file, dtype, sizes, "never"))
 
     def reserve(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Zeros to write to. The space is taken now: a write that finds none is a SIGBUS."""
+        """Return a writable tensor of zeros in a new file.
+
+        The disk space is allocated now, since a write to a mapping that finds none is a SIGBUS.
+        """
         size = npy.file_size(dtype, shape)
         self.need(size)
         with self._create() as file:
@@ -87,15 +95,18 @@ class Scratch(Sink):
             return self._register(file, npy.mapped(file, dtype, shape, "shared"))
 
     def holds(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is one of the scratch files."""
         return view_key(tensor) in self._files
 
     def release(self, tensor: Tensor) -> Path:
-        """Hands over the file of a tensor that this holds. The mapping outlives an unlink."""
+        """Stop tracking a tensor's file, and return its path. The mapping outlives an unlink."""
         return self._files.pop(view_key(tensor))[0]
 
     def clear(self) -> None:
+        """Delete the files that have not been released."""
         while self._files:
-            self._files.popitem()[1][0].unlink()
+            _, (file, _) = self._files.popitem()
+            file.unlink()
 
     def _create(self) -> IO[bytes]:
         return (self.folder / f"~{next(self._numbers)}.npy").open("xb+")
@@ -106,7 +117,7 @@ class Scratch(Sink):
 
 
 def view_key(tensor: Tensor) -> Hashable:
-    """Equal for tensors that show the same memory in the same way."""
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     if not tensor.numel():
         return id(tensor)  # it has no address to be known by
     lazy = tensor.is_conj(), tensor.is_neg()

@@ -1,4 +1,4 @@
-"""The counting sort, into files."""
+"""Sorts edges by target into a CSR in scratch files, with a counting sort."""
 
 import itertools
 
@@ -19,12 +19,15 @@ _LEAST_WINDOW = 2**26
 
 
 def window_bytes() -> int:
-    """How much of a file one pass may scatter its writes over."""
+    """Return how many bytes of a file one pass may scatter its writes over."""
     return max(_LEAST_WINDOW, int(_DIRTY_SHARE * available_bytes()))
 
 
 def allocator(scratch: Scratch, count: int, files: list[Tensor]) -> Allocate:
-    """Makes the arrays for `count` edges as files, and lists those in `files`, the last first."""
+    """Return a function that allocates arrays for `count` edges as scratch files.
+
+    It puts each new array at the front of `files`.
+    """
 
     def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         files.insert(0, scratch.reserve(shape if shape == (count,) else (count, 2), dtype))
@@ -40,7 +43,7 @@ def sort_edges(
     scratch: Scratch,
     label: str,
 ) -> tuple[Relation, list[Tensor]]:
-    """The CSR by target, and the files under it: the pairs, or the sources and the edge ids."""
+    """Return the CSR by target, and its files: the pairs, or the sources and the edge ids."""
     count = targets.num_edges
     files: list[Tensor] = []
     size = count * (dtypes[0].itemsize + dtypes[1].itemsize)

@@ -42,23 +42,23 @@ _SETTINGS = {
     "disabled_optimizers": "join_order,build_side_probe_side,in_clause",
 }
 Choice = str | int  # a column's name, or its position from 0
-SAMPLE_ROWS = 2048
+_SAMPLE_ROWS = 2048
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "?", "\\n")
 _INTEGER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER")
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
-_MOST_NAMES = 40  # in one row of the account
+_MOST_NAMES = 40  # in one line of a table's summary
 
 
 def literal(text: object) -> str:
-    """`text` as an SQL string."""
+    """Return `text` as an SQL string literal."""
     return "'" + str(text).replace("'", "''") + "'"
 
 
 class Database:
     """One connection, with progress bars for its long queries.
 
-    Users' words never become SQL. A file goes by a link of our naming, since DuckDB takes a path
-    for a pattern, and a column goes by its position.
+    Text from the user never becomes SQL. A file is opened through a symbolic link with a generated
+    name, since DuckDB takes a path for a glob pattern, and a column is named by its position.
     """
 
     def __init__(self, connection: Any, links: Path, sink: Sink) -> None:
@@ -67,10 +67,11 @@ class Database:
         self._linked: dict[str, Path] = {}
 
     def new_name(self) -> str:
+        """Return an unused name for a table or a type."""
         return f"t{next(self._numbers)}"
 
     def link(self, file: Path, suffix: str, partitions: Sequence[str] = ()) -> str:
-        """A plain path for `file`, below the folders of its `key=value` partitions."""
+        """Return a safely named link to `file`, below the folders of its `key=value` partitions."""
         folder = self._links.joinpath(*(urllib.parse.quote(part, "=%") for part in partitions))
         folder.mkdir(parents=True, exist_ok=True)
         link = folder / f"{self.new_name()}{suffix}"
@@ -80,22 +81,24 @@ class Database:
 
     @contextlib.contextmanager
     def text_file(self, text: str) -> Iterator[str]:
-        """The path of a passing file that holds `text`."""
+        """Yield the path of a temporary file that holds `text`."""
         with tempfile.NamedTemporaryFile(dir=self._links) as file:
             file.write(text.encode())
             file.flush()
             yield file.name
 
     def register(self, frame: object, name: str = "") -> str:
+        """Make a data frame available to queries, and return its name in them."""
         name = name or self.new_name()
         self._connection.register(name, frame)
         return name
 
     def columns(self, source: str) -> list[tuple[str, str]]:
-        """The name and the type of each column."""
+        """Return the name and the type of each column of `source`."""
         return [row[:2] for row in self.rows(f"DESCRIBE SELECT * FROM {source}")]
 
     def rows(self, query: str, *values: object, label: str = "") -> list[tuple[Any, ...]]:
+        """Run a query and return all its rows. With a `label`, show a progress bar."""
         with self.sink.bar(label, 100 if label else 0, "%") as bar:
             self._execute(query, values, bar)
             return self._connection.fetchall()
@@ -103,9 +106,9 @@ class Database:
     def chunks(
         self, query: str, width: int, label: str = "", total: int | None = 0
     ) -> Iterator[list[np.ndarray]]:
-        """A result's columns, in parts that fit a chunk if a row has `width` numbers.
+        """Yield a query's columns in chunks, sized for rows of `width` numbers.
 
-        The bar counts the rows, since DuckDB tells no progress while it streams them.
+        The bar counts the rows, since DuckDB reports no progress while it streams them.
         """
         vectors = max(1, tuning.CHUNK_BYTES // 16 // (8 * width * _VECTOR))
         with self.sink.bar(label, total) as bar:
@@ -115,7 +118,9 @@ class Database:
                 bar.update(len(frame))
 
     def ordered_chunks(self, query: str, width: int) -> Iterator[list[np.ndarray]]:
-        """Like `chunks`, in the order of a first column `place`, which counts from 0 and is cut.
+        """Yield a query's columns in chunks, sorted by its first column, which is left out.
+
+        That column is called `place`, and counts the rows from 0.
 
         A join promises no order, but moves rows far only when it spills. So they are put back as
         they come, and DuckDB sorts the rest once too many have to wait.
@@ -128,23 +133,27 @@ class Database:
             due = np.arange(done, done + len(cells[0]))
             if (cells[0] != due).any():
                 order = cells[0].argsort(kind="stable")
-                cells = [own[order] for own in cells]
+                cells = [column[order] for column in cells]
             ready = int(np.count_nonzero(cells[0] == due))
-            yield [own[:ready] for own in cells[1:]]
-            done, waiting = done + ready, [own[ready:] for own in cells] if ready < len(due) else []
+            yield [column[:ready] for column in cells[1:]]
+            done += ready
+            waiting = [column[ready:] for column in cells] if ready < len(due) else []
             if len(due) - ready > _MOST_WAITING:
                 rest = f"SELECT * EXCLUDE place FROM ({query}) WHERE place >= {done} ORDER BY place"
                 yield from self.chunks(rest, width)
                 return
 
     def _execute(self, query: str, values: Sequence[object], bar: Bar | None) -> None:
-        """Runs on a thread, so that this one can move the bar and be interrupted."""
+        """Run a query on another thread, so that this one can move the bar and be interrupted."""
         done = 0
         with ThreadPoolExecutor(1, "gpusample") as pool:
             running = pool.submit(self._connection.execute, query, values)
             try:
                 while not wait([running], _POLL_SECONDS).done:
-                    if bar is not None and (now := int(self._connection.query_progress())) > done:
+                    if bar is None:
+                        continue
+                    now = int(self._connection.query_progress())
+                    if now > done:
                         bar.update(now - done)
                         done = now
             except BaseException:
@@ -156,7 +165,7 @@ class Database:
 
     @contextlib.contextmanager
     def naming(self, name: str) -> Iterator[None]:
-        """Puts a table's name in front of a fault that is found in it, by DuckDB or by us."""
+        """Put a table's name in front of an error that is raised while it is read."""
         import duckdb
 
         try:
@@ -175,6 +184,7 @@ class Database:
 
 
 def require_duckdb() -> None:
+    """Raise an `ImportError` unless the `tables` extra is installed."""
     for package in ("duckdb", "pandas"):
         if importlib.util.find_spec(package) is None:
             advice = "tables need the `tables` extra; run `pip install duckdb pandas`"
@@ -183,7 +193,7 @@ def require_duckdb() -> None:
 
 @contextlib.contextmanager
 def connected(sink: Sink) -> Iterator[Database]:
-    """A database in memory, which spills to the sink's disk."""
+    """Yield an in-memory database, which spills to the sink's folder."""
     require_duckdb()
     import duckdb
 
@@ -199,7 +209,7 @@ def connected(sink: Sink) -> Iterator[Database]:
 
 @dataclass(frozen=True)
 class Column:
-    """One column. Queries know it by its position alone."""
+    """One column of a table. Queries refer to it by its position alone."""
 
     position: int
     name: str  # empty if it has none
@@ -218,12 +228,12 @@ class Column:
 
     @property
     def text(self) -> str:
-        """SQL for its values as text, with no spaces around them, and NULL for a dump's `\\N`."""
+        """Return SQL for the values as trimmed text, with NULL for a database dump's `\\N`."""
         return f"nullif(trim({self.sql}::VARCHAR), '\\N')"
 
     @property
     def is_missing(self) -> str:
-        """SQL for whether a cell stands for no value. Ids and labels have a narrower rule."""
+        """Return SQL for whether a cell means no value. Ids and labels have a narrower rule."""
         return f"coalesce(lower({self.text}) IN ({', '.join(map(literal, MISSING))}), true)"
 
     @property
@@ -251,16 +261,16 @@ class OpenTable:
     name: str  # for messages
     source: str  # SQL
     columns: list[Column]
-    fates: dict[Column, str] = field(default_factory=dict)
+    column_roles: dict[Column, str] = field(default_factory=dict)  # what each column became
     notes: list[str] = field(default_factory=list)
     kinds: dict[Column, Any] = field(default_factory=dict)  # as `values.kind_of` has found them
 
     separator = ""  # of a text file's cells
-    is_comment = "false"  # SQL for whether a row is one
+    is_comment = "false"  # SQL for whether a row is a comment
 
     @property
     def rows(self) -> str:
-        """SQL for the rows, in order, with the columns `c0`, `c1` and so on."""
+        """Return SQL for the rows, in order, with the columns `c0`, `c1` and so on."""
         return f"{self.source} AS t({', '.join(column.sql for column in self.columns)})"
 
     @property
@@ -269,33 +279,33 @@ class OpenTable:
 
     @functools.cached_property
     def sample(self) -> dict[Column, list[str]]:
-        """The first distinct values of each column of text, less the missing ones."""
+        """Return the distinct values in the first rows of each text column, less missing ones."""
         texts = [column for column in self.columns if column.is_text]
         listed = ", ".join(column.text for column in texts) or "1"
         rows = self.db.rows(
-            f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {SAMPLE_ROWS}"
+            f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {_SAMPLE_ROWS}"
         )
         cells = (dict.fromkeys(row[at] for row in rows) for at in range(len(texts)))
         return {
-            column: [cell for cell in own if cell and cell.lower() not in MISSING]
-            for column, own in zip(texts, cells, strict=True)
+            column: [cell for cell in distinct if cell and cell.lower() not in MISSING]
+            for column, distinct in zip(texts, cells, strict=True)
         }
 
     def fill_sample(self, columns: list[Column]) -> None:
-        """Finds a value for each of `columns` that has none in the first rows."""
+        """Add a value to the sample of each of `columns` that has none in the first rows."""
         if empty := [column for column in columns if self.sample.get(column) == []]:
             listed = ", ".join(f"min({c.text}) FILTER (NOT {c.is_missing})" for c in empty)
             (found,) = self.db.rows(f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment}")
             self.sample.update({c: [cell] for c, cell in zip(empty, found, strict=True) if cell})
 
     def named(self, name: str) -> list[Column]:
-        """The columns of that name, or else of that name in another case."""
+        """Return the columns of that name, or else of that name in another letter case."""
         exact = [column for column in self.columns if column.name == name]
         folded = name.strip().casefold()
         return exact or [c for c in self.columns if c.name and c.name.strip().casefold() == folded]
 
     def find(self, choice: Choice, role: str) -> Column:
-        """The column that the argument `role` chooses."""
+        """Return the column that `choice` names or numbers. Errors call the argument `role`."""
         if isinstance(choice, bool) or not isinstance(choice, str | numbers.Integral):
             raise TypeError(f"{role} must be a column's name or position, not {choice!r}")
         if not isinstance(choice, str) and -len(self.columns) <= choice < len(self.columns):
@@ -309,10 +319,11 @@ class OpenTable:
         return found[0]
 
     def listing(self) -> str:
+        """Return a clause that lists the columns, for an error message."""
         return f"its columns, from position 0, are {_listed(self.columns)}"
 
     def key(self, column: Column) -> str:
-        """SQL for a column of ids as text, so that they match whatever their types."""
+        """Return SQL for a column of ids as text, so that ids match whatever their types."""
         if column.type == "BLOB":
             return f"decode({column.sql})"
         if column.type.endswith("]") or column.type.startswith(("STRUCT", "MAP", "UNION")):
@@ -320,36 +331,36 @@ class OpenTable:
         if column.is_integer or not column.is_number:
             return f"nullif({column.sql}::VARCHAR, '')"
         value, bound = column.sql, _EXACT_BELOW.get(column.type, 10**38)
-        fault = (
+        message = (
             f"'column {column.position} has the id ' || {value} || ', which is no whole number or "
             "may have been rounded; save ids as integers or text'"
         )
         return (
             f"CASE WHEN {value} IS NULL OR isnan({value}) THEN NULL "
             f"WHEN {value} = floor({value}) AND abs({value}) < {bound} "
-            f"THEN {value}::HUGEINT::VARCHAR ELSE error({fault}) END"
+            f"THEN {value}::HUGEINT::VARCHAR ELSE error({message}) END"
         )
 
     def first(self, value: str, condition: str) -> object:
-        """`value` in the first row that meets `condition`, or None."""
+        """Return the SQL expression `value` in the first row that meets `condition`, or None."""
         found = self.db.rows(f"SELECT {value} FROM {self.rows} WHERE {condition} LIMIT 1")
         return found[0][0] if found else None
 
     def check_lines(self) -> None:
-        """After a pass over all rows, raises if any could not be read."""
+        """Raise if any line could not be parsed. Call this after a pass over all rows."""
 
     def check_comments(self) -> None:
-        """Raises if a row that was left out as a comment has taken other rows with it."""
+        """Raise if a row that was left out as a comment has taken other rows with it."""
 
-    def warn(self, doubt: str) -> None:
-        warn_once(f"{self.name}: {doubt}")
+    def warn(self, message: str) -> None:
+        warn_once(f"{self.name}: {message}")
 
     def summary(self, heading: str) -> str:
-        """What became of each column, and of the rows."""
-        by_fate: dict[str, list[Column]] = {}
+        """Return a report of each column's role, and of any rows that were left out."""
+        by_role: dict[str, list[Column]] = {}
         for column in self.columns:
-            by_fate.setdefault(self.fates.get(column, "left out"), []).append(column)
-        lines = [f"{_listed(columns)}: {fate}" for fate, columns in by_fate.items()] + self.notes
+            by_role.setdefault(self.column_roles.get(column, "left out"), []).append(column)
+        lines = [f"{_listed(columns)}: {role}" for role, columns in by_role.items()] + self.notes
         wrap = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False).fill
         return "\n".join([f"{self.name}: {heading}", *map(wrap, lines)])
 
@@ -362,4 +373,5 @@ def _listed(columns: list[Column]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, such as "1 row" or "2,000 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,4 +1,4 @@
-"""A `Dataset` from tables."""
+"""`datasets.tables`, which builds a `Dataset` from tables of edges and of nodes."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from gpusample.io.arrays import Sink
 from gpusample.io.dataset import Dataset
 from gpusample.io.ogb import NAMES
 from gpusample.io.reverses import add_reverse_relations
-from gpusample.io.tables.columns import Times, settle_times
+from gpusample.io.tables.columns import Times, read_time_columns
 from gpusample.io.tables.database import Choice, Database, OpenTable, connected, counted
 from gpusample.io.tables.numbering import (
     NumberedNodes,
@@ -49,12 +49,12 @@ def tables(
     choice of columns may be one too. Needs the `tables` extra.
 
     Args:
-        edges: A row for each edge, which keep their order. Those that name a node that `nodes`
-            lacks are left out, and counted.
-        nodes: A row for each node, which keep their order. Without it, the nodes are the ids among
+        edges: A table with a row for each edge, in order. An edge that names a node that `nodes`
+            lacks is left out, and counted.
+        nodes: A table with a row for each node, in order. Without it, the nodes are the ids among
             the edges, sorted.
         source: The column of the edges' sources: by default the first.
-        target: The column of their targets: by default the second.
+        target: The column of the edges' targets: by default the second.
         id: The column of the nodes' ids: by default the first.
         label: The column of classes, for `y` and `class_names`. An empty cell becomes -1.
         time: The column of dates or numbers for `time` or `edge_time`, in each table that has it.
@@ -66,7 +66,7 @@ def tables(
             needs one at the same time. Between two node types they get a `rev_` type.
 
     Raises:
-        ValueError: A table cannot be read rightly. The message names it, the column and the cause.
+        ValueError: A table cannot be read safely. The message names it, the column and the cause.
     """
     choices = Choices(source, target, id, label, time, features)
     dataset = read_tables(edges, nodes, choices, Sink(None))
@@ -76,13 +76,15 @@ def tables(
 
 
 def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> Dataset:
-    """The graph in some tables. Its large arrays go to `sink`."""
+    """Read the graph in tables of edges and of nodes. Its large arrays go to `sink`."""
     with connected(sink) as db:
         edge_tables, node_tables = _open(db, edges, nodes)
         roles = Roles(choices, edge_tables, node_tables)
         times: dict[OpenTable, Times] = {}
         for key, tables in ("time", node_tables.values()), ("edge_time", edge_tables.values()):
-            times |= settle_times({t: roles.time_candidates(t) for t in tables}, choices.time, key)
+            times |= read_time_columns(
+                {t: roles.time_candidates(t) for t in tables}, choices.time, key
+            )
         ends = {key: (key[0], key[2]) if key else (None, None) for key in edge_tables}
         data = Data() if None in edge_tables else HeteroData()
         summaries: list[str] = []
@@ -95,9 +97,9 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
         for node_type in (end for pair in ends.values() for end in pair):
             if node_type not in found:
                 found[node_type] = from_edges(db, roles.ends(node_type))
-        for node_type, own in found.items():
+        for node_type, numbered in found.items():
             storage = data if node_type is None else data[node_type]
-            storage.update({**own.attributes, "num_nodes": len(own.ids)})
+            storage.update({**numbered.attributes, "num_nodes": len(numbered.ids)})
 
         named: dict[str | None, list[torch.Tensor]] = {node_type: [] for node_type in found}
         for edge_type, table in edge_tables.items():
@@ -118,7 +120,7 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
 def _open(
     db: Database, edges: object, nodes: object
 ) -> tuple[dict[EdgeType | None, OpenTable], dict[str | None, OpenTable]]:
-    """The tables by type, which is None in a homogeneous graph."""
+    """Open the edge tables and the node tables, by type. A homogeneous graph's type is None."""
     if not isinstance(edges, Mapping):
         if isinstance(nodes, Mapping):
             raise TypeError("nodes is a dict by type, so edges must be one too")
@@ -127,12 +129,13 @@ def _open(
     nodes = {} if nodes is None else nodes
     if not isinstance(nodes, Mapping) or not all(isinstance(key, str) for key in nodes):
         raise TypeError("edges is a dict by type, so nodes must be one too, such as {'user': ...}")
-    if not edges or not all(map(is_edge_type, edges)):
+    if not edges or not all(map(_is_edge_type, edges)):
         raise TypeError(
             "the keys of edges must be edge types such as ('user', 'rates', 'movie'), "
             f"not {list(edges)}"
         )
-    if strays := nodes.keys() - {end for key in edges for end in key[::2]}:
+    strays = nodes.keys() - {end for key in edges for end in key[::2]}
+    if strays:
         raise ValueError(f"nodes has the type {min(strays)!r}, which none of {list(edges)} joins")
     return (
         {key: open_table(db, table, f"edges[{key!r}]", 2) for key, table in edges.items()},
@@ -141,13 +144,13 @@ def _open(
 
 
 def names_tables(source: object) -> bool:
-    """Whether `source` is the edges that `tables` takes, and not a graph of another form."""
+    """Return whether `source` is edges that `tables` takes, and not a graph of another form."""
     if isinstance(source, str | os.PathLike):
         return source not in NAMES and is_table(Path(source).expanduser())
-    return is_frame(source) or (isinstance(source, dict) and any(map(is_edge_type, source)))
+    return is_frame(source) or (isinstance(source, dict) and any(map(_is_edge_type, source)))
 
 
-def is_edge_type(key: object) -> bool:
+def _is_edge_type(key: object) -> bool:
     return isinstance(key, tuple) and len(key) == 3 and all(isinstance(word, str) for word in key)
 
 
@@ -158,12 +161,13 @@ def _name(edges: object) -> str:
 
 
 def _dataset(name: str, data: Data | HeteroData, found: dict[str | None, NumberedNodes]) -> Dataset:
-    labelled = [key for key, own in found.items() if own.class_names]
-    divided = [key for key, own in found.items() if own.split]
+    labelled = [key for key, nodes in found.items() if nodes.class_names]
+    divided = [key for key, nodes in found.items() if nodes.split]
     target = next(iter(labelled + divided), None)
-    split, names = (
-        (found[target].split, found[target].class_names) if target in found else ({}, None)
-    )
+    split = found[target].split if target in found else {}
+    names = found[target].class_names if target in found else None
     train, val, test = (split.get(part, torch.empty(0, dtype=torch.int64)) for part in WORDS)
-    ids = found[None].ids if None in found else {str(key): own.ids for key, own in found.items()}
+    ids = (
+        found[None].ids if None in found else {str(key): nodes.ids for key, nodes in found.items()}
+    )
     return Dataset(name, data, train, val, test, len(names or ()), target, ids, names)

@@ -34,7 +34,7 @@ class NodeColumns:
 
 @dataclass
 class NumberedNodes:
-    """The nodes of one type. `table` is the database's, with the columns `node` and `id`."""
+    """The nodes of one type. `table` names a DuckDB table with the columns `node` and `id`."""
 
     table: str
     ids: NodeIds
@@ -44,13 +44,13 @@ class NumberedNodes:
 
 
 def from_table(table: OpenTable, columns: NodeColumns, time: Times | None) -> NumberedNodes:
-    """The nodes of a node table, with their attributes."""
+    """Number the nodes of a node table in row order, and read their attributes."""
     db, name, key = table.db, table.db.new_name(), table.key(columns.id)
     has_id = f"{key} IS NOT NULL"
-    table.fates[columns.id] = "node_ids"
+    table.column_roles[columns.id] = "node_ids"
     kept = {"id": key}
     if columns.label:
-        kept["label"], table.fates[columns.label] = label_text(columns.label), "y"
+        kept["label"], table.column_roles[columns.label] = label_text(columns.label), "y"
     if time:
         kept["time"] = time.sql
     split = split_of(table, columns.features or [], has_id)
@@ -79,19 +79,20 @@ def from_table(table: OpenTable, columns: NodeColumns, time: Times | None) -> Nu
         nodes.attributes["time"] = _numbers(db, f"SELECT time FROM {name}", time.dtype.type)
     nodes.split = {part: _numbers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
     check_disjoint(nodes.split, nodes.ids)
-    if (x := read_features(table, columns.features, has_id, count)) is not None:
+    x = read_features(table, columns.features, has_id, count)
+    if x is not None:
         nodes.attributes["x"] = from_numpy(x)
     table.check_lines()  # a cell that is not UTF-8 shows only when its column is read
     return nodes
 
 
 def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
-    """The nodes that some columns of edges name, in the order of their ids."""
+    """Number the nodes that the edge columns `ends` name, in the order of their ids."""
     name, selects = db.new_name(), []
     tables = dict.fromkeys(table for table, _ in ends)
     with db.naming(" and ".join(table.name for table in tables)):
         for table in tables:
-            keys = ", ".join(table.key(column) for owner, column in ends if owner is table)
+            keys = ", ".join(table.key(column) for other, column in ends if other is table)
             selects.append(f"SELECT unnest([{keys}]) AS id FROM {table.rows}")
         ((count,),) = db.rows(
             f"CREATE TABLE {name} AS SELECT {_NODE}, id FROM ("
@@ -101,12 +102,10 @@ def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
         )
         places = " or ".join(dict.fromkeys(str(column) for _, column in ends))
         _check_not_rounded(db, name, places)
-        named_reverses = (
-            f"SELECT id[:-3] AS id FROM {name} WHERE regexp_full_match(id, '{_POINT_ZERO}')"
-        )
-        for (id,) in db.rows(
-            f"SELECT id FROM {name} SEMI JOIN ({named_reverses}) USING (id) LIMIT 1"
-        ):
+        stripped = f"SELECT id[:-3] AS id FROM {name} WHERE regexp_full_match(id, '{_POINT_ZERO}')"
+        clashes = db.rows(f"SELECT id FROM {name} SEMI JOIN ({stripped}) USING (id) LIMIT 1")
+        if clashes:
+            ((id,),) = clashes
             raise ValueError(
                 f"{places} has both the ids {id!r} and '{id}.0'; save ids as integers, or give a "
                 "table of nodes if these are two"
@@ -115,7 +114,7 @@ def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
 
 
 def check_no_totals(table: OpenTable, ids: NodeIds, ends: list[Tensor]) -> None:
-    """Refuses a last row that is named like a spreadsheet's totals, unless an edge names it."""
+    """Raise if the last row is named like a spreadsheet's totals, unless an edge names it."""
     last = len(ids) - 1
     if re.fullmatch(_TOTAL, str(ids[last])) and all(int(end.max()) < last for end in ends):
         raise ValueError(
@@ -127,7 +126,9 @@ def check_no_totals(table: OpenTable, ids: NodeIds, ends: list[Tensor]) -> None:
 def _check_ids(table: OpenTable, column: Column, name: str) -> None:
     _check_not_rounded(table.db, name, str(column))
     repeats = f"SELECT id, count(*) FROM {name} GROUP BY id HAVING count(*) > 1 ORDER BY min(node)"
-    for id, times_found in table.db.rows(f"{repeats} LIMIT 1"):
+    repeated = table.db.rows(f"{repeats} LIMIT 1")
+    if repeated:
+        ((id, times_found),) = repeated
         raise ValueError(
             f"{column} has the id {id!r} in {times_found:,} rows; keep one row for each node, or "
             "choose another column as id"
@@ -135,12 +136,14 @@ def _check_ids(table: OpenTable, column: Column, name: str) -> None:
 
 
 def _check_not_rounded(db: Database, name: str, place: str) -> None:
-    for (id,) in db.rows(f"SELECT id FROM {name} WHERE regexp_full_match(id, ?) LIMIT 1", _ROUNDED):
+    rounded = db.rows(f"SELECT id FROM {name} WHERE regexp_full_match(id, ?) LIMIT 1", _ROUNDED)
+    if rounded:
+        ((id,),) = rounded
         raise ValueError(f"{place} has the id {id!r}, which was rounded; save ids as text")
 
 
 def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> NodeIds:
-    """The ids: integers if each is written as Python would write it, and no column says text."""
+    """Read the nodes' ids, as integers if all are plain integers and no column's type is text."""
     if all(table.separator or column.is_number for table, column in origins):
         other = f"SELECT 1 FROM {name} WHERE TRY_CAST(id AS BIGINT)::VARCHAR IS DISTINCT FROM id"
         if not db.rows(f"{other} LIMIT 1"):
@@ -149,7 +152,8 @@ def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> N
     def offsets() -> Iterator[np.ndarray]:
         done = 0
         for (sizes,) in itertools.chain([[np.zeros(1, np.int64)]], lengths):
-            yield (ends := done + sizes.cumsum())
+            ends = done + sizes.cumsum()
+            yield ends
             done = ends[-1]
 
     lengths = db.chunks(f"SELECT strlen(id) FROM {name}", 1)
@@ -161,8 +165,8 @@ def _read_ids(db: Database, name: str, count: int, origins: list[IdColumn]) -> N
 
 
 def _numbers(db: Database, query: str, dtype: type = np.int64) -> Tensor:
-    """A query's one column."""
-    return from_numpy(db.sink.spool((part for (part,) in db.chunks(query, 1)), np.dtype(dtype)))
+    """Return a query's only column as a tensor."""
+    return from_numpy(db.sink.spool((chunk for (chunk,) in db.chunks(query, 1)), np.dtype(dtype)))
 
 
 @dataclass(frozen=True)
@@ -179,9 +183,9 @@ def read_edges(
     ends: tuple[NumberedNodes, NumberedNodes],
     time: Times | None,
 ) -> dict[str, Tensor]:
-    """`edge_index` and any `edge_time`, in the order of the rows."""
+    """Read `edge_index` and any `edge_time`, in the order of the rows."""
     db, keys = table.db, (table.key(columns.source), table.key(columns.target))
-    table.fates |= {columns.source: "source", columns.target: "target"}
+    table.column_roles |= {columns.source: "source", columns.target: "target"}
     joined = (
         f"(SELECT row_number() OVER () - 1 AS place, {keys[0]} AS source, {keys[1]} AS target, "
         f"{time.sql if time else 0} AS moment FROM {table.rows}) "
@@ -191,16 +195,17 @@ def read_edges(
     listed = [
         f"if(source IS NULL OR target IS NULL, {_NO_ID}, coalesce(s.node, {_UNKNOWN}))",
         f"coalesce(t.node, {_UNKNOWN})",
-        *(["coalesce(moment, 0)"] if time else []),
     ]
+    if time:
+        listed.append("coalesce(moment, 0)")
     rows = no_id = 0
     dtype = np.dtype(np.int64 if time or db.sink.in_memory else np.int32)
 
-    def parts(bar: Bar) -> Iterator[np.ndarray]:
+    def chunks(bar: Bar) -> Iterator[np.ndarray]:
         nonlocal rows, no_id
         query = f"SELECT place, {', '.join(listed)} FROM {joined}"
         for cells in db.ordered_chunks(query, len(listed) + 1):
-            if time:  # float64 travels beside the nodes as its bits
+            if time:  # a float64 time shares the nodes' int64 array, bit for bit
                 cells[2] = cells[2].astype(time.dtype, copy=False).view(np.int64)
             known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=dtype)
             rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
@@ -210,17 +215,18 @@ def read_edges(
     # Counting the rows of a text file would take one more pass.
     total = None if table.separator else db.rows(f"SELECT count(*) FROM {table.rows}")[0][0]
     with db.sink.bar(f"Reading {table.name}", total, " rows") as bar:
-        found = db.sink.spool(parts(bar), dtype, len(listed))
+        found = db.sink.spool(chunks(bar), dtype, len(listed))
     table.check_lines()
     if no_id:
         table.check_comments()
         table.notes.append(f"Left out {counted(no_id, 'row')} with no source or no target.")
-    if unknown := rows - no_id - len(found):
+    unknown = rows - no_id - len(found)
+    if unknown:
         ((source_is_known, *ids),) = db.rows(
             f"SELECT s.node IS NOT NULL, source, target FROM {joined} WHERE source IS NOT NULL "
             "AND target IS NOT NULL AND (s.node IS NULL OR t.node IS NULL) ORDER BY place LIMIT 1"
         )
-        end = int(source_is_known)
+        end = 1 if source_is_known else 0
         example = f"{ids[end]!r} in {(columns.source, columns.target)[end]}"
         if not len(found):
             raise ValueError(
@@ -241,4 +247,7 @@ def read_edges(
     attributes = {"edge_index": from_numpy(found)[:, :2].T}
     if time:
         attributes["edge_time"] = from_numpy(found.view(time.dtype))[:, 2]
-    return {key: own.contiguous() if db.sink.in_memory else own for key, own in attributes.items()}
+    return {
+        key: tensor.contiguous() if db.sink.in_memory else tensor
+        for key, tensor in attributes.items()
+    }

@@ -37,11 +37,12 @@ _USUAL_NAMES = {
 
 
 def is_frame(value: object) -> bool:
+    """Return whether `value` is a pandas, Polars or Arrow frame."""
     return _library(value) is not None
 
 
 def is_table(path: Path) -> bool:
-    """Whether a path is named like a table, or is a folder of such files."""
+    """Return whether a path is named like a table, or is a folder of such files."""
     if path.is_dir():
         parts = _parts(path)
         return bool(parts) and all(_SUFFIX.search(f.name) or f.match("part-*") for f in parts)
@@ -49,7 +50,11 @@ def is_table(path: Path) -> bool:
 
 
 def open_table(db: Database, given: object, role: str, id_columns: int) -> OpenTable:
-    """`role` is what to call a table that has no name. It must have at least `id_columns`."""
+    """Open a file, a folder of parts or a data frame as a table.
+
+    `role` is what messages call a frame, which has no name. `id_columns` is the number of columns
+    of ids, which helps to find a text file's separator.
+    """
     if library := _library(given):
         name = f"{role} ({library})"
         with db.naming(name):
@@ -79,7 +84,8 @@ def _open_files(db: Database, name: str, path: Path, id_columns: int) -> OpenTab
             if heads[file].startswith(magic):
                 raise ValueError(f"{file.name} is {kind}; save the table as CSV or Parquet")
     parquet = [file for file in files if heads[file].startswith(_PARQUET)]
-    if parquet and (others := sorted(set(files) - set(parquet))):
+    others = sorted(set(files) - set(parquet))
+    if parquet and others:
         raise ValueError(
             f"{parquet[0].name} is Parquet, and {others[0].name} is not; move one away"
         )
@@ -94,13 +100,14 @@ def _open_files(db: Database, name: str, path: Path, id_columns: int) -> OpenTab
 
 
 def _typed(db: Database, name: str, source: str) -> OpenTable:
+    """Open an SQL source whose columns have their own names and types."""
     return OpenTable(
-        db, name, source, [Column(at, *own) for at, own in enumerate(db.columns(source))]
+        db, name, source, [Column(at, *column) for at, column in enumerate(db.columns(source))]
     )
 
 
 def _check_folders(folder: Path) -> None:
-    """Refuses a folder whose `_parts` are not just its table."""
+    """Raise if a folder is a Delta or Hudi table, or has a subfolder that is no partition."""
     for path in sorted(filter(Path.is_dir, folder.iterdir())):
         if path.name in _LOGS:
             raise ValueError(
@@ -117,7 +124,7 @@ def _check_folders(folder: Path) -> None:
 
 
 def _parts(folder: Path) -> list[Path]:
-    """A folder's files and its partitions', less those that Spark hides, such as `_SUCCESS`."""
+    """Return a folder's files and its partitions', less those that Spark hides, like `_SUCCESS`."""
     files = []
     for path in sorted(folder.iterdir(), key=_counting_order):
         if path.is_dir() and "=" in path.name:
@@ -128,18 +135,19 @@ def _parts(folder: Path) -> list[Path]:
 
 
 def _counting_order(path: Path) -> str:
-    """Puts part 2 before part 10."""
+    """Return a sort key that puts `part-2` before `part-10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
 def _library(value: object) -> str | None:
+    """Return the name of the library that a data frame is from, or None for any other value."""
     kinds = [kind for kind in type(value).__mro__ if kind.__name__ in _FRAMES]
     found = (_LIBRARIES.get(kind.__module__.partition(".")[0]) for kind in kinds)
     return next(filter(None, found), None)
 
 
 def _scannable(frame: Any, library: str) -> object:
-    """A frame that can be read many times, with pandas' index as a column if it has a name."""
+    """Return a frame that can be read many times, with a named pandas index as a column."""
     if library == "pandas":
         names = [name for name in frame.index.names if name and name not in frame.columns]
         return _without_zones(frame.reset_index(names) if names else frame)
@@ -147,10 +155,16 @@ def _scannable(frame: Any, library: str) -> object:
 
 
 def _without_zones(frame: Any) -> Any:
-    """A pandas frame with its nanoseconds in UTC. With a zone, DuckDB reads only microseconds."""
+    """Convert a pandas frame's zoned times to plain UTC where they have nanoseconds.
+
+    From a column with a time zone, DuckDB reads only microseconds.
+    """
     frame = frame.copy(deep=False)
     for at, dtype in enumerate(frame.dtypes):
-        if hasattr(dtype, "tz") and (dates := frame.iloc[:, at].dt).nanosecond.any():
+        if not hasattr(dtype, "tz"):
+            continue
+        dates = frame.iloc[:, at].dt
+        if dates.nanosecond.any():
             frame.isetitem(at, dates.tz_convert(None))
     return frame
 
@@ -168,13 +182,16 @@ class Choices:
 
     @classmethod
     def of(cls, columns: Mapping[str, Any]) -> "Choices":
-        if strays := columns.keys() - set(roles := vars(cls())):
+        """Build the choices from the `columns` dict of `prepare`, and check its keys."""
+        roles = vars(cls())
+        strays = columns.keys() - roles.keys()
+        if strays:
             raise ValueError(f"columns has the key {min(strays)!r}, and not one of {list(roles)}")
         return cls(**columns)
 
 
 class Roles:
-    """The choices, matched with the open tables."""
+    """The user's choices of columns, matched with the open tables."""
 
     def __init__(
         self,
@@ -187,41 +204,45 @@ class Roles:
             table: {} for table in (*edges.values(), *nodes.values())
         }
         for role in ("source", "target"):
-            self._share(role, getattr(choices, role), edges, "edges")
+            self._assign(role, getattr(choices, role), edges, "edges")
         for role in ("id", "label", "features"):
-            self._share(role, getattr(choices, role), nodes, "nodes")
+            self._assign(role, getattr(choices, role), nodes, "nodes")
         timed: dict[Any, OpenTable] = {"edges": edges[None]} if None in edges else edges | nodes
         if None in nodes:
             timed["nodes"] = nodes[None]
-        self._share(
+        self._assign(
             "time", choices.time, edges if isinstance(choices.time, int) else timed, "times"
         )
-        if len(labelled := [t for t, table in nodes.items() if "label" in self._chosen[table]]) > 1:
+        labelled = [key for key, table in nodes.items() if "label" in self._chosen[table]]
+        if len(labelled) > 1:
             raise ValueError(f"label fits the node types {labelled}; give it as {{type: column}}")
-        self._settle_headers()
+        self._detect_headers()
 
     def edge_columns(self, table: OpenTable) -> EdgeColumns:
+        """Return the source and target columns of a table of edges."""
         source, target = self._ids(table)
         if source == target:
             raise ValueError(f"{source} is both the source and the target; choose the other too")
         return EdgeColumns(source, target)
 
     def node_columns(self, table: OpenTable) -> NodeColumns:
-        chosen, label = self._chosen[table].get("features"), self._one(table, "label")
-        features = None if chosen is None else [table.find(own, "features") for own in chosen]
+        """Return the id, label and feature columns of a table of nodes."""
+        chosen, label = self._chosen[table].get("features"), self._chosen_column(table, "label")
+        features = None if chosen is None else [table.find(choice, "features") for choice in chosen]
         if label in (features or ()):
             raise ValueError(f"{label} is the label, so it cannot be among the features")
         return NodeColumns(self._ids(table)[0], label, features)
 
     def time_candidates(self, table: OpenTable) -> Candidates:
+        """Return the columns that a table's times may come from."""
         with table.db.naming(table.name):
-            ids, label = self._ids(table), self._one(table, "label")
+            ids, label = self._ids(table), self._chosen_column(table, "label")
             free = [column for column in table.columns if column not in (*ids, label)]
             has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
-            return Candidates(self._one(table, "time"), free, has_ids)
+            return Candidates(self._chosen_column(table, "time"), free, has_ids)
 
     def ends(self, node_type: str | None) -> list[IdColumn]:
-        """The columns of edges that name nodes of a type."""
+        """Return the edge tables' columns that name nodes of `node_type`."""
         return [
             (table, column)
             for table in self._edges.values()
@@ -229,59 +250,71 @@ class Roles:
             if end == node_type
         ]
 
-    def _share(self, role: str, given: object, tables: Mapping[T, OpenTable], what: str) -> None:
-        """Notes a choice for the tables that it is meant for."""
+    def _assign(self, role: str, given: object, tables: Mapping[T, OpenTable], what: str) -> None:
+        """Record the user's choice for `role` with each table that it is meant for."""
         if given is None:
             return
         if not tables:
             raise ValueError(f"{role} chooses a column of the {what}, and there is no such table")
         if isinstance(given, Mapping):
-            for owner, own in given.items():
-                if owner not in tables:
-                    raise ValueError(f"{role} has the key {owner!r}, and not one of {list(tables)}")
-                self._chosen[tables[owner]][role] = _listed(role, own)
+            for type_name, choices in given.items():
+                if type_name not in tables:
+                    raise ValueError(
+                        f"{role} has the key {type_name!r}, and not one of {list(tables)}"
+                    )
+                self._chosen[tables[type_name]][role] = _listed(role, choices)
             return
-        for table in tables.values() if role == "features" else ():
-            self._chosen[table][role] = []
+        if role == "features":
+            for table in tables.values():
+                self._chosen[table][role] = []
         for choice in _listed(role, given):
             having = [t for t in tables.values() if not isinstance(choice, str) or t.named(choice)]
             # Where none has it, or each table needs it, looking for it gives the error.
-            for table in (
-                tables.values() if not having or role in ("source", "target", "id") else having
-            ):
+            if not having or role in ("source", "target", "id"):
+                having = list(tables.values())
+            for table in having:
                 self._chosen[table].setdefault(role, []).append(choice)
 
-    def _one(self, table: OpenTable, role: str) -> Column | None:
-        return next(
-            (table.find(choice, role) for choice in self._chosen[table].get(role, ())), None
-        )
+    def _chosen_column(self, table: OpenTable, role: str) -> Column | None:
+        chosen = self._chosen[table].get(role)
+        return table.find(chosen[0], role) if chosen else None
 
     def _id_roles(self, table: OpenTable) -> tuple[str, ...]:
         return ("source", "target") if table in self._edges.values() else ("id",)
 
     def _ids(self, table: OpenTable) -> list[Column]:
         roles = self._id_roles(table)
-        return [self._one(table, role) or table.find(at, role) for at, role in enumerate(roles)]
+        return [
+            self._chosen_column(table, role) or table.find(at, role)
+            for at, role in enumerate(roles)
+        ]
 
     def _typed_ids(self, table: OpenTable) -> list[tuple[str | None, Column]]:
-        """A table's columns of ids, each with its node type."""
-        types = [(key or (None,) * 3)[::2] for key, own in self._edges.items() if own is table]
-        owners = types[0] if types else [key for key, own in self._nodes.items() if own is table]
+        """Return a table's columns of ids, each with its node type."""
+        types = [
+            (key or (None, None, None))[::2] for key, other in self._edges.items() if other is table
+        ]
+        node_types = (
+            types[0] if types else [key for key, other in self._nodes.items() if other is table]
+        )
         with table.db.naming(table.name):
-            return list(zip(owners, self._ids(table), strict=True))
+            return list(zip(node_types, self._ids(table), strict=True))
 
-    def _settle_headers(self) -> None:
+    def _detect_headers(self) -> None:
+        """Decide whether each text table has a header, and check the default columns of ids."""
         for table, chosen in self._chosen.items():
             if isinstance(table, TextTable):
                 ids = [column for _, column in self._typed_ids(table)]
-                words = [own for role in chosen.values() for own in role if isinstance(own, str)]
+                words = [
+                    choice for role in chosen.values() for choice in role if isinstance(choice, str)
+                ]
                 named = any(map(table.named, words))
-                table.settle_header(ids, named, functools.partial(self._names_are_ids, table))
+                table.detect_header(ids, named, functools.partial(self._names_are_ids, table))
             with table.db.naming(table.name):
                 self._check_defaults(table)
 
     def _check_defaults(self, table: OpenTable) -> None:
-        """Objects where the header suggests that the first columns are not the ids."""
+        """Raise or warn if the header suggests that the first columns are not the ids."""
         for role, column in zip(self._id_roles(table), self._ids(table), strict=True):
             if role in self._chosen[table] or not table.has_names:
                 continue
@@ -290,18 +323,18 @@ class Roles:
                     f"column {column.position} has no name, so it may hold row numbers, or a title "
                     f"may be in the way; choose the {role}: {table.listing()}"
                 )
-            if [bool(own.name) for own in table.columns[:3]] == [True, False, False]:
+            if [bool(other.name) for other in table.columns[:3]] == [True, False, False]:
                 raise ValueError(f"its first row, {column.name!r}, looks like a title; remove it")
-            likely = [own for own in table.columns if own.name.lower() in _USUAL_NAMES[role]]
+            likely = [other for other in table.columns if other.name.lower() in _USUAL_NAMES[role]]
             if likely and column not in likely:
                 table.warn(f"the {role} is {column} by default, and not {likely[0]}")
 
     def _names_are_ids(self, table: OpenTable) -> bool:
-        """Whether the supposed name of one of a table's columns of ids is itself an id."""
+        """Return whether the supposed name of one of a table's columns of ids is itself an id."""
         for other in reversed(self._chosen):  # nodes first, which are fewer
             tests = [
-                (f"{other.key(column)} = ?", own.name)
-                for node_type, own in self._typed_ids(table)
+                (f"{other.key(column)} = ?", id_column.name)
+                for node_type, id_column in self._typed_ids(table)
                 for other_type, column in self._typed_ids(other)
                 if other_type == node_type
             ]

@@ -24,9 +24,9 @@ from gpusample.io.tables.values import looks_typed
 _GZIP = b"\x1f\x8b"
 _HEAD_BYTES, _HEAD_LINES = 2**20, 2048
 _LONGEST_LINE = 2_000_000  # bytes, which is DuckDB's default
-COMMENT = r"[#%]+( |$)"  # at the start of a line. `#python` is an id.
-EMPTY = r'[\s,;|"]*$'
-_REMARK = re.compile(f'{COMMENT}|{EMPTY}|"?sep=."?$')
+_COMMENT = r"[#%]+( |$)"  # at the start of a line. `#python` is an id.
+_EMPTY = r'[\s,;|"]*$'
+_REMARK = re.compile(f'{_COMMENT}|{_EMPTY}|"?sep=."?$')
 _PADDED = re.compile(r'("[^"]*"|[^,;\t|]*)([,;\t|])\2*')  # a title, as a spreadsheet saves it
 _ID_NAME = re.compile(
     r"#?(source|target|src|dst|dest|destination|from|to|head|tail|node|id|key|name|user|item)"
@@ -39,19 +39,19 @@ _MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
 
 
 @dataclass(frozen=True)
-class TextLayout:
-    """What the sniffer found."""
+class _TextLayout:
+    """The layout of a text table, as DuckDB's sniffer found it."""
 
     separator: str
     escape: str
-    has_header: bool  # it says so of any table that is all text
+    has_header: bool  # the sniffer says True of any table that is all text
     types: list[str]
     first_row: list[str]
     above: list[str]  # the lines above that row
-    titles: list[str]  # those of them that are neither comments nor empty
+    titles: list[str]  # the lines above that are neither comments nor empty
 
     def options(self, skip: int) -> str:
-        """For `read_csv`. Every cell stays text, and no partition can have a column's name."""
+        """Return `read_csv` options that keep cells as text, under names no partition can have."""
         types = ", ".join(f"'={at}': 'VARCHAR'" for at in range(len(self.types)))
         return (
             f"auto_detect = false, columns = {{{types}}}, delim = {literal(self.separator)}, "
@@ -59,176 +59,8 @@ class TextLayout:
         )
 
 
-def sniff(db: Database, file: Path, least_width: int) -> TextLayout:
-    """Spaces separate cells if nothing else does, and they give `least_width` or some numbers."""
-    head = _head(file)
-    if not (filled := _without_remarks(head)):
-        raise ValueError("it has no rows")
-    rows = list(itertools.dropwhile(lambda row: _PADDED.fullmatch(row[1]), filled)) or filled
-
-    with db.text_file("".join(f"{line}\n" for _, line in rows)) as sample:
-
-        def layout(delimiter: str = "") -> TextLayout:
-            ((separator, escape, skip, has_header, types),) = db.rows(
-                "SELECT Delimiter, Escape, SkipRows, HasHeader, [c.type FOR c IN Columns] "
-                f"FROM sniff_csv(?, quote = '\"', comment = '', {delimiter}"
-                "auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'DATE', 'TIMESTAMP', 'VARCHAR'])",
-                sample,
-            )
-            escape = escape if escape == "\\" else '"'
-            above = head[: rows[skip][0]]
-            titles = [line for at, line in filled if at < len(above)]
-            found = TextLayout(separator, escape, has_header, types, [], above, titles)
-            found.first_row.extend(first_row(db, sample, found.options(skip)))
-            return found
-
-        found = layout()
-        if len(found.types) == 1:
-            _check_even(rows, ",;\t|")
-            if least_width > 1:
-                _check_even(rows, " ")
-            spaced = layout("delim = ' ', ")
-            if least_width > 1 or ("DOUBLE" in spaced.types[1:] and spaced.above == found.above):
-                found = spaced
-    _check(found, [line for at, line in rows if at >= len(found.above)])
-    return found
-
-
-def first_row(db: Database, link: str, options: str) -> list[str]:
-    """The first that can be read."""
-    source = f"read_csv(?, {options}, header = false, hive_partitioning = false, ignore_errors = 1)"
-    found = db.rows(f"SELECT * FROM {source} LIMIT 1", link)
-    return [(cell or "").strip() for row in found for cell in row]
-
-
-def check_same_lines_above(file: Path, layout: TextLayout) -> None:
-    """Refuses a further part that has rows where the first has lines that are skipped."""
-    for line in _head(file)[: len(layout.above)] if layout.above else ():
-        if line not in layout.above and not (_REMARK.match(line) or line[0] in "#%"):
-            raise ValueError(
-                f"{file} has {line[:80]!r} where the first part has {len(layout.above)} lines "
-                "above its rows; remove those, or give every part as many"
-            )
-
-
-def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
-    """Names the line that keeps one of `separators` from cutting all rows alike."""
-    for separator in separators:
-        counts = [_unquoted(line).rstrip(" ").count(separator) for _, line in rows]
-        if not (usual := statistics.median_high(counts)):
-            continue
-        start = counts.index(usual)
-        for (at, line), count in zip(rows[start:], counts[start:], strict=True):
-            if count != usual or line.count('"') % 2:
-                cause = f"most rows have {usual + 1} cells, with one {separator!r} between them"
-                cause = "a quote is out of place" if line.count('"') % 2 else cause
-                raise ValueError(f"line {at + 1} is {line[:80]!r}, but {cause}; mend or remove it")
-        if separator != " " or max(counts) > usual:
-            at, line = rows[0]
-            raise ValueError(f"line {at + 1} is {line[:80]!r}, which does not fit the rows below")
-
-
-def _check(found: TextLayout, lines: list[str]) -> None:
-    """Refuses a second way to cut the rows, and skipped lines that may be rows."""
-    bare, separator = [_unquoted(line) for line in lines], found.separator
-    others = {";": ";", "\t": "\t"} if separator == "," else {}
-    others[" "] = r"^[0-9]+ [0-9]+( .*)?[,;\t]"
-    for other, pattern in others.items():
-        if all(re.search(pattern, line) for line in bare):
-            raise ValueError(
-                f"both {other!r} and {separator!r} may separate the cells of {lines[0][:80]!r}; "
-                "add a header row, or put the cells in quotes"
-            )
-    for line in lines if separator == " " else ():
-        if re.search("^ |  +[^ ]", _unquoted(line)):
-            raise ValueError(f"{line[:80]!r} is padded with spaces; put just one between cells")
-    for line in found.titles if found.above and found.above[-1].strip(",;|\t ") else ():
-        if separator in _unquoted(line).rstrip(separator) and separator != " ":
-            raise ValueError(
-                f"line {found.above.index(line) + 1} is {line[:80]!r}, and line "
-                f"{len(found.above) + 1} has {len(found.types)} cells; remove it if it is a title, "
-                "or give all rows as many cells"
-            )
-
-
-def _unquoted(line: str) -> str:
-    return re.sub(r'"[^"]*"', '""', line)
-
-
-def _without_remarks(head: list[str]) -> list[tuple[int, str]]:
-    """The other lines, with their places. Above rows of numbers, `#` needs no space after it."""
-    remark = _REMARK.match
-    rows = itertools.dropwhile(lambda row: remark(row[1]), enumerate(head))
-    kept = [(at, line) for at, line in rows if not remark(line) or line.count('"') % 2]
-    rest = list(itertools.dropwhile(lambda row: row[1][0] in "#%", kept))
-    return rest if rest and all(line[0].isdecimal() for _, line in rest) else kept
-
-
-def is_gzipped(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(len(_GZIP)) == _GZIP
-
-
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[io.BufferedIOBase]:
-    try:
-        with gzip.open(file) if is_gzipped(file) else file.open("rb") as stream:
-            yield stream
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
-
-
-def head_bytes(file: Path, count: int) -> bytes:
-    with _opened(file) as stream:
-        return stream.read(count)
-
-
-def check_line_lengths(file: Path, part: str, bar: Bar) -> None:
-    """Refuses a line over DuckDB's limit. DuckDB itself drops one that outgrows its buffer.
-
-    `part` follows the line's number in the message.
-    """
-    start = done = 0  # where the line begins that is open, and how far the file has been read
-    with _opened(file) as stream:
-        # No block goes beyond that line's limit, so the lines that end in it are short enough.
-        while block := stream.read(start + _LONGEST_LINE + 1 - done):
-            if (last := max(block.rfind(b"\n"), block.rfind(b"\r"))) >= 0:
-                start = done + last + 1
-            done += len(block)
-            bar.update(len(block))
-        if done - start <= _LONGEST_LINE:
-            return
-        stream.seek(0)
-        feeds = returns = 0
-        while block := stream.read(min(_LONGEST_LINE, start - stream.tell())):
-            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
-        text = stream.read(80).decode(errors="replace")
-    raise ValueError(
-        f"line {max(feeds, returns) + 1:,}{part} is {text!r}: Maximum line size of "
-        f"{_LONGEST_LINE} bytes exceeded. Mend or remove the line, or save the table as Parquet."
-    )
-
-
-def _head(file: Path) -> list[str]:
-    """The first lines, up to the end of a row."""
-    head = head_bytes(file, _HEAD_BYTES)
-    try:
-        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
-    except UnicodeDecodeError as error:
-        line = head.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
-        ) from None
-    lines = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
-    if len(head) < _HEAD_BYTES and len(lines) <= _HEAD_LINES:
-        return lines
-    quotes = itertools.accumulate(line.count('"') - line.count('\\"') for line in lines[:-1])
-    ends = [at + 1 for at, count in enumerate(quotes) if count % 2 == 0]
-    return lines[: max(ends, default=1)]
-
-
 class TextTable(OpenTable):
-    """One or more text files. Its first row counts as the header until `settle_header`."""
+    """A table in one or more text files. Its first row is the header until `detect_header` runs."""
 
     def __init__(
         self, db: Database, name: str, files: list[Path], links: list[str], hive: bool, least: int
@@ -236,11 +68,11 @@ class TextTable(OpenTable):
         super().__init__(db, name, "", [])
         with db.sink.bar(f"Checking the lines of {name}", None, "B") as bar:
             for file in files:
-                check_line_lengths(file, f" of {file}" if len(files) > 1 else "", bar)
-        self._layout = layout = sniff(db, files[0], least)
+                _check_line_lengths(file, f" of {file}" if len(files) > 1 else "", bar)
+        self._layout = layout = _sniff(db, files[0], least)
         self._files, self._links, self._hive, self._rejects = files, links, hive, db.new_name()
         self._options, self.separator = layout.options(len(layout.above)), layout.separator
-        self._first = first_row(db, links[0], self._options)
+        self._first = _first_row(db, links[0], self._options)
         if self._first != layout.first_row and "\n" not in "".join(layout.first_row):
             raise ValueError(
                 f"line {len(layout.above) + 1} cannot be read as a row; a quote above it may be "
@@ -249,13 +81,14 @@ class TextTable(OpenTable):
         mark = "^[#%]+$" if self.separator == " " else "^[#%]+ "
         self.is_comment = f"if(c0 < '&', regexp_matches(c0, '{mark}'), false)"
         self._read_as(header=True)
-        if skipped := [line for line in layout.above if not re.match(EMPTY, line)]:
+        if skipped := [line for line in layout.above if not re.match(_EMPTY, line)]:
             count = counted(len(skipped), "line")
             self.notes.append(f"Skipped {count} above the table, from {skipped[0][:60]!r}.")
 
     def _read_as(self, header: bool) -> None:
-        for file in () if header else self._files[1:]:  # a header shows where each part begins
-            check_same_lines_above(file, self._layout)
+        if not header:  # a header would show where each file's rows begin
+            for file in self._files[1:]:
+                _check_same_lines_above(file, self._layout)
         self.source = (
             f"read_csv([{', '.join(map(literal, self._links))}], {self._options}, "
             f"header = {header}, hive_partitioning = {self._hive}, hive_types_autocast = false, "
@@ -268,7 +101,10 @@ class TextTable(OpenTable):
         vars(self).pop("sample", None)
 
     def _names_in_comment(self) -> list[str]:
-        """As in SNAP's `# FromNodeId  ToNodeId`."""
+        """Return the column names in the last comment, as in SNAP's `# FromNodeId  ToNodeId`.
+
+        The names are empty if there is no such comment.
+        """
         last, width = "".join(self._layout.above[-1:]), len(self._layout.types)
         names = [name.strip() for name in last.strip("#% ").split(self.separator)]
         fits = (
@@ -285,8 +121,8 @@ class TextTable(OpenTable):
             return super().named(name)
         return found
 
-    def settle_header(self, ids: list[Column], named: bool, is_id: Callable[[], bool]) -> None:
-        """Decides whether the first row is a header.
+    def detect_header(self, ids: list[Column], named: bool, is_id: Callable[[], bool]) -> None:
+        """Decide whether the first row is a header.
 
         Args:
             ids: The columns of ids.
@@ -311,9 +147,12 @@ class TextTable(OpenTable):
                 self._drop_header()
 
     def _is_header(self, ids: list[Column]) -> bool | None:
-        """The sniffer's verdict, where words above numbers or dates bear it out."""
+        """Return whether the cells show the first row to be a header, or None if it is unclear.
+
+        The sniffer's verdict counts only where words above numbers or dates support it.
+        """
         sample, columns = self.sample, self.columns[: len(self._first)]
-        if any(own.name in sample[other] for own in ids for other in ids):
+        if any(column.name in sample[other] for column in ids for other in ids):
             return False
         typed = [c.name for c in columns if self._layout.types[c.position] != "VARCHAR"]
         if self._layout.has_header and any(
@@ -331,7 +170,8 @@ class TextTable(OpenTable):
         tests = (f"regexp_full_match({c.text}, {literal(_ID_NAME.pattern)}, 'i')" for c in ids)
         others = f"NOT ({' AND '.join(f'{c.sql} = {literal(c.name)}' for c in ids)})"
         query = f"SELECT {ids[0].text} FROM (FROM {self.rows} LIMIT 5) WHERE {' AND '.join(tests)}"
-        if len(found := self.db.rows(f"{query} AND {others}")) == 1:
+        found = self.db.rows(f"{query} AND {others}")
+        if len(found) == 1:
             raise ValueError(
                 f"the row of {found[0][0]!r} looks like a header, but is not the first; remove the "
                 "lines above it, or if it is data, add a header such as source,target"
@@ -348,7 +188,8 @@ class TextTable(OpenTable):
 
     def _keep_header(self) -> None:
         for file, link in zip(self._files[1:], self._links[1:], strict=True):
-            if (row := first_row(self.db, link, self._options)) != self._first:
+            row = _first_row(self.db, link, self._options)
+            if row != self._first:
                 raise ValueError(f"{file} begins with {row}, and not with the header {self._first}")
         if len(self._first) > 1:  # files that were joined end to end repeat it
             cells = (f"c{at} = {literal(name)}" for at, name in enumerate(self._first[:3]) if name)
@@ -374,10 +215,10 @@ class TextTable(OpenTable):
         cells = f"concat_ws({literal(self.separator)}, {', '.join(c.sql for c in self.columns)})"
         has_lines = f"regexp_matches({cells}, {literal(_LINE_END)})"
         if text := self.first(cells, f"{self.is_comment} AND {has_lines}"):
-            raise ValueError(f"it has {str(text)[:80]!r}: {_OPEN_QUOTE}. Mend or remove the line.")
+            raise ValueError(f"it has {str(text)[:80]!r}: {_OPEN_QUOTE}. Fix or remove the line.")
 
     def check_lines(self) -> None:
-        """Only comments and empty rows, each of one whole line, may have failed to parse."""
+        """Raise if a line failed to parse, unless it is a comment or an empty row of one line."""
         word = f"[#%][^{self.separator}]*$"
         found = self.db.rows(
             f"SELECT line, csv_line, error_message, file_path FROM {self._rejects} "
@@ -386,17 +227,207 @@ class TextTable(OpenTable):
             "OR (error_type = 'UNQUOTED VALUE' AND NOT contains(csv_line, '\"')) "
             "OR NOT regexp_matches(trim(csv_line, $1), $2) "
             "OR regexp_matches(trim(csv_line, $1), $3) ORDER BY ALL LIMIT 1",
-            *(" \r\n", f"^({COMMENT}|{word}|{EMPTY})", _LINE_END),
+            " \r\n",
+            f"^({_COMMENT}|{word}|{_EMPTY})",
+            _LINE_END,
         )
-        for line, text, cause, link in found:
-            part = f" of {link}" if len(self._links) > 1 else ""
-            hint = "Save the file as UTF-8" if "unicode" in cause else "Mend or remove the line"
+        if found:
+            ((line, text, cause, link),) = found
+            which_file = f" of {link}" if len(self._links) > 1 else ""
+            hint = "Save the file as UTF-8" if "unicode" in cause else "Fix or remove the line"
             cause = cause.strip().partition("\n")[0].rstrip(".")
-            if re.match(COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
+            if re.match(_COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
                 cause = _OPEN_QUOTE
-            raise ValueError(f"line {line:,}{part} is {text.strip()[:80]!r}: {cause}. {hint}.")
+            raise ValueError(
+                f"line {line:,}{which_file} is {text.strip()[:80]!r}: {cause}. {hint}."
+            )
         query = f"SELECT scan_id FROM {self._rejects} GROUP BY ALL HAVING count(*) >= ?"
         if self.db.rows(query, _MOST_REJECTS):
             raise ValueError(
                 f"it has {_MOST_REJECTS:,} or more comments among its rows; remove them"
             )
+
+
+def _sniff(db: Database, file: Path, least_width: int) -> _TextLayout:
+    """Detect a text file's separator, its quoting and the lines above its first row.
+
+    Spaces separate cells only if nothing else does, and if `least_width` is over 1 or they give a
+    column of numbers.
+    """
+    head = _head(file)
+    filled = _without_remarks(head)
+    if not filled:
+        raise ValueError("it has no rows")
+    rows = list(itertools.dropwhile(lambda row: _PADDED.fullmatch(row[1]), filled)) or filled
+
+    with db.text_file("".join(f"{line}\n" for _, line in rows)) as sample:
+
+        def layout(delimiter: str = "") -> _TextLayout:
+            ((separator, escape, skip, has_header, types),) = db.rows(
+                "SELECT Delimiter, Escape, SkipRows, HasHeader, [c.type FOR c IN Columns] "
+                f"FROM sniff_csv(?, quote = '\"', comment = '', {delimiter}"
+                "auto_type_candidates = ['BOOLEAN', 'DOUBLE', 'DATE', 'TIMESTAMP', 'VARCHAR'])",
+                sample,
+            )
+            escape = escape if escape == "\\" else '"'
+            above = head[: rows[skip][0]]
+            titles = [line for at, line in filled if at < len(above)]
+            found = _TextLayout(separator, escape, has_header, types, [], above, titles)
+            found.first_row.extend(_first_row(db, sample, found.options(skip)))
+            return found
+
+        found = layout()
+        if len(found.types) == 1:
+            _check_even(rows, ",;\t|")
+            if least_width > 1:
+                _check_even(rows, " ")
+            spaced = layout("delim = ' ', ")
+            if least_width > 1 or ("DOUBLE" in spaced.types[1:] and spaced.above == found.above):
+                found = spaced
+    _check(found, [line for at, line in rows if at >= len(found.above)])
+    return found
+
+
+def _first_row(db: Database, link: str, options: str) -> list[str]:
+    """Return the cells of a file's first row that can be parsed."""
+    source = f"read_csv(?, {options}, header = false, hive_partitioning = false, ignore_errors = 1)"
+    found = db.rows(f"SELECT * FROM {source} LIMIT 1", link)
+    return [(cell or "").strip() for row in found for cell in row]
+
+
+def _check_same_lines_above(file: Path, layout: _TextLayout) -> None:
+    """Raise if a later file of a table has rows where the first file has lines to skip."""
+    if not layout.above:
+        return
+    for line in _head(file)[: len(layout.above)]:
+        if line not in layout.above and not (_REMARK.match(line) or line[0] in "#%"):
+            raise ValueError(
+                f"{file} has {line[:80]!r} where the first part has {len(layout.above)} lines "
+                "above its rows; remove those, or give every part as many"
+            )
+
+
+def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
+    """Raise for a line that keeps one of `separators` from splitting all rows alike."""
+    for separator in separators:
+        counts = [_unquoted(line).rstrip(" ").count(separator) for _, line in rows]
+        usual = statistics.median_high(counts)
+        if not usual:
+            continue
+        start = counts.index(usual)
+        for (at, line), count in zip(rows[start:], counts[start:], strict=True):
+            if count != usual or line.count('"') % 2:
+                cause = f"most rows have {usual + 1} cells, with one {separator!r} between them"
+                cause = "a quote is out of place" if line.count('"') % 2 else cause
+                raise ValueError(f"line {at + 1} is {line[:80]!r}, but {cause}; fix or remove it")
+        if separator != " " or max(counts) > usual:
+            at, line = rows[0]
+            raise ValueError(f"line {at + 1} is {line[:80]!r}, which does not fit the rows below")
+
+
+def _check(found: _TextLayout, lines: list[str]) -> None:
+    """Raise if two separators fit, spaces pad the cells, or a skipped line may be a row."""
+    bare, separator = [_unquoted(line) for line in lines], found.separator
+    others = {";": ";", "\t": "\t"} if separator == "," else {}
+    others[" "] = r"^[0-9]+ [0-9]+( .*)?[,;\t]"
+    for other, pattern in others.items():
+        if all(re.search(pattern, line) for line in bare):
+            raise ValueError(
+                f"both {other!r} and {separator!r} may separate the cells of {lines[0][:80]!r}; "
+                "add a header row, or put the cells in quotes"
+            )
+    if separator == " ":
+        for line in lines:
+            if re.search("^ |  +[^ ]", _unquoted(line)):
+                raise ValueError(f"{line[:80]!r} is padded with spaces; put just one between cells")
+        return
+    if not found.above or not found.above[-1].strip(",;|\t "):
+        return  # an empty row sets any title apart from the table
+    for line in found.titles:
+        if separator in _unquoted(line).rstrip(separator):
+            raise ValueError(
+                f"line {found.above.index(line) + 1} is {line[:80]!r}, and line "
+                f"{len(found.above) + 1} has {len(found.types)} cells; remove it if it is a title, "
+                "or give all rows as many cells"
+            )
+
+
+def _unquoted(line: str) -> str:
+    return re.sub(r'"[^"]*"', '""', line)
+
+
+def _without_remarks(head: list[str]) -> list[tuple[int, str]]:
+    """Return the lines that are not comments or empty, each with its index.
+
+    Above rows of numbers, a comment's `#` needs no space after it.
+    """
+    remark = _REMARK.match
+    rows = itertools.dropwhile(lambda row: remark(row[1]), enumerate(head))
+    kept = [(at, line) for at, line in rows if not remark(line) or line.count('"') % 2]
+    rest = list(itertools.dropwhile(lambda row: row[1][0] in "#%", kept))
+    return rest if rest and all(line[0].isdecimal() for _, line in rest) else kept
+
+
+def is_gzipped(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(_GZIP)) == _GZIP
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with gzip.open(file) if is_gzipped(file) else file.open("rb") as stream:
+            yield stream
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
+
+
+def head_bytes(file: Path, count: int) -> bytes:
+    """Return the first `count` bytes of a file, decompressed if it is gzipped."""
+    with _opened(file) as stream:
+        return stream.read(count)
+
+
+def _check_line_lengths(file: Path, which_file: str, bar: Bar) -> None:
+    """Raise for a line over DuckDB's limit. DuckDB silently drops one that outgrows its buffer.
+
+    `which_file` follows the line's number in the message.
+    """
+    start = done = 0  # where the current line begins, and how far the file has been read
+    with _opened(file) as stream:
+        # No block goes beyond that line's limit, so the lines that end in it are short enough.
+        while block := stream.read(start + _LONGEST_LINE + 1 - done):
+            last = max(block.rfind(b"\n"), block.rfind(b"\r"))
+            if last >= 0:
+                start = done + last + 1
+            done += len(block)
+            bar.update(len(block))
+        if done - start <= _LONGEST_LINE:
+            return
+        stream.seek(0)
+        feeds = returns = 0
+        while block := stream.read(min(_LONGEST_LINE, start - stream.tell())):
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+        text = stream.read(80).decode(errors="replace")
+    raise ValueError(
+        f"line {max(feeds, returns) + 1:,}{which_file} is {text!r}: Maximum line size of "
+        f"{_LONGEST_LINE} bytes exceeded. Fix or remove the line, or save the table as Parquet."
+    )
+
+
+def _head(file: Path) -> list[str]:
+    """Return a file's first lines, up to the end of a row."""
+    head = head_bytes(file, _HEAD_BYTES)
+    try:
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
+    except UnicodeDecodeError as error:
+        line = head.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
+        ) from None
+    lines = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
+    if len(head) < _HEAD_BYTES and len(lines) <= _HEAD_LINES:
+        return lines
+    quotes = itertools.accumulate(line.count('"') - line.count('\\"') for line in lines[:-1])
+    ends = [at + 1 for at, count in enumerate(quotes) if count % 2 == 0]
+    return lines[: max(ends, default=1)]

@@ -26,10 +26,18 @@ _DATE = re.compile(
 )
 _LIST = re.compile(r"\[[-+.,\seEnaN0-9]*\]")
 _TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0}
-NAN, BAD = "'nan'::DOUBLE", "'inf'::DOUBLE"  # a missing value, and one that is no number
+_NAN, BAD = "'nan'::DOUBLE", "'inf'::DOUBLE"  # a missing value, and one that is no number
 _EXACT = "DECIMAL(38, 18)"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_SURE = ("%d.%m.%Y", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
+_UNAMBIGUOUS_DATES = (
+    "%d.%m.%Y",
+    "%Y.%m.%d",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%d-%b-%Y",
+    "%b %d, %Y",
+    "%B %d, %Y",
+)
 _DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
 _HINT = "write dates like 2024-01-31"
 
@@ -45,18 +53,19 @@ class Kind(Enum):
 
 
 def looks_typed(text: str) -> bool:
-    """Whether a cell is a number, a date or a list, and so is no usual name of a column."""
+    """Return whether a cell is a number, a date or a list, and so is unlikely to name a column."""
     return bool(_marks(text) or _DATE.fullmatch(text) or _LIST.fullmatch(text))
 
 
 def kind_of(table: OpenTable, column: Column) -> Kind:
-    """What most of a column's values are. Reading it as that fails on any that are not."""
+    """Return the kind of most of a column's values. Reading it fails on values of another kind."""
     if not column.is_text:
         element = Column(0, "", re.sub(r"\[\d*\]$", "", column.type))
         if element.is_number or element.type == "BOOLEAN":
             return Kind.NUMBER if element.type == column.type else Kind.LIST
         return Kind.DATE if column.is_date else Kind.OTHER
-    if not (values := table.sample[column]):
+    values = table.sample[column]
+    if not values:
         return Kind.EMPTY
     if column not in table.kinds:
         table.kinds[column] = _kind_of_texts(values)
@@ -64,7 +73,7 @@ def kind_of(table: OpenTable, column: Column) -> Kind:
 
 
 def _kind_of_texts(values: list[str]) -> Kind:
-    """The first kind whose test over half of them pass."""
+    """Return the first kind that over half of `values` have, or else `Kind.TEXT`."""
     if all(value.lower() in _TRUTHS for value in values):
         return Kind.TRUTH
     tests: dict[Kind, Callable[[str], object]] = {
@@ -73,21 +82,23 @@ def _kind_of_texts(values: list[str]) -> Kind:
         Kind.LIST: _LIST.fullmatch,
     }
     for kind, test in tests.items():
-        if any(itertools.islice((v for v in values if test(v)), len(values) // 2, None)):
+        passing = filter(test, values)
+        if any(itertools.islice(passing, len(values) // 2, None)):  # stops at over half
             return kind
     return Kind.TEXT
 
 
 def decimal_mark(table: OpenTable, column: Column) -> str:
-    """A column's decimal mark. Where its own values allow both, the other columns' decides."""
+    """Return a column's decimal mark. If its values allow both, the other columns decide."""
     if not column.is_text:
         return "."
-    if mark := _own_mark(table.sample[column]):
+    if mark := _unambiguous_mark(table.sample[column]):
         return mark
     doubtful = [value for value in table.sample[column] if re.search("[.,]", value)]
     if table.separator != ";" and not doubtful:
         return "."
-    if len(others := {_own_mark(values) for values in table.sample.values()} - {None}) == 1:
+    others = {_unambiguous_mark(values) for values in table.sample.values()} - {None}
+    if len(others) == 1:
         return others.pop() or "."
     for value in doubtful:
         if len(_marks(value)) == 2 and ("," in value or table.separator == ";"):
@@ -99,13 +110,13 @@ def decimal_mark(table: OpenTable, column: Column) -> str:
 
 
 def number(column: Column, mark: str) -> str:
-    """SQL for a column of numbers as DOUBLE, with `NAN` and `BAD` among them."""
+    """Return SQL for a column as DOUBLE: NaN for a missing cell, and `BAD` for a non-number."""
     if not column.is_text:
-        return f"coalesce({column.sql}::DOUBLE, {NAN})"
+        return f"coalesce({column.sql}::DOUBLE, {_NAN})"
     cell = Column(0, "", column.type) if mark == "." else column
-    text, digits = cell.text, plain_digits(cell, mark)
+    text, digits = cell.text, _plain_digits(cell, mark)
     spelled = (
-        f"CASE WHEN {cell.is_missing} THEN {NAN} "
+        f"CASE WHEN {cell.is_missing} THEN {_NAN} "
         f"WHEN regexp_full_match({text}, {literal(_FORMS[mark])}) THEN {digits}::DOUBLE "
         f"ELSE {BAD} END"
     )
@@ -116,57 +127,57 @@ def number(column: Column, mark: str) -> str:
     return f"coalesce(TRY_CAST({column.sql} AS DOUBLE), {rest})"
 
 
-def plain_digits(column: Column, mark: str) -> str:
-    """SQL for numbers as text with a decimal point, and no marks between thousands."""
+def _plain_digits(column: Column, mark: str) -> str:
+    """Return SQL for numbers as text with a decimal point, and no marks between thousands."""
     grouping = literal(f"[{',' if mark == '.' else '.'}{_GAPS}]")
     return f"replace(regexp_replace({column.text}, {grouping}, '', 'g'), ',', '.')"
 
 
 def truth(column: Column) -> str:
-    """SQL for true and false as 1 and 0, with `NAN` and `BAD`."""
+    """Return SQL for true and false as 1 and 0: NaN for a missing cell, and `BAD` for any other."""
     words = {**_TRUTHS, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
     cases = " ".join(f"WHEN {literal(word)} THEN {value}" for word, value in words.items())
-    return f"CASE lower({column.text}) {cases} ELSE if({column.is_missing}, {NAN}, {BAD}) END"
+    return f"CASE lower({column.text}) {cases} ELSE if({column.is_missing}, {_NAN}, {BAD}) END"
 
 
 def numbers(column: Column) -> str:
-    """SQL for a column of lists as DOUBLE[]. A missing list is empty."""
+    """Return SQL for a column of lists as DOUBLE[]. A missing list is empty."""
     if not column.is_text:
-        return f"coalesce([coalesce(v, {NAN}) FOR v IN {column.sql}::DOUBLE[]], [])"
+        return f"coalesce([coalesce(v, {_NAN}) FOR v IN {column.sql}::DOUBLE[]], [])"
     cells = f"regexp_extract_all({column.sql}, '[^][,\\s]+')"
     parsed = f"[coalesce(TRY_CAST(v AS DOUBLE), {BAD}) FOR v IN {cells}]"
     return f"if({column.is_missing}, [], {parsed})"
 
 
 def _marks(text: str) -> set[str]:
-    """The decimal marks with which `text` is a number."""
+    """Return the decimal marks with which `text` is a number."""
     marks = {mark for mark, form in _FORMS.items() if re.fullmatch(form, text)}
     return marks | {"."} if _PLAIN.fullmatch(text) else marks
 
 
-def _own_mark(values: list[str]) -> str | None:
-    """The mark of the first number that allows only one."""
+def _unambiguous_mark(values: list[str]) -> str | None:
+    """Return the decimal mark of the first number that allows only one, or None."""
     return next((marks.pop() for marks in map(_marks, values) if len(marks) == 1), None)
 
 
 def _is_amount(text: str) -> bool:
-    """Whether a cell is a number, or is meant as one, like `$5`, `(5)` or `5%`."""
+    """Return whether a cell is a number, or is meant as one, like `$5`, `(5)` or `5%`."""
     plain = _PLAIN.fullmatch(text)
     return bool(plain or _marks(unicodedata.normalize("NFKC", text).strip(_DECORATION)))
 
 
 @dataclass(frozen=True)
 class Seconds:
-    """SQL for the forms of a column's times."""
+    """SQL expressions that read a column's times, as integers, as floats and exactly."""
 
     whole: str  # BIGINT, rounded down. It is NULL where a cell is no time.
     has_fraction: str
     floating: str  # the nearest DOUBLE
-    exact: str  # by which two times differ. It is NULL for a fraction that is a DOUBLE already.
+    exact: str  # DECIMAL, to tell two times apart. NULL for a fraction that is a DOUBLE already.
 
 
 def seconds(table: OpenTable, column: Column, has_ids: str) -> tuple[Seconds, bool, str]:
-    """A column's times, once all are known to fit; whether any has a fraction; and their unit.
+    """Check a column of times, and return its SQL, whether any has a fraction, and the unit.
 
     `has_ids` is SQL for the rows that count.
     """
@@ -175,23 +186,24 @@ def seconds(table: OpenTable, column: Column, has_ids: str) -> tuple[Seconds, bo
         forms, unit = [_numbers(table, column)], "the numbers as they are"
     else:
         forms, unit = _dates(column), "seconds since 1970, UTC"
-    readings = [form.whole for form in forms]
+    parses = [form.whole for form in forms]
     fraction = f"coalesce({', '.join(form.has_fraction for form in forms)})"
 
     ((*unread, differing, fractions),) = table.db.rows(
         "SELECT min(cell) FILTER (one IS NULL), min(cell) FILTER (other IS NULL), "
         "min(cell) FILTER (one <> other), bool_or(fraction) "
-        f"FROM (SELECT coalesce({column.text}, '') AS cell, {readings[0]} AS one, "
-        f"{readings[-1]} AS other, {fraction} AS fraction FROM {table.rows} WHERE {has_ids})",
+        f"FROM (SELECT coalesce({column.text}, '') AS cell, {parses[0]} AS one, "
+        f"{parses[-1]} AS other, {fraction} AS fraction FROM {table.rows} WHERE {has_ids})",
         label=f"Checking the times of {table.name}",
     )
     if None not in unread:
         if "" in unread:
             raise ValueError(f"{column} has empty cells, and each row needs a time")
-        if unread[0] != unread[1] and (
-            cell := table.first(column.text, _neither(readings, has_ids))
-        ):
-            unread = [cell, cell]
+        if unread[0] != unread[1]:
+            fits_neither = f"{has_ids} AND coalesce({', '.join(parses)}) IS NULL"
+            cell = table.first(column.text, fits_neither)
+            if cell:
+                unread = [cell, cell]
         if unread[0] != unread[1]:
             raise ValueError(f"{column} has both {unread[0]!r} and {unread[1]!r}; {_HINT}")
         raise ValueError(f"{column} has {unread[0]!r}, which is no time that can be read; {_HINT}")
@@ -201,6 +213,7 @@ def seconds(table: OpenTable, column: Column, has_ids: str) -> tuple[Seconds, bo
 
 
 def _numbers(table: OpenTable, column: Column) -> Seconds:
+    """Return SQL that reads a column of numbers as times."""
     mark = decimal_mark(table, column)
     integer = (
         f"TRY_CAST(if(regexp_full_match({column.text}, '-?[0-9]+'), {column.text}, NULL) AS BIGINT)"
@@ -209,7 +222,7 @@ def _numbers(table: OpenTable, column: Column) -> Seconds:
     if column.type in ("FLOAT", "DOUBLE"):
         exact = f"if({value} % 1 = 0, TRY_CAST({value} AS BIGINT), NULL)::{_EXACT}"
     else:
-        exact = f"TRY_CAST({plain_digits(column, mark)} AS {_EXACT})"
+        exact = f"TRY_CAST({_plain_digits(column, mark)} AS {_EXACT})"
     if column.type.startswith("DECIMAL"):  # whose own cast need not give the nearest DOUBLE
         value = f"{column.text}::DOUBLE"
     # DOUBLE holds every whole number of up to 15 digits, and is much faster than DECIMAL.
@@ -225,14 +238,17 @@ def _numbers(table: OpenTable, column: Column) -> Seconds:
 
 
 def _dates(column: Column) -> list[Seconds]:
-    """The one reading of a column of dates, or those of text with the day and the month first."""
+    """Return the ways to read a column of dates: one, or for text day-first and month-first."""
     if column.is_date:
-        stamps = [f"TRY_CAST({column.sql} AS TIMESTAMPTZ)::TIMESTAMP"]
+        timestamps = [f"TRY_CAST({column.sql} AS TIMESTAMPTZ)::TIMESTAMP"]
     else:
-        stamps = [_stamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
+        timestamps = [_timestamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
     forms = []
-    for stamp in stamps:
-        micros, nanos = f"epoch_us({stamp})", "0"  # TIMESTAMP has nothing finer than microseconds
+    for timestamp in timestamps:
+        micros, nanos = (
+            f"epoch_us({timestamp})",
+            "0",
+        )  # TIMESTAMP has nothing finer than microseconds
         if column.type.endswith("_NS"):
             micros, nanos = f"(epoch_ns({column.sql}) // 1000)", f"(epoch_ns({column.sql}) % 1000)"
         elif not column.is_date:
@@ -244,7 +260,7 @@ def _dates(column: Column) -> list[Seconds]:
         )
         forms.append(
             Seconds(
-                whole=f"TRY_CAST(floor(epoch({stamp})) AS BIGINT)",
+                whole=f"TRY_CAST(floor(epoch({timestamp})) AS BIGINT)",
                 has_fraction=f"({micros} % 1000000 <> 0 OR {nanos} <> 0)",
                 floating=f"if({nanos} = 0, {micros} / 1e6, ({exact})::VARCHAR::DOUBLE)",
                 exact=exact,
@@ -253,14 +269,15 @@ def _dates(column: Column) -> list[Seconds]:
     return forms
 
 
-def _neither(readings: list[str], has_ids: str) -> str:
-    return f"{has_ids} AND coalesce({', '.join(readings)}) IS NULL"
+def _timestamp(column: Column, order: tuple[str, ...]) -> str:
+    """Return SQL that parses text as a timestamp, with `order` as the formats of ambiguous dates.
 
-
-def _stamp(column: Column, order: tuple[str, ...]) -> str:
-    """SQL for text as a timestamp. DuckDB would take the year 24 as it stands, so it is refused."""
+    A year of two digits gives NULL, since DuckDB would read 24 as the year 24.
+    """
     text = column.text
-    forms = ", ".join(literal(day + clock) for day in (*order, *_SURE) for clock in _CLOCKS)
+    forms = ", ".join(
+        literal(day + clock) for day in (*order, *_UNAMBIGUOUS_DATES) for clock in _CLOCKS
+    )
     iso = f"CASE WHEN regexp_matches({text}, '^[0-9]{{4}}[-/]') THEN {text} END"
     spelled = f"CASE WHEN regexp_matches({text}, '(^|[-/. ])[0-9]{{4}}( |[.]|$)') THEN {text} END"
     return (
