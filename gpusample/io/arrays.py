@@ -6,6 +6,9 @@ A function that takes a `limit` may fill in only that many leading rows of its r
 import contextlib
 import errno
 import math
+import mmap
+import platform
+import sys
 import tempfile
 import tokenize
 import zipfile
@@ -29,6 +32,8 @@ _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch.save's old magic number
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, bzip2, xz and zstd
 _HEAD_BYTES = 512
+# Without it, Linux refuses a private mapping larger than RAM. Python names it from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machine() else 0x4000)
 _SAVE_HINT = "write the graph's arrays with numpy.savez(path, edge_index=..., x=...)"
 TRUST_HINT = "if you trust it, load it yourself and give the Data to gpusample.prepare or a loader"
 _TABLE_HINT = "read it with datasets.tables, or end its name in {} for gpusample to know it"
@@ -181,17 +186,30 @@ def array_keys(file: Path, archive: zipfile.ZipFile) -> list[str]:
     return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-def map_array(file: Path, key: str) -> np.ndarray:
-    """Memory-map the array in an `.npy` file. Errors call it `key`."""
+def map_array(file: Path, key: str, writable: bool) -> np.ndarray:
+    """Memory-map the array in an `.npy` file. Errors call it `key`.
+
+    If it is `writable`, writes stay in this process and never change the file.
+    """
     with file.open("rb") as stream:
         if stream.read(len(MAGIC_PREFIX)) != MAGIC_PREFIX:
             problem = "it is a zip archive; if it is from numpy.savez, end its name in .npz"
             raise ValueError(f"{file.name} is {_wrong_kind_error(file, 'an .npy file', problem)}")
         with naming_array(key):
-            shape, _, dtype = _header(stream)
+            shape, transposed, dtype = _header(stream)
             if file.stat().st_size < stream.tell() + math.prod(shape) * dtype.itemsize:
                 raise ValueError("it is cut short")
-            return np.lib.format.open_memmap(file, "r")
+            if not writable:
+                return np.lib.format.open_memmap(file, "r")
+            pages = map_copy_on_write(stream)
+            return np.ndarray(shape, dtype, pages, stream.tell(), order="F" if transposed else "C")
+
+
+def map_copy_on_write(file: IO[bytes]) -> mmap.mmap:
+    """Map a whole file, which may be larger than RAM. A write goes to a copy of its page."""
+    if sys.platform == "linux":
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

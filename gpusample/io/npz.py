@@ -89,7 +89,8 @@ def read_arrays(name: str, values: Mapping[str, object], sink: Sink) -> Dataset:
     arrays = {}
     for key, value in values.items():
         if isinstance(value, str | os.PathLike):
-            value = map_array(Path(value).expanduser(), key)
+            # A dataset in memory goes to the user, who may edit its tensors in place.
+            value = map_array(Path(value).expanduser(), key, writable=sink.in_memory)
         with naming_array(key):
             arrays[key] = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             check_numeric(arrays[key].dtype)

@@ -265,6 +265,15 @@ def test_a_file_larger_than_ram_can_be_mapped(tmp_path):
         assert npy.mapped(file, torch.uint8, [size], "private")[-1].add_(1) == 1
 
 
+def test_an_aligned_npy_header_gets_no_padding_and_numpy_reads_it(tmp_path):
+    """NumPy would write 192 bytes here, and `load` would then refuse folders that users have."""
+    shape = (*[1] * 13, 100)
+    header = npy.header(torch.float32, shape)
+    assert len(header) == 128
+    (tmp_path / "x.npy").write_bytes(header + bytes(400))
+    assert np.load(tmp_path / "x.npy").shape == shape
+
+
 def test_progress_shows_the_time_left(path, capsys):
     prepare(ring(), path)
     assert capsys.readouterr() == ("", "")

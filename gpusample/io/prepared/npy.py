@@ -3,8 +3,6 @@
 import functools
 import math
 import mmap
-import platform
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Literal, NamedTuple
@@ -15,14 +13,13 @@ import xxhash
 from torch import Tensor
 
 from gpusample.core import tuning
+from gpusample.io.arrays import map_copy_on_write
 from gpusample.storage.host import from_numpy
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALIGNMENT = 64
 _LENGTH_DIGITS = 21  # characters reserved in a header for the length of the first axis
-# Without it, Linux refuses a private mapping larger than RAM. Python names it from 3.13 on.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if "ppc" in platform.machine() else 0x4000)
 BLOCK_BYTES = 2**24  # each has its own checksum, so threads can share a file
 _CACHED_BYTES = 2**19  # what one pass leaves in the cache for the next
 _LANES = 2048  # even, so that the two columns of an array of pairs stay apart
@@ -75,11 +72,11 @@ def mapped(
     writes: Literal["never", "private", "shared"],
 ) -> Tensor:
     """Memory-map an `.npy` file of the right size. Private writes go to a copy of their page."""
-    if writes == "private" and sys.platform == "linux":
-        pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    if writes == "private":
+        pages = map_copy_on_write(file)
     else:
-        access = {"never": mmap.ACCESS_READ, "private": mmap.ACCESS_COPY}
-        pages = mmap.mmap(file.fileno(), 0, access=access.get(writes, mmap.ACCESS_WRITE))
+        access = mmap.ACCESS_READ if writes == "never" else mmap.ACCESS_WRITE
+        pages = mmap.mmap(file.fileno(), 0, access=access)
     array = np.ndarray(shape, _stored_dtypes(dtype)[1], pages, len(header(dtype, shape)))
     return from_numpy(array).view(dtype)
 
