@@ -121,9 +121,7 @@ def _completed(
         for edge_list in (edges, other)
     )
     picks = _missing_reverses(edges, other, shared_times(own, theirs, times), scratch)
-    edges = replace(
-        edges, unpaired=_unpaired(edges, other, own, theirs, times, len(picks), scratch)
-    )
+    unpaired = _unpaired(edges, other, own, theirs, times, len(picks), scratch)
     if other is edges:
         values = {key: _selected(v, [None, picks], scratch) for key, v in edges.values.items()}
     elif len(picks):
@@ -133,8 +131,8 @@ def _completed(
             pieces = [(cast(Tensor, rows), None), (cast(Tensor, theirs[key]), picks)]
             values[key] = values[key]._replace(content=_joined(pieces, scratch))
     else:
-        return edges
-    return replace(edges, values=values, mirrored=(other, picks))
+        return replace(edges, unpaired=unpaired)
+    return replace(edges, values=values, mirrored=(other, picks), unpaired=unpaired)
 
 
 def _unpaired(
