@@ -1,4 +1,4 @@
-"""Reverse edges: which of them a graph lacks, and adding those in memory.
+"""Finds the reverse edges that a graph lacks, and adds them in memory.
 
 An edge has its reverse only if one runs back at the same time. A later edge therefore never stands
 in for an earlier one's reverse, and the graph up to any time does not depend on what follows.
@@ -22,22 +22,56 @@ _TIME_NAME = re.compile(
 )
 
 
-def is_time_name(key: str) -> bool:
-    """Whether an attribute of edges is named like their times, as `edge_time` or `year` is."""
+def add_reverse_relations(data: Data | HeteroData, *, undirected: bool = False) -> None:
+    """Add the missing reverse edges to `data`, in place.
+
+    The reverses of an edge type (a, r, b) go into the type (b, rev_r, a), which is created or
+    completed. An edge attribute counts as a time if it is named like one.
+
+    Args:
+        data: A graph in which every edge type has an `edge_index`.
+        undirected: Put the reverses of edges within one node type, such as a homogeneous graph's,
+            into their own edge type, as `prepare` does with `undirected`.
+    """
+    edge_types = data.edge_types if isinstance(data, HeteroData) else []
+    storages = dict(data.edge_items()) if isinstance(data, HeteroData) else {None: data.stores[0]}
+    for edge_type, edges in storages.items():
+        if "edge_index" not in edges:
+            raise ValueError(
+                f"{label('edge_index', edge_type)} is needed to add reverse edges in memory; for "
+                "an adjacency matrix, use gpusample.prepare with undirected"
+            )
+    changes = {}
+    for edge_type, edges in storages.items():
+        others = reversed_into(edge_type, edge_types)
+        if others and (undirected or others != [edge_type]):
+            changes[edge_type] = _completed(edge_type, edges, storages[others[0]])
+        elif edge_type and (undirected or not is_reverse(edge_type)):
+            values = _values(edges) if undirected else edges.to_dict()
+            changes[reverse_of(edge_type)] = {**values, "edge_index": edges.edge_index.flip(0)}
+    for edge_type, values in changes.items():
+        (data if edge_type is None else data[edge_type]).update(values)
+
+
+def _is_time_name(key: str) -> bool:
+    """Return whether an edge attribute is named like a time, as `edge_time` or `year` is."""
     return bool(_TIME_NAME.search(key))
 
 
 def shared_times(
     own: Values, other: Values, names: Iterable[str]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each of the `names` of times that two lists of edges both have, the times of each."""
+    """Return both edge lists' values of each time attribute in `names` that both have."""
     keys = [key for key in names if key in own and key in other]
     pairs = [(_column(own[key]), _column(other[key])) for key in keys]
     return [(first, second) for first, second in pairs if first is not None and second is not None]
 
 
 def _column(value: object) -> np.ndarray | None:
-    """An attribute's entries, if each is one number. A tensor on the host is not copied."""
+    """Return an attribute as a 1-D array, or None unless each entry is one number.
+
+    A tensor on the host is not copied.
+    """
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     elif isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
@@ -48,7 +82,7 @@ def _column(value: object) -> np.ndarray | None:
 
 
 def has_match(columns: Sequence[np.ndarray], is_own: np.ndarray) -> np.ndarray:
-    """For each row of some columns, whether it equals one of the rows that `is_own` marks."""
+    """Return, for each row of `columns`, whether it equals a row that `is_own` marks."""
     order = np.lexsort(columns)
     differs = np.zeros(len(order), bool)
     for column in columns:
@@ -63,7 +97,11 @@ def has_match(columns: Sequence[np.ndarray], is_own: np.ndarray) -> np.ndarray:
 
 
 def reversed_into(edge_type: EdgeType | None, among: Iterable[EdgeType]) -> list[EdgeType | None]:
-    """The type whose reverses belong in `edge_type`: its `rev_` twin, or itself, or none."""
+    """Return the edge type whose reverses belong in `edge_type`, as a list of one or none.
+
+    This is its `rev_` counterpart if `among` has one, or else `edge_type` itself if it joins nodes
+    of one type.
+    """
     if edge_type is None:
         return [None]
     if found := named_reverses(edge_type, among):
@@ -72,7 +110,10 @@ def reversed_into(edge_type: EdgeType | None, among: Iterable[EdgeType]) -> list
 
 
 def check_alike(edge_type: EdgeType | None, own: Values, other: Values) -> None:
-    """Refuses to extend a type by reverses from its twin that lack one of its attributes."""
+    """Raise unless `other` has each attribute of `own`, with the same dtype and row shape.
+
+    `own` holds the attributes of `edge_type`, which is to get reverses of the edges of `other`.
+    """
 
     def form(value: object) -> object:
         return (value.dtype, value.shape[1:]) if isinstance(value, Tensor) else None
@@ -86,38 +127,6 @@ def check_alike(edge_type: EdgeType | None, own: Values, other: Values) -> None:
             )
 
 
-def add_reverse_relations(data: HeteroData) -> None:
-    """Gives each relation (a, r, b) a twin (b, rev_r, a) with the reverses of all its edges."""
-    _add_reverses(data, within_type=False)
-
-
-def add_missing_reverses(data: Data | HeteroData) -> None:
-    """Does in memory what `prepare` does with `undirected`, with times known by their names."""
-    _add_reverses(data, within_type=True)
-
-
-def _add_reverses(data: Data | HeteroData, within_type: bool) -> None:
-    """With `within_type`, a relation within one node type takes its own reverses."""
-    types = data.edge_types if isinstance(data, HeteroData) else []
-    storages = dict(data.edge_items()) if isinstance(data, HeteroData) else {None: data.stores[0]}
-    changes = {}
-    for edge_type, edges in storages.items():
-        if "edge_index" not in edges:
-            raise ValueError(
-                f"{label('edge_index', edge_type)} is needed to add reverse edges in memory; for "
-                "an adjacency matrix, use gpusample.prepare with undirected"
-            )
-    for edge_type, edges in storages.items():
-        others = reversed_into(edge_type, types)
-        if others and (within_type or others != [edge_type]):
-            changes[edge_type] = _completed(edge_type, edges, storages[others[0]])
-        elif edge_type and (within_type or not is_reverse(edge_type)):
-            values = _values(edges) if within_type else edges.to_dict()
-            changes[reverse_of(edge_type)] = {**values, "edge_index": edges.edge_index.flip(0)}
-    for edge_type, values in changes.items():
-        (data if edge_type is None else data[edge_type]).update(values)
-
-
 def _values(edges: EdgeStorage) -> dict[str, Tensor]:
     return {key: edges[key] for key in edges.edge_attrs() if key != "edge_index"}
 
@@ -125,11 +134,14 @@ def _values(edges: EdgeStorage) -> dict[str, Tensor]:
 def _completed(
     edge_type: EdgeType | None, edges: EdgeStorage, other: EdgeStorage
 ) -> dict[str, object]:
-    """The edges and their attributes, followed by the reverses of `other` that they lack."""
+    """Return `edges` and their attributes, followed by the reverses of `other` that they lack.
+
+    The result is empty if they lack none.
+    """
     own, theirs = _values(edges), _values(other)
     (sources, targets), back, count = edges.edge_index.long(), other.edge_index, edges.size(1)
     pairs, reverses = sources * count + targets, back[1].long() * count + back[0]
-    if times := shared_times(own, theirs, filter(is_time_name, own)):
+    if times := shared_times(own, theirs, filter(_is_time_name, own)):
         columns = [np.concatenate(both) for both in (*times, (pairs.numpy(), reverses.numpy()))]
         is_own = np.arange(len(columns[0])) < len(pairs)
         picks = ~torch.from_numpy(has_match(columns, is_own)[len(pairs) :])
