@@ -16,12 +16,82 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import options, pyg, torch_sparse_build
-from benchmarks.environment import environment, summary
-from benchmarks.report import Report, Section
-from benchmarks.suites import SUITES
+from benchmarks.baselines import pyg, torch_sparse_build
+from benchmarks.gpu_check import (
+    cpu_equality,
+    large_graph,
+    models,
+    nccl,
+    peak_memory,
+    real_graphs,
+    replay,
+)
+from benchmarks.harness import options
+from benchmarks.harness.environment import environment, summary
+from benchmarks.harness.report import Report, Section
+from benchmarks.suites import (
+    accuracy,
+    cache,
+    corners,
+    growing,
+    headline,
+    host,
+    labor,
+    prepare,
+    products,
+    sampler,
+    scaling,
+    serving,
+    soak,
+    split,
+    step,
+    sweep,
+    tables,
+    training,
+    walks,
+    workloads,
+)
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
+
+# The first line of each function's docstring describes its suite in the help.
+SUITES = {
+    "sampler": sampler.run,
+    "products": products.run,
+    "small": workloads.small,
+    "host": host.run,
+    "scaling": scaling.run,
+    "hetero": workloads.hetero,
+    "temporal": workloads.temporal,
+    "weighted": workloads.weighted,
+    "link": workloads.link,
+    "walks": walks.walks,
+    "saint": walks.saint,
+    "serving": serving.run,
+    "relational": workloads.relational,
+    "corners": corners.run,
+    "training": training.run,
+    "labor": labor.run,
+    "accuracy": accuracy.run,
+    "prepare": prepare.run,
+    "tables": tables.run,
+    "growing": growing.run,
+    "cache": cache.run,
+    "split": split.run,
+    "soak": soak.run,
+    "headline": headline.run,
+    "step": step.run,
+    "real": real_graphs.run,
+    "models": models.run,
+    "twin": cpu_equality.tables,
+    "twin-samplers": cpu_equality.samplers,
+    "twin-walks": cpu_equality.walks,
+    "large": large_graph.run,
+    "replay": replay.run,
+    "nccl": nccl.run,
+    "peak": peak_memory.run,
+    "sweep": sweep.run,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import graphs, options
 from benchmarks.gpu_check import commands, output, plan
-from benchmarks.stages import GRACE_SECONDS, PASSED, SKIPPED, Stage, run_together
+from benchmarks.gpu_check.stages import GRACE_SECONDS, PASSED, SKIPPED, Stage, run_together
+from benchmarks.harness import graphs, options
 from gpusample.backends import gpus
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least

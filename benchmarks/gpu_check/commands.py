@@ -7,13 +7,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.environment import cores
 from benchmarks.gpu_check.plan import CHECKS, SANITIZERS
-from benchmarks.processes import python
-from benchmarks.stages import Stage
+from benchmarks.gpu_check.stages import Stage
+from benchmarks.harness.environment import cores
+from benchmarks.harness.processes import python
 from gpusample.backends.cuda import sources
 
-_CASES = "benchmarks.kernel_cases"
+_CASES = "benchmarks.gpu_check.kernel_cases"
 _MOST_WORKERS = 8  # of pytest. Each has a CUDA context, and they take turns on the GPU.
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from benchmarks.options import SMALLEST_SCALE
+from benchmarks.harness.options import SMALLEST_SCALE
 
 GIB = 2**30
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")

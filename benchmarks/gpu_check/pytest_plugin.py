@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks.environment import missing_package
+from benchmarks.harness.environment import missing_package
 
 # The files whose tests compare a GPU's results with the CPU's or with a plain reference.
 EQUALITY_TESTS = (

@@ -8,17 +8,19 @@ import statistics
 
 import torch
 
-from benchmarks import contenders, labelled, pyg, ways
-from benchmarks.model import Trainer
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Contender
-from benchmarks.workload import Workload
+from benchmarks.baselines import pyg
+from benchmarks.harness import contenders, graphs, model
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.model import Trainer, Way, on_all_nodes, plain_forward, trim_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Contender
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 
 _OURS, _TRIM, _LABOR = "gpusample", "gpusample + trim", "gpusample, labor"
 _CLAIMS = {
-    pyg.NAME: "equals PyG's",
+    PYG: "equals PyG's",
     _TRIM: "is the same with trim",
     _LABOR: "is the same with LABOR",
 }
@@ -39,19 +41,19 @@ def run(options: Options, report: Report) -> None:
         name = path.stem if path else "synthetic"
         with report.section(name, f"Test scores on {name}, over {_SEEDS} seeds") as section:
             nodes = options.scaled(20_000)
-            dataset = labelled.read(path) if path else datasets.synthetic(nodes, 20 * nodes)
+            dataset = graphs.read_npz(path) if path else datasets.synthetic(nodes, 20 * nodes)
             _compare(section, dataset, steps, options)
 
 
 def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
-    workload, device = labelled.workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
+    workload, device = graphs.labelled_workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
     field = {
-        _TRIM: (contenders.ours(workload.loader(device, defer="x")), ways.trimmed),
-        _OURS: (contenders.ours(workload.loader(device)), ways.plain),
-        _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), ways.plain),
+        _TRIM: (contenders.ours(workload.loader(device, defer="x")), trim_forward),
+        _OURS: (contenders.ours(workload.loader(device)), plain_forward),
+        _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), plain_forward),
     }
     if pyg.is_here(section):
-        field[pyg.NAME] = pyg.PyG(workload).loader(device), ways.plain
+        field[PYG] = pyg.PyG(workload).loader(device), plain_forward
     runs = {}
     for name, (contender, way) in field.items():
         contenders.checked(contender, workload)
@@ -75,7 +77,7 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
 
 def _train(
     contender: Contender,
-    way: ways.Way,
+    way: Way,
     workload: Workload,
     dataset: datasets.Dataset,
     steps: int,
@@ -91,10 +93,10 @@ def _train(
             for batch in itertools.islice(batches, steps // _EVALUATIONS):
                 trainer(batch)
             with torch.no_grad():
-                out = ways.on_all_nodes(trainer.model.eval(), whole, workload).cpu()
+                out = on_all_nodes(trainer.model.eval(), whole, workload).cpu()
             results.append(
                 [
-                    labelled.scores(out[ids], labels[ids])
+                    model.metrics(out[ids], labels[ids])
                     for ids in (dataset.val_idx, dataset.test_idx)
                 ]
             )

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import contenders, graphs
-from benchmarks.memory import MIB
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import epochs, race
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.memory import MIB
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import epochs, race
+from benchmarks.harness.workload import Workload
 from gpusample.core.graph import CPU
 from gpusample.loader.base import engine_of
 from gpusample.storage.relations import out_degrees

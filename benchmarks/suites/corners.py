@@ -1,15 +1,32 @@
-"""Hubs, many attributes, set-up and second loaders, against PyG and at ten times the size."""
+"""Workloads that each strain one part of a loader, and their measure in a fresh process."""
 
+import dataclasses
+import itertools
 import statistics
-from typing import Any
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from benchmarks import pyg
-from benchmarks.contenders import OURS
-from benchmarks.corner_cases import CORNERS, Corner
-from benchmarks.options import Options
-from benchmarks.processes import probe
-from benchmarks.report import Report, Section
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
 
+from benchmarks.baselines import pyg
+from benchmarks.harness import checks
+from benchmarks.harness.contenders import OURS, PYG
+from benchmarks.harness.memory import Peak
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import epochs, now
+from benchmarks.harness.workload import Workload
+from benchmarks.suites.fresh_process import call_in_fresh_process
+from gpusample.core.graph import CPU
+
+_DEGREE, _TIMES = 20, 10**6
+_WARM_UP = 0.002  # a size at which hubs are still long enough to take their own code paths
+_HELD_BATCHES = 4  # that are made while memory is watched
 _USUAL, _LARGE = OURS["cpu"], f"{OURS['cpu']}, 10x the size"
 _RESOLUTION = 1.0  # MiB, below which resident memory says more about malloc than about a loader
 _TIMED = {
@@ -17,6 +34,138 @@ _TIMED = {
     "set-up": "the constructor",
     "second loader": "the constructor and a first batch; PyG is handed the first loader's sampler",
 }
+
+
+@dataclass(frozen=True)
+class Corner:
+    """A workload by size, where 1 is the usual one, and what about it is timed."""
+
+    title: str
+    make: Callable[[float], Workload]
+    timed: Literal["batch", "set-up", "second loader"]
+    slower: int = 1  # how many times PyG's time it may take
+    not_in_pyg: tuple[str, ...] = ()  # the options that PyG's nearest workload leaves out
+
+
+def _count(usual: int, size: float, least: int = 2) -> int:
+    return max(least, round(usual * size))
+
+
+def _random(edges: int, batch_size: int) -> Workload:
+    nodes = max(edges // _DEGREE, batch_size)
+    data = Data(edge_index=torch.randint(nodes, (2, edges)), num_nodes=nodes)
+    return Workload("random graph", data, [10, 10], torch.arange(batch_size), batch_size)
+
+
+def _weighted(workload: Workload) -> Workload:
+    workload.data.edge_weight = torch.empty(workload.data.num_edges).uniform_(0.01, 1)
+    return dataclasses.replace(workload, sampling={"weight_attr": "edge_weight"})
+
+
+def _timed(workload: Workload) -> Workload:
+    workload.data.time = torch.randint(_TIMES, (workload.data.num_edges,))
+    inputs = {"input_time": torch.randint(_TIMES // 2, _TIMES, workload.seeds.shape)}
+    return dataclasses.replace(workload, sampling={"time_attr": "time"}, inputs=inputs)
+
+
+def _edges(usual: int, size: float) -> Workload:
+    return _random(_count(usual, size, 100), _count(256, size))
+
+
+def _star(size: float) -> Data:
+    """Node 0 has an edge from each of the others, in random order."""
+    leaves = torch.randperm(_count(200_000, size)).add_(1)
+    return Data(edge_index=torch.stack([leaves, leaves * 0]), num_nodes=len(leaves) + 1)
+
+
+def _hub_draw(size: float) -> Workload:
+    seeds = torch.zeros(1, dtype=torch.int64)
+    return _weighted(Workload("star", _star(size), [_count(10_000, size)], seeds, 1))
+
+
+def _hub_induced(size: float) -> Workload:
+    data, count = _star(size), _count(256, size)
+    data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1)
+    seeds, sampling = data.edge_index[0, :count], {"subgraph_type": "induced", "disjoint": True}
+    return Workload("undirected star", data, [10, 10], seeds.clone(), count, sampling=sampling)
+
+
+def _scalars(size: float) -> Workload:
+    workload = _random(_count(2_000_000, min(size, 1), 100), _count(256, min(size, 1)))
+    for number in range(_count(100, size)):
+        workload.data[f"a{number}"] = torch.rand(workload.data.num_nodes)
+    return workload
+
+
+CORNERS = {
+    "second_temporal": Corner(
+        "A second temporal loader", lambda size: _timed(_edges(5_000_000, size)), "second loader"
+    ),
+    "second_weighted": Corner(
+        "A second weighted loader", lambda size: _weighted(_edges(5_000_000, size)), "second loader"
+    ),
+    "hub_draw": Corner("A large weighted fanout at a hub", _hub_draw, "batch"),
+    "hub_induced": Corner(
+        "Disjoint induced batches beside a hub", _hub_induced, "batch", 10, ("disjoint",)
+    ),
+    "scalars": Corner("Many scalar node attributes", _scalars, "batch"),
+    "weighted_set_up": Corner(
+        "Weighted set-up", lambda size: _weighted(_edges(10_000_000, size)), "set-up"
+    ),
+}
+
+
+def _measure_corner(key: str, ours: bool, size: float, seconds: float) -> dict[str, Any]:
+    """Milliseconds, MiB, and the size of the output. Imports and compiling are not counted."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")
+        _measure(CORNERS[key], ours, _WARM_UP, 0)
+        return _measure(CORNERS[key], ours, size, seconds)
+
+
+def _measure(corner: Corner, ours: bool, size: float, seconds: float) -> dict[str, Any]:
+    torch.manual_seed(0)
+    workload = corner.make(size)
+    if not ours:
+        kept = {k: v for k, v in workload.sampling.items() if k not in corner.not_in_pyg}
+        workload = dataclasses.replace(workload, sampling=kept)
+
+    def build(first: Any = None) -> Any:
+        if ours:  # which finds the first loader's index by itself
+            return workload.loader(CPU, prefetch=0)
+        order = {"batch_size": workload.batch_size, "shuffle": True}
+        shared = first and first.node_sampler
+        return NeighborLoader(**workload.arguments(), **order, neighbor_sampler=shared)
+
+    first = build() if corner.timed == "second loader" else None
+    with Peak() as peak:
+        begin = now(CPU)
+        loader = build(first)
+        result: dict[str, Any] = {"time": 1e3 * (now(CPU) - begin)}
+        batches = epochs(loader)
+        for batch in itertools.islice(batches, _HELD_BATCHES):
+            output = sum(value.nbytes for _, value in batch if isinstance(value, Tensor))
+    result |= {"memory": peak.mib(), "output": output, "workload": str(workload)}
+
+    if corner.timed == "batch":
+        result["time"] = _median(lambda: next(batches), seconds)
+    elif corner.timed == "set-up":
+        result["output"] = workload.data.num_edges
+    else:
+        result["time"] = _median(lambda: next(iter(build(first))), seconds)
+        result["constructor"] = _median(lambda: build(first), seconds)
+    (checks.check_star if "subgraph_type" in workload.sampling else checks.check)(batch, workload)
+    return result
+
+
+def _median(work: Callable[[], object], seconds: float) -> float:
+    """In milliseconds."""
+    times: list[float] = []
+    while not times or sum(times) < seconds:
+        begin = now(CPU)
+        work()
+        times.append(now(CPU) - begin)
+    return 1e3 * statistics.median(times)
 
 
 def run(options: Options, report: Report) -> None:
@@ -29,12 +178,12 @@ def run(options: Options, report: Report) -> None:
         with report.section(key, corner.title) as section:
             field = {_USUAL: (True, 1), _LARGE: (True, 10)}
             if pyg.is_here(section, corner.make(0)):
-                field[pyg.NAME] = False, 1
+                field[PYG] = False, 1
             runs: dict[str, list[dict[str, Any]]] = {name: [] for name in field}
             for _ in range(options.processes):
                 for name, (ours, size) in field.items():
                     given = {"ours": ours, "size": size * options.scale, "seconds": options.seconds}
-                    runs[name].append(probe("corner", {}, key=key, **given))
+                    runs[name].append(call_in_fresh_process(_measure_corner, {}, key=key, **given))
             _judge(section, corner, runs)
 
 
@@ -59,6 +208,6 @@ def _judge(section: Section, corner: Corner, runs: dict[str, list[dict[str, Any]
     growth = ratio("output", _LARGE, _USUAL)
     assert growth
     for key, bound in (("time", corner.slower), ("memory", 1)):
-        section.at_most(f"At most {bound}x PyG's {key}", ratio(key, _USUAL, pyg.NAME), bound)
+        section.at_most(f"At most {bound}x PyG's {key}", ratio(key, _USUAL, PYG), bound)
         claim = f"Its {key} grows no faster than the output ({growth:.3g}x)"
         section.at_most(claim, ratio(key, _LARGE, _USUAL), growth)

@@ -11,11 +11,12 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.sampler import NeighborSampler
 
-from benchmarks import contenders, pyg
-from benchmarks.checks import check_equal
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import now
+from benchmarks.baselines import pyg
+from benchmarks.harness import contenders
+from benchmarks.harness.checks import check_equal
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import now
 from gpusample import GPUNeighborLoader, datasets, load, prepare
 
 _NODES, _EDGES, _FEATURES, _TIMES = 500_000, 5_000_000, 64, 10**6

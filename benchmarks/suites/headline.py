@@ -2,12 +2,15 @@
 
 import itertools
 
-from benchmarks import contenders, graphs, model, on_gpu, pyg, ways
-from benchmarks.contenders import OURS, add_epochs
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Batches, Contender
-from benchmarks.workload import Workload
+from benchmarks.baselines import plain_torch, pyg
+from benchmarks.harness import contenders, graphs, model
+from benchmarks.harness.contenders import OURS, add_epochs
+from benchmarks.harness.gpu_metrics import add_device_time
+from benchmarks.harness.model import trim_to_layer_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Batches, Contender
+from benchmarks.harness.workload import Workload
 
 # The goals for an epoch on an H100 or H200.
 SAMPLING_MS, LOADER_MS, DEFERRED_MS, TRAINING_MS, TIMES_PYG = 8, 35, 12, 250, 20
@@ -25,7 +28,7 @@ def run(options: Options, report: Report) -> None:
         ours = contenders.ours(workload.loader(options.device))
         add_epochs(section, ours, workload, options)
         expect_epoch(section, section.median(OURS["cuda"]))
-        add_epochs(section, contenders.plain_torch(workload, options.device), workload, options)
+        add_epochs(section, plain_torch.contender(workload, options.device), workload, options)
         add_epochs(section, contenders.copy_limit(ours), workload, options)
     if not section.rows:
         return
@@ -35,7 +38,7 @@ def run(options: Options, report: Report) -> None:
     device_time(workload, options, report)
 
     name = f"a {model.title(workload, options.device)} with trim_to_layer"
-    trainer = model.Trainer(workload, options.device, ways.to_layer)
+    trainer = model.Trainer(workload, options.device, trim_to_layer_forward)
     with report.section("training", f"Training {name}, an epoch") as section:
         for contender in (ours, _free_batches(ours)):
             add_epochs(section, model.training(contender, trainer), workload, options)
@@ -58,7 +61,7 @@ def device_time(workload: Workload, options: Options, report: Report) -> None:
     with report.section("device_time", "Sampling and relabelling, device time an epoch") as section:
         if contenders.has_gpu(options, section):
             loader = workload.bare().loader(options.device)
-            on_gpu.add_device_time(section, OURS["cuda"], loader, options.rounds)
+            add_device_time(section, OURS["cuda"], loader, options.rounds)
             section.notes.append("The launch that writes a batch's tensors is not included.")
         claim = f"On an H100, {SAMPLING_MS} ms"
         section.at_most(claim, section.median(OURS["cuda"]), SAMPLING_MS, "ms")

@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks import contenders, graphs
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.timing import Contender, epochs, race
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.timing import Contender, epochs, race
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 from gpusample.core import tuning
 from gpusample.core.graph import CPU

@@ -4,12 +4,12 @@ import dataclasses
 
 import torch
 
-from benchmarks import contenders, graphs, model, ways
-from benchmarks.model import Trainer
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.timing import Contender
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs, model
+from benchmarks.harness.model import Trainer, trim_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.timing import Contender
+from benchmarks.harness.workload import Workload
 
 _STRATEGIES, _FEATURES, _WIDTH, _COUNTED = ("uniform", "labor"), (100, 768), 256, 4
 
@@ -37,7 +37,7 @@ def run(options: Options, report: Report) -> None:
             field = [
                 dataclasses.replace(
                     _contender(workload, name, options, defer="x"),
-                    step=Trainer(workload, options.device, ways.trimmed, _WIDTH),
+                    step=Trainer(workload, options.device, trim_forward, _WIDTH),
                 )
                 for name in _STRATEGIES
             ]

@@ -1,14 +1,22 @@
 """Preparing a graph on disk, and what it saves later."""
 
+import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import graphs
-from benchmarks.options import Options
-from benchmarks.processes import probe
-from benchmarks.report import Report, Section
-from gpusample import datasets, prepare
+import numpy as np
+import torch
+
+from benchmarks.harness import graphs
+from benchmarks.harness.checks import check
+from benchmarks.harness.memory import Peak
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import now
+from benchmarks.suites.fresh_process import call_in_fresh_process
+from gpusample import datasets, load, prepare
+from gpusample.core.graph import CPU
 
 _TENTH, _FULL = "a tenth of the twin", "the twin"
 _LOAD, _SORT = "from load(path)", "from edge_index in RAM"
@@ -31,7 +39,9 @@ def run(options: Options, report: Report) -> None:
         for _ in repeats:
             for name, folder in folders.items():
                 shutil.rmtree(path)
-                runs[name].append(probe("preparing", {}, folder=folder, path=path))
+                runs[name].append(
+                    call_in_fresh_process(_measure_prepare, {}, folder=folder, path=path)
+                )
 
         with report.section("time", "Time to prepare") as section:
             _growth(section, runs, "seconds", "s")
@@ -43,7 +53,9 @@ def run(options: Options, report: Report) -> None:
             times: dict[str, list[float]] = {_SORT: [], _LOAD: []}
             for _ in repeats:
                 for name, source in ((_SORT, None), (_LOAD, path)):
-                    result = probe("first_batch", {}, folder=folders[_FULL], path=source)
+                    result = call_in_fresh_process(
+                        _measure_first_batch, {}, folder=folders[_FULL], path=source
+                    )
                     times[name].append(result["seconds"])
             for name, samples in times.items():
                 section.add(name, samples, "s")
@@ -58,3 +70,29 @@ def _growth(section: Section, runs: _Runs, key: str, unit: str) -> None:
     more = edges[_FULL] / edges[_TENTH]
     claim = f"Grows no faster than the edges ({more:.3g}x)"
     section.at_most(claim, section.ratio(_FULL, _TENTH), more)
+
+
+def _measure_prepare(folder: str, path: str) -> dict[str, float]:
+    import gpusample.backends.cpu.backend  # noqa: F401 (Numba counts among the imports)
+
+    arrays = {key: np.load(Path(folder, f"{key}.npy"), mmap_mode="r") for key in graphs.ARRAYS}
+    with Peak() as peak:
+        begin = now(CPU)
+        prepare(arrays, path, progress=False)
+        seconds = now(CPU) - begin
+    return {"seconds": seconds, "memory": peak.mib(), "edges": arrays["edge_index"].shape[1]}
+
+
+def _measure_first_batch(folder: str, path: str | None) -> dict[str, float]:
+    """On the CPU: from `load(path)`, or else from an `edge_index` that is in RAM already."""
+    workload = graphs.products(Path(folder))
+    # Numba's import and its cache cost either way the same, whatever the graph's size.
+    tiny = datasets.synthetic(100, 1000).data
+    next(iter(dataclasses.replace(workload, data=tiny, seeds=torch.arange(8)).loader(CPU)))
+    begin = now(CPU)
+    data = load(path, progress=False) if path else workload.data
+    batches = iter(dataclasses.replace(workload, data=data).loader(CPU))
+    batch = next(batches)
+    seconds = now(CPU) - begin
+    check(batch, workload)
+    return {"seconds": seconds}

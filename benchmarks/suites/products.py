@@ -2,13 +2,16 @@
 
 import gc
 
-from benchmarks import chart, contenders, graphs, model, on_gpu, pyg, ways
-from benchmarks.contenders import LIMIT, OURS, compete, expect_speedup
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
+from benchmarks.baselines import plain_torch, pyg
+from benchmarks.harness import chart, contenders, graphs, model
+from benchmarks.harness.contenders import LIMIT, OURS, compete, expect_speedup
+from benchmarks.harness.gpu_metrics import graph_bytes_per_edge
+from benchmarks.harness.model import trim_to_layer_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Contender
+from benchmarks.harness.workload import Workload
 from benchmarks.suites import headline, startup
-from benchmarks.timing import Contender
-from benchmarks.workload import Workload
 from gpusample.core.graph import CPU
 
 _GRAPH_BYTES = {"with edge ids": (True, 8.2), "edge_ids=False": (False, 4.2)}
@@ -46,7 +49,7 @@ def _steady_state(workload: Workload, options: Options, report: Report) -> None:
             peer = pyg.PyG(workload)
             field += peer.search(options, section)
         if contenders.has_gpu(options, section, contenders.TORCH):
-            field.append(contenders.plain_torch(workload, options.device))
+            field.append(plain_torch.contender(workload, options.device))
             section.notes.append("Batches made on the CPU are timed with their copy to the GPU.")
         compete(section, [*field, contenders.copy_limit(field[0])], workload, options)
         expect_speedup(section, 3)
@@ -68,7 +71,7 @@ def _graph_bytes(section: Section, workload: Workload, options: Options) -> None
     present = contenders.has_gpu(options, section)
     for name, (edge_ids, bound) in _GRAPH_BYTES.items():
         if present:
-            size = on_gpu.graph_bytes_per_edge(workload, options.device, edge_ids)
+            size = graph_bytes_per_edge(workload, options.device, edge_ids)
             section.add(name, [size], "bytes an edge")
             gc.collect()
         section.at_most(f"{bound} bytes an edge, {name}", section.median(name), bound, "bytes")
@@ -81,7 +84,7 @@ def _sampling(section: Section, bare: Workload, peer: pyg.PyG | None, options: O
         section.notes.append("PyG's sampler is called directly, which spares it building a batch.")
     if contenders.has_gpu(options, section):
         field.insert(0, contenders.ours(bare.loader(options.device)))
-        field.append(contenders.plain_torch(bare, options.device))
+        field.append(plain_torch.contender(bare, options.device))
     compete(section, [*map(contenders.on_one_thread, field)], bare, options)
     expect_speedup(section, 4)
 
@@ -91,5 +94,5 @@ def _training(
 ) -> None:
     pyg.is_here(section)
     contenders.has_gpu(options, section)
-    trainer = model.Trainer(workload, options.device, ways.to_layer)
+    trainer = model.Trainer(workload, options.device, trim_to_layer_forward)
     model.compete(section, [model.training(c, trainer) for c in field], workload, options)

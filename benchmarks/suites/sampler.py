@@ -5,10 +5,12 @@ import time
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import contenders, pyg, torch_sparse_build
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.workload import Workload
+from benchmarks.baselines import pyg, torch_sparse_build
+from benchmarks.harness import contenders
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.workload import Workload
 from gpusample.core.graph import CPU
 
 
@@ -21,7 +23,7 @@ def run(options: Options, report: Report) -> None:
             try:
                 torch_sparse_build.build(options.torch_sparse, library)
             except torch_sparse_build.UnavailableError as error:
-                section.missing[pyg.NAME] = str(error)
+                section.missing[PYG] = str(error)
                 return
             torch_sparse_build.load(library)
         data = Data(edge_index=torch.randint(50, (2, 500)), num_nodes=50)

@@ -2,11 +2,12 @@
 
 import statistics
 
-from benchmarks import contenders, graphs, pyg
-from benchmarks.options import Options
-from benchmarks.report import Report, number
-from benchmarks.timing import Contender, race
-from benchmarks.workload import Workload
+from benchmarks.baselines import pyg
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, number
+from benchmarks.harness.timing import Contender, race
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 from gpusample.core.graph import CPU
 

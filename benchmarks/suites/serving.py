@@ -13,10 +13,11 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
-from benchmarks import contenders, pyg
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.timing import now
+from benchmarks.harness import contenders
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.timing import now
 from gpusample import GPUNeighborSampler
 
 Serve = Callable[[Tensor, Tensor], Any]
@@ -48,11 +49,11 @@ def run(options: Options, report: Report) -> None:
                 detail = f"{sizes[name]:,.0f} edges a batch"
                 section.add(name, [float(np.percentile(own, percent))], "ms", detail)
             contenders.has_gpu(options, section)
-            if pyg.NAME in latencies:
-                section.baseline = pyg.NAME
+            if PYG in latencies:
+                section.baseline = PYG
             else:
-                section.missing[pyg.NAME] = "Its sampler needs pyg-lib to sample by time."
-            share = section.ratio(contenders.OURS["cpu"], pyg.NAME)
+                section.missing[PYG] = "Its sampler needs pyg-lib to sample by time."
+            share = section.ratio(contenders.OURS["cpu"], PYG)
             section.at_most("On the CPU, at most half of PyG's", share, 0.5)
 
 
@@ -71,7 +72,7 @@ def _servers(data: Data, options: Options) -> dict[str, Serve]:
             batch = finish(sampler.sample_from_nodes(NodeSamplerInput(input_id, seeds, times)))
             return batch.to(options.device) if options.on_gpu else batch
 
-        servers[pyg.NAME] = serve
+        servers[PYG] = serve
     return servers
 
 

@@ -9,12 +9,12 @@ import threading
 
 import torch
 
-from benchmarks import contenders
-from benchmarks.memory import MIB, anonymous_bytes, return_free_memory
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.timing import epochs
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders
+from benchmarks.harness.memory import MIB, anonymous_bytes, return_free_memory
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.timing import epochs
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 
 _BATCHES, _READINGS = 100_000, 40

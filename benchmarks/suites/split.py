@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 from torch_geometric.data import Data
 
-from benchmarks.checks import check_equal
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import epochs
+from benchmarks.harness.checks import check_equal
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import epochs
 from gpusample import GPUNeighborLoader, SplitFeatures
 from gpusample.loader.base import engine_of
 

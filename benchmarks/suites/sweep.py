@@ -5,12 +5,13 @@ import functools
 from typing import Any
 from unittest import mock
 
-from benchmarks import contenders, graphs, on_gpu
-from benchmarks.checks import WrongBatchError
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Contender
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.checks import WrongBatchError
+from benchmarks.harness.gpu_metrics import add_device_time
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Contender
+from benchmarks.harness.workload import Workload
 from gpusample.core import tuning
 from gpusample.loader.base import engine_of
 
@@ -35,7 +36,7 @@ def run(options: Options, report: Report) -> None:
         with report.section("device_time", "Sampling, device time an epoch") as section:
             for contender, loader in field.items():
                 with contender.setting():
-                    on_gpu.add_device_time(section, contender.name, loader, options.rounds)
+                    add_device_time(section, contender.name, loader, options.rounds)
             _conclude(section, workload)
 
 

@@ -8,16 +8,28 @@ import torch
 from torch import nn
 from torch_geometric.nn import GAT, GCN, GraphSAGE
 
-from benchmarks import chart, contenders, graphs, model, pyg, ways
-from benchmarks.memory import tensor_peak
-from benchmarks.model import Trainer
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Contender, epochs, now
-from benchmarks.workload import Workload
+from benchmarks.baselines import plain_torch, pyg
+from benchmarks.harness import chart, contenders, graphs, model
+from benchmarks.harness.memory import tensor_peak
+from benchmarks.harness.model import (
+    Trainer,
+    handwritten_forward,
+    plain_forward,
+    trim_forward,
+    trim_to_layer_forward,
+)
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Contender, epochs, now
+from benchmarks.harness.workload import Workload
 
 PLAIN, TO_LAYER, BY_HAND, TRIM = "plain model", "trim_to_layer", "written by hand", "trim"
-_WAYS = {PLAIN: ways.plain, TO_LAYER: ways.to_layer, BY_HAND: ways.by_hand, TRIM: ways.trimmed}
+_WAYS = {
+    PLAIN: plain_forward,
+    TO_LAYER: trim_to_layer_forward,
+    BY_HAND: handwritten_forward,
+    TRIM: trim_forward,
+}
 _WIDTH, _SMALL_WIDTH, _PADDED_BATCHES, _CHECKED_SEEDS = 256, 64, 48, 8
 _TOLERANCE = 1e-2  # of the largest score. A GPU may multiply in TF32.
 
@@ -70,7 +82,7 @@ def _inexact(names: list[str], workload: Workload, kind: Any, options: Options) 
     batch = next(iter(few.loader(options.device, seed=0, prefetch=0)))
     network: nn.Module = model.network(workload, _SMALL_WIDTH, kind).to(options.device).eval()
     with torch.no_grad():
-        expected = ways.plain(network, workload)(batch)
+        expected = plain_forward(network, workload)(batch)
         errors = {name: _WAYS[name](network, workload)(batch) - expected for name in names}
     limit = _TOLERANCE * expected.abs().max()
     wrong = [name for name, error in errors.items() if not error.abs().max() <= limit]
@@ -134,7 +146,7 @@ def _epoch(section: Section, workload: Workload, padded: Any, options: Options) 
     if pyg.is_here(section):
         field.append(training(pyg.PyG(workload).search(options, section)[0], TO_LAYER))
     elif options.on_gpu:
-        field.append(training(contenders.plain_torch(workload, options.device), TO_LAYER))
+        field.append(training(plain_torch.contender(workload, options.device), TO_LAYER))
     # A padded batch is the same sample, but the check takes no padding.
     fixed = dataclasses.replace(contenders.ours(padded), as_data=None)
     field += [

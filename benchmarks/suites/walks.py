@@ -13,12 +13,13 @@ from torch_geometric.data import Data
 from torch_geometric.loader import GraphSAINTRandomWalkSampler
 from torch_geometric.utils import subgraph
 
-from benchmarks import contenders, graphs, pyg
-from benchmarks.checks import WrongBatchError
-from benchmarks.environment import cores
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Batches, Contender, race
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.checks import WrongBatchError
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.environment import cores
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Batches, Contender, race
 from gpusample import GPUGraphSAINTLoader, random_walk
 
 Walk = Callable[[Tensor], Tensor]
@@ -42,7 +43,7 @@ def walks(options: Options, report: Report) -> None:
             _race_walks(section, field, data, count, length, options)
             contenders.has_gpu(options, section)
             if not rivals:
-                section.missing[pyg.NAME] = f"Its walks need an extension: {_INSTALL}."
+                section.missing[PYG] = f"Its walks need an extension: {_INSTALL}."
             section.baseline = contenders.best_pyg(section)
             if key == "many":
                 contenders.expect_speedup(section, 2)
@@ -88,7 +89,7 @@ def _rivals(data: Data) -> dict[str, Callable[[int, Tensor], Tensor]]:
 
     spaces = ("pyg-lib", torch.ops.pyg, (1.0, 1.0)), ("torch-sparse", torch.ops.torch_sparse, ())
     return {
-        f"{pyg.NAME}, {name}": functools.partial(call, space.random_walk, bias)
+        f"{PYG}, {name}": functools.partial(call, space.random_walk, bias)
         for name, space, bias in spaces
         if hasattr(space, "random_walk")
     }
@@ -137,7 +138,7 @@ def saint(options: Options, report: Report) -> None:
             counts = dict.fromkeys((0, cores() if cores() > 1 else 0))
             field += (_pyg_loader(theirs, workers, options.device) for workers in counts)
         else:
-            section.missing[pyg.NAME] = f"Its GraphSAINT needs torch-sparse: {_INSTALL}."
+            section.missing[PYG] = f"Its GraphSAINT needs torch-sparse: {_INSTALL}."
         sizes = [_checked_size(contender, data) for contender in field]
         for contender, size, times in zip(field, sizes, race(field, options), strict=True):
             section.add(contender.name, times, "ms", str(size))
@@ -153,7 +154,7 @@ def _pyg_loader(sampler: Any, workers: int, device: torch.device) -> Contender:
         for batch in loader:
             yield batch.to(device)
 
-    name = f"{pyg.NAME}, {workers} workers"
+    name = f"{PYG}, {workers} workers"
     return Contender(name, batches, device, lead=2 * workers, unit=max(workers, 1))
 
 

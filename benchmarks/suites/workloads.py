@@ -1,15 +1,20 @@
 """Other kinds of sampling, each as a whole loader against PyG's best setting."""
 
 import dataclasses
+from typing import Any
 
 import torch
+from torch_geometric.typing import WITH_TORCH_FRAME, torch_frame
 
-from benchmarks import contenders, graphs, on_gpu, pyg
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.workload import Workload
+from benchmarks.baselines import pyg
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.gpu_metrics import counted_launches
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.workload import Workload
 
 _TIMES = 10**6
+_ROWS = {"review": 10**6, "customer": 50_000, "product": 20_000}
 
 
 def small(options: Options, report: Report) -> None:
@@ -27,7 +32,7 @@ def hetero(options: Options, report: Report) -> None:
             data = graphs.hetero(nodes, {(s, "to", t): 5 * nodes[s] for s, t in pairs})
             workload = Workload("", data, [5, 5], torch.arange(nodes["a"]), 1024, "a")
             loader = workload.loader(options.device)
-            with on_gpu.counted_launches() as launches:
+            with counted_launches() as launches:
                 batches = sum(1 for _ in loader)
             detail = f"two hops, over an epoch of {batches}; torch's own operators are not counted"
             section.add("gpusample's kernels", [launches.total() / batches], "a batch", detail)
@@ -82,3 +87,52 @@ def compare(workload: Workload, options: Options, report: Report, speedup: int =
             field += pyg.PyG(workload).search(options, section)
         contenders.compete(section, field, workload, options)
         contenders.expect_speedup(section, speedup)
+
+
+def relational(options: Options, report: Report) -> None:
+    """Three tables with a million timed rows, and four kinds of column in `TensorFrame`s."""
+    if not WITH_TORCH_FRAME:
+        with report.section("loader", "Whole loader, per batch") as section:
+            section.missing["gpusample"] = "It needs PyTorch Frame: `pip install pytorch-frame`."
+        return
+    compare(_database(options), options, report, speedup=3)
+
+
+def _database(options: Options) -> Workload:
+    """Each review has a time and two foreign keys. Seeds are customers, each at some time."""
+    torch.manual_seed(0)
+    rows = {table: options.scaled(count) for table, count in _ROWS.items()}
+    reviews = rows["review"]
+    keys = [("review", "of", table) for table in ("customer", "product")]
+    data = graphs.hetero(rows, dict.fromkeys(keys, reviews))
+    for key in keys:
+        data[key].edge_index[0] = torch.arange(reviews)
+        data[key[2], "rev_of", "review"].edge_index = data[key].edge_index.flip(0)
+    for table, count in rows.items():
+        data[table].tf = _frame(count)
+    data["review"].time = torch.randint(_TIMES, (reviews,)).sort().values
+    seeds = torch.randint(rows["customer"], (rows["customer"],))
+    return Workload(
+        "three tables with numerical, categorical, multicategorical and embedding columns",
+        data,
+        [128, 64],
+        seeds,
+        512,
+        "customer",
+        sampling={"time_attr": "time"},
+        inputs={"input_time": torch.randint(_TIMES // 2, _TIMES, seeds.shape)},
+    )
+
+
+def _frame(rows: int) -> Any:
+    """Eight numbers, four categories, a list of up to five, and an embedding of width 64."""
+    offset = torch.cat([torch.zeros(1, dtype=torch.int64), torch.randint(6, (rows,)).cumsum(0)])
+    kinds, tags = torch_frame.data, torch.randint(50, (int(offset[-1]),))
+    blocks = {
+        torch_frame.numerical: torch.rand(rows, 8),
+        torch_frame.categorical: torch.randint(20, (rows, 4)),
+        torch_frame.multicategorical: kinds.MultiNestedTensor(rows, 1, tags, offset),
+        torch_frame.embedding: kinds.MultiEmbeddingTensor.from_tensor_list([torch.rand(rows, 64)]),
+    }
+    names = {kind: [f"{kind}_{n}" for n in range(block.size(1))] for kind, block in blocks.items()}
+    return torch_frame.TensorFrame(blocks, names)

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch_geometric.typing
 
-from benchmarks import on_gpu
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.harness import gpu_metrics, train_steps
 from gpusample import GPUGraphSAINTLoader, GPULinkNeighborLoader, GPUNeighborLoader
 from support import benchmark_runs
 from support.benchmark_runs import TINY, by_key
@@ -39,11 +39,13 @@ def gpu(virtual_gpu, monkeypatch):
         names = [*(plugged.stats.launches + plugged.stats.ops).elements()]
         calls = ["cudaLaunchKernel"] * len(names)
         calls += ["cudaEventSynchronize"] * plugged.stats.waits.total()
-        return [on_gpu.Event(name, 1) for name in names] + [on_gpu.Event(c, 0) for c in calls]
+        return [gpu_metrics.Event(name, 1) for name in names] + [
+            gpu_metrics.Event(c, 0) for c in calls
+        ]
 
-    monkeypatch.setattr(on_gpu, "captured", captured)
-    monkeypatch.setattr(on_gpu, "traced", traced)
-    monkeypatch.setattr(on_gpu, "can_compile", lambda: True)
+    monkeypatch.setattr(train_steps, "captured", captured)
+    monkeypatch.setattr(gpu_metrics, "traced", traced)
+    monkeypatch.setattr(train_steps, "can_compile", lambda: True)
     monkeypatch.setattr(torch, "compile", lambda model, **options: model)
     for name in ("WITH_PYG_LIB", "WITH_TORCH_SPARSE"):
         monkeypatch.setattr(torch_geometric.typing, name, False)

@@ -16,12 +16,16 @@ import torch
 from torch_geometric.data import Data
 
 from benchmarks import __main__ as command
-from benchmarks import checks, graphs, hops, labelled, memory, processes, pyg, stages, timing
-from benchmarks.options import Options
-from benchmarks.report import Section
-from benchmarks.suites import SUITES
-from benchmarks.torch_sampler import TorchLoader
-from benchmarks.workload import Workload
+from benchmarks.__main__ import SUITES
+from benchmarks.baselines import pyg
+from benchmarks.baselines.plain_torch import TorchLoader
+from benchmarks.gpu_check import stages
+from benchmarks.harness import checks, graphs, hop_sizes, memory, model, processes, timing
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Section
+from benchmarks.harness.workload import Workload
+from benchmarks.suites import prepare
+from benchmarks.suites.fresh_process import call_in_fresh_process
 from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
 from gpusample.core.graph import CPU
 from support.benchmark_runs import medians
@@ -87,7 +91,7 @@ def test_hop_sizes_are_found_from_the_edges(workload, hetero, links):
     (batch,) = loader(data, [3, 2, 2], seeds, batch_size=5, device="cpu", seed=0)
     keys = ("num_sampled_nodes", "num_sampled_edges")
     reported = [store.pop(key, None) for store in batch.stores for key in keys]
-    hops.with_sizes(batch, 3)
+    hop_sizes.with_sizes(batch, 3)
     assert [store.get(key) for store in batch.stores for key in keys] == reported
 
 
@@ -106,7 +110,7 @@ def test_accuracy_reads_a_graph_and_adds_roc_auc_for_two_classes(bench, tmp_path
 
 def test_roc_auc_counts_pairs():
     scores, positive = torch.tensor([1.0, 2, 2, 3, 0]), torch.tensor([0, 1, 0, 1, 1]).bool()
-    found = labelled.roc_auc(scores[positive], scores[~positive])
+    found = model.roc_auc(scores[positive], scores[~positive])
     assert found == pytest.approx((1.5 + 2 + 0) / 6)
 
 
@@ -162,7 +166,9 @@ def test_a_stage_that_hangs_or_fails_harms_no_other(tmp_path, monkeypatch):
 def test_a_probe_runs_in_a_fresh_process(tmp_path):
     options = Options(0.0001, tmp_path, False, CPU, 1, 0, 1, ())
     folder = graphs.twin_folder(options)
-    result = processes.probe("preparing", {}, folder=folder, path=tmp_path / "graph")
+    result = call_in_fresh_process(
+        prepare._measure_prepare, {}, folder=folder, path=tmp_path / "graph"
+    )
     assert result["edges"] == datasets.products_twin(0.0001).data.num_edges
     assert any((tmp_path / "graph").iterdir())
 

@@ -3,9 +3,9 @@
 import pytest
 from torch_geometric.typing import WITH_PYG_LIB
 
-from benchmarks import checks
-from benchmarks.corner_cases import CORNERS
+from benchmarks.harness import checks
 from benchmarks.suites import corners
+from benchmarks.suites.corners import CORNERS
 from gpusample.core.graph import CPU
 from support import benchmark_runs
 

@@ -16,9 +16,9 @@ import torch.distributed as dist
 import torch_geometric.typing
 from torch_geometric.sampler import NeighborSampler, SamplerOutput
 
-from benchmarks import graphs, on_gpu, pyg
-from benchmarks.gpu_check import plan
-from benchmarks.suites import real
+from benchmarks.baselines import pyg
+from benchmarks.gpu_check import plan, real_graphs
+from benchmarks.harness import gpu_metrics, graphs, train_steps
 from gpusample import datasets
 from support import ogb_folders
 from support.benchmark_runs import medians
@@ -120,8 +120,8 @@ def test_the_other_suites_on_a_gpu(gpu, bench, children_run_here, no_compiler):
 
 def test_what_is_missing_is_named_and_fails_no_stage(gpu, check, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda program: None)
-    monkeypatch.setattr(on_gpu, "can_compile", lambda: False)
-    monkeypatch.setattr(on_gpu, "add_device_time", lambda *_: __import__("not_installed"))
+    monkeypatch.setattr(train_steps, "can_compile", lambda: False)
+    monkeypatch.setattr(gpu_metrics, "add_device_time", lambda *_: __import__("not_installed"))
     report, outcomes, _ = check("--stages", "sampler", "replay", "real", "headline", status=0)
     assert [*outcomes.values()] == ["passed", "skipped", "skipped", "passed"]
     assert "**Correct: yes.**" in report and "without torch.compile" in report
@@ -139,7 +139,7 @@ def test_wrong_batches_are_not_timed(gpu, check, spoil):
 
 
 def test_ogbn_products_gets_a_test_accuracy_and_its_name(gpu, check, monkeypatch, tmp_path):
-    monkeypatch.setattr(real, "_PRODUCTS", real._PRODUCTS._replace(steps=3))
+    monkeypatch.setattr(real_graphs, "_PRODUCTS", real_graphs._PRODUCTS._replace(steps=3))
     ogb_folders.write_folder(tmp_path / "data", "ogbn-products")
     report, outcomes, suites = check("--scale=1", "--stages", "real", "headline", status=0)
     assert {*outcomes.values()} == {"passed"} and "twin" not in report
@@ -150,7 +150,11 @@ def test_ogbn_products_gets_a_test_accuracy_and_its_name(gpu, check, monkeypatch
 def test_a_profile_counts_launches_waits_and_kernels_for_each_step(monkeypatch):
     calls = ["cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch", "cudaMemcpyAsync"]
     calls += ["cudaStreamSynchronize", "cudaStreamWaitEvent", "cudaDeviceSynchronize"]
-    events = [on_gpu.Event(name, 0) for name in calls]
-    events += [on_gpu.Event("gemm", 30), on_gpu.Event("relu", 4), on_gpu.Event("gemm", 10)]
-    monkeypatch.setattr(on_gpu, "traced", lambda work: work() or events)
-    assert on_gpu.profile(iter("ab")) == (2, 0.5, {"gemm": 20, "relu": 2})
+    events = [gpu_metrics.Event(name, 0) for name in calls]
+    events += [
+        gpu_metrics.Event("gemm", 30),
+        gpu_metrics.Event("relu", 4),
+        gpu_metrics.Event("gemm", 10),
+    ]
+    monkeypatch.setattr(gpu_metrics, "traced", lambda work: work() or events)
+    assert gpu_metrics.profile(iter("ab")) == (2, 0.5, {"gemm": 20, "relu": 2})

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import graphs, processes, pyg, stages, torch_sparse_build
+from benchmarks.baselines import pyg, torch_sparse_build
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import commands, plan, pytest_plugin
+from benchmarks.gpu_check import commands, plan, pytest_plugin, stages
+from benchmarks.harness import graphs, processes
 from gpusample import datasets
 from gpusample.backends.cuda import sources
 

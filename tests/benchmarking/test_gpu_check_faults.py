@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks import graphs, kernel_cases, on_gpu, steps
-from benchmarks.suites import large, models, twin
+from benchmarks.gpu_check import cpu_equality, kernel_cases, large_graph, models
+from benchmarks.harness import gpu_metrics, graphs, train_steps
 from gpusample import datasets
 from gpusample.backends.cuda import sources
 from gpusample.core import tuning
@@ -44,8 +44,8 @@ def failures(gpu, bench):
 
 
 def test_the_kernel_cases_find_a_wrong_batch(gpu, spoil, monkeypatch, capsys):
-    first = next(kernel_cases.cases.cases())
-    monkeypatch.setattr(kernel_cases.cases, "cases", lambda: [first])
+    first = next(kernel_cases.all_cases())
+    monkeypatch.setattr(kernel_cases, "all_cases", lambda: [first])
     spoil(lambda batch: batch.e_id[-1].add_(1))
     assert kernel_cases.main(["--compare"]) == 1
     assert f"{first.name}: FAILED" in capsys.readouterr().out
@@ -95,16 +95,20 @@ def test_twin_finds_rows_that_are_not_fetched_from_pinned_memory(failures, plant
 def test_twin_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
     spoil(lambda batch: batch.edge_index[0, -1].add_(1))
     plant("walk", "key += (counter + 1)", "key += (counter + 2)")
-    suites = {"twin": twin.TABLES, "twin-samplers": twin.SAMPLERS, "twin-walks": twin.WALKS}
+    suites = {
+        "twin": cpu_equality.TABLES,
+        "twin-samplers": cpu_equality.SAMPLERS,
+        "twin-walks": cpu_equality.WALKS,
+    }
     for suite, cases in suites.items():
         found = failures(suite)
         assert found.keys() == cases.keys() and all("batch 0: " in e for e in found.values())
 
 
 def test_twin_notices_a_case_that_misses_its_aim(failures, monkeypatch):
-    monkeypatch.setattr(on_gpu, "variant", lambda loader: ("dense", 32, 32))
-    pinned = twin.TABLES["defaults"]._replace(kernel="fetch_rows")
-    monkeypatch.setitem(twin.TABLES, "pinned", pinned)
+    monkeypatch.setattr(gpu_metrics, "variant", lambda loader: ("dense", 32, 32))
+    pinned = cpu_equality.TABLES["defaults"]._replace(kernel="fetch_rows")
+    monkeypatch.setitem(cpu_equality.TABLES, "pinned", pinned)
     found = failures("twin")
     assert "did not launch fetch_rows" in found.pop("pinned")
     assert len(found) == 4 and all("were to force" in error for error in found.values())
@@ -166,32 +170,34 @@ def test_large_finds_a_row_number_that_wraps(failures, plant):
 )
 def test_large_finds_wrong_batches(gpu, bench, spoil, monkeypatch, edit, complaint):
     monkeypatch.setattr(graphs, "FANOUTS", [8])
-    monkeypatch.setattr(large, "_BITS", 31 - 4)  # so that the boundary is 2**14
+    monkeypatch.setattr(large_graph, "_BITS", 31 - 4)  # so that the boundary is 2**14
     spoil(edit)
     assert complaint in errors(bench("large", "--device", "cuda", status=1))["large"]
 
 
 def test_large_fails_if_no_edge_is_beyond_the_boundary(gpu, bench, monkeypatch):
-    monkeypatch.setattr(large.Formula, "edges", property(lambda formula: formula.boundary // 16))
+    monkeypatch.setattr(
+        large_graph.Formula, "edges", property(lambda formula: formula.boundary // 16)
+    )
     assert "proves nothing" in errors(bench("large", "--device", "cuda", status=1))["large"]
 
 
 def test_the_large_graph_is_as_its_formulas_say():
-    formula = large.Formula(2**12)
+    formula = large_graph.Formula(2**12)
     data, ids = formula.data(*[torch.device("cpu")] * 2), torch.arange(formula.edges)
     assert torch.equal(formula.positions(ids), data.edge_index[1].argsort(stable=True).argsort())
 
-    full = large.Formula(2**31)
+    full = large_graph.Formula(2**31)
     last, nodes = full.edges - 1, full.nodes
-    exact = [(last * large._MIXER >> 7) % nodes, last * large._STRIDE % nodes]
+    exact = [(last * large_graph._MIXER >> 7) % nodes, last * large_graph._STRIDE % nodes]
     assert last > 2**31 and full.ends(torch.tensor([last])).flatten().tolist() == exact
-    assert nodes % large._STRIDE and full.rows(torch.tensor([nodes - 1])).max() > 2**30
+    assert nodes % large_graph._STRIDE and full.rows(torch.tensor([nodes - 1])).max() > 2**30
 
 
 @pytest.mark.parametrize(("free", "outcome"), [(2**20, "skipped"), (2**23, "passed")])
 def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, outcome):
     monkeypatch.setattr(graphs, "FANOUTS", [8])
-    monkeypatch.setattr(large, "gpus", types.SimpleNamespace(free_bytes=lambda device: free))
+    monkeypatch.setattr(large_graph, "gpus", types.SimpleNamespace(free_bytes=lambda device: free))
     report, outcomes, _ = check("--stages", "large", status=0)
     assert outcomes == {"large": outcome}
     if outcome == "skipped":
@@ -201,7 +207,7 @@ def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, out
 
 
 def test_replay_finds_a_stale_input(failures, monkeypatch):
-    monkeypatch.setattr(steps, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
+    monkeypatch.setattr(train_steps, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
     found = failures("replay")
     assert found.keys() == {"captured"} and "against eager steps" in found["captured"]
 

@@ -9,7 +9,7 @@ from test_lifecycle import load
 from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE
 
-from benchmarks.on_gpu import planned_bytes
+from benchmarks.harness.gpu_metrics import planned_bytes
 from gpusample import GPUNeighborLoader, inference
 from gpusample.engine import prefetch
 from support import crowding

@@ -9,7 +9,8 @@ import types
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import processes, stages
+from benchmarks.gpu_check import stages
+from benchmarks.harness import processes
 
 TINY = ["--scale", "0.0001", "--rounds", "1", "--seconds", "0"]
 

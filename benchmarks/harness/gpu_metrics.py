@@ -9,10 +9,9 @@ from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity
-from torch.utils._triton import has_triton
 
-from benchmarks.report import Section
-from benchmarks.workload import Workload
+from benchmarks.harness.report import Section
+from benchmarks.harness.workload import Workload
 from gpusample.backends.select import backend_for
 from gpusample.core.capacity import is_dense
 from gpusample.loader.base import engine_of
@@ -94,29 +93,6 @@ def planned_bytes(loader: Any) -> int:
     """The most that its memory plan expects on the device during an epoch."""
     memory = engine_of(loader).memory_plan
     return memory.resident_bytes + memory.placement.workspace + memory.placement.batches
-
-
-def captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
-    """Records the launches of `work` as a CUDA graph, and returns what replays them."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        work()
-    return graph.replay
-
-
-def can_compile() -> bool:
-    """Return whether torch.compile can make kernels for this GPU."""
-    return has_triton()
-
-
-@contextlib.contextmanager
-def matmul_precision(precision: str) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def traced(work: Callable[[], object]) -> list[Event]:

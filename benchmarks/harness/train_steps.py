@@ -1,15 +1,16 @@
 """A training step through `trim` in three ways: eager, compiled, and captured as a CUDA graph."""
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._triton import has_triton
 
-from benchmarks import on_gpu
-from benchmarks.workload import Workload
+from benchmarks.harness.workload import Workload
 from gpusample import trim
 
 _WARM_UPS = 3
@@ -88,12 +89,35 @@ class Captured(Eager):
                 work()
         current.wait_stream(side)
         gc.collect()  # a finalizer that waits for the GPU would break the capture
-        return static, outputs, on_gpu.captured(work, side)
+        return static, outputs, captured(work, side)
 
 
 def ways(missing: dict[str, str]) -> list[type[Eager]]:
     """Return the ways that this machine can run, and note in `missing` what the others need."""
-    if on_gpu.can_compile():
+    if can_compile():
         return [Eager, Captured, Compiled]
     missing[Compiled.name] = "It needs the package triton, and a GPU that Triton supports."
     return [Eager, Captured]
+
+
+def captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
+    """Records the launches of `work` as a CUDA graph, and returns what replays them."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
+
+
+def can_compile() -> bool:
+    """Return whether torch.compile can make kernels for this GPU."""
+    return has_triton()
+
+
+@contextlib.contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

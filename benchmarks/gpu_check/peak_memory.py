@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import contenders, graphs, on_gpu
-from benchmarks.memory import MIB
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.gpu_metrics import planned_bytes
+from benchmarks.harness.memory import MIB
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.workload import Workload
 
 _CASES: dict[str, dict[str, Any]] = {
     "defaults": {},
@@ -67,7 +68,7 @@ def _measure(
             raise
         section.missing[name] = "The loader finds no plan for so little."
         return 0
-    set_up, planned = peak(), on_gpu.planned_bytes(loader)
+    set_up, planned = peak(), planned_bytes(loader)
     torch.cuda.reset_peak_memory_stats(device)
     for _batch in loader:  # held while the next is made, as in training
         pass

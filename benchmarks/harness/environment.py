@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.processes import CHECKOUT
+from benchmarks.harness.processes import CHECKOUT
 
 _PACKAGES = ("gpusample", "torch", "torch-geometric", "numba", "numpy", "triton")
 _SAMPLERS = ("pyg-lib", "torch-sparse")

@@ -13,12 +13,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from benchmarks import contenders, graphs
-from benchmarks.checks import check_equal
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import epochs
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.checks import check_equal
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import epochs
+from benchmarks.harness.workload import Workload
 from gpusample import SplitFeatures
 from gpusample.core.graph import CPU
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from benchmarks import contenders, graphs
-from benchmarks.checks import WrongBatchError
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.checks import WrongBatchError
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.workload import Workload
 from gpusample.backends import gpus
 from gpusample.core import tuning
 from gpusample.core.graph import CPU

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from benchmarks.options import SMALLEST_SCALE, Options
-from benchmarks.workload import Workload
+from benchmarks.harness.options import SMALLEST_SCALE, Options
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 from gpusample.io.reverses import add_reverse_relations
 
@@ -130,3 +130,25 @@ def hetero(nodes: dict[str, int], edges: dict[tuple[str, str, str], int]) -> Het
         data[source, relation, target].edge_index = torch.from_numpy(pairs)
     add_reverse_relations(data)
     return data
+
+
+def read_npz(path: Path) -> datasets.Dataset:
+    dataset = datasets.npz(path)
+    return datasets.npz(path, reverse_relations=True) if dataset.target_type else dataset
+
+
+def labelled_workload(dataset: datasets.Dataset, fanouts: list[int], batch_size: int) -> Workload:
+    """Only what the model reads. A node type without features gets a constant."""
+    graph, target = dataset.data, dataset.target_type
+    seeds = graph[target] if target else graph
+    splits = dataset.train_idx, dataset.val_idx, dataset.test_idx
+    if not ("x" in seeds and "y" in seeds and all(map(len, splits))):
+        raise ValueError(f"{dataset.name} must have features, labels and a split")
+    if target is None:
+        data = Data(x=graph.x.float(), edge_index=graph.edge_index, y=graph.y)
+    else:
+        data = HeteroData({kind: {"edge_index": e} for kind, e in graph.edge_index_dict.items()})
+        for kind, nodes in graph.node_items():
+            data[kind].x = nodes.x.float() if "x" in nodes else torch.ones(nodes.num_nodes, 1)
+        data[target].y = seeds.y
+    return Workload(dataset.name, data, fanouts, dataset.train_idx, batch_size, target)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
-from benchmarks.workload import Workload
+from benchmarks.harness.workload import Workload
 
 _ENOUGH_DRAWS = 2000  # for the mean weight to tell a weighted sample from a uniform one
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.options import Options
+from benchmarks.harness.options import Options
 
 Batches = Generator[Any, None, None]
 _SETTLE_SECONDS = 1.5  # of training steps, after which a queue is as full as it will get

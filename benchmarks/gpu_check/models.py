@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.nn import GAT, GCN, GIN, GraphConv, GraphSAGE, to_hetero
 
-from benchmarks import contenders, graphs, ways
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, graphs
+from benchmarks.harness.model import on_all_nodes
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.workload import Workload
 from gpusample import inference, trim
 
 _SHARE = 0.02  # of the graphs, so that the plain model can run on all nodes in float64
@@ -109,7 +110,7 @@ def _check_inference(
 def _plain_call(model: nn.Module, graph: Any, workload: Workload) -> Tensor:
     if isinstance(model, LearnedWeights):
         return model(graph.x, graph.edge_index, graph.edge_attr)
-    return ways.on_all_nodes(model, graph, workload)
+    return on_all_nodes(model, graph, workload)
 
 
 def _with_gradients(model: nn.Module, out: Tensor) -> Results:

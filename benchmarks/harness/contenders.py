@@ -10,18 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks import pyg
-from benchmarks.checks import WrongBatchError, check
-from benchmarks.options import Options
-from benchmarks.report import Section, number
-from benchmarks.timing import Batches, Contender, epochs, race, turn, warm_up
-from benchmarks.torch_sampler import TorchLoader
-from benchmarks.workload import Workload
+from benchmarks.harness.checks import WrongBatchError, check
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Section, number
+from benchmarks.harness.timing import Batches, Contender, epochs, race, turn, warm_up
+from benchmarks.harness.workload import Workload
 from gpusample.backends.select import choose_device
 from gpusample.core import tuning
 
 OURS = {"cpu": "gpusample, CPU", "cuda": "gpusample, CUDA"}
-TORCH, LIMIT = "plain torch on the GPU", "limit: a plain copy"
+PYG, TORCH, LIMIT = "PyG", "plain torch on the GPU", "limit: a plain copy"
 _CHECKED_BATCHES = 2
 _ENOUGH_SECONDS = 12  # of one contender's epochs, after which it gets no further round
 
@@ -63,11 +61,6 @@ def has_gpu(options: Options, section: Section, name: str = OURS["cuda"]) -> boo
         why = "the run is on the CPU" if found.type == "cuda" else reason
         section.missing[name] = f"It needs an NVIDIA GPU, a CUDA build of torch and CuPy; {why}."
     return options.on_gpu
-
-
-def plain_torch(workload: Workload, device: torch.device) -> Contender:
-    loader = TorchLoader(workload, device)
-    return Contender(TORCH, lambda: epochs(loader), device)
 
 
 def copy_limit(like: Contender) -> Contender:
@@ -140,7 +133,7 @@ def add_epochs(
 
 
 def best_pyg(section: Section) -> str | None:
-    rows = [row for row in section.rows if row.name.startswith(pyg.NAME)]
+    rows = [row for row in section.rows if row.name.startswith(PYG)]
     return min(rows, key=lambda row: row.median).name if rows else None
 
 

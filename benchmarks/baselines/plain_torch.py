@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from benchmarks.workload import Workload
+from benchmarks.harness.contenders import TORCH
+from benchmarks.harness.timing import Contender, epochs
+from benchmarks.harness.workload import Workload
 
 
 class TorchLoader:
@@ -73,3 +75,8 @@ class TorchLoader:
 
     def _range(self, begin: int, end: int) -> Tensor:
         return torch.arange(begin, end, device=self._device)
+
+
+def contender(workload: Workload, device: torch.device) -> Contender:
+    loader = TorchLoader(workload, device)
+    return Contender(TORCH, lambda: epochs(loader), device)

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from benchmarks import contenders, graphs, labelled, ways
-from benchmarks.model import Trainer
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.suites import twin
-from benchmarks.timing import epochs, now
+from benchmarks.gpu_check import cpu_equality
+from benchmarks.harness import contenders, graphs, model
+from benchmarks.harness.model import Trainer, trim_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import epochs, now
 from gpusample import datasets, inference
 
 
@@ -44,16 +44,19 @@ def run(options: Options, report: Report) -> None:
 
 def _graphs(options: Options) -> Iterator[tuple[str, Callable[[], datasets.Dataset], Recipe]]:
     for path in options.npz:
-        yield path.name, functools.partial(labelled.read, path), _SMALL
+        yield path.name, functools.partial(graphs.read_npz, path), _SMALL
     if graphs.has_products(options):
         yield graphs.PRODUCTS, functools.partial(graphs.read_products, options), _PRODUCTS
 
 
 def _train(section: Section, dataset: datasets.Dataset, recipe: Recipe, options: Options) -> None:
-    workload, device = labelled.workload(dataset, recipe.fanouts, recipe.batch_size), options.device
-    twin.compare(section, twin.TABLES["defaults"], workload, options)
+    workload, device = (
+        graphs.labelled_workload(dataset, recipe.fanouts, recipe.batch_size),
+        options.device,
+    )
+    cpu_equality.compare(section, cpu_equality.TABLES["defaults"], workload, options)
 
-    trainer = Trainer(workload, device, ways.trimmed, recipe.width, recipe.rate)
+    trainer = Trainer(workload, device, trim_forward, recipe.width, recipe.rate)
     loader, steps = workload.loader(device, seed=0, defer="x"), options.scaled(recipe.steps, 2)
     begin = now(device)
     for batch in itertools.islice(epochs(loader), steps):
@@ -64,6 +67,6 @@ def _train(section: Section, dataset: datasets.Dataset, recipe: Recipe, options:
     out = (out[workload.seed_type] if workload.seed_type else out).cpu()
     labels = workload.seed_store(workload.data).y
     for split, ids in (("validation", dataset.val_idx), ("test", dataset.test_idx)):
-        for metric, score in labelled.scores(out[ids], labels[ids]).items():
+        for metric, score in model.metrics(out[ids], labels[ids]).items():
             section.add(f"{split} {metric}", [score], "%")
     section.notes.append(f"{workload}; width {recipe.width}. Scores are those after the last step.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import processes
+from benchmarks.harness import processes
 
 GRACE_SECONDS = 3  # after an interrupt, in which pytest prints what it has found
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"

@@ -13,11 +13,11 @@ from unittest import mock
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import contenders, graphs, on_gpu
-from benchmarks.checks import check, check_equal
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.workload import Workload
+from benchmarks.harness import contenders, gpu_metrics, graphs
+from benchmarks.harness.checks import check, check_equal
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.workload import Workload
 from gpusample import GPUGraphSAINTLoader, random_walk
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
@@ -175,9 +175,9 @@ def _run(cases: dict[str, Case], options: Options, report: Report) -> None:
 def compare(section: Section, case: Case, workload: Workload, options: Options) -> None:
     """Raise unless the GPU's batches of a case equal the CPU's, bit for bit."""
     count = min(case.batches, options.scaled(case.batches, 2))
-    with case.setting(), on_gpu.counted_launches() as launches:
+    with case.setting(), gpu_metrics.counted_launches() as launches:
         source = case.make(workload, options.device)
-        if case.variant and (found := on_gpu.variant(source)) != case.variant:
+        if case.variant and (found := gpu_metrics.variant(source)) != case.variant:
             raise RuntimeError(f"the tuning constants were to force {case.variant}, not {found}")
         # All are made before any is read back, so that the GPU runs ahead as it does in training.
         batches = [*itertools.islice(source, count)]

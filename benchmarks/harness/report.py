@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.environment import missing_package
+from benchmarks.harness.environment import missing_package
 
 
 @dataclass

@@ -1,16 +1,20 @@
 """Small loaders, walks and sums that reach every kernel, for compute-sanitizer to watch."""
 
+import argparse
 import copy
+import sys
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch_geometric.data import Data
 
-from benchmarks import graphs
-from benchmarks.checks import check_equal
+from benchmarks.harness import graphs
+from benchmarks.harness.checks import check_equal
+from benchmarks.harness.gpu_metrics import counted_launches
 from gpusample import (
     GPUGraphSAINTLoader,
     GPULinkNeighborLoader,
@@ -18,6 +22,7 @@ from gpusample import (
     datasets,
     random_walk,
 )
+from gpusample.backends.cuda import sources
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
 from gpusample.nn.trim.aggregate import sum_rows
@@ -63,7 +68,7 @@ def _sums(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
     return Data(out=out.detach().cpu(), gradient=torch.autograd.grad(out, x, x.detach())[0].cpu())
 
 
-def cases() -> Iterator[Case]:
+def all_cases() -> Iterator[Case]:
     generator = torch.Generator().manual_seed(0)
     data = datasets.synthetic(150, 3000, 12, 3).data
     size = data.num_nodes
@@ -129,3 +134,28 @@ def cases() -> Iterator[Case]:
     yield Case("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
     both = {"input_nodes": {"b": [3, 1], "a": torch.arange(_INPUTS)}, "shuffle": True}
     yield Case("several-types", hetero, [2], both | {"disjoint": True})
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu_check.kernel_cases", description=__doc__
+    )
+    parser.add_argument("--compare", action="store_true", help="with the CPU's batches")
+    compare, failed = parser.parse_args(argv).compare, []
+    with counted_launches() as launches:
+        for case in all_cases():
+            try:
+                batches = case.epoch(torch.device("cuda"))
+                if compare:
+                    case.compare(batches)
+            except Exception:
+                traceback.print_exc()
+                failed.append(case.name)
+            print(f"{case.name}: {'FAILED' if case.name in failed else 'ok'}", flush=True)
+    idle = sorted(sources.kernels().keys() - launches.keys())
+    print(f"{len(launches)} kernels ran. Not reached: {idle}. Failed cases: {failed}.")
+    return int(bool(failed or idle))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -15,15 +15,16 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
-from benchmarks import hops, torch_sparse_build
-from benchmarks.environment import cores
-from benchmarks.options import Options
-from benchmarks.report import Section, number
-from benchmarks.timing import Batches, Contender, warm_up
-from benchmarks.workload import Workload
+from benchmarks.baselines import torch_sparse_build
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.environment import cores
+from benchmarks.harness.hop_sizes import with_sizes
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Section, number
+from benchmarks.harness.timing import Batches, Contender, warm_up
+from benchmarks.harness.workload import Workload
 from gpusample.core.graph import CPU
 
-NAME = "PyG"
 _MOST_WORKERS = 32  # each holds two batches in shared memory
 
 
@@ -42,7 +43,7 @@ def is_here(section: Section, workload: Workload | None = None) -> bool:
     plain = workload is None or not workload.sampling
     if torch_geometric.typing.WITH_PYG_LIB or (plain and torch_geometric.typing.WITH_TORCH_SPARSE):
         return True
-    section.missing[NAME] = (
+    section.missing[PYG] = (
         "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
         "installation guide, or `conda install -c conda-forge pyg-lib`."
     ) + " torch-sparse will also do, and the suite `sampler` builds that." * plain
@@ -71,7 +72,7 @@ class PyG:
             self._sampler = NeighborSampler(workload.data, workload.fanouts, **workload.sampling)
 
     def _with_sizes(self, batch: Any) -> Any:
-        return hops.with_sizes(batch, len(self._workload.fanouts))
+        return with_sizes(batch, len(self._workload.fanouts))
 
     def sampler_alone(self) -> Contender:
         """It builds no `Data` and does not translate edge ids, which favours PyG."""
@@ -93,7 +94,7 @@ class PyG:
             )
             return self._with_sizes(batch)
 
-        return Contender(NAME, batches, CPU, as_data=as_data)
+        return Contender(PYG, batches, CPU, as_data=as_data)
 
     def loader(self, device: torch.device, workers: int = 0, gather: bool = True) -> Contender:
         """With `gather`, the workers also gather the features."""
@@ -118,7 +119,7 @@ class PyG:
             for batch in made:
                 yield batch.to(device, non_blocking=True) if on_gpu else batch
 
-        name = f"{NAME}, {workers} worker{'s' * (workers != 1)}"
+        name = f"{PYG}, {workers} worker{'s' * (workers != 1)}"
         name += "" if gather else ", filter_per_worker=False"
         lead, unit = 2 * workers, max(1, workers)
         return Contender(name, batches, device, lead, unit, as_data=self._with_sizes)
@@ -140,7 +141,7 @@ class PyG:
                 except (RuntimeError, OSError) as error:  # often too little shared memory
                     section.missing[contender.name] = str(error).strip().splitlines()[-1]
         tried = "; ".join(f"{c.name}: {number(1e3 * each)}" for c, each in times.items())
-        tried = tried.replace(f"{NAME}, ", "")
+        tried = tried.replace(f"{PYG}, ", "")
         section.notes.append(
             f"PyG samples with {sampler()}. Settings tried, in ms a batch. {tried}."
         )

@@ -2,9 +2,9 @@
 
 import importlib.util
 
-from benchmarks.contenders import LIMIT
-from benchmarks.environment import summary
-from benchmarks.report import Report, number
+from benchmarks.harness.contenders import LIMIT
+from benchmarks.harness.environment import summary
+from benchmarks.harness.report import Report, number
 
 _OURS, _OTHERS, _LIMIT, _INK = "#1b6ec2", "#8d96a0", "#d3d8de", "#24292f"
 

@@ -1,0 +1,1 @@
+"""What gpusample is compared with: PyG's loaders, a sampler in plain torch, and pandas."""
