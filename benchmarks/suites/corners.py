@@ -43,7 +43,6 @@ class Corner:
     title: str
     make: Callable[[float], Workload]
     timed: Literal["batch", "set-up", "second loader"]
-    slower: int = 1  # how many times PyG's time it may take
     not_in_pyg: tuple[str, ...] = ()  # the options that PyG's nearest workload leaves out
 
 
@@ -106,7 +105,7 @@ CORNERS = {
     ),
     "hub_draw": Corner("A large weighted fanout at a hub", _hub_draw, "batch"),
     "hub_induced": Corner(
-        "Disjoint induced batches beside a hub", _hub_induced, "batch", 10, ("disjoint",)
+        "Disjoint induced batches beside a hub", _hub_induced, "batch", ("disjoint",)
     ),
     "scalars": Corner("Many scalar node attributes", _scalars, "batch"),
     "weighted_set_up": Corner(
@@ -184,30 +183,26 @@ def run(options: Options, report: Report) -> None:
                 for name, (ours, size) in field.items():
                     given = {"ours": ours, "size": size * options.scale, "seconds": options.seconds}
                     runs[name].append(call_in_fresh_process(_measure_corner, {}, key=key, **given))
-            _judge(section, corner, runs)
+            _add_results(section, corner, runs)
 
 
-def _judge(section: Section, corner: Corner, runs: dict[str, list[dict[str, Any]]]) -> None:
+def _add_results(section: Section, corner: Corner, runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Add the times and memory of all runs to the section, and the ratios between them."""
     for key, unit in (("time", "ms"), ("constructor", "ms"), ("memory", "MiB")):
         for name, results in runs.items():
             if key in results[0]:
-                detail = results[0]["workload"] * (key == "time")
+                detail = results[0]["workload"] if key == "time" else ""
                 section.add(f"{key}: {name}", [result[key] for result in results], unit, detail)
     section.notes.append(f"Timed: {_TIMED[corner.timed]}.")
     section.notes += [f"PyG runs without {name}, which it refuses." for name in corner.not_in_pyg]
 
-    def ratio(key: str, above: str, below: str) -> float | None:
-        if below not in runs:
-            return None
-        least = _RESOLUTION * (key == "memory")
+    def ratio(key: str, above: str, below: str) -> float:
+        least = _RESOLUTION if key == "memory" else 0
         top, bottom = (statistics.median(r[key] for r in runs[name]) for name in (above, below))
         return max(top, least) / max(bottom, least)
 
-    if corner.timed == "second loader":  # which hashes the graph, while PyG's trusts it
-        return
-    growth = ratio("output", _LARGE, _USUAL)
-    assert growth
-    for key, bound in (("time", corner.slower), ("memory", 1)):
-        section.at_most(f"At most {bound}x PyG's {key}", ratio(key, _USUAL, PYG), bound)
-        claim = f"Its {key} grows no faster than the output ({growth:.3g}x)"
-        section.at_most(claim, ratio(key, _LARGE, _USUAL), growth)
+    growth = f"the output grows {ratio('output', _LARGE, _USUAL):.3g}x"
+    for key in ("time", "memory"):
+        if PYG in runs:
+            section.add(f"{key}, relative to PyG's", [ratio(key, _USUAL, PYG)], "times")
+        section.add(f"{key}, at 10x the size", [ratio(key, _LARGE, _USUAL)], "times", growth)

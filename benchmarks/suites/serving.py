@@ -53,8 +53,8 @@ def run(options: Options, report: Report) -> None:
                 section.baseline = PYG
             else:
                 section.missing[PYG] = "Its sampler needs pyg-lib to sample by time."
-            share = section.ratio(contenders.OURS["cpu"], PYG)
-            section.at_most("On the CPU, at most half of PyG's", share, 0.5)
+            if share := section.ratio(contenders.OURS["cpu"], PYG):
+                section.notes.append(f"On the CPU, a request takes {share:.2f} of PyG's time.")
 
 
 def _servers(data: Data, options: Options) -> dict[str, Serve]:

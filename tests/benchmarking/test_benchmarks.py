@@ -34,7 +34,7 @@ from support.requirements import need
 HAS_PYG = pyg.sampler() is not None
 GPU_ONLY = ("sweep", "headline", "step", "real", "models", "replay", "large", "nccl", "peak")
 GPU_ONLY += ("twin", "twin-samplers", "twin-walks")
-TESTED_APART = ("products", "accuracy", "soak", "corners", "sampler")
+TESTED_APART = ("products", "accuracy", "soak", "corners", "sampler", "serving")
 # PyG's workers are forked from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -69,6 +69,11 @@ def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
     need(suite != "host" or importlib.util.find_spec("cupy"), "CuPy")
     first = next(iter(bench(suite).values()))
     assert first["rows"] and all(np.isfinite(list(medians(first).values())))
+
+
+def test_serving_reports_its_latency_with_no_verdict(bench):
+    for section in bench("serving").values():
+        assert section["rows"] and not section["targets"]
 
 
 @pytest.mark.parametrize("suite", GPU_ONLY)

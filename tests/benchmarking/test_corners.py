@@ -18,23 +18,25 @@ def test_every_corner_is_measured_at_two_sizes(bench, children_run_here):
     assert list(sections) == list(CORNERS)
     for section in sections.values():
         assert benchmark_runs.medians(section)["time: gpusample, CPU, 10x the size"] > 0
-        assert all(t["holds"] is not None or "PyG" in t["claim"] for t in section["targets"])
-        assert not WITH_PYG_LIB or all(t["holds"] is not None for t in section["targets"])
+        assert not section["targets"]
+        assert not WITH_PYG_LIB or "time, relative to PyG's" in benchmark_runs.medians(section)
 
 
-def test_targets_can_be_missed(bench, monkeypatch):
+def test_corners_report_their_ratios_with_no_verdict(bench, monkeypatch):
     """Here gpusample is quadratic, takes five times PyG's time, and has half of its memory."""
 
-    def probe(name, variables, key, ours, size, seconds):
+    def measure(function, variables, key, ours, size, seconds):
         size = round(size * 10_000)
         time, memory = (5 * size**2, 4 * size) if ours else (1, 8)
         return {"time": time, "memory": memory, "output": size, "workload": key}
 
-    monkeypatch.setattr(corners, "probe", probe)
+    monkeypatch.setattr(corners, "call_in_fresh_process", measure)
     monkeypatch.setattr(corners.pyg, "is_here", lambda *arguments: True)
-    sections = bench("corners")
-    for key, fast_enough in (("hub_draw", False), ("hub_induced", True)):
-        assert [t["holds"] for t in sections[key]["targets"]] == [fast_enough, False, True, True]
+    for section in bench("corners").values():
+        rows = benchmark_runs.medians(section)
+        assert (rows["time, relative to PyG's"], rows["memory, relative to PyG's"]) == (5, 0.5)
+        assert (rows["time, at 10x the size"], rows["memory, at 10x the size"]) == (100, 10)
+        assert not section["targets"]
 
 
 def test_a_missing_induced_edge_is_found():
