@@ -1,4 +1,4 @@
-"""Benchmarks gpusample against PyG's loaders.
+"""Benchmark gpusample against PyG's loaders.
 
 Each suite prints its tables, and writes them with the versions and the hardware to SUITE.md and
 SUITE.json. The exit status is 1 if a suite fails; a missed target is only reported.
@@ -54,7 +54,7 @@ from benchmarks.suites import (
 from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
 
-# The first line of each function's docstring describes its suite in the help.
+# Each function's one-line docstring describes its suite in the help.
 SUITES = {
     "sampler": sampler.run,
     "products": products.run,
@@ -116,10 +116,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the suites that the command line names, and return the exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
-    for name in set(args.suites) - {*SUITES, "all"}:
-        parser.error(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, all")
+    unknown = [name for name in args.suites if name not in (*SUITES, "all")]
+    if unknown:
+        parser.error(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}, all")
     if args.download and args.scale != 1:
         parser.error(f"ogbn-products cannot shrink; drop --download or --scale {args.scale:g}")
     try:
@@ -141,15 +143,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         tuple(args.npz),
         args.torch_sparse,
     )
-    if pyg.sampler() is None and (built := torch_sparse_build.library_under(chosen.root)).exists():
+    built = torch_sparse_build.library_under(chosen.root)
+    if pyg.sampler() is None and built.exists():
         torch_sparse_build.load(built)
     names = SUITES if "all" in args.suites else dict.fromkeys(args.suites)
     failed = [name for name in names if not _run(name, chosen, args.out)]
-    print(f"Results are in {args.out}." + f" FAILED: {', '.join(failed)}." * bool(failed))
-    return int(bool(failed))
+    failures = f" FAILED: {', '.join(failed)}." if failed else ""
+    print(f"Results are in {args.out}.{failures}")
+    return 1 if failed else 0
 
 
 def _run(name: str, chosen: options.Options, folder: Path) -> bool:
+    """Run one suite and write its report. Return whether it ran without an error."""
     asked = json.loads(json.dumps(dataclasses.asdict(chosen), default=str))
     report = Report(name, folder, environment(chosen.device) | {"options": asked})
     report.say(f"{summary(report.context)}\n")

@@ -10,9 +10,10 @@ from torch_geometric.sampler.utils import to_csc
 
 
 def read_and_sort(read: Callable, edge_file: Path, node_file: Path, vectorized: bool) -> None:
-    """Up to the sorted edges that PyG's loader makes, in memory. Nothing is saved.
+    """Read the tables, and sort the edges in memory as PyG's loader does. Nothing is saved.
 
-    PyG's tutorial on CSV files maps ids through a dict. `Index.get_indexer` is pandas' own way.
+    PyG's tutorial on CSV files maps ids through a dict. With `vectorized`, they go through
+    `Index.get_indexer`, which is pandas' own way.
     """
     nodes, edges = read(node_file).set_index("id"), read(edge_file)
     if vectorized:

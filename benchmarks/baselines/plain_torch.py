@@ -56,12 +56,12 @@ class TorchLoader:
             e_id=columns[2],
             input_id=input_id,
             batch_size=len(input_id),
-            num_sampled_nodes=[len(level) for level in nodes],
-            num_sampled_edges=[level.size(1) for level in edges],
+            num_sampled_nodes=[len(hop) for hop in nodes],
+            num_sampled_edges=[hop.size(1) for hop in edges],
         )
 
     def _draw(self, frontier: Tensor, fanout: int) -> tuple[Tensor, Tensor]:
-        """Floyd's algorithm on all rows at once. Returns each edge's row and CSR position."""
+        """Run Floyd's algorithm on all rows at once. Return each edge's row and CSR position."""
         starts = self._offsets[frontier]
         degrees = self._offsets[frontier + 1] - starts
         steps = self._range(0, fanout)[:, None]
@@ -78,5 +78,6 @@ class TorchLoader:
 
 
 def contender(workload: Workload, device: torch.device) -> Contender:
+    """Return a `TorchLoader` over the workload as a contender."""
     loader = TorchLoader(workload, device)
     return Contender(TORCH, lambda: epochs(loader), device)

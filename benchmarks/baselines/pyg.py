@@ -1,4 +1,4 @@
-"""PyG's loaders as contenders, at their best."""
+"""PyG's loaders as contenders, with their fastest settings."""
 
 import dataclasses
 import gc
@@ -29,7 +29,7 @@ _MOST_WORKERS = 32  # each holds two batches in shared memory
 
 
 def sampler() -> str | None:
-    """The name and version of the library that PyG samples with."""
+    """Return the name and version of the library that PyG samples with, or None."""
     if torch_geometric.typing.WITH_PYG_LIB:
         return f"pyg-lib {importlib.import_module('pyg_lib').__version__}"
     if not torch_geometric.typing.WITH_TORCH_SPARSE:
@@ -38,20 +38,26 @@ def sampler() -> str | None:
     return f"torch-sparse {installed.__version__ if installed else torch_sparse_build.VERSION}"
 
 
-def is_here(section: Section, workload: Workload | None = None) -> bool:
-    """If it is not, the section says how to get it. Only pyg-lib takes times and weights."""
+def is_available(section: Section, workload: Workload | None = None) -> bool:
+    """Return whether PyG can sample the workload. If not, note in the section what it needs.
+
+    Only pyg-lib takes times and weights.
+    """
     plain = workload is None or not workload.sampling
     if torch_geometric.typing.WITH_PYG_LIB or (plain and torch_geometric.typing.WITH_TORCH_SPARSE):
         return True
-    section.missing[PYG] = (
+    hint = (
         "Its sampler needs pyg-lib: `pip install pyg-lib` with the wheel link in PyG's "
         "installation guide, or `conda install -c conda-forge pyg-lib`."
-    ) + " torch-sparse will also do, and the suite `sampler` builds that." * plain
+    )
+    if plain:
+        hint += " torch-sparse will also do, and the suite `sampler` builds that."
+    section.missing[PYG] = hint
     return False
 
 
 class _EndlessOrder:
-    """Epoch after epoch as one, so that PyG never pays for restarting its workers."""
+    """A batch sampler that joins all epochs into one, so PyG never restarts its workers."""
 
     def __init__(self, workload: Workload) -> None:
         self._count, self._size = workload.seeds.size(-1), workload.batch_size
@@ -63,7 +69,10 @@ class _EndlessOrder:
 
 
 class PyG:
-    """All settings share one sampler, since building it takes longer than timing them."""
+    """PyG's contenders for one workload.
+
+    They share one sampler, since building it takes longer than timing them.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
@@ -75,7 +84,10 @@ class PyG:
         return with_sizes(batch, len(self._workload.fanouts))
 
     def sampler_alone(self) -> Contender:
-        """It builds no `Data` and does not translate edge ids, which favours PyG."""
+        """Return a contender that calls PyG's sampler directly.
+
+        It builds no `Data` and does not translate edge ids, which favours PyG.
+        """
         workload, sampler = self._workload, self._sampler
 
         def batches() -> Batches:
@@ -97,7 +109,7 @@ class PyG:
         return Contender(PYG, batches, CPU, as_data=as_data)
 
     def loader(self, device: torch.device, workers: int = 0, gather: bool = True) -> Contender:
-        """With `gather`, the workers also gather the features."""
+        """Return PyG's loader as a contender. With `gather`, workers also gather features."""
         forks = workers and "fork" in multiprocessing.get_all_start_methods()
         on_gpu = device.type == "cuda"
 
@@ -119,13 +131,13 @@ class PyG:
             for batch in made:
                 yield batch.to(device, non_blocking=True) if on_gpu else batch
 
-        name = f"{PYG}, {workers} worker{'s' * (workers != 1)}"
+        name = f"{PYG}, 1 worker" if workers == 1 else f"{PYG}, {workers} workers"
         name += "" if gather else ", filter_per_worker=False"
-        lead, unit = 2 * workers, max(1, workers)
-        return Contender(name, batches, device, lead, unit, as_data=self._with_sizes)
+        prefetched, burst = 2 * workers, max(1, workers)
+        return Contender(name, batches, device, prefetched, burst, as_data=self._with_sizes)
 
     def search(self, options: Options, section: Section) -> list[Contender]:
-        """The loader with no workers and the best one with some, the faster first."""
+        """Return the loader with no workers and the best one with some, the faster first."""
         counts = {min(2**power, 2 * cores(), _MOST_WORKERS) for power in range(6)}
         # torch-sparse is so slow that few workers cannot win, and trying them takes minutes.
         fewest = cores() // (8 if torch_geometric.typing.WITH_PYG_LIB else 2)
@@ -136,7 +148,7 @@ class PyG:
             for gather in (True, False):
                 contender = self.loader(options.device, workers, gather)
                 try:
-                    longer = dataclasses.replace(contender, unit=2 * workers)
+                    longer = dataclasses.replace(contender, burst=2 * workers)
                     times[contender] = warm_up(longer, options.seconds)
                 except (RuntimeError, OSError) as error:  # often too little shared memory
                     section.missing[contender.name] = str(error).strip().splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Builds the two files of torch-sparse that PyG's loaders need, where no sampler is installed."""
+"""Building the two files of torch-sparse that PyG's loaders need, if no sampler is installed."""
 
 import os
 import shutil
@@ -24,11 +24,12 @@ class UnavailableError(Exception):
 
 
 def library_under(root: Path) -> Path:
+    """Return the path of the built library under the data folder `root`."""
     return root / "benchmarks" / f"torch-sparse-{VERSION}-for-torch-{torch.__version__}.so"
 
 
 def load(library: Path) -> None:
-    """Make PyG sample with a built library, in this process and in its probes."""
+    """Make PyG sample with a built library, in this process and in its children."""
     torch.ops.load_library(library)
     torch_geometric.typing.WITH_TORCH_SPARSE = True
     os.environ[VARIABLE] = str(library)
@@ -61,7 +62,10 @@ def build(archive: Path | None, library: Path) -> None:
 
 
 def _download(folder: Path) -> Path:
-    """pip checks the hash before it runs the archive's setup.py, which imports torch."""
+    """Download the source archive into `folder`, and return its path.
+
+    pip checks the hash before it runs the archive's setup.py, which imports torch.
+    """
     wanted = folder / "requirements.txt"
     wanted.write_text(f"torch-sparse=={VERSION} --hash=sha256:{_SHA256}\n", "utf-8")
     options = ["--no-deps", "--no-binary=:all:", "--no-build-isolation", "--retries=0"]
@@ -75,7 +79,7 @@ def _download(folder: Path) -> Path:
 
 
 def _unpack(archive: Path, folder: Path) -> Path:
-    """Return the folder that holds `csrc`."""
+    """Unpack the archive, and return the folder that holds `csrc`."""
     if tarfile.is_tarfile(archive):
         with tarfile.open(archive) as files:
             files.extractall(folder, filter="data")

@@ -1,1 +1,1 @@
-"""`python -m benchmarks.gpu_check`: everything that needs a real GPU."""
+"""Checks of correctness on a real GPU, and `python -m benchmarks.gpu_check`, which runs them."""

@@ -1,4 +1,4 @@
-"""Everything that needs a real GPU, in runs with a deadline. It needs no install or network.
+"""Check and time gpusample on a real GPU, within a deadline. It needs no install or network.
 
 The default stages tell whether the results are correct and what an epoch takes, and the report
 lists the commands for the rest. It is report.md, with results.json and the logs beside it. A stage
@@ -24,7 +24,7 @@ from gpusample.backends.select import choose_device
 from gpusample.cli.options import at_least
 
 _SPARE_SECONDS = GRACE_SECONDS + 17  # for the imports, stopping a stage and writing the report
-# A slow step may use the later steps' time, but this share of it is kept for them in case it hangs.
+# A slow group of stages may use the later ones' time, but this share is kept in case it hangs.
 _RESERVED_SHARE = 0.5
 _PASSED_ON = ("scale", "rounds", "seconds", "root", "npz", "torch_sparse")
 
@@ -50,39 +50,40 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the chosen stages, write the report, and return the exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
     device = _prepare(parser, args)
     chosen = plan.STAGES if "all" in args.stages else args.stages
     total = plan.seconds(chosen) if args.minutes is None else 60 * args.minutes - _SPARE_SECONDS
-    deadline, steps = time.monotonic() + total, plan.steps(chosen)
+    deadline, groups = time.monotonic() + total, plan.groups(chosen)
     given = {key: _flag(key, getattr(args, key)) for key in _PASSED_ON}
     flags = [word for words in given.values() for word in words]
     changed = [w for k in given if getattr(args, k) != parser.get_default(k) for w in given[k]]
     free = gpus.free_bytes(device), psutil.virtual_memory().available
-    scales = [args.scale or step.scale(*free) for step in steps]
-    notes = [] if args.scale else output.scale_notes(steps, scales, *free)
+    scales = [args.scale or group.scale(*free) for group in groups]
+    notes = [] if args.scale else output.scale_notes(groups, scales, *free)
     print(*notes, sep="\n")
 
     with tempfile.TemporaryDirectory(prefix="gpusample-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        groups = [
-            [commands.stage(name, flags, scratch, scale) for name in step.stages]
-            for step, scale in zip(steps, scales, strict=True)
+        stage_lists = [
+            [commands.stage(name, flags, scratch, scale) for name in group.stages]
+            for group, scale in zip(groups, scales, strict=True)
         ]
-        stages = [stage for group in groups for stage in group]
-        later = allowed = sum(step.seconds for step in steps)
-        for step, group in zip(steps, groups, strict=True):
-            print(f"Running {', '.join(step.stages)}", flush=True)
-            later -= step.seconds
+        stages = [stage for together in stage_lists for stage in together]
+        later = allowed = sum(group.seconds for group in groups)
+        for group, together in zip(groups, stage_lists, strict=True):
+            print(f"Running {', '.join(group.stages)}", flush=True)
+            later -= group.seconds
             reserved = _RESERVED_SHARE * total * later / allowed
-            run_together(group, deadline - reserved - time.monotonic())
-            for stage in group:
+            run_together(together, deadline - reserved - time.monotonic())
+            for stage in together:
                 _read_results(stage, scratch / "results" / f"{stage.name}.json")
-            # After every step, so that there is a report even if this process is killed.
+            # After every group, so that there is a report even if this process is killed.
             summary = output.write(stages, changed, notes, scratch / "results", args.out)
     print(f"\n{summary}\n\nThe report is {args.out / 'report.md'}.")
-    return int(any(stage.outcome not in (PASSED, SKIPPED) for stage in stages))
+    return 0 if all(stage.outcome in (PASSED, SKIPPED) for stage in stages) else 1
 
 
 def _prepare(parser: argparse.ArgumentParser, args: argparse.Namespace) -> torch.device:
@@ -108,6 +109,7 @@ def _prepare(parser: argparse.ArgumentParser, args: argparse.Namespace) -> torch
 
 
 def _flag(key: str, value: object) -> list[str]:
+    """Return the command-line words that pass an option on to a stage."""
     name = f"--{key.replace('_', '-')}"
     if isinstance(value, list):
         return [name, *map(str, value)] if value else []
@@ -115,7 +117,10 @@ def _flag(key: str, value: object) -> list[str]:
 
 
 def _read_results(stage: Stage, path: Path) -> None:
-    """A suite ends well if it lacks the means to run, but then it has not passed."""
+    """Add a suite's errors and missing packages to its stage's outcome and remark.
+
+    A suite that lacks the means to run exits with status 0, but it counts as skipped.
+    """
     sections = json.loads(path.read_text("utf-8"))["sections"] if path.exists() else []
     missing = [(name, why) for section in sections for name, why in section["missing"].items()]
     if errors := [section["error"] for section in sections if section["error"]]:

@@ -18,7 +18,7 @@ _MOST_WORKERS = 8  # of pytest. Each has a CUDA context, and they take turns on 
 
 
 def stage(name: str, flags: Sequence[str], scratch: Path, scale: float = 1) -> Stage:
-    """`flags` are for the stages that are suites of the benchmark."""
+    """Return the stage of this name. Only stages that are suites receive `flags`."""
     log = scratch / f"{name}.log"
     if name in ("equality", "tests"):
         return _tests(name, log, scale)
@@ -36,7 +36,9 @@ def _tests(name: str, log: Path, scale: float) -> Stage:
     command = python("pytest", "-m", "real_gpu", "-q", "-rsfE", "--tb=short")
     # Were a plugin broken, or one file not to import, the rest should still run.
     command += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    command += ["-p", "benchmarks.gpu_check.pytest_plugin"] + ["--equality"] * (name == "equality")
+    command += ["-p", "benchmarks.gpu_check.pytest_plugin"]
+    if name == "equality":
+        command.append("--equality")
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
     workers = min(cores() // 2, int(_MOST_WORKERS * min(scale, 1)))
     if importlib.util.find_spec("xdist") and workers > 1:
@@ -76,8 +78,10 @@ def _test_counts(log: str) -> str:
 
 
 def _findings(log: str) -> str:
-    """The sanitizer's total, and which of our kernels its reports name."""
+    """Return the sanitizer's total, and the gpusample kernels that its reports name."""
     lines = [line.lstrip("= ") for line in log.splitlines() if line.startswith("=====")]
     totals = [line for line in lines if "SUMMARY:" in line][:1]
     named = sorted(set(re.findall(r"\w+", " ".join(lines))) & sources.kernels().keys())
-    return "; ".join([*totals, *[f"in {', '.join(named)}"] * bool(named)])
+    if named:
+        totals.append(f"in {', '.join(named)}")
+    return "; ".join(totals)

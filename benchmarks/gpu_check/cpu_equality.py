@@ -29,7 +29,7 @@ _HUBS, _HUBS_IN_A_BATCH = 1024, 128
 _WALK_LENGTH, _ROOTS = 40, 20_000
 
 
-class Case(NamedTuple):
+class EqualityCase(NamedTuple):
     """A source of batches, which has to give the same on both back ends."""
 
     title: str
@@ -48,19 +48,25 @@ def _with_features(workload: Workload, device: torch.device) -> Any:
     return workload.loader(device, seed=0)
 
 
-def _table(kind: str, front: bool, offset_bits: int = 32, id_bits: int = 32) -> Case:
+def _table(kind: str, front: bool, offset_bits: int = 32, id_bits: int = 32) -> EqualityCase:
+    """Return a case that forces one kind of node table, and the widths of offsets and ids.
+
+    A front is the small table that a GPU tries before the node table, to stay in the L2 cache.
+    """
     setting = functools.partial(
         mock.patch.multiple,
         tuning,
-        DENSE_TABLE_NODES=_NEVER * (kind == "dense"),
+        DENSE_TABLE_NODES=_NEVER if kind == "dense" else 0,
         DENSE_TABLE_RATIO=0,
         FRONT_RATIO=0 if front else _NEVER,
-        WIDE_OFFSETS_FROM=_NEVER * (offset_bits == 32),
-        WIDE_IDS_FROM=_NEVER * (id_bits == 32),
+        WIDE_OFFSETS_FROM=_NEVER if offset_bits == 32 else 0,
+        WIDE_IDS_FROM=_NEVER if id_bits == 32 else 0,
     )
     title = f"A {kind} node table {'with' if front else 'without'} a front"
     title += f", {offset_bits}-bit offsets and {id_bits}-bit ids"
-    return Case(title, _bare, "sample_edges", _BATCHES, setting, (kind, offset_bits, id_bits))
+    return EqualityCase(
+        title, _bare, "sample_edges", _BATCHES, setting, (kind, offset_bits, id_bits)
+    )
 
 
 @contextlib.contextmanager
@@ -107,13 +113,13 @@ def _saint(workload: Workload, device: torch.device) -> Any:
     return GPUGraphSAINTLoader(workload.data, roots, 2, num_steps=_BATCHES, **arguments)
 
 
-def _option(title: str, kernel: str, batches: int = _BATCHES, **arguments: Any) -> Case:
-    return Case(title, functools.partial(_bare, **arguments), kernel, batches)
+def _option(title: str, kernel: str, batches: int = _BATCHES, **arguments: Any) -> EqualityCase:
+    return EqualityCase(title, functools.partial(_bare, **arguments), kernel, batches)
 
 
 TABLES = {
-    "defaults": Case("The defaults, with features", _with_features, "finish_batch"),
-    "pinned": Case("Features in pinned memory", _with_features, "fetch_rows", 8)._replace(
+    "defaults": EqualityCase("The defaults, with features", _with_features, "finish_batch"),
+    "pinned": EqualityCase("Features in pinned memory", _with_features, "fetch_rows", 8)._replace(
         setting=_features_on_the_host
     ),
     "dense": _table("dense", front=False),
@@ -127,52 +133,55 @@ SAMPLERS = {
     "bidirectional": _option("Bidirectional", "mirror_edges", 16, subgraph_type="bidirectional"),
     "induced": _option("Induced", "pack_rows", 3, subgraph_type="induced"),
     "disjoint": _option("Disjoint", "sample_edges", disjoint=True),
-    "links": Case("Links, with negatives and excluded edges", _links, "list_seeds", 16),
-    "hubs": Case(
+    "links": EqualityCase("Links, with negatives and excluded edges", _links, "list_seeds", 16),
+    "hubs": EqualityCase(
         "All neighbors of hubs", functools.partial(_hubs, fanouts=[-1, 2]), "pack_rows", 8
     ),
-    "long_rows": Case("A large fanout at hubs", _long_rows, "claim_draws", 8),
+    "long_rows": EqualityCase("A large fanout at hubs", _long_rows, "claim_draws", 8),
 }
 WALKS = {
-    "walks": Case("Random walks", _walks, "walk_plain", 1),
-    "saint": Case("GraphSAINT", _saint, "pack_rows"),
-    "biased_walks": Case(
+    "walks": EqualityCase("Random walks", _walks, "walk_plain", 1),
+    "saint": EqualityCase("GraphSAINT", _saint, "pack_rows"),
+    "biased_walks": EqualityCase(
         "Node2Vec's walks", functools.partial(_walks, p=4, q=0.25), "walk_biased", 1
     ),
 }
 
 
 def tables(options: Options, report: Report) -> None:
-    """Each node table, and pinned features, on a GPU; fails unless batches equal the CPU's."""
+    """Check that a GPU's batches equal the CPU's, with each node table and pinned features."""
     _run(TABLES, options, report)
 
 
 def samplers(options: Options, report: Report) -> None:
-    """The same for LABOR, bidirectional, induced, disjoint and link batches, and for hubs."""
+    """Check GPU against CPU for LABOR, bidirectional, induced, disjoint, link and hub batches."""
     _run(SAMPLERS, options, report)
 
 
 def walks(options: Options, report: Report) -> None:
-    """The same for random walks and GraphSAINT."""
+    """Check that a GPU's random walks and GraphSAINT batches equal the CPU's."""
     _run(WALKS, options, report)
 
 
-def _run(cases: dict[str, Case], options: Options, report: Report) -> None:
+def _run(cases: dict[str, EqualityCase], options: Options, report: Report) -> None:
     with report.section("reference", "The CPU's first batch, checked against the graph") as section:
         if not contenders.has_gpu(options, section):
             return
         workload = graphs.products(graphs.twin_folder(options))
         report.describe(workload)
         reference = workload.loader(CPU, seed=0)  # the cases share its graph, while it is alive
-        check(batch := next(iter(reference)), workload)
+        batch = next(iter(reference))
+        check(batch, workload)
         section.add("edges", [batch.num_edges], "in the batch")
-    for key, case in () if section.error else cases.items():
+    if section.error:
+        return
+    for key, case in cases.items():
         with report.section(key, case.title) as section:
             compare(section, case, workload, options)
         gc.collect()  # or the next case would share this one's graph on the GPU
 
 
-def compare(section: Section, case: Case, workload: Workload, options: Options) -> None:
+def compare(section: Section, case: EqualityCase, workload: Workload, options: Options) -> None:
     """Raise unless the GPU's batches of a case equal the CPU's, bit for bit."""
     count = min(case.batches, options.scaled(case.batches, 2))
     with case.setting(), gpu_metrics.counted_launches() as launches:

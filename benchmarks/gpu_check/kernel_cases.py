@@ -1,4 +1,7 @@
-"""Small loaders, walks and sums that reach every kernel, for compute-sanitizer to watch."""
+"""Small loaders, walks and sums that reach every kernel, for compute-sanitizer to watch.
+
+Running this module runs them on a GPU. It needs no pytest.
+"""
 
 import argparse
 import copy
@@ -30,7 +33,9 @@ from gpusample.nn.trim.aggregate import sum_rows
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
+    """One small job, and the tuning constants that it runs with."""
+
     name: str
     data: Any
     fanouts: list[int]
@@ -38,12 +43,13 @@ class Case(NamedTuple):
     constants: dict[str, int] | None = None
 
     def compare(self, batches: list[Any]) -> None:
-        """Raises WrongBatchError unless they are the CPU's."""
+        """Raise WrongBatchError unless the batches equal the CPU's."""
         for number, (batch, wanted) in enumerate(zip(batches, self.epoch(CPU), strict=True)):
             for stores in zip(batch.stores, wanted.stores, strict=True):
                 check_equal(*stores, f"batch {number}")
 
     def epoch(self, device: torch.device) -> list[Any]:
+        """Run the case on a device, and return its batches on the CPU."""
         kind = GPULinkNeighborLoader if "edge_label_index" in self.options else GPUNeighborLoader
         options: dict[str, Any] = {"batch_size": _BATCH_SIZE, "seed": 0, "progress": False}
         with mock.patch.dict(vars(tuning), self.constants or {}), warnings.catch_warnings():
@@ -68,7 +74,8 @@ def _sums(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
     return Data(out=out.detach().cpu(), gradient=torch.autograd.grad(out, x, x.detach())[0].cpu())
 
 
-def all_cases() -> Iterator[Case]:
+def all_cases() -> Iterator[KernelCase]:
+    """Yield cases that together launch every kernel."""
     generator = torch.Generator().manual_seed(0)
     data = datasets.synthetic(150, 3000, 12, 3).data
     size = data.num_nodes
@@ -79,66 +86,69 @@ def all_cases() -> Iterator[Case]:
     times = {"time_attr": "time", "input_time": torch.arange(_INPUTS) * 9}
 
     some = {"input_nodes": torch.randperm(size, generator=generator)[: size // 30]}
-    yield Case("plain", data, graphs.FANOUTS, some | {"batch_size": 64, "shuffle": True})
-    yield Case("two-groups", data, [5, 3], nodes, {"GROUP_SIZE": 2})
-    yield Case("replace-padded", data, [3, 2], nodes | {"replace": True, "pad": True})
-    yield Case("long-rows", data, [tuning.SHORT_ROW + 1], nodes)
-    yield Case("all-neighbors", data, [2, -1], nodes | {"edge_ids": False})
-    yield Case("temporal", data, [3, 2], nodes | times | {"time_window": 50})
-    yield Case("weighted", data, [3, 2], nodes | {"weight_attr": "weight", "disjoint": True})
+    yield KernelCase("plain", data, graphs.FANOUTS, some | {"batch_size": 64, "shuffle": True})
+    yield KernelCase("two-groups", data, [5, 3], nodes, {"GROUP_SIZE": 2})
+    yield KernelCase("replace-padded", data, [3, 2], nodes | {"replace": True, "pad": True})
+    yield KernelCase("long-rows", data, [tuning.SHORT_ROW + 1], nodes)
+    yield KernelCase("all-neighbors", data, [2, -1], nodes | {"edge_ids": False})
+    yield KernelCase("temporal", data, [3, 2], nodes | times | {"time_window": 50})
+    yield KernelCase("weighted", data, [3, 2], nodes | {"weight_attr": "weight", "disjoint": True})
     for kind in ("induced", "bidirectional"):
-        yield Case(kind, data, [2, 2], nodes | {"subgraph_type": kind})
-    owners = {"subgraph_type": "induced", "disjoint": True}
-    yield Case("induced-by-owner", data, [2, 1], nodes | owners, {"SCANNED_ROW": 16})
-    yield Case("weighted-long", data, [9], nodes | {"weight_attr": "weight"}, {"SHORT_ROW": 2})
-    yield Case("labor", data, [5, 3], nodes | {"strategy": "labor"}, {"LABOR_PIECE": 16})
-    yield Case("labor-again", data, [1, 2], nodes | {"strategy": "labor"}, {"LABOR_SPARE": 0})
+        yield KernelCase(kind, data, [2, 2], nodes | {"subgraph_type": kind})
+    disjoint = {"subgraph_type": "induced", "disjoint": True}
+    yield KernelCase("induced-disjoint", data, [2, 1], nodes | disjoint, {"SCANNED_ROW": 16})
+    yield KernelCase(
+        "weighted-long", data, [9], nodes | {"weight_attr": "weight"}, {"SHORT_ROW": 2}
+    )
+    yield KernelCase("labor", data, [5, 3], nodes | {"strategy": "labor"}, {"LABOR_PIECE": 16})
+    yield KernelCase("labor-again", data, [1, 2], nodes | {"strategy": "labor"}, {"LABOR_SPARE": 0})
     cramped = {"LONG_ROW_SLOTS": 0, "BUFFER_MARGIN": 0, "BUFFER_SPARE": 40}
-    yield Case("drawn-again", data, [-1], nodes, cramped)
+    yield KernelCase("drawn-again", data, [-1], nodes, cramped)
     negatives = {"neg_sampling": "binary", "exclude_edges": "target_and_reverse"}
-    yield Case("links", data, [3, 2], links | negatives)
-    yield Case("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})
+    yield KernelCase("links", data, [3, 2], links | negatives)
+    yield KernelCase("triplets", data, [3], links | {"neg_sampling": "triplet", "disjoint": True})
     true = {"edge_label_index": hubs.repeat(2, 1), "true_negatives": True}
     true |= {"neg_sampling": ("triplet", 8)}
-    yield Case("true-negatives", data, [1], true, {"SCANNED_ROW": 16})
+    yield KernelCase("true-negatives", data, [1], true, {"SCANNED_ROW": 16})
     walks = {"start": torch.arange(70) % size, "length": 5}
-    yield Case("walks", data, [], walks)
-    yield Case("biased-walks", data, [], walks | {"p": 4, "q": 0.25, "weight_attr": "weight"})
-    yield Case("extreme-walks", data, [], walks | {"p": 1e9, "q": 1e9}, {"WIDE_IDS_FROM": 0})
-    yield Case("graphsaint", data, [], {"walk_length": 2, "num_steps": 3})
+    yield KernelCase("walks", data, [], walks)
+    yield KernelCase("biased-walks", data, [], walks | {"p": 4, "q": 0.25, "weight_attr": "weight"})
+    yield KernelCase("extreme-walks", data, [], walks | {"p": 1e9, "q": 1e9}, {"WIDE_IDS_FROM": 0})
+    yield KernelCase("graphsaint", data, [], {"walk_length": 2, "num_steps": 3})
     sparse = Data(edge_index=torch.randint(40, (2, 900), generator=generator) << 9, num_nodes=2**15)
-    crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # all want the same words of a front
-    yield Case("crowded-front", sparse, [5, 3], crowding)
+    crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # these collide in a table's front
+    yield KernelCase("crowded-front", sparse, [5, 3], crowding)
     wide = dict.fromkeys(("WIDE_IDS_FROM", "DENSE_TABLE_NODES", "DENSE_TABLE_RATIO"), 0)
-    yield Case("wide-hashed", data, [5, 3], nodes, wide)
-    yield Case("wide-offsets", data, [5, 3], nodes, {"WIDE_OFFSETS_FROM": 0})
+    yield KernelCase("wide-hashed", data, [5, 3], nodes, wide)
+    yield KernelCase("wide-offsets", data, [5, 3], nodes, {"WIDE_OFFSETS_FROM": 0})
 
     odd = copy.copy(data)
     for width in (3, 6, 12, 8, 19, 18, 20, 24, 32):  # every unit, under and over a 16-byte piece
         odd[f"bytes{width}"] = torch.randint(99, (size, width), generator=generator).byte()
-    yield Case("odd-rows", odd, [3, 2], nodes)
+    yield KernelCase("odd-rows", odd, [3, 2], nodes)
     for width in (2048, 2047):
         large = copy.copy(odd)
         large.x = torch.rand(size, width, generator=generator)
         budget = {"memory_budget": large.x.nbytes, "pad": width % 2 == 1}
-        yield Case(f"host-{width}", large, [2], nodes | budget)
+        yield KernelCase(f"host-{width}", large, [2], nodes | budget)
 
     star = torch.randint(200, (2, 400), generator=generator)
     star[0, :150], star[1, 250:] = 0, 1  # a hub in each direction
     for dtype, width in ((torch.float32, 8), (torch.bfloat16, 3), (torch.float16, 4)):
         rows = torch.randint(2, (200, width), generator=generator)
-        yield Case(f"sums-{dtype}", Data(x=rows, edge_index=star), [], {"summed": dtype})
+        yield KernelCase(f"sums-{dtype}", Data(x=rows, edge_index=star), [], {"summed": dtype})
 
     hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
     hetero["b"].x = torch.rand(30, 5, generator=generator)
-    yield Case("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
+    yield KernelCase("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
     both = {"input_nodes": {"b": [3, 1], "a": torch.arange(_INPUTS)}, "shuffle": True}
-    yield Case("several-types", hetero, [2], both | {"disjoint": True})
+    yield KernelCase("several-types", hetero, [2], both | {"disjoint": True})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run all cases on a GPU. Return 1 if one fails, or if a kernel is never launched."""
     parser = argparse.ArgumentParser(
-        "python -m benchmarks.gpu_check.kernel_cases", description=__doc__
+        "python -m benchmarks.gpu_check.kernel_cases", description=main.__doc__
     )
     parser.add_argument("--compare", action="store_true", help="with the CPU's batches")
     compare, failed = parser.parse_args(argv).compare, []
@@ -154,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"{case.name}: {'FAILED' if case.name in failed else 'ok'}", flush=True)
     idle = sorted(sources.kernels().keys() - launches.keys())
     print(f"{len(launches)} kernels ran. Not reached: {idle}. Failed cases: {failed}.")
-    return int(bool(failed or idle))
+    return 1 if failed or idle else 0
 
 
 if __name__ == "__main__":

@@ -50,15 +50,15 @@ class Formula:
         return torch.stack([ids * _MIXER >> 7, ids * _STRIDE]) % self.nodes
 
     def positions(self, ids: Tensor) -> Tensor:
-        """In a CSR by target whose rows keep the order of the input."""
+        """Return the edges' positions in a CSR by target whose rows keep the input's order."""
         return self.ends(ids)[1] * _DEGREE + ids // self.nodes
 
     def rows(self, ids: Tensor) -> Tensor:
         return (ids[:, None] * _COLUMNS + torch.arange(_COLUMNS, device=ids.device)).int()
 
-    def data(self, device: torch.device, home: torch.device) -> Data:
-        """Computed on `device`, with `edge_index` kept on `home`."""
-        edge_index = torch.empty((2, self.edges), dtype=torch.int32, device=home)
+    def data(self, device: torch.device, edge_device: torch.device) -> Data:
+        """Compute the graph on `device`, and keep its `edge_index` on `edge_device`."""
+        edge_index = torch.empty((2, self.edges), dtype=torch.int32, device=edge_device)
         for first in range(0, self.edges, _CHUNK):
             ids = torch.arange(first, min(first + _CHUNK, self.edges), device=device)
             for row, ends in zip(edge_index, self.ends(ids).int(), strict=True):
@@ -68,7 +68,7 @@ class Formula:
 
 
 def run(options: Options, report: Report) -> None:
-    """A graph of over 2^31 edges on a GPU; fails unless batches and sums fit its formulas."""
+    """Check batches and sums on a GPU against the formulas of a graph of over 2^31 edges."""
     bits = _BITS + min(0, round(math.log2(options.scale)))
     _sample(Formula(2**bits), bits, options, report)
     with report.section("sums", f"Sums over rows of over 2^{bits} elements in all") as section:
@@ -77,9 +77,10 @@ def run(options: Options, report: Report) -> None:
 
 
 def _check_sums(section: Section, rows: int, device: torch.device) -> None:
-    """Each row is the sum of two others, in small whole numbers, so that bfloat16 is exact."""
+    """Check sums of two rows each, in small whole numbers, so that bfloat16 is exact."""
     gc.collect()  # for the memory of the graph
-    if (free := gpus.free_bytes(device)) < (needed := 7 * rows * _SUM_WIDTH):
+    free, needed = gpus.free_bytes(device), 7 * rows * _SUM_WIDTH
+    if free < needed:
         sizes = f"{needed / 2**30:.3g} GiB on the GPU, and {free / 2**30:.3g} GiB are free"
         section.missing["The sums"] = f"They need {sizes}."
         return
@@ -100,9 +101,13 @@ def _sample(formula: Formula, bits: int, options: Options, report: Report) -> No
     with report.section("large", f"A graph of over 2^{bits} edges") as section:
         if not contenders.has_gpu(options, section):
             return
-        if (home := _home(section, formula, options.device)) is None:
+        edge_device = _choose_edge_device(section, formula, options.device)
+        if edge_device is None:
             return
-        data, size = formula.data(options.device, home), options.scaled(graphs.BATCH_SIZE, 16)
+        data, size = (
+            formula.data(options.device, edge_device),
+            options.scaled(graphs.BATCH_SIZE, 16),
+        )
         count = min(size * options.scaled(_BATCHES, 1), formula.nodes)
         seeds = formula.nodes - 1 - torch.arange(count) * (formula.nodes // count)
         loaders = []  # the second shares the graph of the first
@@ -116,12 +121,18 @@ def _sample(formula: Formula, bits: int, options: Options, report: Report) -> No
                 _check_epoch(section, loaders[-1], workload, formula)
 
 
-def _home(section: Section, formula: Formula, device: torch.device) -> torch.device | None:
-    """Where `edge_index` has room. If the graph has none, the section says so."""
+def _choose_edge_device(
+    section: Section, formula: Formula, device: torch.device
+) -> torch.device | None:
+    """Return the device that has enough free memory for `edge_index`.
+
+    If the graph does not fit, return None and say so in the section.
+    """
     listed = 8 * formula.edges
     sampled = 16 * formula.edges  # 12 for the CSR and 2 for x; the rest is for the work
     free, available = gpus.free_bytes(device), psutil.virtual_memory().available
-    if free >= sampled + 2 * listed:  # or the loader, sparing room for a model, might use the host
+    # With less, the loader might put the graph on the host, to leave memory for a model.
+    if free >= sampled + 2 * listed:
         return device
     if free >= sampled and available >= 1.1 * listed:
         return CPU
@@ -149,6 +160,7 @@ def _check_epoch(section: Section, loader: Any, workload: Workload, formula: For
 
 
 def _problem(batch: Any, workload: Workload, formula: Formula) -> str | None:
+    """Return what is wrong with a batch, or None."""
     n_id, e_id, edge_index = batch.n_id.long(), batch.e_id.long(), batch.edge_index.long()
     fanouts = torch.tensor([_DEGREE if f < 0 else min(f, _DEGREE) for f in (*workload.fanouts, 0)])
     wanted = fanouts.repeat_interleave(torch.tensor(batch.num_sampled_nodes))

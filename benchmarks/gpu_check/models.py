@@ -32,7 +32,7 @@ Results = dict[str, Tensor]
 
 
 class LearnedWeights(nn.Module):
-    """Its edge weights need a gradient, and under autocast they and the rows are bfloat16."""
+    """A model whose edge weights need a gradient. Under autocast they and the rows are bfloat16."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class LearnedWeights(nn.Module):
 
 
 def run(options: Options, report: Report) -> None:
-    """trim and inference on a GPU; fails unless outputs and gradients equal the plain model's."""
+    """Check on a GPU that trim and inference give the plain model's outputs and gradients."""
     checked = []
     with report.section("graphs", "The graphs") as section:
         if not contenders.has_gpu(options, section):
@@ -65,10 +65,10 @@ def run(options: Options, report: Report) -> None:
         untyped = GraphSAGE(typed.data["paper"].num_features, _WIDTH, 2, _CLASSES, act="elu")
         checked.append(("to_hetero GraphSAGE", to_hetero(untyped, metadata), typed))
 
-    for name, network, own in checked:
+    for name, network, workload in checked:
         for key, check in (("trim", _check_trim), ("inference", _check_inference)):
             with report.section(f"{key} {name}", f"{name} through {key}") as section:
-                check(section, network.to(options.device), own, options.device)
+                check(section, network.to(options.device), workload, options.device)
 
 
 def _check_trim(

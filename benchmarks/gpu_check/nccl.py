@@ -29,7 +29,7 @@ _GROUPS = {"unbound": "A process group", "bound": "A process group with a device
 
 
 def run(options: Options, report: Report) -> None:
-    """SplitFeatures over NCCL with one rank; fails unless its batches equal the CPU's."""
+    """Check that SplitFeatures over NCCL, with one rank, gives the CPU's batches."""
     expected = []
     with report.section("reference", "The CPU's batches, with whole features") as section:
         if not contenders.has_gpu(options, section):
@@ -43,11 +43,13 @@ def run(options: Options, report: Report) -> None:
             expected = [*itertools.islice(made, options.scaled(_BATCHES, 2))]
         section.add("nodes", [len(batch.n_id) for batch in expected], "a batch")
 
-    for key, title in _GROUPS.items() if expected else ():
+    if not expected:
+        return
+    for key, title in _GROUPS.items():
         bound = options.device if key == "bound" else None
         with report.section(key, title) as section, _one_rank(bound):
-            for home in (options.device, CPU):
-                _compare(section, home, expected, workload, options)
+            for slice_device in (options.device, CPU):
+                _compare(section, slice_device, expected, workload, options)
 
 
 @contextlib.contextmanager
@@ -62,14 +64,21 @@ def _one_rank(bound: torch.device | None) -> Iterator[None]:
 
 
 def _compare(
-    section: Section, home: torch.device, expected: list[Any], workload: Workload, options: Options
+    section: Section,
+    slice_device: torch.device,
+    expected: list[Any],
+    workload: Workload,
+    options: Options,
 ) -> None:
-    """A slice on the host has a cache, which the first batches fill and the later ones read."""
+    """Check the batches from a slice of features on `slice_device` against `expected`.
+
+    A slice on the host has a cache, which the first batches fill and the later ones read.
+    """
     data = copy.copy(workload.data)
-    data.x = SplitFeatures(data.x.to(home))
+    data.x = SplitFeatures(data.x.to(slice_device))
     loader = dataclasses.replace(workload, data=data).loader(options.device, seed=0)
     if "by NCCL" not in loader.describe():
         raise RuntimeError(f"the rows do not travel by NCCL:\n{loader.describe()}")
     for number, (wanted, batch) in enumerate(zip(expected, epochs(loader), strict=False)):
-        check_equal(batch, wanted, f"batch {number}, from a slice on {home}")
-    section.add(f"equal to the CPU's, from a slice on {home}", [len(expected)], "batches")
+        check_equal(batch, wanted, f"batch {number}, from a slice on {slice_device}")
+    section.add(f"equal to the CPU's, from a slice on {slice_device}", [len(expected)], "batches")

@@ -1,4 +1,7 @@
-"""The files of a run: report.md, results.json and logs.txt."""
+"""The files of a run: report.md, results.json and logs.txt.
+
+The report opens with whether the results are correct, and what an epoch takes.
+"""
 
 import json
 import shlex
@@ -21,13 +24,13 @@ Suites = dict[str, dict[str, Any]]  # each suite's JSON, by its name
 
 
 def scale_notes(
-    steps: Sequence[plan.Step], scales: Sequence[float], gpu_bytes: int, host_bytes: int
+    groups: Sequence[plan.StageGroup], scales: Sequence[float], gpu_bytes: int, host_bytes: int
 ) -> list[str]:
     """Return a sentence for each scale below 1, which names its stages."""
     shrunk: dict[float, list[str]] = {}
-    for step, scale in zip(steps, scales, strict=True):
+    for group, scale in zip(groups, scales, strict=True):
         if scale < 1:
-            shrunk.setdefault(scale, []).extend(step.stages)
+            shrunk.setdefault(scale, []).extend(group.stages)
     free = f"{gpu_bytes / plan.GIB:.3g} GiB free and the host {host_bytes / plan.GIB:.3g} GiB"
     return [
         f"The GPU has {free}, so these stages are scaled down to {scale:g}: {', '.join(names)}."
@@ -38,7 +41,10 @@ def scale_notes(
 def write(
     stages: Sequence[Stage], flags: Sequence[str], notes: Sequence[str], results: Path, out: Path
 ) -> str:
-    """Returns the top of the report. `flags` are repeated in the commands that remain."""
+    """Write the files, and return the top of the report.
+
+    `flags` are repeated in the commands that remain to be run.
+    """
     paths = {stage.name: results / f"{stage.name}.json" for stage in stages}
     suites = {n: json.loads(path.read_text("utf-8")) for n, path in paths.items() if path.exists()}
     rows = []
@@ -47,13 +53,14 @@ def write(
         seconds = f"{stage.seconds:.0f} s" if stage.seconds else ""
         rows.append([stage.name, stage.outcome, seconds, graph, stage.remark])
     top = (
-        correctness(stages),
+        _correctness(stages),
         *notes,
-        times(suites),
+        _times(suites),
         table(["Stage", "Outcome", "Time", "Graph", "Remark"], rows),
         _remaining(stages, flags),
     )
-    parts = ["# gpusample on a GPU", summary := "\n\n".join(filter(None, top))]
+    opening = "\n\n".join(filter(None, top))
+    parts = ["# gpusample on a GPU", opening]
     logged = [stage for stage in stages if stage.log.exists()]
     for stage in logged:
         if stage.outcome not in (PASSED, SKIPPED):
@@ -66,11 +73,11 @@ def write(
     (out / "results.json").write_text(json.dumps({"stages": outcomes, "suites": suites}, indent=1))
     logs = (f"======== {stage.name}\n{_ends(stage.log)}\n" for stage in logged)
     (out / "logs.txt").write_text("\n".join(logs), "utf-8")
-    return summary
+    return opening
 
 
 def _remaining(stages: Sequence[Stage], flags: Sequence[str]) -> str:
-    """The stages after this run's first, and those of its own that did not get to their end."""
+    """Return the commands for the stages after this run's first that have not ended."""
     ended = {stage.name for stage in stages if stage.outcome in (PASSED, FAILED, SKIPPED)}
     later = plan.STAGES[plan.STAGES.index(stages[0].name) :]
     lines = [
@@ -88,13 +95,15 @@ def _ends(log: Path) -> str:
 
 
 class _Figure(NamedTuple):
+    """One row of a suite's results."""
+
     name: str
     value: float  # for a time, in milliseconds
     detail: str
     graph: str
 
 
-def correctness(stages: Sequence[Stage]) -> str:
+def _correctness(stages: Sequence[Stage]) -> str:
     """Return the verdict, which is empty if none of the stages is a check."""
     outcomes: dict[str, list[str]] = {}
     for stage in stages:
@@ -108,12 +117,12 @@ def correctness(stages: Sequence[Stage]) -> str:
     elif PASSED in outcomes and outcomes.keys() <= {PASSED, SKIPPED}:
         answer = "yes, in all that this machine can run" if SKIPPED in outcomes else "yes"
     else:
-        answer = "not settled"
+        answer = "undecided"
     listed = (f"{outcome.capitalize()}: {', '.join(names)}." for outcome, names in outcomes.items())
     return f"**Correct: {answer}.** {' '.join(listed)}"
 
 
-def times(suites: Suites) -> str:
+def _times(suites: Suites) -> str:
     """Return the table of epochs, from however much the suites `headline` and `step` have done."""
     if (first := suites.get("headline") or suites.get("step")) is None:
         return ""
@@ -136,7 +145,7 @@ def times(suites: Suites) -> str:
     ]
     header = ["An epoch", "Graph", "gpusample", "Against", "Its time", "Ratio", "Goal on an H100"]
 
-    notes = [summary(first), first.get("workload"), _rival(suites, loading)]
+    notes = [summary(first), first.get("workload"), _pyg_note(suites, loading)]
     if floor:
         notes.append(f"PyG's floor is its step with trim_to_layer on {goals.FREE_BATCHES}")
     if step:
@@ -169,20 +178,20 @@ def _fastest(suites: Suites, suite: str, key: str, prefix: str) -> _Figure | Non
 def _row(
     title: str,
     ours: _Figure | None,
-    rival_name: str = "",
-    rival: _Figure | None = None,
+    baseline_name: str = "",
+    baseline: _Figure | None = None,
     goal: int | None = None,
     ratio_goal: int | None = None,
 ) -> list[str]:
-    ratio = rival.value / ours.value if ours and rival else None
+    ratio = baseline.value / ours.value if ours and baseline else None
     verdicts = []
     if goal:
         verdicts.append(_verdict(f"{goal} ms", ours.value <= goal if ours else None))
     if ratio_goal:
         verdicts.append(_verdict(f"{ratio_goal}x", ratio >= ratio_goal if ratio else None))
     against = [
-        rival_name,
-        _shown(rival) if rival_name else "",
+        baseline_name,
+        _shown(baseline) if baseline_name else "",
         f"{number(ratio)}x" if ratio else "",
     ]
     return [title, ours.graph if ours else "", _shown(ours), *against, "; ".join(verdicts)]
@@ -196,7 +205,8 @@ def _verdict(goal: str, holds: bool | None) -> str:
     return goal if holds is None else f"{goal}: {'holds' if holds else 'MISSED'}"
 
 
-def _rival(suites: Suites, best: _Figure | None) -> str:
+def _pyg_note(suites: Suites, best: _Figure | None) -> str:
+    """Return a note on which sampler and setting PyG was timed with."""
     results = suites.get("headline", {})
     if sampler := results.get("sampler"):
         setting = f", and is fastest with {best.name.partition(', ')[2]}" if best else ""

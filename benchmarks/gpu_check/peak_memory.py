@@ -23,7 +23,7 @@ _BUDGET_PERCENT = (85, 70, 45)  # of the plan with no budget
 
 
 def run(options: Options, report: Report) -> None:
-    """The memory plan against the allocator's peak on a GPU; fails if the peak is higher."""
+    """Check that the allocator's peak on a GPU stays within the memory plan."""
     with report.section("peak", "Peak device memory, from set-up to an epoch's end") as section:
         if not contenders.has_gpu(options, section):
             return
@@ -48,7 +48,7 @@ def run(options: Options, report: Report) -> None:
 def _measure(
     section: Section, name: str, workload: Workload, device: torch.device, arguments: dict[str, Any]
 ) -> int:
-    """Returns the planned bytes."""
+    """Add a loader's peak memory and its targets to the section. Return the planned bytes."""
     gc.collect()  # or the last loader would share its graph with this one
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()

@@ -13,8 +13,8 @@ _FIRST_CHECKS = ("equality", "kernels", "models", *_FULL_SIZE)
 CHECKS = (*_FIRST_CHECKS, "large", "real", "tests", *SANITIZERS)  # which decide on "correct"
 
 
-class Step(NamedTuple):
-    """Stages that share the GPU. Those that measure time have it alone."""
+class StageGroup(NamedTuple):
+    """Stages that run side by side on the GPU. A stage that measures time has a group to itself."""
 
     stages: tuple[str, ...]
     seconds: int  # an allowance, which sets its share of a command's time
@@ -22,52 +22,56 @@ class Step(NamedTuple):
     host_gib: int = 12
 
     def scale(self, gpu_bytes: int, host_bytes: int) -> float:
-        """Return the largest of 1, 1/2, 1/4 and so on at which the step fits this much memory."""
+        """Return the largest of 1, 1/2, 1/4 and so on at which the group fits this memory."""
         share = min(1, gpu_bytes / GIB / self.gpu_gib, host_bytes / GIB / self.host_gib)
         return 2.0 ** math.floor(math.log2(max(share, 2 * SMALLEST_SCALE)))
 
 
-STEPS = (
-    Step((*_FIRST_CHECKS, "sampler"), 170, gpu_gib=56, host_gib=64),
-    Step(("large",), 40, gpu_gib=1, host_gib=1),  # it proves nothing if smaller, so it skips itself
-    Step(("real",), 40),
-    Step(("step",), 100),
-    Step(("headline",), 165),
-    Step(("tests", *SANITIZERS), 280, gpu_gib=12, host_gib=24),
-    Step(("sweep",), 60),
-    Step(("cache",), 60),
-    Step(("soak",), 60),
-    Step(("hetero",), 75),
-    Step(("link",), 75),
-    Step(("temporal",), 70),
-    Step(("labor",), 45),
-    Step(("walks",), 60),
-    Step(("saint",), 60),
-    Step(("serving",), 35),
+GROUPS = (
+    StageGroup((*_FIRST_CHECKS, "sampler"), 170, gpu_gib=56, host_gib=64),
+    # `large` proves nothing if it is smaller, so it skips itself when memory is short.
+    StageGroup(("large",), 40, gpu_gib=1, host_gib=1),
+    StageGroup(("real",), 40),
+    StageGroup(("step",), 100),
+    StageGroup(("headline",), 165),
+    StageGroup(("tests", *SANITIZERS), 280, gpu_gib=12, host_gib=24),
+    StageGroup(("sweep",), 60),
+    StageGroup(("cache",), 60),
+    StageGroup(("soak",), 60),
+    StageGroup(("hetero",), 75),
+    StageGroup(("link",), 75),
+    StageGroup(("temporal",), 70),
+    StageGroup(("labor",), 45),
+    StageGroup(("walks",), 60),
+    StageGroup(("saint",), 60),
+    StageGroup(("serving",), 35),
 )
-STAGES = tuple(name for step in STEPS for name in step.stages)
+STAGES = tuple(name for group in GROUPS for name in group.stages)
 COMMAND_SECONDS = 515  # under nine minutes, with the start and the report
 
 
-def steps(chosen: Collection[str]) -> list[Step]:
-    kept = (step._replace(stages=tuple(n for n in step.stages if n in chosen)) for step in STEPS)
-    return [step for step in kept if step.stages]
+def groups(chosen: Collection[str]) -> list[StageGroup]:
+    """Return the groups in order, each with only its chosen stages."""
+    kept = (
+        group._replace(stages=tuple(n for n in group.stages if n in chosen)) for group in GROUPS
+    )
+    return [group for group in kept if group.stages]
 
 
 def commands(chosen: Collection[str]) -> list[list[str]]:
-    """The stages in order, divided so that each list's allowances fit one command."""
+    """Return the stages in order, in lists whose allowances each fit one command."""
     lists: list[list[str]] = []
     left = 0
-    for step in steps(chosen):
-        if step.seconds > left:
+    for group in groups(chosen):
+        if group.seconds > left:
             lists.append([])
             left = COMMAND_SECONDS
-        lists[-1] += step.stages
-        left -= step.seconds
+        lists[-1] += group.stages
+        left -= group.seconds
     return lists
 
 
 def seconds(chosen: Collection[str]) -> int:
     """Return the time that some stages get: their allowances, or else a whole command's."""
-    allowed = sum(step.seconds for step in steps(chosen))
+    allowed = sum(group.seconds for group in groups(chosen))
     return allowed if list(chosen) in commands(STAGES) else max(allowed, COMMAND_SECONDS)

@@ -20,7 +20,7 @@ EQUALITY_TESTS = (
 
 
 class _Module(pytest.Module):
-    """Is skipped if it imports a package that is not installed. Any other error stays one."""
+    """A test file that is skipped if it imports a missing package. Other errors stay errors."""
 
     def collect(self) -> Any:
         try:
@@ -59,7 +59,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     if config.getoption("equality") and collection_path.match("test_*.py"):
-        return collection_path.name not in EQUALITY_TESTS or None
+        return None if collection_path.name in EQUALITY_TESTS else True
     return None
 
 

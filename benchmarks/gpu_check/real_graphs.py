@@ -29,7 +29,7 @@ _PRODUCTS = Recipe(graphs.FANOUTS, graphs.BATCH_SIZE, 256, 0.003, 20 * 192)  # O
 
 
 def run(options: Options, report: Report) -> None:
-    """Test scores on the --npz graphs and ogbn-products; fails unless batches equal the CPU's."""
+    """Check batches against the CPU's, then train on the --npz graphs and ogbn-products."""
     named = list(_graphs(options))
     if not (options.on_gpu and named):
         with report.section("graphs", "Real graphs") as section:

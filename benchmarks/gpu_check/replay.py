@@ -14,11 +14,11 @@ from benchmarks.harness.timing import epochs
 from benchmarks.harness.workload import Workload
 
 _STEPS, _RATE = 24, 0.1
-_TOLERANCE = 1e-2  # relative; the ways add up in different orders, which can flip a ReLU
+_TOLERANCE = 1e-2  # relative; the kinds of step add up in different orders, which can flip a ReLU
 
 
 def run(options: Options, report: Report) -> None:
-    """Compiled and captured training steps on a GPU; fails unless they train as eager ones do."""
+    """Check on a GPU that compiled and captured steps train as eager ones do."""
     expected = {}
     with report.section("eager", "Eager steps") as section:
         if not contenders.has_gpu(options, section):
@@ -27,12 +27,14 @@ def run(options: Options, report: Report) -> None:
         report.describe(workload)
         data, depth = workload.data, len(workload.fanouts)
         network = GraphSAGE(data.num_features, model.WIDTH["cuda"], depth, int(data.y.max()) + 1)
-        first, *others = train_steps.ways(section.missing)
+        first, *others = train_steps.available_steps(section.missing)
         expected = _train(first, network, workload, options)
         section.add("loss", expected["the losses"].tolist(), "in a step")
-    for way in others if expected else ():
-        with report.section(way.name, f"The same steps, {way.name}") as section:
-            found = _train(way, network, workload, options)
+    if not expected:
+        return
+    for step_class in others:
+        with report.section(step_class.name, f"The same steps, {step_class.name}") as section:
+            found = _train(step_class, network, workload, options)
             errors = {k: float((found[k] - v).norm() / v.norm()) for k, v in expected.items()}
             for name, error in errors.items():
                 if not error <= _TOLERANCE:
@@ -41,7 +43,7 @@ def run(options: Options, report: Report) -> None:
 
 
 def _train(
-    way: type[train_steps.Eager], initial: nn.Module, workload: Workload, options: Options
+    step_class: type[train_steps.Eager], initial: nn.Module, workload: Workload, options: Options
 ) -> dict[str, torch.Tensor]:
     """Return the losses and each parameter's change, which tells far more than early losses do.
 
@@ -49,8 +51,8 @@ def _train(
     capture comes in mid-epoch, while the loader has batches in flight.
     """
     network = copy.deepcopy(initial).to(options.device)
-    step = way(network, torch.optim.SGD(network.parameters(), _RATE))
-    batches = epochs(way.loader(workload, options.device))
+    step = step_class(network, torch.optim.SGD(network.parameters(), _RATE))
+    batches = epochs(step_class.loader(workload, options.device))
     losses = [step(batch).clone() for batch in itertools.islice(batches, options.scaled(_STEPS, 3))]
     results = {"the losses": torch.stack(losses).cpu()}
     for name, before in initial.state_dict().items():

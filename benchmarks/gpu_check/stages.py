@@ -1,4 +1,4 @@
-"""Commands with deadlines, of which any may fail, hang or crash without harm to the others."""
+"""Running commands with a deadline, so that one that fails, hangs or crashes harms no other."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
 @dataclass(eq=False)
 class Stage:
+    """One command of a run, and its outcome."""
+
     name: str
     command: list[str]
     log: Path
@@ -31,7 +33,10 @@ class Stage:
 
 
 def run_together(stages: Sequence[Stage], seconds: float) -> None:
-    """Returns within `seconds` and GRACE_SECONDS, with nothing that it started left running."""
+    """Run the stages side by side, and record their outcomes.
+
+    It returns within `seconds` plus GRACE_SECONDS, with nothing that it started left running.
+    """
     begin, running = time.monotonic(), {}
     try:
         for stage in stages:
@@ -64,7 +69,7 @@ def run_together(stages: Sequence[Stage], seconds: float) -> None:
 def _wait(
     running: dict[Stage, "subprocess.Popen[bytes]"], begin: float, seconds: float
 ) -> list[Stage]:
-    """Returns the stages that are still running."""
+    """Wait until `seconds` after `begin`, and return the stages that are still running."""
     left = list(running)
     while True:
         elapsed = time.monotonic() - begin
@@ -80,6 +85,6 @@ def _wait(
 
 
 def _signal(process: "subprocess.Popen[bytes]", number: int) -> None:
-    """To the stage's own process group, which holds its children too."""
+    """Send a signal to a stage's own process group, which holds its children too."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, number)

@@ -1,4 +1,4 @@
-"""A picture of some sections of a report."""
+"""A bar chart of some sections of a report."""
 
 import importlib.util
 
@@ -10,7 +10,7 @@ _OURS, _OTHERS, _LIMIT, _INK = "#1b6ec2", "#8d96a0", "#d3d8de", "#24292f"
 
 
 def draw(report: Report, title: str, titles: dict[str, str]) -> None:
-    """Saves SUITE.png, with a panel for each section that `titles` names."""
+    """Save SUITE.png, with a panel for each section whose key is in `titles`."""
     if importlib.util.find_spec("matplotlib") is None:
         return report.say("There is no chart, which needs `pip install matplotlib`.\n")
     from matplotlib.figure import Figure
@@ -27,7 +27,12 @@ def draw(report: Report, title: str, titles: dict[str, str]) -> None:
         longest = max(max(row.samples) for row in rows) or 1
         for place, row in enumerate(rows):
             ours, low, high = row.name.startswith("gpusample"), min(row.samples), max(row.samples)
-            color = _OURS if ours else _LIMIT if row.name == LIMIT else _OTHERS
+            if ours:
+                color = _OURS
+            elif row.name == LIMIT:
+                color = _LIMIT
+            else:
+                color = _OTHERS
             axes.barh(place, row.median, height=0.68, color=color)
             axes.plot([low, high], [place, place], color=_INK, linewidth=0.8)
             label = f"{number(row.median)} {row.unit}"

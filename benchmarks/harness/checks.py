@@ -1,4 +1,4 @@
-"""Checks a batch against its graph, so that nobody is timed on less or other work."""
+"""Checks of a batch against its graph, so that no loader is timed on less or different work."""
 
 from typing import Any
 
@@ -12,33 +12,33 @@ _ENOUGH_DRAWS = 2000  # for the mean weight to tell a weighted sample from a uni
 
 
 class WrongBatchError(Exception):
-    pass
+    """A batch is not a correct sample of its graph, or differs from the expected one."""
 
 
 def check(batch: Any, workload: Workload) -> None:
-    """Takes an unpadded batch on the CPU."""
+    """Raise WrongBatchError unless an unpadded CPU batch is a correct sample of the workload."""
     data = workload.data
     hetero = isinstance(data, HeteroData)
 
-    def part(graph: Any, kind: Any) -> Any:
+    def store_of(graph: Any, kind: Any) -> Any:
         return graph[kind] if hetero else graph
 
     for kind in data.node_types if hetero else [None]:
-        nodes, whole = part(batch, kind), part(data, kind)
-        _expect(_distinct(nodes.n_id, _owners(nodes)), "a node is listed twice")
+        nodes, whole = store_of(batch, kind), store_of(data, kind)
+        _expect(_distinct(nodes.n_id, _seed_index(nodes)), "a node is listed twice")
         for key in {"x", "y", "a0"} & set(whole.keys()):
             same = key in nodes and torch.equal(nodes[key], whole[key][nodes.n_id])
             _expect(same, f"{key} is not the graph's {key}[n_id]")
         if "tf" in whole:
             _expect(nodes.get("tf") == whole.tf[nodes.n_id], "tf is not the graph's tf[n_id]")
-    _check_seeds(part(batch, workload.seed_type), workload)
+    _check_seeds(store_of(batch, workload.seed_type), workload)
 
     kinds = data.edge_types if hetero else [(None, None, None)]
     for kind, degrees in zip(kinds, workload.degrees, strict=True):
-        edges, targets = part(batch, kind), part(batch, kind[2])
+        edges, targets = store_of(batch, kind), store_of(batch, kind[2])
         rows, columns = edges.edge_index
-        ends = torch.stack([part(batch, kind[0]).n_id[rows], targets.n_id[columns]])
-        real = torch.equal(ends, part(data, kind).edge_index[:, edges.e_id])
+        ends = torch.stack([store_of(batch, kind[0]).n_id[rows], targets.n_id[columns]])
+        real = torch.equal(ends, store_of(data, kind).edge_index[:, edges.e_id])
         _expect(real, "an edge is not the graph's edge e_id")
         _expect(_distinct(edges.e_id, columns), "an edge was drawn twice")
 
@@ -58,7 +58,7 @@ def check(batch: Any, workload: Workload) -> None:
 
 
 def check_star(batch: Any, workload: Workload) -> None:
-    """Takes an induced batch of an undirected star, in which each leaf has two edges."""
+    """Check an induced batch of an undirected star, in which each leaf has two edges."""
     ends = workload.data.edge_index[:, batch.e_id]
     _expect(torch.equal(batch.n_id[batch.edge_index], ends), "an edge is not the graph's edge e_id")
     _expect(_distinct(batch.e_id, batch.edge_index[1]), "an edge is listed twice")
@@ -67,7 +67,10 @@ def check_star(batch: Any, workload: Workload) -> None:
 
 
 def check_equal(batch: Any, expected: Any, label: str) -> None:
-    """Bit for bit. Both are homogeneous, and `expected` is on the CPU."""
+    """Raise WrongBatchError unless two batches are equal bit for bit.
+
+    Both are homogeneous, and `expected` is on the CPU. `label` names the batch in the error.
+    """
     found, wanted = batch.to_dict(), expected.to_dict()
     _expect(found.keys() == wanted.keys(), f"{label} has {sorted(found)}, not {sorted(wanted)}")
     # Sizes come before tensors, and ids before features, so that the error is near its cause.
@@ -99,11 +102,12 @@ def _check_seeds(batch: Any, workload: Workload) -> None:
 
 
 def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) -> None:
+    """Check that no edge is later than its seed, and that each node has the right count."""
     data, size = workload.data, workload.batch_size
     times, limits = data[workload.sampling["time_attr"]], workload.inputs["input_time"]
     limits = limits[batch.input_id]
-    owners = batch.batch[batch.edge_index[1]]
-    _expect(bool((times[batch.e_id] <= limits[owners]).all()), "an edge is from the future")
+    seed_index = batch.batch[batch.edge_index[1]]
+    _expect(bool((times[batch.e_id] <= limits[seed_index]).all()), "an edge is from the future")
 
     latest = torch.full((data.num_nodes,), -1).index_put_((batch.n_id[:size],), limits)
     targets = data.edge_index[1]
@@ -115,7 +119,7 @@ def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) ->
 def _check_node_times(
     batch: Any, workload: Workload, kind: tuple[str, str, str], drawn: Tensor, allowed: Tensor
 ) -> None:
-    """For a relation of a heterogeneous graph, whose sources may have times."""
+    """Check the times and counts of one edge type, whose source nodes may have times."""
     data, key, targets = workload.data, workload.sampling["time_attr"], batch[kind[2]]
     limits = workload.inputs["input_time"][batch[workload.seed_type].input_id]
     times = data[kind[0]].get(key, torch.zeros(data[kind[0]].num_nodes, dtype=torch.int64))
@@ -136,12 +140,15 @@ def _check_weights(weights: Tensor, drawn: Tensor) -> None:
         _expect(bool(weights[drawn].mean() > (uniform + weighted) / 2), "the weights are ignored")
 
 
-def _owners(nodes: Any) -> Tensor:
+def _seed_index(nodes: Any) -> Tensor:
+    """Return the index of each node's seed, which is 0 throughout unless batches are disjoint."""
     return nodes["batch"] if "batch" in nodes else torch.zeros_like(nodes.n_id)
 
 
-def _distinct(ids: Tensor, owners: Tensor) -> bool:
-    return len((ids * (len(owners) and int(owners.max()) + 1) + owners).unique()) == len(ids)
+def _distinct(ids: Tensor, groups: Tensor) -> bool:
+    """Return whether no id appears twice within one group."""
+    num_groups = int(groups.max()) + 1 if len(groups) else 0
+    return len((ids * num_groups + groups).unique()) == len(ids)
 
 
 def _expect(holds: bool, otherwise: str) -> None:

@@ -1,4 +1,4 @@
-"""The other contenders, and how a field of them is checked, timed and entered in a section."""
+"""Checking and timing the loaders that are compared, and adding their times to a section."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.harness.checks import WrongBatchError, check
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Section, number
-from benchmarks.harness.timing import Batches, Contender, epochs, race, turn, warm_up
+from benchmarks.harness.timing import Batches, Contender, epochs, time_in_turns, turn, warm_up
 from benchmarks.harness.workload import Workload
 from gpusample.backends.select import choose_device
 from gpusample.core import tuning
@@ -25,7 +25,7 @@ _ENOUGH_SECONDS = 12  # of one contender's epochs, after which it gets no furthe
 
 
 class Size(NamedTuple):
-    """Of an average batch."""
+    """The numbers of nodes and edges in an average batch."""
 
     nodes: float
     edges: float
@@ -35,27 +35,28 @@ class Size(NamedTuple):
 
 
 def ours(loader: Any, device: torch.device | None = None) -> Contender:
-    """A gpusample loader, with the copy to `device` if its batches land elsewhere."""
+    """Wrap a gpusample loader as a contender, with the copy to `device` if that is elsewhere."""
     target = device or loader.device
     name = OURS[loader.device.type]
     if loader.device.type == "cuda":  # in whole epochs, so nothing is made before the clock starts
-        return Contender(name, lambda: epochs(loader), target, unit=len(loader))
+        return Contender(name, lambda: epochs(loader), target, burst=len(loader))
 
     def batches() -> Batches:
         for batch in epochs(loader):
             yield batch if target == loader.device else batch.to(target)
 
     threads = 0 if loader.prefetch == 0 else tuning.cpu_threads()
-    return Contender(name, batches, target, lead=1 + 2 * threads, unit=max(1, threads))
+    return Contender(name, batches, target, prefetched=1 + 2 * threads, burst=max(1, threads))
 
 
 def all_ours(workload: Workload, options: Options, section: Section) -> list[Contender]:
+    """Return a gpusample contender for each back end that the run uses."""
     has_gpu(options, section)
     return [ours(workload.loader(device), options.device) for device in options.back_ends]
 
 
 def has_gpu(options: Options, section: Section, name: str = OURS["cuda"]) -> bool:
-    """If there is none, the section says how to get one."""
+    """Return whether the run is on a GPU. If not, note in the section how to get one."""
     if not options.on_gpu:
         found, reason = choose_device(None)
         why = "the run is on the CPU" if found.type == "cuda" else reason
@@ -64,7 +65,7 @@ def has_gpu(options: Options, section: Section, name: str = OURS["cuda"]) -> boo
 
 
 def copy_limit(like: Contender) -> Contender:
-    """Copies as many bytes as a batch has, in one piece, into memory that is already there."""
+    """Return a contender that only copies a batch's bytes, in one piece, into existing memory."""
     (batch,) = like.take(1)
     values = (value for store in batch.stores for value in store.values())
     size = sum(value.nbytes for value in values if isinstance(value, Tensor))
@@ -75,10 +76,12 @@ def copy_limit(like: Contender) -> Contender:
         while True:
             yield target.copy_(source)
 
-    return Contender(LIMIT, batches, like.device, lead=1, as_data=None)
+    return Contender(LIMIT, batches, like.device, prefetched=1, as_data=None)
 
 
 def on_one_thread(contender: Contender) -> Contender:
+    """Return the contender with torch limited to one thread during its turns."""
+
     @contextlib.contextmanager
     def one_thread() -> Iterator[None]:
         threads = torch.get_num_threads()
@@ -91,7 +94,8 @@ def on_one_thread(contender: Contender) -> Contender:
     return dataclasses.replace(contender, setting=one_thread)
 
 
-def checked(contender: Contender, workload: Workload) -> Size | None:
+def check_batches(contender: Contender, workload: Workload) -> Size | None:
+    """Check a contender's first batches, and return their mean size, or None for a plain copy."""
     if contender.as_data is None:
         return None
     batches = [contender.as_data(batch).cpu() for batch in contender.take(_CHECKED_BATCHES)]
@@ -104,12 +108,17 @@ def checked(contender: Contender, workload: Workload) -> Size | None:
     return Size(statistics.fmean(nodes), statistics.fmean(batch.num_edges for batch in batches))
 
 
-def compete(
-    section: Section, field: Sequence[Contender], workload: Workload, options: Options
+def compare(
+    section: Section, compared: Sequence[Contender], workload: Workload, options: Options
 ) -> None:
-    """The baseline is PyG's fastest setting, or plain torch where PyG cannot run."""
-    sizes = [checked(contender, workload) for contender in field]
-    for contender, size, times in zip(field, sizes, race(field, options), strict=True):
+    """Check and time the contenders, and add a row for each to the section.
+
+    The section's baseline is PyG's fastest setting, or plain torch where PyG cannot run.
+    """
+    sizes = [check_batches(contender, workload) for contender in compared]
+    for contender, size, times in zip(
+        compared, sizes, time_in_turns(compared, options), strict=True
+    ):
         epoch = statistics.median(times) * workload.epoch
         total = f"{number(epoch)} ms" if epoch < 1000 else f"{number(epoch / 1000)} s"
         details = f"{total} an epoch at this rate", size
@@ -121,8 +130,8 @@ def add_epochs(
     section: Section, contender: Contender, workload: Workload, options: Options
 ) -> None:
     """Time whole epochs of one contender, and add them to the section as a row."""
-    size = None if contender.step else checked(contender, workload)
-    if not contender.lead:  # or each turn warms up by itself
+    size = None if contender.step else check_batches(contender, workload)
+    if not contender.prefetched:  # or each turn warms up by itself
         warm_up(contender, options.seconds)
     times, begin = [], time.monotonic()
     for _ in range(options.rounds):
@@ -133,10 +142,12 @@ def add_epochs(
 
 
 def best_pyg(section: Section) -> str | None:
+    """Return the name of PyG's fastest row in the section, or None if PyG has none."""
     rows = [row for row in section.rows if row.name.startswith(PYG)]
     return min(rows, key=lambda row: row.median).name if rows else None
 
 
 def expect_speedup(section: Section, bound: int) -> None:
+    """Add the target that gpusample on the CPU is `bound` times as fast as PyG."""
     ratio = section.ratio(best_pyg(section), OURS["cpu"])
     section.at_least(f"On the CPU, {bound}x faster than PyG at its best", ratio, bound)

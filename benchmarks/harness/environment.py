@@ -37,6 +37,7 @@ def missing_package(error: BaseException | None) -> str | None:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    """Return the date, the package versions and the hardware, for a report."""
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
     for package in (*_PACKAGES, *_SAMPLERS, *_CUPY_BUILDS):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -63,6 +64,7 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def summary(context: dict[str, Any]) -> str:
+    """Return one line that names the hardware and the main versions in a report's context."""
     hardware, versions = context["hardware"], context["versions"]
     shown = ("torch", "torch-geometric", *_SAMPLERS)
     packages = ", ".join(f"{name} {versions[name]}" for name in shown if name in versions)

@@ -1,4 +1,4 @@
-"""Measures that look inside a CUDA loader."""
+"""Measuring a CUDA loader: device time, memory, launches and host waits."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ class Event(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """What an average step does."""
+    """The launches, host waits and kernel times of an average step."""
 
     launches: float  # the replay of a graph is one
     waits: float
@@ -38,27 +38,30 @@ class Profile(NamedTuple):
 
 
 def add_device_time(section: Section, name: str, loader: Any, rounds: int) -> None:
-    """The milliseconds an epoch that the sampling stream is busy.
+    """Add a row with the milliseconds that the sampling stream is busy in an epoch.
 
     Two events also count the time that a stream waits for its next launch. So the stream is kept
-    busy filling memory while each group is queued, which empties the L2 cache as a gather would.
+    busy filling memory while each group of batches is queued, which empties the L2 cache as a
+    gather would.
     """
-    engine, side = engine_of(loader), backend_for(loader.device).side  # type: ignore[attr-defined]
+    engine = engine_of(loader)
+    stream = backend_for(loader.device).side  # type: ignore[attr-defined]
     workspace = engine.writer.new_workspace()
-    with torch.cuda.stream(side):
+    with torch.cuda.stream(stream):
         ballast = torch.empty(loader.data.num_nodes, 100, device=loader.device)
     epochs, starved = [], 0
     for number in range(1 + rounds):  # the first warms up
         events, starved = [], 0
         for group in engine.groups(engine.begin(number)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            with torch.cuda.stream(side):
+            with torch.cuda.stream(stream):
                 for _ in range(_FILLS):
                     ballast.zero_()
-            start.record(side)
+            start.record(stream)
             sampled = workspace.sample(group)
-            end.record(side)
-            starved += start.query()
+            end.record(stream)
+            if start.query():
+                starved += 1
             end.synchronize()
             sampled.release()
             events.append((start, end))
@@ -73,7 +76,10 @@ def add_device_time(section: Section, name: str, loader: Any, rounds: int) -> No
 
 
 def graph_bytes_per_edge(workload: Workload, device: torch.device, edge_ids: bool) -> float:
-    """What the allocator holds for a loader, less its seeds. No other may share the graph."""
+    """Return the device bytes for each edge that a new loader holds, without its seeds.
+
+    No other loader may share the graph.
+    """
     before = torch.cuda.memory_allocated(device)
     loader = workload.bare().loader(device, edge_ids=edge_ids)
     held = torch.cuda.memory_allocated(device) - before - workload.seeds.nbytes
@@ -81,7 +87,7 @@ def graph_bytes_per_edge(workload: Workload, device: torch.device, edge_ids: boo
 
 
 def variant(loader: Any) -> tuple[str, int, int]:
-    """The node table of a homogeneous loader, and the bits of its offsets and of its node ids."""
+    """Return a homogeneous loader's kind of node table, and the bits of its offsets and ids."""
     setup = engine_of(loader).setup
     dense = is_dense(setup.graph.shape.num_nodes[0], setup.capacity.nodes[0], setup.plan.disjoint)
     (relation,) = setup.graph.relations
@@ -90,7 +96,7 @@ def variant(loader: Any) -> tuple[str, int, int]:
 
 
 def planned_bytes(loader: Any) -> int:
-    """The most that its memory plan expects on the device during an epoch."""
+    """Return the most device memory that a loader's memory plan expects during an epoch."""
     memory = engine_of(loader).memory_plan
     return memory.resident_bytes + memory.placement.workspace + memory.placement.batches
 
@@ -120,14 +126,15 @@ def profile(steps: Iterable[object]) -> Profile:
 
 @contextlib.contextmanager
 def counted_launches() -> Iterator[Counter[str]]:
-    """Of gpusample's own kernels, by name."""
+    """Count the launches of gpusample's own kernels, by name, inside a `with` block."""
     from gpusample.backends.cuda.launcher import Launcher  # imports CuPy
 
     counts: Counter[str] = Counter()
     launch = Launcher.launch
 
     def counting(self: Launcher, name: str, *arguments: Any) -> None:
-        counts[name] += torch.cuda.current_device() == self.device.index  # else it calls itself
+        if torch.cuda.current_device() == self.device.index:  # otherwise `launch` calls itself
+            counts[name] += 1
         launch(self, name, *arguments)
 
     with mock.patch.object(Launcher, "launch", counting):

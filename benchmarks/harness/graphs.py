@@ -1,4 +1,7 @@
-"""The graphs. Large ones are kept as .npy files, so that each process reads the same bytes."""
+"""The graphs that benchmarks run on.
+
+Large ones are kept as .npy files, so that each process reads the same bytes.
+"""
 
 import hashlib
 import inspect
@@ -47,6 +50,7 @@ def products_folder(options: Options) -> Path:
 
 
 def twin_folder(options: Options, share: float = 1.0) -> Path:
+    """Return the folder of the products twin's arrays, at `share` of the run's scale."""
     scale = max(SMALLEST_SCALE, options.scale * share)
     recipe = inspect.getsource(inspect.getmodule(datasets.products_twin)) + np.__version__  # type: ignore[arg-type]
     name = f"twin-{scale:g}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
@@ -54,7 +58,10 @@ def twin_folder(options: Options, share: float = 1.0) -> Path:
 
 
 def _cached(folder: Path, make: Callable[[], datasets.Dataset]) -> Path:
-    """Of several processes that want the same graph, one makes it while the others wait."""
+    """Return `folder`, after saving the dataset from `make` there if it does not exist.
+
+    Of several processes that want the same graph, one makes it while the others wait.
+    """
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
@@ -76,7 +83,7 @@ def _save(dataset: datasets.Dataset, folder: Path) -> None:
 
 
 def products(folder: Path) -> Workload:
-    """The main workload, read into RAM."""
+    """Read the main workload, ogbn-products or its twin, from a folder into RAM."""
     edge_index, x, y, seeds = (
         torch.from_numpy(np.load(folder / f"{key}.npy")) for key in (*ARRAYS, "train_idx")
     )
@@ -85,14 +92,14 @@ def products(folder: Path) -> Workload:
 
 
 def small(options: Options) -> Workload:
-    """Batches so small that Python's overhead decides."""
+    """Return a workload whose batches are so small that Python's overhead decides."""
     nodes = options.scaled(3000)
     data = datasets.synthetic(nodes, 10 * nodes, 16).data
     return Workload("synthetic graph, 16 features", data, [10, 10], torch.arange(nodes), 32)
 
 
 def mag(options: Options) -> Workload:
-    """ogbn-mag's types and sizes, with reverse relations, and the fanouts of PyG's example."""
+    """Return a workload of ogbn-mag's shape, with reverse edges and PyG's example's fanouts."""
     data = hetero(
         {kind: options.scaled(count) for kind, count in _MAG_NODES.items()},
         {kind: options.scaled(count) for kind, count in _MAG_EDGES.items()},
@@ -106,7 +113,7 @@ def mag(options: Options) -> Workload:
 
 
 def mag_with_features(options: Options) -> Workload:
-    """Return the same workload with features for every node type, as a model needs."""
+    """Return the ogbn-mag workload with features for every node type, as a model needs."""
     workload = mag(options)
     for nodes in workload.data.node_stores:
         if "x" not in nodes:
@@ -115,7 +122,7 @@ def mag_with_features(options: Options) -> Workload:
 
 
 def hetero(nodes: dict[str, int], edges: dict[tuple[str, str, str], int]) -> HeteroData:
-    """A graph with log-normal degrees, and the reverse of each relation."""
+    """Return a heterogeneous graph with log-normal degrees and the reverse of each edge type."""
     rng, data = np.random.default_rng(0), HeteroData()
 
     def ends(kind: str, count: int) -> np.ndarray:
@@ -133,12 +140,16 @@ def hetero(nodes: dict[str, int], edges: dict[tuple[str, str, str], int]) -> Het
 
 
 def read_npz(path: Path) -> datasets.Dataset:
+    """Read a real graph from an .npz file. A heterogeneous one gets reverse edge types."""
     dataset = datasets.npz(path)
     return datasets.npz(path, reverse_relations=True) if dataset.target_type else dataset
 
 
 def labelled_workload(dataset: datasets.Dataset, fanouts: list[int], batch_size: int) -> Workload:
-    """Only what the model reads. A node type without features gets a constant."""
+    """Return a workload over a dataset's training nodes, with only what the model reads.
+
+    A node type without features gets a constant one.
+    """
     graph, target = dataset.data, dataset.target_type
     seeds = graph[target] if target else graph
     splits = dataset.train_idx, dataset.val_idx, dataset.test_idx

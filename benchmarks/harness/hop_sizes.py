@@ -6,7 +6,7 @@ from torch_geometric.data import HeteroData
 
 
 def with_sizes(batch: Any, hops: int) -> Any:
-    """Sets `num_sampled_nodes` and `num_sampled_edges` on a batch that lacks them, and returns it.
+    """Set `num_sampled_nodes` and `num_sampled_edges` on a batch that lacks them, and return it.
 
     Nodes are numbered as they are found. So the first hops' edges are those into the nodes that
     were known before the last of them, and the highest source tells how many are known after it.

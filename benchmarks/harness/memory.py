@@ -1,4 +1,4 @@
-"""This process's own memory."""
+"""Measuring the memory that this process uses."""
 
 import ctypes
 import gc
@@ -18,7 +18,10 @@ _POLL_SECONDS = 0.004
 
 
 def anonymous_bytes() -> int:
-    """Resident memory less mapped files, which the system can drop. Only Linux tells them apart."""
+    """Return the resident memory less mapped files, which the system can drop.
+
+    Only Linux tells the two apart.
+    """
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -34,7 +37,7 @@ def return_free_memory() -> None:
 
 
 def tensor_peak(work: Callable[[], object], device: torch.device) -> float:
-    """The most MiB that the tensors made by some work hold at once.
+    """Return the most MiB that the tensors made by `work` hold at once.
 
     The process's size would not show it, since the allocator keeps and reuses freed memory.
     """
@@ -52,18 +55,20 @@ def tensor_peak(work: Callable[[], object], device: torch.device) -> float:
         finally:
             tracemalloc.stop()
     with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+        trace = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(trace))
         events = [
             e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"
         ]
     held = most = 0
     for event in sorted(events, key=lambda event: event["ts"]):
-        most = max(most, held := held + event["args"]["Bytes"])
+        held += event["args"]["Bytes"]
+        most = max(most, held)
     return (most + arrays) / MIB
 
 
 class Peak:
-    """The most anonymous memory added inside a `with` block.
+    """A context manager that measures the most anonymous memory added inside it.
 
     It polls, because the kernel's own high-water mark includes mapped files.
     """

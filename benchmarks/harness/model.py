@@ -1,4 +1,4 @@
-"""The ways to get a model's scores for a batch's seeds."""
+"""The model that every loader feeds: how it is built, run on a batch, trained and scored."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,31 +20,33 @@ from examples.common import roc_auc
 from gpusample import trim
 
 Forward = Callable[[Any], Tensor]
-Way = Callable[[Any, Workload], Forward]
+MakeForward = Callable[[Any, Workload], Forward]
 # The reference recipe's width. On a CPU it is halved, or an untrimmed step takes several seconds.
 WIDTH = {"cuda": 256, "cpu": 128}
 _CPU_ROUNDS, _RATE = 3, 0.003
 
 
 def on_all_nodes(model: nn.Module, graph: Any, workload: Workload) -> Tensor:
+    """Return the model's output for all nodes of the seeds' type in a graph or a batch."""
     if workload.seed_type is None:
         return model(graph.x, graph.edge_index)
     return model(graph.x_dict, graph.edge_index_dict)[workload.seed_type]
 
 
 def plain_forward(model: nn.Module, workload: Workload) -> Forward:
-    """The usual loop."""
+    """Return a forward pass that runs the model on the whole batch, as the usual loop does."""
     seeds = workload.seed_store
     return lambda batch: on_all_nodes(model, batch, workload)[: seeds(batch).batch_size]
 
 
 def trim_forward(model: nn.Module, workload: Workload) -> Forward:
+    """Return a forward pass through `gpusample.trim`."""
     fast = trim(model)
     return (lambda batch: fast(batch)[workload.seed_type]) if workload.seed_type else fast
 
 
 def trim_to_layer_forward(model: Any, workload: Workload) -> Forward:
-    """PyG's `trim_to_layer`."""
+    """Return a forward pass through PyG's `trim_to_layer`."""
 
     def untyped(batch: Any) -> Tensor:
         with_sizes(batch, len(workload.fanouts))
@@ -53,7 +55,7 @@ def trim_to_layer_forward(model: Any, workload: Workload) -> Forward:
         return model(batch.x, batch.edge_index, **hops)[: batch.batch_size]
 
     def typed(batch: Any) -> Tensor:
-        """It has to be written into a model, so this is `to_hetero`'s GraphSAGE as a loop."""
+        """Run `to_hetero`'s GraphSAGE as a loop, since `trim_to_layer` goes inside a model."""
         x, edges = batch.x_dict, batch.edge_index_dict
         sizes = batch.num_sampled_nodes_dict, batch.num_sampled_edges_dict
         for depth, convs in enumerate(model.convs):
@@ -71,7 +73,7 @@ def trim_to_layer_forward(model: Any, workload: Workload) -> Forward:
 
 
 def handwritten_forward(model: Any, workload: Workload) -> Forward:
-    """What `trim` does for GraphSAGE, written out."""
+    """Return a forward pass that does by hand what `trim` does for GraphSAGE."""
     features = workload.data.x.to(next(model.parameters()).device)
 
     def forward(batch: Any) -> Tensor:
@@ -92,7 +94,7 @@ def handwritten_forward(model: Any, workload: Workload) -> Forward:
 
 
 def network(workload: Workload, width: int, kind: type[nn.Module] = GraphSAGE) -> nn.Module:
-    """With a layer for each hop. A graph with types gets it through `to_hetero`."""
+    """Return a model with a layer for each hop, through `to_hetero` if the graph has types."""
     data, layers = workload.data, len(workload.fanouts)
     classes = int(workload.seed_store(data).y.max()) + 1
     if workload.seed_type is None:
@@ -110,20 +112,20 @@ def optimizer(model: nn.Module, rate: float = _RATE) -> torch.optim.Optimizer:
 
 
 class Trainer:
-    """Calling it takes one optimizer step on a batch, by one of `benchmarks.harness.model`."""
+    """A model and its optimizer. Calling it takes one training step on a batch."""
 
     def __init__(
         self,
         workload: Workload,
         device: torch.device,
-        way: Way,
+        make_forward: MakeForward,
         width: int | None = None,
         rate: float = _RATE,
         kind: type[nn.Module] = GraphSAGE,
     ) -> None:
         self._workload = workload
         self.model = network(workload, width or WIDTH[device.type], kind).to(device)
-        self._forward = way(self.model, workload)
+        self._forward = make_forward(self.model, workload)
         self._optimizer = optimizer(self.model, rate)
 
     def compile(self) -> None:
@@ -140,16 +142,22 @@ class Trainer:
 
 
 def training(contender: Contender, trainer: Trainer, suffix: str = "") -> Contender:
-    """On a CPU the steps set the pace, so batches do not come in bursts."""
-    unit = contender.unit if contender.device.type == "cuda" else 1
-    return dataclasses.replace(contender, name=contender.name + suffix, step=trainer, unit=unit)
+    """Return the contender with a training step on each batch.
+
+    On a CPU the steps set the pace, so batches do not come in bursts.
+    """
+    burst = contender.burst if contender.device.type == "cuda" else 1
+    return dataclasses.replace(contender, name=contender.name + suffix, step=trainer, burst=burst)
 
 
-def compete(section: Section, field: list[Contender], workload: Workload, options: Options) -> None:
+def compare(
+    section: Section, compared: list[Contender], workload: Workload, options: Options
+) -> None:
+    """Time contenders that train, and add them to the section. A CPU takes fewer rounds."""
     if not options.on_gpu:
         options = dataclasses.replace(options, rounds=min(options.rounds, _CPU_ROUNDS))
         section.notes.append("On a CPU a few steps are timed, not whole epochs.")
-    contenders.compete(section, field, workload, options)
+    contenders.compare(section, compared, workload, options)
 
 
 def title(workload: Workload, device: torch.device) -> str:
@@ -157,6 +165,7 @@ def title(workload: Workload, device: torch.device) -> str:
 
 
 def metrics(out: Tensor, labels: Tensor) -> dict[str, float]:
+    """Return the accuracy in percent, and for two classes also the ROC AUC."""
     found = {"accuracy": 100 * float((out.argmax(1) == labels).double().mean())}
     if out.size(1) == 2:
         margins = out[:, 1] - out[:, 0]

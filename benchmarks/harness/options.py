@@ -1,4 +1,4 @@
-"""What a run was asked for."""
+"""The command-line options that the benchmarks and `gpu_check` share."""
 
 import argparse
 import math
@@ -10,11 +10,13 @@ import torch
 from gpusample.core.graph import CPU
 from gpusample.io.ogb import DEFAULT_ROOT
 
-SMALLEST_SCALE = 0.0001  # of the twin
+SMALLEST_SCALE = 0.0001  # of the products twin
 
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one run, which every suite receives."""
+
     scale: float
     root: Path  # of OGB's datasets and the cached graphs
     download: bool
@@ -23,7 +25,7 @@ class Options:
     seconds: float  # of one contender's turn in a round
     processes: int  # for each measure that needs a fresh one
     npz: tuple[Path, ...]
-    torch_sparse: Path | None = None  # its source archive
+    torch_sparse: Path | None = None  # torch-sparse's source archive
 
     @property
     def on_gpu(self) -> bool:
@@ -34,6 +36,7 @@ class Options:
         return [self.device, CPU] if self.on_gpu else [CPU]
 
     def scaled(self, size: int, least: int = 100) -> int:
+        """Return `size` times the run's scale, and no less than `least`."""
         return max(least, round(size * self.scale))
 
 
@@ -61,7 +64,7 @@ def file(text: str) -> Path:
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
-    """Add the options that name real graphs and the rival's source."""
+    """Add the options that name real graphs and torch-sparse's source."""
     add = parser.add_argument
     about = f"OGB's datasets; graphs are cached in its benchmarks/ (default: {DEFAULT_ROOT})"
     add("--root", type=absolute, default=absolute(DEFAULT_ROOT), metavar="DIR", help=about)

@@ -1,4 +1,4 @@
-"""Fresh interpreters, for what cannot be measured or survived in this one."""
+"""Starting Python modules as child processes, and reading their logs."""
 
 import os
 import subprocess
@@ -10,13 +10,14 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 def python(module: str, *arguments: object) -> list[str]:
+    """Return the command that runs a module with this interpreter."""
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
 def start(
     command: Sequence[str], log: Path, variables: Mapping[str, str], own_group: bool = False
 ) -> "subprocess.Popen[bytes]":
-    """Runs in the checkout, so that nothing has to be installed."""
+    """Start a command that writes to `log`. It runs in the checkout, so it needs no install."""
     with log.open("wb") as output:
         return subprocess.Popen(
             command,

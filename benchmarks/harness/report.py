@@ -16,6 +16,8 @@ from benchmarks.harness.environment import missing_package
 
 @dataclass
 class Row:
+    """The samples of one measurement."""
+
     name: str
     samples: list[float]
     unit: str
@@ -28,6 +30,8 @@ class Row:
 
 @dataclass
 class Target:
+    """A goal for a figure, and whether it was met."""
+
     claim: str
     found: str
     holds: bool | None  # None if it was not measured
@@ -35,6 +39,8 @@ class Target:
 
 @dataclass
 class Section:
+    """One table of a report, with its targets, notes and error."""
+
     key: str
     title: str
     rows: list[Row] = field(default_factory=list)
@@ -48,8 +54,11 @@ class Section:
         self.rows.append(Row(name, list(samples), unit, detail))
 
     @contextlib.contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        """An error ends this part alone. It fails the section, unless a package is missing."""
+    def catching_errors(self, name: str) -> Iterator[None]:
+        """Catch an error in one measurement, so that the others still run.
+
+        The error fails the section, unless its cause is a missing package.
+        """
         try:
             yield
         except Exception as error:
@@ -107,7 +116,10 @@ class Section:
 
 
 class Report:
-    """Printed and saved after every section, so that a run that is cut short keeps its results."""
+    """The results of one suite.
+
+    They are printed and saved after every section, so that a run that is cut short keeps them.
+    """
 
     def __init__(self, suite: str, folder: Path, context: dict[str, Any]) -> None:
         self.suite, self.folder, self.context = suite, folder, context
@@ -116,6 +128,7 @@ class Report:
         self.say(f"## {suite}\n")
 
     def say(self, text: str) -> None:
+        """Print some text, add it to the report, and save both files."""
         print(text, flush=True)
         self._text += text + "\n"
         sections = [
@@ -135,10 +148,10 @@ class Report:
 
     @contextlib.contextmanager
     def section(self, key: str, title: str) -> Iterator[Section]:
-        """An error ends the section, and the suite goes on with the next."""
+        """Yield a new section, and add it at the end. An error ends only this section."""
         section = Section(key, title)
         print(f"[{self.suite}: {key}]", file=sys.stderr, flush=True)
-        with section.part(title):
+        with section.catching_errors(title):
             yield section
         self.add(section)
 
@@ -148,12 +161,12 @@ class Report:
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all before the point."""
+    """Format a number with three significant digits, or with all digits before the point."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
-    """Aligned Markdown, without the columns that are empty."""
+    """Format an aligned Markdown table, without the columns that are empty."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     columns = [(c[0], "-" * width, *c[1:]) for c, width in zip(columns, widths, strict=True)]

@@ -1,4 +1,4 @@
-"""Times contenders in steady state, taking turns so that drift in the machine hits all alike."""
+"""Timing contenders in steady state. They take turns, so that drift affects all alike."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness.options import Options
 
 Batches = Generator[Any, None, None]
-_SETTLE_SECONDS = 1.5  # of training steps, after which a queue is as full as it will get
+_QUEUE_FILL_SECONDS = 1.5  # of training steps, after which a queue is as full as it will get
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,21 +21,21 @@ class Contender:
     """An endless source of batches.
 
     Attributes:
-        batches: Starts it afresh. Closing the result ends all work in the background, so that none
-            is done during another contender's turn.
+        batches: Starts a new generator of batches. Closing that ends all work in the background,
+            so that none is done during another contender's turn.
         device: Where batches arrive.
-        lead: Batches to take before the clock starts, so that none made ahead is counted as free.
-        unit: Batches arrive in bursts of this many, so only whole bursts are timed.
+        prefetched: Batches to take before the clock starts, so that none is counted as free.
+        burst: Batches arrive in bursts of this many, so only whole bursts are timed.
         step: What to do with each batch, inside the timing.
-        setting: In force during its turns.
-        as_data: Makes a `Data` of a batch, for checking it. None if it is no sample.
+        setting: Returns a context that is in force during its turns.
+        as_data: Makes a `Data` of a batch, for checking it. None if batches are not samples.
     """
 
     name: str
     batches: Callable[[], Batches]
     device: torch.device
-    lead: int = 0
-    unit: int = 1
+    prefetched: int = 0
+    burst: int = 1
     step: Callable[[Any], object] | None = None
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     as_data: Callable[[Any], Any] | None = lambda batch: batch
@@ -46,25 +46,27 @@ class Contender:
 
 
 def epochs(loader: Iterable[Any]) -> Batches:
+    """Yield a loader's batches, epoch after epoch, without end."""
     while True:
         yield from loader
 
 
 def now(device: torch.device) -> float:
+    """Wait for the device's work, and return the time in seconds."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def turn(contender: Contender, count: int) -> float:
-    """Seconds per batch."""
+    """Time `count` batches of a contender, and return the seconds per batch."""
     step, stepping = contender.step or (lambda batch: None), 0.0
     with contender.setting(), contextlib.closing(contender.batches()) as batches:
-        for batch in itertools.islice(batches, contender.lead):
+        for batch in itertools.islice(batches, contender.prefetched):
             received = time.perf_counter()
             step(batch)
             stepping += time.perf_counter() - received
-            if stepping > _SETTLE_SECONDS:
+            if stepping > _QUEUE_FILL_SECONDS:
                 break
         start = now(contender.device)
         for batch in itertools.islice(batches, count):
@@ -73,16 +75,18 @@ def turn(contender: Contender, count: int) -> float:
 
 
 def warm_up(contender: Contender, seconds: float) -> float:
-    """Runs it for at least half of `seconds`, and returns the seconds per batch at the end."""
-    count = contender.unit
-    while (each := turn(contender, count)) * count < seconds / 2:
-        count = min(_filling(contender, each, seconds), 64 * count)
+    """Run a contender for at least half of `seconds`, and return its last seconds per batch."""
+    count = contender.burst
+    each = turn(contender, count)
+    while each * count < seconds / 2:
+        count = min(_batches_in(contender, each, seconds), 64 * count)
+        each = turn(contender, count)
     return each
 
 
-def race(contenders: Sequence[Contender], options: Options) -> list[list[float]]:
-    """Each contender's milliseconds per batch, in each round."""
-    counts = [_filling(c, warm_up(c, options.seconds / 2), options.seconds) for c in contenders]
+def time_in_turns(contenders: Sequence[Contender], options: Options) -> list[list[float]]:
+    """Time the contenders in turns, and return each one's milliseconds per batch, by round."""
+    counts = [_batches_in(c, warm_up(c, options.seconds / 2), options.seconds) for c in contenders]
     times: list[list[float]] = [[] for _ in contenders]
     for first in range(options.rounds):
         for offset in range(len(contenders)):
@@ -91,5 +95,6 @@ def race(contenders: Sequence[Contender], options: Options) -> list[list[float]]
     return times
 
 
-def _filling(contender: Contender, each: float, seconds: float) -> int:
-    return contender.unit * max(1, math.ceil(seconds / each / contender.unit))
+def _batches_in(contender: Contender, each: float, seconds: float) -> int:
+    """Return how many batches, in whole bursts, fill `seconds` if one takes `each`."""
+    return contender.burst * max(1, math.ceil(seconds / each / contender.burst))

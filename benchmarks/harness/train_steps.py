@@ -18,7 +18,10 @@ _INPUTS = ("n_id", "pad_node_mask", "edge_index", "y")  # `x` is read in place, 
 
 
 class Eager:
-    """Calling it takes an optimizer step on a batch. It returns a loss that the next reuses."""
+    """A training step through `trim`. Calling it on a batch updates the model.
+
+    The call returns the loss, in a tensor that the next call may reuse.
+    """
 
     name, pad = "eager", False
 
@@ -45,7 +48,7 @@ class Eager:
 
 
 class Compiled(Eager):
-    """torch.compile fuses the operators, and replays each pass as a CUDA graph."""
+    """A step whose operators torch.compile fuses, and whose passes it replays as CUDA graphs."""
 
     name, pad = "torch.compile", True
 
@@ -57,7 +60,7 @@ class Compiled(Eager):
 
 
 class Captured(Eager):
-    """Both passes are one CUDA graph for each shape. The optimizer stays outside it."""
+    """A step whose two passes are one CUDA graph for each shape. The optimizer stays outside."""
 
     name, pad = "captured", True
 
@@ -82,18 +85,18 @@ class Captured(Eager):
         def work() -> None:
             outputs[:] = Eager._loss_and_gradients(self, static)
 
-        side, current = torch.cuda.Stream(), torch.cuda.current_stream()
-        side.wait_stream(current)
-        with torch.cuda.stream(side):
+        side_stream, current = torch.cuda.Stream(), torch.cuda.current_stream()
+        side_stream.wait_stream(current)
+        with torch.cuda.stream(side_stream):
             for _ in range(_WARM_UPS):
                 work()
-        current.wait_stream(side)
+        current.wait_stream(side_stream)
         gc.collect()  # a finalizer that waits for the GPU would break the capture
-        return static, outputs, captured(work, side)
+        return static, outputs, captured(work, side_stream)
 
 
-def ways(missing: dict[str, str]) -> list[type[Eager]]:
-    """Return the ways that this machine can run, and note in `missing` what the others need."""
+def available_steps(missing: dict[str, str]) -> list[type[Eager]]:
+    """Return the kinds of step that this machine can run. Note in `missing` what others need."""
     if can_compile():
         return [Eager, Captured, Compiled]
     missing[Compiled.name] = "It needs the package triton, and a GPU that Triton supports."
@@ -101,7 +104,7 @@ def ways(missing: dict[str, str]) -> list[type[Eager]]:
 
 
 def captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
-    """Records the launches of `work` as a CUDA graph, and returns what replays them."""
+    """Record the launches of `work` as a CUDA graph, and return a function that replays them."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         work()

@@ -16,7 +16,10 @@ _SMALL_BATCH, _SMALL_BATCHES = 256, 64
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """Seeds are shuffled and a short last batch is dropped, so every batch is the same work."""
+    """A graph, its seeds and the sampling arguments.
+
+    Seeds are shuffled and a short last batch is dropped, so every batch is the same work.
+    """
 
     name: str
     data: Any
@@ -25,7 +28,7 @@ class Workload:
     largest_batch: int
     seed_type: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # arguments that PyG's sampler takes
-    inputs: dict[str, Any] = field(default_factory=dict)  # and those that only its loader does
+    inputs: dict[str, Any] = field(default_factory=dict)  # arguments that only PyG's loader takes
 
     @property
     def links(self) -> bool:
@@ -37,37 +40,39 @@ class Workload:
 
     @property
     def epoch(self) -> int:
-        """In batches."""
+        """Return the number of batches in an epoch."""
         return self.seeds.size(-1) // self.batch_size
 
     def seed_store(self, graph: Any) -> Any:
-        """The storage of the seeds' type, in the data or in a batch."""
+        """Return the storage of the seeds' node type, in the data or in a batch."""
         return graph[self.seed_type] if self.seed_type else graph
 
     def arguments(self) -> dict[str, Any]:
+        """Return the arguments that PyG's loaders and gpusample's both take."""
         seeds = (self.seed_type, self.seeds) if self.seed_type else self.seeds
         key = "edge_label_index" if self.links else "input_nodes"
         common = {"data": self.data, "num_neighbors": self.fanouts, key: seeds}
         return common | self.sampling | self.inputs
 
     def loader(self, device: torch.device, **options: Any) -> Any:
+        """Return a gpusample loader for this workload."""
         kind = GPULinkNeighborLoader if self.links else GPUNeighborLoader
         order = {"batch_size": self.batch_size, "shuffle": True, "drop_last": True}
         return kind(**self.arguments(), **order, device=device, progress=False, **options)
 
     def bare(self) -> "Workload":
-        """The same edges with no attributes to gather."""
+        """Return this workload with only its edges, and no attributes to gather."""
         data = Data(edge_index=self.data.edge_index, num_nodes=self.data.num_nodes)
         return dataclasses.replace(self, data=data)
 
     def in_small_batches(self) -> "Workload":
-        """A short epoch for a `memory_budget`, which full batches in flight would use up."""
+        """Return a short epoch of small batches, since full ones would use up a budget."""
         seeds = self.seeds[: _SMALL_BATCH * _SMALL_BATCHES]
         return dataclasses.replace(self, seeds=seeds, largest_batch=_SMALL_BATCH)
 
     @functools.cached_property
     def degrees(self) -> list[Tensor]:
-        """In-degrees, for each of the data's edge stores."""
+        """Return the in-degrees for each of the data's edge types."""
         return [
             torch.bincount(store.edge_index[1], minlength=store.size(1))
             for store in self.data.edge_stores

@@ -11,7 +11,7 @@ import torch
 from benchmarks.baselines import pyg
 from benchmarks.harness import contenders, graphs, model
 from benchmarks.harness.contenders import PYG
-from benchmarks.harness.model import Trainer, Way, on_all_nodes, plain_forward, trim_forward
+from benchmarks.harness.model import MakeForward, Trainer, on_all_nodes, plain_forward, trim_forward
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
 from benchmarks.harness.timing import Contender
@@ -30,7 +30,7 @@ _NOISE = 2.31  # standard errors: Student's t at 95%, with 8 degrees of freedom
 
 
 def run(options: Options, report: Report) -> None:
-    """Test scores over 5 seeds, also with trim, LABOR and PyG's loader, on the --npz graphs."""
+    """Compare test scores over 5 seeds with trim, LABOR and PyG's loader, on the --npz graphs."""
     steps = _EVALUATIONS * options.scaled(_STEPS // _EVALUATIONS, 1)
     report.describe(
         f"2-layer GraphSAGE of width {_WIDTH}, fanouts {_FANOUTS}, batch size {_BATCH_SIZE}, "
@@ -47,17 +47,19 @@ def run(options: Options, report: Report) -> None:
 
 def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
     workload, device = graphs.labelled_workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
-    field = {
+    compared = {
         _TRIM: (contenders.ours(workload.loader(device, defer="x")), trim_forward),
         _OURS: (contenders.ours(workload.loader(device)), plain_forward),
         _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), plain_forward),
     }
-    if pyg.is_here(section):
-        field[PYG] = pyg.PyG(workload).loader(device), plain_forward
+    if pyg.is_available(section):
+        compared[PYG] = pyg.PyG(workload).loader(device), plain_forward
     runs = {}
-    for name, (contender, way) in field.items():
-        contenders.checked(contender, workload)
-        runs[name] = [_train(contender, way, workload, dataset, steps, s) for s in range(_SEEDS)]
+    for name, (contender, make_forward) in compared.items():
+        contenders.check_batches(contender, workload)
+        runs[name] = [
+            _train(contender, make_forward, workload, dataset, steps, s) for s in range(_SEEDS)
+        ]
 
     for metric in runs[_OURS][0]:
         scores = {name: [result[metric] for result in results] for name, results in runs.items()}
@@ -77,14 +79,15 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
 
 def _train(
     contender: Contender,
-    way: Way,
+    make_forward: MakeForward,
     workload: Workload,
     dataset: datasets.Dataset,
     steps: int,
     seed: int,
 ) -> dict[str, float]:
+    """Train a new model, and return its test scores at the best validation."""
     torch.manual_seed(seed)
-    trainer = Trainer(workload, contender.device, way, _WIDTH, _RATE)
+    trainer = Trainer(workload, contender.device, make_forward, _WIDTH, _RATE)
     whole = copy.copy(workload.data).to(contender.device)
     labels, results = workload.seed_store(workload.data).y, []
     with contextlib.closing(contender.batches()) as batches:

@@ -15,7 +15,7 @@ from benchmarks.harness import contenders, graphs
 from benchmarks.harness.memory import MIB
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
-from benchmarks.harness.timing import epochs, race
+from benchmarks.harness.timing import epochs, time_in_turns
 from benchmarks.harness.workload import Workload
 from gpusample.core.graph import CPU
 from gpusample.loader.base import engine_of
@@ -24,12 +24,10 @@ from gpusample.storage.relations import out_degrees
 _CACHED_PERCENT = (1, 2, 5, 10, 20, 30, 50, 75)
 _COUNTED_BATCHES = 16
 _BUDGET_PERCENT = range(90, 10, -10)
-# Features leave the GPU only if that saves more than the batches in flight take, and at the main
-# workload's batch size those are larger than all the features.
 
 
 def run(options: Options, report: Report) -> None:
-    """The feature cache's hit rate against its size, and each memory tier's speed on a GPU."""
+    """Measure the feature cache's hit rate by size, and each memory tier's speed on a GPU."""
     folder = graphs.products_folder(options)
     workload = graphs.products(folder)
     report.describe(workload)
@@ -37,6 +35,8 @@ def run(options: Options, report: Report) -> None:
         _hit_rates(section, workload)
     with report.section("tiers", "Whole loader under a memory_budget, per batch") as section:
         if contenders.has_gpu(options, section, "Each tier's speed"):
+            # Features leave the GPU only if that saves more than the batches in flight take, and at
+            # the main workload's batch size those are larger than all the features.
             smaller = workload.in_small_batches()
             section.notes.append(f"{smaller}. Tiers run one after another.")
             with warnings.catch_warnings():
@@ -58,10 +58,13 @@ def _hit_rates(section: Section, workload: Workload) -> None:
 
 
 def _tiers(section: Section, workload: Workload, folder: Path, options: Options) -> None:
-    """Loaders over one tensor share its cache, so only one may be alive at a time."""
+    """Time a loader in each memory tier that a shrinking budget leads to.
+
+    Loaders over one tensor share its cache, so only one may be alive at a time.
+    """
 
     def measure(workload: Workload, budget: int | None, note: str = "") -> tuple[int, bool] | None:
-        """Returns the bytes that the plan takes, and whether the features are on the host."""
+        """Time a new tier. Return the planned bytes, and whether x is on the host."""
         gc.collect()
         if (loader := _fitting(workload, options.device, budget)) is None:
             return None
@@ -69,8 +72,8 @@ def _tiers(section: Section, workload: Workload, folder: Path, options: Options)
         store = _features(loader)
         if section.median(name) is None:
             contender = contenders.ours(loader)
-            contenders.checked(contender, workload)
-            (times,) = race([contender], options)
+            contenders.check_batches(contender, workload)
+            (times,) = time_in_turns([contender], options)
             detail = f"budget {budget / MIB:,.1f} MiB" if budget else "no budget"
             hits = f", hit rate {store.cache.hit_rate():.1%}" if store.cache else ""
             section.add(name, times, "ms", detail + hits)
@@ -82,7 +85,11 @@ def _tiers(section: Section, workload: Workload, folder: Path, options: Options)
     assert everything
     section.baseline = section.rows[0].name
     budgets = [everything[0] * percent // 100 for percent in _BUDGET_PERCENT]
-    hosting = [budget for budget in budgets if (found := measure(workload, budget)) and found[1]]
+    hosting = []  # the budgets that put the features on the host
+    for budget in budgets:
+        found = measure(workload, budget)
+        if found and found[1]:
+            hosting.append(budget)
     if not hosting:
         section.missing["Features on the host"] = "No budget led there; use a larger --scale."
         return
@@ -92,6 +99,7 @@ def _tiers(section: Section, workload: Workload, folder: Path, options: Options)
 
 
 def _fitting(workload: Workload, device: torch.device, budget: int | None) -> Any:
+    """Return a loader within the budget, without prefetching if need be, or None."""
     for prefetch in (None, 0):
         try:
             return workload.loader(device, memory_budget=budget, prefetch=prefetch)

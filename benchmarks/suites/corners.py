@@ -1,4 +1,7 @@
-"""Workloads that each strain one part of a loader, and their measure in a fresh process."""
+"""Corner cases: hubs, many attributes, weighted set-up and second loaders.
+
+Each is measured in a fresh process, against PyG and at ten times the size.
+"""
 
 import dataclasses
 import itertools
@@ -38,7 +41,7 @@ _TIMED = {
 
 @dataclass(frozen=True)
 class Corner:
-    """A workload by size, where 1 is the usual one, and what about it is timed."""
+    """A corner case: a workload for each size, where 1 is the usual one, and what is timed."""
 
     title: str
     make: Callable[[float], Workload]
@@ -72,7 +75,7 @@ def _edges(usual: int, size: float) -> Workload:
 
 
 def _star(size: float) -> Data:
-    """Node 0 has an edge from each of the others, in random order."""
+    """Return a graph whose node 0 has an edge from each of the others, in random order."""
     leaves = torch.randperm(_count(200_000, size)).add_(1)
     return Data(edge_index=torch.stack([leaves, leaves * 0]), num_nodes=len(leaves) + 1)
 
@@ -115,7 +118,7 @@ CORNERS = {
 
 
 def _measure_corner(key: str, ours: bool, size: float, seconds: float) -> dict[str, Any]:
-    """Milliseconds, MiB, and the size of the output. Imports and compiling are not counted."""
+    """Return a case's milliseconds, MiB and output size, without imports and compiling."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")
         _measure(CORNERS[key], ours, _WARM_UP, 0)
@@ -158,7 +161,7 @@ def _measure(corner: Corner, ours: bool, size: float, seconds: float) -> dict[st
 
 
 def _median(work: Callable[[], object], seconds: float) -> float:
-    """In milliseconds."""
+    """Repeat `work` for `seconds`, and return its median time in milliseconds."""
     times: list[float] = []
     while not times or sum(times) < seconds:
         begin = now(CPU)
@@ -168,19 +171,19 @@ def _median(work: Callable[[], object], seconds: float) -> float:
 
 
 def run(options: Options, report: Report) -> None:
-    """Hubs, scalar attributes, weighted set-up and second loaders, at two sizes."""
+    """Time hubs, scalar attributes, weighted set-up and second loaders, at two sizes."""
     report.describe(
         "Each run is a fresh process on the CPU, with no prefetching and no workers. Memory is "
         "the extra peak over the constructor and four batches."
     )
     for key, corner in CORNERS.items():
         with report.section(key, corner.title) as section:
-            field = {_USUAL: (True, 1), _LARGE: (True, 10)}
-            if pyg.is_here(section, corner.make(0)):
-                field[PYG] = False, 1
-            runs: dict[str, list[dict[str, Any]]] = {name: [] for name in field}
+            compared = {_USUAL: (True, 1), _LARGE: (True, 10)}
+            if pyg.is_available(section, corner.make(0)):
+                compared[PYG] = False, 1
+            runs: dict[str, list[dict[str, Any]]] = {name: [] for name in compared}
             for _ in range(options.processes):
-                for name, (ours, size) in field.items():
+                for name, (ours, size) in compared.items():
                     given = {"ours": ours, "size": size * options.scale, "seconds": options.seconds}
                     runs[name].append(call_in_fresh_process(_measure_corner, {}, key=key, **given))
             _add_results(section, corner, runs)

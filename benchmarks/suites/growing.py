@@ -25,7 +25,7 @@ _NEW, _REFRESH, _PYG = "a new loader", "refresh()", "PyG, a new NeighborSampler"
 
 
 def run(options: Options, report: Report) -> None:
-    """`refresh` after an append and after edits of rows, and a temporal loader from `load`."""
+    """Time `refresh` after an append and after edits of rows, and a temporal loader from `load`."""
     data = datasets.synthetic(options.scaled(_NODES), options.scaled(_EDGES, 1000), _FEATURES).data
     data.time = torch.randint(_TIMES, (data.num_edges,))
     report.describe(
@@ -49,9 +49,10 @@ def _loader(data: object, options: Options, **more: object) -> GPUNeighborLoader
 
 
 def _timed(make: Callable[[], GPUNeighborLoader], options: Options) -> tuple[float, Data]:
-    """The milliseconds until a loader has given its first batch, and that batch."""
+    """Return the milliseconds until a loader has given its first batch, and that batch."""
     start = now(options.device)
-    (loader := make()).set_epoch(0)
+    loader = make()
+    loader.set_epoch(0)
     batch = loader(range(_SEEDS))
     return 1e3 * (now(options.device) - start), batch.cpu()
 
@@ -64,7 +65,7 @@ def _refreshed(loader: GPUNeighborLoader, nodes: torch.Tensor | None = None) -> 
 def _append(data: Data, options: Options, section: Section) -> None:
     loader, added = _loader(data, options), max(1, round(data.num_edges * _SHARE))
     loader(range(_SEEDS))  # compiles
-    has_pyg = pyg.is_here(section)
+    has_pyg = pyg.is_available(section)
     times: dict[str, list[float]] = {_NEW: [], _REFRESH: [], _PYG: []}
     for number in range(options.rounds):
         ends = data.edge_index[:, torch.randint(data.num_edges, (added,))]  # hubs get their share
@@ -117,7 +118,7 @@ def _start(data: Data, options: Options, section: Section) -> None:
 
 
 def _add(section: Section, times: dict[str, list[float]]) -> None:
-    """The first is the baseline."""
+    """Add a row for each name that has times. The first name is the baseline."""
     section.baseline = next(iter(times))
     for name, samples in times.items():
         if samples:

@@ -19,7 +19,7 @@ _KEPT_BATCHES = 8
 
 
 def run(options: Options, report: Report) -> None:
-    """Whole epochs on a GPU: sampling, the loader and training, against PyG at its best."""
+    """Time whole epochs on a GPU: sampling, the loader and training, against PyG at its best."""
     with report.section("loader", "Whole loader, an epoch") as section:
         if not contenders.has_gpu(options, section):
             return
@@ -47,7 +47,7 @@ def run(options: Options, report: Report) -> None:
     # PyG comes last, since it takes longest, and its workers can hang or die.
     best = None
     with report.section("pyg_loader", "PyG's loader at its best, an epoch") as section:
-        if pyg.is_here(section):
+        if pyg.is_available(section):
             report.context["sampler"] = pyg.sampler()
             best = pyg.PyG(workload).search(options, section)[0]
             add_epochs(section, best, workload, options)
@@ -73,7 +73,7 @@ def expect_epoch(section: Section, milliseconds: float | None) -> None:
 
 def _free_batches(source: Contender) -> Contender:
     """Return a loader that costs nothing, because it repeats a few batches of `source`."""
-    kept = source.take(min(_KEPT_BATCHES, source.unit))
+    kept = source.take(min(_KEPT_BATCHES, source.burst))
 
     def batches() -> Batches:
         yield from itertools.cycle(kept)

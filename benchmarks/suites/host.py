@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness import contenders, graphs
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report
-from benchmarks.harness.timing import Contender, epochs, race
+from benchmarks.harness.timing import Contender, epochs, time_in_turns
 from benchmarks.harness.workload import Workload
 from gpusample import datasets
 from gpusample.core import tuning
@@ -28,7 +28,7 @@ _STUBBED = "the CUDA path, with CUDA's calls left out"
 
 
 def run(options: Options, report: Report) -> None:
-    """The CUDA path's Python time per batch. Without a GPU, CUDA's own calls are left out."""
+    """Time the CUDA path's Python per batch. Without a GPU, CUDA's own calls are left out."""
     data = datasets.synthetic(_NODES, 20 * _NODES, 100).data
     workload = Workload("synthetic graph", data, graphs.FANOUTS, torch.arange(_NODES), _BATCH_SIZE)
     report.describe(workload)
@@ -39,7 +39,7 @@ def run(options: Options, report: Report) -> None:
         for pad in (False, True):
             loader = workload.loader(options.device, pad=pad)
             with contextlib.nullcontext() if options.on_gpu else _without_cuda(loader):
-                (times,) = race([_contender(loader)], options)
+                (times,) = time_in_turns([_contender(loader)], options)
             name = contenders.OURS["cuda"] if options.on_gpu else _STUBBED
             section.add(f"{name}, pad={pad}", [1e3 * time for time in times], "µs")
         section.at_most("Under 200 µs", section.rows[0].median, 200, "µs")
@@ -51,7 +51,7 @@ def run(options: Options, report: Report) -> None:
 
 
 def _contender(loader: Any) -> Contender:
-    return Contender("", lambda: epochs(loader), loader.device, unit=len(loader))
+    return Contender("", lambda: epochs(loader), loader.device, burst=len(loader))
 
 
 def _nothing(*arguments: Any, **options: Any) -> None:
@@ -60,7 +60,7 @@ def _nothing(*arguments: Any, **options: Any) -> None:
 
 @contextlib.contextmanager
 def _without_cuda(loader: Any) -> Iterator[None]:
-    """Gives a CPU loader the CUDA back end. Its batches are then garbage, of a plausible size."""
+    """Give a CPU loader the CUDA back end. Its batches are then garbage, of a plausible size."""
     from gpusample.backends.cuda import arrays, backend, launcher
 
     event = SimpleNamespace(synchronize=_nothing)

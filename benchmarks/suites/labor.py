@@ -15,10 +15,10 @@ _STRATEGIES, _FEATURES, _WIDTH, _COUNTED = ("uniform", "labor"), (100, 768), 256
 
 
 def run(options: Options, report: Report) -> None:
-    """LABOR beside uniform sampling: nodes, the loader and a step, at 100 and 768 features."""
+    """Compare LABOR with uniform sampling: nodes, loader and step, at 100 and 768 features."""
     workload = graphs.products(graphs.products_folder(options))
     report.describe(workload)
-    kept = [_contender(workload, name, options) for name in _STRATEGIES]  # and so is the graph
+    kept = [_contender(workload, name, options) for name in _STRATEGIES]  # keeps the graph alive
     with report.section("nodes", "Nodes in a batch") as section:
         for own in kept:
             section.add(own.name, [batch.num_nodes for batch in own.take(_COUNTED)], "nodes")
@@ -29,26 +29,29 @@ def run(options: Options, report: Report) -> None:
             rows = workload.data.x
             workload.data.x = rows[:, torch.arange(features) % rows.size(1)]
         with report.section(f"loader_{features}", f"The loader, {features} features") as section:
-            field = [_contender(workload, name, options) for name in _STRATEGIES]
-            contenders.compete(section, field, workload, options)
+            compared = [_contender(workload, name, options) for name in _STRATEGIES]
+            contenders.compare(section, compared, workload, options)
             section.baseline = "uniform"
         title = f"A step of GraphSAGE of width {_WIDTH} through trim, {features} features"
         with report.section(f"step_{features}", title) as section:
-            field = [
+            compared = [
                 dataclasses.replace(
                     _contender(workload, name, options, defer="x"),
                     step=Trainer(workload, options.device, trim_forward, _WIDTH),
                 )
                 for name in _STRATEGIES
             ]
-            model.compete(section, field, workload, options)
+            model.compare(section, compared, workload, options)
             section.baseline = "uniform"
 
 
 def _contender(
     workload: Workload, strategy: str, options: Options, defer: str | None = None
 ) -> Contender:
-    """On a CPU nothing is made ahead, so that one batch of wide rows is alive at a time."""
+    """Return a loader with this strategy as a contender.
+
+    On a CPU nothing is prefetched, so that one batch of wide rows is alive at a time.
+    """
     ahead = None if options.on_gpu else 0
     loader = workload.loader(options.device, seed=0, prefetch=ahead, strategy=strategy, defer=defer)
     return dataclasses.replace(contenders.ours(loader), name=strategy)

@@ -25,7 +25,7 @@ _Runs = dict[str, list[dict[str, float]]]
 
 
 def run(options: Options, report: Report) -> None:
-    """Time and peak memory of `prepare` at two sizes, and the first batch from `load`."""
+    """Measure `prepare`'s time and peak memory at two sizes, and the first batch from `load`."""
     folders = {_TENTH: graphs.twin_folder(options, 0.1), _FULL: graphs.twin_folder(options)}
     report.describe(
         "The synthetic twin of ogbn-products, from memory-mapped .npy files. Each run is a fresh "
@@ -73,6 +73,7 @@ def _growth(section: Section, runs: _Runs, key: str, unit: str) -> None:
 
 
 def _measure_prepare(folder: str, path: str) -> dict[str, float]:
+    """Return the seconds and MiB that `prepare` takes on a folder of arrays."""
     import gpusample.backends.cpu.backend  # noqa: F401 (Numba counts among the imports)
 
     arrays = {key: np.load(Path(folder, f"{key}.npy"), mmap_mode="r") for key in graphs.ARRAYS}
@@ -84,7 +85,7 @@ def _measure_prepare(folder: str, path: str) -> dict[str, float]:
 
 
 def _measure_first_batch(folder: str, path: str | None) -> dict[str, float]:
-    """On the CPU: from `load(path)`, or else from an `edge_index` that is in RAM already."""
+    """Time the first CPU batch: from `load(path)`, or else from an `edge_index` in RAM."""
     workload = graphs.products(Path(folder))
     # Numba's import and its cache cost either way the same, whatever the graph's size.
     tiny = datasets.synthetic(100, 1000).data

@@ -1,10 +1,10 @@
-"""The main suite."""
+"""The main suite: ogbn-products or its synthetic twin, against PyG."""
 
 import gc
 
 from benchmarks.baselines import plain_torch, pyg
 from benchmarks.harness import chart, contenders, graphs, model
-from benchmarks.harness.contenders import LIMIT, OURS, compete, expect_speedup
+from benchmarks.harness.contenders import LIMIT, OURS, compare, expect_speedup
 from benchmarks.harness.gpu_metrics import graph_bytes_per_edge
 from benchmarks.harness.model import trim_to_layer_forward
 from benchmarks.harness.options import Options
@@ -25,7 +25,7 @@ _PANELS = {
 
 
 def run(options: Options, report: Report) -> None:
-    """ogbn-products or its twin: sampling, the whole loader, training, start-up and memory."""
+    """Measure sampling, the loader, training, start-up and memory on ogbn-products or its twin."""
     folder = graphs.products_folder(options)
     workload = graphs.products(folder)
     report.describe(workload)
@@ -42,19 +42,19 @@ def _steady_state(workload: Workload, options: Options, report: Report) -> None:
     with report.section("graph_bytes", "Device memory for the graph") as section:
         _graph_bytes(section, workload, options)
 
-    peer, field = None, []
+    peer, compared = None, []
     with report.section("loader", "Whole loader, per batch") as section:
-        field = contenders.all_ours(workload, options, section)
-        if pyg.is_here(section):
+        compared = contenders.all_ours(workload, options, section)
+        if pyg.is_available(section):
             peer = pyg.PyG(workload)
-            field += peer.search(options, section)
+            compared += peer.search(options, section)
         if contenders.has_gpu(options, section, contenders.TORCH):
-            field.append(plain_torch.contender(workload, options.device))
+            compared.append(plain_torch.contender(workload, options.device))
             section.notes.append("Batches made on the CPU are timed with their copy to the GPU.")
-        compete(section, [*field, contenders.copy_limit(field[0])], workload, options)
+        compare(section, [*compared, contenders.copy_limit(compared[0])], workload, options)
         expect_speedup(section, 3)
         batch = section.median(OURS["cuda"])
-        headline.expect_epoch(section, batch and batch * workload.epoch)
+        headline.expect_epoch(section, None if batch is None else batch * workload.epoch)
         section.at_most("On an H100, within 2x of the limit", section.ratio(OURS["cuda"], LIMIT), 2)
 
     headline.device_time(workload, options, report)
@@ -64,7 +64,7 @@ def _steady_state(workload: Workload, options: Options, report: Report) -> None:
 
     name = model.title(workload, options.device)
     with report.section("training", f"Training a trimmed {name}, per batch") as section:
-        _training(section, field, workload, options)
+        _training(section, compared, workload, options)
 
 
 def _graph_bytes(section: Section, workload: Workload, options: Options) -> None:
@@ -78,21 +78,21 @@ def _graph_bytes(section: Section, workload: Workload, options: Options) -> None
 
 
 def _sampling(section: Section, bare: Workload, peer: pyg.PyG | None, options: Options) -> None:
-    field = [contenders.ours(bare.loader(CPU, prefetch=0))]
-    if pyg.is_here(section):
-        field.append((peer or pyg.PyG(bare)).sampler_alone())
+    compared = [contenders.ours(bare.loader(CPU, prefetch=0))]
+    if pyg.is_available(section):
+        compared.append((peer or pyg.PyG(bare)).sampler_alone())
         section.notes.append("PyG's sampler is called directly, which spares it building a batch.")
     if contenders.has_gpu(options, section):
-        field.insert(0, contenders.ours(bare.loader(options.device)))
-        field.append(plain_torch.contender(bare, options.device))
-    compete(section, [*map(contenders.on_one_thread, field)], bare, options)
+        compared.insert(0, contenders.ours(bare.loader(options.device)))
+        compared.append(plain_torch.contender(bare, options.device))
+    compare(section, [*map(contenders.on_one_thread, compared)], bare, options)
     expect_speedup(section, 4)
 
 
 def _training(
-    section: Section, field: list[Contender], workload: Workload, options: Options
+    section: Section, compared: list[Contender], workload: Workload, options: Options
 ) -> None:
-    pyg.is_here(section)
+    pyg.is_available(section)
     contenders.has_gpu(options, section)
     trainer = model.Trainer(workload, options.device, trim_to_layer_forward)
-    model.compete(section, [model.training(c, trainer) for c in field], workload, options)
+    model.compare(section, [model.training(c, trainer) for c in compared], workload, options)

@@ -1,4 +1,4 @@
-"""Provides a sampler for PyG's loaders, so that the other suites have their rival."""
+"""Providing a sampler for PyG's loaders, so that the other suites have their baseline."""
 
 import time
 
@@ -15,7 +15,7 @@ from gpusample.core.graph import CPU
 
 
 def run(options: Options, report: Report) -> None:
-    """Builds torch-sparse's sampler under --root, unless PyG has one; fails unless it works."""
+    """Build torch-sparse's sampler under --root, unless PyG has one, and check that it works."""
     with report.section("sampler", "PyG's sampler") as section:
         begin = time.monotonic()
         if pyg.sampler() is None:
@@ -28,5 +28,5 @@ def run(options: Options, report: Report) -> None:
             torch_sparse_build.load(library)
         data = Data(edge_index=torch.randint(50, (2, 500)), num_nodes=50)
         workload = Workload("a random graph", data, [3, 2], torch.arange(50), 8)
-        contenders.checked(pyg.PyG(workload).loader(CPU), workload)
+        contenders.check_batches(pyg.PyG(workload).loader(CPU), workload)
         section.add(f"{pyg.sampler()} works, after", [time.monotonic() - begin], "s")

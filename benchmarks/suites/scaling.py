@@ -6,7 +6,7 @@ from benchmarks.baselines import pyg
 from benchmarks.harness import contenders, graphs
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, number
-from benchmarks.harness.timing import Contender, race
+from benchmarks.harness.timing import Contender, time_in_turns
 from benchmarks.harness.workload import Workload
 from gpusample import datasets
 from gpusample.core.graph import CPU
@@ -16,7 +16,7 @@ _GRAPHS = {"base": (1, 1), "10x the nodes": (10, 1), "10x the degree": (1, 10)}
 
 
 def run(options: Options, report: Report) -> None:
-    """The cost per sampled edge with ten times the nodes, and with ten times the degree."""
+    """Measure the cost per sampled edge with ten times the nodes, and ten times the degree."""
     with report.section("scaling", "Sampling alone, one host thread each, per edge") as section:
         entries: list[tuple[Contender, str, Workload]] = []
         for label, (more_nodes, more_degree) in _GRAPHS.items():
@@ -25,16 +25,18 @@ def run(options: Options, report: Report) -> None:
             seeds = dataset.train_idx[: options.scaled(_SEEDS, 16)]
             bare = Workload(label, dataset.data, graphs.FANOUTS, seeds, graphs.BATCH_SIZE).bare()
             section.notes.append(f"{bare}.")
-            field = [contenders.ours(bare.loader(CPU, prefetch=0))]
+            compared = [contenders.ours(bare.loader(CPU, prefetch=0))]
             if contenders.has_gpu(options, section):
-                field.append(contenders.ours(bare.loader(options.device)))
-            if pyg.is_here(section):
-                field.append(pyg.PyG(bare).sampler_alone())
-            entries += [(contenders.on_one_thread(contender), label, bare) for contender in field]
+                compared.append(contenders.ours(bare.loader(options.device)))
+            if pyg.is_available(section):
+                compared.append(pyg.PyG(bare).sampler_alone())
+            entries += [
+                (contenders.on_one_thread(contender), label, bare) for contender in compared
+            ]
 
         entries.sort(key=lambda entry: entry[0].name)
-        sizes = [contenders.checked(contender, bare) for contender, _, bare in entries]
-        results = race([contender for contender, _, _ in entries], options)
+        sizes = [contenders.check_batches(contender, bare) for contender, _, bare in entries]
+        results = time_in_turns([contender for contender, _, _ in entries], options)
         for (contender, label, _), size, times in zip(entries, sizes, results, strict=True):
             assert size
             costs = [1e6 * time / size.edges for time in times]

@@ -26,7 +26,7 @@ _SEEDS, _FANOUTS, _REQUESTS, _WARM_UP = 20, [10, 10], 5_000, 5
 
 
 def run(options: Options, report: Report) -> None:
-    """One request of 20 seeds at a time, on 5M timed edges."""
+    """Time one request of 20 seeds at a time, on 5M timed edges."""
     generator = torch.Generator().manual_seed(0)
     nodes, edges = options.scaled(_NODES), options.scaled(_EDGES)
     data = Data(
@@ -42,7 +42,7 @@ def run(options: Options, report: Report) -> None:
         f"{len(seeds) - _WARM_UP:,} requests of {_SEEDS} seeds with fanouts {_FANOUTS}"
     )
 
-    latencies, sizes = _race(_servers(data, options), seeds, times, options.device)
+    latencies, sizes = _time_requests(_servers(data, options), seeds, times, options.device)
     for key, title, percent in ("median", "Median", 50), ("tail", "99th percentile", 99):
         with report.section(key, f"{title} of the time for a request") as section:
             for name, own in latencies.items():
@@ -76,10 +76,13 @@ def _servers(data: Data, options: Options) -> dict[str, Serve]:
     return servers
 
 
-def _race(
+def _time_requests(
     servers: dict[str, Serve], seeds: Tensor, times: Tensor, device: torch.device
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Each one's milliseconds by request, and its mean edges. They take turns, of 50 requests."""
+    """Return each server's milliseconds by request, and its mean edges a batch.
+
+    The servers take turns of 50 requests.
+    """
     latencies: dict[str, list[float]] = {name: [] for name in servers}
     edges = dict.fromkeys(servers, 0.0)
     for first, (name, serve) in itertools.product(range(0, len(seeds), 50), servers.items()):

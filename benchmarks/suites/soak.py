@@ -17,7 +17,7 @@ from benchmarks.harness.timing import epochs
 from benchmarks.harness.workload import Workload
 from gpusample import datasets
 
-_BATCHES, _READINGS = 100_000, 40
+_BATCHES, _MEASUREMENTS = 100_000, 40
 # A unit, and the growth that is still noise. The quarters compared are 50,000 batches apart.
 _GAUGES = {
     "anonymous host memory": ("MiB", 8),
@@ -28,27 +28,27 @@ _GAUGES = {
 
 
 def run(options: Options, report: Report) -> None:
-    """100,000 batches, with memory read along the way; fails if it grows."""
+    """Check that memory does not grow over 100,000 batches."""
     nodes = options.scaled(20_000)
     data = datasets.synthetic(nodes, 20 * nodes, 160).data  # wide enough for the CPU's threads
     workload = Workload("synthetic graph", data, [10, 10], torch.arange(nodes), 32)
     report.describe(workload)
     total = options.scaled(_BATCHES, 8)
-    count = min(_READINGS, total)
+    count = min(_MEASUREMENTS, total)
     with report.section("soak", f"{total // count * count:,} batches") as section:
         loader = workload.loader(options.device)
-        contenders.checked(contenders.ours(loader), workload)
+        contenders.check_batches(contenders.ours(loader), workload)
         return_free_memory()
-        readings = []
+        measurements = []
         for _ in range(count):  # each stretch ends by leaving an epoch unfinished
             with contextlib.closing(epochs(loader)) as batches:
                 for _ in itertools.islice(batches, total // count):
                     pass
-            readings.append(_read(options))
+            measurements.append(_read(options))
 
         quarter = count // 4
         for (name, (unit, noise)), values in zip(
-            _GAUGES.items(), zip(*readings, strict=True), strict=False
+            _GAUGES.items(), zip(*measurements, strict=True), strict=False
         ):
             section.add(name, values, unit)
             early, late = values[quarter : 2 * quarter], values[-quarter:]  # the first warms up

@@ -39,7 +39,7 @@ _SECTIONS = {
 
 
 def run(options: Options, report: Report) -> None:
-    """Split features on two CPU ranks: what the exchange adds to a step, with prefetch or not."""
+    """Time what the exchange of split features adds to a step, on two CPU ranks."""
     nodes = options.scaled(_NODES)
     report.describe(
         f"{_RANKS} ranks over gloo on loopback; {nodes:,} nodes with {_FEATURES} features and "
@@ -116,7 +116,7 @@ def _measure(rank: int, options: Options) -> Times:
 
 
 def _turn(loader: Iterable[Any], step: Callable[[], object], count: int) -> float:
-    """The slower rank's seconds a batch. The clock starts and stops as a batch arrives."""
+    """Return the slower rank's seconds a batch. The clock starts and stops as a batch arrives."""
     with contextlib.closing(epochs(loader)) as batches:
         for _ in itertools.islice(batches, 2):
             step()

@@ -24,6 +24,7 @@ _BATCHES = {"cpu": 6, "cuda": 64}  # enough for a pipeline to be full
 
 
 def measure(folder: Path, options: Options, report: Report) -> None:
+    """Add the sections on start-up time and peak memory to the report."""
     warm: Runs = {}
     with report.section("first_batch", "From the constructor to the first batch") as section:
         cold, warm = _run_processes(section, folder, options)
@@ -55,10 +56,16 @@ def measure(folder: Path, options: Options, report: Report) -> None:
 
 
 def _run_processes(section: Section, folder: Path, options: Options) -> tuple[Runs, Runs]:
-    """Our first process finds its compile caches empty, and fills them for the later ones."""
+    """Measure each contender in fresh processes. Return the cold runs and the warm ones.
+
+    gpusample's first process finds its compile caches empty, and fills them for the later ones.
+    """
     ours = [OURS[device.type] for device in options.back_ends]
-    names = ours + [PYG] * pyg.is_here(section)
-    names += [TORCH] * contenders.has_gpu(options, section)
+    names = list(ours)
+    if pyg.is_available(section):
+        names.append(PYG)
+    if contenders.has_gpu(options, section):
+        names.append(TORCH)
     with tempfile.TemporaryDirectory() as caches:
 
         def run(name: str) -> dict[str, float]:
@@ -78,11 +85,14 @@ def _run_processes(section: Section, folder: Path, options: Options) -> tuple[Ru
 def _fill(section: Section, runs: Runs, key: str, unit: str) -> None:
     for name, results in runs.items():
         section.add(name, [result[key] for result in results], unit)
-    section.baseline = PYG if pyg.is_here(section) else TORCH if TORCH in runs else None
+    if pyg.is_available(section):
+        section.baseline = PYG
+    elif TORCH in runs:
+        section.baseline = TORCH
 
 
 def _measure_start(name: str, folder: str, device: str) -> dict[str, float]:
-    """One contender, from its constructor on. The data and the CUDA context are there already."""
+    """Measure a contender from its constructor on, once the data and the CUDA context exist."""
     workload, target = graphs.products(Path(folder)), torch.device(device)
     if target.type == "cuda":
         torch.cuda.set_device(target)

@@ -1,4 +1,4 @@
-"""The three ways to take a training step: whether they agree, and what an epoch of each takes."""
+"""What an epoch of eager, compiled and captured training steps takes on a GPU."""
 
 import contextlib
 import dataclasses
@@ -21,14 +21,15 @@ _PRECISIONS = {  # by section: torch's float32_matmul_precision, and its name
 
 
 def run(options: Options, report: Report) -> None:
-    """An epoch of eager, compiled and captured steps on a GPU, and the costliest kernels."""
+    """Time an epoch of eager, compiled and captured steps on a GPU, and the costliest kernels."""
     with report.section("ways", "The model") as section:
         if not contenders.has_gpu(options, section):
             return
         workload = graphs.products(graphs.products_folder(options))
         report.describe(workload)
         loaders = {
-            way: way.loader(workload, options.device) for way in train_steps.ways(section.missing)
+            step_class: step_class.loader(workload, options.device)
+            for step_class in train_steps.available_steps(section.missing)
         }
         title = model.title(workload, options.device)
         section.notes.append(f"A {title}, with dropout 0.5 and Adam. Figures include the loader.")
@@ -39,9 +40,9 @@ def run(options: Options, report: Report) -> None:
     for key, (precision, name) in _PRECISIONS.items():
         setting = functools.partial(train_steps.matmul_precision, precision)
         with report.section(key, f"An epoch through trim in {name}") as section:
-            for way, loader in loaders.items():
-                with section.part(way.name):
-                    contender = _contender(way, loader, workload, setting)
+            for step_class, loader in loaders.items():
+                with section.catching_errors(step_class.name):
+                    contender = _contender(step_class, loader, workload, setting)
                     contenders.add_epochs(section, contender, workload, options)
                     if key == "float32":
                         timed.append((section.rows[-1], contender))
@@ -56,17 +57,20 @@ def run(options: Options, report: Report) -> None:
             detail = f"{number(profile.waits)} host waits, and {work}"
             section.add(contender.name, [profile.launches], "launches", detail)
             kernels.append((contender.name, profile.kernels))
-    for name, own in kernels[:1]:
+    if kernels:
+        name, fastest = kernels[0]
         with report.section("kernels", f"The costliest kernels of the {name} step") as section:
-            _add_kernels(section, own)
+            _add_kernels(section, fastest)
 
 
 def _contender(
-    way: type[train_steps.Eager], loader: Any, workload: Workload, setting: Any
+    step_class: type[train_steps.Eager], loader: Any, workload: Workload, setting: Any
 ) -> Contender:
     network = model.network(workload, model.WIDTH["cuda"]).to(loader.device)
-    step = way(network, model.optimizer(network))
-    return dataclasses.replace(contenders.ours(loader), name=way.name, step=step, setting=setting)
+    step = step_class(network, model.optimizer(network))
+    return dataclasses.replace(
+        contenders.ours(loader), name=step_class.name, step=step, setting=setting
+    )
 
 
 def _profile(contender: Contender, count: int) -> gpu_metrics.Profile:

@@ -20,27 +20,28 @@ _BLOCK_SIZES = (128, 256, 512, 1024)
 
 
 def run(options: Options, report: Report) -> None:
-    """Group size, block size and fronts on a GPU: the whole loader, and sampling's time."""
-    field: dict[Contender, Any] = {}
+    """Time the loader and sampling on a GPU, by group size, block size and node table front."""
+    compared: dict[Contender, Any] = {}
     with report.section("loader", "Whole loader, per batch") as section:
         if not contenders.has_gpu(options, section):
             return
         workload = graphs.products(graphs.products_folder(options))
         report.describe(workload)
-        field = _field(section, workload, options)
+        compared = _settings(section, workload, options)
         brief = dataclasses.replace(options, seconds=options.seconds / 10)  # epochs are short
-        contenders.compete(section, list(field), workload, brief)
+        contenders.compare(section, list(compared), workload, brief)
         _conclude(section, workload)
 
-    if field:
+    if compared:
         with report.section("device_time", "Sampling, device time an epoch") as section:
-            for contender, loader in field.items():
+            for contender, loader in compared.items():
                 with contender.setting():
                     add_device_time(section, contender.name, loader, options.rounds)
             _conclude(section, workload)
 
 
-def _field(section: Section, workload: Workload, options: Options) -> dict[Contender, Any]:
+def _settings(section: Section, workload: Workload, options: Options) -> dict[Contender, Any]:
+    """Return a contender for each setting that can run, with its loader."""
     loaders = {}  # by the size that the memory plan granted
     for size in sorted({*_GROUP_SIZES, tuning.GROUP_SIZE}):
         with mock.patch.multiple(tuning, GROUP_SIZE=size, GROUP_BYTES=2**40):
@@ -53,21 +54,21 @@ def _field(section: Section, workload: Workload, options: Options) -> dict[Conte
     }
     if (usual := _usual(workload)) in settings:
         settings[f"{usual}, no front"] = settings[usual][0], {"FRONT_RATIO": 2**40}
-    field = {}
+    compared = {}
     for name, (loader, constants) in settings.items():
         setting = functools.partial(mock.patch.multiple, tuning, **constants)
         contender = dataclasses.replace(contenders.ours(loader), name=name, setting=setting)
         try:
-            contenders.checked(contender, workload)
+            contenders.check_batches(contender, workload)
         except WrongBatchError:
             raise
         except Exception as error:  # a kernel may need too many registers for a large block
             section.missing[name] = f"{type(error).__name__}: {error}"
         else:
-            field[dataclasses.replace(contender, as_data=None)] = loader
-    if not field:
+            compared[dataclasses.replace(contender, as_data=None)] = loader
+    if not compared:
         raise RuntimeError("no setting could run")
-    return field
+    return compared
 
 
 def _name(group: int, block: int) -> str:

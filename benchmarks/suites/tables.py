@@ -20,32 +20,33 @@ from gpusample import GPUNeighborLoader, datasets, load, prepare
 _TENTH, _FULL = "a tenth of the twin", "the twin"
 _MEASURES = {"seconds": ("Time", "s"), "cpu": ("CPU time", "s"), "memory": ("Peak memory", "MiB")}
 _LINEAR = 1.25  # a larger hash table misses the cache more often
-OURS, TUTORIAL, VECTORIZED = "prepare", "pandas and PyG's recipe", "pandas, vectorized, and PyG"
-FORMATS = {"Parquet": "parquet", "CSV": "csv"}
+_OURS, _TUTORIAL, _VECTORIZED = "prepare", "pandas and PyG's recipe", "pandas, vectorized, and PyG"
+_FORMATS = {"Parquet": "parquet", "CSV": "csv"}
 _CHECKED_NODES = 1000
 
 
 def run(options: Options, report: Report) -> None:
-    """Time and peak memory of `prepare` from tables at two sizes, and against pandas with PyG."""
+    """Measure `prepare` from tables at two sizes, and against pandas with PyG."""
     sizes = {_TENTH: graphs.twin_folder(options, 0.1), _FULL: graphs.twin_folder(options)}
     report.describe(
         "The synthetic twin of ogbn-products, as a table of edges and one of nodes with ids of ten "
         "characters. Each figure is one fresh process; memory is anonymous, beyond the imports. "
         "pandas and PyG leave the sorted graph in memory, and `prepare` also saves it."
     )
-    for form, suffix in FORMATS.items():
+    for form, suffix in _FORMATS.items():
         results = {}
         for size, arrays in sizes.items():
             with tempfile.TemporaryDirectory(prefix=".", dir=arrays.parent) as folder:
                 prepare(datasets.synthetic(100, 1000), Path(folder, "graph"))  # compiles
                 _write_tables(arrays, Path(folder), suffix)
-                for name in (OURS, TUTORIAL, VECTORIZED) if size == _TENTH else (OURS,):
+                names = (_OURS, _TUTORIAL, _VECTORIZED) if size == _TENTH else (_OURS,)
+                for name in names:
                     given = {"name": name, "folder": folder, "suffix": suffix, "arrays": arrays}
                     results[f"{name}, {size}"] = call_in_fresh_process(
                         _measure_conversion, {}, **given
                     )
 
-        small, large = (f"{OURS}, {size}" for size in sizes)
+        small, large = (f"{_OURS}, {size}" for size in sizes)
         more = results[large]["edges"] / results[small]["edges"]
         for key, (title, unit) in _MEASURES.items():
             with report.section(f"{suffix}_{key}", f"{title}, from {form}") as section:
@@ -56,18 +57,18 @@ def run(options: Options, report: Report) -> None:
                     continue
                 claim = f"Grows with the edges ({more:.3g}x), to within a quarter"
                 section.at_most(claim, section.ratio(large, small), _LINEAR * more)
-                for rival in (TUTORIAL, VECTORIZED):
-                    ratio = section.ratio(f"{rival}, {_TENTH}", small)
-                    section.at_least(f"2x as fast as {rival}", ratio, 2)
+                for baseline in (_TUTORIAL, _VECTORIZED):
+                    ratio = section.ratio(f"{baseline}, {_TENTH}", small)
+                    section.at_least(f"2x as fast as {baseline}", ratio, 2)
 
 
 def _id(node: str) -> str:
-    """SQL for ten characters, like the product codes behind ogbn-products, in no order."""
+    """Return SQL for an id of ten characters, like ogbn-products' product codes, in no order."""
     return f"'B0' || lpad(hex({node} * 2654435761 % 4294967296), 8, '0')"
 
 
 def _write_tables(arrays: Path, folder: Path, suffix: str) -> None:
-    """Writes `edges` and `nodes`, with a column for each feature."""
+    """Write the tables `edges` and `nodes`, with a column for each feature."""
     import duckdb
     import pandas
 
@@ -88,7 +89,7 @@ def _write_tables(arrays: Path, folder: Path, suffix: str) -> None:
 
 
 def _measure_conversion(name: str, folder: str, suffix: str, arrays: str) -> dict[str, float]:
-    """One contender's cost. The graph that `prepare` writes is checked against `arrays`."""
+    """Return one contender's time and memory. `prepare`'s graph is checked against `arrays`."""
     import duckdb  # noqa: F401 (these count among the imports)
     import pandas
 
@@ -98,19 +99,19 @@ def _measure_conversion(name: str, folder: str, suffix: str, arrays: str) -> dic
     path, read = Path(folder, "graph"), getattr(pandas, f"read_{suffix}")
     with Peak() as peak, contextlib.redirect_stdout(io.StringIO()):
         begin, cpu_begin = time.perf_counter(), time.process_time()
-        if name == OURS:
+        if name == _OURS:
             prepare(edges, path, nodes=nodes, columns={"label": "kind"}, progress=False)
         else:
-            pandas_tables.read_and_sort(read, edges, nodes, name == VECTORIZED)
+            pandas_tables.read_and_sort(read, edges, nodes, name == _VECTORIZED)
         result = {"seconds": time.perf_counter() - begin, "cpu": time.process_time() - cpu_begin}
     result["memory"] = peak.mib()
-    if name == OURS:
+    if name == _OURS:
         result["edges"] = _check(path, Path(arrays))
     return result
 
 
 def _check(path: Path, arrays: Path) -> int:
-    """Compares the edges into some nodes, and their neighbors' rows. Returns the edge count."""
+    """Check the edges into some nodes, and their neighbors' rows. Return the edge count."""
     graph = load(path, progress=False)
     edges, x, y = (np.load(arrays / f"{key}.npy", mmap_mode="r") for key in graphs.ARRAYS)
     seeds = torch.arange(0, len(y), max(1, len(y) // _CHECKED_NODES))

@@ -23,19 +23,19 @@ from benchmarks.harness.report import Report, Section
 from benchmarks.harness.timing import Contender, epochs, now
 from benchmarks.harness.workload import Workload
 
-PLAIN, TO_LAYER, BY_HAND, TRIM = "plain model", "trim_to_layer", "written by hand", "trim"
-_WAYS = {
-    PLAIN: plain_forward,
-    TO_LAYER: trim_to_layer_forward,
-    BY_HAND: handwritten_forward,
-    TRIM: trim_forward,
+_PLAIN, _TO_LAYER, _BY_HAND, _TRIM = "plain model", "trim_to_layer", "written by hand", "trim"
+_FORWARDS = {
+    _PLAIN: plain_forward,
+    _TO_LAYER: trim_to_layer_forward,
+    _BY_HAND: handwritten_forward,
+    _TRIM: trim_forward,
 }
 _WIDTH, _SMALL_WIDTH, _PADDED_BATCHES, _CHECKED_SEEDS = 256, 64, 48, 8
 _TOLERANCE = 1e-2  # of the largest score. A GPU may multiply in TF32.
 
 
 def run(options: Options, report: Report) -> None:
-    """A step and an epoch with trim, against the plain model, trim_to_layer and code by hand."""
+    """Time training with trim, against the plain model, trim_to_layer and code by hand."""
     workload = graphs.products(graphs.products_folder(options))
     report.describe(workload)
     padded = workload.loader(options.device, pad=True, seed=0, defer="x")  # also keeps the graph
@@ -51,7 +51,7 @@ def run(options: Options, report: Report) -> None:
         _waste(section, padded)
     with report.section("training", f"An epoch of GraphSAGE of width {_WIDTH}") as section:
         _epoch(section, workload, padded, options)
-    with report.section("epoch", "The same, for a whole epoch") as whole:
+    with report.section("epoch", "A whole epoch, at the rate of those steps") as whole:
         for row in section.rows:
             whole.add(row.name, [step * workload.epoch / 1e3 for step in row.samples], "s")
         whole.baseline = section.baseline
@@ -59,7 +59,8 @@ def run(options: Options, report: Report) -> None:
     chart.draw(report, f"Training GraphSAGE on the {workload.name}", {"epoch": panel})
     del workload, padded
     with report.section("hetero", f"A step of to_hetero(GraphSAGE) {size}") as section:
-        section.notes.append(f"On a {(typed := graphs.mag_with_features(options))}.")
+        typed = graphs.mag_with_features(options)
+        section.notes.append(f"On a {typed}.")
         _against_pyg(section, typed, GraphSAGE, 3, options)
     with report.section("small", f"A small step of GraphSAGE of width {_SMALL_WIDTH}") as section:
         _small(section, options)
@@ -68,42 +69,45 @@ def run(options: Options, report: Report) -> None:
 def _stepping(
     name: str, workload: Workload, options: Options, kind: Any = GraphSAGE, width: int = _WIDTH
 ) -> Contender:
-    """One way's steps. On a CPU nothing is made ahead, so there is no queue to fill."""
+    """Return a contender that trains with the forward pass of this name.
+
+    On a CPU nothing is prefetched, so there is no queue to fill.
+    """
     ahead = None if options.on_gpu else 0
-    defer = "x" if name in (TRIM, BY_HAND) else None
+    defer = "x" if name in (_TRIM, _BY_HAND) else None
     loader = workload.loader(options.device, seed=0, prefetch=ahead, defer=defer)
-    trainer = Trainer(workload, options.device, _WAYS[name], width, kind=kind)
-    return dataclasses.replace(contenders.ours(loader), name=name, step=trainer, lead=0)
+    trainer = Trainer(workload, options.device, _FORWARDS[name], width, kind=kind)
+    return dataclasses.replace(contenders.ours(loader), name=name, step=trainer, prefetched=0)
 
 
 def _inexact(names: list[str], workload: Workload, kind: Any, options: Options) -> list[str]:
-    """The ways whose scores for a few seeds are not the plain model's."""
+    """Return the forward passes whose scores for a few seeds are not the plain model's."""
     few = dataclasses.replace(workload, largest_batch=_CHECKED_SEEDS)
     batch = next(iter(few.loader(options.device, seed=0, prefetch=0)))
     network: nn.Module = model.network(workload, _SMALL_WIDTH, kind).to(options.device).eval()
     with torch.no_grad():
         expected = plain_forward(network, workload)(batch)
-        errors = {name: _WAYS[name](network, workload)(batch) - expected for name in names}
+        errors = {name: _FORWARDS[name](network, workload)(batch) - expected for name in names}
     limit = _TOLERANCE * expected.abs().max()
     wrong = [name for name, error in errors.items() if not error.abs().max() <= limit]
-    if {*wrong} - {TO_LAYER}:
+    if {*wrong} - {_TO_LAYER}:
         raise RuntimeError(f"the scores of {wrong} are not the plain model's")
     return wrong
 
 
 def _step(section: Section, workload: Workload, options: Options) -> None:
-    if _inexact([*_WAYS], workload, GraphSAGE, options):
-        raise RuntimeError(f"the scores of {TO_LAYER} are not the plain model's")
-    field = [_stepping(name, workload, options) for name in _WAYS]
-    model.compete(section, field, workload, options)
-    section.baseline = PLAIN
-    section.at_least("12x as fast as the plain model", section.ratio(PLAIN, TRIM), 12)
-    section.at_least("4.5x as fast as trim_to_layer", section.ratio(TO_LAYER, TRIM), 4.5)
-    section.at_most("Within 10% of the same by hand", section.ratio(TRIM, BY_HAND), 1.1)
+    if _inexact([*_FORWARDS], workload, GraphSAGE, options):
+        raise RuntimeError(f"the scores of {_TO_LAYER} are not the plain model's")
+    compared = [_stepping(name, workload, options) for name in _FORWARDS]
+    model.compare(section, compared, workload, options)
+    section.baseline = _PLAIN
+    section.at_least("12x as fast as the plain model", section.ratio(_PLAIN, _TRIM), 12)
+    section.at_least("4.5x as fast as trim_to_layer", section.ratio(_TO_LAYER, _TRIM), 4.5)
+    section.at_most("Within 10% of the same by hand", section.ratio(_TRIM, _BY_HAND), 1.1)
 
 
 def _memory(section: Section, workload: Workload, options: Options) -> None:
-    for name in (TO_LAYER, TRIM):
+    for name in (_TO_LAYER, _TRIM):
         contender = _stepping(name, workload, options)
         contender.take(1)  # so that the loader has its workspace
 
@@ -111,50 +115,55 @@ def _memory(section: Section, workload: Workload, options: Options) -> None:
             contender.step(*contender.take(1))
 
         section.add(name, [tensor_peak(work, options.device)], "MiB")
-    section.at_most("A third of trim_to_layer's", section.ratio(TRIM, TO_LAYER), 1 / 3)
+    section.at_most("A third of trim_to_layer's", section.ratio(_TRIM, _TO_LAYER), 1 / 3)
 
 
 def _against_pyg(
     section: Section, workload: Workload, kind: Any, bound: int, options: Options
 ) -> None:
-    """`trim_to_layer` always beats the plain model, so it is the rival wherever it is exact."""
-    rival = PLAIN if _inexact([TO_LAYER, TRIM], workload, kind, options) else TO_LAYER
-    if rival == PLAIN:
+    """Time `trim` against PyG's fastest exact forward pass.
+
+    `trim_to_layer` always beats the plain model, so it is the baseline wherever it is exact.
+    """
+    baseline = _PLAIN if _inexact([_TO_LAYER, _TRIM], workload, kind, options) else _TO_LAYER
+    if baseline == _PLAIN:
         section.notes.append("trim_to_layer changes this model's scores, so it does not count.")
-    field = [_stepping(name, workload, options, kind) for name in (rival, TRIM)]
-    model.compete(section, field, workload, options)
-    section.baseline = rival
+    compared = [_stepping(name, workload, options, kind) for name in (baseline, _TRIM)]
+    model.compare(section, compared, workload, options)
+    section.baseline = baseline
     claim = f"{bound}x as fast as" if bound > 1 else "Faster than"
-    section.at_least(f"{claim} PyG's best exact way", section.ratio(rival, TRIM), bound)
+    section.at_least(
+        f"{claim} PyG's fastest exact forward pass", section.ratio(baseline, _TRIM), bound
+    )
 
 
 def _small(section: Section, options: Options) -> None:
     workload = graphs.small(options)
     section.notes.append(f"On a {workload}.")
-    field = [_stepping(name, workload, options, width=_SMALL_WIDTH) for name in (PLAIN, TRIM)]
-    contenders.compete(section, field, workload, options)
-    section.baseline = PLAIN
-    section.at_least("No slower than the plain model", section.ratio(PLAIN, TRIM), 1)
+    compared = [_stepping(name, workload, options, width=_SMALL_WIDTH) for name in (_PLAIN, _TRIM)]
+    contenders.compare(section, compared, workload, options)
+    section.baseline = _PLAIN
+    section.at_least("No slower than the plain model", section.ratio(_PLAIN, _TRIM), 1)
 
 
 def _epoch(section: Section, workload: Workload, padded: Any, options: Options) -> None:
     def training(contender: Contender, name: str, suffix: str = "") -> Contender:
-        trainer = Trainer(workload, options.device, _WAYS[name], _WIDTH)
+        trainer = Trainer(workload, options.device, _FORWARDS[name], _WIDTH)
         return model.training(contender, trainer, f" + {name}{suffix}")
 
-    field = []
-    if pyg.is_here(section):
-        field.append(training(pyg.PyG(workload).search(options, section)[0], TO_LAYER))
+    compared = []
+    if pyg.is_available(section):
+        compared.append(training(pyg.PyG(workload).search(options, section)[0], _TO_LAYER))
     elif options.on_gpu:
-        field.append(training(plain_torch.contender(workload, options.device), TO_LAYER))
+        compared.append(training(plain_torch.contender(workload, options.device), _TO_LAYER))
     # A padded batch is the same sample, but the check takes no padding.
     fixed = dataclasses.replace(contenders.ours(padded), as_data=None)
-    field += [
-        training(contenders.ours(workload.loader(options.device, defer="x")), TRIM),
-        *_compiled(section, training(fixed, TRIM, " + pad + torch.compile")),
+    compared += [
+        training(contenders.ours(workload.loader(options.device, defer="x")), _TRIM),
+        *_compiled(section, training(fixed, _TRIM, " + pad + torch.compile")),
     ]
-    model.compete(section, field, workload, options)
-    section.baseline = field[0].name
+    model.compare(section, compared, workload, options)
+    section.baseline = compared[0].name
 
 
 def _waste(section: Section, loader: Any) -> None:

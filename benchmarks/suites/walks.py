@@ -19,7 +19,7 @@ from benchmarks.harness.contenders import PYG
 from benchmarks.harness.environment import cores
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
-from benchmarks.harness.timing import Batches, Contender, race
+from benchmarks.harness.timing import Batches, Contender, time_in_turns
 from gpusample import GPUGraphSAINTLoader, random_walk
 
 Walk = Callable[[Tensor], Tensor]
@@ -31,18 +31,18 @@ _INSTALL = "`conda install -c conda-forge pyg-lib pytorch_sparse`"
 
 
 def walks(options: Options, report: Report) -> None:
-    """Random walks on ogbn-products, as Node2Vec asks for them."""
+    """Time random walks on ogbn-products, as Node2Vec asks for them."""
     data = _graph(options, report)
     del data.x
-    rivals = _rivals(data)
+    baselines = _pyg_walks(data)
     for key, (count, length) in _CALLS.items():
         count = options.scaled(count) if key == "many" else count
         with report.section(key, f"{count:,} walks of {length} steps, per call") as section:
-            field = _ours(data, length, options)
-            field |= {name: functools.partial(walk, length) for name, walk in rivals.items()}
-            _race_walks(section, field, data, count, length, options)
+            compared = _ours(data, length, options)
+            compared |= {name: functools.partial(walk, length) for name, walk in baselines.items()}
+            _time_walks(section, compared, data, count, length, options)
             contenders.has_gpu(options, section)
-            if not rivals:
+            if not baselines:
                 section.missing[PYG] = f"Its walks need an extension: {_INSTALL}."
             section.baseline = contenders.best_pyg(section)
             if key == "many":
@@ -51,12 +51,12 @@ def walks(options: Options, report: Report) -> None:
                 section.notes.append("Most of gpusample's time is the hash of the edges.")
     count, length = options.scaled(_CALLS["many"][0]), _CALLS["few"][1]
     with report.section("biased", f"{count:,} walks of {length} steps with p and q") as section:
-        field = {
+        compared = {
             f"{name}, p={p}, q={q}": walk
             for p, q in _BIASES
             for name, walk in _ours(data, length, options, p=p, q=q).items()
         }
-        _race_walks(section, field, data, count, length, options)
+        _time_walks(section, compared, data, count, length, options)
 
 
 def _graph(options: Options, report: Report) -> Data:
@@ -76,8 +76,8 @@ def _ours(data: Data, length: int, options: Options, **bias: float) -> dict[str,
     }
 
 
-def _rivals(data: Data) -> dict[str, Callable[[int, Tensor], Tensor]]:
-    """Each gets a ready CSR, and is called without PyG's wrappers."""
+def _pyg_walks(data: Data) -> dict[str, Callable[[int, Tensor], Tensor]]:
+    """Return the walks of PyG's extensions, each on a ready CSR and without PyG's wrappers."""
     if not (pyg_typing.WITH_TORCH_SPARSE or hasattr(torch.ops.pyg, "random_walk")):
         return {}
     sources, order = data.edge_index[0].sort(stable=True)
@@ -95,10 +95,18 @@ def _rivals(data: Data) -> dict[str, Callable[[int, Tensor], Tensor]]:
     }
 
 
-def _race_walks(
-    section: Section, field: dict[str, Walk], data: Data, count: int, length: int, options: Options
+def _time_walks(
+    section: Section,
+    compared: dict[str, Walk],
+    data: Data,
+    count: int,
+    length: int,
+    options: Options,
 ) -> None:
-    """Starts are new for each call, and have an edge: torch-sparse cannot stay at a dead end."""
+    """Check and time each implementation of walks, and add it to the section.
+
+    Start nodes are new for each call, and have an edge: torch-sparse cannot stay at a dead end.
+    """
     sources = data.edge_index[0]
     movers = torch.bincount(sources).nonzero().view(-1)
 
@@ -106,48 +114,52 @@ def _race_walks(
         while True:
             yield walk(movers[torch.randint(len(movers), (count,))]).to(options.device)
 
-    racers = [Contender(n, functools.partial(calls, w), options.device) for n, w in field.items()]
-    for racer in racers:
-        (found,) = racer.take(1)
+    walkers = [
+        Contender(n, functools.partial(calls, w), options.device) for n, w in compared.items()
+    ]
+    for walker in walkers:
+        (found,) = walker.take(1)
         found = found.cpu()[:_CHECKED_WALKS]
         met = torch.zeros(data.num_nodes, dtype=torch.bool).index_fill_(0, found.flatten(), True)
         ends = data.edge_index[:, met[sources]]
         steps = found[:, :-1] * data.num_nodes + found[:, 1:]
         real = torch.isin(steps, ends[0] * data.num_nodes + ends[1]).all()
         if found.size(1) != length + 1 or not real:
-            raise WrongBatchError(f"a walk from {racer.name} does not follow the edges")
-    for racer, times in zip(racers, race(racers, options), strict=True):
+            raise WrongBatchError(f"a walk from {walker.name} does not follow the edges")
+    for walker, times in zip(walkers, time_in_turns(walkers, options), strict=True):
         rate = count * length / statistics.median(times) / 1e3
-        section.add(racer.name, times, "ms", f"{rate:,.1f}M steps a second")
+        section.add(walker.name, times, "ms", f"{rate:,.1f}M steps a second")
 
 
 def saint(options: Options, report: Report) -> None:
-    """GraphSAINT's random-walk sampler on ogbn-products."""
+    """Time GraphSAINT's random-walk sampler on ogbn-products."""
     data, roots = _graph(options, report), options.scaled(_ROOTS, 10)
     data.n_id = torch.arange(data.num_nodes)  # so that PyG's batches can be checked
     title = f"Whole loader, per batch of {roots:,} walks of {_LENGTH} steps"
     with report.section("loader", title) as section:
         contenders.has_gpu(options, section)
         arguments = data, roots, _LENGTH, _STEPS
-        field = [
+        compared = [
             contenders.ours(GPUGraphSAINTLoader(*arguments, device=device), options.device)
             for device in options.back_ends
         ]
         if pyg_typing.WITH_TORCH_SPARSE:
             theirs = GraphSAINTRandomWalkSampler(data, roots, _LENGTH, num_steps=2**40)
             counts = dict.fromkeys((0, cores() if cores() > 1 else 0))
-            field += (_pyg_loader(theirs, workers, options.device) for workers in counts)
+            compared += (_pyg_loader(theirs, workers, options.device) for workers in counts)
         else:
             section.missing[PYG] = f"Its GraphSAINT needs torch-sparse: {_INSTALL}."
-        sizes = [_checked_size(contender, data) for contender in field]
-        for contender, size, times in zip(field, sizes, race(field, options), strict=True):
+        sizes = [_checked_size(contender, data) for contender in compared]
+        for contender, size, times in zip(
+            compared, sizes, time_in_turns(compared, options), strict=True
+        ):
             section.add(contender.name, times, "ms", str(size))
         section.baseline = contenders.best_pyg(section)
         contenders.expect_speedup(section, 3)
 
 
 def _pyg_loader(sampler: Any, workers: int, device: torch.device) -> Contender:
-    """One endless epoch, so that PyG never pays for restarting its workers."""
+    """Return PyG's loader as one endless epoch, so that it never restarts its workers."""
 
     def batches() -> Batches:
         loader = DataLoader(sampler, collate_fn=sampler.collate_fn, num_workers=workers)
@@ -155,7 +167,7 @@ def _pyg_loader(sampler: Any, workers: int, device: torch.device) -> Contender:
             yield batch.to(device)
 
     name = f"{PYG}, {workers} workers"
-    return Contender(name, batches, device, lead=2 * workers, unit=max(workers, 1))
+    return Contender(name, batches, device, prefetched=2 * workers, burst=max(workers, 1))
 
 
 def _checked_size(contender: Contender, data: Data) -> contenders.Size:

@@ -1,4 +1,4 @@
-"""Other kinds of sampling, each as a whole loader against PyG's best setting."""
+"""Small, heterogeneous, temporal, weighted, link and relational loaders, against PyG's best."""
 
 import dataclasses
 from typing import Any
@@ -18,13 +18,13 @@ _ROWS = {"review": 10**6, "customer": 50_000, "product": 20_000}
 
 
 def small(options: Options, report: Report) -> None:
-    """Batches of 32 from 3,000 nodes, where Python's overhead decides."""
-    compare(graphs.small(options), options, report)
+    """Time batches of 32 from 3,000 nodes, where Python's overhead decides."""
+    _compare(graphs.small(options), options, report)
 
 
 def hetero(options: Options, report: Report) -> None:
-    """A heterogeneous graph of ogbn-mag's shape, and launches per batch with 20 relations."""
-    compare(graphs.mag(options), options, report)
+    """Time a graph of ogbn-mag's shape, and count launches per batch with 20 relations."""
+    _compare(graphs.mag(options), options, report)
     with report.section("launches", "Launches per batch with 20 relations") as section:
         if contenders.has_gpu(options, section):
             nodes = dict.fromkeys("abcde", options.scaled(2**16))
@@ -39,7 +39,7 @@ def hetero(options: Options, report: Report) -> None:
 
 
 def temporal(options: Options, report: Report) -> None:
-    """Edge times and seed times, on a quarter of the twin, since PyG sorts for long."""
+    """Time temporal sampling, on a quarter of the products twin, since PyG sorts for long."""
     base = graphs.products(graphs.twin_folder(options, 0.25))
     base.data.time = torch.randint(_TIMES, (base.data.num_edges,))
     workload = dataclasses.replace(
@@ -49,11 +49,11 @@ def temporal(options: Options, report: Report) -> None:
         sampling={"time_attr": "time"},
         inputs={"input_time": torch.randint(_TIMES // 2, _TIMES, base.seeds.shape)},
     )
-    compare(workload, options, report)
+    _compare(workload, options, report)
 
 
 def weighted(options: Options, report: Report) -> None:
-    """Weighted sampling without replacement."""
+    """Time weighted sampling without replacement."""
     base = graphs.products(graphs.products_folder(options))
     base.data.edge_weight = torch.empty(base.data.num_edges).uniform_(0.01, 1)
     workload = dataclasses.replace(
@@ -62,11 +62,11 @@ def weighted(options: Options, report: Report) -> None:
         fanouts=[10, 10],
         sampling={"weight_attr": "edge_weight"},
     )
-    compare(workload, options, report)
+    _compare(workload, options, report)
 
 
 def link(options: Options, report: Report) -> None:
-    """Link prediction, with a negative for each link."""
+    """Time link prediction, with a negative for each link."""
     base = graphs.products(graphs.products_folder(options))
     workload = dataclasses.replace(
         base,
@@ -75,31 +75,34 @@ def link(options: Options, report: Report) -> None:
         seeds=base.data.edge_index[:, torch.randint(base.data.num_edges, base.seeds.shape)],
         inputs={"neg_sampling": "binary"},
     )
-    compare(workload, options, report)
+    _compare(workload, options, report)
 
 
-def compare(workload: Workload, options: Options, report: Report, speedup: int = 2) -> None:
-    """Times the whole loader beside PyG's, and expects it to be `speedup` times as fast."""
+def _compare(workload: Workload, options: Options, report: Report, speedup: int = 2) -> None:
+    """Time the whole loader beside PyG's, with the target that it is `speedup` times as fast."""
     report.describe(workload)
     with report.section("loader", "Whole loader, per batch") as section:
-        field = contenders.all_ours(workload, options, section)
-        if pyg.is_here(section, workload):
-            field += pyg.PyG(workload).search(options, section)
-        contenders.compete(section, field, workload, options)
+        compared = contenders.all_ours(workload, options, section)
+        if pyg.is_available(section, workload):
+            compared += pyg.PyG(workload).search(options, section)
+        contenders.compare(section, compared, workload, options)
         contenders.expect_speedup(section, speedup)
 
 
 def relational(options: Options, report: Report) -> None:
-    """Three tables with a million timed rows, and four kinds of column in `TensorFrame`s."""
+    """Time three tables with a million timed rows, and four kinds of column in `TensorFrame`s."""
     if not WITH_TORCH_FRAME:
         with report.section("loader", "Whole loader, per batch") as section:
             section.missing["gpusample"] = "It needs PyTorch Frame: `pip install pytorch-frame`."
         return
-    compare(_database(options), options, report, speedup=3)
+    _compare(_database(options), options, report, speedup=3)
 
 
 def _database(options: Options) -> Workload:
-    """Each review has a time and two foreign keys. Seeds are customers, each at some time."""
+    """Return a database as RelBench makes it a graph, with a `TensorFrame` for each table.
+
+    Each review has a time and two foreign keys. Seeds are customers, each at some time.
+    """
     torch.manual_seed(0)
     rows = {table: options.scaled(count) for table, count in _ROWS.items()}
     reviews = rows["review"]
@@ -125,7 +128,7 @@ def _database(options: Options) -> Workload:
 
 
 def _frame(rows: int) -> Any:
-    """Eight numbers, four categories, a list of up to five, and an embedding of width 64."""
+    """Return rows of 8 numbers, 4 categories, a list of up to 5, and an embedding of width 64."""
     offset = torch.cat([torch.zeros(1, dtype=torch.int64), torch.randint(6, (rows,)).cumsum(0)])
     kinds, tags = torch_frame.data, torch.randint(50, (int(offset[-1]),))
     blocks = {

@@ -20,7 +20,10 @@ no_compiler = pytest.fixture(benchmark_runs.no_compiler)
 
 @pytest.fixture
 def gpu(virtual_gpu, monkeypatch):
-    """One on which a replay runs the step again, nothing is compiled, and PyG has no sampler."""
+    """Return a virtual GPU on which a graph's replay runs the step again.
+
+    Nothing is compiled on it, and PyG has no sampler.
+    """
     plugged = virtual_gpu(check=False)
 
     def captured(work, stream):
@@ -54,7 +57,7 @@ def gpu(virtual_gpu, monkeypatch):
 
 @pytest.fixture
 def groups(monkeypatch):
-    """Makes over gloo the groups that are asked of NCCL, and lists their devices."""
+    """Make over gloo the process groups that are asked of NCCL, and list their devices."""
     init, bound = dist.init_process_group, []
 
     def over_gloo(backend, device_id, **options):
@@ -85,7 +88,7 @@ def check(children_run_here, tmp_path):
 
 @pytest.fixture
 def spoil(monkeypatch):
-    """Call it with a function that edits each batch of a GPU loader."""
+    """Return a function that installs an edit of each batch of every GPU loader."""
 
     def plant(edit):
         def filter_fn(loader, batch):

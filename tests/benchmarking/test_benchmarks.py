@@ -45,7 +45,9 @@ def workload():
     return Workload("test", data, [4, 3], torch.arange(0, 400, 5), 16)
 
 
-def test_products_on_the_cpu(bench, children_run_here, tmp_path):
+def test_the_products_suite_writes_its_report_and_chart_on_the_cpu(
+    bench, children_run_here, tmp_path
+):
     sections = bench("products")
     for key in ("loader", "sampling", "training", "first_batch", "build"):
         rows = medians(sections[key])
@@ -65,7 +67,7 @@ def test_products_on_the_cpu(bench, children_run_here, tmp_path):
 @pytest.mark.parametrize(
     "suite", [name for name in SUITES if name not in (*TESTED_APART, *GPU_ONLY)]
 )
-def test_suite_on_the_cpu(suite, bench, children_run_here, no_compiler):
+def test_each_suite_gives_finite_figures_on_the_cpu(suite, bench, children_run_here, no_compiler):
     need(suite != "host" or importlib.util.find_spec("cupy"), "CuPy")
     first = next(iter(bench(suite).values()))
     assert first["rows"] and all(np.isfinite(list(medians(first).values())))
@@ -77,7 +79,7 @@ def test_serving_reports_its_latency_with_no_verdict(bench):
 
 
 @pytest.mark.parametrize("suite", GPU_ONLY)
-def test_a_suite_for_gpus_says_so(suite, bench):
+def test_a_gpu_only_suite_says_that_it_needs_a_gpu(suite, bench):
     sections = bench(suite)
     assert sections
     for section in sections.values():
@@ -101,8 +103,8 @@ def test_hop_sizes_are_found_from_the_edges(workload, hetero, links):
 
 
 def test_accuracy_reads_a_graph_and_adds_roc_auc_for_two_classes(bench, tmp_path):
-    data, part = datasets.synthetic(120, 1200, 4, 2).data, np.arange(120) % 3
-    masks = {f"{name}_mask": part == i for i, name in enumerate(("train", "val", "test"))}
+    data, split = datasets.synthetic(120, 1200, 4, 2).data, np.arange(120) % 3
+    masks = {f"{name}_mask": split == i for i, name in enumerate(("train", "val", "test"))}
     np.savez(tmp_path / "two.npz", x=data.x, y=data.y, edge_index=data.edge_index, **masks)
     np.savez(tmp_path / "bare.npz", edge_index=data.edge_index)
     paths = [str(tmp_path / name) for name in ("bare.npz", "two.npz")]
@@ -121,7 +123,7 @@ def test_roc_auc_counts_pairs():
 
 @pytest.fixture
 def used_heap():
-    """750 MiB that are free but still resident, as earlier work can leave them."""
+    """Leave 750 MiB free but still resident, as earlier work can."""
     blocks = [bytearray(b"x") * 2**16 for _ in range(12_000)]
     del blocks[:-1]  # the last keeps the heap from shrinking
     yield
@@ -168,7 +170,7 @@ def test_a_stage_that_hangs_or_fails_harms_no_other(tmp_path, monkeypatch):
         assert grandchild.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_probe_runs_in_a_fresh_process(tmp_path):
+def test_a_measurement_runs_in_a_fresh_process(tmp_path):
     options = Options(0.0001, tmp_path, False, CPU, 1, 0, 1, ())
     folder = graphs.twin_folder(options)
     result = call_in_fresh_process(
@@ -187,7 +189,7 @@ def test_peak_counts_anonymous_memory_but_no_files(tmp_path, used_heap):
         assert 60 < peak.mib() < (100 if sys.platform == "linux" else 250)
 
 
-def test_batches_made_ahead_are_not_counted_as_free(monkeypatch):
+def test_prefetched_batches_are_not_counted_as_free(monkeypatch):
     clock, turns = [0.0], []
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
 
@@ -199,15 +201,15 @@ def test_batches_made_ahead_are_not_counted_as_free(monkeypatch):
                 clock[0] += seconds
                 yield from range(workers)
 
-        return timing.Contender(name, batches, CPU, lead=2 * workers, unit=workers)
+        return timing.Contender(name, batches, CPU, prefetched=2 * workers, burst=workers)
 
-    field = [contender("a", 3, 0.6), contender("b", 1, 0.5)]
-    times = timing.race(field, Options(1, None, False, CPU, 3, 0.7, 1, ()))
+    compared = [contender("a", 3, 0.6), contender("b", 1, 0.5)]
+    times = timing.time_in_turns(compared, Options(1, None, False, CPU, 3, 0.7, 1, ()))
     assert times == [pytest.approx([200] * 3), pytest.approx([500] * 3)]
     assert turns[-6:] == list("abbaab")
 
 
-def test_verdicts():
+def test_a_report_shows_whether_each_target_holds():
     section = Section("key", "Title", baseline="slow")
     section.add("slow", [9, 12, 30], "ms")
     section.add("fast", [4], "ms")
@@ -240,7 +242,7 @@ def _repeat_first_edge(batch):
         (_repeat_first_edge, "drawn twice"),
     ],
 )
-def test_the_check_finds_wrong_batches(workload, spoil, complaint):
+def test_the_batch_check_finds_wrong_batches(workload, spoil, complaint):
     batch = next(iter(workload.loader(CPU, seed=0)))
     checks.check(batch, workload)
     spoil(batch)
@@ -258,7 +260,7 @@ def test_the_check_finds_wrong_batches(workload, spoil, complaint):
         (_drop_last_edge, "of shape"),
     ],
 )
-def test_equality_is_of_bits(workload, spoil, complaint):
+def test_check_equal_compares_batches_bit_for_bit(workload, spoil, complaint):
     expected = next(iter(workload.loader(CPU, seed=0)))
     expected.x[0, 0], expected.x[1, 2] = torch.nan, 0
     batch = expected.clone()
@@ -269,7 +271,7 @@ def test_equality_is_of_bits(workload, spoil, complaint):
 
 
 @pytest.mark.parametrize("complaint", ["future", "weights"])
-def test_the_check_finds_ignored_options(complaint):
+def test_the_batch_check_finds_ignored_times_and_weights(complaint):
     data, seeds = datasets.synthetic(1000, 100_000, 1).data, torch.arange(1000)
     data.time = torch.arange(data.num_edges)
     data.weight = data.time / data.num_edges
@@ -318,7 +320,7 @@ def test_the_real_dataset_is_used_when_it_is_on_disk(tmp_path, monkeypatch):
         (["--device", "tpu"], "'tpu' is not one of"),
     ],
 )
-def test_bad_arguments(arguments, complaint, capsys):
+def test_benchmarks_refuse_bad_arguments(arguments, complaint, capsys):
     with pytest.raises(SystemExit, match="2"):
         command.main(arguments)
     assert complaint in capsys.readouterr().err

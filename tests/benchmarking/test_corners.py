@@ -31,7 +31,7 @@ def test_corners_report_their_ratios_with_no_verdict(bench, monkeypatch):
         return {"time": time, "memory": memory, "output": size, "workload": key}
 
     monkeypatch.setattr(corners, "call_in_fresh_process", measure)
-    monkeypatch.setattr(corners.pyg, "is_here", lambda *arguments: True)
+    monkeypatch.setattr(corners.pyg, "is_available", lambda *arguments: True)
     for section in bench("corners").values():
         rows = benchmark_runs.medians(section)
         assert (rows["time, relative to PyG's"], rows["memory, relative to PyG's"]) == (5, 0.5)

@@ -33,7 +33,7 @@ TWIN = "synthetic twin of ogbn-products at scale 0.0001"
 
 
 def sample_without_sizes(sampler, seeds, seed_time=None):
-    """Answers as torch-sparse does."""
+    """Sample as torch-sparse does, which reports no hop sizes."""
     offsets, sources = sampler.colptr.tolist(), sampler.row.tolist()
     local, edges, begin = {node: i for i, node in enumerate(seeds.tolist())}, [], 0
     for fanout in sampler.num_neighbors.values:
@@ -45,7 +45,9 @@ def sample_without_sizes(sampler, seeds, seed_time=None):
     return SamplerOutput(torch.tensor([*local]), *torch.tensor(edges).t().contiguous())
 
 
-def test_the_first_command_gives_the_headline(gpu, groups, check, monkeypatch, capsys, tmp_path):
+def test_the_default_stages_report_correctness_and_epoch_times(
+    gpu, groups, check, monkeypatch, capsys, tmp_path
+):
     monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SPARSE", True)
     monkeypatch.setitem(sys.modules, "torch_sparse", types.SimpleNamespace(__version__="9.9"))
     monkeypatch.setattr(NeighborSampler, "_sample", sample_without_sizes)
@@ -74,9 +76,9 @@ def test_the_first_command_gives_the_headline(gpu, groups, check, monkeypatch, c
     assert "--scale=0.0001" in remaining[0] and "my graph.npz'" in remaining[0]
 
     assert {"gpusample, CUDA", "plain torch on the GPU"} <= {*medians(suites["headline"]["loader"])}
-    ways = medians(suites["step"]["float32"])
-    assert {*ways} == {*medians(suites["step"]["tf32"])} == {"eager", "torch.compile", "captured"}
-    assert f"the fastest step is {min(ways, key=ways.get)}: a step has" in report
+    steps = medians(suites["step"]["float32"])
+    assert {*steps} == {*medians(suites["step"]["tf32"])} == {"eager", "torch.compile", "captured"}
+    assert f"the fastest step is {min(steps, key=steps.get)}: a step has" in report
     assert len(suites["step"]["kernels"]["rows"]) == 10
     assert groups == [None, torch.device("cuda", 0)] and not dist.is_initialized()
     assert len(suites["nccl"]["bound"]["rows"]) == len(suites["large"]["large"]["rows"]) == 2
@@ -85,7 +87,9 @@ def test_the_first_command_gives_the_headline(gpu, groups, check, monkeypatch, c
     assert 0 <= medians(suites["real"]["my graph.npz"])["test accuracy"] <= 100
 
 
-def test_the_remaining_commands(gpu, check, children_run_here, monkeypatch, tmp_path):
+def test_the_later_stages_run_and_a_sanitizer_finding_fails_the_run(
+    gpu, check, children_run_here, monkeypatch, tmp_path
+):
     sanitizer = tmp_path / "toolkit" / "bin" / "compute-sanitizer"
     sanitizer.parent.mkdir(parents=True)
     sanitizer.touch(0o755)
@@ -105,11 +109,11 @@ def test_the_remaining_commands(gpu, check, children_run_here, monkeypatch, tmp_
         assert "gpusample, CUDA" in medians(next(iter(suites[suite].values())))
 
 
-def test_the_other_suites_on_a_gpu(gpu, bench, children_run_here, no_compiler):
+def test_suites_outside_gpu_check_also_run_on_a_gpu(gpu, bench, children_run_here, no_compiler):
     products = bench("products", "--device", "cuda")
-    field = {"gpusample, CUDA", "gpusample, CPU", "plain torch on the GPU"}
+    compared = {"gpusample, CUDA", "gpusample, CPU", "plain torch on the GPU"}
     for key in ("loader", "sampling", "training", "first_batch", "device_memory"):
-        assert field <= medians(products[key]).keys()
+        assert compared <= medians(products[key]).keys()
     assert "NotModelledError" in products["device_time"]["missing"]["gpusample, CUDA"]
     assert [*medians(products["graph_bytes"]).values()] == pytest.approx([8.08, 4.08], abs=0.1)
     training = bench("training", "--device", "cuda")

@@ -29,7 +29,10 @@ def test():
 
 @pytest.fixture
 def run_tests(tmp_path, monkeypatch):
-    """Runs a stage on test files that begin as given. Returns it, and who ran which file."""
+    """Return a function that runs a stage on test files that begin as given.
+
+    It returns the stage, and which worker ran which file.
+    """
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # that of this very run
 
     def run(name, **headers):
@@ -92,7 +95,7 @@ def test_the_sanitizer_watches_our_kernels_and_waits_for_python(tool, tmp_path):
 
 
 @pytest.mark.virtual_gpu
-def test_no_gpu_gives_no_verdict(virtual_gpu, tmp_path, capsys):
+def test_gpu_check_refuses_to_run_without_a_gpu(virtual_gpu, tmp_path, capsys):
     virtual_gpu(count=0)
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main([str(tmp_path)])
@@ -100,7 +103,7 @@ def test_no_gpu_gives_no_verdict(virtual_gpu, tmp_path, capsys):
 
 
 @pytest.mark.virtual_gpu
-def test_steps_keep_time_for_later_ones_and_what_is_cut_remains(virtual_gpu, monkeypatch, tmp_path):
+def test_later_stages_keep_their_time_and_cut_ones_remain(virtual_gpu, monkeypatch, tmp_path):
     virtual_gpu()
     clock, allowed = [0.0], []
 
@@ -115,7 +118,7 @@ def test_steps_keep_time_for_later_ones_and_what_is_cut_remains(virtual_gpu, mon
     monkeypatch.setattr(gpu_check, "run_together", run_together)
     monkeypatch.chdir(tmp_path)
     assert gpu_check.main([str(tmp_path)]) == 1
-    checks, *later = (step.seconds for step in plan.STEPS[:5])
+    checks, *later = (group.seconds for group in plan.GROUPS[:5])
     assert allowed[0] == checks + sum(later) / 2  # a slow check may borrow half of the rest
     assert allowed[2:] == pytest.approx(
         [later[1] / 2, later[1] / 2 - 10 + later[2] / 2, allowed[4]]
@@ -128,13 +131,13 @@ def test_steps_keep_time_for_later_ones_and_what_is_cut_remains(virtual_gpu, mon
     "arguments",
     [["--stages", "nothing"], ["--minutes", "nan"], ["--npz", "absent"], ["--torch-sparse", "."]],
 )
-def test_bad_arguments(arguments, tmp_path, capsys):
+def test_gpu_check_refuses_bad_arguments(arguments, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main([str(tmp_path), *arguments])
     assert f"argument {arguments[0]}" in capsys.readouterr().err
 
 
-def test_everything_fits_its_time():
+def test_each_gpu_check_command_fits_its_deadline():
     lists = plan.commands(plan.STAGES)
     seconds = [plan.seconds(names) + gpu_check._SPARE_SECONDS for names in lists]
     assert max(seconds) < 9 * 60 and sum(seconds) < 25 * 60
@@ -180,7 +183,7 @@ def test_processes_that_want_the_same_graph_make_it_once(tmp_path):
         assert [*pool.map(want, range(2))] == [245, 245] and len(made) == 1
 
 
-def test_the_two_files_of_an_archive_are_built_and_loaded(tmp_path, needs_compiler):
+def test_torch_sparse_is_built_from_an_archive_and_loaded(tmp_path, needs_compiler):
     """The archive stands in for torch-sparse's, and needs a header from the same place."""
     files = {
         "third_party/parallel-hashmap/answer.h": "#define ANSWER 42",
@@ -198,16 +201,17 @@ def test_the_two_files_of_an_archive_are_built_and_loaded(tmp_path, needs_compil
 
 
 def test_a_built_sampler_is_used_only_if_pyg_has_none(bench, tmp_path, monkeypatch):
-    (library := torch_sparse_build.library_under(tmp_path / "data")).parent.mkdir(parents=True)
+    library, loaded = torch_sparse_build.library_under(tmp_path / "data"), []
+    library.parent.mkdir(parents=True)
     library.touch()
-    monkeypatch.setattr(torch_sparse_build, "load", (loaded := []).append)
+    monkeypatch.setattr(torch_sparse_build, "load", loaded.append)
     for installed, expected in (("pyg-lib 1", []), (None, [library])):
         monkeypatch.setattr(pyg, "sampler", lambda installed=installed: installed)
         bench("step")
         assert loaded == expected
 
 
-def test_without_the_archive_the_sampler_says_how_to_bring_it(
+def test_the_sampler_suite_says_how_to_supply_a_missing_archive(
     bench, needs_compiler, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(pyg, "sampler", lambda: None)

@@ -19,12 +19,12 @@ from support.benchmark_runs import errors
 from support.nccl import gloo_for_nccl
 
 pytestmark = pytest.mark.virtual_gpu
-PARTS = "train", "val", "test"
+SPLITS = "train", "val", "test"
 
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Call it to replace some text in the source of a module of kernels."""
+    """Return a function that replaces some text in the source of a module of kernels."""
     source = sources.source
 
     def replace(module, old, new):
@@ -39,7 +39,7 @@ def plant(monkeypatch):
 
 @pytest.fixture
 def failures(gpu, bench):
-    """Call it with a suite that must fail. It gives each failed section's message."""
+    """Return a function that runs a suite that must fail, and gives each section's error."""
     return lambda *arguments: errors(bench(*arguments, "--device", "cuda", status=1))
 
 
@@ -51,7 +51,7 @@ def test_the_kernel_cases_find_a_wrong_batch(gpu, spoil, monkeypatch, capsys):
     assert f"{first.name}: FAILED" in capsys.readouterr().out
 
 
-def test_twin_finds_the_widths_that_are_wrong(failures, spoil):
+def test_cpu_equality_finds_a_fault_with_64_bit_offsets(failures, spoil):
     spoil(lambda batch: tuning.WIDE_OFFSETS_FROM or batch.e_id[-1].add_(1))
     found = failures("twin")
     assert found.keys() == {"dense_front_wide", "hashed_wide"}
@@ -82,17 +82,19 @@ CLAIM = "atomicMin(words + key, table.base + value) - table.base"
     ],
     ids=["front", "hashed", "dense"],
 )
-def test_twin_finds_the_node_table_that_mistakes_a_node(failures, plant, old, new, expected):
+def test_cpu_equality_finds_the_node_table_that_mistakes_a_node(
+    failures, plant, old, new, expected
+):
     plant("sample", old, new)
     assert failures("twin").keys() == expected
 
 
-def test_twin_finds_rows_that_are_not_fetched_from_pinned_memory(failures, plant):
+def test_cpu_equality_finds_rows_that_are_not_fetched_from_pinned_memory(failures, plant):
     plant("finish", "inside && !cached", "inside && cached")
     assert failures("twin").keys() == {"pinned"}
 
 
-def test_twin_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
+def test_cpu_equality_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
     spoil(lambda batch: batch.edge_index[0, -1].add_(1))
     plant("walk", "key += (counter + 1)", "key += (counter + 2)")
     suites = {
@@ -105,7 +107,7 @@ def test_twin_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
         assert found.keys() == cases.keys() and all("batch 0: " in e for e in found.values())
 
 
-def test_twin_notices_a_case_that_misses_its_aim(failures, monkeypatch):
+def test_cpu_equality_fails_a_case_that_misses_its_kernel_or_table(failures, monkeypatch):
     monkeypatch.setattr(gpu_metrics, "variant", lambda loader: ("dense", 32, 32))
     pinned = cpu_equality.TABLES["defaults"]._replace(kernel="fetch_rows")
     monkeypatch.setitem(cpu_equality.TABLES, "pinned", pinned)
@@ -114,9 +116,9 @@ def test_twin_notices_a_case_that_misses_its_aim(failures, monkeypatch):
     assert len(found) == 4 and all("were to force" in error for error in found.values())
 
 
-def test_real_finds_a_wrong_batch(failures, spoil, tmp_path):
+def test_real_graph_check_finds_a_wrong_batch(failures, spoil, tmp_path):
     data = datasets.synthetic(100, 500, 4, 3).data
-    masks = {f"{part}_mask": np.arange(100) % 3 == n for n, part in enumerate(PARTS)}
+    masks = {f"{split}_mask": np.arange(100) % 3 == n for n, split in enumerate(SPLITS)}
     np.savez(tmp_path / "own.npz", x=data.x, y=data.y, edge_index=data.edge_index, **masks)
     spoil(lambda batch: batch.x[-1].add_(1))
     assert "values of x differ" in failures("real", "--npz", str(tmp_path / "own.npz"))["own.npz"]
@@ -125,20 +127,20 @@ def test_real_finds_a_wrong_batch(failures, spoil, tmp_path):
 SUMMING = {"GraphSAGE", "GCN", "GIN", "GraphConv with learned edge weights", "to_hetero GraphSAGE"}
 
 
-def test_models_finds_a_dropped_edge(failures, plant):
+def test_model_check_finds_a_dropped_edge(failures, plant):
     plant("sums", "if (begin + k < end) loaded", "if (begin + k < end && k != 1) loaded")
     found = failures("models")
     assert {f"trim {name}" for name in SUMMING} <= found.keys()
     assert "in float32, on a plain batch, the output has an error" in found["trim GCN"]
 
 
-def test_models_finds_a_fault_in_bfloat16_alone(failures, plant):
+def test_model_check_finds_a_fault_in_bfloat16_alone(failures, plant):
     plant("sums", "__uint_as_float((u32)value << 16)", "__uint_as_float((u32)value >> 6 << 22)")
     found = failures("models")
     assert len(found) >= 3 and all("in bfloat16 autocast" in error for error in found.values())
 
 
-def test_models_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, monkeypatch):
+def test_model_check_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, monkeypatch):
     def with_a_wrong_row(*arguments, **options):
         out = run.inference(*arguments, **options)
         (out["paper"] if isinstance(out, dict) else out)[-1].mul_(-1)
@@ -151,7 +153,7 @@ def test_models_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, mo
     assert "the gradient of convs.0" in found["trim GraphSAGE"] and "trim GIN" not in found
 
 
-def test_large_finds_a_row_number_that_wraps(failures, plant):
+def test_large_graph_check_finds_a_row_number_that_wraps(failures, plant):
     plant("sums", "rows[places[k] * pieces]", "rows[places[k] * pieces % (1 << 16)]")
     assert "rows of the sum are wrong" in failures("large")["sums"]
 
@@ -168,14 +170,14 @@ def test_large_finds_a_row_number_that_wraps(failures, plant):
     ],
     ids=["unsigned wrap", "signed wrap", "x", "degrees", "repeat", "seeds"],
 )
-def test_large_finds_wrong_batches(gpu, bench, spoil, monkeypatch, edit, complaint):
+def test_large_graph_check_finds_wrong_batches(gpu, bench, spoil, monkeypatch, edit, complaint):
     monkeypatch.setattr(graphs, "FANOUTS", [8])
     monkeypatch.setattr(large_graph, "_BITS", 31 - 4)  # so that the boundary is 2**14
     spoil(edit)
     assert complaint in errors(bench("large", "--device", "cuda", status=1))["large"]
 
 
-def test_large_fails_if_no_edge_is_beyond_the_boundary(gpu, bench, monkeypatch):
+def test_large_graph_check_fails_if_no_edge_is_beyond_the_boundary(gpu, bench, monkeypatch):
     monkeypatch.setattr(
         large_graph.Formula, "edges", property(lambda formula: formula.boundary // 16)
     )
@@ -195,24 +197,26 @@ def test_the_large_graph_is_as_its_formulas_say():
 
 
 @pytest.mark.parametrize(("free", "outcome"), [(2**20, "skipped"), (2**23, "passed")])
-def test_large_takes_the_memory_that_there_is(gpu, check, monkeypatch, free, outcome):
+def test_large_graph_uses_the_host_or_is_skipped_when_memory_is_short(
+    gpu, check, monkeypatch, free, outcome
+):
     monkeypatch.setattr(graphs, "FANOUTS", [8])
     monkeypatch.setattr(large_graph, "gpus", types.SimpleNamespace(free_bytes=lambda device: free))
     report, outcomes, _ = check("--stages", "large", status=0)
     assert outcomes == {"large": outcome}
     if outcome == "skipped":
-        assert "**Correct: not settled.**" in report and "GiB are free. |" in report
+        assert "**Correct: undecided.**" in report and "GiB are free. |" in report
     else:
         assert gpu.stats.bytes_to_host > 8 * 2**18  # edge_index is kept there
 
 
-def test_replay_finds_a_stale_input(failures, monkeypatch):
+def test_replay_check_finds_a_stale_input(failures, monkeypatch):
     monkeypatch.setattr(train_steps, "_INPUTS", ("n_id", "pad_node_mask", "edge_index"))
     found = failures("replay")
     assert found.keys() == {"captured"} and "against eager steps" in found["captured"]
 
 
-def test_replay_finds_a_wrong_gradient_in_one_layer(failures, monkeypatch):
+def test_replay_check_finds_a_wrong_gradient_in_one_layer(failures, monkeypatch):
     def compile_wrongly(model, **options):
         next(model.parameters()).register_hook(lambda gradient: 0.95 * gradient)
         return model
@@ -247,19 +251,19 @@ def test_nccl_finds_garbled_rows(gpu, groups, bench):
     assert len(found) == 2 and all("values of x differ" in error for error in found.values())
 
 
-def test_nccl_notices_rows_that_take_another_way(gpu, groups, bench):
+def test_nccl_check_fails_if_rows_do_not_travel_by_nccl(gpu, groups, bench):
     sections = bench("nccl", "--device", "cuda", status=1)
     assert "do not travel by NCCL" in sections["unbound"]["error"]
 
 
-def test_peak_finds_memory_that_is_not_planned(gpu, bench, spoil):
+def test_peak_memory_check_finds_memory_that_is_not_planned(gpu, bench, spoil):
     spoil(lambda batch: batch.update({"extra": batch.x.new_empty(2**22)}))
     assert (
         "within the plan: defaults" in errors(bench("peak", "--device", "cuda", status=1))["peak"]
     )
 
 
-def test_peak_holds_a_loader_to_its_budget(gpu, bench, monkeypatch):
+def test_peak_memory_check_holds_a_loader_to_its_budget(gpu, bench, monkeypatch):
     monkeypatch.setattr(graphs, "FANOUTS", [3])  # so that a batch is smaller than the features
     targets = bench("peak", "--device", "cuda")["peak"]["targets"]
     assert sum("within the budget" in target["claim"] for target in targets) >= 2

@@ -39,7 +39,7 @@ def errors(sections):
 
 
 def children_run_here(monkeypatch):
-    """Each child process becomes a call, which saves its imports and lets it see a virtual GPU."""
+    """Turn each child process into a call, which saves its imports and shows it a virtual GPU."""
     started = []
 
     def start(arguments, log, variables, own_group=False):
@@ -50,7 +50,8 @@ def children_run_here(monkeypatch):
                 print("stood in for", *arguments)
                 status = int("racecheck" in arguments)
             else:
-                module += ".__main__" * (module == "benchmarks")
+                if module == "benchmarks":
+                    module = "benchmarks.__main__"
                 status = importlib.import_module(module).main(rest)
         return types.SimpleNamespace(poll=lambda: status, wait=lambda *timeout: status)
 
