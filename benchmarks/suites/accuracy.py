@@ -8,17 +8,19 @@ import statistics
 
 import torch
 
-from benchmarks import contenders, labelled, pyg, ways
-from benchmarks.model import Trainer
-from benchmarks.options import Options
-from benchmarks.report import Report, Section
-from benchmarks.timing import Contender
-from benchmarks.workload import Workload
+from benchmarks.baselines import pyg
+from benchmarks.harness import contenders, graphs, model
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.model import MakeForward, Trainer, on_all_nodes, plain_forward, trim_forward
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report, Section
+from benchmarks.harness.timing import Contender
+from benchmarks.harness.workload import Workload
 from gpusample import datasets
 
 _OURS, _TRIM, _LABOR = "gpusample", "gpusample + trim", "gpusample, labor"
 _CLAIMS = {
-    pyg.NAME: "equals PyG's",
+    PYG: "equals PyG's",
     _TRIM: "is the same with trim",
     _LABOR: "is the same with LABOR",
 }
@@ -28,7 +30,7 @@ _NOISE = 2.31  # standard errors: Student's t at 95%, with 8 degrees of freedom
 
 
 def run(options: Options, report: Report) -> None:
-    """Test scores over 5 seeds, also with trim, LABOR and PyG's loader, on the --npz graphs."""
+    """Compare test scores over 5 seeds with trim, LABOR and PyG's loader, on the --npz graphs."""
     steps = _EVALUATIONS * options.scaled(_STEPS // _EVALUATIONS, 1)
     report.describe(
         f"2-layer GraphSAGE of width {_WIDTH}, fanouts {_FANOUTS}, batch size {_BATCH_SIZE}, "
@@ -39,23 +41,25 @@ def run(options: Options, report: Report) -> None:
         name = path.stem if path else "synthetic"
         with report.section(name, f"Test scores on {name}, over {_SEEDS} seeds") as section:
             nodes = options.scaled(20_000)
-            dataset = labelled.read(path) if path else datasets.synthetic(nodes, 20 * nodes)
+            dataset = graphs.read_npz(path) if path else datasets.synthetic(nodes, 20 * nodes)
             _compare(section, dataset, steps, options)
 
 
 def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: Options) -> None:
-    workload, device = labelled.workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
-    field = {
-        _TRIM: (contenders.ours(workload.loader(device, defer="x")), ways.trimmed),
-        _OURS: (contenders.ours(workload.loader(device)), ways.plain),
-        _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), ways.plain),
+    workload, device = graphs.labelled_workload(dataset, _FANOUTS, _BATCH_SIZE), options.device
+    compared = {
+        _TRIM: (contenders.ours(workload.loader(device, defer="x")), trim_forward),
+        _OURS: (contenders.ours(workload.loader(device)), plain_forward),
+        _LABOR: (contenders.ours(workload.loader(device, strategy="labor")), plain_forward),
     }
-    if pyg.is_here(section):
-        field[pyg.NAME] = pyg.PyG(workload).loader(device), ways.plain
+    if pyg.is_available(section):
+        compared[PYG] = pyg.PyG(workload).loader(device), plain_forward
     runs = {}
-    for name, (contender, way) in field.items():
-        contenders.checked(contender, workload)
-        runs[name] = [_train(contender, way, workload, dataset, steps, s) for s in range(_SEEDS)]
+    for name, (contender, make_forward) in compared.items():
+        contenders.check_batches(contender, workload)
+        runs[name] = [
+            _train(contender, make_forward, workload, dataset, steps, s) for s in range(_SEEDS)
+        ]
 
     for metric in runs[_OURS][0]:
         scores = {name: [result[metric] for result in results] for name, results in runs.items()}
@@ -75,14 +79,15 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
 
 def _train(
     contender: Contender,
-    way: ways.Way,
+    make_forward: MakeForward,
     workload: Workload,
     dataset: datasets.Dataset,
     steps: int,
     seed: int,
 ) -> dict[str, float]:
+    """Train a new model, and return its test scores at the best validation."""
     torch.manual_seed(seed)
-    trainer = Trainer(workload, contender.device, way, _WIDTH, _RATE)
+    trainer = Trainer(workload, contender.device, make_forward, _WIDTH, _RATE)
     whole = copy.copy(workload.data).to(contender.device)
     labels, results = workload.seed_store(workload.data).y, []
     with contextlib.closing(contender.batches()) as batches:
@@ -91,10 +96,10 @@ def _train(
             for batch in itertools.islice(batches, steps // _EVALUATIONS):
                 trainer(batch)
             with torch.no_grad():
-                out = ways.on_all_nodes(trainer.model.eval(), whole, workload).cpu()
+                out = on_all_nodes(trainer.model.eval(), whole, workload).cpu()
             results.append(
                 [
-                    labelled.scores(out[ids], labels[ids])
+                    model.metrics(out[ids], labels[ids])
                     for ids in (dataset.val_idx, dataset.test_idx)
                 ]
             )

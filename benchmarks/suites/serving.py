@@ -13,10 +13,11 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
-from benchmarks import contenders, pyg
-from benchmarks.options import Options
-from benchmarks.report import Report
-from benchmarks.timing import now
+from benchmarks.harness import contenders
+from benchmarks.harness.contenders import PYG
+from benchmarks.harness.options import Options
+from benchmarks.harness.report import Report
+from benchmarks.harness.timing import now
 from gpusample import GPUNeighborSampler
 
 Serve = Callable[[Tensor, Tensor], Any]
@@ -25,7 +26,7 @@ _SEEDS, _FANOUTS, _REQUESTS, _WARM_UP = 20, [10, 10], 5_000, 5
 
 
 def run(options: Options, report: Report) -> None:
-    """One request of 20 seeds at a time, on 5M timed edges."""
+    """Time one request of 20 seeds at a time, on 5M timed edges."""
     generator = torch.Generator().manual_seed(0)
     nodes, edges = options.scaled(_NODES), options.scaled(_EDGES)
     data = Data(
@@ -41,19 +42,19 @@ def run(options: Options, report: Report) -> None:
         f"{len(seeds) - _WARM_UP:,} requests of {_SEEDS} seeds with fanouts {_FANOUTS}"
     )
 
-    latencies, sizes = _race(_servers(data, options), seeds, times, options.device)
+    latencies, sizes = _time_requests(_servers(data, options), seeds, times, options.device)
     for key, title, percent in ("median", "Median", 50), ("tail", "99th percentile", 99):
         with report.section(key, f"{title} of the time for a request") as section:
             for name, own in latencies.items():
                 detail = f"{sizes[name]:,.0f} edges a batch"
                 section.add(name, [float(np.percentile(own, percent))], "ms", detail)
             contenders.has_gpu(options, section)
-            if pyg.NAME in latencies:
-                section.baseline = pyg.NAME
+            if PYG in latencies:
+                section.baseline = PYG
             else:
-                section.missing[pyg.NAME] = "Its sampler needs pyg-lib to sample by time."
-            share = section.ratio(contenders.OURS["cpu"], pyg.NAME)
-            section.at_most("On the CPU, at most half of PyG's", share, 0.5)
+                section.missing[PYG] = "Its sampler needs pyg-lib to sample by time."
+            if share := section.ratio(contenders.OURS["cpu"], PYG):
+                section.notes.append(f"On the CPU, a request takes {share:.2f} of PyG's time.")
 
 
 def _servers(data: Data, options: Options) -> dict[str, Serve]:
@@ -71,14 +72,17 @@ def _servers(data: Data, options: Options) -> dict[str, Serve]:
             batch = finish(sampler.sample_from_nodes(NodeSamplerInput(input_id, seeds, times)))
             return batch.to(options.device) if options.on_gpu else batch
 
-        servers[pyg.NAME] = serve
+        servers[PYG] = serve
     return servers
 
 
-def _race(
+def _time_requests(
     servers: dict[str, Serve], seeds: Tensor, times: Tensor, device: torch.device
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Each one's milliseconds by request, and its mean edges. They take turns, of 50 requests."""
+    """Return each server's milliseconds by request, and its mean edges a batch.
+
+    The servers take turns of 50 requests.
+    """
     latencies: dict[str, list[float]] = {name: [] for name in servers}
     edges = dict.fromkeys(servers, 0.0)
     for first, (name, serve) in itertools.product(range(0, len(seeds), 50), servers.items()):

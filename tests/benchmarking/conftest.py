@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch_geometric.typing
 
-from benchmarks import on_gpu
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.harness import gpu_metrics, train_steps
 from gpusample import GPUGraphSAINTLoader, GPULinkNeighborLoader, GPUNeighborLoader
 from support import benchmark_runs
 from support.benchmark_runs import TINY, by_key
@@ -20,7 +20,10 @@ no_compiler = pytest.fixture(benchmark_runs.no_compiler)
 
 @pytest.fixture
 def gpu(virtual_gpu, monkeypatch):
-    """One on which a replay runs the step again, nothing is compiled, and PyG has no sampler."""
+    """Return a virtual GPU on which a graph's replay runs the step again.
+
+    Nothing is compiled on it, and PyG has no sampler.
+    """
     plugged = virtual_gpu(check=False)
 
     def captured(work, stream):
@@ -39,11 +42,13 @@ def gpu(virtual_gpu, monkeypatch):
         names = [*(plugged.stats.launches + plugged.stats.ops).elements()]
         calls = ["cudaLaunchKernel"] * len(names)
         calls += ["cudaEventSynchronize"] * plugged.stats.waits.total()
-        return [on_gpu.Event(name, 1) for name in names] + [on_gpu.Event(c, 0) for c in calls]
+        return [gpu_metrics.Event(name, 1) for name in names] + [
+            gpu_metrics.Event(c, 0) for c in calls
+        ]
 
-    monkeypatch.setattr(on_gpu, "captured", captured)
-    monkeypatch.setattr(on_gpu, "traced", traced)
-    monkeypatch.setattr(on_gpu, "can_compile", lambda: True)
+    monkeypatch.setattr(train_steps, "captured", captured)
+    monkeypatch.setattr(gpu_metrics, "traced", traced)
+    monkeypatch.setattr(train_steps, "can_compile", lambda: True)
     monkeypatch.setattr(torch, "compile", lambda model, **options: model)
     for name in ("WITH_PYG_LIB", "WITH_TORCH_SPARSE"):
         monkeypatch.setattr(torch_geometric.typing, name, False)
@@ -52,7 +57,7 @@ def gpu(virtual_gpu, monkeypatch):
 
 @pytest.fixture
 def groups(monkeypatch):
-    """Makes over gloo the groups that are asked of NCCL, and lists their devices."""
+    """Make over gloo the process groups that are asked of NCCL, and list their devices."""
     init, bound = dist.init_process_group, []
 
     def over_gloo(backend, device_id, **options):
@@ -83,7 +88,7 @@ def check(children_run_here, tmp_path):
 
 @pytest.fixture
 def spoil(monkeypatch):
-    """Call it with a function that edits each batch of a GPU loader."""
+    """Return a function that installs an edit of each batch of every GPU loader."""
 
     def plant(edit):
         def filter_fn(loader, batch):
