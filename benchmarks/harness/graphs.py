@@ -18,7 +18,7 @@ from torch_geometric.data import Data, HeteroData
 from benchmarks.harness.options import SMALLEST_SCALE, Options
 from benchmarks.harness.workload import Workload
 from gpusample import datasets
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 
 PRODUCTS = "ogbn-products"
 FANOUTS, BATCH_SIZE = [15, 10, 5], 1024
@@ -135,7 +135,7 @@ def hetero(nodes: dict[str, int], edges: dict[tuple[str, str, str], int]) -> Het
     for (source, relation, target), count in edges.items():
         pairs = np.stack([ends(source, count), ends(target, count)])
         data[source, relation, target].edge_index = torch.from_numpy(pairs)
-    add_reverse_relations(data)
+    add_reverse_edges(data)
     return data
 
 

@@ -17,7 +17,7 @@ from gpusample import GPUNeighborLoader, PreparedGraph, trim
 from gpusample.cli.model import Classifier
 from gpusample.cli.options import CommandError, at_least, show, user_input
 from gpusample.datasets import Dataset
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
 
 _FEWEST_DEFAULT_EPOCHS = 3
@@ -75,7 +75,7 @@ class Task:
             if self.dataset.node_ids is not None and "edge_time" in given:
                 edges.edge_time = given.edge_time
         with user_input():
-            add_reverse_relations(self.data, undirected=True)
+            add_reverse_edges(self.data, undirected=True)
         self._drop_unread()
 
     def _drop_unread(self) -> None:

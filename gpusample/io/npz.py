@@ -34,7 +34,7 @@ from gpusample.io.arrays import (
     unpack,
 )
 from gpusample.io.dataset import Dataset
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import with_task
 
 _Arrays = dict[str, np.ndarray]
@@ -59,7 +59,7 @@ def npz(path: str | os.PathLike[str], *, reverse_relations: bool = False) -> Dat
     """
     dataset = read_archive(Path(path).expanduser(), Sink())
     if reverse_relations and isinstance(dataset.data, HeteroData):
-        add_reverse_relations(dataset.data)
+        add_reverse_edges(dataset.data)
     return dataset
 
 

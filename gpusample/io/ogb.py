@@ -25,7 +25,7 @@ from gpusample.io.arrays import DISK_FULL, Sink
 from gpusample.io.dataset import SPLITS, Dataset
 from gpusample.io.npz import load_safely
 from gpusample.io.ogb_files import SPLIT_NAMES, TARGET_TYPE, TYPED_KEYS, Fields, RawFiles
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
 from gpusample.pyg.graph import read_structure
 from gpusample.storage.csr import check_ids
@@ -69,7 +69,7 @@ def ogb(
         raise ValueError(f"unknown OGB dataset {name!r}; choose one of {', '.join(NAMES)}")
     dataset = read_ogb(name, Path(root), download, Sink())
     if reverse_relations and dataset.target_type is not None:
-        add_reverse_relations(dataset.data)
+        add_reverse_edges(dataset.data)
     return dataset
 
 

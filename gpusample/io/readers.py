@@ -16,7 +16,7 @@ from gpusample.io.npz import read_archive, read_arrays, read_folder, read_saved
 from gpusample.io.ogb import DEFAULT_ROOT, NAMES, folder_of, from_object, read_ogb
 from gpusample.io.prepared import manifest
 from gpusample.io.prepared.graph import PreparedGraph, load
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.synthetic import products_twin, synthetic
 from gpusample.io.tables.graph import names_tables, read_tables
 from gpusample.io.tables.roles import Choices
@@ -154,7 +154,7 @@ def resolve(
             raise ValueError(f"{dataset.path} lacks reverse relations: prepare it with undirected")
         return dataset
     data = copy.copy(dataset.data)  # the original may be the user's own object
-    add_reverse_relations(data)
+    add_reverse_edges(data)
     return dataclasses.replace(dataset, data=data)
 
 

@@ -22,7 +22,7 @@ _TIME_NAME = re.compile(
 )
 
 
-def add_reverse_relations(data: Data | HeteroData, *, undirected: bool = False) -> None:
+def add_reverse_edges(data: Data | HeteroData, *, undirected: bool = False) -> None:
     """Add the missing reverse edges to `data`, in place.
 
     The reverses of an edge type (a, r, b) go into the type (b, rev_r, a), which is created or

@@ -24,7 +24,7 @@ from gpusample.pyg.config import (
 )
 from gpusample.pyg.graph import Structure
 from gpusample.pyg.links import read_link_inputs, read_negative_sampling
-from gpusample.pyg.nodes import Inputs, NamedArgument, read_nodes
+from gpusample.pyg.nodes import LoaderInputs, NamedArgument, read_nodes
 
 
 class _NeighborPipeline(LoaderPipeline):
@@ -37,7 +37,9 @@ class _NeighborPipeline(LoaderPipeline):
 
 
 class _NodePipeline(_NeighborPipeline):
-    def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
+    def read_inputs(
+        self, given: Arguments, structure: Structure, config: SamplerConfig
+    ) -> LoaderInputs:
         names = "input_nodes", "input_time", "input_id"
         nodes, times, input_ids = (NamedArgument(name, given[name]) for name in names)
         return read_nodes(nodes, times, input_ids, structure, config)
@@ -58,7 +60,9 @@ class _LinkPipeline(_NeighborPipeline):
             return {name: value, "neg_sampling": read_negative_sampling(None, value)}
         return super().implied_by(name, value)
 
-    def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
+    def read_inputs(
+        self, given: Arguments, structure: Structure, config: SamplerConfig
+    ) -> LoaderInputs:
         negatives = read_negative_sampling(given["neg_sampling"], None)
         if given["true_negatives"] and negatives is None:
             raise ValueError("true_negatives needs neg_sampling, which is not set")

@@ -35,7 +35,7 @@ from gpusample.pyg.graph import (
     replaces_edges,
     unwrapped,
 )
-from gpusample.pyg.nodes import Inputs, read_rows
+from gpusample.pyg.nodes import LoaderInputs, read_rows
 from gpusample.pyg.sizes import read_fanouts
 from gpusample.pyg.stores import is_store_pair, read_stores
 from gpusample.storage.attributes import Attribute, read_again
@@ -72,7 +72,7 @@ class Pipeline:
 
     graph: GraphData | IndexedGraph
     kinds: AttributeKinds
-    inputs: Inputs
+    inputs: LoaderInputs
     config: SamplerConfig
     attributes: Attributes
 
@@ -97,7 +97,9 @@ class Pipeline:
         """Check the options of sampling."""
         return read_config(given, data, structure)
 
-    def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
+    def read_inputs(
+        self, given: Arguments, structure: Structure, config: SamplerConfig
+    ) -> LoaderInputs:
         """Check what batches start from."""
         raise NotImplementedError
 
@@ -189,7 +191,7 @@ class Pipeline:
             assert self.snapshot
             engine = self.snapshot.engine
         else:
-            config = complete_config(config, arguments, structure, fanouts, attributes.parts)
+            config = complete_config(config, arguments, structure, fanouts, attributes.by_type)
             sizes.check_job(config, structure)
             config = self.add_attributes(config, inputs, unwrapped(graph))
             moves = not changed.isdisjoint(("device", "memory_budget"))
@@ -207,7 +209,7 @@ class Pipeline:
         return self.snapshot
 
     def add_attributes(
-        self, config: SamplerConfig, inputs: Inputs, data: GraphData
+        self, config: SamplerConfig, inputs: LoaderInputs, data: GraphData
     ) -> SamplerConfig:
         """Return the config with any attributes that batches have and the data does not."""
         return config
@@ -236,7 +238,7 @@ class Pipeline:
 
     def _read_arguments(
         self, arguments: dict[str, Any], changed: set[str], graph: GraphData, kinds: AttributeKinds
-    ) -> tuple[SamplerConfig, Inputs]:
+    ) -> tuple[SamplerConfig, LoaderInputs]:
         """Check the arguments, and add to them what a loader shows that follows from them."""
         data, structure = unwrapped(graph), kinds.structure
         if arguments["_choice"] is None:
@@ -252,7 +254,7 @@ class Pipeline:
         self,
         graph: GraphData,
         kinds: AttributeKinds,
-        inputs: Inputs,
+        inputs: LoaderInputs,
         config: SamplerConfig,
         is_new: bool,
     ) -> Attributes:

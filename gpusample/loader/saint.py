@@ -27,7 +27,7 @@ from gpusample.loader.neighbor import GPUNeighborLoader
 from gpusample.loader.pipeline import Snapshot
 from gpusample.pyg.config import Arguments, Transform
 from gpusample.pyg.graph import GraphData, IndexedGraph, Structure
-from gpusample.pyg.nodes import Inputs
+from gpusample.pyg.nodes import LoaderInputs
 from gpusample.pyg.values import describe_value, whole_number
 from gpusample.storage.attributes import Attribute
 from gpusample.storage.sharing import derived
@@ -42,7 +42,7 @@ _NEIGHBOR_OPTIONS = inspect.signature(GPUNeighborLoader).parameters.keys() - {
 
 
 @dataclass(frozen=True, eq=False)
-class _WalkInputs(Inputs):
+class _WalkInputs(LoaderInputs):
     """The steps of an epoch, with the options for estimating and saving the norms."""
 
     coverage: int = 0
@@ -124,7 +124,7 @@ class _WalkPipeline(LoaderPipeline):
     """A pipeline whose inputs are the steps of an epoch, and whose batches may have norms."""
 
     def __init__(self, arguments: dict[str, Any], names: Collection[str]) -> None:
-        self._norms: tuple[Inputs, dict[str, Tensor]] | None = None
+        self._norms: tuple[LoaderInputs, dict[str, Tensor]] | None = None
         self._counted_graph: object = None  # keeps the CSR until the new engine has found it
         super().__init__(arguments, names)
 
@@ -145,11 +145,13 @@ class _WalkPipeline(LoaderPipeline):
         config = super().read_config(options, data, structure)
         return dataclasses.replace(config, edges=(edges,), edges_reversed=True)
 
-    def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
+    def read_inputs(
+        self, given: Arguments, structure: Structure, config: SamplerConfig
+    ) -> LoaderInputs:
         return _read_walk_inputs(given, structure)
 
     def add_attributes(
-        self, config: SamplerConfig, inputs: Inputs, data: GraphData
+        self, config: SamplerConfig, inputs: LoaderInputs, data: GraphData
     ) -> SamplerConfig:
         assert isinstance(inputs, _WalkInputs)
         if not inputs.coverage:

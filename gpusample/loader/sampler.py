@@ -33,7 +33,7 @@ from gpusample.pyg.attributes import HeldObjects
 from gpusample.pyg.config import Arguments, Graph, Nodes, NumNeighborsLike, Times
 from gpusample.pyg.graph import GraphData, Structure, unwrapped
 from gpusample.pyg.links import check_exclusion
-from gpusample.pyg.nodes import Inputs, NamedArgument, read_nodes
+from gpusample.pyg.nodes import LoaderInputs, NamedArgument, read_nodes
 from gpusample.pyg.times import at_times
 from gpusample.pyg.values import read_seed
 
@@ -70,7 +70,9 @@ class _RequestPipeline(Pipeline):
         config = super().read_config(given | {"prefetch": 0}, data, structure)
         return config.reversed() if direction == "backward" else config
 
-    def read_inputs(self, given: Arguments, structure: Structure, config: SamplerConfig) -> Inputs:
+    def read_inputs(
+        self, given: Arguments, structure: Structure, config: SamplerConfig
+    ) -> LoaderInputs:
         """Return a request to plan memory by: nodes from all over the graph, at its latest time."""
         counts = structure.shape.num_nodes
         share = max(_PLANNED_SEEDS // max(len(counts), 1), 1)
@@ -88,7 +90,7 @@ class _RequestPipeline(Pipeline):
         seeds = at_times(
             MixedSeeds(len(ids), seed_lists, ends=tuple(ends)), times, config.time_rule, False
         )
-        return Inputs(seeds, structure.node_types or (None,), ())
+        return LoaderInputs(seeds, structure.node_types or (None,), ())
 
     def read_schedule(self, given: Arguments, count: int, changed: Collection[str]) -> Schedule:
         return Schedule(count, None, sampler=[range(count)], seed=read_seed(given["seed"]))
@@ -258,7 +260,7 @@ class GPUNeighborSampler(BaseSampler):
         return batches.output(batch, index, inputs, assemble.structure)
 
     def _answer(
-        self, engine: Engine, inputs: Inputs, seed: int | None, make: Callable[[BatchList], T]
+        self, engine: Engine, inputs: LoaderInputs, seed: int | None, make: Callable[[BatchList], T]
     ) -> T:
         worker = get_worker_info()
         if worker and engine.config.device.type == "cuda":

@@ -257,16 +257,16 @@ class AttributeKinds:
 class Attributes:
     """The user's data, divided into what is sliced for each batch and what is passed on."""
 
-    parts: tuple[dict[str, Attribute], ...]  # by node type, then by relation
+    by_type: tuple[dict[str, Attribute], ...]  # by node type, then by relation
     template: GraphData  # a shallow copy of the data with all the rest, and the forms of frames
 
     def signature(self) -> object:
         """Return a value that stays equal as long as the same values are sliced, unedited."""
-        return [{key: a.version for key, a in of_type.items()} for of_type in self.parts]
+        return [{key: a.version for key, a in of_type.items()} for of_type in self.by_type]
 
     def read_again(self, uncopied: Collection[str]) -> "Attributes":
         """Return these attributes with the edits that their values have had since."""
-        return Attributes(read_again(self.parts, uncopied), self.template)
+        return Attributes(read_again(self.by_type, uncopied), self.template)
 
 
 class HeldObjects:

@@ -24,7 +24,7 @@ from gpusample.pyg.attributes import ADJACENCY_VALUES, Reserved
 from gpusample.pyg.frames import FrameForm
 from gpusample.pyg.graph import GraphData, Structure, TypeName, storages_of, typed_storage
 from gpusample.pyg.links import read_link_inputs, read_negative_sampling
-from gpusample.pyg.nodes import Inputs, NamedArgument, read_input_ids, read_nodes
+from gpusample.pyg.nodes import LoaderInputs, NamedArgument, read_input_ids, read_nodes
 from gpusample.pyg.private import ORIGINAL_EDGES
 from gpusample.pyg.values import as_tensor, describe_value, is_integer
 from gpusample.storage.csr import check_ids
@@ -41,7 +41,7 @@ _EDGE_FIELDS = {"edge": "e_id", "num_sampled_edges": "num_sampled_edges"}
 _ORIGIN = "transform_sampler_output's result"
 
 
-def reserved_names(structure: Structure, inputs: Inputs, config: SamplerConfig) -> Reserved:
+def reserved_names(structure: Structure, inputs: LoaderInputs, config: SamplerConfig) -> Reserved:
     """Return the names that a batch uses itself, and so does not inherit from the data."""
     replaced = {(type_name, key) for type_name in inputs.type_names for key in inputs.replaced}
     if config.disjoint:
@@ -60,7 +60,11 @@ class Assembler:
     """A function from the engine's `Batch` to the `Data` or `HeteroData` that a loader yields."""
 
     def __init__(
-        self, structure: Structure, template: GraphData, inputs: Inputs, deferred: frozenset[str]
+        self,
+        structure: Structure,
+        template: GraphData,
+        inputs: LoaderInputs,
+        deferred: frozenset[str],
     ) -> None:
         self.structure, self._template, self._inputs = structure, template, inputs
         self._deferred = deferred
@@ -92,7 +96,7 @@ class Assembler:
             if form or not structure.has_edge_index[relation]
         ]
 
-    def __call__(self, batch: Batch, inputs: Inputs | None = None) -> GraphData:
+    def __call__(self, batch: Batch, inputs: LoaderInputs | None = None) -> GraphData:
         """Return the batch in PyG's form. `inputs` are those of a request, if it is one."""
         inputs = inputs or self._inputs
         for relation in self._matrices:
@@ -248,7 +252,9 @@ def _checked(ids: object, total: int, key: str, device: torch.device) -> torch.T
     return ids
 
 
-def node_inputs(index: NodeSamplerInput, structure: Structure, config: SamplerConfig) -> Inputs:
+def node_inputs(
+    index: NodeSamplerInput, structure: Structure, config: SamplerConfig
+) -> LoaderInputs:
     """Check PyG's `NodeSamplerInput`, and return its seeds."""
     _check_kind(index, NodeSamplerInput)
     if structure.hetero and index.input_type is None:
@@ -271,7 +277,7 @@ def link_inputs(
     true_negatives: bool,
     structure: Structure,
     config: SamplerConfig,
-) -> Inputs:
+) -> LoaderInputs:
     """Check PyG's `EdgeSamplerInput`, and return its links.
 
     The ids and the labels are only checked, since `output` passes them on from `index`.
@@ -307,7 +313,10 @@ def _check_kind(index: object, kind: type) -> None:
 
 
 def output(
-    batch: Batch, index: NodeSamplerInput | EdgeSamplerInput, inputs: Inputs, structure: Structure
+    batch: Batch,
+    index: NodeSamplerInput | EdgeSamplerInput,
+    inputs: LoaderInputs,
+    structure: Structure,
 ) -> Any:
     """Return the sampler output that PyG's loaders gather by.
 

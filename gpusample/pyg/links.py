@@ -17,7 +17,7 @@ from gpusample.core.times import floats_of, keys_of
 from gpusample.engine.config import SamplerConfig
 from gpusample.pyg.config import Arguments
 from gpusample.pyg.graph import OptionalEdgeType, Structure, ends_of, read_pairs
-from gpusample.pyg.nodes import Inputs, columns_of, read_input_ids
+from gpusample.pyg.nodes import LoaderInputs, columns_of, read_input_ids
 from gpusample.pyg.times import at_times, read_seed_times
 from gpusample.pyg.values import as_integers, as_tensor, flat, own_copy, read_weights
 from gpusample.storage.csr import check_ids, negative_pool
@@ -46,7 +46,7 @@ def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampli
 
 def read_link_inputs(
     given: Arguments, structure: Structure, config: SamplerConfig, request: bool = False
-) -> Inputs:
+) -> LoaderInputs:
     """Check the links with their labels, times and negatives, and return them as inputs.
 
     With `request`, these are the links of one of a sampler's many calls.
@@ -109,7 +109,7 @@ def read_link_inputs(
     replaced, stale = ((), _LABEL_KEYS) if triplets else (_LABEL_KEYS, ())
     columns = columns_of(given["edge_label_time"], "seed_time" if triplets else "edge_label_time")
     written = ("input_id", "edge_label_index", *replaced)
-    return Inputs(seeds, (link_type,), written, stale, columns)
+    return LoaderInputs(seeds, (link_type,), written, stale, columns)
 
 
 def _positives(given: Arguments, count: int) -> Tensor | slice:

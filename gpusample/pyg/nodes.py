@@ -35,7 +35,7 @@ _WRITTEN_WITH_TIMES = (*_WRITTEN, "seed_time")
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class LoaderInputs:
     """What a loader iterates over, checked, on the host."""
 
     seeds: Seeds
@@ -92,7 +92,7 @@ def read_nodes(
     input_ids: NamedArgument,
     structure: Structure,
     config: SamplerConfig,
-) -> Inputs:
+) -> LoaderInputs:
     """Check seeds of one type or several, with their times and ids, and return the inputs."""
     if input_ids.value is None:
         usual = _read_usual(nodes, times, structure, config)
@@ -119,12 +119,12 @@ def read_nodes(
     given_times = (times.of_type(name).value for name in by_type)
     columns = [columns_of(own, "seed_time") for own in given_times]
     written = _WRITTEN_WITH_TIMES if seeds.reports_times else _WRITTEN
-    return Inputs(seeds, tuple(by_type), written, (), min(columns))
+    return LoaderInputs(seeds, tuple(by_type), written, (), min(columns))
 
 
 def _read_usual(
     nodes: NamedArgument, times: NamedArgument, structure: Structure, config: SamplerConfig
-) -> Inputs | None:
+) -> LoaderInputs | None:
     """Return the inputs of a usual request, a few ids with their times, or else None.
 
     The general way would take as long as sampling from them.
@@ -144,7 +144,7 @@ def _read_usual(
     seed_list = SeedList(number, torch.from_numpy(np.array(ids, np.int64)))
     own = torch.from_numpy(np.array(listed_times, np.int64)) if timed else None
     seeds = _with_periods(NodeSeeds(len(ids), (seed_list,), own, timed), config)
-    return Inputs(seeds, (name,), _WRITTEN_WITH_TIMES if timed else _WRITTEN)
+    return LoaderInputs(seeds, (name,), _WRITTEN_WITH_TIMES if timed else _WRITTEN)
 
 
 def _with_periods(seeds: Seeds, config: SamplerConfig) -> Seeds:

@@ -5,7 +5,6 @@ its parent. A storage need not be the whole: `torch.from_numpy` makes one over a
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import warnings
@@ -25,8 +24,6 @@ from gpusample.core import tuning
 
 _NO_FILES = ("/dev/zero", "/dev/nvidia")
 _SHARED_MEMORY = ("/dev/shm/", "/memfd:", "/SYSV")
-_MALLOC_HEADER = ctypes.c_size_t * 2
-_HAS_OWN_MAPPING = 2  # among the three flags in the header's size
 
 _arrays: "weakref.WeakKeyDictionary[UntypedStorage, weakref.ref]" = weakref.WeakKeyDictionary()
 _frozen: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
@@ -133,7 +130,7 @@ def around(tensor: Tensor) -> Allocation | None:
     own = Allocation.of(storage)
     if storage.resizable() or storage.is_shared() or storage in _frozen:
         return own
-    found = _of_array(storage) or _of_mapping(tensor) or _of_malloc(own)
+    found = _of_array(storage) or _of_mapping(tensor)
     return found if found and found.begin <= own.begin and own.end <= found.end else None
 
 
@@ -159,21 +156,6 @@ def _of_mapping(tensor: Tensor) -> Allocation | None:
     if mapping is None or mapping.private:  # an allocator may be dealing it out
         return None
     return Allocation(tensor.untyped_storage(), mapping.begin, mapping.end)
-
-
-def _of_malloc(own: Allocation) -> Allocation | None:
-    """Return the block for which glibc has made a mapping, as it does for large ones.
-
-    The two words before such a block give their distances to both ends of the mapping. Data that
-    lies before a slice is not mistaken for them, since it would have to name the slice's own end.
-    """
-    header, page = own.begin - ctypes.sizeof(_MALLOC_HEADER), mmap.PAGESIZE
-    if header // page != own.begin // page:  # the page before may not be readable
-        return None
-    lead, size = _MALLOC_HEADER.from_address(header)
-    end = header + size - _HAS_OWN_MAPPING
-    fits = lead == header % page and end % page == 0 and 0 <= end - own.end < 2 * page
-    return own._replace(end=end) if fits else None
 
 
 def _is_unwritten(mapping: Mapping) -> bool:

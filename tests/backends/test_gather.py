@@ -91,7 +91,7 @@ def test_only_missing_rows_cross_pcie_in_a_small_grid(virtual_gpu, tune, monkeyp
     monkeypatch.setattr(launcher, "launch", noting)
     assert torch.equal(gather(store, torch.arange(NODES), (), 0, device), rows)
     assert grids == {"finish_batch": NODES, "fetch_rows": 2}
-    assert gpu.stats.bus_bytes == {"fetch_rows": 5 * 2048}
+    assert gpu.stats.pcie_bytes == {"fetch_rows": 5 * 2048}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from gpusample import GPUNeighborLoader, datasets, load, prepare
 from gpusample.cli import train
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 
 LIKES, LIKED = ("a", "likes", "b"), ("b", "rev_likes", "a")
 KNOWS, KNOWN = ("a", "knows", "a"), ("a", "rev_knows", "a")
@@ -35,7 +35,7 @@ def graph_of(rows, schema, unit):
 
 def in_memory(data, _):
     data = copy.copy(data)
-    add_reverse_relations(data, undirected=True)
+    add_reverse_edges(data, undirected=True)
     return data
 
 
@@ -112,12 +112,12 @@ def test_reverse_relations_know_times_by_their_name(key, count):
     data = graph_of([(0, 0, 1, 1), (1, 1, 0, 9)], (LIKES, LIKED), 1)
     for edges in data.edge_stores:
         edges[key] = edges.pop("edge_time")
-    add_reverse_relations(data)
+    add_reverse_edges(data)
     assert data[LIKES][key].tolist() == [1, 9][:count]
 
 
 def test_reverse_relations_complete_an_existing_rev_type():
-    add_reverse_relations(data := graph_of([(0, 0, 1, 1), (1, 1, 0, 9)], (LIKES, LIKED), 1))
+    add_reverse_edges(data := graph_of([(0, 0, 1, 1), (1, 1, 0, 9)], (LIKES, LIKED), 1))
     assert listed(data) == {LIKES: [(0, 1, 1), (0, 1, 9)], LIKED: [(1, 0, 9), (1, 0, 1)]}
 
 

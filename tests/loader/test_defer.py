@@ -66,11 +66,11 @@ def test_defer_with_features_on_the_host(virtual_gpu):
     data.x = torch.randn(4000, 512)
     options = {"seeds": (0, 1, 2), "device": "cuda", "memory_budget": "4MiB", "defer": "x"}
     batch = one_batch(data, **options)
-    assert not any(gpu.stats.bus_bytes.values())
+    assert not any(gpu.stats.pcie_bytes.values())
     model = GraphSAGE(512, 4, 2).cuda()
     torch.testing.assert_close(trim(model)(batch), plain_call(model, batch))
     assert batch.x.is_cuda and torch.equal(batch.x.cpu(), data.x[batch.n_id.cpu()])
-    assert any(gpu.stats.bus_bytes.values())
+    assert any(gpu.stats.pcie_bytes.values())
 
 
 def test_an_edit_before_the_read_is_refused():

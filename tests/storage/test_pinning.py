@@ -3,7 +3,6 @@
 import copy
 import gc
 import mmap
-import os
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -14,7 +13,6 @@ import pytest
 import torch
 
 from gpusample import prepare
-from gpusample.backends.select import backend_for
 from gpusample.storage import host
 from support.compare import assert_same_epochs
 from support.crowding import KIB, graph, load, table
@@ -257,21 +255,6 @@ def test_a_view_of_shared_pages_pins_all_of_them(virtual_gpu):
     loader = hosted(with_x(VIEWS["buffer"](parent)))
     assert [pin[:2] for pin in gpu.pins] == [(parent.ctypes.data, parent.nbytes)]
     assert_right(loader)
-
-
-@pytest.mark.skipif("CS_GNU_LIBC_VERSION" not in os.confstr_names, reason="needs glibc")
-def test_a_large_array_is_known_to_be_whole(virtual_gpu):
-    gpu, size = virtual_gpu(), 2**30  # more than any heap has to spare, and never touched
-    backend, array = backend_for(torch.device("cuda", 0)), np.zeros(size, np.uint8)
-    viewed = torch.empty(size, dtype=torch.uint8)
-    viewed.numpy()  # now torch no longer tells that it owns the memory
-    for whole in (torch.from_numpy(array), viewed):
-        pin = host.pin(whole, backend)
-        ((address, pinned, _),) = gpu.pins
-        assert address == whole.data_ptr() and size <= pinned <= size + mmap.PAGESIZE
-        del pin
-    for part in (array[: size // 2], array[mmap.PAGESIZE :], array[16:]):
-        assert host.pin(torch.from_numpy(part), backend) is None
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])

@@ -222,7 +222,7 @@ def test_a_graph_that_does_not_fit_is_walked_in_host_memory(virtual_gpu):
     expected = random_walk(data, range(50), 4, q=2, seed=0, device="cpu")
     gpu = virtual_gpu(memory=2**18)
     assert torch.equal(random_walk(data, range(50), 4, q=2, seed=0, device="cuda").cpu(), expected)
-    assert gpu.stats.bus_bytes["walk_biased"]
+    assert gpu.stats.pcie_bytes["walk_biased"]
     with pytest.raises(torch.OutOfMemoryError, match="fewer or shorter walks"):
         random_walk(data, range(50), 4000, device="cuda")
 

@@ -117,7 +117,7 @@ def contents_of(dataset: Dataset) -> GraphContents:
     structure = read_structure(dataset.data)
     attributes = read_attributes(dataset.data, structure, whole_frames=True)
     node_storages, edge_storages = storages_of(attributes.template)
-    storages, per_type = node_storages | edge_storages, iter(attributes.parts)
+    storages, per_type = node_storages | edge_storages, iter(attributes.by_type)
 
     def whole(storage: Mapping[str, object], type_name: TypeName) -> dict[str, AttributeValue]:
         keys = [key for key in storage if key not in ("num_nodes", "num_edges")]

@@ -12,7 +12,7 @@ from gpusample.core.graph import EdgeType
 from gpusample.io.arrays import Sink
 from gpusample.io.dataset import Dataset
 from gpusample.io.ogb import NAMES
-from gpusample.io.reverses import add_reverse_relations
+from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.tables.columns import Times, read_time_columns
 from gpusample.io.tables.database import Choice, Database, OpenTable, connected, counted
 from gpusample.io.tables.numbering import (
@@ -71,7 +71,7 @@ def tables(
     choices = Choices(source, target, id, label, time, features)
     dataset = read_tables(edges, nodes, choices, Sink(None))
     if undirected:
-        add_reverse_relations(dataset.data, undirected=True)
+        add_reverse_edges(dataset.data, undirected=True)
     return dataset
 
 

@@ -67,8 +67,8 @@ def test_only_reads_of_the_host_count_as_pcie_traffic(gpu):
     host = longs(device="cpu").pin_memory()
     copy(longs(), longs())
     copy(longs(), host)
-    assert gpu.stats.bus_bytes.total() == 0
+    assert gpu.stats.pcie_bytes.total() == 0
     copy(host, longs())
     copy(host, longs(), count=3)
     torch.cuda.synchronize()
-    assert gpu.stats.bus_bytes == {"copy": 64 + 24}
+    assert gpu.stats.pcie_bytes == {"copy": 64 + 24}
