@@ -42,9 +42,8 @@ def gpu(virtual_gpu, monkeypatch):
         names = [*(plugged.stats.launches + plugged.stats.ops).elements()]
         calls = ["cudaLaunchKernel"] * len(names)
         calls += ["cudaEventSynchronize"] * plugged.stats.waits.total()
-        return [gpu_metrics.Event(name, 1) for name in names] + [
-            gpu_metrics.Event(c, 0) for c in calls
-        ]
+        kernels = [gpu_metrics.Event(name, 1) for name in names]
+        return kernels + [gpu_metrics.Event(call, 0) for call in calls]
 
     monkeypatch.setattr(train_steps, "captured", captured)
     monkeypatch.setattr(gpu_metrics, "traced", traced)

@@ -19,6 +19,7 @@ from torch_geometric.sampler import NeighborSampler, SamplerOutput
 from benchmarks.baselines import pyg
 from benchmarks.gpu_check import plan, real_graphs
 from benchmarks.harness import gpu_metrics, graphs, train_steps
+from benchmarks.suites import headline
 from gpusample import datasets
 from support import ogb_folders
 from support.benchmark_runs import medians
@@ -125,7 +126,7 @@ def test_suites_outside_gpu_check_also_run_on_a_gpu(gpu, bench, children_run_her
 def test_what_is_missing_is_named_and_fails_no_stage(gpu, check, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda program: None)
     monkeypatch.setattr(train_steps, "can_compile", lambda: False)
-    monkeypatch.setattr(gpu_metrics, "add_device_time", lambda *_: __import__("not_installed"))
+    monkeypatch.setattr(headline, "add_device_time", lambda *_: __import__("not_installed"))
     report, outcomes, _ = check("--stages", "sampler", "replay", "real", "headline", status=0)
     assert [*outcomes.values()] == ["passed", "skipped", "skipped", "passed"]
     assert "**Correct: yes.**" in report and "without torch.compile" in report
