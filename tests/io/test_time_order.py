@@ -47,8 +47,8 @@ def test_a_temporal_loader_starts_without_sorting(
 
 def test_a_stored_time_order_works_on_a_gpu_with_reverse_edges_and_without_time(tmp_path, cuda):
     data = random_graph()
-    plain = prepare(data, tmp_path / "plain", undirected=True)
     graph = prepare(data, tmp_path / "timed", undirected=True, time_attr="stamp")
+    plain = prepare(graph.to_data(), tmp_path / "plain")
     assert_same_epochs(timed(graph, "stamp", cuda), timed(plain, "stamp"))
     assert_same(*(GPUNeighborLoader(g, [2], seed=0, device="cpu")([0]) for g in (graph, plain)))
 

@@ -58,4 +58,4 @@ def test_no_other_module_touches_pygs_private_attributes():
     )
     pattern = re.compile(rf"""(?<!self)[."']({"|".join(names)})\b""")
     files = Path(gpusample.__file__).parent.rglob("*.py")
-    assert [f.name for f in files if pattern.search(f.read_text("utf-8"))] == ["pyg_private.py"]
+    assert [f.name for f in files if pattern.search(f.read_text("utf-8"))] == ["private.py"]
