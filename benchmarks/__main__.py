@@ -6,6 +6,7 @@ SUITE.json. The exit status is 1 if a suite fails; a missed target is only repor
 
 import argparse
 import dataclasses
+import faulthandler
 import gc
 import json
 import sys
@@ -173,4 +174,5 @@ def _run(name: str, chosen: options.Options, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
+    faulthandler.enable()  # so that a crash in a driver leaves a traceback
     sys.exit(main())

@@ -7,9 +7,11 @@ import itertools
 from collections import Counter
 from typing import Any
 
+import torch
+
 from benchmarks.harness import contenders, gpu_metrics, graphs, model, train_steps
 from benchmarks.harness.options import Options
-from benchmarks.harness.report import Report, Row, Section, number
+from benchmarks.harness.report import Report, Section, number
 from benchmarks.harness.timing import Contender
 from benchmarks.harness.workload import Workload
 
@@ -36,7 +38,7 @@ def run(options: Options, report: Report) -> None:
     if section.error:
         return
 
-    timed: list[tuple[Row, Contender]] = []
+    milliseconds: dict[type[train_steps.Eager], float] = {}
     for key, (precision, name) in _PRECISIONS.items():
         setting = functools.partial(train_steps.matmul_precision, precision)
         with report.section(key, f"An epoch through trim in {name}") as section:
@@ -45,13 +47,17 @@ def run(options: Options, report: Report) -> None:
                     contender = _contender(step_class, loader, workload, setting)
                     contenders.add_epochs(section, contender, workload, options)
                     if key == "float32":
-                        timed.append((section.rows[-1], contender))
+                        milliseconds[step_class] = section.rows[-1].median
             section.baseline = train_steps.Eager.name
 
-    # Profiling comes last, since the profiler may slow the launches that follow it.
+    # Profiling comes last, since the profiler may slow the launches that follow it. The steps are
+    # built again, since it can crash on a CUDA graph that was captured before it first ran.
     kernels = []
+    setting = functools.partial(train_steps.matmul_precision, "highest")
     with report.section("launches", "A step in float32") as section:
-        for _, contender in sorted(timed, key=lambda pair: pair[0].median):
+        gpu_metrics.traced(lambda: torch.zeros(1, device=options.device))
+        for step_class in sorted(milliseconds, key=milliseconds.__getitem__):
+            contender = _contender(step_class, loaders[step_class], workload, setting)
             profile = _profile(contender, options.scaled(_PROFILED_STEPS, 1))
             work = f"{number(profile.kernels.total())} µs of work on the GPU"
             detail = f"{number(profile.waits)} host waits, and {work}"
@@ -74,8 +80,11 @@ def _contender(
 
 
 def _profile(contender: Contender, count: int) -> gpu_metrics.Profile:
+    """Profile `count` steps, after as many that capture or compile."""
     assert contender.step
     with contender.setting(), contextlib.closing(contender.batches()) as batches:
+        for batch in itertools.islice(batches, count):
+            contender.step(batch)
         return gpu_metrics.profile(map(contender.step, itertools.islice(batches, count)))
 
 
