@@ -27,7 +27,6 @@ Layout = tuple[int, ...]
 Extent = tuple[int, Layout]  # the rows of an output, padding included, and their layout
 MOST_PADDED_HOPS = 30
 
-SUMMED_DTYPES = torch.float32, torch.bfloat16, torch.float16  # as sums.cu numbers them
 # Runs jobs on this thread or stream, given the outputs' addresses, the arrays and the extents.
 Write = Callable[[Sequence[int], Sequence[IdArray], Sequence[Extent]], None]
 
@@ -122,15 +121,6 @@ class Backend(Protocol):
 
         `num_hops` has the number of hops in each extent's layout, or 0 without padding.
         """
-
-
-def block_bits(edges: int) -> int:
-    """Return log2 of the length of the blocks in which a hub's edges are summed.
-
-    A thread adds up to two blocks' edges and one sum for each block, so about the square root of
-    the edges keeps its work shortest.
-    """
-    return max(6, edges.bit_length() // 2 - 2)
 
 
 class _Thread(threading.local):

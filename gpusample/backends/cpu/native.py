@@ -90,10 +90,10 @@ class _Announcer(event.Listener):
 event.register("numba:compile", _Announcer())
 
 
-def jit(function: Callable[..., object]) -> Dispatcher:
+def jit(function: Callable[..., object], **options: object) -> Dispatcher:
     """Compile an entry point on first use: serial, without the GIL, cached if that works."""
     function.__qualname__ += f"_{_VERSION}"
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
     _use_cache(dispatcher, function)
     _entry_points.add(dispatcher)
     return dispatcher

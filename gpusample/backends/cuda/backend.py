@@ -1,4 +1,4 @@
-"""The CUDA back end of one device: it builds CSRs, walks, sums rows and writes batches."""
+"""The CUDA back end of one device: it builds CSRs, walks, and writes batches."""
 
 import functools
 import struct
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cuda import sources, structs
+from gpusample.backends.cuda.layers import CudaLayers
 from gpusample.backends.cuda.launcher import Launcher, struct_format
 from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.cuda.workspace import CudaWorkspace
-from gpusample.backends.protocol import GATHER, SUMMED_DTYPES, Extent, Job, Setup, Write, block_bits
+from gpusample.backends.protocol import GATHER, Extent, Job, Setup, Write
 from gpusample.core import tuning
 from gpusample.core.graph import Relation
 from gpusample.core.random import Bias
@@ -24,7 +25,6 @@ _CHANGING = struct.Struct("QQQii")  # the first members of a Job
 _MOST_JOBS, _, _LAYOUT_WORDS = (field.length for field in sources.structs()["Jobs"])
 _ENDS_AT = _MOST_JOBS * _JOB.size
 _SIZE = _ENDS_AT + 4 * (_MOST_JOBS + _LAYOUT_WORDS)
-_COLUMNS = 4  # that a thread sums, where the rows are aligned for that
 
 
 class CudaBackend:
@@ -35,6 +35,7 @@ class CudaBackend:
         self._launcher = functools.cache(functools.partial(Launcher, device))
         self._plain = self._launcher(torch.int32, torch.int32)
         self.address = self._plain.address
+        self.layers = CudaLayers(self._launcher)
         # One for all loaders, since torch's allocator keeps a separate pool for each stream. Its
         # small kernels take priority, so that they do not queue behind a model's large ones.
         self.side = torch.cuda.Stream(device, priority=-1)
@@ -84,38 +85,6 @@ class CudaBackend:
         launcher = self._launcher(rows.sources.dtype, rows.offsets.dtype)
         arguments = csr, key, starts, len(starts), length, out, *(bias or ())
         launcher.over("walk_biased" if bias else "walk_plain", threads, 1, *arguments)
-        return out
-
-    def sum_rows(
-        self, x: Tensor, sources: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool
-    ) -> Tensor:
-        """Sum `weights[e] * x[sources[e]]` into row r, for e from offsets[r] to offsets[r + 1]."""
-        launcher = self._launcher(sources.dtype, torch.int64)
-        x, (count, width), rows = x.contiguous(), x.shape, offsets.size(0) - 1
-        aligned = width % _COLUMNS == 0 and x.data_ptr() % (_COLUMNS * x.itemsize) == 0
-        columns = _COLUMNS if aligned else 1
-        bits, pieces = block_bits(sources.size(0)), width // columns
-        blocks, out = sources.size(0) >> bits, x.new_empty((rows, width))
-        job = structs.Sums(
-            x,
-            sources.contiguous(),
-            None if weights is None else weights.float().contiguous(),
-            offsets,
-            x.new_empty((blocks, width), dtype=torch.float32),
-            out,
-            count,
-            rows,
-            blocks,
-            bits,
-            pieces,
-            columns,
-            SUMMED_DTYPES.index(x.dtype),
-            mean,
-        )
-        packed = launcher.pack(job)
-        if blocks:
-            launcher.over("sum_blocks", blocks * pieces, 1, packed)
-        launcher.over("sum_rows", rows * pieces, 1, packed)
         return out
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

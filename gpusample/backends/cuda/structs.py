@@ -131,19 +131,58 @@ class Listing(NamedTuple):
 
 class Sums(NamedTuple):
     x: Tensor
+    ids: Array
     sources: Tensor
-    weights: Tensor | None
+    order: Array
+    weights: Array
+    counts: Array
     offsets: Tensor
+    gate: Array
     block_sums: Tensor
     out: Tensor
-    x_rows: int
+    num_sources: int
     rows: int
     blocks: int
     block_bits: int
     pieces: int
+    x_pieces: int
+    heads: int
     columns: int
     type: int
     mean: bool
+    own: int
+    gate_scale: int
+
+
+class Dots(NamedTuple):
+    x: Tensor
+    ids: Array
+    sources: Tensor
+    y: Tensor
+    targets: Tensor
+    out: Tensor
+    num_sources: int
+    num_targets: int
+    edges: int
+    heads: int
+    head_pieces: int
+    x_pieces: int
+    columns: int
+    type: int
+
+
+class Activation(NamedTuple):
+    x: Tensor
+    gate: Array
+    device_key: Array
+    out: Tensor
+    key: int
+    pieces: int
+    threshold: int
+    scale: int
+    relu: bool
+    columns: int
+    type: int
 
 
 class Packed(NamedTuple):

@@ -1,295 +1,409 @@
-"""Values, which are the tensors that a forward pass has asked for, and how they are computed.
+"""Nodes, which stand for the tensors that a forward pass has asked for.
 
-A value can compute any number of its leading rows, and says how many of its inputs' that takes.
+A node can compute some of its rows without the others, and says which rows of older nodes that
+takes. The rows lie along `axis`, which need not be the first dimension.
 """
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from gpusample.storage.other_stores import Deferred
+from gpusample.backends.layers import summing_dtype
+from gpusample.nn.operators.extremes import first_extreme
+from gpusample.nn.tracing.indexes import Index
+from gpusample.nn.tracing.lines import Line
+from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.tensors import Modes
 
 Compute = Callable[..., Tensor]
-# A function of the inputs' tensors, and the rows that it takes of each. None passes the value.
-Plan = tuple[Compute, Sequence[int | None]]
-Modes = tuple[bool, torch.dtype | None, torch.dtype | None]  # gradients, and autocast by device
 _numbers = itertools.count()
-UNSEEN = 0  # stands for the memory of every tensor that has no storage to show
-_WITH_STORAGE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 class Untraceable(Exception):
-    """The forward pass does something that values cannot stand in for."""
+    """The forward pass does something that nodes cannot stand in for."""
+
+
+class Site(NamedTuple):
+    """Where, and under which modes, the model made a call."""
+
+    line: Line
+    modes: Modes
+    region: Any = None  # the call of torch.utils.checkpoint that it is inside
+    layer: Any = None  # the tracer's record of the message-passing layer that it is inside
+
+
+class Step(NamedTuple):
+    """How to compute some rows. `compute` takes the needed rows, and must hold no node."""
+
+    compute: Compute
+    needs: Sequence[tuple["Node", Rows]]
+    rows: Rows  # at least those that were asked for
+
+
+class Edges(NamedTuple):
+    """The positions of an index that point into some rows."""
+
+    rows: Rows
+    positions: Rows
+    targets: Callable[[], Tensor]  # for each position, the place of its row among `rows`
+    is_sorted: bool  # the targets ascend
+    offsets: Tensor | None = None  # where each row's positions begin, if that is known
+
+
+class Planning(Protocol):
+    """What a node asks of the planner."""
+
+    def by_edges(self, node: "Scatter", rows: Rows, build: Callable[[Edges], Step]) -> Step:
+        """Return the step that `build` makes from the edges into some rows of a scatter."""
+
+    def picked(self, index: Index, positions: Rows, source: "Node") -> tuple[Rows, Tensor]:
+        """Return the rows of `source` that some positions of an index name, and their places."""
+
+    def kept(self, node: "Mixed", rows: Rows) -> Rows:
+        """Return the rows from which a norm or a global attention takes its statistics."""
+
+    def charge(self, node: "Node", count: int, work: int | None = None) -> None:
+        """Count so many rows of a node as computed. The work is the node's own by default."""
 
 
 class Node:
-    """A tensor of `rank` dimensions and `rows` rows, of which `tensor` holds the first so far."""
+    """A tensor of which `tensor` holds the rows `have` so far.
 
+    Its `sample` has no rows, and otherwise the tensor's shape, dtype and device.
+    """
+
+    kind = ""  # the operation, for those that can be fused
     tensor: Tensor | None = None
+    have = Rows()
     whole = False  # `tensor` has all rows
-    by_rows = True  # it can compute some rows without the others
-    aliased = False  # it may share its memory with another value
-    origin: Any = None  # what its rows stand for, which `origins.py` follows
-    _sample: Tensor | None = None
+    is_view = False  # it may share the memory of its first input
+    is_random = False  # a row would differ if it were computed again
+    takes_any_order = False  # its plan accepts rows that are not ordered
+    origin: Any = None  # what its rows stand for, which trim/origins.py follows
 
-    def __init__(self, inputs: Sequence["Node"], rows: int, rank: int | None) -> None:
-        self.inputs, self.rows, self.number, self.modes = inputs, rows, next(_numbers), _modes()
-        self.rank: int = self.sample().dim() if rank is None else rank
+    def __init__(
+        self, site: Site, inputs: Sequence["Node"], sample: Tensor, axis: int, rows: int
+    ) -> None:
+        self.site, self.inputs, self.sample, self.axis, self.rows = site, inputs, sample, axis, rows
+        self.number: float = next(_numbers)  # above those of its inputs
+        sizes = [*sample.shape]
+        self.width = math.prod(sizes[:axis] + sizes[axis + 1 :])
+        self.row_work = self.width  # multiplications and additions
+        sizes[axis] = rows
+        self.shape, self.ndim = torch.Size(sizes), len(sizes)
 
-    def plan(self, rows: int) -> Plan:
-        """How to compute at least so many rows."""
+    @property
+    def plain_work(self) -> int:
+        """The work that the model itself would do here."""
+        return self.rows * self.row_work
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
         raise NotImplementedError
 
     def constants(self) -> Iterable[Tensor]:
-        """What it will read besides its inputs."""
+        """Return what it will read besides its inputs."""
         return ()
 
-    def is_view(self) -> bool:
-        """Whether the rows that it has so far lie in its input's memory."""
-        return False
+    def keep(self, tensor: Tensor, rows: Rows) -> None:
+        """Take newly computed rows, which include those that it has."""
+        if self.is_random and self.tensor is not None:  # the old rows have been used
+            places = self.have.within(rows).ids(tensor.device)
+            tensor = tensor.index_copy(self.axis, places, self.tensor)
+        self.tensor, self.have, self.whole = tensor, rows, bool(rows.count == self.rows)
 
-    def keep(self, tensor: Tensor, why: str) -> None:
-        """Takes newly computed rows. `why` names what wanted them, unless the seeds did."""
-        if self.tensor is not None:  # the old rows may be random, and have been used
-            tensor = torch.cat([self.tensor, tensor[self.tensor.size(0) :]])
-        self.tensor, self.whole = tensor, bool(tensor.shape[0] == self.rows)
-
-    def sample(self) -> Tensor:
-        """Its first zero rows, which have its dtype, device and other dimensions."""
-        if self._sample is None:
-            for value in ancestry([self], lambda v: v._sample is None, lambda v: v.tensor is None):
-                with under(value.modes):  # autocast would cache weights that have no gradient
-                    known = value.tensor
-                    value._sample = (value.try_out() if known is None else known[:0]).detach()
-        assert self._sample is not None
-        return self._sample
-
-    def try_out(self) -> Tensor:
-        compute, needs = self.plan(0)
-        pairs = zip(self.inputs, needs, strict=True)
-        return compute(*(value if rows is None else value.sample() for value, rows in pairs))
+    def read(self, rows: Rows) -> Tensor:
+        """Return some of the rows that it has."""
+        assert self.tensor is not None
+        return rows.within(self.have).take(self.tensor, self.axis)
 
 
 class Constant(Node):
-    """A tensor that exists already."""
+    """A tensor that exists already. Its rows are moved to `device` when they are read."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__((), tensor.size(0), tensor.dim())
-        self.tensor, self.whole = tensor, True
-
-
-class DeferredInput(Node):
-    """A deferred attribute whose table lies on the batch's device."""
-
-    aliased = True  # with the batch's own field, once that is read
-
-    def __init__(self, deferred: Deferred) -> None:
-        assert deferred.table is not None
-        super().__init__((), deferred.index.size(0), deferred.table.dim())
-        self.deferred = deferred
-
-    def plan(self, rows: int) -> Plan:
-        deferred = self.deferred
-        return deferred.read if rows == self.rows else lambda: deferred.leading(rows), ()
-
-    def constants(self) -> Iterable[Tensor]:
-        return [t for t in (self.deferred.table, self.deferred.index) if t is not None]
-
-    def keep(self, tensor: Tensor, why: str) -> None:
-        self.tensor = None
-        super().keep(tensor, why)
+    def __init__(self, site: Site, tensor: Tensor, axis: int, device: torch.device | None) -> None:
+        sample = tensor.narrow(axis, 0, 0)
+        super().__init__(site, (), sample.to(device) if device else sample, axis, tensor.size(axis))
+        self.row_work = 0
+        self.keep(tensor, Rows.between(0, self.rows))
 
 
-class RowOp(Node):
-    """A call whose every row depends on the same row of each value in `args`."""
+class Fill(Node):
+    """A tensor whose elements are all `value`. Any of its dimensions can serve as its rows."""
+
+    takes_any_order = True
+
+    def __init__(self, site: Site, like: Tensor, shape: Sequence[int], axis: int, value: Any) -> None:
+        sample = like.new_empty(resized(shape, axis, 0))
+        super().__init__(site, (), sample, axis, shape[axis])
+        self.value, self.row_work = value, 0
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        planner.charge(self, rows.count)
+        shape = resized(self.shape, self.axis, rows.count)
+        return Step(functools.partial(self.sample.new_full, shape, self.value), (), rows)
+
+
+class Field(Node):
+    """An attribute of the graph, whose rows `read_rows` fetches."""
+
+    takes_any_order = True
+    # If set, it returns a table and each row's place in that, so that a sum can read it in place.
+    in_place: Callable[[], tuple[Tensor, Tensor | None]] | None = None
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        args: Sequence[object],
-        kwargs: dict[str, object],
-        rank: int | None,
-        view: bool = False,
+        site: Site,
+        sample: Tensor,
+        rows: int,
+        read_rows: Callable[[Rows], Tensor],
+        tensors: Sequence[Tensor] = (),
     ) -> None:
-        self.function, self._args, self._kwargs = function, list(args), kwargs
-        self._places: list[int] = []
-        inputs = []
-        for place, argument in enumerate(args):
-            if isinstance(argument, Node):
-                inputs.append(argument)
-                self._places.append(place)
-                self._args[place] = None
-        super().__init__(inputs, inputs[0].rows, rank)
-        self._may_view, self._views = view, False
-        if view:
-            self.aliased = inputs[0].aliased = True
+        super().__init__(site, (), sample, 0, rows)
+        self._read_rows, self.tensors, self.row_work = read_rows, tensors, 0
 
-    def is_view(self) -> bool:
-        return self._views
-
-    def keep(self, tensor: Tensor, why: str) -> None:
-        if self._may_view:
-            self._views = memory_of([tensor]) == memory_of([self.inputs[0].tensor]) != {UNSEEN}
-        if self._views:  # and so it stays a view, where joining old and new rows would copy them
-            self.tensor = None
-        super().keep(tensor, why)
-
-    def __call__(self, *tensors: Tensor) -> Tensor:
-        args = self._args.copy()
-        for place, tensor in zip(self._places, tensors, strict=True):
-            args[place] = tensor
-        return self.function(*args, **self._kwargs)
-
-    def plan(self, rows: int) -> Plan:
-        return self, [rows] * len(self.inputs)
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        planner.charge(self, rows.count)
+        return Step(functools.partial(self._read_rows, rows), (), rows)
 
     def constants(self) -> Iterable[Tensor]:
-        return found((self._args, self._kwargs), Tensor)
+        return self.tensors
 
 
-def flattened(
-    function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
-) -> tuple[Callable[..., Any], list[object], dict[str, object]]:
-    """The same call, with every value and tensor in it as a positional argument."""
-    parts: list[object] = []
+class RowOp(Node):
+    """A call of which each row depends on the same row of each input, and on `tensors`."""
 
-    def slot(part: object) -> _Slot:
-        parts.append(part)
-        return _Slot(len(parts) - 1)
+    takes_any_order = True
+    detail: Any = None  # what a fusion needs to know about its `kind`
 
-    form = mapped((tuple(args), kwargs), (Node, Tensor), slot)
+    def __init__(
+        self,
+        site: Site,
+        function: Compute,
+        inputs: Sequence[Node],
+        sample: Tensor,
+        axis: int,
+        tensors: Sequence[Tensor] = (),
+    ) -> None:
+        super().__init__(site, inputs, sample, axis, inputs[0].rows)
+        self.function, self.tensors = function, tensors
 
-    def call(*given: object) -> Any:
-        args, kwargs = mapped(form, _Slot, given.__getitem__)
-        return function(*args, **kwargs)
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        planner.charge(self, rows.count)
+        return Step(self.function, [(node, rows) for node in self.inputs], rows)
 
-    return call, parts, {}
-
-
-class _Slot(int):
-    """The place of an argument."""
-
-
-def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
-    """`item` with every instance of `kind` changed, however deep in lists, tuples and dicts."""
-    if isinstance(item, kind):
-        return change(item)
-    form = type(item)
-    if form is tuple or form is list:
-        return form([mapped(part, kind, change) for part in item])
-    if form is dict:
-        return {key: mapped(part, kind, change) for key, part in item.items()}
-    return item
+    def constants(self) -> Iterable[Tensor]:
+        return self.tensors
 
 
-def found(item: Any, kind: Any) -> list[Any]:
-    """The instances of `kind` that `mapped` would change."""
-    parts: list[Any] = []
-    mapped(item, kind, parts.append)
-    return parts
+class Linear(RowOp):
+    """`F.linear` of a matrix."""
+
+    kind = "linear"
+    narrowed: "Linear | None" = None  # the same map before the sum that feeds it: see fusion.py
+
+    def __init__(self, site: Site, x: Node, weight: Tensor, bias: Tensor | None) -> None:
+        function = functools.partial(F.linear, weight=weight, bias=bias)
+        tensors = [weight] if bias is None else [weight, bias]
+        super().__init__(site, function, [x], function(x.sample), 0, tensors)
+        self.weight, self.bias, self.row_work = weight, bias, self.width * x.width
 
 
-def ancestry(
-    values: Iterable[Node],
-    wanted: Callable[[Node], bool],
-    follow: Callable[[Node], bool] = lambda value: True,
-) -> list[Node]:
-    """The wanted ones among some values and, where `follow` says so, their inputs. Oldest first."""
-    seen: dict[int, Node] = {}
-    stack = list(values)
-    while stack:
-        value = stack.pop()
-        if value.number not in seen and wanted(value):
-            seen[value.number] = value
-            if follow(value):
-                stack += value.inputs
-    return [seen[number] for number in sorted(seen)]
+class Mixed(RowOp):
+    """A norm or a global attention: each row depends on all that the call is given.
+
+    `again` computes it a second time, without the effects of the first.
+    """
+
+    is_random = True  # since other rows would give other statistics
+    takes_any_order = False
+    cause = ""  # names it in `describe`
+    again: Compute | None = None
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        step = super().plan(planner.kept(self, rows), planner)
+        return step._replace(compute=self.again) if self.again and self.tensor is not None else step
 
 
-def evaluate(wanted: Iterable[tuple[Node, int]], why: str = "", last: bool = False) -> None:
-    """Computes so many rows of each value. After the `last` time, none can be extended."""
-    steps, now = _plans(list(wanted)), _modes()
-    while steps:  # a value lives no longer than what reads it
-        value, (compute, needs) = steps.pop()
-        if value.modes == now:
-            value.keep(compute(*map(leading, value.inputs, needs)), why)
+class Whole(Node):
+    """A call that takes all rows of its inputs, should anything need its result."""
+
+    def __init__(
+        self, site: Site, function: Compute, inputs: Sequence[Node], like: Tensor, shape: Sequence[int]
+    ) -> None:
+        super().__init__(site, inputs, like.new_empty((0, *shape[1:])), 0, shape[0])
+        self._function, self.row_work = function, 0
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        needs = [(node, Rows.between(0, node.rows)) for node in self.inputs]
+        return Step(self._function, needs, Rows.between(0, self.rows))
+
+
+class Slice(Node):
+    """Consecutive rows of a node."""
+
+    is_view = True
+
+    def __init__(self, site: Site, x: Node, start: int, stop: int) -> None:
+        super().__init__(site, [x], x.sample, x.axis, stop - start)
+        self.start, self.row_work = start, 0
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        return Step(_same, [(self.inputs[0], rows.shifted(self.start))], rows)
+
+
+class Concat(Node):
+    """The rows of several nodes, one after the other."""
+
+    def __init__(self, site: Site, parts: Sequence[Node]) -> None:
+        axis = parts[0].axis
+        sample = torch.cat([part.sample for part in parts], axis)
+        super().__init__(site, parts, sample, axis, sum(part.rows for part in parts))
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        planner.charge(self, rows.count)
+        ends = [0, *itertools.accumulate(part.rows for part in self.inputs)]
+        needs = [(part, rows.window(*ends[n : n + 2])) for n, part in enumerate(self.inputs)]
+        axis = self.axis
+        return Step(lambda *parts: torch.cat(parts, axis), needs, rows)
+
+
+class Regrouped(Node):
+    """A reshape that merges the rows with the dimensions beside them, or splits them up again.
+
+    `sizes` has the three dimensions that are merged or split off, with the rows in the middle.
+    """
+
+    is_view = True
+
+    def __init__(
+        self, site: Site, x: Node, shape: Sequence[int], axis: int, sizes: tuple[int, int, int]
+    ) -> None:
+        super().__init__(site, [x], x.sample.reshape(resized(shape, axis, 0)), axis, shape[axis])
+        self._sizes, self._merges, self.row_work = sizes, bool(self.rows > x.rows), 0
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        if self._merges:
+            needed = rows.folded(*self._sizes)
+            rows = needed.spread(*self._sizes)
         else:
-            with under(value.modes):
-                value.keep(compute(*map(leading, value.inputs, needs)), why)
-        if last or value.whole:
-            value.inputs = ()
+            needed = rows.spread(*self._sizes)
+        planner.charge(self, rows.count)
+        shape = resized(self.shape, self.axis, rows.count)
+        return Step(lambda x: x.reshape(shape), [(self.inputs[0], needed)], rows)
 
 
-def _plans(wanted: list[tuple[Node, int]]) -> list[tuple[Node, Plan]]:
-    """What has to be computed, the newest first."""
-    needs: dict[int, int] = {}
-    for value, rows in wanted:
-        needs[value.number] = max(needs.get(value.number, 0), rows)
-    steps = []
-    for value in reversed(ancestry([value for value, _ in wanted], lambda v: not v.whole)):
-        need = needs.get(value.number)
-        if need is not None and (value.tensor is None or value.tensor.size(0) < need):
-            steps.append((value, plan := value.plan(need)))
-            for source, count in zip(value.inputs, plan[1], strict=True):
-                if count is not None:
-                    needs[source.number] = max(needs.get(source.number, 0), count)
-    return steps
+class Gather(Node):
+    """The rows of a node that an index names."""
+
+    takes_any_order = True
+
+    def __init__(self, site: Site, x: Node, index: Index) -> None:
+        super().__init__(site, [x], x.sample, x.axis, index.length)
+        self.index = index
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        planner.charge(self, rows.count)
+        needed, places = planner.picked(self.index, rows, self.inputs[0])
+        axis = self.axis
+        return Step(lambda x: x.index_select(axis, places), [(self.inputs[0], needed)], rows)
+
+    def constants(self) -> Iterable[Tensor]:
+        return [self.index.vector]
 
 
-def replay(values: Sequence[Node], reads: Sequence[Node]) -> Compute:
-    """The last of some row-wise values, as a function of any rows of those that they read."""
+class Scatter(Node):
+    """For each row, a reduction of the messages that an index sends there.
 
-    def compute(*tensors: Tensor) -> Tensor:
-        known = {read.number: tensor for read, tensor in zip(reads, tensors, strict=True)}
-        last_reader = {part.number: value for value in values for part in value.inputs}
-        for value in values:
-            with under(value.modes):
-                known[value.number] = value.plan(1)[0](*(known[p.number] for p in value.inputs))
-            for done in [number for number in known if last_reader.get(number) is value]:
-                del known[done]
-        return known[values[-1].number]
+    `how` is a reduction of `scatter_reduce`, "assign", or "first_amax" or "first_amin" for an
+    extreme whose first winner gets all of the gradient. The result starts from `base`, or else from
+    zeros, which take part in the reduction only with `includes_base`.
+    """
 
-    return compute
+    kind = "scatter"
+
+    def __init__(
+        self,
+        site: Site,
+        messages: Node,
+        index: Index,
+        rows: int,
+        how: str,
+        base: Node | None = None,
+        includes_base: bool = False,
+    ) -> None:
+        sample = messages.sample if base is None else messages.sample + base.sample
+        inputs = [messages] if base is None else [messages, base]
+        super().__init__(site, inputs, sample, messages.axis, rows)
+        self.index, self.how, self.includes_base = index, how, includes_base
+
+    @property
+    def plain_work(self) -> int:
+        return (self.rows + self.index.length) * self.width
+
+    def plan(self, rows: Rows, planner: Planning) -> Step:
+        def build(edges: Edges) -> Step:
+            count = edges.rows.count
+            planner.charge(self, count, (count + edges.positions.count) * self.width)
+            options = self.how, self.includes_base, self.axis, count, edges.targets()
+            needs = zip(self.inputs, (edges.positions, edges.rows), strict=False)
+            return Step(functools.partial(_scatter, *options), [*needs], edges.rows)
+
+        return planner.by_edges(self, rows, build)
+
+    def constants(self) -> Iterable[Tensor]:
+        return [self.index.vector]
 
 
-def leading(value: Node, rows: int | None) -> Any:
-    """So many of a value's computed rows."""
-    if rows is None:
-        return value
-    assert value.tensor is not None
-    return value.tensor if value.tensor.shape[0] == rows else value.tensor[:rows]
+def _scatter(
+    how: str,
+    includes_base: bool,
+    axis: int,
+    rows: int,
+    targets: Tensor,
+    messages: Tensor,
+    base: Tensor | None = None,
+) -> Tensor:
+    dtype, targets = messages.dtype, targets.long()
+    if how.startswith("first_"):
+        return first_extreme(messages.movedim(axis, 0), targets, rows, how[6:]).movedim(0, axis)
+    if how in ("sum", "mean") and dtype.is_floating_point:  # 16 bits would soon stop adding
+        messages = messages.to(summing_dtype(dtype))
+    shape = resized(messages.shape, axis, rows)
+    out = messages.new_zeros(shape) if base is None else base.to(messages.dtype, copy=True)
+    if how == "assign":
+        return out.index_copy_(axis, targets, messages)
+    index = targets.view(resized([1] * len(shape), axis, targets.size(0))).expand_as(messages)
+    if how == "sum":
+        return out.scatter_add_(axis, index, messages).to(dtype)
+    return out.scatter_reduce_(axis, index, messages, how, include_self=includes_base).to(dtype)
 
 
-def memory_of(tensors: Iterable[Tensor | None]) -> set[int]:
-    """A number for each storage."""
-    shown = [t for t in tensors if t is not None]
-    return {t.untyped_storage()._cdata if _has_storage(t) else UNSEEN for t in shown}
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
-def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) in _WITH_STORAGE and torch._C._has_storage(tensor)
+def reading(node: Node, rows: Rows) -> Step:
+    """Return the step that only reads some rows of a node."""
+    return Step(_same, [(node, rows)], rows)
 
 
-def _modes() -> Modes:
-    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-    return (
-        torch.is_grad_enabled(),
-        dtype("cpu") if enabled("cpu") else None,
-        dtype("cuda") if enabled("cuda") else None,
-    )
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@contextlib.contextmanager
-def under(modes: Modes) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, dtype, now in zip(("cpu", "cuda"), modes[1:], _modes()[1:], strict=True):
-            if dtype != now:
-                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-        stack.enter_context(torch.set_grad_enabled(modes[0]))
-        yield
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    """Return those of some nodes and of all that they read which are not whole, oldest first."""
+    seen: dict[float, Node] = {}
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        if not node.whole and node.number not in seen:
+            seen[node.number] = node
+            stack += node.inputs
+    return [seen[number] for number in sorted(seen)]

@@ -1,0 +1,85 @@
+"""What the planners of `trim` and `inference` have in common, and what fusions ask of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from gpusample.nn.operators.buffers import Buffers
+from gpusample.nn.tracing.indexes import Index
+from gpusample.nn.tracing.nodes import Edges, Gather, Linear, Mixed, Node, Scatter, Step, ancestry
+from gpusample.nn.tracing.rows import Rows
+
+
+class Gate:
+    """A sum's offer to do the backward pass of the ReLU and the dropout that it reads."""
+
+    scale: float | None = None  # the dropout's, once the offer is taken
+
+
+class Planner:
+    """Plans one evaluation. `kept_nodes` are those that the model holds or returns."""
+
+    buffers: Buffers | None = None
+    narrows_first = False  # a linear map that narrows the rows goes before the sum that feeds it
+
+    def __init__(self, kept_nodes: Iterable[Node]) -> None:
+        kept_nodes = list(kept_nodes)
+        self.pinned = {node.number for node in kept_nodes}
+        self._readers: Counter[float] = Counter()
+        self._gathers: Counter[float] = Counter()
+        for node in ancestry(kept_nodes):
+            for source in node.inputs:
+                self._readers[source.number] += 1
+            if type(node) is Gather:
+                source = node.inputs[0]
+                while source.kind == "reshape" and source.inputs:
+                    source = source.inputs[0]
+                self._gathers[source.number] += 1
+
+    def may_bypass(self, node: Node, reader: Node) -> bool:
+        """Return whether a reader may get its result from a node's inputs, and not from the node.
+
+        A node that the model holds must be on the gradient's way, since hooks may be put on it.
+        """
+        if node.tensor is not None or node.number in self.pinned:
+            return False
+        return node.site.modes == reader.site.modes and node.site.region is reader.site.region
+
+    def may_absorb(self, node: Node, reader: Node) -> bool:
+        """Return whether a node can become a part of its reader's step, which is its only one."""
+        return self._readers[node.number] == 1 and self.may_bypass(node, reader)
+
+    def is_gathered_once(self, node: Node) -> bool:
+        return self._gathers[node.number] <= 1
+
+    def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
+        raise NotImplementedError
+
+    def values(self, index: Index, positions: Rows, like: Tensor) -> Tensor:
+        """Return an index at some positions, on the device of `like`."""
+        return positions.take(index.vector).to(like.device)
+
+    def picked(self, index: Index, positions: Rows, source: Node) -> tuple[Rows, Tensor]:
+        raise NotImplementedError
+
+    def kept(self, node: Mixed, rows: Rows) -> Rows:
+        raise NotImplementedError
+
+    def charge(self, node: Node, count: int, work: int | None = None) -> None:
+        raise NotImplementedError
+
+    def maps_last(self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows) -> bool:
+        """Return whether a linear map should follow a sum into `rows` rows, and not go before it."""
+        raise NotImplementedError
+
+    def is_needed(self, node: Node) -> bool:
+        """Return whether a node is going to be computed in any case."""
+        return True
+
+    def offer_gate(self, node: Node) -> Gate | None:
+        """Return a gate that the node may take, if it turns out to have no other reader."""
+        return None
+
+    def take_gate(self, node: Node) -> Gate | None:
+        return None

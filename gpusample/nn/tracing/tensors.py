@@ -1,0 +1,78 @@
+"""Questions about tensors, their memory and torch's modes, which hold under torch.compile too."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+Modes = tuple[bool, torch.dtype | None, torch.dtype | None]  # gradients, and autocast by device
+UNSEEN = 0  # stands for the memory of every tensor that has no storage to show
+_WITH_STORAGE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def is_dense(value: object) -> bool:
+    """Return whether it is an ordinary tensor, or what torch.compile puts in the place of one."""
+    return type(value) in _WITH_STORAGE and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Return a number that all views of the same memory share."""
+    has_storage = type(tensor) in _WITH_STORAGE and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if has_storage else UNSEEN
+
+
+def memory_of(tensors: Iterable[Tensor | None]) -> set[int]:
+    return {storage_of(tensor) for tensor in tensors if tensor is not None}
+
+
+def is_same_size(first: Any, second: Any) -> bool:
+    """Return whether two sizes are equal. A compiler's symbols must be equal in every batch."""
+    if type(first) is int and type(second) is int:
+        return first == second
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports SymPy
+
+    return statically_known_true(first == second)
+
+
+def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
+    """Return `item` with each instance of `kind` changed, however deep in lists, tuples, dicts."""
+    if isinstance(item, kind):
+        return change(item)
+    form = type(item)
+    if form is tuple or form is list:
+        return form([mapped(part, kind, change) for part in item])
+    if form is dict:
+        return {key: mapped(part, kind, change) for key, part in item.items()}
+    return item
+
+
+def found(item: Any, kind: Any) -> list[Any]:
+    """Return the instances of `kind` that `mapped` would change."""
+    parts: list[Any] = []
+    mapped(item, kind, parts.append)
+    return parts
+
+
+def current_modes() -> Modes:
+    if not torch._C._is_any_autocast_enabled():
+        return torch.is_grad_enabled(), None, None
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return (
+        torch.is_grad_enabled(),
+        dtype("cpu") if enabled("cpu") else None,
+        dtype("cuda") if enabled("cuda") else None,
+    )
+
+
+@contextlib.contextmanager
+def under(modes: Modes) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype, now in zip(("cpu", "cuda"), modes[1:], current_modes()[1:], strict=True):
+            if dtype != now:
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        stack.enter_context(torch.set_grad_enabled(modes[0]))
+        yield
