@@ -1,376 +1,402 @@
 """Runs a forward pass on handles, which stand in for tensors that are not computed yet.
 
 The model's own Python runs at every call, so its branches and attributes are always current. A
-row-wise call only makes a new value. Any other call first has all rows of its arguments computed.
-The pass is never run again, since its effects cannot be undone: where handles will not do, the
-recording stops, and the rest of the pass runs on whole tensors.
-
-They are wrapped while a model is recorded, so that its handles can be computed before they enter.
-Once inside, it would be too late: autograd has then tied its graph to the handles.
+call that has a rule only makes a new node. Any other call first has all rows of its arguments
+computed, so a missing rule costs only speed. Ids, masks and single numbers for each node or edge
+are cheap, and are computed at once.
 """
 
 import contextlib
-import contextvars
 import functools
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
 from torch import Tensor
-from torch._functorch import apis
 from torch.overrides import TorchFunctionMode
 
-from gpusample.nn.tracing.modules import Undo, assign, switched
-from gpusample.nn.tracing.nodes import (
+from gpusample.nn.tracing import queries, rules  # noqa: F401 (the import registers the rules)
+from gpusample.nn.tracing.calls import ESCAPES, Args, Call, Function, Kwargs, Operation, operation
+from gpusample.nn.tracing.evaluate import Region
+from gpusample.nn.tracing.handles import Aliases, Handle, alive
+from gpusample.nn.tracing.indexes import Indexes
+from gpusample.nn.tracing.lines import current_line
+from gpusample.nn.tracing.nodes import Constant, Fill, Mixed, Node, Site, Untraceable, ancestry
+from gpusample.nn.tracing.tensors import (
     UNSEEN,
-    Node,
-    RowOp,
-    Untraceable,
-    ancestry,
-    evaluate,
+    current_modes,
     found,
-    leading,
+    is_dense,
+    is_same_size,
     mapped,
     memory_of,
 )
-from gpusample.nn.tracing.rules import OF_ONE_VALUE, REDUCTIONS, RULES, Args, Function, Kwargs
 
 T = TypeVar("T")
-_OF_THE_SAMPLE = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in ("dtype", "device", "layout", "is_cuda", "is_cpu", "is_sparse", "is_nested")
-    ),
-    *(getattr(Tensor, f"new_{name}") for name in ("zeros", "ones", "full", "empty", "tensor")),
-    Tensor.is_floating_point,
-    torch.is_floating_point,
-}
-_SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.__len__, Tensor.numel}  # type: ignore[attr-defined]
-_RANKS = {Tensor.ndim.__get__, Tensor.dim}  # type: ignore[attr-defined]
-_AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_WRITERS = {"__setitem__", "__set__", *(f"__i{n}__" for n in (*_AUGMENTED, "lshift", "rshift"))}
-_ESCAPES = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}  # may be written
-_FOREIGN = "it gives a tensor to code that torch cannot follow, such as a C++ extension"
-_FUNCTION = "it uses a tensor inside a custom autograd.Function"
+Why = Callable[[], str]
 _stopping = threading.RLock()
-_SCRIPT = "it calls TorchScript"
-
-
-class Proxy(Tensor):
-    """What the model holds in place of a tensor. After the call it acts as the computed one."""
-
-    stands_for: Node
-    recording: "weakref.ref[Tracer]"
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        def computed(handle: Proxy) -> Tensor:
-            if not handle.stands_for.whole and (recording := handle.recording()):
-                recording.stop("another thread uses one of its tensors")
-            tensor = handle.stands_for.tensor
-            if tensor is None or not handle.stands_for.whole:
-                raise Untraceable("it uses a tensor from a call that did not compute it")
-            if tensor.requires_grad and _in_autograd_function():
-                raise Untraceable(f"{_FUNCTION}, and an earlier call made it; pass its clone()")
-            return tensor
-
-        args, kwargs = mapped((args, kwargs or {}), Proxy, computed)
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> Any:  # type: ignore[override]
-        raise Untraceable(_FOREIGN)
 
 
 class Tracer(TorchFunctionMode):
-    """One forward pass. Subclasses say what becomes of message passing, and of other calls."""
+    """One forward pass. Subclasses say how the rows of nodes are computed."""
 
-    def __init__(self) -> None:
+    device: torch.device | None = None  # that rows of real tensors are moved to when they are read
+
+    def __init__(self, counts: Iterable[int], buffers: Callable[[], Iterable[Tensor]]) -> None:
         super().__init__()
-        self._handles: list[weakref.ref[Proxy]] = []
-        self._paused = False
-        self._needs_gradients = torch.is_grad_enabled() and not _in_autograd_function()
-        self._reference = weakref.ref(self)
-        # Leading rows that were computed early. Their views do not share the whole value's memory.
-        self._partial: dict[int, tuple[Tensor, Node]] = {}
+        self.indexes = Indexes()
+        self.is_paused = False  # the tracer's own code is running
         self.stopped = ""  # why nothing is put off any more
+        self.layer: Any = None  # a record of the message-passing layer that is running
+        self._region: Region | None = None
+        self._in_foreign_code = False
+        self._buffers = buffers
+        self._reference = weakref.ref(self)
+        self._handles: list[weakref.ref[Handle]] = []
+        self._constants: dict[tuple[int, int], weakref.ref[Node]] = {}
+        self._counts: set[int] = set()
+        self._symbolic_counts: list[int] = []
+        self._read_memory: set[int] = set()  # all that nodes up to `_scanned` may still read
+        self._scanned = -1.0
+        for count in counts:
+            self.add_count(count)
 
-    def handle(self, value: Node) -> Proxy:
-        handle: Proxy = Tensor._make_wrapper_subclass(Proxy, (0,))  # type: ignore[assignment]
-        handle.stands_for, handle.recording = value, self._reference
+    def compute(self, nodes: Sequence[Node], why: Why) -> None:
+        """Compute all rows of some nodes."""
+        raise NotImplementedError
+
+    def why(self, function: Function) -> str:
+        """Name a call that needs all rows."""
+        raise NotImplementedError
+
+    def made(self, node: Node, call: Call) -> None:
+        """Is told of each node that a rule returns."""
+
+    def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Make a call whose arguments are all computed."""
+        return function(*args, **kwargs)
+
+    def before_computing(self, nodes: Sequence[Node]) -> None:
+        """Is told of the nodes that a call without a rule is about to get."""
+
+    @property
+    def defers(self) -> bool:
+        return not (self.stopped or self._in_foreign_code)
+
+    def add_count(self, count: int) -> None:
+        if type(count) is int:
+            self._counts.add(count)
+        elif not self.is_count(count):
+            self._symbolic_counts.append(count)
+
+    def is_count(self, size: int) -> bool:
+        if type(size) is int:
+            return size in self._counts
+        return any(is_same_size(size, count) for count in self._symbolic_counts)
+
+    def site(self) -> Site:
+        return Site(current_line(), current_modes(), self._region, self.layer)
+
+    def constant(self, tensor: Tensor, axis: int) -> Node:
+        reference = self._constants.get((id(tensor), axis))
+        if (node := reference and reference()) is None:
+            node = Constant(Site(("", 0), current_modes()), tensor, axis, self.device)
+            self._constants[id(tensor), axis] = weakref.ref(node)
+        return node
+
+    def handle(self, node: Node, aliases: Aliases | None = None) -> Handle:
+        handle: Handle = Tensor._make_wrapper_subclass(Handle, (0,))  # type: ignore[assignment]
+        handle.node, handle.tracer = node, self._reference
+        (aliases or Aliases()).add(handle)
         self._handles.append(weakref.ref(handle))
+        self.add_count(node.rows)
         return handle
 
-    def held(self) -> list[Node]:
-        """The values whose handles something still holds."""
-        handles = [reference() for reference in self._handles]
-        return [handle.stands_for for handle in handles if handle is not None]
+    def held(self) -> list[Handle]:
+        """Return the handles that something still holds."""
+        handles = alive(self._handles)
+        self._handles = [*map(weakref.ref, handles)]
+        return handles
+
+    def opened(self, item: Any, handles: list[Handle]) -> Any:
+        """Return arguments with nodes in place of their handles, which are added to a list."""
+        kind = type(item)
+        if kind is Handle:
+            if item.aliases.is_shared:
+                return item.node.tensor
+            if item.tracer is self._reference:
+                handles.append(item)
+                return item.node
+        elif kind is tuple or kind is list:
+            return kind([self.opened(part, handles) for part in item])
+        elif kind is dict:
+            return {key: self.opened(part, handles) for key, part in item.items()}
+        return item
 
     def quietly(self, function: Callable[..., T], *args: object) -> T:
-        """Calls a function with torch's calls let through."""
-        before, self._paused = self._paused, True
+        """Call a function with torch's calls let through."""
+        before, self.is_paused = self.is_paused, True
+        is_on_top = torch.overrides._get_current_function_mode() is self
+        if is_on_top:  # which saves a few microseconds for each call
+            torch.overrides._pop_mode()
         try:
             return function(*args)
         finally:
-            self._paused = before
+            self.is_paused = before
+            if is_on_top:
+                torch.overrides._push_mode(self)
 
-    def why(self, function: Function) -> str:
-        """Names a call that needs all rows."""
-        raise NotImplementedError
+    def force(self, nodes: Iterable[Node], why: Why) -> None:
+        if missing := [node for node in nodes if not node.whole]:
+            self.quietly(self.compute, missing, why)
 
-    def other_rule(self, function: Function, args: Args, kwargs: Kwargs) -> Node | None:
-        """A last chance for a call that no rule takes."""
-        return None
+    def real(self, item: Any, function: Function) -> Any:
+        if not (nodes := found(item, Node)):
+            return item
+        self.before_computing(nodes)
+        self.force(nodes, lambda: self.why(function))
+        return mapped(item, Node, _tensor_of)
 
-    def before_call(self, function: Function, written: bool) -> None:
-        """Is told of each call that runs at once."""
-
-    def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Makes a call whose arguments are all computed."""
-        return function(*args, **kwargs)
+    def computed(self, item: Any, why: Why) -> Any:
+        """Return `item` with whole tensors in place of its handles."""
+        self.share(found(item, Handle), why)
+        return self.opened(item, [])
 
     def stop(self, why: str) -> None:
-        """Computes all that the model holds, and lets each later call run at once."""
+        """Compute all that the model holds, and let each later call run at once."""
         with _stopping:
             self.stopped = self.stopped or why
-            self.force(self.held(), lambda: why)
+            self.share(self.held(), lambda: why)
 
-    def force(self, values: Sequence[Node], why: Callable[[], str]) -> None:
-        """Computes all rows of some values."""
-        if missing := [(value, value.rows) for value in values if not value.whole]:
-            # Only those with views are kept: holding the rest would keep their memory.
-            viewed = [v for v in ancestry(values, lambda value: not value.whole) if v.aliased]
-            self._note_partial(viewed)
-            self.quietly(evaluate, missing, why())
-            self._note_partial(viewed)
+    def share(self, handles: Iterable[Handle], why: Why) -> bool:
+        """Make the tensors of some handles and their aliases whole, and views of the same memory.
 
-    def _note_partial(self, values: list[Node]) -> None:
-        for value in values:
-            if value.tensor is not None and not (value.whole or value.is_view()):
-                self._partial[id(value.tensor)] = value.tensor, value
+        Returns whether that has replaced a view, which was of some rows only.
+        """
+        groups = {id(h.aliases): h.aliases for h in handles if h.tracer is self._reference}
+        members = [h for group in groups.values() if not group.is_shared for h in group.handles()]
+        views, bases = {}, {}
+        for node in [handle.node for handle in members]:
+            while node.is_view:
+                views[node.number], node = node, node.inputs[0]
+            bases[node.number] = node
+        self.force(bases.values(), why)
+        is_replaced = any(view.tensor is not None for view in views.values())
+        for view in views.values():
+            view.forget()
+        for number in sorted(views):
+            self.force([views[number]], why)
+        for handle in members:
+            handle.aliases.is_shared = True
+        self._read_memory |= self.quietly(memory_of, [handle.node.tensor for handle in members])
+        return is_replaced
 
-    def computed(self, item: Any, why: Callable[[], str]) -> Any:
-        """`item` with whole tensors in place of its handles and values."""
-        item = mapped(item, Proxy, _value_of)
-        self.force(found(item, Node), why)
-        return mapped(item, Node, lambda value: value.tensor)
+    @contextlib.contextmanager
+    def checkpointed(self) -> Iterator[None]:
+        outer = self._region
+        self._region = outer or (Region() if torch.is_grad_enabled() else None)
+        try:
+            yield
+        finally:
+            self._region = outer
+
+    def run_foreign(self, reason: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Call code that may read, write or keep its arguments where the tracer cannot see it."""
+        if handles := found((args, kwargs), Handle):
+            self.before_computing([handle.node for handle in handles])
+        args, kwargs = self.computed((args, kwargs), lambda: reason)
+        floats = [t for t in found((args, kwargs), Tensor) if self.quietly(t.is_floating_point)]
+        self.quietly(self._before_writing, floats, lambda: reason)
+        before, self._in_foreign_code = self._in_foreign_code, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._in_foreign_code = before
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if self._paused:
-            return func(*args, **kwargs)
-        handles: list[Proxy] = []
-        args = _opened(args, handles)
-        if kwargs:
-            kwargs = dict(zip(kwargs, _opened(kwargs.values(), handles), strict=True))
-        written = _written(func, args, kwargs)
-        if handles and not self.stopped:
-            if self._needs_gradients and _in_autograd_function():
-                self.stop(_FUNCTION)
-            elif (result := self._put_off(func, args, kwargs, handles, written)) is not None:
+        if self.is_paused:
+            return func(*args, **(kwargs or {}))
+        self.is_paused = True
+        try:
+            return self._call(func, args, kwargs or {})
+        finally:
+            self.is_paused = False
+
+    def _call(self, func: Function, given: Args, named: Kwargs) -> Any:
+        own, handles = operation(func), list[Handle]()
+        args, kwargs = self.opened(given, handles), named and self.opened(named, handles)
+        if handles and (query := queries.QUERIES.get(own.name)):
+            answer = query(func, given, args, kwargs)
+            if type(answer) is queries.Instead:
+                return self._call(*answer)
+            if answer is not NotImplemented:
+                return answer
+        written = _written(own, func, given, named) if own.writes or named else ()
+        if self.defers and (own.entry or own.out_of_place):
+            result = self._put_off(own, func, args, kwargs, handles, written)
+            if result is not None:
                 return result
-        if written:  # whole first, so that its views are views of what is written
-            self.force(ancestry(found(written, Node), _is_alias), lambda: self.why(func))
-        if handles:
-            args, kwargs, written = self.computed((args, kwargs, written), lambda: self.why(func))
-        copies = self._before_writing(found(written, Tensor), func) if written else ()
-        self.before_call(func, bool(written))
-        result = self.run(func, args, kwargs)
-        for source, target in () if func in _ESCAPES else copies:
-            target.copy_(source)
-        return result
+        if handles and own.name in queries.OF_THE_SHAPE and isinstance(args[0], Node):
+            return self._call(*queries.without_rows(func, args, kwargs))
+        return self._run_now(own, func, args, kwargs, handles, written)
 
     def _put_off(
-        self, func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy], written: Args
+        self,
+        own: Operation,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        handles: list[Handle],
+        written: Args,
     ) -> Any:
-        """The call's result without computing any rows, or None."""
-        first, rule = args[0] if args else None, RULES.get(func)
-        for handle in handles:
-            if not (handle.stands_for.by_rows or func in REDUCTIONS):
+        """Return the call's result without computing it, or None."""
+        is_norm = func is F.batch_norm
+        if written and not is_norm:
+            if not (handles and written[0] is handles[0] and args and args[0] is handles[0].node):
                 return None
-        if func in _RANKS:
-            return handles[0].stands_for.rank
-        if func in _SIZES and isinstance(first, Node):
-            return _size(func, first, (*args[1:], *kwargs.values()))
-        if func in _OF_THE_SAMPLE and isinstance(first, Node) and len(handles) == 1:
-            return func(first.sample(), *args[1:], **kwargs)
-        if func in (Tensor.to, Tensor.type_as) and len(args) > 1 and isinstance(args[1], Node):
-            args, handles = (first, args[1].sample(), *args[2:]), handles[:-1]
-            if not isinstance(first, Node):
-                return func(*args, **kwargs)
-        if func in OF_ONE_VALUE and not (len(handles) == 1 and isinstance(first, Node)):
+            if not handles[0].aliases.is_private or len(handles[0].aliases.handles()) > 1:
+                return None
+            func = own.out_of_place or func
+            kwargs = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
+        entry, source = operation(func).entry, None
+        if entry is None or kwargs.get("out") is not None:
             return None
-        result = rule and rule(func, args, kwargs)
-        if result is first and result is not None:
-            return handles[0]
-        if written:
-            return self._rewritten(handles[0], result) if written[0] is first else None
+        if all(type(h.node) is Fill and h.node.width == 1 for h in handles):
+            source = None if entry.starts is False else self._first_wide(args)
+            if source is None and not entry.starts:
+                return None
+            if source is not None:
+                node = self.constant(source, 0)
+                args = mapped(tuple(args), Tensor, lambda t: node if t is source else t)
+        if is_norm and written:
+            self._before_writing(found(self.real(written, func), Tensor), lambda: self.why(func))
+        call = Call(self, self.site(), func, args, kwargs)
+        try:
+            result = entry.rule(call)
+        except (torch.OutOfMemoryError, Untraceable):
+            raise
+        except Exception:  # on all rows the call may work, or else fails as the model's would
+            return None
         if result is None:
-            result = self.other_rule(func, args, kwargs)
+            return None
+        if written and not is_norm:
+            return self._rewritten(handles[0], result, call)
+        if args and result is args[0]:
+            return handles[0] if handles and handles[0].node is result else source
         if isinstance(result, Node):
-            return self.handle(result)
-        return result and type(result)([self.handle(part) for part in result])
+            return self._handle_for(result, call, handles)
+        return type(result)([part and self._handle_for(part, call, handles) for part in result])
 
-    @staticmethod
-    def _rewritten(handle: Proxy, result: object) -> Proxy | None:
-        """Lets a handle stand for the result of an in-place call, if nothing else can see it."""
-        old = handle.stands_for
-        if not isinstance(result, RowOp) or old.tensor is not None or old.aliased:
-            return None
-        if result.inputs[0] is not old or result.modes != old.modes:
-            return None
-        function = result.function
-        result.function = lambda first, *args, **kwargs: function(first.clone(), *args, **kwargs)
-        handle.stands_for, result.origin = result, old.origin
+    def _first_wide(self, args: Args) -> Tensor | None:
+        """Return the first real tensor that seems to have features of nodes or edges."""
+        for item in args:
+            for part in item if type(item) is list or type(item) is tuple else (item,):
+                is_matrix = is_dense(part) and part.dim() > 1 and part.is_floating_point()
+                if is_matrix and self.is_count(part.size(0)) and not is_same_size(part.size(1), 0):
+                    return part
+        return None
+
+    def _handle_for(self, node: Node, call: Call, handles: list[Handle]) -> Handle:
+        base = node
+        while base.is_view and not any(handle.node is base for handle in handles):
+            base = base.inputs[0]
+        aliases = next((h.aliases for h in handles if h.node is base and base is not node), None)
+        handle = self.handle(node, aliases)
+        self.made(node, call)
         return handle
 
-    def _before_writing(
-        self, tensors: list[Tensor], function: Function
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Computes whatever would otherwise see the new contents of some tensors.
+    def _rewritten(self, handle: Handle, result: Any, call: Call) -> Handle | None:
+        """Let a handle stand for the result of an in-place call, which nothing else can see."""
+        old = handle.node
+        if result is old:
+            return handle
+        if not isinstance(result, Node) or type(result) is Mixed or result.is_view:
+            return None
+        if result.shape != old.shape or (old.sample.requires_grad and not call.site.modes[0]):
+            return None
+        if result.sample.dtype != old.sample.dtype:
+            if not torch.can_cast(result.sample.dtype, old.sample.dtype):
+                return None
+            result = call.other(Tensor.to, result, old.sample.dtype)
+        handle.node, result.origin = result, old.origin
+        self.made(result, call)
+        return handle
 
-        Rows that were computed early exist twice, where the plain model has them once. This returns
-        the copies, from and to, that make both the same again after the write.
-        """
+    def _run_now(
+        self,
+        own: Operation,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        handles: list[Handle],
+        written: Args,
+    ) -> Any:
+        def why() -> str:
+            return self.why(func)
+
+        if handles:
+            self.before_computing([handle.node for handle in handles])
+        if written:
+            self.share(handles if own.name in ("__set__", "set_") else found(written, Handle), why)
+            written = found(self.opened(written, []), Tensor)
+        real_args, real_kwargs = self.real((args, kwargs), func) if handles else (args, kwargs)
+        facts = self.indexes.before(own.name, real_args, real_kwargs)
+        if written:
+            self._before_writing(written, why)
+            if self._region and any(t is buffer for buffer in self._buffers() for t in written):
+                self._region.writes.append(functools.partial(func, *real_args, **real_kwargs))
+        result = self.run(func, real_args, real_kwargs)
+        if handles and not written:
+            made = memory_of(found([*result] if isinstance(result, tuple) else result, Tensor))
+            viewed = [h for h in handles if UNSEEN in made or made & memory_of([h.node.tensor])]
+            if viewed and self.share(viewed, why):
+                result = self.run(func, *self.real((args, kwargs), func))
+        self.indexes.after(own.name, real_args, result, facts)
+        if type(result) is int and own.name in ("__int__", "item"):
+            self.add_count(result + 1)  # as in `int(index.max()) + 1`
+        return result
+
+    def _before_writing(self, tensors: list[Tensor], why: Why) -> None:
+        """Compute whatever would otherwise see the new contents of some tensors."""
         memory = memory_of(tensors)
-        copies: list[tuple[Tensor, Tensor]] = []
-        linked: set[int] = set()
-        while True:
-            readers = [
-                value
-                for value in ancestry(self.held(), lambda value: not value.whole)
-                if memory & memory_of([*value.constants(), *(p.tensor for p in value.inputs)])
-            ]
-            self.force(readers, lambda: self.why(function))
-            for key, (early, value) in self._partial.items():
-                if key not in linked and memory & memory_of([early, value.tensor]):
-                    break
-            else:
-                return copies
-            if memory_of([early]) == {UNSEEN}:
-                raise Untraceable("it writes into a tensor after using some of its rows")
-            self.force([value], lambda: self.why(function))
-            late = leading(value, early.size(0))
-            copies.append((early, late) if memory_of([early]) <= memory else (late, early))
-            memory |= memory_of([early, late])
-            linked.add(key)
+        held = [handle.node for handle in self.held()]
+        fresh = ancestry(held, after=self._scanned)
+        for node in fresh:
+            self._read_memory |= _memory_read_by(node)
+        self._scanned = fresh[-1].number if fresh else self._scanned
+        if memory & self._read_memory:
+            self.force([node for node in ancestry(held) if memory & _memory_read_by(node)], why)
+        for tensor in tensors:
+            self.indexes.forget(tensor)
+            for key in [key for key in self._constants if key[0] == id(tensor)]:
+                del self._constants[key]
 
 
-def _opened(items: Iterable[Any], handles: list[Proxy]) -> tuple[Any, ...]:
-    """Some arguments with values in place of their handles, which are added to a list."""
-    opened = []
-    for item in items:
-        kind = type(item)
-        if kind is Proxy:
-            handles.append(item)
-            item = item.stands_for
-        elif kind is tuple or kind is list:
-            item = kind(_opened(item, handles))
-        opened.append(item)
-    return tuple(opened)
+def _tensor_of(node: Node) -> Tensor | None:
+    return node.tensor
 
 
-def _value_of(handle: Proxy) -> Node:
-    return handle.stands_for
+def _memory_read_by(node: Node) -> set[int]:
+    return memory_of([*node.constants(), *(source.tensor for source in node.inputs)])
 
 
-def _is_alias(value: Node) -> bool:
-    return value.aliased and not value.whole
-
-
-def _size(function: Function, value: Node, dims: tuple[Any, ...]) -> Any:
-    if function is Tensor.__len__ or dims == (0,):
-        return value.rows
-    shape = torch.Size((value.rows, *value.sample().shape[1:]))
-    if function is Tensor.numel:
-        return math.prod(shape)
-    return shape[dims[0]] if dims and dims[0] is not None else shape
-
-
-def _written(function: Function, args: Args, kwargs: Kwargs) -> Args:
-    """The arguments that a call may write into."""
-    if _writes_first(function) or kwargs.get("inplace"):
+def _written(own: Operation, function: Function, args: Args, kwargs: Kwargs) -> Args:
+    """Return the arguments that a call may write into."""
+    if own.writes and "." in own.name:  # an operator, which may write into any
+        return found((args, kwargs), Tensor)
+    if own.writes or own.name in ESCAPES or kwargs.get("inplace"):
         return args[:1] or [*kwargs.values()][:1]
-    if not kwargs:
-        return ()
     if kwargs.get("out") is not None:
         return [kwargs["out"]]
     if function is F.embedding and kwargs.get("max_norm") is not None:
         return args[1:2]
-    return args[1:3] if function is F.batch_norm and kwargs.get("training") else ()
-
-
-@functools.lru_cache(1024)
-def _writes_first(function: Function) -> bool:
-    name = getattr(function, "__name__", "").partition(".")[0]
-    return (name[-1:] == "_" and name[-2:] != "__") or name in _WRITERS or function in _ESCAPES
-
-
-def _in_autograd_function() -> bool:
-    """Its forward runs with both kinds of differentiation off, and `no_grad` with only one."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-class _Entrance(NamedTuple):
-    owner: Any
-    name: str
-    reason: str
-    always: bool = False  # it matters even if no handle is among its arguments
-
-
-_ENTRANCES = [
-    # `Function.apply` calls this one, and does so also if it has been bound to a name before.
-    _Entrance(torch.autograd.Function.__base__, "apply", "it calls a custom autograd.Function"),
-    _Entrance(
-        torch.utils.checkpoint,
-        "_checkpoint_without_reentrant_generator",
-        "it calls torch.utils.checkpoint",
-    ),
-    _Entrance(
-        torch.autograd.graph.saved_tensors_hooks,
-        "__enter__",
-        "it sets hooks on saved tensors, as torch.utils.checkpoint does",
-        always=True,
-    ),
-    _Entrance(torch.jit.ScriptFunction, "__call__", _SCRIPT),
-    _Entrance(torch._C.ScriptMethod, "__call__", _SCRIPT),
-    _Entrance(apis, "vmap_impl", "it calls torch.vmap"),
-]
-_recording: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("own", default=None)
-
-
-@contextlib.contextmanager
-def stopping_at_foreign_code(recording: Tracer) -> Iterator[None]:
-    """Stops this thread's recording at any of the entrances. Other threads pass as usual."""
-    token = _recording.set(recording)
-    try:
-        with switched(_wrap, _ENTRANCES):
-            yield
-    finally:
-        _recording.reset(token)
-
-
-def _wrap(entrance: _Entrance) -> Undo:
-    owner, name = entrance.owner, entrance.name
-    homes = getattr(owner, "__mro__", [owner])
-    original = next((vars(home)[name] for home in homes if name in vars(home)), None)
-    if original is None:  # in another release of torch, a handle that gets there is refused
-        return lambda: None
-
-    def enter(*args: Any, **kwargs: Any) -> Any:
-        recording = _recording.get()
-        if recording and (entrance.always or found((args, kwargs), Proxy)):
-            recording.stop(entrance.reason)
-            args, kwargs = recording.computed((args, kwargs), lambda: entrance.reason)
-        return original(*args, **kwargs)
-
-    return assign(owner, name, classmethod(enter) if name == "apply" else enter)
+    is_norm = function is F.batch_norm or function is F.instance_norm
+    if is_norm and (kwargs.get("training") or kwargs.get("use_input_stats")):
+        statistics = *args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")
+        return [tensor for tensor in statistics if tensor is not None]
+    return ()
