@@ -288,6 +288,9 @@ class _Terms:
             self.biases += node.tensors
             for part in node.inputs:
                 self.add(part, root, planner)
+        elif is_part and _is_stacked_sum(node, planner):
+            for part in node.inputs[0].inputs:
+                self.add(part, root, planner)
         else:
             self.others.append(node)
 
@@ -299,8 +302,19 @@ def _is_plain_sum(node: Any) -> bool:
     return is_matrix and len(shapes) == 2 and all(own == node.shape[1:] for own in shapes)
 
 
+def _is_stacked_sum(node: Node, planner: Planner) -> bool:
+    """Return whether a node sums several matrices that are stacked only for that."""
+    if node.kind != "stacked_sum" or node.ndim != 2 or node.axis:
+        return False
+    stack = node.inputs[0]
+    is_alike = all(part.sample.dtype == node.sample.dtype for part in stack.inputs)
+    return is_alike and len(stack.inputs) > 1 and planner.may_absorb(stack, node)
+
+
 def _affine(node: Node, rows: Rows, planner: Planner) -> Step | None:
     """Plan a sum of linear maps as matrix products into one result."""
+    if node.kind == "stacked_sum" and not _is_stacked_sum(node, planner):
+        return None
     if (node.kind == "add" and not _is_plain_sum(node)) or node.sample.dtype not in FLOATS:
         return None
     terms = _Terms()
@@ -398,8 +412,8 @@ def _is_fresh(node: Any, reader: Node, planner: Planner) -> bool:
     """Return whether a node's step gives new memory, which its backward pass does not read."""
     if not planner.may_absorb(node, reader) or node.ndim != 2 or node.sample.dtype not in FLOATS:
         return False
-    if node.kind == "add":
-        return _is_plain_sum(node)
+    if node.kind in ("add", "stacked_sum"):
+        return _is_plain_sum(node) if node.kind == "add" else _is_stacked_sum(node, planner)
     return type(node) is Linear or _summed(node, planner) is not None
 
 
@@ -502,6 +516,7 @@ _FUSIONS: dict[str, Callable[[Any, Rows, Planner], Step | None]] = {
     "scatter": _scatter,
     "linear": _affine,
     "add": _affine,
+    "stacked_sum": _affine,
     "relu": _activation,
     "dropout": _activation,
     "sum": _row_sums,

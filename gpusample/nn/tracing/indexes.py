@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpusample.nn.tracing.tensors import UNSEEN, is_dense, is_same_size, storage_of
+from gpusample.nn.tracing.tensors import UNSEEN, found, is_dense, is_on_host, is_same_size, storage_of
 
 ID_DTYPES = (torch.int32, torch.int64)
 _COPIES = {"clone", "contiguous", "to", "long", "int", "cpu", "cuda"}
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _JOINS = {"cat", "concat", "concatenate", "hstack", "stack", "vstack"}
-FOLLOWED = {*_COPIES, *_ADDITIONS, *_JOINS, "arange", "flip", "repeat", "__setitem__"}
+_FOLLOWED = {*_COPIES, *_ADDITIONS, *_JOINS, "arange", "flip", "repeat", "__setitem__"}
+_WAITS = """item tolist numpy cpu __int__ __index__ __float__ __bool__ nonzero argwhere unique
+    unique_consecutive masked_select bincount equal allclose""".split()  # noqa: SIM905
 
 
 class Order(enum.IntEnum):
@@ -62,6 +64,8 @@ class Indexes:
         self._ranges: dict[int, list[_Range]] = {}
         self._promised: dict[int, list[tuple[Tensor, Callable[[], Lanes]]]] = {}
         self._made: dict[int, list[Index]] = {}
+        self._edge_lists: dict[int, tuple[Any, ...]] = {}
+        self.has_waited = False  # the model has made the host wait for a GPU
 
     def promise(self, tensor: Tensor, lanes: Callable[[], Lanes]) -> None:
         """Note how to get a tensor's facts, should they be needed."""
@@ -82,7 +86,8 @@ class Indexes:
         """Drop the facts that a write into a tensor may make false."""
         key = storage_of(tensor)
         self._promised.pop(key, None)
-        self._made.pop(key, None)
+        if self._made.pop(key, None) or key == UNSEEN:
+            self._edge_lists.clear()
         if ranges := self._ranges.get(key):
             start, stop = _extent(tensor)
             ranges[:] = [
@@ -103,8 +108,52 @@ class Indexes:
         made.append(Index(vector, self._runs(vector)))
         return made[-1]
 
-    def predict(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Lanes | None:
-        """Return the facts about what one of the calls in `FOLLOWED` is about to give or assign."""
+    def of_edges(self, edge_index: Tensor) -> tuple[Index, Index]:
+        """Return the two rows of an edge list."""
+        known = self._edge_lists.get(id(edge_index))
+        if known is None:
+            known = self._edge_lists[id(edge_index)] = edge_index, *map(self.index, edge_index.unbind())
+        return known[1], known[2]
+
+    def wrapped(self, index: Index, rows: int) -> Index:
+        """Return an index whose negative ids, which count from the end, are made positive."""
+        vector = index.vector
+        if index.runs is not None and all(run.low >= 0 for run in index.runs):
+            return index
+        if "is_positive" not in index.memo:
+            index.memo["is_positive"] = is_on_host(vector) and bool(vector.min() >= 0)
+        return index if index.memo["is_positive"] else self.index(vector.where(vector >= 0, vector + rows))
+
+    def of_mask(self, mask: Tensor) -> Tensor:
+        """Return the places of a mask, for which the plain model waits too."""
+        self.has_waited |= mask.is_cuda
+        ids = mask.nonzero()[:, 0]
+        self.index(ids).memo["is_positive"] = True
+        return ids
+
+    def of_pointers(self, pointers: Tensor, length: int) -> Index:
+        """Return the segment of each of `length` positions, given where the segments begin."""
+        memo = self.index(pointers).memo
+        if "segments" not in memo:
+            numbers = torch.arange(pointers.size(0) - 1, device=pointers.device)
+            memo["segments"] = Index(numbers.repeat_interleave(pointers.diff(), output_size=length), None)
+        return memo["segments"]
+
+    def before(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Lanes | None:
+        """Return the facts about what a call is about to give or assign."""
+        if not self.has_waited and args and isinstance(args[0], Tensor) and args[0].is_cuda:
+            indices = found(args[1], Tensor) if name in ("__getitem__", "__setitem__") else ()
+            is_masked = any(part.dtype == torch.bool for part in indices)
+            is_filled = name == "__setitem__" and not getattr(args[2], "ndim", 0)
+            self.has_waited = name in _WAITS or (is_masked and not is_filled)
+        return self._predict(name, args, kwargs) if name in _FOLLOWED else None
+
+    def after(self, name: str, args: Sequence[Any], result: Any, lanes: Lanes | None) -> None:
+        """Note the facts that `before` has returned, now that the call is made."""
+        if lanes is not None:
+            self.record(args[0][args[1]] if name == "__setitem__" else result, lanes)
+
+    def _predict(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Lanes | None:
         if name == "arange":
             if not (1 <= len(args) <= 2 and all(isinstance(n, int | torch.SymInt) for n in args)):
                 return None

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 T = TypeVar("T")
 Undo = Callable[[], object]
@@ -77,7 +78,7 @@ def twin(module: M, **changes: object) -> M:
     """A module with the same parts and some other attributes, leaving the user's as it is."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), _modules=dict(module._modules))
-    if is_intercepted(other):
+    if _is_intercepted(other):
         del vars(other)["forward"]
     for name, value in changes.items():
         home: dict[str, Any] = other._modules if isinstance(value, nn.Module) else vars(other)
@@ -98,7 +99,19 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def is_intercepted(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module | None) -> bool:
+    """Return whether a hook would see a module run, other than those of FlopCounterMode."""
+    if module is None:
+        return False
+    own = module._forward_hooks, module._forward_pre_hooks
+    if any(own) or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    shared = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    owners = (getattr(hook, "__self__", None) for hooks in shared for hook in hooks.values())
+    return not all(isinstance(owner, ModuleTracker) for owner in owners)
+
+
+def _is_intercepted(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "func", None) is _forward
 
 

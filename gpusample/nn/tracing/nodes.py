@@ -112,15 +112,17 @@ class Node:
 
     def keep(self, tensor: Tensor, rows: Rows) -> None:
         """Take newly computed rows, which include those that it has."""
-        if self.is_random and self.tensor is not None:  # the old rows have been used
-            places = self.have.within(rows).ids(tensor.device)
-            tensor = tensor.index_copy(self.axis, places, self.tensor)
-        self.tensor, self.have, self.whole = tensor, rows, bool(rows.count == self.rows)
+        self.tensor, self.have = tensor, rows
+        self.whole = bool(rows.is_ordered and rows.count == self.rows)
+
+    def forget(self) -> None:
+        self.tensor, self.have, self.whole = None, Rows(), False
 
     def read(self, rows: Rows) -> Tensor:
         """Return some of the rows that it has."""
         assert self.tensor is not None
-        return rows.within(self.have).take(self.tensor, self.axis)
+        part = rows.within(self.have).take(self.tensor, self.axis)
+        return part if part.device == self.sample.device else part.to(self.sample.device)
 
 
 class Constant(Node):
@@ -222,11 +224,12 @@ class Mixed(RowOp):
 
     is_random = True  # since other rows would give other statistics
     takes_any_order = False
-    cause = ""  # names it in `describe`
     again: Compute | None = None
 
     def plan(self, rows: Rows, planner: Planning) -> Step:
-        step = super().plan(planner.kept(self, rows), planner)
+        if not (rows := planner.kept(self, rows)).count:
+            return Step(self.sample.detach, (), rows)
+        step = super().plan(rows, planner)
         return step._replace(compute=self.again) if self.again and self.tensor is not None else step
 
 
@@ -397,13 +400,16 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def ancestry(nodes: Iterable[Node]) -> list[Node]:
-    """Return those of some nodes and of all that they read which are not whole, oldest first."""
+def ancestry(nodes: Iterable[Node], after: float = -1) -> list[Node]:
+    """Return those of some nodes and of all that they read which are not whole, oldest first.
+
+    Nodes whose number is not above `after` are left out.
+    """
     seen: dict[float, Node] = {}
     stack = list(nodes)
     while stack:
         node = stack.pop()
-        if not node.whole and node.number not in seen:
+        if not node.whole and node.number not in seen and node.number > after:
             seen[node.number] = node
             stack += node.inputs
     return [seen[number] for number in sorted(seen)]

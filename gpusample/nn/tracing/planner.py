@@ -26,6 +26,7 @@ class Planner:
     def __init__(self, kept_nodes: Iterable[Node]) -> None:
         kept_nodes = list(kept_nodes)
         self.pinned = {node.number for node in kept_nodes}
+        self.needs: dict[float, list[Rows]] = {}  # what has been asked of each node so far
         self._readers: Counter[float] = Counter()
         self._gathers: Counter[float] = Counter()
         for node in ancestry(kept_nodes):
@@ -52,6 +53,10 @@ class Planner:
 
     def is_gathered_once(self, node: Node) -> bool:
         return self._gathers[node.number] <= 1
+
+    def step(self, node: Node, rows: Rows) -> Step | None:
+        """Return a step of the planner's own, if a node is not to be planned as usual."""
+        return None
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         raise NotImplementedError

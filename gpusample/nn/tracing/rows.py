@@ -73,6 +73,11 @@ class Rows:
     def is_prefix(self) -> bool:
         return (span := self.span) is not None and bool(span[0] == 0)
 
+    @property
+    def stop(self) -> int:
+        """One more than the last row, of rows that are spans."""
+        return self.spans[-1][1] if self.spans else 0
+
     def equals(self, other: "Rows") -> bool:
         """Return whether both are known to be the same, without reading any ids."""
         if self.listed is not None or other.listed is not None:
@@ -94,7 +99,12 @@ class Rows:
         if listed is None:
             return Rows.of_spans([*self.spans, *other.spans])
         both = torch.cat([self.ids(listed.device), other.ids(listed.device)]).unique()
-        return next((own for own in (self, other) if own.count == len(both)), Rows.of_ids(both))
+        same = (own for own in (self, other) if own.count == len(both) and own.is_ordered)
+        return next(same, None) or Rows.of_ids(both)
+
+    def ordered(self) -> "Rows":
+        assert self.listed is not None
+        return Rows.of_ids(self.listed.sort().values)
 
     def take(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """Return these rows of a tensor that has all of them."""
@@ -110,7 +120,7 @@ class Rows:
         """Return the positions of these rows among others, which include them."""
         if outer.is_prefix or not self.count:
             return self
-        if self.count == outer.count:
+        if self.count == outer.count and (self.is_ordered or self.equals(outer)):
             return Rows.between(0, self.count)
         listed = self.listed if self.listed is not None else outer.listed
         if listed is not None:

@@ -19,6 +19,11 @@ def is_dense(value: object) -> bool:
     return type(value) in _WITH_STORAGE and value.layout == torch.strided and not value.is_nested  # type: ignore[attr-defined]
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """Return whether a tensor's values can be read at no cost."""
+    return type(tensor) is Tensor and tensor.is_cpu
+
+
 def storage_of(tensor: Tensor) -> int:
     """Return a number that all views of the same memory share."""
     has_storage = type(tensor) in _WITH_STORAGE and torch._C._has_storage(tensor)

@@ -328,7 +328,7 @@ def _call(key: str, attributes: Any, stores: Any, args: Any, kwargs: Any) -> Any
             StateWatch(module._model, module.batch_class),
         )
         generators = _generator_states()
-        out = module.run(batch, args, kwargs, fixed=True)
+        out = module.run(module._model, batch, args, kwargs, fixed=True)
         if snapshot.attributes_changed() or not watch.holds() or module.kept_a_tensor:
             snapshot.restore_attributes()
             raise RuntimeError(

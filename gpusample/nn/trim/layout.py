@@ -1,119 +1,26 @@
-"""Reads a batch for a model: where its hops end, its edges by target, and the model's arguments."""
+"""Reads a batch for a model: where its hops end, which nodes are its seeds, and the model's arguments."""
 
 import functools
 import inspect
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 
 from gpusample.core.changes import is_as_sampled
+from gpusample.nn.tracing.indexes import Indexes, Lanes, Order, Run, Runs
+from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
 
 Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
 Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
 LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _USUAL = ("x", "edge_index")
+_MATRICES = ("adj_t", "adj")
 WHOLE = ("data", "batch", "graph")
-
-
-class Hops(NamedTuple):
-    """Where a relation's hops end, by the batch's counts."""
-
-    edges: list[int]
-    sources: list[int]  # the seeds, then each hop
-    targets: list[int]
-
-
-class Cut(NamedTuple):
-    """The edges into the first `rows` targets, sorted by target."""
-
-    rows: int
-    sources: int  # they come from so many leading rows
-    edge_index: Tensor
-    ids: Tensor | None = None  # their columns; None if they are the first
-
-    def pick(self, attribute: Tensor) -> Tensor:
-        """Their rows of an edge attribute."""
-        count = self.edge_index.size(1)
-        return attribute[:count] if self.ids is None else attribute[self.ids]
-
-
-class BatchEdges:
-    """An `edge_index` between so many sources and targets, as one forward pass sees it.
-
-    Edges that come by hop and by target are cut by the batch's counts. Any others are sorted and
-    measured, for which the host waits. With `fixed`, as under torch.compile, it cannot: the counts
-    must hold, and the device asserts that they do.
-    """
-
-    def __init__(
-        self, edge_index: Tensor, sizes: tuple[int, int], hops: Hops | None, fixed: bool
-    ) -> None:
-        self.edge_index, self.sizes, self._hops, self._fixed = edge_index, sizes, hops, fixed
-        self.memo: dict[Hashable, tuple[Tensor, ...]] = {}  # for what layers have in common
-        self._checked = False
-        self._sorted: tuple[Tensor, Tensor] | None = None
-
-    def cut(self, rows: int) -> Cut:
-        """The edges into at least so many rows."""
-        if rows == 0:
-            return Cut(0, 0, self.edge_index[:, :0])
-        if not self._checked:
-            self._hops, self._checked = self._hops if self._is_by_hop() else None, True
-        if self._hops is None:
-            return self._measured(rows)
-        edges, sources, targets = self._hops
-        level = next(number for number, end in enumerate(targets) if end >= rows)
-        hop = min(level, len(edges) - 1)
-        count = edges[hop]
-        return Cut(targets[level], sources[hop + 1] if count else 0, self.edge_index[:, :count])
-
-    def _is_by_hop(self) -> bool:
-        edge_index = self.edge_index
-        if self._hops is None:
-            return False
-        if not edge_index.size(1):
-            return True
-        if not self._fixed and edge_index.is_cuda and is_as_sampled(edge_index):
-            return True
-        on_host = edge_index.is_cpu and not self._fixed  # where NumPy is several times as quick
-        sources, targets = edge_index.numpy() if on_host else edge_index
-        ends, source_ends, target_ends = self._hops
-        holds = [(targets[1:] >= targets[:-1]).all()]
-        for hop, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            if begin < end:
-                holds.append(targets[begin] >= (target_ends[hop - 1] if hop else 0))
-                holds.append(targets[end - 1] < target_ends[hop])
-                holds.append(sources[begin:end].max() < source_ends[hop + 1])
-        if not self._fixed:
-            return all(holds) if on_host else bool(torch.stack(holds).all())
-        torch._assert_async(
-            torch.stack(holds).all(),
-            "edge_index is no longer in the order of the batch's hops, which a compiled or "
-            "captured trim needs: delete batch.num_sampled_edges, and it runs whole",
-        )
-        return True
-
-    def _measured(self, rows: int) -> Cut:
-        if self._sorted is None:
-            order = self.edge_index[1].argsort(stable=True)
-            self._sorted = self.edge_index[:, order], order
-            if len(order):
-                least, most = self.edge_index.aminmax(dim=1)
-                lowest, source, target = torch.cat([least.min()[None], most]).tolist()
-                if lowest < 0 or source >= self.sizes[0] or target >= self.sizes[1]:
-                    raise IndexError(
-                        f"a layer is given {self.sizes[0]} sources and {self.sizes[1]} targets, "
-                        f"but its edge_index has sources up to {source}, targets up to {target} "
-                        f"and ids down to {lowest}: give it a row for each node of its edges"
-                    )
-        edge_index, order = self._sorted
-        count = int((edge_index[1] < rows).sum())
-        sources = int(edge_index[0, :count].max()) + 1 if count else 0
-        return Cut(rows, sources, edge_index[:, :count], order[:count])
 
 
 class BatchLayout:
@@ -126,7 +33,9 @@ class BatchLayout:
             for owner, fields in stores.items()
             if not isinstance(owner, tuple) and isinstance(fields.get("n_id"), Tensor)
         }
-        self._links: list[Tensor] = []
+        self._links: list[tuple[Tensor, list[Owner]]] = []  # each with the type of each row
+        # Its edges are not in the sampler's order, so counting them is worth a wait.
+        self.has_other_edges = any(key in own for own in stores.values() for key in _MATRICES)
         self.seeds: dict[Owner, int] = {}
         for owner, fields in stores.items():
             if "input_id" not in fields and "batch_size" not in fields:
@@ -146,8 +55,10 @@ class BatchLayout:
             )
 
     def _add_links(self, types: set[Owner], owners: list[Owner]) -> None:
-        stores = [self.stores.get(owner, {}) for owner in owners]
-        self._links = [fields[key] for fields in stores for key in LINK_FIELDS if key in fields]
+        for owner in dict.fromkeys(owners):
+            fields = self.stores.get(owner, {})
+            ends: list[Owner] = [owner[0], owner[-1]] if isinstance(owner, tuple) else [owner]
+            self._links += [(fields[key], ends) for key in LINK_FIELDS if key in fields]
         for owner in types & self.nodes.keys() if self._links else ():
             if (counts := self.stores[owner].get("num_sampled_nodes")) is not None:
                 self.seeds[owner] = counts[0]
@@ -165,30 +76,77 @@ class BatchLayout:
             ids = [row for row, end in zip(pairs, ends, strict=True) if end == owner]
         return max((int(part.max()) + 1 for part in ids if part.numel()), default=0)
 
-    def hops(self, edge_index: Tensor, sizes: tuple[int, int]) -> Hops | None:
-        """Where its hops end, if it is the batch's own and the counts add up."""
-        for owner, fields in self.stores.items():
-            if fields.get("edge_index") is edge_index:
-                ends = (owner[0], owner[-1]) if isinstance(owner, tuple) else (None, None)
-                counts = [fields.get("num_sampled_edges")]
-                counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
-                if not all(isinstance(own, list | tuple) and own for own in counts):
-                    return None
-                edges, sources, targets = ([*itertools.accumulate(own)] for own in counts)  # type: ignore[arg-type]
-                fits = (edges[-1], sources[-1], targets[-1]) == (edge_index.size(1), *sizes)
-                aligned = len(edges) + 1 == len(sources) == len(targets)
-                return Hops(edges, sources, targets) if fits and aligned else None
-        return None
+    def counts(self) -> Iterator[int]:
+        """Yield the numbers of nodes, edges and links, and those up to each hop."""
+        yield from (*self.nodes.values(), *self.edge_and_link_counts())
+        for fields in self.stores.values():
+            for key in ("num_sampled_nodes", "num_sampled_edges"):
+                if isinstance(own := fields.get(key), list | tuple):
+                    yield from itertools.accumulate(own)
 
-    def bound(self, index: Tensor, rows: int) -> int | None:
-        """How many of a tensor's `rows` an index reaches, if that is known without a wait."""
-        if not (self.fixed or index.is_cuda):
-            least, most = map(int, index.aminmax()) if index.numel() else (0, -1)
-            return most + 1 if least >= 0 and most < rows else None
-        whole = index if index._base is None else index._base
-        own = [field for field in self._links if field is whole or field is index]
-        if own and (self.fixed or is_as_sampled(own[0])):
-            return min(max(self.seeds.values()), rows)
+    def promise_facts(self, indexes: Indexes) -> None:
+        """Say what the batch's counts tell about its edges and links, should that be needed."""
+        for owner, fields in self.stores.items():
+            if isinstance(given := fields.get("edge_index"), Tensor):
+                edges = given.as_tensor() if isinstance(given, EdgeIndex) else given
+                is_sampled = not self.fixed and is_as_sampled(given)
+                self.has_other_edges |= not is_sampled
+                indexes.promise(edges, functools.partial(self._by_hop, owner, edges, is_sampled))
+        for ids, types in self._links:
+            if ids.is_contiguous() and (self.fixed or (ids.is_cuda and is_as_sampled(ids))):
+                lanes = ids.view(len(types), -1)
+                indexes.promise(lanes, functools.partial(self._of_links, lanes, types))
+
+    def _of_links(self, ids: Tensor, types: list[Owner]) -> Lanes:
+        bounds = [self.seeds.get(owner, 0) for owner in types]
+        for lane, bound in zip(ids, bounds, strict=True) if self.fixed else ():
+            torch._assert_async(((lane >= 0) & (lane < bound)).all(), "a link is not between seeds")
+        return [[Run(ids.size(1), 0, bound, Order.ANY)] for bound in bounds]
+
+    def _by_hop(self, owner: Owner, edges: Tensor, is_sampled: bool) -> Lanes:
+        """Return the runs of both rows of an `edge_index`, if it is in the order of its hops."""
+        ends = (owner[0], owner[-1]) if isinstance(owner, tuple) else (None, None)
+        counts: Any = [self.stores[owner].get("num_sampled_edges")]
+        counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
+        sources: Runs = []
+        targets: Runs = []
+        if all(isinstance(own, list | tuple) and own for own in counts) and edges.shape[:-1] == (2,):
+            starts, stops = ([0, *itertools.accumulate(own)] for own in counts[1:])
+            if len(counts[0]) + 2 == len(starts) == len(stops) and sum(counts[0]) == edges.size(1):
+                hops = [(hop, count) for hop, count in enumerate(counts[0]) if count]
+                sources = [Run(count, 0, starts[hop + 2], Order.ANY) for hop, count in hops]
+                targets = [Run(count, *stops[hop : hop + 2], Order.ASCENDING) for hop, count in hops]
+        if targets and ((is_sampled and edges.is_cuda) or self._holds(edges, sources, targets)):
+            return [sources, targets]
+        self.has_other_edges |= bool(edges.numel())
+        return [None, None]
+
+    def _holds(self, edges: Tensor, source_runs: Runs, target_runs: Runs) -> bool:
+        """Check the runs. With `fixed` they have to hold, and the device asserts that they do."""
+        on_host = is_on_host(edges)  # where NumPy is several times as quick
+        sources, targets = edges.numpy() if on_host else edges
+        holds, end = [(targets[1:] >= targets[:-1]).all(), sources.min() >= 0], 0
+        for source, target in zip(source_runs, target_runs, strict=True):
+            begin, end = end, end + source.length
+            holds += [targets[begin] >= target.low, targets[end - 1] < target.high]
+            holds.append(sources[begin:end].max() < source.high)
+        if on_host or not self.fixed:
+            return all(holds) if on_host else bool(torch.stack(holds).all())
+        torch._assert_async(
+            torch.stack(holds).all(),
+            "edge_index is no longer in the order of the batch's hops, which a compiled or "
+            "captured trim needs: delete batch.num_sampled_edges, and it runs whole",
+        )
+        return True
+
+    def type_of_ids(self, ids: Tensor) -> Owner:
+        """Return the node type of ids that are part of a row of a relation's `edge_index`."""
+        for owner, fields in self.stores.items():
+            edges = fields.get("edge_index")
+            if isinstance(owner, tuple) and is_dense(edges) and storage_of(edges) == storage_of(ids):
+                place = ids.storage_offset() - edges.storage_offset()
+                if 0 <= place < edges.stride(0) + edges.size(1):
+                    return owner[0] if place < edges.stride(0) else owner[-1]
         return None
 
     def edge_and_link_counts(self) -> list[int]:
@@ -197,7 +155,7 @@ class BatchLayout:
             fields.get(key) for fields in self.stores.values() for key in ("edge_index", "e_id")
         ]
         counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
-        return counts + [size for own in self._links for size in (own.size(-1), own.numel())]
+        return counts + [size for own, _ in self._links for size in (own.size(-1), own.numel())]
 
     def cut(self, out: Any, take: Callable[[Tensor, list[Owner] | None], Any]) -> Any:
         """The model's output, with `take(tensor, types)` for each tensor.
@@ -244,8 +202,9 @@ def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[st
     declared = [*parameters(model).values()]
     required = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
     if not required and (not declared or declared[0].kind is declared[0].VAR_POSITIONAL):
-        return {} if named else {key: key for key in _USUAL}
-    required = required or [p.name for p in declared if p.name in _USUAL]
+        required = [] if named else [*_USUAL]
+    else:
+        required = required or [p.name for p in declared if p.name in _USUAL]
     present = {key for fields in stores.values() for key in fields}
     wanted: dict[str, str | None] = {}
     for place, name in enumerate(required):
@@ -258,6 +217,8 @@ def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[st
             wanted[name] = key
         elif place < len(_USUAL) and _USUAL[place] in present:
             wanted[name] = _USUAL[place]
+        elif place == 1 and "adj_t" in present:
+            wanted[name] = "adj_t"
         else:
             raise TypeError(
                 f"{type(model).__name__}.forward takes {name!r}, but the graph has no such field. "

@@ -1,4 +1,4 @@
-"""Follows what each tensor's rows stand for, and tells the user what each layer computed.
+"""Follows what each tensor's rows stand for, which decides whether an output is cut.
 
 A length cannot decide that: a batch may have as many edges as nodes, or as many nodes as a layer
 has columns, and a model may drop the last hops' rows itself.
@@ -6,34 +6,18 @@ has columns, and a model may drop the last hops' rows itself.
 
 import enum
 import functools
-import os
-import sys
-import traceback
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-import torch_geometric
 from torch import Tensor, nn
 
-from gpusample.nn.tracing.nodes import Constant, Node, found
-from gpusample.nn.tracing.rules import (
-    REDUCTIONS,
-    Args,
-    Function,
-    Kwargs,
-    Stacked,
-    argument,
-    is_dense,
-)
+from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
+from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Gather, Node, RowOp, Scatter, Slice
+from gpusample.nn.tracing.tensors import found, is_dense
 from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout, Owner
 from gpusample.storage.other_stores import Deferred
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH, _PYG = (os.path.dirname(p.__file__ or "") + os.sep for p in (torch, torch_geometric))
 _OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}
 _NOT_OF_NODES = {*LINK_FIELDS, "e_id", "input_id", "seed_time", "pad_input_mask", "pad_label_mask"}
 _GATHERS = {"index_select", "gather"}
@@ -42,78 +26,8 @@ _REORDERING = {"sort", "argsort", "topk"}
 _BROADCASTING = {"expand", "repeat", "tile", "broadcast_to"}
 _REGROUPING = {"cat", "concat", "concatenate", "stack", "view", "reshape", "flatten", "unique"}
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
-
-
-@dataclass(eq=False)
-class Note:
-    """What became of one call of a layer."""
-
-    layer: nn.Module
-    all_rows: int | None = None
-    all_edges: int | None = None
-    rows: int | None = None  # None if it was skipped
-    edges: int | None = None
-    why: str = ""  # it ran whole
-
-    def ran(self, rows: int, edges: int, why: str) -> None:
-        self.rows, self.edges, self.why = rows, edges, why
-
-
-def caller() -> tuple[nn.Module | None, str]:
-    """The innermost module that is running, and the model's line that is."""
-    frames = []  # not this one, since the cycle would keep the model's locals alive
-    for frame, line in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code.co_name == "_run_model":
-            break
-        frames.append((frame, line))
-    forwards = (frame for frame, _ in frames if frame.f_code.co_name == "forward")
-    owners = (frame.f_locals.get("self") for frame in forwards)
-    return next((o for o in owners if isinstance(o, nn.Module)), None), _line(frames)
-
-
-def line_of(error: BaseException) -> str:
-    """The model's line at which an error was raised."""
-    return _line([*traceback.walk_tb(error.__traceback__)][::-1])
-
-
-def _line(frames: list[tuple[FrameType, int]]) -> str:
-    """The first of the lines that is the user's, or else PyG's."""
-    places = [(frame.f_code.co_filename, line) for frame, line in frames]
-    for skipped in ((_OURS, _TORCH, _PYG, "<frozen"), (_OURS, _TORCH)):
-        for file, line in places:
-            if not file.startswith(skipped) and not file.endswith("contextlib.py"):
-                return f"{file}:{line}"
-    return "its forward"
-
-
-def label(module: nn.Module, names: dict[int, str]) -> str:
-    name, kind = names.get(id(module)), type(module).__name__
-    return f"{name} ({kind})" if name else kind
-
-
-def name_of(function: Any) -> str:
-    """Of one of torch's functions, methods or properties."""
-    name = getattr(function, "__name__", "a call")
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name
-
-
-def names_in(model: nn.Module) -> dict[int, str]:
-    return {id(module): name for name, module in model.named_modules()}
-
-
-def table(notes: Iterable[Note], names: dict[int, str]) -> str:
-    def share(part: int | None, whole: int | None) -> str:
-        return "all" if whole is None else f"{int(part or 0):,} of {int(whole):,}"
-
-    lines = [("Layer", "Rows", "Edges", "")]
-    for note in notes:
-        remark = f"whole: {note.why}" if note.why else "" if note.rows else "skipped"
-        counts = share(note.rows, note.all_rows), share(note.edges, note.all_edges)
-        lines.append((label(note.layer, names), *counts, remark))
-    name, rows, edges = (max(len(line[column]) for line in lines) for column in range(3))
-    return "\n".join(
-        f"{a:<{name}}  {b:>{rows}}  {c:>{edges}}  {remark}".rstrip() for a, b, c, remark in lines
-    )
+_REDUCTIONS = """sum mean prod amax amin argmax argmin logsumexp std var any all norm vector_norm
+    max min""".split()  # noqa: SIM905
 
 
 class NodeRows(NamedTuple):
@@ -157,19 +71,36 @@ class Origins:
             return entry[1]
         return OtherRows.FIXED if id(item) in self._weights else None
 
-    def of_value(self, value: Node) -> Origin:
-        """That of a tensor that exists, or of the result of a row-wise call."""
-        if value.origin is not None:
-            return value.origin
-        if isinstance(value, Constant):
-            return self.of(value.tensor)
-        origins = [self.of_value(part) for part in value.inputs]
-        if nodes := [own for own in origins if isinstance(own, NodeRows) and own.dim == 0]:
-            first = _most_exact(nodes)
-            return (
-                first._replace(dim=1) if isinstance(value, Stacked) else self._of(first, value.rows)
-            )
-        return _without_nodes(origins)
+    def of_node(self, node: Node) -> Origin:
+        """Return the origin of a node. Those of its inputs have been noted already."""
+        if node.origin is not None:
+            return node.origin
+        if type(node) is Constant:
+            return self.of(node.tensor)
+        origins = [self.of_node(x) if type(x) is Constant else x.origin for x in node.inputs]
+        own = [
+            origin._replace(dim=node.axis) if origin.dim != node.axis else origin
+            for origin, x in zip(origins, node.inputs, strict=True)
+            if isinstance(origin, NodeRows) and origin.dim == x.axis
+        ]
+        if isinstance(node, RowOp):
+            return _most_exact(own) if own else _without_nodes(origins)
+        if type(node) is Gather:
+            picked = self.by_index(node.index.vector)
+            return picked._replace(dim=node.axis) if isinstance(picked, NodeRows) else OtherRows.PICKED
+        if type(node) is Scatter:
+            base = origins[1] if len(origins) > 1 and type(node.inputs[1]) is not Fill else None
+            return base if base not in (None, OtherRows.FIXED) else self._of_targets(node)
+        if type(node) is Slice and own:
+            return None if node.start else self._of(own[0], node.rows)
+        return None if own or (type(node) is Concat and None in origins) else _without_nodes(origins)
+
+    def _of_targets(self, node: Scatter) -> NodeRows | None:
+        nodes = self.by_length(node.rows, node.axis)
+        if nodes and len(nodes.types) > 1:
+            owner = self._layout.type_of_ids(node.index.vector)
+            return nodes._replace(types=frozenset([owner])) if owner in nodes.types else nodes
+        return nodes
 
     def by_length(self, rows: int, dim: int = 0) -> NodeRows | None:
         """The types that have so many nodes, or of which the model has kept so many."""
@@ -184,12 +115,12 @@ class Origins:
 
     def follow(self, function: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Notes the origins of what a call has returned or written."""
-        name = name_of(function)
+        name = operation(function).name
         if name == "__setitem__":
             result = args[0]
         for out in result if isinstance(result, tuple) else [result]:
             if is_dense(out) and not isinstance(out, nn.Parameter):
-                self.note(out, self._of_result(function, name, args, kwargs, out))
+                self.note(out, self._of_result(name, args, kwargs, out))
 
     def rows_to_keep(self, origin: Origin, rows: int, types: Collection[Owner] | None) -> int:
         """How many of an output's rows are returned. `types` is given under a node type's key."""
@@ -233,9 +164,7 @@ class Origins:
             self._lengths.append((rows, nodes.types))
         return nodes
 
-    def _of_result(
-        self, function: Function, name: str, args: Args, kwargs: Kwargs, out: Tensor
-    ) -> Origin:
+    def _of_result(self, name: str, args: Args, kwargs: Kwargs, out: Tensor) -> Origin:
         tensors: list[Tensor] = found((args, kwargs), Tensor)
         if not out.dim():
             return OtherRows.FIXED
@@ -250,9 +179,7 @@ class Origins:
             if OtherRows.ENDS in origins:
                 return next(filter(None, map(self.by_length, out.shape, range(out.dim()))), None)
             return None
-        if isinstance(origins[0], NodeRows) and _sums_over(
-            function, args, kwargs, first, origins[0]
-        ):
+        if isinstance(origins[0], NodeRows) and _sums_over(name, args, kwargs, first, origins[0]):
             return OtherRows.FIXED
         pairs = list(zip(tensors, origins, strict=True))
         moved = [_moved(own, tensor, out) for tensor, own in pairs if isinstance(own, NodeRows)]
@@ -287,26 +214,28 @@ class Origins:
 def _first_index(name: str, args: Args, kwargs: Kwargs) -> object:
     """What a call indexes the first dimension with, if it does."""
     if name == "embedding":
-        return argument(args, kwargs, 0, "input")
+        return _argument(args, kwargs, 0, "input")
     if name == "__getitem__":
         part = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
         return None if part is ... else part
     if name not in (*_GATHERS, "narrow") or not args:
         return None
-    if argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
+    if _argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
         return None
     if name == "narrow":
-        return slice(argument(args, kwargs, 2, "start"), None)
-    return argument(args, kwargs, 2, "index")
+        return slice(_argument(args, kwargs, 2, "start"), None)
+    return _argument(args, kwargs, 2, "index")
 
 
-def _sums_over(
-    function: Function, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRows
-) -> bool:
-    """Whether a reduction or a matrix product takes its first argument's nodes away."""
-    if function not in REDUCTIONS:
-        return name_of(function) in _PRODUCTS and own.dim == first.dim() - 1
-    dims = argument(args, kwargs, 2 if name_of(function) == "norm" else 1, "dim")
+def _argument(args: Args, kwargs: Kwargs, place: int, name: str) -> Any:
+    return args[place] if len(args) > place else kwargs.get(name)
+
+
+def _sums_over(name: str, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRows) -> bool:
+    """Return whether a reduction or a matrix product takes its first argument's nodes away."""
+    if name not in _REDUCTIONS:
+        return name in _PRODUCTS and own.dim == first.dim() - 1
+    dims = _argument(args, kwargs, 2 if name.endswith("norm") else 1, "dim")
     listed = dims if isinstance(dims, Sequence) else [dims]
     return any(type(dim) is int and dim % first.dim() == own.dim for dim in listed)
 

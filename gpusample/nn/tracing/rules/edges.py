@@ -12,7 +12,7 @@ from gpusample.nn.tracing.calls import Call, rule, spares_rows
 from gpusample.nn.tracing.indexes import ID_DTYPES, Index
 from gpusample.nn.tracing.nodes import Fill, Gather, Node, Scatter, Whole, resized
 from gpusample.nn.tracing.rules.shapes import reshaped
-from gpusample.nn.tracing.tensors import is_dense, is_same_size, mapped
+from gpusample.nn.tracing.tensors import is_dense, is_on_host, is_same_size
 
 # torch-scatter, torch-sparse and sparse products give all of a tie's gradient to its first winner.
 _REDUCTIONS = {
@@ -166,8 +166,12 @@ def _segments(call: Call, messages: Any, pointers: Any, how: str) -> Node | None
         return None
     if pointers.numel() != pointers.size(-1):
         return None
+    if not (is_on_host(pointers) or call.context.indexes.has_waited):
+        return None
+    if pointers.view(-1)[[0, -1]].tolist() != [0, messages.rows]:
+        return None
     index = call.context.indexes.of_pointers(pointers.view(-1), messages.rows)
-    return index and Scatter(call.site, messages, index, pointers.size(-1) - 1, how)
+    return Scatter(call.site, messages, index, pointers.size(-1) - 1, how)
 
 
 @rule("segment_reduce _segment_reduce")
@@ -216,7 +220,7 @@ def _gather_csr(call: Call) -> Any:
     if pointers.numel() != x.rows + 1:
         return None
     index = call.context.indexes.of_pointers(pointers.view(-1), int(pointers.view(-1)[-1]))
-    return index and Gather(call.site, x, index)
+    return Gather(call.site, x, index)
 
 
 @rule("torch_scatter.scatter_max torch_scatter.scatter_min")
@@ -279,8 +283,7 @@ def sparse_product(call: Call, matrix: Tensor, x: Any, reduce: str) -> Node | No
         targets, columns = indexes.index(matrix._indices()[0]), matrix._indices()[1]
     elif matrix.layout == torch.sparse_csc and how == "sum":
         targets, values = indexes.index(matrix.row_indices()), matrix.values()
-        sources = indexes.of_pointers(matrix.ccol_indices(), values.size(0))
-        columns = mapped(sources, Index, lambda index: index.vector)
+        columns = indexes.of_pointers(matrix.ccol_indices(), values.size(0)).vector
     else:
         return None
     if x.ndim != 2 or values.dtype != getattr(x, "sample", x).dtype or any(call.site.modes[1:]):
@@ -289,9 +292,9 @@ def sparse_product(call: Call, matrix: Tensor, x: Any, reduce: str) -> Node | No
 
 
 def _product(
-    call: Call, targets: Index | None, columns: Any, values: Any, rows: int, x: Any, how: str
+    call: Call, targets: Index, columns: Any, values: Any, rows: int, x: Any, how: str
 ) -> Node | None:
-    if targets is None or columns is None or x.ndim != 2 or not (x := call.along(x, 0)):
+    if x.ndim != 2 or not (x := call.along(x, 0)):
         return None
     messages = Gather(call.site, x, call.context.indexes.index(columns))
     if values is not None:

@@ -1,0 +1,129 @@
+"""Modules that mix their rows without edges, such as graph norms and global attention.
+
+With `exact=False`, such a module is put off as a whole, and is later given the rows that are kept.
+An exact call can note the same on the side, to tell the user what `exact=False` would save.
+"""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing, aggr
+
+from gpusample.nn.tracing.calls import Args, Kwargs
+from gpusample.nn.tracing.handles import Handle
+from gpusample.nn.tracing.modules import frozen, is_hooked, walk
+from gpusample.nn.tracing.nodes import Mixed, Node, ancestry
+from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.tensors import found, is_dense, mapped
+from gpusample.nn.tracing.tracer import Tracer
+
+_TRIAL_ROWS = 3
+_PLAIN = bool, int, float, str, type(None)
+
+
+def candidates(modules: list[nn.Module]) -> list[nn.Module]:
+    """Return the modules that have a `forward` of their own and no message passing inside."""
+
+    def is_candidate(module: nn.Module) -> bool:
+        if type(module).__module__.startswith("torch.") or isinstance(module, aggr.Aggregation):
+            return False
+        parts = walk(module)
+        if any(isinstance(part, MessagePassing) for part in parts):
+            return False
+        return not any(map(is_hooked, parts[1:]))
+
+    return [module for module in modules[1:] if is_candidate(module)]
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    """A running call of a candidate, all of whose tensors have the same rows."""
+
+    module: nn.Module
+    form: tuple[Args, Kwargs]  # with nodes for its tensors
+    rows: int
+    plain_work: int  # of the model, before the call
+    is_tried: bool = False
+    node: Mixed | None = None  # if it has been found to mix rows
+
+
+class Mixes(BaseException):
+    """Ends a module's `forward`, which is then put off as a whole. No `except` of its own stops it."""
+
+    def __init__(self, call: ModuleCall) -> None:
+        self.call = call
+
+
+def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs, work: int) -> ModuleCall | None:
+    parts = [tracer.opened(part, []) for part in (*args, *kwargs.values())]
+    tensors = [part for part in parts if not isinstance(part, _PLAIN)]
+    if not tensors or not all(isinstance(t, Node) or (is_dense(t) and t.dim()) for t in tensors):
+        return None
+    rows = tensors[0].shape[0]
+    if not tracer.is_count(rows) or any(t.shape[0] != rows or getattr(t, "axis", 0) for t in tensors):
+        return None
+    form = mapped(tracer.opened((tuple(args), kwargs), []), Tensor, lambda t: tracer.constant(t, 0))
+    return ModuleCall(module, form, rows, work) if rows > _TRIAL_ROWS else None
+
+
+def as_mixed(tracer: Tracer, call: ModuleCall) -> Mixed | None:
+    """Return a call as one node, if a trial on a few rows gives as many."""
+    nodes: list[Node] = found(call.form, Node)
+    module, form = frozen(call.module), mapped(call.form, Node, lambda node: slice(nodes.index(node)))
+
+    def compute(*tensors: Tensor, module: nn.Module = module) -> Any:
+        args, kwargs = mapped(form, slice, lambda place: tensors[place.stop])
+        return type(module).forward(module, *args, **kwargs)
+
+    def made_up(node: Node) -> Tensor:
+        if node.whole:
+            return node.read(Rows.between(0, _TRIAL_ROWS)).detach().clone()
+        return node.sample.new_zeros((_TRIAL_ROWS, *node.shape[1:]))
+
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        return None
+    try:
+        with torch.no_grad(), torch.autocast(nodes[0].sample.device.type, enabled=False):
+            out = compute(*map(made_up, nodes), module=frozen(module).eval())
+    except Exception:  # the module is then traced as usual
+        return None
+    if not is_dense(out) or out.shape[:1] != (_TRIAL_ROWS,) or not out.is_floating_point():
+        return None
+    weights, dtype = [*module.parameters()], out.dtype
+    sample = out[:0].clone().requires_grad_(torch.is_grad_enabled())
+    node = Mixed(tracer.site(), lambda *given: compute(*given).to(dtype), nodes, sample, 0, weights)
+    node.row_work += sum(weight.numel() for weight in weights)
+    return node
+
+
+class Survey:
+    """Copies of an exact call's nodes as they were before any was computed."""
+
+    def __init__(self) -> None:
+        self._copies: dict[float, Node] = {}
+        self.forced: list[Node] = []  # the copies that `exact=False` would compute whole too
+        self.has_mixed = False
+
+    def copied(self, nodes: Iterable[Node]) -> list[Node]:
+        nodes = list(nodes)
+        for node in ancestry(nodes):
+            if node.number not in self._copies:
+                other = self._copies[node.number] = copy.copy(node)
+                other.inputs = [self._copies.get(own.number, own) for own in node.inputs]
+        return [self._copies.get(node.number, node) for node in nodes]
+
+    def after_module(self, tracer: Tracer, node: Mixed, out: Any) -> Any:
+        """Return a module's output, which later nodes then read through the module's own node."""
+        if not isinstance(out, Tensor) or out.shape != node.shape:
+            return out
+        self.copied([node])
+        tensor = tracer.computed(out, lambda: "a module mixes its rows") if type(out) is Handle else out
+        node.sample, node.inputs = tracer.quietly(tensor.narrow, 0, 0, 0), ()
+        node.keep(tensor, Rows.between(0, node.rows))
+        handle = tracer.handle(node)
+        handle.aliases.is_private = False
+        return handle
