@@ -86,6 +86,7 @@ def check(model, batch, plain=plain_call, fast=lambda fast, batch: fast(batch), 
 def rows(trimmed):
     """What `describe` gives as each layer's rows: a number, or None for a layer that ran whole."""
     lines = trimmed.describe().splitlines()[1:]
+    lines = [line for line in lines if "  " in line]
     counts = [None if "whole:" in line else re.search(r"([\d,]+) of", line) for line in lines]
     return [count and int(count[1].replace(",", "")) for count in counts]
 

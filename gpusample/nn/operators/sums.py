@@ -221,8 +221,13 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def group_edges(keys: Tensor, rows: int, is_sorted: bool) -> tuple[Tensor | None, Tensor]:
+    """Return the stable order of some keys, or None if `is_sorted`, and each row's offset."""
+    return _grouped(keys.new_empty(0, dtype=torch.float32), keys, rows, is_sorted)
+
+
 def _run_grouping(keys: Tensor, rows: int, is_sorted: bool) -> tuple[Tensor, Tensor]:
-    order, offsets = _grouped(keys.new_empty(0, dtype=torch.float32), keys, rows, is_sorted)
+    order, offsets = group_edges(keys, rows, is_sorted)
     return offsets.new_empty(0) if order is None else order, offsets
 
 

@@ -179,12 +179,14 @@ def _sums(
     if source.ndim == 2 and source.sample.dtype == dtype and not (is_learned or shared or in_place):
         gate = planner.offer_gate(source) if source.site.region is node.site.region else None
 
+    converts = dtype == torch.float64  # the kernels add all other rows in float32 by themselves
+
     def compute(*tensors: Tensor) -> Tensor:
         if in_place:
             x, ids = in_place()
             own = options._replace(ids=ids)
         else:
-            x, tensors = tensors[0].to(dtype), tensors[1:]
+            x, tensors = tensors[0].to(dtype) if converts else tensors[0], tensors[1:]
             own = options if gate is None else options._replace(gate_scale=gate.scale)
         ends = sources, sources if targets is None else targets
         return sum_rows(_as_matrix(x), *ends, count, weights.compute(*tensors), mean, own).to(dtype)

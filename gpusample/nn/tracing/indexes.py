@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpusample.nn.tracing.rows import check_range
 from gpusample.nn.tracing.tensors import UNSEEN, found, is_dense, is_on_host, is_same_size, storage_of
 
 ID_DTYPES = (torch.int32, torch.int64)
@@ -48,6 +49,12 @@ class Index:
         self.vector, self.runs = vector, runs
         self.length: int = vector.size(0)
         self.memo: dict[str, Any] = {}  # for what planners have worked out about it
+        self._below: int | None = None
+
+    def check_range(self, total: int) -> None:
+        """Raise unless all ids name one of so many rows. The host waits the first time."""
+        if self.length and (self._below is None or self._below > total):
+            self._below = check_range(self.vector, total)[1] + 1
 
 
 class _Range(NamedTuple):

@@ -161,7 +161,7 @@ def _normalised(both: Tensor, is_loop: Tensor, weights: Tensor, fill: float | No
 
     A loop among the edges gets 0, and unless `fill` is None it lends its weight to the added one.
     """
-    (starts, ends), edges = both, is_loop.size(0)
+    (starts, ends), edges, weights = both, is_loop.size(0), weights.to(both.device)
     count = both.size(1) - edges
     loops = weights.new_full((count + 1,), 1.0 if fill is None else fill)
     if fill is not None:

@@ -170,7 +170,7 @@ class Field(Node):
         self._read_rows, self.tensors, self.row_work = read_rows, tensors, 0
 
     def plan(self, rows: Rows, planner: Planning) -> Step:
-        planner.charge(self, rows.count)
+        planner.charge(self, rows.count if rows.count < self.rows else 0)  # then it may be a view
         return Step(functools.partial(self._read_rows, rows), (), rows)
 
     def constants(self) -> Iterable[Tensor]:

@@ -43,6 +43,7 @@ _stopping = threading.RLock()
 class Tracer(TorchFunctionMode):
     """One forward pass. Subclasses say how the rows of nodes are computed."""
 
+    defers_mixing = True  # a norm in training or a global attention gets a node too
     device: torch.device | None = None  # that rows of real tensors are moved to when they are read
 
     def __init__(self, counts: Iterable[int], buffers: Callable[[], Iterable[Tensor]]) -> None:
@@ -282,7 +283,7 @@ class Tracer(TorchFunctionMode):
             raise
         except Exception:  # on all rows the call may work, or else fails as the model's would
             return None
-        if result is None:
+        if result is None or (not self.defers_mixing and found(result, Mixed)):
             return None
         if written and not is_norm:
             return self._rewritten(handles[0], result, call)

@@ -14,7 +14,7 @@ from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.indexes import Index, Order, Run, cut_runs
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
-from gpusample.nn.tracing.rows import Rows, check_range
+from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import is_on_host
 from gpusample.nn.trim.report import Report
 
@@ -92,7 +92,7 @@ class BatchPlanner(Planner):
             _assert_range(index, total)
             everything = Rows.between(0, total), Rows.between(0, index.length)
             return Edges(*everything, lambda: vector, False)
-        _check_range(index, total)
+        index.check_range(total)
         if (span := rows.span) is None:
             marks = torch.zeros(total, dtype=torch.bool, device=vector.device)
             is_in = marks.index_fill_(0, rows.ids(vector.device), True).index_select(0, vector)
@@ -108,7 +108,7 @@ class BatchPlanner(Planner):
         known = index.memo.setdefault("picks", [])
         is_counted = positions.listed is None and _is_within(index, source.rows)
         if not is_counted:
-            check = _check_range if self._may_read(index.vector) else _assert_range
+            check = Index.check_range if self._may_read(index.vector) else _assert_range
             check(index, source.rows)
         for asked, rows, places in known:
             if positions.equals(asked) and (rows.listed is not None or rows.stop <= source.rows):
@@ -136,11 +136,6 @@ def _is_within(index: Index, total: int) -> bool:
 
 def _is_counted(index: Index, total: int) -> bool:
     return _is_within(index, total) and all(run.order for run in index.runs or ())
-
-
-def _check_range(index: Index, total: int) -> None:
-    if index.length and index.memo.get("below", total + 1) > total:
-        index.memo["below"] = check_range(index.vector, total)[1] + 1
 
 
 def _assert_range(index: Index, total: int) -> None:

@@ -1,0 +1,204 @@
+"""Decides which of the graph's fields a model is given."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch_geometric import nn as gnn
+from torch_geometric.nn.models.basic_gnn import BasicGNN
+
+from gpusample.nn.inference.parts import edge_keys, has_inner_layers, is_list, leaves, takes_edges
+from gpusample.nn.trim.layout import WHOLE, parameters, wanted_fields
+from gpusample.pyg.graph import STRUCTURE_KEYS
+from gpusample.pyg.values import describe_value
+
+# These fail without their edge attribute, although it has a default, unless `edge_dim` is None.
+_NEEDED = {
+    gnn.GINEConv: "edge_attr",
+    gnn.GMMConv: "edge_attr",
+    gnn.NNConv: "edge_attr",
+    gnn.PNAConv: "edge_attr",
+    gnn.TransformerConv: "edge_attr",
+    gnn.RGCNConv: "edge_type",
+    gnn.FastRGCNConv: "edge_type",
+}
+_ALWAYS_KNOWN = ("x", "edge_index", "num_nodes")
+
+
+class ModelInputs(NamedTuple):
+    """The names of the fields that a model gets. None stands for the graph itself."""
+
+    ordered: list[str | None]
+    named: dict[str, str | None]  # by parameter
+
+
+class Layered(NamedTuple):
+    """The same for layers, which take the nodes' rows, the edges, and edge attributes by name."""
+
+    x: str
+    edges: dict[str, str]  # by parameter
+
+
+def read_inputs(inputs: object, present: Collection[str]) -> ModelInputs | None:
+    """The user's `inputs`, checked."""
+    if inputs is None:
+        return None
+    if isinstance(inputs, Mapping):
+        given = ModelInputs([], dict(inputs))
+    elif isinstance(inputs, list | tuple) and inputs:
+        given = ModelInputs(list(inputs), {})
+    else:
+        raise TypeError(
+            "inputs must be a list of the fields to pass, such as ['x', 'edge_index'], or a dict "
+            f"from parameter to field, not {describe_value(inputs)}"
+        )
+    for key in (*given.ordered, *given.named, *given.named.values()):
+        if not isinstance(key, str):
+            raise TypeError(f"inputs must hold names, such as 'x', not {describe_value(key)}")
+    for key in (*given.ordered, *given.named.values()):
+        if key not in present:
+            raise ValueError(f"inputs names {key!r}, but the graph's fields are {sorted(present)}")
+    return given
+
+
+def calls_of(
+    model: Any,
+    given: ModelInputs | None,
+    present: Collection[str],
+    edge_attrs: Collection[str] | None,
+) -> list[tuple[Any, ModelInputs]]:
+    """Return each part of a model with its arguments. All but the first get the last result too."""
+    parts = [part for _, part in leaves(model, "model")]
+    if not parts:
+        raise ValueError("model holds no layers: pass a module, or a list of at least one layer")
+    if len(parts) == 1 and not _is_layer(parts[0], is_list(model), present):
+        calls = [(parts[0], _of_module(parts[0], given, present, edge_attrs))]
+    else:
+        x, edges = _of_layers(filter(takes_edges, parts), given, present, edge_attrs)
+        calls = [
+            (part, ModelInputs(["edge_index"], {name: edges[name] for name in edge_keys(part, edges)}))
+            if takes_edges(part)
+            else (part, ModelInputs([], {}))
+            for part in parts
+        ]
+        calls[0][1].ordered.insert(0, x)
+    taken = {key for _, own in calls for key in own.ordered}
+    taken |= {key for part, own in calls for name, key in own.named.items() if not _is_ignored(part, name)}
+    if None not in taken and (unused := sorted({*(edge_attrs or ())} - taken)):
+        raise ValueError(f"edge_attrs names {unused}, which no layer takes: leave it out")
+    return calls
+
+
+def _is_layer(part: Any, listed: bool, fields: Collection[str]) -> bool:
+    """Return whether a lone part gets `x` whatever its first parameter's name, as in a list."""
+    first = next(iter(parameters(part)), "").removesuffix("_dict")
+    if first in WHOLE or has_inner_layers(part):
+        return False
+    return listed or (first not in fields and (first == "x" or not takes_edges(part)))
+
+
+def _of_module(
+    model: Any,
+    given: ModelInputs | None,
+    present: Collection[str],
+    edge_attrs: Collection[str] | None,
+) -> ModelInputs:
+    """The arguments of one module or function."""
+    if given and given.ordered:
+        return given
+    named: dict[str, Any] = given.named if given else _optional(model, present, edge_attrs)
+    declared = parameters(model)
+    if not any(own.kind is own.VAR_KEYWORD for own in declared.values()):
+        for name in sorted(named.keys() - declared.keys()):
+            raise ValueError(
+                f"inputs names the parameter {name!r}, but the model's are {[*declared]}"
+            )
+    wanted = wanted_fields(model, {None: dict.fromkeys(present)}, named)
+    if named.keys().isdisjoint([*declared][: len(wanted)]):
+        return ModelInputs([*wanted.values()], named)
+    return ModelInputs([], wanted | named)
+
+
+def _of_layers(
+    layers: Iterable[Any],
+    given: ModelInputs | None,
+    present: Collection[str],
+    edge_attrs: Collection[str] | None,
+) -> Layered:
+    """The arguments of a list's layers that take edges."""
+    layers = list(layers)
+    if given is None:
+        edges = {k: v for layer in layers for k, v in _optional(layer, present, edge_attrs).items()}
+        x = "x"
+    elif given.ordered:
+        x, *rest = map(str, given.ordered)
+        edges = {key: key for key in rest if key not in STRUCTURE_KEYS}
+    else:
+        edges = {name: str(key) for name, key in given.named.items()}
+        x = edges.pop("x", "x")
+        if edges.get("edge_index") in STRUCTURE_KEYS:
+            del edges["edge_index"]
+    for name in edges:
+        if not _is_edge_attribute(name):
+            raise ValueError(
+                f"a layer in a list cannot be given {name!r}. It gets x, the graph's edges, and "
+                "edge attributes under names that start with 'edge_', as in "
+                "inputs={'edge_weight': 'cost'}"
+            )
+        if given and not any(name in parameters(layer) for layer in layers):
+            raise ValueError(f"inputs names {name!r}, which no layer takes: leave it out")
+    for layer in layers:
+        for name, own in [*parameters(layer).items()][2:]:
+            if own.default is own.empty and name in present and _is_edge_attribute(name):
+                edges.setdefault(name, name)
+    return Layered(x, edges)
+
+
+def _optional(
+    model: Any, present: Collection[str], edge_attrs: Collection[str] | None
+) -> dict[str, str]:
+    """The optional parameters to fill. Nothing here can tell how the model was trained."""
+    filled: dict[str, str] = {}
+    unsaid: dict[str, str] = {}
+    for name, own in parameters(model).items():
+        key = name.removesuffix("_dict")
+        if own.default is own.empty or key not in present or key in _ALWAYS_KNOWN:
+            continue
+        if edge_attrs is not None and key.startswith("edge_"):
+            filled |= {name: key} if key in edge_attrs else {}
+        elif not _is_ignored(model, name):
+            (filled if _NEEDED.get(type(model)) == name else unsaid)[name] = key
+    if unsaid:
+        raise ValueError(
+            f"{type(model).__name__} can run with or without the graph's "
+            f"{' and '.join(unsaid.values())}, and inference has to call it as it was trained. "
+            f"Write inputs={filled | unsaid} if it was given that, or inputs={filled} if it was "
+            "not, as under trim(model)(batch)"
+        )
+    return filled
+
+
+def _is_ignored(model: Any, name: str) -> bool:
+    """Whether one of PyG's modules gives the same with and without an argument."""
+    if isinstance(model, fx.GraphModule):  # as from to_hetero
+        nodes = model.graph.nodes
+        reached = {node for node in nodes if (node.op, node.target) == ("placeholder", name)}
+        for node in nodes:
+            reached |= set(node.users) if node in reached else set()
+        return all(node.op == "placeholder" or _is_lookup(node) for node in reached)
+    if getattr(type(model), "forward", None) is BasicGNN.forward:
+        if name == "batch":
+            return not model.supports_norm_batch
+        supported = getattr(model, f"supports_{name}", True)
+        return not supported or all(_is_ignored(conv, name) for conv in model.convs)
+    own = type(model).__module__.startswith("torch_geometric.")
+    return own and name == "edge_attr" and getattr(model, "edge_dim", 0) is None
+
+
+def _is_lookup(node: fx.Node) -> bool:
+    """Whether it only takes an argument apart by type."""
+    return getattr(node.target, "__name__", node.target) in ("get", "get_dict")
+
+
+def _is_edge_attribute(name: str) -> bool:
+    return name.startswith("edge_") and name != "edge_index"
