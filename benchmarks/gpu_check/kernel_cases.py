@@ -28,7 +28,7 @@ from gpusample import (
 from gpusample.backends.cuda import sources
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
-from gpusample.nn.trim.aggregate import sum_rows
+from gpusample.nn.operators.sums import sum_rows
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 

@@ -19,7 +19,7 @@ from benchmarks.harness.workload import Workload
 from gpusample.backends import gpus
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
-from gpusample.nn.trim.aggregate import sum_rows
+from gpusample.nn.operators.sums import sum_rows
 
 _BITS, _DEGREE = 31, 64
 _COLUMNS = 32  # of x, whose last rows then lie beyond 2^32 bytes

@@ -114,7 +114,7 @@ class TorchLayers:
         for span in edge_pieces(edges, rows):
             picked = span if job.order is None else job.order[span]
             sources = job.sources[picked]
-            messages = _messages(job.x, job.ids, sources, width).to(dtype)
+            messages = source_rows(job.x, job.ids, sources, width).to(dtype)
             if job.counts is not None:
                 messages /= (job.counts[sources + 1] - job.counts[sources])[:, None]
             if job.weights is not None:
@@ -129,12 +129,12 @@ class TorchLayers:
         job.out[:, :width] = total
         if job.own == Own.BESIDE:
             own = torch.arange(rows, device=job.x.device)
-            job.out[:, width:] = _messages(job.x, job.ids, own, width)
+            job.out[:, width:] = source_rows(job.x, job.ids, own, width)
 
     def edge_dots(self, job: DotJob) -> None:
         (edges, heads), width = job.out.shape, job.y.size(1)
         for span in edge_pieces(edges, job.y.size(0)):
-            products = _messages(job.x, job.ids, job.sources[span], width).to(job.out.dtype)
+            products = source_rows(job.x, job.ids, job.sources[span], width).to(job.out.dtype)
             products *= job.y.index_select(0, job.targets[span])
             job.out[span] = products.view(-1, heads, width // heads).sum(2)
 
@@ -150,7 +150,7 @@ def edge_pieces(edges: int, rows: int) -> list[slice]:
     return [slice(begin, begin + step) for begin in range(0, edges, step)]
 
 
-def _messages(x: Tensor, ids: Tensor | None, sources: Tensor, width: int) -> Tensor:
+def source_rows(x: Tensor, ids: Tensor | None, sources: Tensor, width: int) -> Tensor:
     """Return the sources' rows, cut or repeated to `width` columns."""
     if ids is None:
         rows = x.index_select(0, sources)

@@ -13,6 +13,7 @@ from torch.autograd import profiler
 from tqdm.auto import tqdm
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _said: set[str] = set()
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,12 +55,12 @@ class _NoBar:
 
 
 def warn_once(message: str) -> None:
-    """Warn at the first line outside this package, once per process and message."""
+    """Warn at the first line outside this package and torch, once per process and message."""
     if message in _said:
         return
     _said.add(message)
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, _TORCH)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

@@ -10,7 +10,7 @@ from torch_geometric import nn as gnn
 
 from gpusample import trim
 from gpusample.nn.trim import aggregate
-from gpusample.nn.trim.aggregate import sum_rows
+from gpusample.nn.operators.sums import sum_rows
 from support.graphs import random_graph
 from support.trimming import WIDTH, one_batch
 

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpusample.backends.layers import edge_pieces
+from gpusample.backends.layers import edge_pieces, source_rows
 
 
-def extreme_rows(x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str) -> Tensor:
+def extreme_rows(x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str, ids: Tensor | None = None) -> Tensor:
     """Return PyG's `scatter(x[sources], targets, reduce=how)`, a slice of the edges at a time.
 
     `how` is "amax" or "amin". Ties share the gradient, and a target without edges gets 0.
+    `ids` is as in `SumOptions`.
     """
-    return _Extreme.apply(x, sources, targets.long(), rows, how)
+    return _Extreme.apply(x, sources, targets.long(), rows, how, ids)
 
 
 def first_extreme(messages: Tensor, targets: Tensor, rows: int, how: str) -> Tensor:
@@ -35,11 +36,11 @@ def first_extreme(messages: Tensor, targets: Tensor, rows: int, how: str) -> Ten
 class _Extreme(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str
+        ctx: Any, x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str, ids: Any
     ) -> Tensor:
         out = x.new_full((rows, x.size(1)), -torch.inf if how == "amax" else torch.inf)
         for span in edge_pieces(len(sources), rows):
-            messages = x.index_select(0, sources[span])
+            messages = source_rows(x, ids, sources[span], x.size(1))
             out.scatter_reduce_(0, targets[span, None].expand_as(messages), messages, how)
         lonely = torch.ones(rows, dtype=torch.bool, device=x.device).index_fill_(0, targets, False)
         out.masked_fill_(lonely[:, None], 0)
@@ -60,4 +61,4 @@ class _Extreme(torch.autograd.Function):
         shares, result = gradient / ties.clamp(min=1), torch.zeros_like(x)
         for span in spans:
             result.index_add_(0, sources[span], won(span) * shares[targets[span]])
-        return result, None, None, None, None
+        return result, None, None, None, None, None

@@ -147,6 +147,24 @@ def _weights(messages: _Messages, edges: Edges, like: Tensor) -> Step:
     return Step(compute, [(node, edges.positions) for node in nodes], edges.positions)
 
 
+def _sources(
+    messages: _Messages, edges: Edges, planner: Planner, beside: bool = False
+) -> tuple[Tensor, list[tuple[Node, Rows]], Any]:
+    """Return the place of each edge's source, the rows to read, and a field's `in_place` if any.
+
+    With `beside`, the rows to read begin with the targets' own.
+    """
+    source, index = messages.source, messages.index
+    if isinstance(source, Field) and source.tensor is None and source.in_place:
+        return planner.values(index, edges.positions, source), [], source.in_place
+    needed, sources = planner.picked(index, edges.positions, source)
+    if beside:
+        is_prefix, needed = needed.is_prefix, needed.union(edges.rows)
+        if not is_prefix:
+            sources = needed.locate(planner.values(index, edges.positions, source))
+    return sources, [(source, needed)], None
+
+
 def _sums(
     node: Scatter,
     messages: _Messages,
@@ -161,19 +179,8 @@ def _sums(
     planner.charge(node, count, (count + edges.positions.count) * width)
     targets = edges.targets() if edges.offsets is None or torch.is_grad_enabled() else None
     options = SumOptions(edges.is_sorted, shared, beside, None, edges.offsets, None, planner.buffers)
-    weights, gate, in_place = _weights(messages, edges, node.sample), None, None
-    if isinstance(source, Field) and source.tensor is None:
-        in_place = source.in_place
-    if in_place:
-        sources, needs = planner.values(messages.index, edges.positions, node.sample), []
-    else:
-        needed, sources = planner.picked(messages.index, edges.positions, source)
-        if beside:
-            if not needed.is_prefix:
-                sources = planner.values(messages.index, edges.positions, node.sample)
-                needed = Rows.between(0, source.rows)
-            needed = needed.union(edges.rows)
-        needs = [(source, needed)]
+    weights, gate = _weights(messages, edges, node.sample), None
+    sources, needs, in_place = _sources(messages, edges, planner, beside)
     dtype = source.sample.dtype if messages.linear else node.sample.dtype
     is_learned = any(getattr(getattr(f, "sample", f), "requires_grad", 0) for f, _ in messages.factors)
     if source.ndim == 2 and source.sample.dtype == dtype and not (is_learned or shared or in_place):
@@ -255,12 +262,13 @@ def _scatter(node: Scatter, rows: Rows, planner: Planner) -> Step | None:
         count, how, targets = edges.rows.count, node.how, edges.targets()
         planner.charge(node, count, (count + edges.positions.count) * node.width)
         planner.charge(node, edges.positions.count // 8, 0)  # a slice of the messages at a time
-        needed, sources = planner.picked(messages.index, edges.positions, messages.source)
+        sources, needs, in_place = _sources(messages, edges, planner)
 
-        def compute(x: Tensor) -> Tensor:
-            return extreme_rows(_as_matrix(x), sources, targets, count, how)
+        def compute(*tensors: Tensor) -> Tensor:
+            x, ids = in_place() if in_place else (tensors[0], None)
+            return extreme_rows(_as_matrix(x), sources, targets, count, how, ids)
 
-        return shaped(Step(compute, [(messages.source, needed)], edges.rows))
+        return shaped(Step(compute, needs, edges.rows))
 
     if messages := _summed(node, planner):
         return planner.by_edges(node, rows, summed)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, Linear, MessagePassing, SAGEConv, aggr
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, HANConv, Linear, MessagePassing, SAGEConv, aggr
+from torch_geometric.nn.conv import han_conv
 from torch_geometric.utils import softmax
 from torch_geometric.utils.loop import compute_loop_attr
 
@@ -21,8 +22,8 @@ from gpusample.nn.tracing import nodes
 from gpusample.nn.tracing.calls import Args, Kwargs
 from gpusample.nn.tracing.handles import Handle
 from gpusample.nn.tracing.indexes import ID_DTYPES
-from gpusample.nn.tracing.modules import is_hooked, twin
-from gpusample.nn.tracing.nodes import Gather, Node, RowOp, Scatter
+from gpusample.nn.tracing.modules import frozen, is_hooked, twin
+from gpusample.nn.tracing.nodes import Gather, Mixed, Node, RowOp, Scatter
 from gpusample.nn.tracing.tensors import is_dense
 from gpusample.nn.tracing.tracer import Tracer
 from gpusample.pyg.private import has_message_hooks, is_lazy
@@ -204,9 +205,41 @@ def _gat(
         return softmax(scores.masked_fill(is_ignored, torch.finfo(scores.dtype).min), *rest)
 
     plain = twin(layer, add_self_loops=False)
-    own = types.FunctionType(update.__code__, update.__globals__ | {"softmax": without_loops})
-    vars(plain)["edge_update"] = types.MethodType(own, layer)
+    vars(plain)["edge_update"] = types.MethodType(_calling(update, softmax=without_loops), layer)
     return type(layer).forward(plain, x, both, edge_attr)
+
+
+def _han(tracer: Tracer, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """HAN weighs each relation by a mean over all nodes, which `exact=False` takes over fewer."""
+    if len(args) + len(kwargs) != 2 or is_hooked(layer.k_lin) or not tracer.defers_mixing:
+        return None
+
+    def build(parts: list[Any], vector: Tensor, linear: nn.Module) -> Handle | None:
+        given = [own for part in parts if (own := _matrix(tracer, part))]
+        if not given or len(given) < len(parts):
+            return None
+        fixed = frozen(linear)
+
+        def compute(*tensors: Tensor) -> Any:
+            return han_conv.group([*tensors], vector, fixed)[0] if len(tensors[0]) else tensors[0]
+
+        kind = Mixed if len(given) > 1 else RowOp  # a lone relation has the weight 1 in any case
+        node = kind(tracer.site(), compute, given, given[0].sample, 0, [vector, *fixed.parameters()])
+        node.row_work = len(given) * node.width**2
+        handle = tracer.handle(node)
+        tracer.made(node, han_conv.group)
+        return handle
+
+    def group(*given: Any) -> tuple[Any, Any]:
+        handle = tracer.quietly(build, *given)
+        return han_conv.group(*given) if handle is None else (handle, None)
+
+    return _calling(HANConv.forward, group=group)(layer, *args, **kwargs)
+
+
+def _calling(function: Any, **others: Any) -> Any:
+    """Return a function that calls some others in place of the globals of those names."""
+    return types.FunctionType(function.__code__, function.__globals__ | others, None, function.__defaults__)
 
 
 _STAND_INS: dict[type, Callable[..., Any]] = {
@@ -215,4 +248,5 @@ _STAND_INS: dict[type, Callable[..., Any]] = {
     GCNConv: _gcn,
     GATConv: _gat,
     GATv2Conv: _gat,
+    HANConv: _han,
 }

@@ -61,9 +61,9 @@ class Planner:
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         raise NotImplementedError
 
-    def values(self, index: Index, positions: Rows, like: Tensor) -> Tensor:
-        """Return an index at some positions, on the device of `like`."""
-        return positions.take(index.vector).to(like.device)
+    def values(self, index: Index, positions: Rows, source: Node) -> Tensor:
+        """Return the rows of `source` that some positions of an index name, one for each."""
+        raise NotImplementedError
 
     def picked(self, index: Index, positions: Rows, source: Node) -> tuple[Rows, Tensor]:
         raise NotImplementedError

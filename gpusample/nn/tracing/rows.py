@@ -73,11 +73,6 @@ class Rows:
     def is_prefix(self) -> bool:
         return (span := self.span) is not None and bool(span[0] == 0)
 
-    @property
-    def stop(self) -> int:
-        """One more than the last row, of rows that are spans."""
-        return self.spans[-1][1] if self.spans else 0
-
     def equals(self, other: "Rows") -> bool:
         """Return whether both are known to be the same, without reading any ids."""
         if self.listed is not None or other.listed is not None:

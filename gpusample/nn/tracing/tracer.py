@@ -73,7 +73,7 @@ class Tracer(TorchFunctionMode):
         """Name a call that needs all rows."""
         raise NotImplementedError
 
-    def made(self, node: Node, call: Call) -> None:
+    def made(self, node: Node, function: Function) -> None:
         """Is told of each node that a rule returns."""
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -308,7 +308,7 @@ class Tracer(TorchFunctionMode):
             base = base.inputs[0]
         aliases = next((h.aliases for h in handles if h.node is base and base is not node), None)
         handle = self.handle(node, aliases)
-        self.made(node, call)
+        self.made(node, call.function)
         return handle
 
     def _rewritten(self, handle: Handle, result: Any, call: Call) -> Handle | None:
@@ -325,7 +325,7 @@ class Tracer(TorchFunctionMode):
                 return None
             result = call.other(Tensor.to, result, old.sample.dtype)
         handle.node, result.origin = result, old.origin
-        self.made(result, call)
+        self.made(result, call.function)
         return handle
 
     def _run_now(

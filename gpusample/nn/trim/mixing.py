@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing, aggr
 
 from gpusample.nn.tracing.calls import Args, Kwargs
-from gpusample.nn.tracing.handles import Handle
 from gpusample.nn.tracing.modules import frozen, is_hooked, walk
 from gpusample.nn.tracing.nodes import Mixed, Node, ancestry
 from gpusample.nn.tracing.rows import Rows
@@ -105,6 +104,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._copies: dict[float, Node] = {}
+        self._outputs: dict[int, tuple[Node, Tensor]] = {}
         self.forced: list[Node] = []  # the copies that `exact=False` would compute whole too
         self.has_mixed = False
 
@@ -113,17 +113,20 @@ class Survey:
         for node in ancestry(nodes):
             if node.number not in self._copies:
                 other = self._copies[node.number] = copy.copy(node)
-                other.inputs = [self._copies.get(own.number, own) for own in node.inputs]
-        return [self._copies.get(node.number, node) for node in nodes]
+                other.inputs = [*map(self._copy_of, node.inputs)]
+        return [*map(self._copy_of, nodes)]
 
-    def after_module(self, tracer: Tracer, node: Mixed, out: Any) -> Any:
-        """Return a module's output, which later nodes then read through the module's own node."""
-        if not isinstance(out, Tensor) or out.shape != node.shape:
-            return out
-        self.copied([node])
-        tensor = tracer.computed(out, lambda: "a module mixes its rows") if type(out) is Handle else out
-        node.sample, node.inputs = tracer.quietly(tensor.narrow, 0, 0, 0), ()
-        node.keep(tensor, Rows.between(0, node.rows))
-        handle = tracer.handle(node)
-        handle.aliases.is_private = False
-        return handle
+    def _copy_of(self, node: Node) -> Node:
+        if node.number in self._copies:
+            return self._copies[node.number]
+        return self._outputs.get(id(node.tensor), (node,))[0] if not node.axis else node
+
+    def replace(self, output: Any, node: Mixed) -> None:
+        """Let later copies read a module's own node in place of its output, a node or a tensor."""
+        if getattr(output, "shape", None) == node.shape:
+            (other,) = self.copied([node])
+            other.row_work = node.row_work
+            if isinstance(output, Node):
+                self._copies[output.number] = other
+            else:
+                self._outputs[id(output)] = other, output

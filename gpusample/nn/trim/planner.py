@@ -100,18 +100,25 @@ class BatchPlanner(Planner):
             is_in = (vector < span[1]) & (vector >= span[0]) if span[0] else vector < span[1]
         positions = Rows.of_ids(is_in.nonzero()[:, 0])
         targets = rows.locate(positions.take(vector))
-        index.memo.setdefault("picks", []).append((positions, rows, targets))
+        index.memo.setdefault("picks", []).append((total, positions, rows, targets))
         is_sorted = is_on_host(targets) and bool((targets[1:] >= targets[:-1]).all())
         return Edges(rows, positions, lambda: targets, is_sorted)
+
+    def values(self, index: Index, positions: Rows, source: Node) -> Tensor:
+        self._check(index, source.rows)
+        return positions.take(index.vector).to(source.sample.device)
+
+    def _check(self, index: Index, total: int) -> None:
+        if not _is_within(index, total):
+            check = Index.check_range if self._may_read(index.vector) else _assert_range
+            check(index, total)
 
     def picked(self, index: Index, positions: Rows, source: Node) -> tuple[Rows, Tensor]:
         known = index.memo.setdefault("picks", [])
         is_counted = positions.listed is None and _is_within(index, source.rows)
-        if not is_counted:
-            check = Index.check_range if self._may_read(index.vector) else _assert_range
-            check(index, source.rows)
-        for asked, rows, places in known:
-            if positions.equals(asked) and (rows.listed is not None or rows.stop <= source.rows):
+        self._check(index, source.rows)
+        for total, asked, rows, places in known:
+            if positions.equals(asked) and total <= source.rows:
                 return rows, places.to(source.sample.device)
         values = positions.take(index.vector)
         if is_counted:
@@ -121,8 +128,8 @@ class BatchPlanner(Planner):
             rows = Rows.covering(values, source.rows)
         else:
             return Rows.between(0, source.rows if positions.count else 0), values
-        known.append((positions, rows, rows.locate(values)))
-        return rows, known[-1][2].to(source.sample.device)
+        known.append((source.rows, positions, rows, rows.locate(values)))
+        return rows, known[-1][3].to(source.sample.device)
 
 
 def _either(rows: Rows, asked: Rows, edges: Edges) -> bool:

@@ -9,11 +9,11 @@ from torch_geometric.nn import MessagePassing
 from gpusample.core.reporting import warn_once
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing import layers
-from gpusample.nn.tracing.calls import Args, Call, Function, Kwargs, operation
+from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
 from gpusample.nn.tracing.evaluate import plan_steps, run_steps
 from gpusample.nn.tracing.handles import Aliases, Handle
 from gpusample.nn.tracing.lines import current_line, current_module, format_line, label, names_in
-from gpusample.nn.tracing.nodes import Mixed, Node, Scatter, ancestry
+from gpusample.nn.tracing.nodes import Fill, Mixed, Node, Scatter, ancestry
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import is_dense, is_on_host
 from gpusample.nn.tracing.tracer import Tracer, Why
@@ -80,8 +80,7 @@ class TrimTracer(Tracer):
             out = type(module).forward(module, *args, **kwargs)
             if call.node and self._survey:
                 call.node.row_work = (self.report.plain - work) // call.rows
-                call.node.origin = self.origins.of_node(call.node)
-                out = self._survey.after_module(self, call.node, out)
+                self.quietly(self._survey.replace, self.opened(out, []), call.node)
             return out
         except mixing.Mixes as signal:
             if signal.call is not call or call.node is None:
@@ -92,7 +91,7 @@ class TrimTracer(Tracer):
             self._running.pop()
 
     def before_computing(self, nodes: Sequence[Node]) -> None:
-        if self._running and not all(node.whole for node in nodes):
+        if self._running and not all(node.whole or type(node) is Fill for node in nodes):
             self._note_mixing()
 
     def _note_mixing(self) -> None:
@@ -111,16 +110,16 @@ class TrimTracer(Tracer):
         self._count(node)
         return super().handle(node, aliases)
 
-    def made(self, node: Node, call: Call) -> None:
+    def made(self, node: Node, function: Function) -> None:
         self._count(node)
-        if type(node) is Scatter and self._running:  # in a module without edges, it pools
-            self._note_mixing()
+        if type(node) is Scatter and self._running and node.rows < node.index.length:
+            self._note_mixing()  # in a module without edges, it pools
         elif type(node) is Mixed and self._exact:
             if self._survey:
                 self._survey.has_mixed = True
             self._is_mixing = True
             try:
-                self.force([node], lambda: self.why(call.function))
+                self.force([node], lambda: self.why(function))
             finally:
                 self._is_mixing = False
 
@@ -202,10 +201,10 @@ class TrimTracer(Tracer):
 
     def run_foreign(self, reason: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
         before = self.report.whole_layers
-        reason = reason if self.stopped else f"{reason}, at {format_line(current_line())}"
-        result = super().run_foreign(reason, function, args, kwargs)
+        line = format_line(current_line())
+        result = super().run_foreign(f"{reason}, at {line}", function, args, kwargs)
         if self.report.whole_layers > before:
-            warn_once(f"trim cannot trace {self._name} past a line: {reason}. The layers before it run whole.")
+            warn_once(f"trim cannot trace {self._name} past {line}, where {reason}. The layers before that line run whole.")
         return result
 
     def stop(self, why: str) -> None:

@@ -49,15 +49,17 @@ def _matmul(call: Call) -> Any:
     return _contraction(call, torch.matmul, [], [first, second], [left, right], kept)
 
 
-@rule("addmm")
+@rule("addmm baddbmm")
 def _addmm(call: Call) -> Any:
-    if len(call.args) != 3 or call.kwargs:
-        return None
     bias, x, weight = call.args
-    product = call.other(torch.mm, x, weight)
+    beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)
+    product = call.other(torch.matmul, x, weight)
     if not product or product.sample.dtype != getattr(bias, "sample", bias).dtype:
         return None
-    return call.other(torch.add, product, bias)
+    product = product if alpha == 1 else call.other(torch.mul, product, alpha)
+    if beta == 0:  # which ignores even a NaN in the bias
+        return product
+    return call.other(torch.add, product, bias, **({} if beta == 1 else {"alpha": beta}))
 
 
 @rule("einsum")

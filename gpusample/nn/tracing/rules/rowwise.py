@@ -231,7 +231,7 @@ def _recurrent(call: Call) -> Any:
         return None
     x, (rate, training, _, batch_first) = call.args[0], call.args[5:]
     axis = 0 if batch_first else 1
-    if (rate and training) or x.axis != axis:
+    if (rate and training) or getattr(x, "axis", axis) != axis:
         return None
     function = _padded(call.function, [axis, 1], [axis, 1, 1])
     return _with_weights(call.on_rows({0: axis, 1: 1}, function=function), x.shape[1 - axis])
@@ -255,14 +255,20 @@ def _attention(call: Call) -> Any:
 def _multi_head_attention(call: Call) -> Any:
     lead, named = leader(call.args[:3]), call.kwargs
     is_random = bool(call.args[10] and named.get("training", True))
-    masks = [named.get(key) for key in ("attn_mask", "key_padding_mask", "static_k", "static_v")]
+    masks = [named.get(key) for key in ("attn_mask", "static_k", "static_v")]
     if lead is None or lead.axis == lead.ndim - 1 or any(mask is not None for mask in masks):
         return None
     has_weights = named.get("need_weights", True)
     if has_weights and (is_random or lead.axis == 0):  # they would not match the output
         return None
-    function = _padded(call.function, [lead.axis] * 3, [lead.axis, 0])
-    nodes = call.on_rows(dict.fromkeys(range(3), lead.axis), function=function, is_random=is_random)
+    padded = _padded(call.function, [lead.axis] * 3, [lead.axis, 0])
+    axis = lead.axis
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return padded(*args, **kwargs | ({} if args[0].size(axis) else {"key_padding_mask": None}))
+
+    axes: dict[int | str, int] = {"key_padding_mask": lead.ndim - 2 - axis}
+    nodes = call.on_rows(axes | dict.fromkeys(range(3), axis), function=function, is_random=is_random)
     nodes = _with_weights(nodes, lead.width // lead.shape[-1])
     return (_mixed(nodes[0]), None) if nodes and lead.axis == 0 else nodes
 
