@@ -33,10 +33,13 @@ from benchmarks.suites import (
     accuracy,
     cache,
     corners,
+    graphbolt,
     growing,
     headline,
     host,
+    inference,
     labor,
+    limits,
     prepare,
     products,
     sampler,
@@ -47,6 +50,7 @@ from benchmarks.suites import (
     step,
     sweep,
     tables,
+    traffic,
     training,
     walks,
     workloads,
@@ -71,6 +75,10 @@ SUITES = {
     "relational": workloads.relational,
     "corners": corners.run,
     "training": training.run,
+    "limits": limits.run,
+    "traffic": traffic.run,
+    "inference": inference.run,
+    "graphbolt": graphbolt.run,
     "labor": labor.run,
     "accuracy": accuracy.run,
     "prepare": prepare.run,
@@ -112,6 +120,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=at_least(1), default=5, help="turns for each contender (default: 5)")
     add("--seconds", type=options.seconds, default=1.0, help="the least for a turn (default: 1)")
     add("--processes", type=at_least(1), default=3, help="for each start-up measure (default: 3)")
+    add("--graphbolt", type=options.absolute, metavar="DIR", help="an environment that has DGL")
+    add("--whole-epoch", action="store_true", help="time a whole epoch in training and graphbolt")
     return parser
 
 
@@ -142,6 +152,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.processes,
         tuple(args.npz),
         args.torch_sparse,
+        args.graphbolt,
+        args.whole_epoch,
     )
     built = torch_sparse_build.library_under(chosen.root)
     if pyg.sampler() is None and built.exists():

@@ -25,12 +25,12 @@ def check(batch: Any, workload: Workload) -> None:
 
     for kind in data.node_types if hetero else [None]:
         nodes, whole = store_of(batch, kind), store_of(data, kind)
-        _expect(_distinct(nodes.n_id, _seed_index(nodes)), "a node is listed twice")
+        expect(_distinct(nodes.n_id, _seed_index(nodes)), "a node is listed twice")
         for key in {"x", "y", "a0"} & set(whole.keys()):
             same = key in nodes and torch.equal(nodes[key], whole[key][nodes.n_id])
-            _expect(same, f"{key} is not the graph's {key}[n_id]")
+            expect(same, f"{key} is not the graph's {key}[n_id]")
         if "tf" in whole:
-            _expect(nodes.get("tf") == whole.tf[nodes.n_id], "tf is not the graph's tf[n_id]")
+            expect(nodes.get("tf") == whole.tf[nodes.n_id], "tf is not the graph's tf[n_id]")
     _check_seeds(store_of(batch, workload.seed_type), workload)
 
     kinds = data.edge_types if hetero else [(None, None, None)]
@@ -39,8 +39,8 @@ def check(batch: Any, workload: Workload) -> None:
         rows, columns = edges.edge_index
         ends = torch.stack([store_of(batch, kind[0]).n_id[rows], targets.n_id[columns]])
         real = torch.equal(ends, store_of(data, kind).edge_index[:, edges.e_id])
-        _expect(real, "an edge is not the graph's edge e_id")
-        _expect(_distinct(edges.e_id, columns), "an edge was drawn twice")
+        expect(real, "an edge is not the graph's edge e_id")
+        expect(_distinct(edges.e_id, columns), "an edge was drawn twice")
 
         fanouts = torch.tensor([*workload.fanouts, 0])
         allowed = fanouts.repeat_interleave(torch.as_tensor(targets.num_sampled_nodes))
@@ -51,7 +51,7 @@ def check(batch: Any, workload: Workload) -> None:
         elif "time_attr" in workload.sampling:
             _check_times(batch, workload, drawn, wanted)
         else:
-            _expect(torch.equal(drawn, wanted), "a node has not min(fanout, degree) neighbors")
+            expect(torch.equal(drawn, wanted), "a node has not min(fanout, degree) neighbors")
         if key := workload.sampling.get("weight_attr"):
             chosen = (degrees[targets.n_id] > 4 * allowed)[columns]
             _check_weights(data[key], edges.e_id[chosen])
@@ -60,9 +60,9 @@ def check(batch: Any, workload: Workload) -> None:
 def check_star(batch: Any, workload: Workload) -> None:
     """Check an induced batch of an undirected star, in which each leaf has two edges."""
     ends = workload.data.edge_index[:, batch.e_id]
-    _expect(torch.equal(batch.n_id[batch.edge_index], ends), "an edge is not the graph's edge e_id")
-    _expect(_distinct(batch.e_id, batch.edge_index[1]), "an edge is listed twice")
-    _expect(batch.num_edges == 2 * int((batch.n_id > 0).sum()), "an induced edge is missing")
+    expect(torch.equal(batch.n_id[batch.edge_index], ends), "an edge is not the graph's edge e_id")
+    expect(_distinct(batch.e_id, batch.edge_index[1]), "an edge is listed twice")
+    expect(batch.num_edges == 2 * int((batch.n_id > 0).sum()), "an induced edge is missing")
     _check_seeds(batch, workload)
 
 
@@ -72,15 +72,15 @@ def check_equal(batch: Any, expected: Any, label: str) -> None:
     Both are homogeneous, and `expected` is on the CPU. `label` names the batch in the error.
     """
     found, wanted = batch.to_dict(), expected.to_dict()
-    _expect(found.keys() == wanted.keys(), f"{label} has {sorted(found)}, not {sorted(wanted)}")
+    expect(found.keys() == wanted.keys(), f"{label} has {sorted(found)}, not {sorted(wanted)}")
     # Sizes come before tensors, and ids before features, so that the error is near its cause.
     for key in sorted(wanted, key=lambda key: (isinstance(wanted[key], Tensor), key)):
         one, other = found[key], wanted[key]
         if not isinstance(other, Tensor):
-            _expect(one == other, f"{label}: {key} is {one}, not {other}")
+            expect(one == other, f"{label}: {key} is {one}, not {other}")
             continue
         forms = [f"{tensor.dtype} of shape {list(tensor.shape)}" for tensor in (one, other)]
-        _expect(forms[0] == forms[1], f"{label}: {key} is {forms[0]}, not {forms[1]}")
+        expect(forms[0] == forms[1], f"{label}: {key} is {forms[0]}, not {forms[1]}")
         one, other = one.cpu().flatten(), other.flatten()
         bits, wanted_bits = one.view(torch.uint8), other.view(torch.uint8)
         if not torch.equal(bits, wanted_bits):
@@ -93,12 +93,12 @@ def check_equal(batch: Any, expected: Any, label: str) -> None:
 
 
 def _check_seeds(batch: Any, workload: Workload) -> None:
-    _expect(len(batch.input_id) == workload.batch_size, "the batch size is wrong")
+    expect(len(batch.input_id) == workload.batch_size, "the batch size is wrong")
     places = batch.edge_label_index if workload.links else torch.arange(workload.batch_size)
     found = batch.n_id[places[..., : workload.batch_size]]
-    _expect(torch.equal(found, workload.seeds[..., batch.input_id]), "the seeds are not first")
+    expect(torch.equal(found, workload.seeds[..., batch.input_id]), "the seeds are not first")
     if "neg_sampling" in workload.inputs:
-        _expect(places.size(-1) > workload.batch_size, "there are no negatives")
+        expect(places.size(-1) > workload.batch_size, "there are no negatives")
 
 
 def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) -> None:
@@ -107,13 +107,13 @@ def _check_times(batch: Any, workload: Workload, drawn: Tensor, most: Tensor) ->
     times, limits = data[workload.sampling["time_attr"]], workload.inputs["input_time"]
     limits = limits[batch.input_id]
     seed_index = batch.batch[batch.edge_index[1]]
-    _expect(bool((times[batch.e_id] <= limits[seed_index]).all()), "an edge is from the future")
+    expect(bool((times[batch.e_id] <= limits[seed_index]).all()), "an edge is from the future")
 
     latest = torch.full((data.num_nodes,), -1).index_put_((batch.n_id[:size],), limits)
     targets = data.edge_index[1]
     past = torch.bincount(targets[times <= latest[targets]], minlength=data.num_nodes)
     exact = torch.equal(drawn[:size], past[batch.n_id[:size]].minimum(most[:size]))
-    _expect(exact and bool((drawn <= most).all()), "a node has the wrong number of past neighbors")
+    expect(exact and bool((drawn <= most).all()), "a node has the wrong number of past neighbors")
 
 
 def _check_node_times(
@@ -124,20 +124,20 @@ def _check_node_times(
     limits = workload.inputs["input_time"][batch[workload.seed_type].input_id]
     times = data[kind[0]].get(key, torch.zeros(data[kind[0]].num_nodes, dtype=torch.int64))
     sources = batch[kind[0]]
-    _expect(bool((times[sources.n_id] <= limits[sources.batch]).all()), "a node is from the future")
+    expect(bool((times[sources.n_id] <= limits[sources.batch]).all()), "a node is from the future")
 
     ends, span = data[kind].edge_index, int(max(times.max(), limits.max())) + 1
     ranked, rows = (ends[1] * span + times[ends[0]]).sort().values, targets.n_id * span
     last = torch.searchsorted(ranked, rows + limits[targets.batch], right=True)
     past = last - torch.searchsorted(ranked, rows)
-    _expect(torch.equal(drawn, past.minimum(allowed)), "a node has the wrong number of neighbors")
+    expect(torch.equal(drawn, past.minimum(allowed)), "a node has the wrong number of neighbors")
 
 
 def _check_weights(weights: Tensor, drawn: Tensor) -> None:
     if len(drawn) >= _ENOUGH_DRAWS:
         some = weights[: 2**20]
         uniform, weighted = some.mean(), some.square().mean() / some.mean()
-        _expect(bool(weights[drawn].mean() > (uniform + weighted) / 2), "the weights are ignored")
+        expect(bool(weights[drawn].mean() > (uniform + weighted) / 2), "the weights are ignored")
 
 
 def _seed_index(nodes: Any) -> Tensor:
@@ -151,6 +151,6 @@ def _distinct(ids: Tensor, groups: Tensor) -> bool:
     return len((ids * num_groups + groups).unique()) == len(ids)
 
 
-def _expect(holds: bool, otherwise: str) -> None:
+def expect(holds: bool, otherwise: str) -> None:
     if not holds:
         raise WrongBatchError(otherwise)

@@ -14,7 +14,7 @@ from benchmarks.harness import contenders
 from benchmarks.harness.hop_sizes import with_sizes
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Section
-from benchmarks.harness.timing import Contender
+from benchmarks.harness.timing import Contender, turn
 from benchmarks.harness.workload import Workload
 from examples.common import roc_auc
 from gpusample import trim
@@ -22,8 +22,10 @@ from gpusample import trim
 Forward = Callable[[Any], Tensor]
 MakeForward = Callable[[Any, Workload], Forward]
 # The reference recipe's width. On a CPU it is halved, or an untrimmed step takes several seconds.
-WIDTH = {"cuda": 256, "cpu": 128}
-_CPU_ROUNDS, _RATE = 3, 0.003
+REFERENCE_WIDTH = 256
+WIDTH = {"cuda": REFERENCE_WIDTH, "cpu": REFERENCE_WIDTH // 2}
+DROPOUT, RATE = 0.5, 0.003
+_CPU_ROUNDS = 3
 
 
 def on_all_nodes(model: nn.Module, graph: Any, workload: Workload) -> Tensor:
@@ -60,7 +62,10 @@ def trim_to_layer_forward(model: Any, workload: Workload) -> Forward:
         sizes = batch.num_sampled_nodes_dict, batch.num_sampled_edges_dict
         for depth, convs in enumerate(model.convs):
             if depth:
-                x = {key: functional.dropout(h.relu(), 0.5, model.training) for key, h in x.items()}
+                x = {
+                    key: functional.dropout(h.relu(), DROPOUT, model.training)
+                    for key, h in x.items()
+                }
             x, edges, _ = trim_to_layer(depth, *sizes, x, edges)
             sums: dict[str, Tensor] = {}
             for (source, name, target), edge_index in edges.items():
@@ -98,14 +103,14 @@ def network(workload: Workload, width: int, kind: type[nn.Module] = GraphSAGE) -
     data, layers = workload.data, len(workload.fanouts)
     classes = int(workload.seed_store(data).y.max()) + 1
     if workload.seed_type is None:
-        return kind(data.num_features, width, layers, classes, dropout=0.5)
-    model = to_hetero(kind((-1, -1), width, layers, classes, dropout=0.5), data.metadata())
+        return kind(data.num_features, width, layers, classes, dropout=DROPOUT)
+    model = to_hetero(kind((-1, -1), width, layers, classes, dropout=DROPOUT), data.metadata())
     no_edges = {key: edges[:, :0] for key, edges in data.edge_index_dict.items()}
     model({key: x[:1] for key, x in data.x_dict.items()}, no_edges)  # sizes the parameters
     return model
 
 
-def optimizer(model: nn.Module, rate: float = _RATE) -> torch.optim.Optimizer:
+def optimizer(model: nn.Module, rate: float = RATE) -> torch.optim.Optimizer:
     """Return Adam, which on a GPU is torch's fused one, for every contender alike."""
     weights = list(model.parameters())
     return torch.optim.Adam(weights, lr=rate, fused=weights[0].is_cuda or None)
@@ -120,7 +125,7 @@ class Trainer:
         device: torch.device,
         make_forward: MakeForward,
         width: int | None = None,
-        rate: float = _RATE,
+        rate: float = RATE,
         kind: type[nn.Module] = GraphSAGE,
     ) -> None:
         self._workload = workload
@@ -141,7 +146,7 @@ class Trainer:
         return loss
 
 
-def training(contender: Contender, trainer: Trainer, suffix: str = "") -> Contender:
+def training(contender: Contender, trainer: Callable[[Any], object], suffix: str = "") -> Contender:
     """Return the contender with a training step on each batch.
 
     On a CPU the steps set the pace, so batches do not come in bursts.
@@ -158,6 +163,13 @@ def compare(
         options = dataclasses.replace(options, rounds=min(options.rounds, _CPU_ROUNDS))
         section.notes.append("On a CPU a few steps are timed, not whole epochs.")
     contenders.compare(section, compared, workload, options)
+
+
+def add_whole_epochs(section: Section, compared: list[Contender], workload: Workload) -> None:
+    """Time one whole epoch of each contender, which must be warm, and add it to the section."""
+    for contender in compared:
+        seconds = workload.epoch * turn(contender, workload.epoch)
+        section.add(contender.name, [seconds], "s", f"{workload.epoch:,} steps")
 
 
 def title(workload: Workload, device: torch.device) -> str:

@@ -26,6 +26,8 @@ class Options:
     processes: int  # for each measure that needs a fresh one
     npz: tuple[Path, ...]
     torch_sparse: Path | None = None  # torch-sparse's source archive
+    graphbolt: Path | None = None  # the environment that has DGL
+    whole_epoch: bool = False
 
     @property
     def on_gpu(self) -> bool:

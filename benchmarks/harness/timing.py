@@ -29,6 +29,7 @@ class Contender:
         step: What to do with each batch, inside the timing.
         setting: Returns a context that is in force during its turns.
         as_data: Makes a `Data` of a batch, for checking it. None if batches are not samples.
+        times_loading: False times the steps alone, and not the wait for their batches.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Contender:
     step: Callable[[Any], object] | None = None
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     as_data: Callable[[Any], Any] | None = lambda batch: batch
+    times_loading: bool = True
 
     def take(self, count: int) -> list[Any]:
         with self.setting(), contextlib.closing(self.batches()) as batches:
@@ -68,10 +70,17 @@ def turn(contender: Contender, count: int) -> float:
             stepping += time.perf_counter() - received
             if stepping > _QUEUE_FILL_SECONDS:
                 break
-        start = now(contender.device)
-        for batch in itertools.islice(batches, count):
-            step(batch)
-        return (now(contender.device) - start) / count
+        timed = itertools.islice(batches, count)
+        if not contender.times_loading:
+            return sum(_seconds(step, [batch], contender.device) for batch in timed) / count
+        return _seconds(step, timed, contender.device) / count
+
+
+def _seconds(step: Callable[[Any], object], batches: Iterable[Any], device: torch.device) -> float:
+    start = now(device)
+    for batch in batches:
+        step(batch)
+    return now(device) - start
 
 
 def warm_up(contender: Contender, seconds: float) -> float:

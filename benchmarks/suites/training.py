@@ -44,20 +44,25 @@ def run(options: Options, report: Report) -> None:
         _step(section, workload, options)
     with report.section("memory", "The tensors of such a step, at their peak") as section:
         _memory(section, workload, options)
-    for key, kind, bound in (("gcn", GCN, 3), ("gat", GAT, 1)):
+    for key, kind, bound in (("gcn", GCN, 3), ("gat", GAT, 5)):
         with report.section(key, f"A step of {key.upper()} {size}") as section:
             _against_pyg(section, workload, kind, bound, options)
     with report.section("padding", "Padding, as a share of a padded batch") as section:
         _waste(section, padded)
+    compared = []
     with report.section("training", f"An epoch of GraphSAGE of width {_WIDTH}") as section:
-        _epoch(section, workload, padded, options)
-    with report.section("epoch", "A whole epoch, at the rate of those steps") as whole:
-        for row in section.rows:
-            whole.add(row.name, [step * workload.epoch / 1e3 for step in row.samples], "s")
+        compared = _epoch(section, workload, padded, options)
+    how = "timed whole" if options.whole_epoch else "at the rate of the steps timed"
+    with report.section("epoch", f"An epoch, {how}") as whole:
+        if options.whole_epoch:
+            model.add_whole_epochs(whole, compared, workload)
+        else:
+            for row in section.rows:
+                whole.add(row.name, [step * workload.epoch / 1e3 for step in row.samples], "s")
         whole.baseline = section.baseline
-    panel = f"An epoch of {workload.epoch} steps, at the rate of those timed"
+    panel = f"An epoch of {workload.epoch} steps, {how}"
     chart.draw(report, f"Training GraphSAGE on the {workload.name}", {"epoch": panel})
-    del workload, padded
+    del workload, padded, compared
     with report.section("hetero", f"A step of to_hetero(GraphSAGE) {size}") as section:
         typed = graphs.mag_with_features(options)
         section.notes.append(f"On a {typed}.")
@@ -131,10 +136,8 @@ def _against_pyg(
     compared = [_stepping(name, workload, options, kind) for name in (baseline, _TRIM)]
     model.compare(section, compared, workload, options)
     section.baseline = baseline
-    claim = f"{bound}x as fast as" if bound > 1 else "Faster than"
-    section.at_least(
-        f"{claim} PyG's fastest exact forward pass", section.ratio(baseline, _TRIM), bound
-    )
+    claim = f"{bound}x as fast as PyG's fastest exact forward pass"
+    section.at_least(claim, section.ratio(baseline, _TRIM), bound)
 
 
 def _small(section: Section, options: Options) -> None:
@@ -146,7 +149,7 @@ def _small(section: Section, options: Options) -> None:
     section.at_least("No slower than the plain model", section.ratio(_PLAIN, _TRIM), 1)
 
 
-def _epoch(section: Section, workload: Workload, padded: Any, options: Options) -> None:
+def _epoch(section: Section, workload: Workload, padded: Any, options: Options) -> list[Contender]:
     def training(contender: Contender, name: str, suffix: str = "") -> Contender:
         trainer = Trainer(workload, options.device, _FORWARDS[name], _WIDTH)
         return model.training(contender, trainer, f" + {name}{suffix}")
@@ -164,6 +167,7 @@ def _epoch(section: Section, workload: Workload, padded: Any, options: Options) 
     ]
     model.compare(section, compared, workload, options)
     section.baseline = compared[0].name
+    return compared
 
 
 def _waste(section: Section, loader: Any) -> None:
