@@ -35,6 +35,7 @@ HAS_PYG = pyg.sampler() is not None
 GPU_ONLY = ("sweep", "headline", "step", "real", "models", "replay", "large", "nccl", "peak")
 GPU_ONLY += ("twin", "twin-samplers", "twin-walks")
 TESTED_APART = ("products", "accuracy", "soak", "corners", "sampler", "serving")
+TESTED_APART += ("graphbolt", "inference", "limits", "traffic")
 # PyG's workers are forked from a process that has threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
