@@ -42,10 +42,10 @@ class BlockPlanner(Planner):
     narrows_first = True
 
     def __init__(self, kept_nodes: Sequence[Node], limit: int) -> None:
-        super().__init__(kept_nodes)
+        super().__init__(kept_nodes, Buffers())
         self._shared = _shared_nodes(kept_nodes)
         self.pinned |= self._shared
-        self.buffers, self._limit = Buffers(), limit
+        self._limit = limit
         self.begin(None)
 
     def begin(self, root: Node | None, is_hub: bool = False, piece: slice | None = None) -> None:
@@ -54,7 +54,7 @@ class BlockPlanner(Planner):
         self._found: list[tuple[Index, int, Edges]] = []
         self.bytes = 0
 
-    def step(self, node: Node, rows: Rows) -> None:
+    def begin_step(self, node: Node) -> None:
         is_once = node.number in self._shared or node.is_random
         if is_once and node is not self._root:
             raise Unstored(node)

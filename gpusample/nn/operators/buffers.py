@@ -5,26 +5,35 @@ fault for every 4 KiB of every layer. On a GPU, torch's allocator already keeps 
 """
 
 import threading
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 SMALLEST = 2**20  # bytes; the C library reuses smaller blocks itself
 _SPARE = 1.1  # batches differ in size, so a new buffer is this many times what is asked for
-_MOST_WASTE = 2
+_MOST_WASTE, _ALIGNMENT = 2, 64
 _IDLE_CALLS = 4  # a buffer that so many calls of the model have not taken is let go
 
 
-@dataclass(eq=False)
 class _Buffer:
-    storage: UntypedStorage
-    last_call: int
+    """Memory that is lent as a NumPy view, which lives as long as any tensor or graph needs it."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.last_call = size, 0
+        self._memory = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages
+        self._lent: weakref.ref[np.ndarray] | None = None
 
     def is_free(self) -> bool:
-        """Return whether no tensor, view or autograd graph refers to the memory."""
-        return torch._C._storage_Use_Count(self.storage._cdata) == 1
+        return self._lent is None or self._lent() is None
+
+    def lend(self, size: int) -> UntypedStorage:
+        start = -self._memory.ctypes.data % _ALIGNMENT
+        view = self._memory[start : start + size]
+        self._lent = weakref.ref(view)
+        return torch.from_numpy(view).untyped_storage()
 
 
 class Buffers:
@@ -49,17 +58,17 @@ class Buffers:
 
     def _take(self, size: int) -> UntypedStorage:
         free = [own for own in self._buffers if own.is_free()]
-        fitting = [own for own in free if size <= own.storage.nbytes() <= _MOST_WASTE * size]
+        fitting = [own for own in free if size <= own.size <= _MOST_WASTE * size]
         if fitting:
-            chosen = min(fitting, key=lambda own: own.storage.nbytes())
+            chosen = min(fitting, key=lambda own: own.size)
         else:
-            outgrown = [own for own in free if size / _MOST_WASTE < own.storage.nbytes() < size]
+            outgrown = [own for own in free if size / _MOST_WASTE < own.size < size]
             if outgrown:
                 self._buffers.remove(outgrown[0])
-            chosen = _Buffer(UntypedStorage(int(size * _SPARE), device="cpu"), 0)
+            chosen = _Buffer(int(size * _SPARE))
             self._buffers.append(chosen)
         chosen.last_call = self._calls
-        return chosen.storage
+        return chosen.lend(size)
 
 
 def empty(like: Tensor, shape: Sequence[int], buffers: Buffers | None) -> Tensor:

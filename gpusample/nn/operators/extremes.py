@@ -22,6 +22,8 @@ def first_extreme(messages: Tensor, targets: Tensor, rows: int, how: str) -> Ten
 
     That is what torch-scatter, torch-sparse and `torch.sparse.mm` do.
     """
+    if messages.numel() and (own := getattr(torch.ops.torch_scatter, f"scatter_{how[1:]}", None)):
+        return own(messages.contiguous(), targets.long(), 0, None, rows)[0]  # in a single pass
     count, tail = messages.size(0), messages.shape[1:]
     index = targets.long().view(-1, *[1] * len(tail)).expand_as(messages)
     values = messages.detach()

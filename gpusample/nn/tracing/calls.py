@@ -86,7 +86,7 @@ def operation(function: Function) -> Operation:
     in_place = name in _AUGMENTED or (name[-1:] == "_" and name[-2:] != "__")
     writes = in_place or name in ("__setitem__", "__set__") or name in ESCAPES
     if "." in name:  # an operator, whose schema says whether it writes
-        overloads = [*map(function.__getattr__, getattr(function, "overloads", list)())]  # type: ignore[attr-defined]
+        overloads = [getattr(function, key) for key in getattr(function, "overloads", list)()]
         writes = any(own._schema.is_mutable for own in overloads or [function])
         return Operation(name, _RULES.get(name), writes, None)
     for prefix in _PREFIXES:

@@ -56,7 +56,8 @@ def plan_steps(wanted: Iterable[tuple[Node, Rows]], planner: Planner) -> Planned
                 continue
         if not (rows.is_ordered or node.takes_any_order):
             rows = rows.ordered()
-        step = planner.step(node, rows) or fusion.plan(node, rows, planner)
+        planner.begin_step(node)
+        step = fusion.plan(node, rows, planner)
         if node.is_random and node.tensor is not None:
             step = _keeping(node, step)
         steps.append((node, step))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpusample.nn.tracing.nodes import Node, Untraceable
-from gpusample.nn.tracing.tensors import mapped
+from gpusample.nn.tracing.nodes import Node, RowOp, Slice, Untraceable, base_of
+from gpusample.nn.tracing.tensors import mapped, under
 
 
 class Aliases:
@@ -56,6 +56,51 @@ class Handle(Tensor):
 
 def alive(references: Sequence["weakref.ref[Handle]"]) -> list[Handle]:
     return [handle for reference in references if (handle := reference()) is not None]
+
+
+def can_rewrite(handle: Handle) -> bool:
+    """Return whether a write into all of a handle can be put off, with all who would see it known."""
+    if not handle.aliases.is_private:
+        return False
+    members = handle.aliases.handles()
+    if len(members) == 1:
+        return True
+    is_whole = all(view.kind == "reshape" for view in _views(handle.node))
+    views = [view for own in members for view in _views(own.node)]
+    return is_whole and all(not view.may_copy and view.site.modes[0] == torch.is_grad_enabled() for view in views)
+
+
+def rewritten(handle: Handle, result: Node) -> list[tuple[Handle, Node]]:
+    """Return the node of each alias of a handle, once the handle's own contents are `result`."""
+    others = [other for other in handle.aliases.handles() if other is not handle]
+    base = result
+    if others and handle.node.is_view:
+        tail = base_of(handle.node).shape[1:]
+        base = _view(result, result, lambda x: x.reshape(x.size(0), *tail), 0)
+        base.kind = "reshape"
+    changes = [(handle, result)]
+    for other in others:
+        node = base
+        for old in _views(other.node)[::-1]:
+            if isinstance(old, Slice):
+                node = Slice(old.site, node, old.start, old.start + old.rows)
+            else:
+                node = _view(old, node, old.function, old.axis)  # type: ignore[attr-defined]
+            node.kind, node.origin = old.kind, old.origin
+        changes.append((other, node))
+    return changes
+
+
+def _views(node: Node) -> list[Node]:
+    """Return a node and all between it and its base, if it is a view."""
+    return [node, *_views(node.inputs[0])] if node.is_view else []
+
+
+def _view(like: Node, x: Node, function: Callable[[Tensor], Tensor], axis: int) -> Node:
+    with under(like.site.modes):
+        node = RowOp(like.site, function, [x], function(x.sample), axis)
+    node.is_view, node.row_work = True, 0
+    return node
 
 
 def in_autograd_function() -> bool:

@@ -83,6 +83,7 @@ class Node:
     have = Rows()
     whole = False  # `tensor` has all rows
     is_view = False  # it may share the memory of its first input
+    may_copy = False  # it is a view only for some strides of that input, which are not known
     is_random = False  # a row would differ if it were computed again
     takes_any_order = False  # its plan accepts rows that are not ordered
     origin: Any = None  # what its rows stand for, which trim/origins.py follows
@@ -282,7 +283,7 @@ class Regrouped(Node):
     `sizes` has the three dimensions that are merged or split off, with the rows in the middle.
     """
 
-    is_view = True
+    is_view = may_copy = True
 
     def __init__(
         self, site: Site, x: Node, shape: Sequence[int], axis: int, sizes: tuple[int, int, int]
@@ -384,6 +385,10 @@ def _scatter(
     index = targets.view(resized([1] * len(shape), axis, targets.size(0))).expand_as(messages)
     if how == "sum":
         return out.scatter_add_(axis, index, messages).to(dtype)
+    if how == "mean" and base is None and dtype.is_floating_point:  # with narrower counts than torch's
+        counts = out.new_zeros(rows).index_add_(0, targets, out.new_ones(targets.size(0)))
+        counts = counts.clamp_(min=1).view(resized([1] * len(shape), axis, rows))
+        return out.scatter_add_(axis, index, messages).div_(counts).to(dtype)
     return out.scatter_reduce_(axis, index, messages, how, include_self=includes_base).to(dtype)
 
 
@@ -394,6 +399,13 @@ def _same(tensor: Tensor) -> Tensor:
 def reading(node: Node, rows: Rows) -> Step:
     """Return the step that only reads some rows of a node."""
     return Step(_same, [(node, rows)], rows)
+
+
+def base_of(node: Node) -> Node:
+    """Return the node whose memory a view shares, or the node itself."""
+    while node.is_view:
+        node = node.inputs[0]
+    return node
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:

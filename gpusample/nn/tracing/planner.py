@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.indexes import Index
-from gpusample.nn.tracing.nodes import Edges, Gather, Linear, Mixed, Node, Scatter, Step, ancestry
+from gpusample.nn.tracing.nodes import Edges, Gather, Linear, Mixed, Node, Scatter, Step, ancestry, base_of
 from gpusample.nn.tracing.rows import Rows
 
 
@@ -20,11 +20,12 @@ class Gate:
 class Planner:
     """Plans one evaluation. `kept_nodes` are those that the model holds or returns."""
 
-    buffers: Buffers | None = None
     narrows_first = False  # a linear map that narrows the rows goes before the sum that feeds it
 
-    def __init__(self, kept_nodes: Iterable[Node]) -> None:
+    def __init__(self, kept_nodes: Iterable[Node], pool: Buffers | None) -> None:
         kept_nodes = list(kept_nodes)
+        self._pool = self.buffers = pool  # the latter is for the step that is being planned
+        self._exposed = {base_of(node).number for node in kept_nodes}
         self.pinned = {node.number for node in kept_nodes}
         self.needs: dict[float, list[Rows]] = {}  # what has been asked of each node so far
         self._readers: Counter[float] = Counter()
@@ -54,9 +55,9 @@ class Planner:
     def is_gathered_once(self, node: Node) -> bool:
         return self._gathers[node.number] <= 1
 
-    def step(self, node: Node, rows: Rows) -> Step | None:
-        """Return a step of the planner's own, if a node is not to be planned as usual."""
-        return None
+    def begin_step(self, node: Node) -> None:
+        """Start to plan a node. What the model gets to see has memory of its own."""
+        self.buffers = None if node.number in self._exposed else self._pool
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         raise NotImplementedError

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from gpusample.nn.tracing import queries, rules  # noqa: F401 (the import registers the rules)
 from gpusample.nn.tracing.calls import ESCAPES, Args, Call, Function, Kwargs, Operation, operation
 from gpusample.nn.tracing.evaluate import Region
-from gpusample.nn.tracing.handles import Aliases, Handle, alive
+from gpusample.nn.tracing.handles import Aliases, Handle, alive, can_rewrite, rewritten
 from gpusample.nn.tracing.indexes import Indexes
 from gpusample.nn.tracing.lines import current_line
 from gpusample.nn.tracing.nodes import Constant, Fill, Mixed, Node, Site, Untraceable, ancestry
@@ -95,7 +95,7 @@ class Tracer(TorchFunctionMode):
 
     def is_count(self, size: int) -> bool:
         if type(size) is int:
-            return size in self._counts
+            return size in self._counts and size != 1
         return any(is_same_size(size, count) for count in self._symbolic_counts)
 
     def site(self) -> Site:
@@ -260,7 +260,7 @@ class Tracer(TorchFunctionMode):
         if written and not is_norm:
             if not (handles and written[0] is handles[0] and args and args[0] is handles[0].node):
                 return None
-            if not handles[0].aliases.is_private or len(handles[0].aliases.handles()) > 1:
+            if not can_rewrite(handles[0]):
                 return None
             func = own.out_of_place or func
             kwargs = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
@@ -268,12 +268,12 @@ class Tracer(TorchFunctionMode):
         if entry is None or kwargs.get("out") is not None:
             return None
         if all(type(h.node) is Fill and h.node.width == 1 for h in handles):
-            source = None if entry.starts is False else self._first_wide(args)
-            if source is None and not entry.starts:
+            wide = None if entry.starts is False else self._first_wide(args)
+            if wide is None and not entry.starts:
                 return None
-            if source is not None:
-                node = self.constant(source, 0)
-                args = mapped(tuple(args), Tensor, lambda t: node if t is source else t)
+            if wide is not None:
+                source = wide.tensor
+                args = mapped(tuple(args), Tensor, lambda t: wide if t is source else t)
         if is_norm and written:
             self._before_writing(found(self.real(written, func), Tensor), lambda: self.why(func))
         call = Call(self, self.site(), func, args, kwargs)
@@ -293,13 +293,14 @@ class Tracer(TorchFunctionMode):
             return self._handle_for(result, call, handles)
         return type(result)([part and self._handle_for(part, call, handles) for part in result])
 
-    def _first_wide(self, args: Args) -> Tensor | None:
+    def _first_wide(self, args: Args) -> Node | None:
         """Return the first real tensor that seems to have features of nodes or edges."""
         for item in args:
             for part in item if type(item) is list or type(item) is tuple else (item,):
-                is_matrix = is_dense(part) and part.dim() > 1 and part.is_floating_point()
-                if is_matrix and self.is_count(part.size(0)) and not is_same_size(part.size(1), 0):
-                    return part
+                if is_dense(part) and part.dim() > 1 and part.is_floating_point():
+                    for axis, size in enumerate(part.shape[:-1]):
+                        if self.is_count(size) and not is_same_size(part.size(-1), 0):
+                            return self.constant(part, axis)
         return None
 
     def _handle_for(self, node: Node, call: Call, handles: list[Handle]) -> Handle:
@@ -324,7 +325,12 @@ class Tracer(TorchFunctionMode):
             if not torch.can_cast(result.sample.dtype, old.sample.dtype):
                 return None
             result = call.other(Tensor.to, result, old.sample.dtype)
-        handle.node, result.origin = result, old.origin
+        if result.axis != old.axis:
+            return None
+        result.origin = old.origin
+        for other, node in rewritten(handle, result):
+            other.node = node
+            self.add_count(node.rows)
         self.made(result, call.function)
         return handle
 

@@ -35,9 +35,9 @@ class BatchPlanner(Planner):
         why: str,
         is_last: bool,
     ) -> None:
-        super().__init__(kept_nodes)
+        super().__init__(kept_nodes, buffers)
         self._report, self._exact, self._may_read = report, exact, may_read
-        self.buffers, self._why, self._is_last = buffers, why, is_last
+        self._why, self._is_last = why, is_last
         self._gates: dict[float, Gate] = {}
 
     def charge(self, node: Node, count: int, work: int | None = None) -> None:

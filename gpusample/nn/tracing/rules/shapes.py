@@ -28,7 +28,7 @@ def _view(call: Call) -> Any:
 
 @rule("contiguous", starts=False)
 def _contiguous(call: Call) -> Any:
-    return call.of_first(is_view=True, kind="" if call.args[0].axis else "reshape")
+    return call.of_first(is_view=True, may_copy=True, kind="" if call.args[0].axis else "reshape")
 
 
 @rule(" ".join(_OF_ONE_DIM), starts=False)
@@ -69,6 +69,7 @@ def reshaped(call: Call, x: Node, shape: Sequence[int]) -> Node | None:
             compute = functools.partial(_reshape_rows, tuple(shape), x.axis, axis)
             node = RowOp(call.site, compute, [x], compute(x.sample), axis)
             node.is_view, node.row_work = True, 0
+            node.may_copy = call.name in ("reshape", "flatten", "ravel")
             node.kind = "reshape" if axis == x.axis == 0 else ""
             return node
     if not math.prod(shape):
