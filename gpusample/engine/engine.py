@@ -342,6 +342,7 @@ class EpochIterator(Generic[B]):
         return batch
 
     def _make(self) -> B:
+        """Take the next written batch, add its remaining attributes, and convert it."""
         engine, epoch, schedule = self.engine, self.epoch, self.engine.config.schedule
         if self._written is None:
             self._written = engine.write_ahead(epoch)

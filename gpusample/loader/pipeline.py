@@ -85,7 +85,7 @@ class Pipeline:
         self.lock = threading.RLock()
         self.requests = itertools.count()  # numbers the requests that have no seed of their own
         self.snapshot: Snapshot | None = None  # None while an engine is being replaced
-        self.assigned = {"data"}  # since the last update
+        self.assigned = {"data"}  # since the last update. The first one thus reads everything.
         self._shown: dict[str, tuple[Any, object]] = {}  # copies in PyG's forms, with their state
         self._editable_state: object = None
         self._uncopied: set[str] = set()  # the attributes that each batch reads from the data

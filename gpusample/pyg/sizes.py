@@ -20,6 +20,7 @@ _SEED_BYTES = 16  # the least that listing one and handing it over take
 
 
 def read_fanouts(value: Any, structure: Structure) -> Fanouts:
+    """Check `num_neighbors`, and return the fanouts by hop and then by relation."""
     default = None
     if isinstance(value, NumNeighbors):
         value, default = value.values, value.default

@@ -73,6 +73,7 @@ class CudaExpander:
         self._columns.freeze()
 
     def expand(self, step: Step) -> None:
+        """Launch `sample_edges`, `scan_marks` and `emit_edges`, after what the draw needs first."""
         arrays, columns, bound = self._arrays, self._columns, self._bounds[step.rng_stream]
         induced = step.draw is Draw.INDUCED
         if not bound.rows or (induced and not self._nodes[step.source].width):
