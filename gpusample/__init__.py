@@ -13,6 +13,7 @@ from gpusample.distributed.split import SplitFeatures
 from gpusample.io.prepare import prepare
 from gpusample.io.prepared.graph import PreparedGraph, load
 from gpusample.loader import (
+    GPUBlockLoader,
     GPUGraphSAINTLoader,
     GPULinkNeighborLoader,
     GPUNeighborLoader,
@@ -26,6 +27,7 @@ migrations.register_old_modules()
 
 __version__ = "0.2.0"
 __all__ = [
+    "GPUBlockLoader",
     "GPUGraphSAINTLoader",
     "GPULinkNeighborLoader",
     "GPUNeighborLoader",

@@ -124,12 +124,13 @@ KERNEL list_seeds(Group group, Inputs inputs, const i64* ids, Pool pool, i64 rng
 }
 
 // Enters the first `known` nodes in a fresh table, with their local ids for claims, and marks
-// those as won. A repeated seed keeps its first local id.
-KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table, Slots slots) {
+// those as won. A repeated seed keeps its first local id, or its last if the claims count
+// `backwards`. The edges from seeds then get those claims for sources, which blocks.cu corrects.
+KERNEL enroll_nodes(Group group, Nodes nodes, i32 known, Table table, Slots slots, i32 backwards) {
   const u32 size = count(group, known);
   FOR_EACH(local, size) {
     claim(table, key_of(table, seed_index_of(nodes, local), own(nodes.ids, nodes.width)[local]),
-          local);
+          backwards ? size - 1 - local : local);
     if (local % 32 == 0) marks_of(slots, local) = make_uint4(0, ALL_LANES, 0, local);
   }
 }

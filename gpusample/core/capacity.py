@@ -63,7 +63,8 @@ class Capacity:
         return capacity
 
     def freeze(self) -> None:
-        self._frontier, self._found = self._found, [0] * len(self._found)
+        self._frontier = self.nodes.copy() if self._plan.blocks else self._found
+        self._found = [0] * len(self._found)
         self._hop += 1
 
     def expand(self, step: Step) -> None:
@@ -88,7 +89,8 @@ class Capacity:
             per_row = min(step.fanout, degree)
         slots, short = rows * per_row, 0 <= step.fanout <= tuning.SHORT_ROW
         if not (short or redraws or plan.disjoint):  # no edge twice, unless a seed is repeated
-            repeats = self.seeds[step.target] if induced or self._hop == 0 else 0
+            has_seeds = induced or plan.blocks or self._hop == 0
+            repeats = self.seeds[step.target] if has_seeds else 0
             slots = min(slots, self._shape.num_edges[step.relation] + repeats * per_row)
         if (limit := self._max_edges.get(step.rng_stream)) is None:
             limit = tuning.SHORT_ROW_SLOTS if short else tuning.LONG_ROW_SLOTS

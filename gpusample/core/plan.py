@@ -83,6 +83,9 @@ class Plan:
     replace: bool = False
     disjoint: bool = False
     newest: bool = False  # of the eligible edges, consider the `fanout` latest only
+    # Whether each hop is a bipartite graph, as in PyG's older sampler. Its frontier is then all
+    # nodes so far, a row's edges are sorted by source, and a repeated seed goes by its last place.
+    blocks: bool = False
 
     @property
     def steps(self) -> list[Step]:

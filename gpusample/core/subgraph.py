@@ -42,7 +42,8 @@ class HopCounts:
     On a GPU the host knows no counts, and keeps the numbers of their columns here instead.
     """
 
-    def __init__(self, node_types: int, relations: int) -> None:
+    def __init__(self, node_types: int, relations: int, blocks: bool) -> None:
+        self._blocks = blocks
         self.nodes, self.edges = [0] * node_types, [0] * relations
         self._nodes_at_hops = [self.nodes.copy()]
         self._edges_at_hops: list[list[int]] = []
@@ -58,7 +59,8 @@ class HopCounts:
         """Return the range of local nodes that a step expands."""
         if step.draw is Draw.INDUCED:
             return 0, self.nodes[step.target]
-        return self._nodes_at_hops[-2][step.target], self._nodes_at_hops[-1][step.target]
+        begin = 0 if self._blocks else self._nodes_at_hops[-2][step.target]
+        return begin, self._nodes_at_hops[-1][step.target]
 
     def ends(self, keeps_hops: bool) -> list[list[int]]:
         """Return the `Subgraph.ends` of the finished batch."""

@@ -33,6 +33,7 @@ LATER_OPTIONS: Fingerprint = {
     "true_negatives": False,
     "batch of walks": None,
     "strict_time": None,
+    "use of blocks": False,
 }
 _FIRST_RNG_STREAM = 2  # the two ends of a link have the streams before it
 _UNKNOWN_BATCH_SIZE = 1024  # for a batch sampler that does not tell
@@ -56,6 +57,7 @@ class SamplerConfig:
     subgraph_type: str = "directional"  # or "induced" or "bidirectional"
     mirrors: tuple[Mirror, ...] = ()  # for "bidirectional"
     strategy: str = "uniform"  # or "labor"
+    blocks: bool = False  # see `Plan.blocks`
     true_negatives: bool = False
     time_attr: str | None = None
     time_rule: TimeRule = TimeRule()  # noqa: RUF009
@@ -189,6 +191,7 @@ class SamplerConfig:
             replace=self.replace,
             disjoint=self.disjoint,
             newest=self.newest,
+            blocks=self.blocks,
         )
 
     def _steps(self, hop: int, fanouts: tuple[int, ...], final: bool) -> list[Step]:
@@ -245,6 +248,7 @@ class SamplerConfig:
             "time_window": self.time_rule.window,
             "strict_time": self.time_rule.strict,
             "strategy": self.strategy,
+            "use of blocks": self.blocks,
             **seeds.fingerprint(len(shape.ends)),
             "checksum of the inputs": checksum(*seeds.tensors()),
             "checksum of the graph, with its times and weights": checksum(*rows),

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -275,7 +275,7 @@ class EpochIterator(Generic[B]):
 
     def on_engine(self, engine: Engine) -> "EpochIterator[B]":
         """Return an iterator over the rest of the same epoch, from another engine."""
-        return EpochIterator(engine, self.epoch, self._convert, self._rewrite)
+        return type(self)(engine, self.epoch, self._convert, self._rewrite)
 
     def __iter__(self) -> "EpochIterator[B]":
         return self
@@ -361,7 +361,11 @@ class EpochIterator(Generic[B]):
         if batch is None or self._next == epoch.length:  # the caller may never ask again
             self.close()
         if batch is None:
-            epoch.check_end()
-            epoch.length = epoch.batch
-            raise StopIteration
+            self._end()
         return made
+
+    def _end(self) -> NoReturn:
+        """End an epoch that has no more batches, unless an error has stopped its sampler."""
+        self.epoch.check_end()
+        self.epoch.length = self.epoch.batch
+        raise StopIteration

@@ -186,13 +186,13 @@ class MemoryPlanner:
     def _error(self, needed: int, situation: str, budget: int | None) -> torch.OutOfMemoryError:
         """Return the out-of-memory error, with only the hints that would help this config."""
         config = self._config
-        hints = [f"lower batch_size or {config.seeds.size_argument}"]
+        hints = [f"lower batch_size or {'sizes' if config.blocks else config.seeds.size_argument}"]
         if not isinstance(config.pad, bool):
             hints.append("lower the capacities in pad")
         attributes = config.kept_attributes()[len(config.shape.num_nodes) :]
         needless = any(k and not a for k, a in zip(config.kept_edge_ids, attributes, strict=True))
         if needless:
-            hints.append("set edge_ids=False")
+            hints.append(f"set {'return_e_id' if config.blocks else 'edge_ids'}=False")
         return placement.out_of_memory(self._device, budget, needed, situation, hints)
 
     def _fitting(self, batch: BatchSize) -> MemoryPlan | None:

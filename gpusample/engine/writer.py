@@ -22,6 +22,7 @@ from gpusample.backends.protocol import FILL, IDS, Backend, Extent, Job, Layout,
 from gpusample.core import subgraph as ids
 from gpusample.core.changes import mark
 from gpusample.core.graph import Shape
+from gpusample.core.plan import Freeze
 from gpusample.core.seeds import LinkSeeds
 from gpusample.core.subgraph import IdArray, Subgraph, array_number
 from gpusample.storage.stores import DenseStore
@@ -34,7 +35,8 @@ _MULTIPLE = 8
 Fields = dict[str, Any]  # under PyG's names: tensors, counts, and whatever the user has stored
 _INDICES = ("edge_index", "edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _ONES = {torch.bool: 1, torch.float32: 0x3F800000}
-# Extents are numbered: one for each type, and then these, or the inputs' and one per seed list.
+# Extents are numbered: one for each type, and then these, or else the inputs' and one for each seed
+# list or each hop of blocks.
 _INPUTS, _NEGATIVES, _LINKS, _POSITIVES = range(4)
 
 
@@ -71,6 +73,7 @@ class BatchWriter:
         self._num_node_types, self._num_types = len(shape.num_nodes), len(contents.stores)
         self._links = setup.seeds if isinstance(setup.seeds, LinkSeeds) else None
         self._mixed = setup.seeds.seed_lists if setup.seeds.are_mixed else ()
+        self._blocks = setup.plan.operations.count(Freeze()) if setup.plan.blocks else 0
         self._jobs: list[Job] = []
         self._shapes: list[tuple[tuple[int, ...], int, tuple[int, ...], torch.dtype]] = []
         # An output's `place` numbers its dict: each type's, each type's attributes', the inputs',
@@ -104,6 +107,8 @@ class BatchWriter:
             arrays = self._locate_links(self._links, subgraph, padded_inputs, extents)
         elif self._mixed:
             arrays = self._locate_lists(subgraph, padded_inputs, extents)
+        elif self._blocks:
+            arrays = self._locate_blocks(subgraph, extents)
         for store, extent in self._reads:
             store.note_read(extents[extent])
 
@@ -143,7 +148,7 @@ class BatchWriter:
         per_list = 1 if self.padding else 0
         if self._links:  # the positives always have a section, since zeros follow their labels
             return [*by_type, *[per_list] * _POSITIVES, 1]
-        return [*by_type, *[per_list] * (1 + len(self._mixed))]
+        return [*by_type, *[per_list] * (1 + len(self._mixed) + self._blocks)]
 
     def _locate_links(
         self, links: LinkSeeds, subgraph: Subgraph, padded_inputs: int, extents: list[Extent]
@@ -180,6 +185,15 @@ class BatchWriter:
             start += size
         return arrays
 
+    def _locate_blocks(self, subgraph: Subgraph, extents: list[Extent]) -> list[IdArray]:
+        """Append each hop's extent, and return the arrays with its sources and targets."""
+        arrays, relation = [*subgraph.arrays], self._num_node_types
+        whole = [arrays[array_number(relation, end)] for end in (ids.SOURCES, ids.TARGETS)]
+        for start, stop in itertools.pairwise((0, *subgraph.ends[relation])):
+            extents.append((stop - start, ()))
+            arrays += [(address + width * start, width) for address, width in whole]
+        return arrays
+
     def _add_nodes(self, type_index: int, contents: BatchContents) -> None:
         node_ids, dtype = array_number(type_index, ids.NODE_IDS), contents.id_dtype
         self._add_ids(type_index, "n_id", type_index, node_ids, dtype)
@@ -197,7 +211,12 @@ class BatchWriter:
         ends = array_number(type_index, ids.SOURCES), array_number(type_index, ids.TARGETS)
         ends = ends[::-1] if contents.edges_reversed else ends
         nodes = self.setup.graph.shape.ends[relation] if self.padding else (None, None)
-        self._add_pairs(type_index, "edge_index", type_index, ends, contents.id_dtype, nodes)
+        if not self._blocks:
+            self._add_pairs(type_index, "edge_index", type_index, ends, contents.id_dtype, nodes)
+        for hop in range(self._blocks):  # each has a contiguous tensor of its own
+            sources = array_number(self._num_types, 2 * hop)  # which `_locate_blocks` adds
+            extent, ends = self._num_types + 1 + hop, (sources, sources + 1)
+            self._add_pairs(type_index, f"edge_index{hop}", extent, ends, contents.id_dtype)
         if contents.edge_ids[relation]:
             self._add_ids(type_index, "e_id", type_index, edge_ids)
         self._add_rest(type_index, "edge", edge_ids, contents)

@@ -18,21 +18,23 @@ from torch.utils.data import (
 )
 
 from gpusample import migrations
-from gpusample.core.reporting import BATCH, ranged
+from gpusample.core.seeds import BatchList
 from gpusample.engine import report
 from gpusample.engine.engine import Engine, EpochIterator
 from gpusample.engine.schedule import Schedule
-from gpusample.loader.pipeline import Pipeline
+from gpusample.loader.pipeline import Pipeline, Snapshot
 from gpusample.loader.state import Epochs
 from gpusample.pyg import sizes
 from gpusample.pyg.config import Arguments
-from gpusample.pyg.graph import GraphData
 from gpusample.pyg.values import describe_value, read_seed, whole_number
 
 SCHEDULE_OPTIONS = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator")
 _SAMPLERS = ("dataset", "sampler", "batch_sampler")  # the attributes that a DataLoader makes
 # Assigning one of these arguments changes those attributes.
-_SAMPLERS_DEPEND_ON = {"data", "input_nodes", "edge_label_index", "shuffle", "generator"}
+_SAMPLERS_DEPEND_ON = {
+    *("data", "input_nodes", "edge_label_index", "shuffle", "generator"),
+    *("edge_index", "node_idx", "num_nodes"),
+}
 _PRIVATE_ARGUMENTS = ("_order", "_choice", "_device_asked")
 _WORKER_OPTIONS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn", "timeout"),
@@ -41,6 +43,14 @@ _WORKER_OPTIONS = (
 )
 _FUNCTIONS = ("transform", "transform_sampler_output")
 _VIEWS = ("node_sampler", "link_sampler", "input_data")
+
+
+def split_arguments(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Divide a constructor's `locals()` into the pipeline's arguments and torch's options."""
+    arguments = {name: value for name, value in parameters.items() if name != "self"}
+    ordering = {name: arguments.pop(name) for name in SCHEDULE_OPTIONS}
+    others = arguments.pop("kwargs")
+    return arguments, ordering | others
 
 
 def _read_order(options: dict[str, Any], loader_name: str) -> dict[str, Any]:
@@ -106,6 +116,7 @@ class LoaderPipeline(Pipeline):
     """A pipeline with an order of inputs, and a count of epochs."""
 
     editable: ClassVar[tuple[str, ...]] = ("pad", "shard", "host_ids")
+    iterator_type: ClassVar[type[EpochIterator[object]]] = EpochIterator
 
     def __init__(self, arguments: dict[str, Any], names: Collection[str]) -> None:
         self.epochs = Epochs()
@@ -172,7 +183,7 @@ class Loader(DataLoader):
     _constructor: ClassVar[Callable[..., None]]  # the public class's `__init__`
 
     device: torch.device
-    transform: Callable[[Any], Any] | None
+    transform: Callable[..., Any] | None
     filter_per_worker: bool | None = True
     dataset, sampler, batch_sampler = _FollowsInputs(), _FollowsInputs(), _FollowsInputs()
 
@@ -233,7 +244,7 @@ class Loader(DataLoader):
                 for batch_list, _ in itertools.islice(epoch.remaining(), 1):
                     sizes.check_batches(engine.config, batch_list)
             pipeline.epochs.begin(epoch, engine)
-        return EpochIterator(engine, epoch, assemble, rewrite)
+        return pipeline.iterator_type(engine, epoch, assemble, rewrite)
 
     def __len__(self) -> int:
         self._pipeline.check_arguments()
@@ -258,7 +269,12 @@ class Loader(DataLoader):
         done = self._filtered.pop(id(batch), None) is not None
         return batch if done or self.transform is None else self.transform(batch)
 
-    def _one_batch(self, index: object) -> GraphData:
+    def _one_batch(self, index: object) -> object:
+        snapshot, batch_list = self._next_call(index)
+        return snapshot.batch(batch_list)
+
+    def _next_call(self, index: object) -> tuple[Snapshot, BatchList]:
+        """Count a call outside any epoch, and return what it samples from and its positions."""
         worker, pipeline = get_worker_info(), self._pipeline
         if worker and self.device.type == "cuda":
             raise RuntimeError(
@@ -266,14 +282,12 @@ class Loader(DataLoader):
                 "num_workers=0 to the loader around it"
             )
         with pipeline.lock:
-            engine, assemble, rewrite = pipeline.current()
+            snapshot = pipeline.current()
             # A worker's count of calls is lost when it ends, but it has a new seed in each epoch.
             epoch = worker.seed if worker else pipeline.epochs.next_number
-            batch_list = engine.config.schedule.call(index, epoch, pipeline.epochs.calls)
-            sizes.check_batches(engine.config, batch_list)
+            batch_list = snapshot.engine.config.schedule.call(index, epoch, pipeline.epochs.calls)
             pipeline.epochs.calls += 1
-        make = ranged(BATCH, lambda: assemble(engine.batch(batch_list, rewrite)))
-        return engine.retry_on_oom(make, "for this batch")
+        return snapshot, batch_list
 
     def _check_collate_fn(self) -> None:
         if getattr(self.collate_fn, "__func__", None) is not Loader.collate_fn:

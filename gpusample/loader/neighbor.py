@@ -10,7 +10,7 @@ from torch_geometric.sampler.base import SubgraphType
 
 from gpusample.backends.select import Device
 from gpusample.engine.config import SamplerConfig
-from gpusample.loader.base import SCHEDULE_OPTIONS, Loader, LoaderPipeline
+from gpusample.loader.base import Loader, LoaderPipeline, split_arguments
 from gpusample.loader.sampler import GPUNeighborSampler, options_of
 from gpusample.pyg.config import (
     Arguments,
@@ -70,14 +70,6 @@ class _LinkPipeline(_NeighborPipeline):
         if not (is_binary and given["neg_sampling"].amount == given["neg_sampling_ratio"]):
             given["neg_sampling_ratio"] = None  # it would win in a loader made from this one
         return read_link_inputs(given, structure, config)
-
-
-def _split(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Divide a constructor's `locals()` into the pipeline's arguments and torch's options."""
-    arguments = {name: value for name, value in parameters.items() if name != "self"}
-    ordering = {name: arguments.pop(name) for name in SCHEDULE_OPTIONS}
-    others = arguments.pop("kwargs")
-    return arguments, ordering | others
 
 
 class GPUNeighborLoader(Loader, NeighborLoader):
@@ -202,7 +194,7 @@ class GPUNeighborLoader(Loader, NeighborLoader):
         custom_cls: type | None = None,
         **kwargs: object,
     ) -> None:
-        self._open(*_split(locals()))
+        self._open(*split_arguments(locals()))
 
     _constructor = __init__
 
@@ -357,7 +349,7 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
         custom_cls: type | None = None,
         **kwargs: object,
     ) -> None:
-        self._open(*_split(locals()))
+        self._open(*split_arguments(locals()))
 
     _constructor = __init__
 

@@ -15,9 +15,10 @@ from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput, NumNeigh
 
 from gpusample.backends.select import choose_device
 from gpusample.core.changes import Watch
-from gpusample.core.reporting import warn_once
+from gpusample.core.reporting import BATCH, ranged, warn_once
+from gpusample.core.seeds import BatchList
 from gpusample.engine import report
-from gpusample.engine.config import SamplerConfig
+from gpusample.engine.config import Fanouts, SamplerConfig
 from gpusample.engine.engine import Engine, EpochIterator
 from gpusample.engine.fetcher import Rewrite
 from gpusample.engine.schedule import Schedule
@@ -36,7 +37,6 @@ from gpusample.pyg.graph import (
     unwrapped,
 )
 from gpusample.pyg.nodes import LoaderInputs, read_rows
-from gpusample.pyg.sizes import read_fanouts
 from gpusample.pyg.stores import is_store_pair, read_stores
 from gpusample.storage.attributes import Attribute, read_again
 
@@ -58,6 +58,12 @@ class Snapshot(NamedTuple):
     assemble: Assembler  # turns the engine's batch into PyG's
     rewrite: Rewrite | None  # applies `transform_sampler_output`
 
+    def batch(self, batch_list: BatchList) -> Any:
+        """Return the only batch of `batch_list`, in PyG's form."""
+        sizes.check_batches(self.engine.config, batch_list)
+        make = ranged(BATCH, lambda: self.assemble(self.engine.batch(batch_list, self.rewrite)))
+        return self.engine.retry_on_oom(make, "for this batch")
+
 
 class Pipeline:
     """Keeps an engine that matches some arguments and their data. All changes go through `update`.
@@ -69,6 +75,7 @@ class Pipeline:
     # sampler checks each at once.
     checks_at_next_use: ClassVar[bool] = True
     editable: ClassVar[tuple[str, ...]] = ()  # the arguments whose edits in place take effect
+    assembler_type: ClassVar[type[Assembler]] = Assembler
 
     graph: GraphData | IndexedGraph
     kinds: AttributeKinds
@@ -102,6 +109,10 @@ class Pipeline:
     ) -> LoaderInputs:
         """Check what batches start from."""
         raise NotImplementedError
+
+    def read_fanouts(self, given: Arguments, structure: Structure) -> Fanouts:
+        """Check the fanouts, which are read again for each epoch."""
+        return sizes.read_fanouts(given.get("num_neighbors", ()), structure)
 
     def read_schedule(self, given: Arguments, count: int, changed: Collection[str]) -> Schedule:
         """Check the order of `count` inputs. `changed` names the arguments that are new."""
@@ -173,7 +184,7 @@ class Pipeline:
         is_new = bool(changed) or refresh
         if is_new:
             self.before_change(bool(changed))
-            graph, kinds = self._read_data(arguments, changed, refresh)
+            graph, kinds = self.read_data(arguments, changed, refresh)
             config, inputs = self._read_arguments(arguments, changed, graph, kinds)
         else:
             graph, kinds, inputs, config = self.graph, self.kinds, self.inputs, self.config
@@ -184,7 +195,7 @@ class Pipeline:
             config = dataclasses.replace(config, seeds=seeds)
             inputs = dataclasses.replace(inputs, seeds=seeds)
         attributes = self._read_attributes(graph, kinds, inputs, config, is_new)
-        fanouts = read_fanouts(arguments.get("num_neighbors", ()), structure)
+        fanouts = self.read_fanouts(arguments, structure)
         transform = arguments.get("transform_sampler_output")
 
         if not is_new and self._engine_fits(fanouts, transform is not None, attributes):
@@ -198,7 +209,7 @@ class Pipeline:
             engine = self._replace_engine(config, moves, refresh, rows)
 
         rewrite = transform and functools.partial(transformed, transform, structure, inputs.seeds)
-        assemble = Assembler(structure, attributes.template, inputs, config.deferred)
+        assemble = self.assembler_type(structure, attributes.template, inputs, config.deferred)
         self.graph, self.kinds, self.inputs = graph, kinds, inputs
         self.config, self.attributes = engine.config, attributes
         self.arguments.update(arguments)
@@ -217,7 +228,7 @@ class Pipeline:
     def _needing_config(self, names: Collection[str]) -> set[str]:
         return set(names) - _READ_AT_EACH_USE
 
-    def _read_data(
+    def read_data(
         self, arguments: Arguments, changed: set[str], refresh: bool
     ) -> tuple[GraphData | IndexedGraph, AttributeKinds]:
         """Return the graph, and the kinds of its attributes. Data without edges keeps the old."""

@@ -66,7 +66,7 @@ class Assembler:
         inputs: LoaderInputs,
         deferred: frozenset[str],
     ) -> None:
-        self.structure, self._template, self._inputs = structure, template, inputs
+        self.structure, self._template, self.inputs = structure, template, inputs
         self._deferred = deferred
         self._type_names = (*structure.node_types, *structure.edge_types)
         if structure.hetero:
@@ -98,7 +98,7 @@ class Assembler:
 
     def __call__(self, batch: Batch, inputs: LoaderInputs | None = None) -> GraphData:
         """Return the batch in PyG's form. `inputs` are those of a request, if it is one."""
-        inputs = inputs or self._inputs
+        inputs = inputs or self.inputs
         for relation in self._matrices:
             self._add_matrix(batch, relation)
         entries: dict[TypeName, Fields]

@@ -58,7 +58,7 @@ def read_config(given: Arguments, data: GraphData, structure: Structure) -> Samp
         edge_ids=bool(given["edge_ids"]),
         pad=given.get("pad") is not None and given["pad"] is not False,
         deferred=_read_defer(given.get("defer")),
-        host_ids=_read_host_ids(given["host_ids"], bool(given["edge_ids"])),
+        host_ids=read_host_ids(given["host_ids"], bool(given["edge_ids"])),
         prefetch=_read_prefetch(given["prefetch"]),
         budget=parse_budget(given["memory_budget"]),
         progress=given["progress"],
@@ -141,18 +141,23 @@ def _read_defer(value: object) -> frozenset[str]:
     return frozenset(value)
 
 
-def _read_host_ids(value: object, edge_ids: bool) -> frozenset[str]:
+def read_host_ids(
+    value: object, edge_ids: bool, known: tuple[str, ...] = _HOST_IDS, option: str = "edge_ids"
+) -> frozenset[str]:
+    """Check `host_ids` against a batch's `known` ids. `option` is the name of `edge_ids`."""
     if value is None or isinstance(value, bool | np.bool_):
-        return frozenset(_HOST_IDS if value else ())
+        return frozenset(known if value else ())
     names = [value] if isinstance(value, str) else value
-    allowed = f"True, False, or one or more of {', '.join(map(repr, _HOST_IDS))}"
+    allowed = f"True, False, or one or more of {', '.join(map(repr, known))}"
     if not isinstance(names, list | tuple | set | frozenset):
         raise TypeError(f"host_ids must be {allowed}, not {describe_value(value)}")
     for name in names:
-        if not isinstance(name, str) or name not in _HOST_IDS:
+        if not isinstance(name, str) or name not in known:
             raise ValueError(f"host_ids has {describe_value(name)}, and must be {allowed}")
     if "e_id" in names and not edge_ids:
-        raise ValueError("host_ids names 'e_id', which edge_ids=False leaves out: drop one of them")
+        raise ValueError(
+            f"host_ids names 'e_id', which {option}=False leaves out: drop one of them"
+        )
     return frozenset(names)
 
 
@@ -247,9 +252,15 @@ def _check_reverses(key: str, structure: Structure, timed: Collection[int]) -> N
                 )
 
 
-def read_edge_weights(key: str, data: GraphData, structure: Structure) -> dict[int, Tensor]:
-    """Return the checked weights of each relation that has the attribute `key`."""
+def read_edge_weights(
+    key: str, data: GraphData, structure: Structure, metapath: Collection[object] = ()
+) -> dict[int, Tensor]:
+    """Return the checked weights of each relation, or each of a `metapath`, that has `key`."""
     storages = storages_of(data)[1]
+    if any(metapath):
+        storages = {name: own for name, own in storages.items() if name in metapath}
+        if not any(key in own for own in storages.values()):
+            raise ValueError(f"weight_attr={key!r} is not an attribute of any type in metapath")
     weights = {
         number: read_weights(
             storages[type_name][key],

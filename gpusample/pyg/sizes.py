@@ -25,7 +25,7 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
     if isinstance(value, NumNeighbors):
         value, default = value.values, value.default
     if not isinstance(value, dict):
-        fanouts = _read_list(value, "num_neighbors")
+        fanouts = read_list(value, "num_neighbors")
         return tuple((fanout,) * len(structure.edge_types) for fanout in fanouts)
     if not structure.hetero:
         raise TypeError("num_neighbors is a dict, but the graph has no edge types: pass a list")
@@ -42,7 +42,7 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
                 f"num_neighbors has fanouts for the edge type {tuple(str(key).split('__'))}, but "
                 f"the graph has {list(structure.edge_types)}"
             )
-        lists[known[key]] = _read_list(fanouts, f"num_neighbors[{known[key]}]")
+        lists[known[key]] = read_list(fanouts, f"num_neighbors[{known[key]}]")
     for edge_type in structure.edge_types:
         if edge_type not in lists and default is None:
             raise ValueError(
@@ -50,7 +50,7 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
                 "NumNeighbors(..., default=[...])"
             )
         if edge_type not in lists:
-            lists[edge_type] = _read_list(default, "num_neighbors.default")
+            lists[edge_type] = read_list(default, "num_neighbors.default")
     lengths = {len(fanouts) for fanouts in lists.values()}
     if len(lengths) > 1:
         raise ValueError(
@@ -60,7 +60,8 @@ def read_fanouts(value: Any, structure: Structure) -> Fanouts:
     return tuple(zip(*(lists[edge_type] for edge_type in structure.edge_types), strict=True))
 
 
-def _read_list(value: object, name: str) -> list[int]:
+def read_list(value: object, name: str) -> list[int]:
+    """Check a list of one fanout for each hop."""
     fanouts = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(fanouts, list | tuple | range):
         raise TypeError(

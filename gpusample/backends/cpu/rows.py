@@ -227,7 +227,11 @@ def claim(table: Table, key: int, local: int) -> int:
 
 
 @jit
-def enroll_nodes(table: Table, ids: np.ndarray, seed_indices: np.ndarray, count: int) -> None:
-    for local in range(count):
+def enroll_nodes(
+    table: Table, ids: np.ndarray, seed_indices: np.ndarray, count: int, backwards: bool
+) -> None:
+    """Enter `count` nodes. A repeated one keeps its first local id, or its last if `backwards`."""
+    for number in range(count):
+        local = count - 1 - number if backwards else number
         seed_index = seed_indices[local] if len(seed_indices) else 0
         claim(table, seed_index * table.key_range + ids[local], local)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpusample.backends.cpu.blocks import sort_edges
 from gpusample.backends.cpu.native import call, helper, jit, prefetch_item
 from gpusample.backends.cpu.rows import (
     Csr,
@@ -129,7 +130,8 @@ class CpuWorkspace:
         self._whole = False
         self._key = np.uint64(derive(batch_list.key, batch_list.first + batch))
         positions = batch_list.order[batch_list.bounds[batch] : batch_list.bounds[batch + 1]]
-        self._hop_counts = hop_counts = HopCounts(len(self._nodes), len(self._edges))
+        blocks = self._setup.plan.blocks
+        self._hop_counts = hop_counts = HopCounts(len(self._nodes), len(self._edges), blocks)
         self._known, self._drawn = hop_counts.nodes, hop_counts.edges
         inputs = SeedArrays.of(batch_list.seeds) if batch_list.seeds else self._inputs
         self._batch_seeds = batch_seeds = BatchSeeds(
@@ -140,7 +142,7 @@ class CpuWorkspace:
             nodes = self._nodes[node_type]
             nodes.ids[: len(ids)], nodes.seed_indices[: len(seed_indices)] = ids, seed_indices
             self._known[node_type] = len(ids)
-            call(enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids))
+            call(enroll_nodes, self._dtypes, self._tables[node_type], *nodes, len(ids), blocks)
         if batch_list.seeds and batch_list.seeds.input_ids is not None:
             batch_seeds.positions = as_array(batch_list.seeds.input_ids)[batch_seeds.positions]
         self._setup.plan.run(self)
@@ -162,7 +164,7 @@ class CpuWorkspace:
         if not rule.induced and (end - begin) * self._most_draws[step.rng_stream] > LARGEST_BATCH:
             rows = csr, rule, self._nodes[target], self._batch_seeds.records, begin, end
             check_batch_size(count_slots(*rows, self._scratch.ranges))
-        row = begin
+        row, edge = begin, self._drawn[relation]
         while row < end:
             stop_if_cancelled()
             row, self._known[source], self._drawn[relation], wanted = call(
@@ -190,6 +192,10 @@ class CpuWorkspace:
             if wanted:
                 self._reserve_nodes(source, self._known[source] + (1 if rule.induced else wanted))
                 self._reserve_slots(relation, wanted)
+        while self._setup.plan.blocks and edge < self._drawn[relation]:
+            stop_if_cancelled()
+            hop = self._edges[relation], edge, self._drawn[relation]
+            edge = call(sort_edges, self._dtypes, *hop, self._scratch.picks, self._scratch.seen)
 
     def _scan(self, step: Step) -> None:
         """Run an induced step of a batch that is not disjoint."""
@@ -233,7 +239,8 @@ class CpuWorkspace:
             )
         if not len(old.dense) and not has_space.py_func(old, size):
             self._tables[node_type] = hash_table(size, old.key_range)
-            enroll_nodes(self._tables[node_type], *self._nodes[node_type], known)
+            backwards = self._setup.plan.blocks
+            enroll_nodes(self._tables[node_type], *self._nodes[node_type], known, backwards)
 
     def _reserve_edges(self, relation: int, size: int) -> None:
         drawn, self._located = self._drawn[relation], []

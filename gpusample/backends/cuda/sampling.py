@@ -48,7 +48,7 @@ class CudaExpander:
         """
         self._setup, self._capacity, self._arrays, self._dense = setup, capacity, arrays, dense
         shape, disjoint = setup.graph.shape, setup.plan.disjoint
-        self._columns = HopCounts(len(shape.num_nodes), len(shape.ends))
+        self._columns = HopCounts(len(shape.num_nodes), len(shape.ends), setup.plan.blocks)
         self._bounds = {step.rng_stream: bound for step, bound in capacity.steps}
         self._edge_widths = Counter[tuple[int, bool]]()  # by relation, and whether it is induced
         self._claim_widths = [*map(whole_words, capacity.seeds)]
@@ -59,7 +59,7 @@ class CudaExpander:
                 self._claim_widths[step.source] += whole_words(bound.slots)
 
         self._group_seeds = GroupSeeds(setup, capacity, arrays, self._columns.nodes, size, inputs)
-        self._nodes = self._group_seeds.nodes
+        self._nodes, self._seed_columns = self._group_seeds.nodes, self._columns.nodes.copy()
         self._links = (
             self._group_seeds.links,
             self._group_seeds.records,
@@ -113,11 +113,27 @@ class CudaExpander:
             arrays.launch_on_graph("claim_draws", count, *common, firsts)
         drawing = picks, firsts, *self._links, step.exclude, claims.table, induced
         arrays.launch_on_graph("sample_edges", count, *common, *drawing)
+        begin = columns.edges[step.relation]
         columns.edges[step.relation], columns.nodes[step.source] = arrays.scan(
-            packed, width, columns.edges[step.relation], columns.nodes[step.source]
+            packed, width, begin, columns.nodes[step.source]
         )
         nodes = self._nodes[step.source]
         arrays.launch("emit_edges", count, frontier, packed, nodes, edges, claims.table)
+        if self._setup.plan.blocks:
+            self._sort_edges(step, begin, width, edge_ids)
+
+    def _sort_edges(self, step: Step, begin: int, width: int, ids: Tensor | None) -> None:
+        """Sort the rows of a step, whose edges begin at the count in the column `begin`.
+
+        `ids` is a buffer for `width` edge ids, if the step keeps them.
+        """
+        arrays, degree = self._arrays, self._setup.graph.shape.max_degrees[step.relation]
+        is_short = 0 <= step.fanout <= tuning.SHORT_ROW or degree <= tuning.SHORT_ROW
+        hop = self._edges[step.relation], begin, self._columns.edges[step.relation]
+        keys = arrays.empty(width, torch.int64) if is_short else arrays.keys(width)
+        arrays.launch("list_edges", width, *hop, self._seed_columns[step.source], keys, ids, width)
+        keys, order = (keys, None) if is_short else arrays.sort(keys, width)
+        arrays.launch("sort_edges", width, *hop, keys, order, ids, width)
 
     def _measure_rows(
         self, step: Step, bound: Bound, csr: structs.Csr
@@ -167,7 +183,8 @@ class CudaExpander:
         table = with_front(arrays, table, num_seeds, marked.width)
         claims = self._claims[node_type] = Claims(arrays, table, marked, whole_words(seeds))
         if known := self._columns.nodes[node_type]:
-            arrays.launch("enroll_nodes", seeds, nodes, known, claims.table, marked)
+            backwards = self._setup.plan.blocks
+            arrays.launch("enroll_nodes", seeds, nodes, known, claims.table, marked, backwards)
         return claims
 
     def drop_edges(self) -> None:
