@@ -155,6 +155,23 @@ KERNEL __launch_bounds__(1024)
     walk<true>(csr, bias, derive(key, i), (Id)starts[i], length, out + i * (length + 1ll));
 }
 
+// One thread per row of `out`. Step s reads entry s - 1 of `path`, a cycle of `size` Csr. A walk
+// cannot stay at a dead end, since the next node has another type, so its rest is -1.
+KERNEL walk_metapath(const i64* path, i32 size, u64 key, const i64* starts, i32 walks, i32 length,
+                     i64* all_out) {
+  FOR_EACH(i, (u32)walks) {
+    i64* out = all_out + i * (length + 1ll);
+    Id node = (Id)(out[0] = starts[i]);
+    for (u32 step = 1; step <= (u32)length; ++step) {
+      const Csr& csr = ((const Csr*)path)[(step - 1) % size];
+      const Range row = node < 0 ? Range{0, 0} : whole_row(csr, node);
+      const u64 total = weight_of(csr, row.first, row.first + row.size);
+      node = total ? node_by_weight(csr, row, draw_below(derive(key, i), step, total)) : -1;
+      out[step] = node;
+    }
+  }
+}
+
 // GraphSAINT's seeds: the nodes of `roots` walks for each of a batch's inputs, from uniform roots,
 // as keys to be merged. `batches` is that of the Inputs in seeds.cu.
 KERNEL list_walks(Group group, Csr csr, const i64* batches, i32 roots, i32 length, i64 nodes,

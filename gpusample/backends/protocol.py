@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusample.core.capacity import BufferSizes, Capacity, SlotCounts
-from gpusample.core.graph import Graph, Relation
+from gpusample.core.graph import Graph, Metapath, Relation
 from gpusample.core.plan import Plan
 from gpusample.core.random import Bias
 from gpusample.core.seeds import BatchGroup, Seeds
@@ -104,11 +104,12 @@ class Backend(Protocol):
         """Return a workspace. Its batches' jobs will read `reads`, which must outlive them."""
 
     def walk(
-        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+        self, rows: Relation | Metapath, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
         """Return a random walk from each of `starts`, which the caller has checked.
 
-        `rows` is a CSR by source, as storage/indexes.py makes it.
+        `rows` is a CSR by source, as storage/indexes.py makes it, or a metapath of those, which
+        takes no bias. At a dead end a walk stays, and one along a metapath goes on as -1.
         """
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

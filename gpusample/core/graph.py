@@ -86,6 +86,9 @@ class Relation:
         return -(-len(self.sources) // self.stride)
 
 
+Metapath = tuple[Relation, ...]  # the relation of each step of a walk, in a cycle
+
+
 @dataclass(frozen=True)
 class Shape:
     """The sizes of a graph, which is all that capacities and memory plans depend on."""

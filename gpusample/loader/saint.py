@@ -141,7 +141,7 @@ class _WalkPipeline(LoaderPipeline):
     def read_config(self, given: Arguments, data: GraphData, structure: Structure) -> SamplerConfig:
         """Check the options. Walks and the induced step read the same CSR, which is by source."""
         options = given | {"subgraph_type": "induced", "weight_attr": None}
-        edges = read_outgoing(data, structure, given["weight_attr"])
+        (edges,) = read_outgoing(data, structure, given["weight_attr"])
         config = super().read_config(options, data, structure)
         return dataclasses.replace(config, edges=(edges,), edges_reversed=True)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -166,7 +167,13 @@ def data_device(data: GraphData) -> torch.device:
     return next(on_gpu, CPU)
 
 
-def read_structure(graph: GraphData | IndexedGraph) -> Structure:
+def read_structure(
+    graph: GraphData | IndexedGraph, only: Container[object] | None = None
+) -> Structure:
+    """Return a graph's structure. If `only` names some edge types, no other may be indexed.
+
+    That spares hashing the others' edges.
+    """
     data = unwrapped(graph)
     if not isinstance(data, Data | HeteroData):
         raise TypeError(
@@ -185,7 +192,8 @@ def read_structure(graph: GraphData | IndexedGraph) -> Structure:
     adjacencies: dict[OptionalEdgeType, Adjacency | None] = dict.fromkeys(ready)
     for type_name, storage in edge_storages.items():
         if not isinstance(type_name, str) and type_name not in ready:
-            found[type_name], adjacencies[type_name] = read_edges(storage, type_name)
+            hashed = only is None or type_name in only
+            found[type_name], adjacencies[type_name] = read_edges(storage, type_name, hashed)
     ends = [*map(ends_of, found)]
     named = [type_name for type_name in node_storages if not isinstance(type_name, tuple)]
     node_types = tuple(dict.fromkeys([*named, *itertools.chain(*ends)]))
@@ -231,11 +239,12 @@ def edge_source(storage: BaseStorage) -> str | None:
 
 
 def read_edges(
-    storage: BaseStorage, edge_type: OptionalEdgeType
+    storage: BaseStorage, edge_type: OptionalEdgeType, hashed: bool = True
 ) -> tuple[EdgeList, Adjacency | None]:
     """Return the edges of one type, and the form of its matrix if it has one.
 
-    The numbers of nodes are those that a matrix tells, and otherwise 0.
+    The numbers of nodes are those that a matrix tells, and otherwise 0. Edges that are not `hashed`
+    get a version that equals no other.
     """
     key = edge_source(storage)
     if key is None and vars(storage).get(EDGES_ELSEWHERE):
@@ -251,7 +260,9 @@ def read_edges(
             adjacency, sizes = _matched(storage["adj_t"], pairs, edge_type)
     sources, targets = map(End, pairs, [n or 0 for n in sizes], (name, name), ends_of(edge_type))
     beside = key == "edge_index" and adjacency is not None
-    return EdgeList(value, sources.num_edges, 0, 0, (sources, targets), as_matrix=beside), adjacency
+    ends, version = (sources, targets), None if hashed else object()
+    edges = EdgeList(value, sources.num_edges, 0, 0, ends, as_matrix=beside, version=version)
+    return edges, adjacency
 
 
 def _matched(

@@ -15,7 +15,7 @@ from gpusample import random_walk
 from gpusample.backends.cpu import walk
 from gpusample.backends.cpu import walk as walker
 from gpusample.storage import relations
-from gpusample.walks import index_of
+from gpusample.walks import indexes_of
 from support.graphs import random_graph, random_hetero
 from support.walks import assert_fits, path_probabilities
 
@@ -194,7 +194,7 @@ def test_calls_share_an_index_that_goes_with_the_data(device, builds):
         data.z = torch.zeros(60, len(options))
         gc.collect()
     assert len(builds) == 1
-    relation = weakref.ref(index_of(data, None).relations[device])
+    relation = weakref.ref(indexes_of(data, None)[0].relations[device])
     del data
     assert relation() is None
 
@@ -206,7 +206,7 @@ def test_the_index_follows_edits(device, builds):
         return {*random_walk(data, [start] * 50, 1, weight_attr="w", device=device)[:, 1].tolist()}
 
     assert ends() == {1}
-    old = weakref.ref(index_of(data, "w").relations[device])
+    old = weakref.ref(indexes_of(data, "w")[0].relations[device])
     data.w[:] = torch.tensor([0.0, 1.0])
     assert ends() == {2} and old() is None
     data.edge_index[1, 1] = 0

@@ -15,7 +15,7 @@ from gpusample.backends.cpu.walk import Walker
 from gpusample.backends.cpu.workspace import CpuWorkspace
 from gpusample.backends.protocol import Job, Setup, Write
 from gpusample.core import tuning
-from gpusample.core.graph import CPU, Relation
+from gpusample.core.graph import CPU, Metapath, Relation
 from gpusample.core.random import Bias
 
 _AHEAD = 32
@@ -103,7 +103,7 @@ class CpuBackend:
         return CpuWorkspace(setup)
 
     def walk(
-        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+        self, rows: Relation | Metapath, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
         out = self.empty((len(starts), length + 1), torch.int64)
         array = out.numpy()

@@ -158,6 +158,19 @@ def pointer(context: object, address: types.Type, dtype: types.Type) -> _Lowerin
 
 
 @intrinsic
+def array_at(context: object, address: types.Type, size: types.Type, like: types.Type) -> _Lowering:
+    """Return the `size` entries at an address as a vector of the same type as `like`."""
+
+    def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> ir.Value:
+        array = context.make_array(like)(context, builder, value=arguments[2])
+        array.data, array.nitems = builder.inttoptr(arguments[0], array.data.type), arguments[1]
+        array.shape = cgutils.pack_array(builder, [arguments[1]])
+        return array._getvalue()
+
+    return like(types.int64, types.int64, like), generate
+
+
+@intrinsic
 def multiply_high(context: object, a: types.Type, b: types.Type) -> _Lowering:
     def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> ir.Value:
         wide = ir.IntType(128)

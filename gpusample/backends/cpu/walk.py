@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from gpusample.backends.cpu.native import call, helper, jit, multiply_high, prefetch_item
+from gpusample.backends.cpu.native import array_at, call, helper, jit, multiply_high, prefetch_item
 from gpusample.backends.cpu.rows import Csr, derive, draw_below, find_weighted, weight_between
 from gpusample.backends.protocol import cancel_on, stop_if_cancelled
 from gpusample.core import tuning
-from gpusample.core.graph import Relation
+from gpusample.core.graph import Metapath, Relation
 from gpusample.core.random import ONE, Bias
 
 _BLOCK_WALKS = 64
@@ -199,21 +199,83 @@ def walk(
     return begin, step
 
 
-class Walker:
-    """The walks of one relation under one bias. It fills arrays whose first column is given."""
+def _table_of(path: Metapath) -> np.ndarray:
+    """Return what `_rows_at` reads. A tuple of `Csr` would be compiled anew for each length."""
+    table = np.empty((len(path), 7), np.int64)
+    for entry, rows in zip(table, map(Csr.of, path), strict=True):
+        arrays = rows.offsets, rows.sources, rows.weights
+        entry[:] = *(array.ctypes.data for array in arrays), *map(len, arrays), rows.stride
+    return table
 
-    def __init__(self, relation: Relation, bias: Bias | None = None) -> None:
-        self._rows = Csr.of(relation)
-        self._bias = None if bias is None else Bias._make(map(np.uint64, bias))
-        self._variant = relation.offsets.dtype, relation.sources.dtype, bias is None
+
+@helper
+def _rows_at(like: Csr, path: np.ndarray, step: int) -> Csr:
+    """Return the rows that a step reads. `like` is any of the path's, and gives their types."""
+    at = (step - 1) % len(path)
+    offsets = array_at(path[at, 0], path[at, 3], like.offsets)
+    sources = array_at(path[at, 1], path[at, 4], like.sources)
+    weights = array_at(path[at, 2], path[at, 5], like.weights)
+    return Csr(offsets, sources, like.edge_ids, like.times, weights, like.by_source, path[at, 6])
+
+
+@jit
+def walk_metapath(
+    like: Csr,
+    path: np.ndarray,
+    key: np.uint64,
+    out: np.ndarray,
+    begin: int,
+    step: int,
+    stop: int,
+    scratch: np.ndarray,
+) -> tuple[int, int]:
+    """Do as `walk` does, along a `path` from `_table_of`. After a dead end, a walk holds -1."""
+    work, keys, nodes, picks = 0, scratch[0], scratch[1], scratch[2]
+    while begin < stop:
+        size = min(_BLOCK_WALKS, stop - begin)
+        for i in range(size):
+            keys[i], nodes[i] = np.int64(derive(key, begin + i)), out[begin + i, step - 1]
+        while step < out.shape[1]:
+            if work >= _WORK_PER_CALL:
+                return begin, step
+            rows, coming = _rows_at(like, path, step), _rows_at(like, path, step + 1)
+            for i in range(size):
+                first, end = _row(rows, nodes[i]) if nodes[i] >= 0 else (0, 0)
+                total, position = _weight_of(rows, first, end), -1
+                if total:
+                    point = draw_below(np.uint64(keys[i]), step, total)
+                    position = _by_weight(rows, first, end, point)
+                picks[i] = position
+                prefetch_item(rows.sources, position * rows.stride)
+            for i in range(size):
+                nodes[i] = _node_at(rows, picks[i]) if picks[i] >= 0 else -1
+                out[np.uint64(begin + i), np.uint64(step)] = nodes[i]
+                prefetch_item(coming.offsets, nodes[i])
+            step, work = step + 1, work + size
+        begin, step = begin + size, 1
+    return begin, step
+
+
+class Walker:
+    """The walks of a relation or a metapath. It fills arrays whose first column is given."""
+
+    def __init__(self, rows: Relation | Metapath, bias: Bias | None = None) -> None:
+        """Prepare to walk. The caller keeps the relations alive."""
+        self._rule: np.ndarray | Bias | None
+        if isinstance(rows, tuple):
+            self._walk, self._rule, rows = walk_metapath, _table_of(rows), rows[0]
+        else:
+            self._walk, self._rule = walk, bias and Bias._make(map(np.uint64, bias))
+        self._rows = Csr.of(rows)
+        self._variant = rows.offsets.dtype, rows.sources.dtype, bias is None
 
     def fill(self, key: int, out: np.ndarray, begin: int, stop: int) -> None:
         """Fill the rows [begin, stop) of `out` with walks, on this thread."""
-        given = self._variant, self._rows, self._bias, np.uint64(key), out
+        given = self._variant, self._rows, self._rule, np.uint64(key), out
         step, scratch = 1, np.empty((3, _BLOCK_WALKS), np.int64)
         while begin < stop:
             stop_if_cancelled()
-            begin, step = call(walk, *given, begin, step, stop, scratch)
+            begin, step = call(self._walk, *given, begin, step, stop, scratch)
 
     def fill_all(self, key: int, out: np.ndarray) -> None:
         """Fill all rows of `out` with walks, on several threads if they are many."""

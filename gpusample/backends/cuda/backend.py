@@ -1,9 +1,11 @@
 """The CUDA back end of one device: it builds CSRs, walks, sums rows and writes batches."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.cuda.workspace import CudaWorkspace
 from gpusample.backends.protocol import GATHER, SUMMED_DTYPES, Extent, Job, Setup, Write, block_bits
 from gpusample.core import tuning
-from gpusample.core.graph import Relation
+from gpusample.core.graph import Metapath, Relation
 from gpusample.core.random import Bias
 from gpusample.core.subgraph import IdArray
 
@@ -72,18 +74,26 @@ class CudaBackend:
         return CudaWorkspace(launcher, self.side, setup, reads)
 
     def walk(
-        self, rows: Relation, starts: Tensor, length: int, bias: Bias | None, key: int
+        self, rows: Relation | Metapath, starts: Tensor, length: int, bias: Bias | None, key: int
     ) -> Tensor:
         out = self.empty((len(starts), length + 1), torch.int64)
-        csr, threads = structs.Csr.of(rows), len(starts)
-        if rows.offsets.is_cpu:
+        path = [*map(structs.Csr.of, rows if isinstance(rows, tuple) else [rows])]
+        threads, first = len(starts), path[0]
+        if any(csr.offsets.is_cpu for csr in path):
             threads = min(threads, tuning.PCIE_BLOCKS * tuning.BLOCK_SIZE)
-        for array in csr:  # the caller may free them at once, and has any stream
+        for array in itertools.chain(*path):  # the caller may free them at once, and has any stream
             if isinstance(array, Tensor) and array.is_cuda:
                 array.record_stream(torch.cuda.current_stream(self.device))
-        launcher = self._launcher(rows.sources.dtype, rows.offsets.dtype)
-        arguments = csr, key, starts, len(starts), length, out, *(bias or ())
-        launcher.over("walk_biased" if bias else "walk_plain", threads, 1, *arguments)
+        launcher = self._launcher(first.sources.dtype, first.offsets.dtype)
+        arguments = key, starts, len(starts), length, out, *(bias or ())
+        if isinstance(rows, tuple):
+            words = np.frombuffer(b"".join(launcher.pack(csr).content for csr in path), np.int64)
+            staged = torch.empty(len(words), dtype=torch.int64, device="cpu", pin_memory=True)
+            staged.numpy()[:] = words
+            table = staged.to(self.device, non_blocking=True)
+            launcher.over("walk_metapath", threads, 1, table, len(path), *arguments)
+        else:
+            launcher.over("walk_biased" if bias else "walk_plain", threads, 1, first, *arguments)
         return out
 
     def sum_rows(
