@@ -74,6 +74,13 @@ def test_any_draw_is_valid(pairs, seeds, sizes):
     assert_valid(batch, edges, seeds, sizes)
 
 
+def test_a_long_row_is_sorted_by_all_digits_of_its_local_ids():
+    seeds = [0, *(torch.randperm(70_000) + 1).tolist()]
+    (batch,) = GPUBlockLoader(star(70_000).edge_index, [-1], seeds, batch_size=10**5, device="cpu")
+    assert batch[2].edge_index[0].tolist() == [*range(1, 70_001)]
+    assert (batch[2].e_id + 1).tolist() == seeds[1:]
+
+
 def test_a_repeated_seed_keeps_its_last_place_while_a_hash_table_grows(tune):
     tune(DENSE_TABLE_NODES=0, DENSE_TABLE_RATIO=0)
     edges = torch.cat([star(9000).edge_index, torch.tensor([[0], [9000]])], 1)

@@ -115,18 +115,26 @@ def helper(function: Callable[..., object]) -> Dispatcher:
     return numba.njit(**options, **_OPTIONS)(function)
 
 
-@intrinsic
-def prefetch(context: object, address: types.Type) -> _Lowering:
-    """Start loading the cache line at an address, which need not be valid."""
-
+def _prefetching(locality: int) -> _Lowering:
     def generate(context: Target, builder: Builder, _: object, arguments: _Values) -> None:
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        read, keep, data = word(0), word(3), word(1)
+        read, keep, data = word(0), word(locality), word(1)
         builder.call(function, [builder.inttoptr(arguments[0], _BYTES), read, keep, data])
 
     return types.void(types.int64), generate
+
+
+@intrinsic
+def prefetch(context: object, address: types.Type) -> _Lowering:
+    """Start loading the cache line at an address, which need not be valid."""
+    return _prefetching(3)
+
+
+@intrinsic
+def _prefetch_outer(context: object, address: types.Type) -> _Lowering:
+    return _prefetching(1)
 
 
 @intrinsic
@@ -191,3 +199,9 @@ def leading_zeros(context: object, value: types.Type) -> _Lowering:
 @helper
 def prefetch_item(array: np.ndarray, index: int) -> None:
     prefetch(np.int64(array.ctypes.data) + index * array.itemsize)
+
+
+@helper
+def prefetch_outer(array: np.ndarray, index: int) -> None:
+    """Start loading an item into the outer caches, which can wait for more lines at a time."""
+    _prefetch_outer(np.int64(array.ctypes.data) + index * array.itemsize)

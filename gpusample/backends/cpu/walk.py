@@ -11,7 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from gpusample.backends.cpu.native import array_at, call, helper, jit, multiply_high, prefetch_item
+from gpusample.backends.cpu.native import (
+    array_at,
+    call,
+    helper,
+    jit,
+    multiply_high,
+    prefetch_item,
+    prefetch_outer,
+)
 from gpusample.backends.cpu.rows import Csr, derive, draw_below, find_weighted, weight_between
 from gpusample.backends.protocol import cancel_on, stop_if_cancelled
 from gpusample.core import tuning
@@ -19,6 +27,7 @@ from gpusample.core.graph import Metapath, Relation
 from gpusample.core.random import ONE, Bias
 
 _BLOCK_WALKS = 64
+_PATH_WALKS, _WALKS_AHEAD = 128, 32  # a metapath's block, and how far its loads run ahead
 _WORK_PER_CALL = 2**21  # edges; then Python gets a turn, and can be interrupted
 _ONE = np.uint64(ONE)
 _SPARE_TRIES = 4
@@ -232,25 +241,27 @@ def walk_metapath(
     """Do as `walk` does, along a `path` from `_table_of`. After a dead end, a walk holds -1."""
     work, keys, nodes, picks = 0, scratch[0], scratch[1], scratch[2]
     while begin < stop:
-        size = min(_BLOCK_WALKS, stop - begin)
+        size = min(_PATH_WALKS, stop - begin)
         for i in range(size):
             keys[i], nodes[i] = np.int64(derive(key, begin + i)), out[begin + i, step - 1]
         while step < out.shape[1]:
             if work >= _WORK_PER_CALL:
                 return begin, step
             rows, coming = _rows_at(like, path, step), _rows_at(like, path, step + 1)
-            for i in range(size):
-                first, end = _row(rows, nodes[i]) if nodes[i] >= 0 else (0, 0)
-                total, position = _weight_of(rows, first, end), -1
-                if total:
-                    point = draw_below(np.uint64(keys[i]), step, total)
-                    position = _by_weight(rows, first, end, point)
-                picks[i] = position
-                prefetch_item(rows.sources, position * rows.stride)
-            for i in range(size):
-                nodes[i] = _node_at(rows, picks[i]) if picks[i] >= 0 else -1
-                out[np.uint64(begin + i), np.uint64(step)] = nodes[i]
-                prefetch_item(coming.offsets, nodes[i])
+            for i in range(size + _WALKS_AHEAD):
+                if i < size:
+                    first, end = _row(rows, nodes[i]) if nodes[i] >= 0 else (0, 0)
+                    total, position = _weight_of(rows, first, end), -1
+                    if total:
+                        point = draw_below(np.uint64(keys[i]), step, total)
+                        position = _by_weight(rows, first, end, point)
+                    picks[i] = position
+                    prefetch_outer(rows.sources, position * rows.stride)
+                if i >= _WALKS_AHEAD:  # that walk's edge has arrived
+                    at = np.uint64(i - _WALKS_AHEAD)
+                    nodes[at] = _node_at(rows, picks[at]) if picks[at] >= 0 else -1
+                    out[np.uint64(begin) + at, np.uint64(step)] = nodes[at]
+                    prefetch_outer(coming.offsets, nodes[at])
             step, work = step + 1, work + size
         begin, step = begin + size, 1
     return begin, step
@@ -272,7 +283,7 @@ class Walker:
     def fill(self, key: int, out: np.ndarray, begin: int, stop: int) -> None:
         """Fill the rows [begin, stop) of `out` with walks, on this thread."""
         given = self._variant, self._rows, self._rule, np.uint64(key), out
-        step, scratch = 1, np.empty((3, _BLOCK_WALKS), np.int64)
+        step, scratch = 1, np.empty((3, max(_BLOCK_WALKS, _PATH_WALKS)), np.int64)
         while begin < stop:
             stop_if_cancelled()
             begin, step = call(self._walk, *given, begin, step, stop, scratch)

@@ -195,7 +195,7 @@ class CpuWorkspace:
         while self._setup.plan.blocks and edge < self._drawn[relation]:
             stop_if_cancelled()
             hop = self._edges[relation], edge, self._drawn[relation]
-            edge = call(sort_edges, self._dtypes, *hop, self._scratch.picks, self._scratch.seen)
+            edge = call(sort_edges, self._dtypes, *hop, self._known[source], self._scratch.seen)
 
     def _scan(self, step: Step) -> None:
         """Run an induced step of a batch that is not disjoint."""
