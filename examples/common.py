@@ -3,6 +3,7 @@
 import argparse
 
 import torch
+import torch.nn.functional as F
 
 
 def read_arguments(description, argv, epochs, batch_size, takes_graph=True):
@@ -38,6 +39,14 @@ def roc_auc(positives, negatives):
     ranked = negatives.sort().values
     below = sum(torch.searchsorted(ranked, positives, right=right) for right in (False, True))
     return float(below.double().mean() / (2 * len(negatives)))
+
+
+def linear_scores(embeddings, y, dataset):
+    """The validation and test accuracy of a linear classifier on the training nodes' embeddings."""
+    z, train_idx = F.pad(embeddings.detach().cpu(), (0, 1), value=1), dataset.train_idx
+    classes = F.one_hot(y[train_idx], dataset.num_classes).float()
+    right = (z @ torch.linalg.lstsq(z[train_idx], classes).solution).argmax(-1) == y
+    return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
 
 
 def train(loader, loss_of, optimizer):

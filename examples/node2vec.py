@@ -5,8 +5,7 @@ needs `edge_index`, `y` and the three masks.
 """
 
 import torch
-import torch.nn.functional as F
-from common import fit, read_arguments
+from common import fit, linear_scores, read_arguments
 from torch_geometric.nn import Node2Vec
 
 from gpusample import datasets, random_walk
@@ -49,17 +48,14 @@ def main(argv=None):
     dataset = datasets.npz(args.graph) if args.graph else datasets.synthetic(4_000, 40_000)
     if dataset.target_type or not (dataset.num_classes and len(dataset.train_idx)):
         raise SystemExit(f"{args.graph} must be a homogeneous graph with y and train_mask")
-    data, train_idx = dataset.data, dataset.train_idx
+    data = dataset.data
     device = random_walk(data, [], 0, device=args.device).device  # this also indexes the edges
     model = WalkingNode2Vec(data, 32, walk_length=20, context_size=5, q=0.5).to(device)
     loader = WalkLoader(model, args.batch_size)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
     def evaluate():
-        z = F.pad(model().detach().cpu(), (0, 1), value=1)
-        classes = F.one_hot(data.y[train_idx], dataset.num_classes).float()
-        right = (z @ torch.linalg.lstsq(z[train_idx], classes).solution).argmax(-1) == data.y
-        return [float(right[ids].float().mean()) for ids in (dataset.val_idx, dataset.test_idx)]
+        return linear_scores(model(), data.y, dataset)
 
     return fit(args.epochs, loader, lambda rw: model.loss(*rw), optimizer, evaluate, "accuracy")
 

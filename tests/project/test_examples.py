@@ -53,6 +53,7 @@ def save(path, nodes=120, edges=600, without=(), hetero=False):
         ("temporal", 1, 0.65),
         ("serving", 2, 0.65),
         ("node2vec", 1, 0.55),
+        ("metapath2vec", 2, 0.6),
     ],
 )
 def test_learns_with_no_download(name, epochs, least, run):
@@ -60,10 +61,18 @@ def test_learns_with_no_download(name, epochs, least, run):
 
 
 @pytest.mark.parametrize(
-    "name", ["node_classification", "heterogeneous", "link_prediction", "temporal", "node2vec"]
+    "name",
+    [
+        "node_classification",
+        "heterogeneous",
+        "link_prediction",
+        "temporal",
+        "node2vec",
+        "metapath2vec",
+    ],
 )
 def test_runs_on_a_file_without_features(name, device, run, tmp_path, capsys):
-    path = save(tmp_path, 60, 160, without=["x"], hetero=name == "heterogeneous")
+    path = save(tmp_path, 60, 160, without=["x"], hetero=name in ("heterogeneous", "metapath2vec"))
     score = run(name, path, "--epochs", 1, "--device", device)
     out = capsys.readouterr().out
     assert f"{score:.4f}, at the best validation" in out and "nan" not in out
@@ -98,6 +107,7 @@ def test_roc_auc(example):
     [
         ("node_classification", {"without": ["y"]}, "with y"),
         ("heterogeneous", {}, "a node type with y"),
+        ("metapath2vec", {}, "a node type with y"),
         ("link_prediction", {"hetero": True}, "homogeneous"),
         ("temporal", {"without": ["time"]}, "a time per edge or node"),
         ("ogbn_products", {"without": ["x"]}, "with x, y"),
