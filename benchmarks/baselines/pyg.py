@@ -56,7 +56,7 @@ def is_available(section: Section, workload: Workload | None = None) -> bool:
     return False
 
 
-class _EndlessOrder:
+class EndlessOrder:
     """A batch sampler that joins all epochs into one, so PyG never restarts its workers."""
 
     def __init__(self, workload: Workload) -> None:
@@ -91,7 +91,7 @@ class PyG:
         workload, sampler = self._workload, self._sampler
 
         def batches() -> Batches:
-            for positions in map(torch.tensor, _EndlessOrder(workload)):
+            for positions in map(torch.tensor, EndlessOrder(workload)):
                 inputs = NodeSamplerInput(positions, workload.seeds[positions])
                 yield sampler.sample_from_nodes(inputs)
 
@@ -121,7 +121,7 @@ class PyG:
                 loader = (LinkNeighborLoader if self._workload.links else NeighborLoader)(
                     **self._workload.arguments(),
                     neighbor_sampler=self._sampler,
-                    batch_sampler=_EndlessOrder(self._workload),
+                    batch_sampler=EndlessOrder(self._workload),
                     num_workers=workers,
                     filter_per_worker=gather,
                     multiprocessing_context="fork" if forks else None,

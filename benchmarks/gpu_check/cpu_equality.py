@@ -18,9 +18,10 @@ from benchmarks.harness.checks import check, check_equal
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
 from benchmarks.harness.workload import Workload
+from benchmarks.suites import blocks, metapath
 from gpusample import GPUGraphSAINTLoader, random_walk
 from gpusample.core import tuning
-from gpusample.core.graph import CPU
+from gpusample.core.graph import CPU, reverse_of
 from gpusample.storage import placement
 
 _BATCHES = 32  # two groups, so the second finds the tables as the first has left them
@@ -107,6 +108,28 @@ def _walks(workload: Workload, device: torch.device, **bias: Any) -> list[Data]:
     return [Data(walks=walks)]
 
 
+def _metapaths(workload: Workload, device: torch.device) -> list[Data]:
+    """Walk there and back. A twentieth of the ways back is missing, which makes dead ends."""
+    data, path = (
+        metapath.in_two_types(workload.data),
+        [metapath.ACROSS, reverse_of(metapath.ACROSS)],
+    )
+    back = data[path[1]]
+    back.edge_index = back.edge_index[:, back.edge_index[0] % 20 > 0]
+    starts = workload.seeds // 2
+    return [
+        Data(walks=random_walk(data, starts, _WALK_LENGTH, metapath=path, seed=0, device=device))
+    ]
+
+
+def _blocks(workload: Workload, device: torch.device, fanouts: list[int]) -> Iterator[Data]:
+    """Yield batches of blocks. Each seed is listed twice, so that some batches repeat one."""
+    seeds = workload.seeds.repeat(2)
+    workload = dataclasses.replace(workload, fanouts=fanouts, seeds=seeds)
+    for batch in blocks.loader(workload, device, seed=0):
+        yield batch.as_data()
+
+
 def _saint(workload: Workload, device: torch.device) -> Any:
     roots = min(_ROOTS, len(workload.seeds))
     arguments: dict[str, Any] = {"seed": 0, "device": device, "progress": False}
@@ -138,6 +161,12 @@ SAMPLERS = {
         "All neighbors of hubs", functools.partial(_hubs, fanouts=[-1, 2]), "pack_rows", 8
     ),
     "long_rows": EqualityCase("A large fanout at hubs", _long_rows, "claim_draws", 8),
+    "blocks": EqualityCase(
+        "Blocks", functools.partial(_blocks, fanouts=graphs.FANOUTS), "sort_edges"
+    ),
+    "whole_blocks": EqualityCase(
+        "Blocks of all neighbors", functools.partial(_blocks, fanouts=[2, -1]), "sort_edges", 8
+    ),
 }
 WALKS = {
     "walks": EqualityCase("Random walks", _walks, "walk_plain", 1),
@@ -145,6 +174,7 @@ WALKS = {
     "biased_walks": EqualityCase(
         "Node2Vec's walks", functools.partial(_walks, p=4, q=0.25), "walk_biased", 1
     ),
+    "metapaths": EqualityCase("Walks along a metapath", _metapaths, "walk_metapath", 1),
 }
 
 
@@ -154,7 +184,7 @@ def tables(options: Options, report: Report) -> None:
 
 
 def samplers(options: Options, report: Report) -> None:
-    """Check GPU against CPU for LABOR, bidirectional, induced, disjoint, link and hub batches."""
+    """Check GPU against CPU for LABOR, each type of subgraph, links, hubs and blocks."""
     _run(SAMPLERS, options, report)
 
 

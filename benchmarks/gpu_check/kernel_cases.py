@@ -18,7 +18,9 @@ from torch_geometric.data import Data
 from benchmarks.harness import graphs
 from benchmarks.harness.checks import check_equal
 from benchmarks.harness.gpu_metrics import counted_launches
+from benchmarks.suites.blocks import Blocks
 from gpusample import (
+    GPUBlockLoader,
     GPUGraphSAINTLoader,
     GPULinkNeighborLoader,
     GPUNeighborLoader,
@@ -60,6 +62,9 @@ class KernelCase(NamedTuple):
             if "summed" in self.options:
                 return [_sums(self.data, self.options["summed"], device)]
             options |= self.options | {"device": device}
+            if "node_idx" in options:
+                blocks = GPUBlockLoader(self.data.edge_index, self.fanouts, **options)
+                return [Blocks.of(*batch).as_data().cpu() for batch in blocks]
             if "walk_length" in options:
                 return [batch.cpu() for batch in GPUGraphSAINTLoader(self.data, **options)]
             loader = kind(self.data, self.fanouts, **options)
@@ -115,6 +120,9 @@ def all_cases() -> Iterator[KernelCase]:
     yield KernelCase("biased-walks", data, [], walks | {"p": 4, "q": 0.25, "weight_attr": "weight"})
     yield KernelCase("extreme-walks", data, [], walks | {"p": 1e9, "q": 1e9}, {"WIDE_IDS_FROM": 0})
     yield KernelCase("graphsaint", data, [], {"walk_length": 2, "num_steps": 3})
+    repeated = {"node_idx": hubs[torch.arange(_INPUTS) % 3]}
+    yield KernelCase("blocks", data, [3, 2], repeated)
+    yield KernelCase("whole-blocks", data, [1, -1], repeated, {"SHORT_ROW": 2})
     sparse = Data(edge_index=torch.randint(40, (2, 900), generator=generator) << 9, num_nodes=2**15)
     crowding = {"input_nodes": torch.arange(_INPUTS) << 9}  # these collide in a table's front
     yield KernelCase("crowded-front", sparse, [5, 3], crowding)
@@ -143,6 +151,8 @@ def all_cases() -> Iterator[KernelCase]:
     yield KernelCase("heterogeneous", hetero, [3, 2], {"input_nodes": ("a", torch.arange(_INPUTS))})
     both = {"input_nodes": {"b": [3, 1], "a": torch.arange(_INPUTS)}, "shuffle": True}
     yield KernelCase("several-types", hetero, [2], both | {"disjoint": True})
+    path = [("a", "to", "a"), ("a", "to", "b"), ("b", "rev_to", "a")]
+    yield KernelCase("metapath", hetero, [], {"start": range(40), "length": 7, "metapath": path})
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,11 +38,13 @@ GROUPS = (
     StageGroup(("sweep",), 60),
     StageGroup(("cache",), 60),
     StageGroup(("soak",), 60),
+    StageGroup(("blocks",), 50),
     StageGroup(("hetero",), 75),
     StageGroup(("link",), 75),
     StageGroup(("temporal",), 70),
     StageGroup(("labor",), 45),
     StageGroup(("walks",), 60),
+    StageGroup(("metapath",), 30),
     StageGroup(("saint",), 60),
     StageGroup(("serving",), 35),
 )

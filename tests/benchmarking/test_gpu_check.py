@@ -105,7 +105,7 @@ def test_the_later_stages_run_and_a_sanitizer_finding_fails_the_run(
 
     assert len(suites["sweep"]["loader"]["rows"]) >= 4
     assert medians(suites["hetero"]["launches"])["gpusample's kernels"] > 20
-    for suite in ("walks", "saint", "serving"):
+    for suite in ("blocks", "walks", "metapath", "saint", "serving"):
         assert "gpusample, CUDA" in medians(next(iter(suites[suite].values())))
 
 

@@ -25,9 +25,9 @@ SPLITS = "train", "val", "test"
 @pytest.fixture
 def plant(monkeypatch):
     """Return a function that replaces some text in the source of a module of kernels."""
-    source = sources.source
 
     def replace(module, old, new):
+        source = sources.source
         assert source(module).count(old) == 1
         edited = source(module).replace(old, new)
         monkeypatch.setattr(
@@ -97,6 +97,7 @@ def test_cpu_equality_finds_rows_that_are_not_fetched_from_pinned_memory(failure
 def test_cpu_equality_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
     spoil(lambda batch: batch.edge_index[0, -1].add_(1))
     plant("walk", "key += (counter + 1)", "key += (counter + 2)")
+    plant("blocks", "num_seeds - 1 - source : source", "source : source")
     suites = {
         "twin": cpu_equality.TABLES,
         "twin-samplers": cpu_equality.SAMPLERS,
@@ -105,6 +106,44 @@ def test_cpu_equality_finds_a_wrong_batch_in_every_case(failures, spoil, plant):
     for suite, cases in suites.items():
         found = failures(suite)
         assert found.keys() == cases.keys() and all("batch 0: " in e for e in found.values())
+
+
+@pytest.mark.parametrize(
+    ("module", "old", "new", "suite", "case", "small"),
+    [
+        ("blocks", "if (!order) {", "if (false) {", "samplers", "blocks", "blocks"),
+        (
+            "blocks",
+            "order ? own(order, width)[i] : i",
+            "i",
+            "samplers",
+            "whole_blocks",
+            "whole-blocks",
+        ),
+        ("walk", "step, total)) : -1", "step, total)) : 0", "walks", "metapaths", "metapath"),
+    ],
+    ids=["short rows", "long rows", "dead ends"],
+)
+def test_a_fault_in_blocks_or_metapaths_is_found_at_both_sizes(
+    failures, plant, monkeypatch, capsys, module, old, new, suite, case, small
+):
+    plant(module, old, new)
+    cases = getattr(cpu_equality, suite.upper())
+    monkeypatch.setattr(cpu_equality, suite.upper(), {case: cases[case]})
+    assert "differ" in failures(f"twin-{suite}")[case]
+    chosen = [own for own in kernel_cases.all_cases() if own.name == small]
+    monkeypatch.setattr(kernel_cases, "all_cases", lambda: chosen)
+    kernel_cases.main(["--compare"])
+    found = capsys.readouterr()
+    assert f"{small}: FAILED" in found.out and "differ" in found.err
+
+
+def test_wrong_blocks_and_metapath_walks_are_not_timed(failures, plant):
+    plant("blocks", "num_seeds - 1 - source : source", "source : source")
+    plant("walk", "step, total)) : -1", "step, total)) / 2 : -1")
+    for suite, complaint in (("blocks", "does not fit the graph"), ("metapath", "does not follow")):
+        found = failures(suite)
+        assert len(found) == 2 and all(complaint in error for error in found.values())
 
 
 def test_cpu_equality_fails_a_case_that_misses_its_kernel_or_table(failures, monkeypatch):
