@@ -7,6 +7,7 @@ from torch_geometric.nn import SAGEConv
 
 from gpusample import SplitFeatures
 from support.ranks import contents, graph, launcher, make_loader
+from support.trainers import trainer
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*does not have many workers"),
@@ -61,21 +62,6 @@ class SplitHooks(Hooks):
     def setup(self, stage):
         slices = graph().x.tensor_split(self.trainer.world_size)
         self.options["data"].x = SplitFeatures(slices[self.trainer.global_rank])
-
-
-def trainer(folder, world=1, **options):
-    return lightning.Trainer(
-        accelerator="cpu",
-        devices=world,
-        strategy="ddp" if world > 1 else "auto",
-        default_root_dir=folder,
-        logger=False,
-        enable_checkpointing="callbacks" in options,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        num_sanity_val_steps=0,
-        **{"max_epochs": 2} | options,
-    )
 
 
 def fit(runner, source, hooked, **options):
