@@ -189,7 +189,6 @@ class GPUBlockLoader(Loader, NeighborSampler):
         **kwargs: The options of torch's workers, such as `num_workers`, which have no effect.
     """
 
-    _pipeline_type: type[_BlockPipeline] = _BlockPipeline  # type: ignore[misc]
     _pipeline: _BlockPipeline
 
     def __init__(
@@ -220,10 +219,11 @@ class GPUBlockLoader(Loader, NeighborSampler):
 
     _constructor = __init__
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.sample is not GPUBlockLoader.sample:
-            cls._pipeline_type = _SubclassPipeline
+    @property
+    def _pipeline_type(self) -> type[_BlockPipeline]:  # type: ignore[override]
+        """Choose by the `sample` that the loader has when it is constructed, as PyG does."""
+        is_own = getattr(self.sample, "__func__", None) is GPUBlockLoader._own_sample
+        return _BlockPipeline if is_own else _SubclassPipeline
 
     def sample(self, batch: Array) -> Any:
         """Return the batch around some nodes, after `transform`.
@@ -243,6 +243,8 @@ class GPUBlockLoader(Loader, NeighborSampler):
         batch_list = BatchList(key, number, positions, [0, len(ids)], _seeds(ids))
         return self.filter_fn(snapshot.batch(batch_list))
 
+    _own_sample = sample
+
     def filter_fn(self, batch: Any) -> Any:
         """Apply `transform` to a finished batch, or let `sample` make one that is yet to be."""
         if not isinstance(batch, _Call):
@@ -261,6 +263,16 @@ class GPUBlockLoader(Loader, NeighborSampler):
     def is_sparse_tensor(self) -> bool:
         """Whether the graph was given as a `SparseTensor`."""
         return blocks.is_sparse_tensor(self.edge_index)
+
+    @property
+    def __val__(self) -> Tensor | None:
+        """The graph's values on the host, where `adj_t` has edge ids in their place.
+
+        Subclasses that copy PyG's `sample` read this attribute.
+        """
+        has_ids = self.is_sparse_tensor and self.return_e_id
+        values = self.edge_index.storage.value() if has_ids else None  # type: ignore[attr-defined]
+        return None if values is None else values.cpu()
 
     @property
     def adj_t(self) -> SparseTensor:

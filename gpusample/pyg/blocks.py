@@ -1,7 +1,7 @@
 """Reads the graph of PyG's older sampler, and builds its `(batch_size, n_id, adjs)`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch_geometric.typing
@@ -104,6 +104,12 @@ class PlainMatrix(NamedTuple):
 
     def sparse_size(self, dim: int) -> int:
         return self.size(dim)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"without torch-sparse, adj_t has only coo, nnz, size and sparse_size, not {name!r}: "
+            "install torch-sparse, or draw neighbors with super().sample(ids)"
+        )
 
 
 def transposed_matrix(edges: EdgeList, edge_ids: bool) -> Any:

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch_geometric.typing
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -250,6 +251,20 @@ def test_a_subclass_that_only_forwards_gets_the_same_batches(device):
     gone = weakref.ref(own)
     del own
     assert gone() is None
+
+
+def test_a_sample_that_is_patched_into_the_class_is_called(monkeypatch):
+    plain = GPUBlockLoader.sample
+    monkeypatch.setattr(GPUBlockLoader, "sample", lambda self, ids: plain(self, [*ids, 5]))
+    ((batch_size, n_id, _),) = GPUBlockLoader(EDGES, [2], [9], device="cpu")
+    assert n_id[:batch_size].tolist() == [9, 5]
+
+
+def test_adj_t_names_torch_sparse_for_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(torch_geometric.typing, "WITH_TORCH_SPARSE", False)
+    adj_t = GPUBlockLoader(EDGES, [2], device="cpu").adj_t
+    with pytest.raises(AttributeError, match="not 'sample_adj': install torch-sparse"):
+        adj_t.sample_adj(torch.tensor([0]), 2)
 
 
 def test_two_calls_for_one_batch_draw_apart_and_repeat():

@@ -58,6 +58,17 @@ def test_all_neighbors_give_pygs_batches(device, form, return_e_id, sizes, node_
     assert_same((ours.adj_t, ours.is_sparse_tensor), (theirs.adj_t, theirs.is_sparse_tensor))
 
 
+@pytest.mark.parametrize("return_e_id", [True, False])
+@pytest.mark.parametrize("form", GRAPHS)
+def test_a_subclass_with_a_copy_of_pygs_sample_finds_all_that_it_reads(form, return_e_id):
+    class Copied(GPUBlockLoader):
+        sample = NeighborSampler.sample
+
+    arguments = GRAPHS[form], [-1, -1], None, None, return_e_id
+    ours = Copied(*arguments, batch_size=25, device="cpu")
+    assert_same([*ours], [*NeighborSampler(*arguments, batch_size=25)])
+
+
 def test_a_matrix_that_is_not_square_has_a_seed_for_each_row():
     matrix = GRAPHS["matrix with values"][:20]
     ours = GPUBlockLoader(matrix, [-1], batch_size=8, device="cpu")
