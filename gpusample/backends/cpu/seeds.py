@@ -177,7 +177,7 @@ class BatchSeeds:
             self.links, keys = self.links._replace(key_range=sources), lists[1] * sources + lists[0]
         elif links and any(links.exclude):
             self.links = hash_table(size, sources)
-            enroll_nodes(self.links, *lists, size)
+            enroll_nodes(self.links, *lists, size, False)
         for number, pool in enumerate(inputs.pools):
             if pool:
                 negatives = np.empty(seeds.negatives(size), np.int64)
