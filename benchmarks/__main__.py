@@ -32,6 +32,7 @@ from benchmarks.harness.environment import environment, summary
 from benchmarks.harness.report import Report, Section
 from benchmarks.suites import (
     accuracy,
+    blocks,
     cache,
     corners,
     graphbolt,
@@ -41,6 +42,7 @@ from benchmarks.suites import (
     inference,
     labor,
     limits,
+    metapath,
     prepare,
     products,
     sampler,
@@ -70,7 +72,9 @@ SUITES = {
     "temporal": workloads.temporal,
     "weighted": workloads.weighted,
     "link": workloads.link,
+    "blocks": blocks.run,
     "walks": walks.walks,
+    "metapath": metapath.run,
     "saint": walks.saint,
     "serving": serving.run,
     "relational": workloads.relational,
