@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cpu.floats import STORED, narrow, widen
-from gpusample.backends.cpu.native import call, clear_bytes, copy_bytes, helper, jit, pointer, prefetch
+from gpusample.backends.cpu.native import (
+    call,
+    clear_bytes,
+    copy_bytes,
+    helper,
+    jit,
+    pointer,
+    prefetch,
+)
 from gpusample.backends.cpu.rows import derive
 from gpusample.backends.layers import ActivationJob, DotJob, Own, SumJob, summing_dtype
 
@@ -202,7 +210,9 @@ def _first_row_from(job: _SumAddresses, point: int, row_cost: int) -> int:
 
 
 @helper
-def _add_edges(job: _SumAddresses, like: np.ndarray, total: np.ndarray, begin: int, end: int) -> bool:
+def _add_edges(
+    job: _SumAddresses, like: np.ndarray, total: np.ndarray, begin: int, end: int
+) -> bool:
     row_bytes, head_width = job.x_width * like.itemsize, job.width // job.heads
     head_step = head_width if job.x_width >= job.width else 0
     for position in range(begin, end):
@@ -227,7 +237,9 @@ def _add_edges(job: _SumAddresses, like: np.ndarray, total: np.ndarray, begin: i
                 count = _integer(job.counts, source + 1) - _integer(job.counts, source)
                 factor /= total.dtype.type(count)
             row = pointer(job.x + place * row_bytes + head * head_step * like.itemsize, like.dtype)
-            sums = pointer(np.int64(total.ctypes.data) + head * head_width * total.itemsize, total.dtype)
+            sums = pointer(
+                np.int64(total.ctypes.data) + head * head_width * total.itemsize, total.dtype
+            )
             for column in range(head_width):
                 sums[column] += factor * widen(row[column])
     return True
@@ -276,7 +288,12 @@ def _write_sum(
 
 @jit
 def sum_rows(
-    job: _SumAddresses, like: np.ndarray, total: np.ndarray, gate_scale: float, task: int, tasks: int
+    job: _SumAddresses,
+    like: np.ndarray,
+    total: np.ndarray,
+    gate_scale: float,
+    task: int,
+    tasks: int,
 ) -> bool:
     cost, sums = job.edges + job.rows, pointer(np.int64(total.ctypes.data), total.dtype)
     first = _first_row_from(job, cost // tasks * task, 1)
@@ -303,7 +320,9 @@ def sum_rows(
 
 
 @functools.partial(jit, fastmath={"reassoc", "contract"})  # or a sum could not use vectors
-def edge_dots(job: _DotAddresses, like: np.ndarray, summed: np.ndarray, task: int, tasks: int) -> bool:
+def edge_dots(
+    job: _DotAddresses, like: np.ndarray, summed: np.ndarray, task: int, tasks: int
+) -> bool:
     row_bytes, head_width = job.x_width * like.itemsize, job.width // job.heads
     head_step = head_width if job.x_width == job.width else 0
     for edge in range(job.edges * task // tasks, job.edges * (task + 1) // tasks):
@@ -318,7 +337,9 @@ def edge_dots(job: _DotAddresses, like: np.ndarray, summed: np.ndarray, task: in
         place = _integer(job.ids, source) if job.ids else source
         for head in range(job.heads):
             x = pointer(job.x + place * row_bytes + head * head_step * like.itemsize, like.dtype)
-            y = pointer(job.y + (target * job.heads + head) * head_width * like.itemsize, like.dtype)
+            y = pointer(
+                job.y + (target * job.heads + head) * head_width * like.itemsize, like.dtype
+            )
             total = summed.dtype.type(0)
             if place >= 0:
                 for column in range(head_width):
@@ -332,7 +353,9 @@ def _hash_position(key: np.uint64, position: int) -> np.uint32:
     """Hash in 32 bits. Numba widens each result to 64, so each is narrowed again."""
     word = np.uint32
     bits = word(word(position) * word(0x9E3779B9) + word(key))
-    bits = word(word(word(bits ^ (bits >> word(16))) * word(0x21F0AAAD)) ^ word(key >> np.uint64(32)))
+    bits = word(
+        word(word(bits ^ (bits >> word(16))) * word(0x21F0AAAD)) ^ word(key >> np.uint64(32))
+    )
     bits = word(word(bits ^ (bits >> word(15))) * word(0x735A2D97))
     return word(bits ^ (bits >> word(15)))
 

@@ -29,7 +29,9 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class Evaluator:
     """One evaluation. `held` has the nodes that may be asked for, now or later."""
 
-    def __init__(self, held: Sequence[Node], memory: Memory, advance: Callable[[float], object]) -> None:
+    def __init__(
+        self, held: Sequence[Node], memory: Memory, advance: Callable[[float], object]
+    ) -> None:
         self._memory, self._advance = memory, advance
         self._limit = memory.work // 2  # the other half is for the temporaries of a step
         self._planner = BlockPlanner(held, self._limit)
@@ -80,7 +82,9 @@ class Evaluator:
             node.keep(out, Rows.between(0, node.rows))
             node.inputs = node.inputs if node.is_view else ()
 
-    def _block(self, node: Node, rows: Rows, is_hub: bool = False, piece: slice | None = None) -> Tensor:
+    def _block(
+        self, node: Node, rows: Rows, is_hub: bool = False, piece: slice | None = None
+    ) -> Tensor:
         """Return some rows of a node, and keep nothing of what that took."""
         while True:
             self._planner.begin(node, is_hub, piece)
@@ -114,7 +118,10 @@ class Evaluator:
         """Give a scatter some rows, which it keeps until the hub is done."""
         rows = rows if rows.is_ordered else rows.ordered()
         numbers = rows.ids(torch.device("cpu")).tolist()
-        node.keep(torch.cat([node.sample, *(self._reduced(node, row) for row in numbers)], node.axis), rows)
+        node.keep(
+            torch.cat([node.sample, *(self._reduced(node, row) for row in numbers)], node.axis),
+            rows,
+        )
         node.whole = False  # it is not stored for good
         self._in_pieces.append(node)
 
@@ -140,7 +147,9 @@ class Evaluator:
             base = self._block(node.inputs[1], rows, is_hub=True)
             total, degree = base if total is None else _MERGES[how](base, total), degree + 1
         if total is None:
-            return node.sample.new_zeros((*node.shape[: node.axis], 1, *node.shape[node.axis + 1 :]))
+            return node.sample.new_zeros(
+                (*node.shape[: node.axis], 1, *node.shape[node.axis + 1 :])
+            )
         return (total / degree if how == "mean" else total).to(node.sample.dtype)
 
 

@@ -75,7 +75,9 @@ class GraphFields:
                 fields.setdefault("edge_index", fields["adj_t"])
         return graph
 
-    def _check(self, stores: Any, counts: dict[Any, list[int]], keys: Collection[str | None]) -> None:
+    def _check(
+        self, stores: Any, counts: dict[Any, list[int]], keys: Collection[str | None]
+    ) -> None:
         """Refuse features or edge attributes that do not have a row for each node or edge."""
         for owner, own in counts.items():
             for key in keys:
@@ -97,7 +99,11 @@ def _with(graph: HeteroData, node_type: Any) -> HeteroData:
 def _edges(value: Any, name: str, tracer: GraphTracer) -> Any:
     if name.endswith("edge_index"):
         is_tensor = isinstance(value, Tensor)
-        value = getattr(value, "as_tensor", lambda: value)() if is_tensor else torch.stack(read_pairs(value, name))
+        value = (
+            getattr(value, "as_tensor", lambda: value)()
+            if is_tensor
+            else torch.stack(read_pairs(value, name))
+        )
         tracer.protected |= memory_of([value])
     return value.to(tracer.memory.home)
 
@@ -121,11 +127,17 @@ def _attribute(value: Any, counts: list[int], tracer: GraphTracer) -> Any:
         read = functools.partial(_from_table, table, device)
     elif isinstance(value, StoreMaker):
         hotness = functools.partial(torch.zeros, shape[0], device=CPU)
-        read = functools.partial(_from_store, attribute.opened(backend_for(device), hotness), device, device)
+        read = functools.partial(
+            _from_store, attribute.opened(backend_for(device), hotness), device, device
+        )
     else:
-        read = functools.partial(_from_store, attribute.on_device(backend_for(CPU), False), CPU, device)
+        read = functools.partial(
+            _from_store, attribute.on_device(backend_for(CPU), False), CPU, device
+        )
     sample = read(Rows.between(0, min(shape[0], 1)))[:0].clone()
-    return tracer.handle(Field(tracer.site(), sample, shape[0], read, [] if table is None else [table]))
+    return tracer.handle(
+        Field(tracer.site(), sample, shape[0], read, [] if table is None else [table])
+    )
 
 
 def _from_table(table: Tensor, device: torch.device, rows: Rows) -> Tensor:

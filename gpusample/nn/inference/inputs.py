@@ -76,14 +76,19 @@ def calls_of(
     else:
         x, edges = _of_layers(filter(takes_edges, parts), given, present, edge_attrs)
         calls = [
-            (part, ModelInputs(["edge_index"], {name: edges[name] for name in edge_keys(part, edges)}))
+            (
+                part,
+                ModelInputs(["edge_index"], {name: edges[name] for name in edge_keys(part, edges)}),
+            )
             if takes_edges(part)
             else (part, ModelInputs([], {}))
             for part in parts
         ]
         calls[0][1].ordered.insert(0, x)
     taken = {key for _, own in calls for key in own.ordered}
-    taken |= {key for part, own in calls for name, key in own.named.items() if not _is_ignored(part, name)}
+    taken |= {
+        key for part, own in calls for name, key in own.named.items() if not _is_ignored(part, name)
+    }
     if None not in taken and (unused := sorted({*(edge_attrs or ())} - taken)):
         raise ValueError(f"edge_attrs names {unused}, which no layer takes: leave it out")
     return calls

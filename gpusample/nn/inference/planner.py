@@ -1,6 +1,5 @@
 """Plans one block of rows of the whole graph. A block's edges are a slice of the CSR."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,9 +10,20 @@ from torch.nn.functional import pad
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.operators.sums import group_edges
 from gpusample.nn.tracing.indexes import Index
-from gpusample.nn.tracing.nodes import Edges, Field, Gather, Linear, Mixed, Node, Scatter, Step, ancestry
+from gpusample.nn.tracing.nodes import (
+    Edges,
+    Field,
+    Gather,
+    Linear,
+    Mixed,
+    Node,
+    Scatter,
+    Step,
+    ancestry,
+)
 from gpusample.nn.tracing.planner import Planner
 from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.tensors import once
 
 _ID_BYTES = 48  # for each edge of a block: its ends, its position and its weight
 
@@ -70,7 +80,9 @@ class BlockPlanner(Planner):
     def kept(self, node: Mixed, rows: Rows) -> Rows:
         raise AssertionError("a node that mixes rows is never put off for inference")
 
-    def maps_last(self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows) -> bool:
+    def maps_last(
+        self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows
+    ) -> bool:
         return linear.inputs[0].width * heads < linear.width and self.is_gathered_once(linear)
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
@@ -90,7 +102,9 @@ class BlockPlanner(Planner):
             own = pad(degrees.cumsum(0), (1, 0))
             self._use(_ID_BYTES * int(own[-1]))
             places = (offsets[ids] - own[:-1]).repeat_interleave(degrees)
-            places = (places + torch.arange(len(places), device=places.device)).to(node.index.vector.device)
+            places = (places + torch.arange(len(places), device=places.device)).to(
+                node.index.vector.device
+            )
             positions = Rows(listed=places if order is None else order[places], is_ordered=False)
         else:
             own = offsets[span[0] : span[1] + 1]
@@ -102,7 +116,7 @@ class BlockPlanner(Planner):
             if order is not None:
                 positions = Rows(listed=order[start:stop], is_ordered=False)
         own, count = own.to(device), positions.count
-        targets = functools.cache(lambda: torch.repeat_interleave(own.diff(), output_size=count))
+        targets = once(lambda: torch.repeat_interleave(own.diff(), output_size=count))
         return Edges(rows, positions, targets, True, own)
 
     def picked(self, index: Index, positions: Rows, source: Node) -> tuple[Rows, Tensor]:
@@ -140,7 +154,9 @@ def _shared_nodes(roots: Sequence[Node]) -> set[float]:
     nodes = ancestry(roots)
     targets = {id(node.index) for node in nodes if type(node) is Scatter}
     stored = {node.number for node in roots}
-    stored |= {n.inputs[0].number for n in nodes if type(n) is Gather and id(n.index) not in targets}
+    stored |= {
+        n.inputs[0].number for n in nodes if type(n) is Gather and id(n.index) not in targets
+    }
     costly: set[float] = set()
     for node in nodes:
         reads = (own.number for own in node.inputs if own.number not in stored)
@@ -153,5 +169,7 @@ def _shared_nodes(roots: Sequence[Node]) -> set[float]:
         if node.number in costly and len(own | ({node.number} & stored)) > 1:
             shared.add(node.number)
         for source in node.inputs:
-            owners[source.number] |= {node.number} if node.number in stored or node.number in shared else own
+            owners[source.number] |= (
+                {node.number} if node.number in stored or node.number in shared else own
+            )
     return shared

@@ -76,7 +76,10 @@ def inference(
 
 
 def _traced(
-    calls: list[tuple[Any, ModelInputs]], source: GraphFields, tracer: GraphTracer, modules: list[nn.Module]
+    calls: list[tuple[Any, ModelInputs]],
+    source: GraphFields,
+    tracer: GraphTracer,
+    modules: list[nn.Module],
 ) -> Any:
     """Return the model's output with nodes for its handles, and undo what it has assigned."""
     keys = {key for _, own in calls for key in (*own.ordered, *own.named.values())}

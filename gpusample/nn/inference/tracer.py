@@ -23,7 +23,7 @@ _COPIES = 4  # of its arguments, that a call without a rule is taken to need
 class GraphTracer(Tracer):
     """One call of a model on the whole graph. A call without a rule runs whole if that fits."""
 
-    defers_mixing = False
+    defers_mixing, splits_hubs = False, True
 
     def __init__(self, counts: Iterable[int], memory: Memory, progress: bool | None) -> None:
         super().__init__(counts, tuple)
@@ -67,7 +67,10 @@ class GraphTracer(Tracer):
             advance(total)
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        own, tensors = operation(function), [t for t in found((args, kwargs), Tensor) if is_dense(t)]
+        own, tensors = (
+            operation(function),
+            [t for t in found((args, kwargs), Tensor) if is_dense(t)],
+        )
         if own.writes and own.name not in ESCAPES and memory_of(tensors[:1]) & self.protected:
             raise Untraceable("the model edits the graph's edges in place; have it edit a clone()")
         if self.memory.device == CPU:
@@ -79,5 +82,9 @@ class GraphTracer(Tracer):
         is_summary = is_dense(result) and not any(map(self.is_count, result.shape))
         if is_summary and result.is_floating_point() and result._base is None and not own.writes:
             is_small = result.numel() * result.itemsize < self.memory.work // 16
-            return result.to(self.memory.device) if is_small and own.name not in ("cpu", "to") else result
+            return (
+                result.to(self.memory.device)
+                if is_small and own.name not in ("cpu", "to")
+                else result
+            )
         return result

@@ -21,7 +21,7 @@ class ActivationOptions(NamedTuple):
 
 def has_kernel(x: Tensor) -> bool:
     """Return whether `activate` can take a tensor."""
-    return not is_compiling(x) and x.numel() > 0 and kernels_for(x) is not None
+    return not is_compiling(x) and kernels_for(x) is not None
 
 
 def dropout_scale(rate: float) -> float:
@@ -68,7 +68,11 @@ class _Activate(torch.autograd.Function):
         if ctx.gated:
             return gradient, None, None
         if not job.relu:  # the same key drops the same elements
-            return _Activate.apply(gradient, job, ActivationOptions(buffers=ctx.buffers)), None, None
+            return (
+                _Activate.apply(gradient, job, ActivationOptions(buffers=ctx.buffers)),
+                None,
+                None,
+            )
         (out,) = ctx.saved_tensors
         if torch.is_grad_enabled():
             return gradient.masked_fill(out <= 0, 0) * job.scale, None, None

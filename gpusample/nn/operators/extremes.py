@@ -8,7 +8,9 @@ from torch import Tensor
 from gpusample.backends.layers import edge_pieces, source_rows
 
 
-def extreme_rows(x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str, ids: Tensor | None = None) -> Tensor:
+def extreme_rows(
+    x: Tensor, sources: Tensor, targets: Tensor, rows: int, how: str, ids: Tensor | None = None
+) -> Tensor:
     """Return PyG's `scatter(x[sources], targets, reduce=how)`, a slice of the edges at a time.
 
     `how` is "amax" or "amin". Ties share the gradient, and a target without edges gets 0.
@@ -27,7 +29,9 @@ def first_extreme(messages: Tensor, targets: Tensor, rows: int, how: str) -> Ten
     count, tail = messages.size(0), messages.shape[1:]
     index = targets.long().view(-1, *[1] * len(tail)).expand_as(messages)
     values = messages.detach()
-    best = values.new_zeros((rows, *tail)).scatter_reduce_(0, index, values, how, include_self=False)
+    best = values.new_zeros((rows, *tail)).scatter_reduce_(
+        0, index, values, how, include_self=False
+    )
     positions = torch.arange(count, device=index.device).view(-1, *[1] * len(tail))
     has_won = (values == best.gather(0, index)) | values.isnan()
     winners = index.new_full((rows, *tail), count)

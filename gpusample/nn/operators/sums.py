@@ -257,7 +257,9 @@ def _sums_for_tracing(x: Tensor, sources: Tensor, offsets: Tensor, *rest: Any) -
     return x.new_empty((offsets.size(0) - 1, rest[-1]))
 
 
-def _dots_for_tracing(x: Tensor, sources: Tensor, y: Tensor, _: Tensor, heads: int, ids: Any) -> Tensor:
+def _dots_for_tracing(
+    x: Tensor, sources: Tensor, y: Tensor, _: Tensor, heads: int, ids: Any
+) -> Tensor:
     return x.new_empty((sources.size(0), heads), dtype=summing_dtype(x.dtype))
 
 

@@ -25,6 +25,7 @@ _HOMES += (torch._C._VariableFunctions,)  # type: ignore[assignment]
 _PREFIXES = "special_", "linalg_"
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _ARITHMETIC.split()}
+_OPERANDS = Node, Tensor
 ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
 
 
@@ -164,7 +165,24 @@ class Call:
 
     def of_first(self, **options: Any) -> Any:
         """Return this call as a row-wise one on its first argument, with all of the others."""
-        return self.on_rows({0: self.args[0].axis}, **options)
+        first, *rest = self.args
+        if not isinstance(first, Node):
+            return None
+        rest, kwargs = self.real((rest, self.kwargs))
+        return self.row_op(self.function, (first, *rest), kwargs, **options)
+
+    def like_first(self, kind: str) -> RowOp | None:
+        """Return a call whose result has the shape and dtype of its only tensor, without a trial."""
+        (first, *rest), kwargs, function = self.args, self.kwargs, self.function
+        if not first.sample.is_floating_point() or (
+            first.sample.requires_grad and not self.site.modes[0]
+        ):
+            return self.of_first()
+        node = RowOp(
+            self.site, lambda x: function(x, *rest, **kwargs), [first], first.sample, first.axis
+        )
+        node.kind = kind
+        return node
 
     def on_rows(self, axes: Mapping[int | str, int], **options: Any) -> Any:
         """Return this call as a row-wise one. `axes` says where some arguments have the rows.
@@ -196,8 +214,8 @@ class Call:
             nodes.append(item)
             return _Slot(len(nodes) - 1)
 
-        form = mapped((tuple(args), kwargs), (Node, Tensor), note)
-        if any(node.rows != nodes[0].rows for node in nodes) or not all(map(is_dense, tensors)):
+        form = mapped(tuple(args), _OPERANDS, note), kwargs and mapped(kwargs, _OPERANDS, note)
+        if any(node.rows != nodes[0].rows for node in nodes[1:]) or not all(map(is_dense, tensors)):
             return None
         compute = _filled(function, form, len(nodes))
         result = compute(*[node.sample for node in nodes])

@@ -93,17 +93,16 @@ def tracing(tracer: Tracer) -> Iterator[None]:
 
 
 def _wrap_all(entrances: list[_Entrance]) -> Undo:
-    undos = [assign(*change) for change in _wrappers(entrances)]
-    return lambda: [undo() for undo in undos]
-
-
-def _wrappers(entrances: list[_Entrance]) -> Iterator[tuple[Any, str, Any]]:
     """An entrance that another release of torch lacks is left out. A handle there is refused."""
+    undos = []
     for owner, name, enter in entrances:
         for home in getattr(owner, "__mro__", [owner]):
             if name in vars(home):
-                yield owner, name, _wrapper(vars(home)[name], enter, name == "apply")
+                undos.append(
+                    assign(owner, name, _wrapper(vars(home)[name], enter, name == "apply"))
+                )
                 break
+    return lambda: [undo() for undo in undos]
 
 
 def _wrapper(original: Original, enter: Callable[..., Any], is_of_class: bool) -> Any:

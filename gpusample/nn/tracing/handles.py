@@ -67,7 +67,9 @@ def can_rewrite(handle: Handle) -> bool:
         return True
     is_whole = all(view.kind == "reshape" for view in _views(handle.node))
     views = [view for own in members for view in _views(own.node)]
-    return is_whole and all(not view.may_copy and view.site.modes[0] == torch.is_grad_enabled() for view in views)
+    return is_whole and all(
+        not view.may_copy and view.site.modes[0] == torch.is_grad_enabled() for view in views
+    )
 
 
 def rewritten(handle: Handle, result: Node) -> list[tuple[Handle, Node]]:

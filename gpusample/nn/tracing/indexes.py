@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from gpusample.nn.tracing.rows import check_range
-from gpusample.nn.tracing.tensors import UNSEEN, found, is_dense, is_on_host, is_same_size, storage_of
+from gpusample.nn.tracing.tensors import (
+    UNSEEN,
+    found,
+    is_dense,
+    is_on_host,
+    is_same_size,
+    storage_of,
+)
 
 ID_DTYPES = (torch.int32, torch.int64)
 _COPIES = {"clone", "contiguous", "to", "long", "int", "cpu", "cuda"}
@@ -109,7 +116,9 @@ class Indexes:
         for index in made:
             other = index.vector
             sizes = (other.storage_offset(), start), (index.length, vector.size(0))
-            is_same = all(is_same_size(*pair) for pair in (*sizes, (other.stride(0), vector.stride(0))))
+            is_same = all(
+                is_same_size(*pair) for pair in (*sizes, (other.stride(0), vector.stride(0)))
+            )
             if is_same and other.dtype == vector.dtype:
                 return index
         made.append(Index(vector, self._runs(vector)))
@@ -119,7 +128,10 @@ class Indexes:
         """Return the two rows of an edge list."""
         known = self._edge_lists.get(id(edge_index))
         if known is None:
-            known = self._edge_lists[id(edge_index)] = edge_index, *map(self.index, edge_index.unbind())
+            known = self._edge_lists[id(edge_index)] = (
+                edge_index,
+                *map(self.index, edge_index.unbind()),
+            )
         return known[1], known[2]
 
     def wrapped(self, index: Index, rows: int) -> Index:
@@ -129,7 +141,11 @@ class Indexes:
             return index
         if "is_positive" not in index.memo:
             index.memo["is_positive"] = is_on_host(vector) and bool(vector.min() >= 0)
-        return index if index.memo["is_positive"] else self.index(vector.where(vector >= 0, vector + rows))
+        return (
+            index
+            if index.memo["is_positive"]
+            else self.index(vector.where(vector >= 0, vector + rows))
+        )
 
     def of_mask(self, mask: Tensor) -> Tensor:
         """Return the places of a mask, for which the plain model waits too."""
@@ -143,7 +159,9 @@ class Indexes:
         memo = self.index(pointers).memo
         if "segments" not in memo:
             numbers = torch.arange(pointers.size(0) - 1, device=pointers.device)
-            memo["segments"] = Index(numbers.repeat_interleave(pointers.diff(), output_size=length), None)
+            memo["segments"] = Index(
+                numbers.repeat_interleave(pointers.diff(), output_size=length), None
+            )
         return memo["segments"]
 
     def before(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Lanes | None:
@@ -165,7 +183,7 @@ class Indexes:
             if not (1 <= len(args) <= 2 and all(isinstance(n, int | torch.SymInt) for n in args)):
                 return None
             low, high = (0, *args)[-2:]
-            return None if "step" in kwargs or "end" in kwargs else [_counting(low, high)]
+            return None if "step" in kwargs or "end" in kwargs else [counting(low, high)]
         if name in _JOINS:
             return self._joined(name, args, kwargs)
         if name == "__setitem__":
@@ -193,7 +211,9 @@ class Indexes:
         is_along = name == "hstack" or (not name.endswith("stack") and dim in (-1, rank - 1))
         if is_along:
             columns = zip(*parts, strict=False)
-            return [None if None in own else [run for runs in own for run in runs] for own in columns]
+            return [
+                None if None in own else [run for runs in own for run in runs] for own in columns
+            ]
         is_across = dim == 0 and (name != "stack" or rank == 1)
         return [runs for lanes in parts for runs in lanes] if is_across else None
 
@@ -230,13 +250,13 @@ def cut_runs(runs: Runs, start: int, stop: int) -> Runs:
         skipped = start - begin if start > begin else 0
         length = (stop if stop < end else end) - begin - skipped
         if length > 0 and run.order is Order.COUNTING:
-            cut += _counting(run.low + skipped, run.low + skipped + length)
+            cut += counting(run.low + skipped, run.low + skipped + length)
         elif length > 0:
             cut.append(Run(length, *run[1:]))
     return cut
 
 
-def _counting(low: int, high: int) -> Runs:
+def counting(low: int, high: int) -> Runs:
     return [Run(high - low, low, high, Order.COUNTING)] if high > low else []
 
 

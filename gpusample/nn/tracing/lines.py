@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from types import CodeType, FrameType
+from types import FrameType
 
 from torch import nn
 
@@ -11,8 +11,8 @@ _ENTRY = "_run_model"  # the function that calls a model; the lines above it are
 _BELOW_MODELS = {"torch", "gpusample", "contextlib", "importlib"}
 _LAYER_LIBRARIES = {"torch_geometric", "torch_scatter", "torch_sparse", "torch_frame", "pyg_lib"}
 _GENERATED = ("_propagate", "_edge_updater")  # the ends of the names of modules that PyG writes
-_SKIPPED, _OF_A_LIBRARY, _OF_THE_USER, _AT_THE_ENTRY = range(1, 5)
-_kinds: dict[CodeType, int] = {}
+_SKIPPED, _OF_A_LIBRARY, _OF_THE_USER = range(1, 4)
+_kinds: dict[str, int] = {}  # by file, since hashing a code object takes microseconds
 
 
 def current_line() -> Line:
@@ -20,11 +20,12 @@ def current_line() -> Line:
     frame: FrameType | None = sys._getframe(1)
     line = "", 0
     while frame is not None:
-        kind = _kinds.get(frame.f_code) or _kind(frame)
-        if kind == _AT_THE_ENTRY:
-            break
+        code = frame.f_code
+        kind = _kinds.get(code.co_filename) or _kind(frame)
         if kind != _SKIPPED:
-            line = frame.f_code.co_filename, frame.f_lineno
+            line = code.co_filename, frame.f_lineno
+        elif code.co_name == _ENTRY:
+            break
         frame = None if kind == _OF_THE_USER else frame.f_back
     return line
 
@@ -40,7 +41,7 @@ def line_of(error: BaseException) -> Line:
 def current_module() -> nn.Module | None:
     """Return the innermost module that is running."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if _kind(frame) == _AT_THE_ENTRY:
+        if frame.f_code.co_name == _ENTRY and _kind(frame) == _SKIPPED:
             break
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         if isinstance(owner, nn.Module):
@@ -65,11 +66,9 @@ def names_in(model: nn.Module) -> dict[int, str]:
 def _kind(frame: FrameType) -> int:
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
-    if package == "gpusample" and frame.f_code.co_name == _ENTRY:
-        kind = _AT_THE_ENTRY
-    elif package in _BELOW_MODELS or module.endswith(_GENERATED):
+    if package in _BELOW_MODELS or module.endswith(_GENERATED):
         kind = _SKIPPED
     else:
         kind = _OF_A_LIBRARY if package in _LAYER_LIBRARIES else _OF_THE_USER
-    _kinds[frame.f_code] = kind
+    _kinds[frame.f_code.co_filename] = kind
     return kind

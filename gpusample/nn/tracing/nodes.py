@@ -94,8 +94,10 @@ class Node:
         self.site, self.inputs, self.sample, self.axis, self.rows = site, inputs, sample, axis, rows
         self.number: float = next(_numbers)  # above those of its inputs
         sizes = [*sample.shape]
-        self.width = math.prod(sizes[:axis] + sizes[axis + 1 :])
-        self.row_work = self.width  # multiplications and additions
+        sizes[axis] = 1
+        self.width = self.row_work = math.prod(
+            sizes
+        )  # the work is in multiplications and additions
         sizes[axis] = rows
         self.shape, self.ndim = torch.Size(sizes), len(sizes)
 
@@ -122,7 +124,11 @@ class Node:
     def read(self, rows: Rows) -> Tensor:
         """Return some of the rows that it has."""
         assert self.tensor is not None
-        part = rows.within(self.have).take(self.tensor, self.axis)
+        part = (
+            self.tensor
+            if rows is self.have
+            else rows.within(self.have).take(self.tensor, self.axis)
+        )
         return part if part.device == self.sample.device else part.to(self.sample.device)
 
 
@@ -141,7 +147,9 @@ class Fill(Node):
 
     takes_any_order = True
 
-    def __init__(self, site: Site, like: Tensor, shape: Sequence[int], axis: int, value: Any) -> None:
+    def __init__(
+        self, site: Site, like: Tensor, shape: Sequence[int], axis: int, value: Any
+    ) -> None:
         sample = like.new_empty(resized(shape, axis, 0))
         super().__init__(site, (), sample, axis, shape[axis])
         self.value, self.row_work = value, 0
@@ -213,7 +221,18 @@ class Linear(RowOp):
     def __init__(self, site: Site, x: Node, weight: Tensor, bias: Tensor | None) -> None:
         function = functools.partial(F.linear, weight=weight, bias=bias)
         tensors = [weight] if bias is None else [weight, bias]
-        super().__init__(site, function, [x], function(x.sample), 0, tensors)
+        sample, (outputs, inputs) = x.sample, weight.shape
+        is_usual = inputs == x.width and not (site.modes[1] or site.modes[2])
+        if is_usual and all(
+            own.dtype == sample.dtype and own.device == sample.device for own in tensors
+        ):
+            is_learned = site.modes[0] and any(own.requires_grad for own in (sample, *tensors))
+            sample = sample.new_empty((0, outputs)).requires_grad_(
+                is_learned
+            )  # quicker than a call
+        super().__init__(
+            site, function, [x], function(sample) if sample is x.sample else sample, 0, tensors
+        )
         self.weight, self.bias, self.row_work = weight, bias, self.width * x.width
 
 
@@ -238,7 +257,12 @@ class Whole(Node):
     """A call that takes all rows of its inputs, should anything need its result."""
 
     def __init__(
-        self, site: Site, function: Compute, inputs: Sequence[Node], like: Tensor, shape: Sequence[int]
+        self,
+        site: Site,
+        function: Compute,
+        inputs: Sequence[Node],
+        like: Tensor,
+        shape: Sequence[int],
     ) -> None:
         super().__init__(site, inputs, like.new_empty((0, *shape[1:])), 0, shape[0])
         self._function, self.row_work = function, 0
@@ -385,7 +409,9 @@ def _scatter(
     index = targets.view(resized([1] * len(shape), axis, targets.size(0))).expand_as(messages)
     if how == "sum":
         return out.scatter_add_(axis, index, messages).to(dtype)
-    if how == "mean" and base is None and dtype.is_floating_point:  # with narrower counts than torch's
+    if (
+        how == "mean" and base is None and dtype.is_floating_point
+    ):  # with narrower counts than torch's
         counts = out.new_zeros(rows).index_add_(0, targets, out.new_ones(targets.size(0)))
         counts = counts.clamp_(min=1).view(resized([1] * len(shape), axis, rows))
         return out.scatter_add_(axis, index, messages).div_(counts).to(dtype)

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.indexes import Index
-from gpusample.nn.tracing.nodes import Edges, Gather, Linear, Mixed, Node, Scatter, Step, ancestry, base_of
+from gpusample.nn.tracing.nodes import (
+    Edges,
+    Gather,
+    Linear,
+    Mixed,
+    Node,
+    Scatter,
+    Step,
+    ancestry,
+    base_of,
+)
 from gpusample.nn.tracing.rows import Rows
 
 
@@ -20,6 +30,7 @@ class Gate:
 class Planner:
     """Plans one evaluation. `kept_nodes` are those that the model holds or returns."""
 
+    is_last = False  # no later evaluation will ask for more rows
     narrows_first = False  # a linear map that narrows the rows goes before the sum that feeds it
 
     def __init__(self, kept_nodes: Iterable[Node], pool: Buffers | None) -> None:
@@ -75,7 +86,9 @@ class Planner:
     def charge(self, node: Node, count: int, work: int | None = None) -> None:
         raise NotImplementedError
 
-    def maps_last(self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows) -> bool:
+    def maps_last(
+        self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows
+    ) -> bool:
         """Return whether a linear map should follow a sum into `rows` rows, and not go before it."""
         raise NotImplementedError
 

@@ -70,3 +70,4 @@ QUERIES: dict[str, Callable[[Function, Args, Args, Kwargs], Any]] = {
     **dict.fromkeys(_OF_THE_SAMPLE.split(), _of_the_sample),
     **dict.fromkeys(["expand_as", "view_as", "reshape_as", "type_as", "to"], _like_another),
 }
+HARMLESS = QUERIES.keys() - {"expand_as", "view_as", "reshape_as", "type_as", "to", "new_tensor"}

@@ -151,7 +151,9 @@ class Rows:
         if self.listed is None:
             starts = [copy * total for copy in range(outer)]
             return Rows.of_spans(
-                ((start + a) * inner, (start + b) * inner) for start in starts for a, b in self.spans
+                ((start + a) * inner, (start + b) * inner)
+                for start in starts
+                for a, b in self.spans
             )
         copies, parts = (torch.arange(size, device=self.listed.device) for size in (outer, inner))
         ids = (copies[:, None, None] * total + self.listed[:, None]) * inner + parts
@@ -162,7 +164,9 @@ class Rows:
         if self.listed is not None:
             return Rows.covering(self.listed // inner % total, total)
         size = total * inner
-        spans = (s for copy in range(outer) for s in self.window(copy * size, (copy + 1) * size).spans)
+        spans = (
+            s for copy in range(outer) for s in self.window(copy * size, (copy + 1) * size).spans
+        )
         return Rows.of_spans((start // inner, (stop + inner - 1) // inner) for start, stop in spans)
 
 

@@ -44,6 +44,7 @@ class Tracer(TorchFunctionMode):
     """One forward pass. Subclasses say how the rows of nodes are computed."""
 
     defers_mixing = True  # a norm in training or a global attention gets a node too
+    splits_hubs = False  # a row's edges may come in pieces, so each reduction needs its own node
     device: torch.device | None = None  # that rows of real tensors are moved to when they are read
 
     def __init__(self, counts: Iterable[int], buffers: Callable[[], Iterable[Tensor]]) -> None:
@@ -75,6 +76,10 @@ class Tracer(TorchFunctionMode):
 
     def made(self, node: Node, function: Function) -> None:
         """Is told of each node that a rule returns."""
+
+    def origin_of(self, node: Node) -> object:
+        """Return what a node's rows stand for, which a write into it does not change."""
+        return None
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Make a call whose arguments are all computed."""
@@ -229,7 +234,10 @@ class Tracer(TorchFunctionMode):
             self.is_paused = False
 
     def _call(self, func: Function, given: Args, named: Kwargs) -> Any:
-        own, handles = operation(func), list[Handle]()
+        own = operation(func)
+        if own.name in queries.HARMLESS and given and type(given[0]) is not Handle and not named:
+            return func(*given)
+        handles: list[Handle] = []
         args, kwargs = self.opened(given, handles), named and self.opened(named, handles)
         if handles and (query := queries.QUERIES.get(own.name)):
             answer = query(func, given, args, kwargs)
@@ -327,7 +335,7 @@ class Tracer(TorchFunctionMode):
             result = call.other(Tensor.to, result, old.sample.dtype)
         if result.axis != old.axis:
             return None
-        result.origin = old.origin
+        result.origin = self.origin_of(old)
         for other, node in rewritten(handle, result):
             other.node = node
             self.add_count(node.rows)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from gpusample.nn.tracing.handles import Aliases, Handle
 from gpusample.nn.tracing.modules import Undo, intercepting, switched, walk
 from gpusample.nn.tracing.nodes import Field, Node
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import mapped
+from gpusample.nn.tracing.tensors import mapped, once
 from gpusample.nn.trim.layout import BatchLayout, Owner
 from gpusample.nn.trim.report import Report
 from gpusample.nn.trim.tracer import TrimTracer
@@ -61,12 +60,13 @@ class _Wanted:
 def run_trimmed(call: ModelCall, exact: bool, buffers: Buffers | None, surveys: bool) -> Outcome:
     modules = walk(call.model)
     tracer = TrimTracer(modules, call.layout, exact, buffers, surveys)
-    origins, wanted = tracer.origins, list[_Wanted]()
+    origins = tracer.origins
+    wanted: list[_Wanted] = []
 
     def place(tensor: Tensor, types: list[Owner] | None) -> Any:
         item = tracer.opened(tensor, [])
         if isinstance(item, Node):
-            origin = item.origin or origins.of(item.tensor)
+            origin = origins.of_node(item) or origins.of(item.tensor)
             wanted.append(_Wanted(item, origins.rows_to_keep(origin, item.shape[0], types)))
             return wanted[-1]
         if not item.dim():
@@ -99,16 +99,20 @@ def _filled(item: Any) -> Any:
 
 
 def _run_model(call: ModelCall, tracer: TrimTracer) -> Any:
-    handles: dict[int, object] = {}
-    batches: list[Callable[[], None]] = []
+    handles: dict[int, Tensor] = {}
+    batches: dict[int, tuple[Any, Callable[[], None]]] = {}
+
+    def handle(deferred: Deferred) -> Tensor:
+        if id(deferred) not in handles:
+            handles[id(deferred)] = _handle(deferred, tracer)
+        return handles[id(deferred)]
 
     def stand_in(item: Any) -> object:
-        if id(item) not in handles:
-            if isinstance(item, Deferred):
-                handles[id(item)] = _handle(item, tracer)
-            else:
-                handles[id(item)] = _with_handles(item, stand_in, batches)
-        return handles[id(item)]
+        if isinstance(item, Deferred):
+            return handle(item)
+        if id(item) not in batches:
+            batches[id(item)] = _with_handles(item, handle)
+        return batches[id(item)][0]
 
     try:
         args, kwargs = mapped((call.args, call.kwargs), (Deferred, Data, HeteroData), stand_in)
@@ -118,10 +122,8 @@ def _run_model(call: ModelCall, tracer: TrimTracer) -> Any:
                 tracer.stop("it is called under torch.func or forward-mode differentiation")
             return call.function(*args, **kwargs)
     finally:
-        for write_back in batches:
+        for _, write_back in batches.values():
             write_back()
-        handles.clear()  # a function that calls itself is in a cycle, which would keep them
-        batches.clear()
 
 
 def _is_transformed() -> bool:
@@ -147,7 +149,7 @@ def _handle(deferred: Deferred, tracer: TrimTracer) -> Tensor:
             return deferred.read()
         return Deferred(table, rows.take(index), mapped(deferred.real, Tensor, rows.take)).read()
 
-    @functools.cache
+    @once
     def in_place() -> tuple[Tensor, Tensor]:
         return table, index if deferred.real is None else index.masked_fill(~deferred.real, -1)
 
@@ -156,16 +158,14 @@ def _handle(deferred: Deferred, tracer: TrimTracer) -> Tensor:
     return tracer.handle(node, Aliases(is_private=False))  # the batch has to see a write
 
 
-def _with_handles(
-    batch: Any, stand_in: Callable[[Any], object], write_backs: list[Callable[[], None]]
-) -> Any:
-    """Return a copy of a batch with handles for deferred fields. Assignments reach the batch."""
+def _with_handles(batch: Any, handle: Callable[[Deferred], Tensor]) -> tuple[Any, Callable[[], None]]:
+    """Return a copy of a batch with handles for deferred fields, and what writes its changes back."""
     other = copy.copy(batch)
     before = {}
     for owner, fields in raw_stores(other).items():
         for key, item in fields.items():
             if isinstance(item, Deferred) and item.table is not None:
-                fields[key] = stand_in(item)
+                fields[key] = handle(item)
         before[owner] = dict(fields)
 
     def write_back() -> None:
@@ -177,8 +177,7 @@ def _with_handles(
             for key in old.keys() - fields.keys():
                 del stores[owner][key]
 
-    write_backs.append(write_back)
-    return other
+    return other, write_back
 
 
 def _settle_assigned(tracer: TrimTracer, modules: list[nn.Module], call: ModelCall) -> None:

@@ -17,6 +17,7 @@ from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
 
 Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
 Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
+Take = Callable[[Tensor, list[Owner] | None], Any]
 LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _USUAL = ("x", "edge_index")
 _MATRICES = ("adj_t", "adj")
@@ -110,12 +111,16 @@ class BatchLayout:
         counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
         sources: Runs = []
         targets: Runs = []
-        if all(isinstance(own, list | tuple) and own for own in counts) and edges.shape[:-1] == (2,):
+        if all(isinstance(own, list | tuple) and own for own in counts) and edges.shape[:-1] == (
+            2,
+        ):
             starts, stops = ([0, *itertools.accumulate(own)] for own in counts[1:])
             if len(counts[0]) + 2 == len(starts) == len(stops) and sum(counts[0]) == edges.size(1):
                 hops = [(hop, count) for hop, count in enumerate(counts[0]) if count]
                 sources = [Run(count, 0, starts[hop + 2], Order.ANY) for hop, count in hops]
-                targets = [Run(count, *stops[hop : hop + 2], Order.ASCENDING) for hop, count in hops]
+                targets = [
+                    Run(count, *stops[hop : hop + 2], Order.ASCENDING) for hop, count in hops
+                ]
         if targets and ((is_sampled and edges.is_cuda) or self._holds(edges, sources, targets)):
             return [sources, targets]
         self.has_other_edges |= bool(edges.numel())
@@ -143,7 +148,11 @@ class BatchLayout:
         """Return the node type of ids that are part of a row of a relation's `edge_index`."""
         for owner, fields in self.stores.items():
             edges = fields.get("edge_index")
-            if isinstance(owner, tuple) and is_dense(edges) and storage_of(edges) == storage_of(ids):
+            if (
+                isinstance(owner, tuple)
+                and is_dense(edges)
+                and storage_of(edges) == storage_of(ids)
+            ):
                 place = ids.storage_offset() - edges.storage_offset()
                 if 0 <= place < edges.stride(0) + edges.size(1):
                     return owner[0] if place < edges.stride(0) else owner[-1]
@@ -157,25 +166,21 @@ class BatchLayout:
         counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
         return counts + [size for own, _ in self._links for size in (own.size(-1), own.numel())]
 
-    def cut(self, out: Any, take: Callable[[Tensor, list[Owner] | None], Any]) -> Any:
-        """The model's output, with `take(tensor, types)` for each tensor.
+    def cut(self, item: Any, take: Take, types: list[Owner] | None = None) -> Any:
+        """Return the model's output, with `take(tensor, types)` for each tensor.
 
         A dict by node type loses the types without seeds, and `types` holds the key of each other.
         """
-
-        def visit(item: Any, types: list[Owner] | None) -> Any:
-            if isinstance(item, Tensor):
-                return take(item, types)
-            if type(item) in (dict, OrderedDict, defaultdict):
-                if item and None not in self.nodes and item.keys() <= self.nodes.keys():
-                    return {k: visit(v, [k]) for k, v in item.items() if k in self.seeds}
-                return {key: visit(part, types) for key, part in item.items()}
-            if isinstance(item, list | tuple):
-                parts = [visit(part, types) for part in item]
-                return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-            return item
-
-        return visit(out, None)
+        if isinstance(item, Tensor):
+            return take(item, types)
+        if type(item) in (dict, OrderedDict, defaultdict):
+            if item and None not in self.nodes and item.keys() <= self.nodes.keys():
+                return {k: self.cut(v, take, [k]) for k, v in item.items() if k in self.seeds}
+            return {key: self.cut(part, take, types) for key, part in item.items()}
+        if isinstance(item, list | tuple):
+            parts = [self.cut(part, take, types) for part in item]
+            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        return item
 
 
 def parameters(model: Any) -> Mapping[str, inspect.Parameter]:

@@ -57,13 +57,17 @@ class Mixes(BaseException):
         self.call = call
 
 
-def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs, work: int) -> ModuleCall | None:
+def read_call(
+    tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs, work: int
+) -> ModuleCall | None:
     parts = [tracer.opened(part, []) for part in (*args, *kwargs.values())]
     tensors = [part for part in parts if not isinstance(part, _PLAIN)]
     if not tensors or not all(isinstance(t, Node) or (is_dense(t) and t.dim()) for t in tensors):
         return None
     rows = tensors[0].shape[0]
-    if not tracer.is_count(rows) or any(t.shape[0] != rows or getattr(t, "axis", 0) for t in tensors):
+    if not tracer.is_count(rows) or any(
+        t.shape[0] != rows or getattr(t, "axis", 0) for t in tensors
+    ):
         return None
     form = mapped(tracer.opened((tuple(args), kwargs), []), Tensor, lambda t: tracer.constant(t, 0))
     return ModuleCall(module, form, rows, work) if rows > _TRIAL_ROWS else None
@@ -72,7 +76,10 @@ def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs, wor
 def as_mixed(tracer: Tracer, call: ModuleCall) -> Mixed | None:
     """Return a call as one node, if a trial on a few rows gives as many."""
     nodes: list[Node] = found(call.form, Node)
-    module, form = frozen(call.module), mapped(call.form, Node, lambda node: slice(nodes.index(node)))
+    module, form = (
+        frozen(call.module),
+        mapped(call.form, Node, lambda node: slice(nodes.index(node))),
+    )
 
     def compute(*tensors: Tensor, module: nn.Module = module) -> Any:
         args, kwargs = mapped(form, slice, lambda place: tensors[place.stop])

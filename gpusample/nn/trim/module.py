@@ -91,7 +91,9 @@ class Trimmed(nn.Module):
             return compiled.forward(self._key, self._model, batch, args, kwargs)
         return self._call_eagerly(self._model, batch, args, kwargs)
 
-    def _call_eagerly(self, function: Any, batch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_eagerly(
+        self, function: Any, batch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         stores = raw_stores(batch)
         held = (value for fields in stores.values() for value in fields.values())
         # Every field is asked, since `n_id` may be on the host.

@@ -54,6 +54,7 @@ class Origins:
     def __init__(self, layout: BatchLayout, modules: list[nn.Module]) -> None:
         self._layout, self._modules = layout, modules
         self._known: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+        self._unknown: set[float] = set()  # nodes whose origin is None for good
         # Lists, since the sizes that torch.compile hands over cannot be hashed.
         self._lengths = [(count, frozenset([owner])) for owner, count in layout.nodes.items()]
         self._other_lengths = layout.edge_and_link_counts()
@@ -72,12 +73,36 @@ class Origins:
         return OtherRows.FIXED if id(item) in self._weights else None
 
     def of_node(self, node: Node) -> Origin:
-        """Return the origin of a node. Those of its inputs have been noted already."""
-        if node.origin is not None:
-            return node.origin
+        """Return the origin of a node. It is worked out from as few older ones as need be."""
+        stack = [node]
+        while stack:
+            last = stack[-1]
+            if last.origin is None and last.number not in self._unknown:
+                if waiting := self._first_needed(last):
+                    stack.append(waiting)
+                    continue
+                last.origin = self._of_inputs(last)
+                self._unknown.add(last.number)
+            stack.pop()
+        return node.origin
+
+    def _first_needed(self, node: Node) -> Node | None:
+        for x in node.inputs[isinstance(node, Gather | Scatter) :]:
+            if x.origin is None and x.number not in self._unknown:
+                return x
+            if (
+                isinstance(x.origin, NodeRows)
+                and len(x.origin.types) == 1
+                and isinstance(node, RowOp)
+                and x.origin.dim == x.axis
+            ):
+                break
+        return None
+
+    def _of_inputs(self, node: Node) -> Origin:
         if type(node) is Constant:
             return self.of(node.tensor)
-        origins = [self.of_node(x) if type(x) is Constant else x.origin for x in node.inputs]
+        origins = [x.origin for x in node.inputs]
         own = [
             origin._replace(dim=node.axis) if origin.dim != node.axis else origin
             for origin, x in zip(origins, node.inputs, strict=True)
@@ -87,15 +112,21 @@ class Origins:
             return _most_exact(own) if own else _without_nodes(origins)
         if type(node) is Gather:
             picked = self.by_index(node.index.vector)
-            return picked._replace(dim=node.axis) if isinstance(picked, NodeRows) else OtherRows.PICKED
+            return (
+                picked._replace(dim=node.axis) if isinstance(picked, NodeRows) else OtherRows.PICKED
+            )
+        if node.kind == "attention":
+            return origins[2] or self._of_targets(node)
         if type(node) is Scatter:
             base = origins[1] if len(origins) > 1 and type(node.inputs[1]) is not Fill else None
             return base if base not in (None, OtherRows.FIXED) else self._of_targets(node)
         if type(node) is Slice and own:
             return None if node.start else self._of(own[0], node.rows)
-        return None if own or (type(node) is Concat and None in origins) else _without_nodes(origins)
+        return (
+            None if own or (type(node) is Concat and None in origins) else _without_nodes(origins)
+        )
 
-    def _of_targets(self, node: Scatter) -> NodeRows | None:
+    def _of_targets(self, node: Any) -> NodeRows | None:
         nodes = self.by_length(node.rows, node.axis)
         if nodes and len(nodes.types) > 1:
             owner = self._layout.type_of_ids(node.index.vector)

@@ -4,7 +4,6 @@ The batch's own counts answer that without a wait. Other ids are read if that co
 the model waits anyway. Failing both, all edges are used.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -15,7 +14,7 @@ from gpusample.nn.tracing.indexes import Index, Order, Run, cut_runs
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import is_on_host
+from gpusample.nn.tracing.tensors import is_on_host, once
 from gpusample.nn.trim.report import Report
 
 _MOVE = 24  # moving a number through memory takes about as long as so many multiplications
@@ -37,7 +36,7 @@ class BatchPlanner(Planner):
     ) -> None:
         super().__init__(kept_nodes, buffers)
         self._report, self._exact, self._may_read = report, exact, may_read
-        self._why, self._is_last = why, is_last
+        self._why, self.is_last = why, is_last
         self._gates: dict[float, Gate] = {}
 
     def charge(self, node: Node, count: int, work: int | None = None) -> None:
@@ -53,14 +52,16 @@ class BatchPlanner(Planner):
         return node.number in self.needs
 
     def offer_gate(self, node: Node) -> Gate | None:
-        if not self._is_last or node.tensor is not None or node.number in self.pinned:
+        if not self.is_last or node.tensor is not None or node.number in self.pinned:
             return None
         return self._gates.setdefault(node.number, Gate())
 
     def take_gate(self, node: Node) -> Gate | None:
         return self._gates.get(node.number) if len(self.needs.get(node.number, ())) == 1 else None
 
-    def maps_last(self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows) -> bool:
+    def maps_last(
+        self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows
+    ) -> bool:
         if self.is_needed(linear):
             return False
         sources, edges = self.picked(index, positions, linear)[0].count, positions.count
@@ -72,7 +73,14 @@ class BatchPlanner(Planner):
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         index, why = node.index, self._why
         known = index.memo.setdefault("edges", [])
-        edges = next((own for total, asked, own in known if total == node.rows and _either(rows, asked, own)), None)
+        edges = next(
+            (
+                own
+                for total, asked, own in known
+                if total == node.rows and _either(rows, asked, own)
+            ),
+            None,
+        )
         if edges is None:
             edges = self._find_edges(index, rows, node.rows)
             known.append((node.rows, rows, edges))
@@ -170,6 +178,6 @@ def _counted_edges(index: Index, rows: Rows) -> Edges:
             spans += inside.shifted(begin).spans if is_counting else [(begin, end)]
             is_sorted = is_sorted and run.low + 1 >= highest
             highest = run.high
-    positions = Rows.of_spans(spans)
-    targets = functools.cache(lambda: rows.locate(positions.take(index.vector)))
+    positions, vector = Rows.of_spans(spans), index.vector
+    targets = once(lambda: rows.locate(positions.take(vector)))
     return Edges(rows, positions, targets, bool(is_sorted))

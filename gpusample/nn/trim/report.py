@@ -75,14 +75,18 @@ class Report:
     def _table(self, names: dict[int, str]) -> list[str]:
         lines = [("Layer", "Rows", "Edges", "")]
         for note in self.notes:
-            counts = f"{note.rows:,} of {note.all_rows or 0:,}", f"{note.edges:,} of {note.all_edges:,}"
+            counts = (
+                f"{note.rows:,} of {note.all_rows or 0:,}",
+                f"{note.edges:,} of {note.all_edges:,}",
+            )
             remark = f"whole: {note.why}" if note.why else "" if note.rows else "skipped"
             if note.all_rows is None and note.why:
                 counts = "all", "all"
             lines.append((label(note.layer, names), *counts, remark))
         name, rows, edges = (max(len(line[column]) for line in lines) for column in range(3))
         return [
-            f"{a:<{name}}  {b:>{rows}}  {c:>{edges}}  {remark}".rstrip() for a, b, c, remark in lines
+            f"{a:<{name}}  {b:>{rows}}  {c:>{edges}}  {remark}".rstrip()
+            for a, b, c, remark in lines
         ]
 
 

@@ -13,7 +13,7 @@ from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
 from gpusample.nn.tracing.evaluate import plan_steps, run_steps
 from gpusample.nn.tracing.handles import Aliases, Handle
 from gpusample.nn.tracing.lines import current_line, current_module, format_line, label, names_in
-from gpusample.nn.tracing.nodes import Fill, Mixed, Node, Scatter, ancestry
+from gpusample.nn.tracing.nodes import Fill, Mixed, Node, Scatter, Slice, ancestry
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import is_dense, is_on_host
 from gpusample.nn.tracing.tracer import Tracer, Why
@@ -52,7 +52,11 @@ class TrimTracer(Tracer):
     def intercepted(self) -> list[nn.Module]:
         """Return the modules whose `forward` should go through `call`."""
         modules = [*filter(layers.is_intercepted, self._modules)]
-        return modules if self._exact and not self._survey else modules + mixing.candidates(self._modules)
+        return (
+            modules
+            if self._exact and not self._survey
+            else modules + mixing.candidates(self._modules)
+        )
 
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         if self.is_paused:
@@ -72,7 +76,11 @@ class TrimTracer(Tracer):
 
     def _call_candidate(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         work = self.report.plain
-        call = self.quietly(mixing.read_call, self, module, args, kwargs, work) if self.defers else None
+        call = (
+            self.quietly(mixing.read_call, self, module, args, kwargs, work)
+            if self.defers
+            else None
+        )
         if call is None:
             return type(module).forward(module, *args, **kwargs)
         self._running.append(call)
@@ -123,11 +131,15 @@ class TrimTracer(Tracer):
             finally:
                 self._is_mixing = False
 
+    def origin_of(self, node: Node) -> object:
+        return self.origins.of_node(node)
+
     def _count(self, node: Node) -> None:
         for new in ancestry([node], after=self._counted):
-            new.origin = self.origins.of_node(new)
+            if type(new) is Slice:  # whose length later scatters may have
+                self.origins.of_node(new)
             self.report.add_plain(new.plain_work)
-            if type(new) is Scatter and (note := new.site.layer) and note.all_rows is None:
+            if isinstance(new, Scatter) and (note := new.site.layer) and note.all_rows is None:
                 note.all_rows, note.all_edges, note.why = new.rows, new.index.length, ""
         self._counted = max(self._counted, node.number)
 
@@ -143,7 +155,7 @@ class TrimTracer(Tracer):
         run_steps(steps)
         for node, _ in steps:
             if node.whole:
-                self.origins.note(node.tensor, node.origin)
+                self.origins.note(node.tensor, self.origins.of_node(node))
                 node.inputs = node.inputs if node.is_view else ()
         if self.layer is not None and self.layer.all_rows is None:
             self.layer.why = self.layer.why or reason
@@ -171,7 +183,9 @@ class TrimTracer(Tracer):
         report.add_done(("", 0), self.report.at_once)
         return report.share
 
-    def _planner(self, kept: list[Node], report: Report, exact: bool, why: str, last: bool) -> BatchPlanner:
+    def _planner(
+        self, kept: list[Node], report: Report, exact: bool, why: str, last: bool
+    ) -> BatchPlanner:
         return BatchPlanner(kept, report, exact, self._may_read, self._pool, why, last)
 
     def _may_read(self, ids: Tensor) -> bool:
@@ -204,7 +218,9 @@ class TrimTracer(Tracer):
         line = format_line(current_line())
         result = super().run_foreign(f"{reason}, at {line}", function, args, kwargs)
         if self.report.whole_layers > before:
-            warn_once(f"trim cannot trace {self._name} past {line}, where {reason}. The layers before that line run whole.")
+            warn_once(
+                f"trim cannot trace {self._name} past {line}, where {reason}. The layers before that line run whole."
+            )
         return result
 
     def stop(self, why: str) -> None:

@@ -143,7 +143,9 @@ def _scatter(call: Call) -> Any:
         return None
     else:
         how, includes = ("sum", True) if call.name.endswith("add") else ("assign", False)
-    found = _vector(call, index, None, 0) if is_by_row else _vector(call, index, messages.shape, dim)
+    found = (
+        _vector(call, index, None, 0) if is_by_row else _vector(call, index, messages.shape, dim)
+    )
     return scattered(call, base, dim, found, messages, how, includes)
 
 

@@ -39,7 +39,9 @@ def _is_mask(item: Any) -> bool:
 
 
 def _is_all(part: Any) -> bool:
-    return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
+    return (
+        isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
+    )
 
 
 def _is_basic(part: Any) -> bool:

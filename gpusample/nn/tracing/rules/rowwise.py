@@ -16,7 +16,6 @@ _KINDS = {
     **dict.fromkeys(["add", "__add__", "__radd__"], "add"),
     **dict.fromkeys(["mul", "multiply", "__mul__", "__rmul__"], "mul"),
     **dict.fromkeys(["div", "divide", "true_divide", "__truediv__", "__div__"], "div"),
-    "relu": "relu",
 }
 _RANDOM = "rand_like randn_like bernoulli rrelu"
 # torch does not tag these as pointwise in every release.
@@ -80,11 +79,10 @@ def pointwise(call: Call) -> Any:
     operands = both[0][: len(args)]
     named = dict(zip(call.kwargs, both[0][len(args) :], strict=True))
     node = call.row_op(call.function, operands, named, is_random=call.name in _RANDOM.split())
-    if kind and type(node) is RowOp and (kind == "relu" or not named):
+    if kind and type(node) is RowOp and len(operands) == 2 and not named:
         places = iter(range(2))
-        node.detail = [next(places) if isinstance(own, Node) else (own,) for own in operands[:2]]
-        is_usual = len(operands) == (1 if kind == "relu" else 2)
-        node.kind = kind if is_usual and node.sample.is_floating_point() else ""
+        node.detail = [next(places) if isinstance(own, Node) else (own,) for own in operands]
+        node.kind = kind if node.sample.is_floating_point() else ""
     return node
 
 
@@ -97,6 +95,11 @@ def _unexpanded(tensor: Tensor, other: Any) -> Tensor:
     return tensor
 
 
+@rule("relu")
+def _relu(call: Call) -> Any:
+    return call.like_first("relu")
+
+
 @rule("where")
 def _where(call: Call) -> Any:
     return pointwise(call) if len(call.args) + len(call.kwargs) == 3 else None
@@ -107,8 +110,11 @@ def _dropout(call: Call) -> Any:
     rate = call.get(1, "p", default=0.5)
     if rate == 0 or not call.get(2, "training", "train"):
         return call.args[0]
-    is_usual = call.name == "dropout" and 0 < rate < 1
-    return call.of_first(is_random=True, kind="dropout" if is_usual else "", detail=rate)
+    node = (
+        call.like_first("dropout") if call.name == "dropout" and 0 < rate < 1 else call.of_first()
+    )
+    node.is_random, node.detail = True, rate
+    return node
 
 
 @rule("to type type_as float double half bfloat16 long int bool cpu cuda", starts=False)
@@ -116,7 +122,9 @@ def _conversion(call: Call) -> Any:
     x = call.args[0]
     if call.name == "type" and call.get(1, "dtype") is None:
         return None
-    return x if call.function(x.sample, *call.args[1:], **call.kwargs) is x.sample else call.of_first()
+    return (
+        x if call.function(x.sample, *call.args[1:], **call.kwargs) is x.sample else call.of_first()
+    )
 
 
 @rule(" ".join(_DIMS))
@@ -222,7 +230,9 @@ def _batch_norm(call: Call) -> Any:
 def _cell(call: Call) -> Any:
     if any(x.ndim < 2 for x in found(call.args[:2], (Node, Tensor))) or len(call.args) < 3:
         return None
-    return _with_weights(call.on_rows({0: 0, 1: 0}, function=_padded(call.function, [0, 0], [0, 0])))
+    return _with_weights(
+        call.on_rows({0: 0, 1: 0}, function=_padded(call.function, [0, 0], [0, 0]))
+    )
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
@@ -268,7 +278,9 @@ def _multi_head_attention(call: Call) -> Any:
         return padded(*args, **kwargs | ({} if args[0].size(axis) else {"key_padding_mask": None}))
 
     axes: dict[int | str, int] = {"key_padding_mask": lead.ndim - 2 - axis}
-    nodes = call.on_rows(axes | dict.fromkeys(range(3), axis), function=function, is_random=is_random)
+    nodes = call.on_rows(
+        axes | dict.fromkeys(range(3), axis), function=function, is_random=is_random
+    )
     nodes = _with_weights(nodes, lead.width // lead.shape[-1])
     return (_mixed(nodes[0]), None) if nodes and lead.axis == 0 else nodes
 
