@@ -158,7 +158,9 @@ def _handle(deferred: Deferred, tracer: TrimTracer) -> Tensor:
     return tracer.handle(node, Aliases(is_private=False))  # the batch has to see a write
 
 
-def _with_handles(batch: Any, handle: Callable[[Deferred], Tensor]) -> tuple[Any, Callable[[], None]]:
+def _with_handles(
+    batch: Any, handle: Callable[[Deferred], Tensor]
+) -> tuple[Any, Callable[[], None]]:
     """Return a copy of a batch with handles for deferred fields, and what writes its changes back."""
     other = copy.copy(batch)
     before = {}
