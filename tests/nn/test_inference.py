@@ -1,17 +1,24 @@
-"""Layer-wise inference equals the forward pass on the whole graph, or refuses."""
+"""Layer-wise inference equals the forward pass on the whole graph."""
 
 import copy
+import errno
 import functools
+import inspect
+import os
+import tempfile
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric import nn as gnn
 from torch_geometric.data import Data
 from torch_geometric.utils import degree, to_torch_csr_tensor
 
 from gpusample import inference, prepare
+from gpusample.storage import host
+from support.trimming import Shapes
 
 # PyG builds a class's `propagate` for its first instance, so let that be one that takes matrices.
 gnn.SAGEConv(1, 1)
@@ -177,57 +184,104 @@ def test_list_of_layers_modules_and_functions(device):
     assert norm.training and norm.num_batches_tracked == 0
 
 
-REFUSED = [
-    (lambda: gnn.SGConv(W, 4, K=2), "SGConv"),
-    (lambda: gnn.SGConv(W, 4, K=1), "SGConv"),
-    (lambda: gnn.APPNP(K=3, alpha=0.9), "APPNP"),
-    (lambda: gnn.TAGConv(W, 4, K=2, normalize=False), "TAGConv"),
-    (lambda: gnn.ChebConv(W, 4, K=2), "ChebConv"),
-    (lambda: gnn.ARMAConv(W, 4), "ARMAConv"),
-    (lambda: gnn.GatedGraphConv(W, 2), "GatedGraphConv"),
-    (lambda: gnn.DirGNNConv(gnn.SAGEConv(W, 4)), "DirGNNConv"),
-    (lambda: gnn.GPSConv(W, gnn.SAGEConv(W, W)), "GPSConv"),
-    (lambda: gnn.GINConv(gnn.MLP([W, 4, 4], norm="graph_norm")), "GINConv"),
-    (lambda: gnn.GCNConv(W, 4, cached=True), "GCNConv.*cached=False"),
-    (lambda: gnn.SAGEConv(W, 4, flow="target_to_source"), "SAGEConv.*flip edge_index"),
-    (lambda: gnn.GCN2Conv(W, 0.1), "GCN2Conv.*fails on a trial graph"),
-    (Faint, "Faint"),
-    (BySourceDegree, "BySourceDegree"),
-    (lambda: gnn.LayerNorm(W), "LayerNorm.*mode='node'"),
-    (lambda: gnn.GraphNorm(W), "GraphNorm"),
-    (lambda: gnn.InstanceNorm(W), "InstanceNorm"),
-    (lambda: gnn.PairNorm(), "PairNorm"),
-    (lambda: gnn.GraphSizeNorm(), "GraphSizeNorm"),
-    (lambda: nn.BatchNorm1d(W, track_running_stats=False), "BatchNorm1d"),
-    (lambda: nn.Softmax(dim=0), "Softmax"),
-    (lambda: F.dropout, "dropout.*random"),
-    (lambda: lambda x: x.log() - x.log().mean(), "<lambda>"),
-    (lambda: lambda x: x.sum(0), "<lambda>.*one row per node"),
+BEYOND_ONE_HOP = [
+    lambda: gnn.SGConv(W, 4, K=2),
+    lambda: gnn.APPNP(K=3, alpha=0.9),
+    lambda: gnn.TAGConv(W, 4, K=2, normalize=False),
+    lambda: gnn.ChebConv(W, 4, K=3),
+    lambda: gnn.ARMAConv(W, 4, 2, 2),
+    lambda: gnn.GatedGraphConv(W, 2),
+    lambda: gnn.DirGNNConv(gnn.SAGEConv(W, 4)),
+    lambda: gnn.GPSConv(W, gnn.SAGEConv(W, W)),
+    lambda: gnn.GINConv(gnn.MLP([W, 4, 4], norm="graph_norm")),
+    lambda: gnn.SAGEConv(W, 4, flow="target_to_source"),
+    lambda: gnn.SAGEConv(W, 4, aggr="median"),
+    Faint,
+    BySourceDegree,
+    lambda: gnn.LayerNorm(W),
+    lambda: gnn.GraphNorm(W),
+    lambda: gnn.InstanceNorm(W),
+    lambda: gnn.PairNorm(),
+    lambda: gnn.GraphSizeNorm(),
+    lambda: nn.BatchNorm1d(W, track_running_stats=False),
+    lambda: nn.Softmax(dim=0),
 ]
 
 
-@pytest.mark.parametrize(("make", "message"), REFUSED, ids=[message for _, message in REFUSED])
-def test_refuses_by_name_what_cannot_be_exact(make, message):
-    data = make_graph(dtype=torch.float32)
-    data.x = torch.zeros_like(data.x)  # which would hide the fault from a check on real values
-    with pytest.raises(ValueError, match=rf"cannot be exact for model\[1\] \({message}"):
-        inference([gnn.SAGEConv(W, W), make()], data)
+@pytest.mark.parametrize("make", BEYOND_ONE_HOP, ids=lambda make: type(make()).__name__)
+def test_layers_of_several_hops_and_layers_that_mix_rows(make, device):
+    data, layers = make_graph(), nn.ModuleList([gnn.SAGEConv(W, W), make()]).double().eval()
+    hidden = layers[0](data.x, data.edge_index)
+    takes_edges = "edge_index" in inspect.signature(layers[1].forward).parameters
+    expected = layers[1](hidden, data.edge_index) if takes_edges else layers[1](hidden)
+    out = inference(layers.to(device), data, {}, memory_budget=TIGHT)
+    torch.testing.assert_close(out.cpu(), expected)
 
 
-def test_refuses_models_that_it_cannot_take_apart():
+@pytest.mark.parametrize("kind", [gnn.GCNConv, gnn.SGConv])
+def test_a_layer_that_has_cached_another_graph(kind):
+    data, layer = make_graph(), kind(W, 4, cached=True).double()
+    expected = forward(layer, data)
+    other = layer(data.x[:3], torch.tensor([[0], [1]]))
+    torch.testing.assert_close(inference([layer], data), expected)
+    torch.testing.assert_close(layer(data.x[:3], torch.tensor([[2], [0]])), other)
+
+
+def test_dropout_that_stays_on_is_drawn_once_for_each_row():
+    class Noisy(gnn.MessagePassing):
+        def forward(self, x, edge_index):
+            h = F.dropout(torch.ones_like(x))
+            return h + 0 * self.propagate(edge_index, x=x), self.propagate(edge_index, x=h)
+
+    data = make_graph()
+    h, sums = inference(Noisy(), data, memory_budget=TIGHT)
+    assert 0.4 < (h == 0).double().mean() < 0.6
+    sources, targets = data.edge_index
+    torch.testing.assert_close(sums, torch.zeros_like(h).index_add(0, targets, h[sources]))
+
+
+def test_a_call_that_needs_more_rows_than_fit_is_refused_with_its_line(monkeypatch):
     class Skipping(gnn.GraphSAGE):
         def forward(self, x, edge_index):
-            return x.flip(0) + super().forward(x, edge_index)
+            return super().forward(x, edge_index).cumsum(0)
 
-    data = make_graph(dtype=torch.float32)
+    data, model = make_graph(), Skipping(W, W, 2).double()
+    torch.testing.assert_close(inference(model, data), forward(model, data))
+    monkeypatch.setattr(host, "available_bytes", lambda: 3 * data.x.nbytes)
     line = Skipping.forward.__code__.co_firstlineno + 1
-    with pytest.raises(ValueError, match=rf"model \(Skipping\).*test_inference.py:{line}, flip"):
-        inference(Skipping(W, W, 2), data)
-    with pytest.raises(ValueError, match=r"model.norms\[0\] \(LayerNorm\)"):
-        inference(gnn.GraphSAGE(W, W, 2, norm="layer_norm"), data)
+    with pytest.raises(ValueError, match=rf"Skipping: at .*inference.py:{line}, cumsum needs all"):
+        inference(model, data)
 
 
-def test_a_refused_layer_keeps_nothing_of_the_trial():
+def test_rows_that_outgrow_the_host_go_to_files(monkeypatch, tmp_path, device):
+    data, model = make_graph(nodes=600), gnn.GraphSAGE(W, 64, 3).double()
+    expected = forward(model, data)
+    monkeypatch.setattr(host, "available_bytes", lambda: expected.nbytes // 2)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    out = inference(model.to(device), data, memory_budget=TIGHT)
+    torch.testing.assert_close(out, expected)
+    assert out.untyped_storage().filename.startswith(str(tmp_path)) and not [*tmp_path.iterdir()]
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(OSError, match="set TMPDIR to a folder with more room"):
+        inference(model, data, memory_budget=TIGHT)
+
+
+def test_a_model_that_edits_the_graphs_edges_is_refused():
+    def editing(x, edge_index):
+        edge_index[0] = 0
+
+    data = make_graph()
+    before = data.edge_index.clone()
+    with pytest.raises(ValueError, match="edits the graph's edges in place"):
+        inference(editing, data)
+    assert torch.equal(data.edge_index, before)
+
+
+def test_a_layer_keeps_nothing_of_the_graph():
     class Remembering(gnn.MessagePassing):
         def __init__(self):
             super().__init__()
@@ -238,9 +292,36 @@ def test_a_refused_layer_keeps_nothing_of_the_trial():
             return self.propagate(self.edges, x=x)
 
     layer = Remembering()
-    with pytest.raises(ValueError, match="Remembering"):
-        inference([layer], make_graph())
+    inference([layer], make_graph())
     assert layer.edges is None and layer.training
+
+
+def test_no_messages_are_made_and_a_map_that_narrows_comes_before_its_sum():
+    data, model = make_graph(nodes=300, edges=3000), gnn.GraphSAGE(W, 32, 2, 2).double()
+    with Shapes() as shapes:
+        inference(model, data)
+    matrices = {shape for shape in shapes.made if len(shape) == 2 and shape[0] > 32}
+    assert {shape[0] for shape in matrices} == {300} and (300, 2) in matrices
+    with FlopCounterMode(display=False) as counter:
+        inference(model, data)
+    assert counter.get_total_flops() == 2 * 300 * (2 * W * 32 + 2 * 32 * 2)
+
+
+def test_a_residual_stream_is_not_computed_again_for_each_layer():
+    class Deep(nn.ModuleList):
+        def forward(self, x, edge_index):
+            for conv in self:
+                x = x + conv(x.tanh(), edge_index)
+            return x
+
+    data, model = (
+        make_graph(hubs=()),
+        Deep(gnn.GraphConv(W, W, "mean") for _ in range(300)).double(),
+    )
+    with FlopCounterMode(display=False) as counter:
+        out = inference(model, data, {})
+    assert counter.get_total_flops() == 300 * 2 * 90 * 2 * W * W
+    torch.testing.assert_close(out, forward(model, data))
 
 
 def test_changes_neither_model_nor_data_nor_random_state():
@@ -295,11 +376,10 @@ def test_adjacency_matrix():
     adj_t = to_torch_csr_tensor(data.edge_index.unique(dim=1).flip(0), size=data.num_nodes)
     model, data = gnn.GraphSAGE(WIDTH, 4, 2), Data(x=data.x, adj_t=adj_t)
     torch.testing.assert_close(inference(model, data), model(data.x, adj_t))
-    with pytest.raises(ValueError, match=r"adj_t gets other self-loops from model.convs\[1\]"):
-        inference(gnn.GCN(WIDTH, 4, 2), data)
     data.adj_t = adj_t * 2
-    with pytest.raises(ValueError, match="adj_t has values"):
-        inference(model, data)
+    for model in (gnn.GraphSAGE(WIDTH, 4, 2), gnn.GCN(WIDTH, 4, 2)):
+        out = inference(model, data, memory_budget=TIGHT)
+        torch.testing.assert_close(out, model(data.x, data.adj_t), rtol=1e-4, atol=1e-4)
 
 
 def test_autocast():
@@ -355,8 +435,7 @@ def test_hubs_stay_within_the_budget_for_every_model(name, virtual_gpu):
     gpu = virtual_gpu(check=False)
     out = inference(model.cuda(), data, edge_attrs=keys, memory_budget=budget)
     assert gpu.stats.peak_memory < budget
-    if name != "sage-softmax":  # the only one whose messages all go to the host
-        assert gpu.stats.bytes_to_host < data.num_edges
+    assert gpu.stats.bytes_to_host < data.num_edges * 64  # less than its messages
     torch.testing.assert_close(out.cpu(), expected)
 
 
@@ -377,7 +456,7 @@ def test_bad_input(virtual_gpu):
         (ValueError, "no layers", ([], data), {}),
         (ValueError, "data.x must be .* 90 rows", (model, Data(num_nodes=90)), {}),
         (ValueError, "data.edge_weight must be .* 1020 rows", (model, short, WEIGHTED), {}),
-        (ValueError, r"convs\[0\] .*\[41, 6\]", (gnn.GCN(5, 4, 2), data, {}), {}),
+        (ValueError, r"GCN: at .*cannot be multiplied", (gnn.GCN(5, 4, 2).double(), data, {}), {}),
         (ValueError, "names 'weight', but", (model, data), {"edge_attrs": ["weight"]}),
         (ValueError, "no layer takes", (model, data), {"edge_attrs": ["edge_attr"]}),
         (ValueError, "memory_budget='lots'", (model, data), {"memory_budget": "lots"}),

@@ -184,9 +184,9 @@ def test_a_prepared_heterogeneous_graph_and_a_type_without_nodes(tmp_path):
 
 
 class Between(nn.Module):
-    def __init__(self, between, second=None):
+    def __init__(self, between):
         super().__init__()
-        self.first, self.second = gnn.SAGEConv(W, W), second or gnn.SAGEConv(W, W)
+        self.first, self.second = gnn.SAGEConv(W, W), gnn.SAGEConv(W, W)
         self.between = between
 
     def forward(self, x, edge_index):
@@ -194,15 +194,22 @@ class Between(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("model", "message"),
+    "between",
     [
-        (lambda: Between(lambda h, e: (h - h.mean(0), e)), r"traced.py:\d+, mean needs the whole"),
-        (lambda: Between(lambda h, e: (h, e.flip(0))), r"traced.py:\d+, flip needs the whole"),
-        (lambda: Between(lambda h, e: (h, torch.eye(2).long())), "other edges than the graph's"),
-        (lambda: Between(lambda h, e: (F.dropout(h), e)), "what follows model.first.*random"),
-        (lambda: Between(lambda h, e: (h, e), gnn.SGConv(W, W)), r"model.second \(SGConv\)"),
+        lambda h, e: (h - h.mean(0), e),
+        lambda h, e: (h, e.flip(0)),
+        lambda h, e: (h[:40], e % 40),
+        lambda h, e: (h.flip(0), torch.eye(2, dtype=torch.int64, device=e.device)),
     ],
 )
-def test_refusals_name_the_line_or_the_layer(model, message):
-    with pytest.raises(ValueError, match=message):
-        inference(model().double(), make_graph())
+def test_other_edges_and_other_rows_between_layers(between, device):
+    data = make_graph()
+    assert_exact(Between(between).double(), data, data.x, data.edge_index, device=device)
+
+
+@pytest.mark.parametrize("kind", [gnn.HGTConv, gnn.HANConv])
+def test_layers_over_all_types(kind, device):
+    data = typed_graph()
+    widths = {key: x.size(1) for key, x in data.x_dict.items()}
+    model = shaken(kind(widths, 4, metadata=data.metadata(), heads=2))
+    assert_exact(model, data, data.x_dict, data.edge_index_dict, device=device)

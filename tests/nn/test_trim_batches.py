@@ -63,13 +63,13 @@ def test_a_short_padded_batch_keeps_its_shape():
     check(shaken(gnn.GCN(W, 6, 2)), batch, lambda m, b: m(b.x, b.edge_index)[:size])
 
 
-def test_a_sparse_matrix_or_sparse_features_run_whole():
+def test_sparse_features():
     data = sparse_graph()
     batch = one_batch(Data(x=data.x.to_sparse(), edge_index=data.edge_index))
     model = shaken(gnn.GCN(W, 6, 2))
     fast = trim(model)
     torch.testing.assert_close(fast(batch), model(batch.x, batch.edge_index)[:6])
-    assert rows(fast) == [None, 6]
+    assert rows(fast) == levels(batch, 2)
 
 
 def link_batch(data, links, **options):

@@ -1,4 +1,4 @@
-"""Each of PyG's layers is trimmed and equal to the plain one, or runs whole."""
+"""Each of PyG's layers equals the plain one, and is trimmed as far as it is local."""
 
 import inspect
 
@@ -56,30 +56,18 @@ TRIMMED = [
     (lambda: gnn.FastRGCNConv(W, W, 2), TYPE),
     (lambda: gnn.SimpleConv("mean", combine_root="self_loop"), WEIGHT),
     (lambda: gnn.SimpleConv("sum", combine_root="sum"),),
-]
-WHOLE = [
-    (lambda: gnn.SAGEConv(W, W, aggr="lstm"),),
-    (lambda: gnn.SAGEConv(W, W, aggr="median"),),
-    (lambda: gnn.SAGEConv(W, W, flow="target_to_source"),),
+    (lambda: gnn.GATConv(W, 2, heads=2),),
+    (lambda: gnn.GATConv((W, W), W, heads=3, concat=False, bias=False, negative_slope=0),),
     (lambda: gnn.GCNConv(W, W, cached=True),),
     (lambda: gnn.GCNConv(W, W, aggr="max"),),
-    (lambda: gnn.EdgeConv(gnn.MLP([2 * W, W, W])),),
-    (lambda: gnn.EdgeConv(lambda x: x[:, :W] - x.mean()),),
-    (lambda: gnn.GENConv(W, W),),
-    (lambda: gnn.CGConv(W, 2, batch_norm=True), ATTR),
     (lambda: gnn.ChebConv(W, W, 2),),
-    (lambda: gnn.GatedGraphConv(W, 2),),
-    (lambda: gnn.TAGConv(W, W),),
     (lambda: gnn.ARMAConv(W, W),),
     (lambda: gnn.SGConv(W, W),),
     (lambda: gnn.SSGConv(W, W, 0.5),),
-    (lambda: gnn.APPNP(2, 0.5),),
     (lambda: gnn.RGATConv(W, W, 2), TYPE),
     (lambda: gnn.SuperGATConv(W, W).eval(),),
     (lambda: gnn.EGConv(W, W, num_heads=2),),
-    (lambda: gnn.PDNConv(W, W, 2, 3), ATTR),
-    (lambda: gnn.MixHopConv(W, 2, [0, 2]),),
-    (lambda: gnn.GCN2Conv(W, 0.1), "x as x_0"),
+    (lambda: gnn.GCN2Conv(W, 0.1, 0.5, 1, shared_weights=False), "x as x_0"),
     (lambda: gnn.FAConv(W), "x as x_0"),
     (lambda: gnn.PointNetConv(L(2 * W, W)), "x as pos"),
     (lambda: gnn.PointTransformerConv(W, W, L(W, W)), "x as pos"),
@@ -87,12 +75,29 @@ WHOLE = [
     (lambda: gnn.PPFConv(L(W + 4, W)), "point as pos", "point as normal"),
     (lambda: gnn.HEATConv(W, W, 3, 2, 2, 2, 2), "y as node_type", TYPE, ATTR),
 ]
+TWO_HOPS = [
+    (lambda: gnn.GatedGraphConv(W, 2),),
+    (lambda: gnn.TAGConv(W, W, K=2),),
+    (lambda: gnn.SGConv(W, W, K=2),),
+    (lambda: gnn.APPNP(2, 0.5),),
+    (lambda: gnn.MixHopConv(W, 2, [0, 2]),),
+    (lambda: gnn.PDNConv(W, W, 2, 3), ATTR),  # whose degrees take the next hop's edges
+]
+WHOLE = [
+    (lambda: gnn.SAGEConv(W, W, aggr="lstm"),),
+    (lambda: gnn.SAGEConv(W, W, aggr="median"),),
+    (lambda: gnn.EdgeConv(gnn.MLP([2 * W, W, W])),),
+    (lambda: gnn.EdgeConv(lambda x: x[:, :W] - x.mean()),),
+    (lambda: gnn.GENConv(W, W),),
+    (lambda: gnn.CGConv(W, 2, batch_norm=True), ATTR),
+]
 WRAPPERS = [
+    (lambda: gnn.SAGEConv(W, W, flow="target_to_source"),),
     (lambda: gnn.DirGNNConv(gnn.SAGEConv(W, W)),),
     (lambda: gnn.AntiSymmetricConv(W, num_iters=2),),
     (lambda: gnn.GPSConv(W, gnn.SAGEConv(W, W)),),
 ]
-# These take other inputs, or need an extension or a GPU. None is on a list of known layers.
+# These take other inputs, or need an extension or a GPU.
 OTHERS = """MessagePassing CuGraphSAGEConv CuGraphGATConv CuGraphRGCNConv DNAConv SplineConv PANConv
     WLConv MeshCNNConv""".split()  # noqa: SIM905
 
@@ -131,12 +136,20 @@ def test_trimmed_layers(case, batch):
     assert rows(run(case, batch)) == levels(batch, 2)
     shuffled = batch.edge_subgraph(torch.randperm(batch.num_edges))
     assert rows(run(case, shuffled))[-1] == batch.batch_size
-    run(case, one_batch(seeds=(399, 398)))  # which has no edges
+    lonely = one_batch(seeds=(399, 398))  # which has no edges
+    lonely.point = lonely.x[:, :3]
+    run(case, lonely)
 
 
+@pytest.mark.parametrize("case", TWO_HOPS, ids=name)
+def test_layers_of_two_hops(case, batch):
+    assert rows(run(case, batch))[-1] == levels(batch, 2)[0]
+
+
+@pytest.mark.filterwarnings("ignore:trim does")
 @pytest.mark.parametrize("case", WHOLE, ids=name)
-def test_layers_that_run_whole(case, batch):
-    assert rows(run(case, batch)) == [None, None]
+def test_layers_that_need_all_rows(case, batch):
+    assert rows(run(case, batch))[0] is None
 
 
 @pytest.mark.parametrize("case", WRAPPERS, ids=name)
@@ -145,7 +158,7 @@ def test_layers_around_other_layers(case, batch):
 
 
 def test_the_sweep_leaves_out_no_layer():
-    swept = {name(case) for case in TRIMMED + WHOLE + WRAPPERS}
+    swept = {name(case) for case in TRIMMED + TWO_HOPS + WHOLE + WRAPPERS}
     taking = {
         layer
         for layer in gnn.conv.__all__
@@ -194,8 +207,6 @@ def explained():
     "make",
     [
         lambda: Loud(W, W),
-        TwoHops,
-        explained,
         lambda: hooked(gnn.SAGEConv, lambda layer: layer.register_message_forward_hook, centred),
         lambda: hooked(gnn.SAGEConv, lambda layer: layer.register_forward_hook, centred),
         lambda: hooked(gnn.SAGEConv, lambda layer: layer.lin_l.register_forward_hook, centred),
@@ -205,7 +216,12 @@ def explained():
     ],
 )
 def test_subclasses_and_hooks_that_look_at_all_rows(make, batch):
-    assert rows(run((make,), batch)) == [None, None]
+    assert rows(run((make,), batch))[0] is None
+
+
+def test_a_layer_that_is_explained_and_one_that_propagates_twice(batch):
+    assert rows(run((explained,), batch)) == levels(batch, 2)
+    assert rows(run((TwoHops,), batch))[-1] == levels(batch, 2)[0]
 
 
 def test_a_hook_inside_gcn_sees_the_rows_that_it_would(batch):

@@ -11,13 +11,12 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import make_boxed_func
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as gnn
 
 from gpusample import GPUNeighborLoader, trim
 from support.graphs import random_graph
 from support.trimming import WIDTH as W
-from support.trimming import one_batch, plain_call, shaken, sparse_graph, typed_graph
+from support.trimming import Shapes, one_batch, plain_call, shaken, sparse_graph, typed_graph
 
 FUSED = {
     "sage": lambda *sizes: gnn.GraphSAGE(*sizes),
@@ -70,18 +69,6 @@ def test_asking_for_a_shape_under_autocast_loses_no_gradient():
     with torch.autocast("cpu"):
         trim(model)(one_batch(random_graph(400, 1600))).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
-
-
-class Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.made = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        out = op(*args, **(kwargs or {}))
-        if torch.is_tensor(out) and not op.is_view:
-            self.made.add(tuple(out.shape))
-        return out
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -152,6 +139,23 @@ def test_padded_batches_compile_once(make, defer):
     torch.testing.assert_close(*gradients)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("kind", [gnn.GraphSAGE, gnn.GCN, gnn.GIN, gnn.GAT])
+def test_with_dynamic_shapes_only_the_first_batch_compiles(kind):
+    model, counter = shaken(kind(W, 6, 2)), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    fast = torch.compile(trim(model), backend=counter, fullgraph=True, dynamic=True)
+    loader = GPUNeighborLoader(sparse_graph(), [3, 2], batch_size=20, seed=0, device="cpu")
+    counts = set()
+    for batch in itertools.islice(loader, 6):
+        out, expected = fast(batch), plain_call(model, batch)
+        gradients = [
+            torch.autograd.grad(t.square().sum(), [*model.parameters()]) for t in (out, expected)
+        ]
+        torch.testing.assert_close((out, gradients[0]), (expected, gradients[1]))
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 def test_a_replay_of_the_compiled_step_would_not_copy_the_graphs_features():

@@ -5,6 +5,7 @@ import re
 import warnings
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gpusample import GPUNeighborLoader, trim
@@ -91,6 +92,25 @@ def rows(trimmed):
     return [count and int(count[1].replace(",", "")) for count in counts]
 
 
+def share(trimmed):
+    """Return the share of the plain model's work that `describe` gives."""
+    return float(re.search(r"trim did ([\d.]+)%", trimmed.describe())[1]) / 100
+
+
 def levels(batch, layers):
     """Return the rows that so many layers need, by the batch's own counts."""
     return [sum(batch.num_sampled_nodes[:depth]) for depth in range(layers, 0, -1)]
+
+
+class Shapes(TorchDispatchMode):
+    """Notes the shape of each tensor that an operator makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        if torch.is_tensor(out) and not op.is_view:
+            self.made.add(tuple(out.shape))
+        return out

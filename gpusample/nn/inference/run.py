@@ -60,9 +60,9 @@ def inference(
     if inputs is not None and edge_attrs is not None:
         raise ValueError("inputs and edge_attrs both say which fields to pass: give only inputs")
     source, budget = GraphFields(data, edge_attrs), parse_budget(memory_budget)
-    calls = calls_of(model, read_inputs(inputs, source.names), source.names, source.edge_attrs)
     modules, shape = modules_of(model), source.shape
     device = choose_device(device_of(modules), data_device(source.data)).device
+    calls = calls_of(model, read_inputs(inputs, source.names), source.names, source.edge_attrs)
     if device.type == "cuda":
         free_workspaces()  # or it would count as taken
     memory = Memory(device, budget, sum(shape.num_edges) + sum(shape.num_nodes))

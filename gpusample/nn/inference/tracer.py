@@ -75,16 +75,16 @@ class GraphTracer(Tracer):
             raise Untraceable("the model edits the graph's edges in place; have it edit a clone()")
         if self.memory.device == CPU:
             return function(*args, **kwargs)
-        if len({tensor.device for tensor in tensors if tensor.dim()}) > 1:  # some did not fit
-            place = tensors[0].device if own.writes else CPU
+        if len({tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}) > 1:
+            place = tensors[0].device if own.writes else CPU  # some did not fit the device
             args, kwargs = mapped((args, kwargs), Tensor, lambda tensor: tensor.to(place))
         result = function(*args, **kwargs)
-        is_summary = is_dense(result) and not any(map(self.is_count, result.shape))
-        if is_summary and result.is_floating_point() and result._base is None and not own.writes:
-            is_small = result.numel() * result.itemsize < self.memory.work // 16
-            return (
-                result.to(self.memory.device)
-                if is_small and own.name not in ("cpu", "to")
-                else result
-            )
-        return result
+        is_new = not own.writes and own.name not in ("cpu", "to")
+        return result.to(self.memory.device) if is_new and self._is_summary(result) else result
+
+    def _is_summary(self, result: Any) -> bool:
+        """Return whether a result is small and has no rows, so that blocks may use all of it."""
+        if not (is_dense(result) and result.dim() and result.is_floating_point()):
+            return False
+        is_small = result.numel() * result.itemsize < self.memory.work // 16
+        return is_small and result._base is None and not any(map(self.is_count, result.shape))

@@ -45,6 +45,11 @@ def is_same_size(first: Any, second: Any) -> bool:
     return statically_known_true(first == second)
 
 
+def typical(size: Any) -> int:
+    """Return a size, or its value in the batch that is being compiled, which need not recur."""
+    return size if type(size) is int else int(size.node.hint)
+
+
 def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
     """Return `item` with each instance of `kind` changed, however deep in lists, tuples, dicts."""
     form = type(item)

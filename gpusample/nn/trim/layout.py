@@ -133,7 +133,8 @@ class BatchLayout:
         holds, end = [(targets[1:] >= targets[:-1]).all(), sources.min() >= 0], 0
         for source, target in zip(source_runs, target_runs, strict=True):
             begin, end = end, end + source.length
-            holds += [targets[begin] >= target.low, targets[end - 1] < target.high]
+            own = targets[begin:end]  # a single element would fix a compiler's symbol
+            holds += [own[:1].min() >= target.low, own[-1:].max() < target.high]
             holds.append(sources[begin:end].max() < source.high)
         if on_host or not self.fixed:
             return all(holds) if on_host else bool(torch.stack(holds).all())

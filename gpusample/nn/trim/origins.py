@@ -19,7 +19,15 @@ from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout, Owner
 from gpusample.storage.other_stores import Deferred
 
 _OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}
-_NOT_OF_NODES = {*LINK_FIELDS, "e_id", "input_id", "seed_time", "pad_input_mask", "pad_label_mask"}
+_OF_EDGES = "e_id", "edge_attr", "edge_weight", "edge_type"
+_NOT_OF_NODES = {
+    *LINK_FIELDS,
+    *_OF_EDGES,
+    "input_id",
+    "seed_time",
+    "pad_input_mask",
+    "pad_label_mask",
+}
 _GATHERS = {"index_select", "gather"}
 _SCATTERS = ("scatter", "index_add", "index_reduce", "index_put", "index_copy", "__setitem__")
 _REORDERING = {"sort", "argsort", "topk"}

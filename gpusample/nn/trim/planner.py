@@ -11,10 +11,11 @@ from torch import Tensor
 
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.indexes import Index, Order, Run, cut_runs
+from gpusample.nn.tracing.lines import format_line
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import is_on_host, once
+from gpusample.nn.tracing.tensors import is_on_host, once, typical
 from gpusample.nn.trim.report import Report
 
 _MOVE = 24  # moving a number through memory takes about as long as so many multiplications
@@ -68,7 +69,7 @@ class BatchPlanner(Planner):
         wide, narrow = linear.inputs[0].width * heads, linear.width
         first = sources * (linear.row_work + _MOVE * narrow) + edges * _MOVE * narrow // 2
         last = rows * (linear.row_work + _MOVE * wide) + edges * _MOVE * wide // 2
-        return bool(last < first)
+        return typical(last) < typical(first)
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         index, why = node.index, self._why
@@ -86,8 +87,10 @@ class BatchPlanner(Planner):
             known.append((node.rows, rows, edges))
         if edges.rows.count > rows.count and not _is_counted(index, node.rows):
             why = why or _UNCOUNTED
-        if node.site.layer is not None:
+        if node.site.layer is not None and node.how != "assign":
             self._report.add_edges(node, edges, why)
+        elif not self._why and type(node.rows) is int and node.rows == 1 and rows.count:
+            self._why = f"a reduction over all rows needs them, at {format_line(node.site.line)}"
         return build(edges)
 
     def _find_edges(self, index: Index, rows: Rows, total: int) -> Edges:
@@ -146,7 +149,7 @@ def _either(rows: Rows, asked: Rows, edges: Edges) -> bool:
 
 def _is_within(index: Index, total: int) -> bool:
     """Return whether the host knows that all ids are below `total`."""
-    return index.runs is not None and all(0 <= run.low and run.high <= total for run in index.runs)
+    return index.runs is not None and all(run.low >= 0 and run.high <= total for run in index.runs)
 
 
 def _is_counted(index: Index, total: int) -> bool:

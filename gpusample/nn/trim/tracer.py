@@ -139,7 +139,12 @@ class TrimTracer(Tracer):
             if type(new) is Slice:  # whose length later scatters may have
                 self.origins.of_node(new)
             self.report.add_plain(new.plain_work)
-            if isinstance(new, Scatter) and (note := new.site.layer) and note.all_rows is None:
+            if (
+                isinstance(new, Scatter)
+                and (note := new.site.layer)
+                and note.all_rows is None
+                and new.how != "assign"
+            ):
                 note.all_rows, note.all_edges, note.why = new.rows, new.index.length, ""
         self._counted = max(self._counted, node.number)
 

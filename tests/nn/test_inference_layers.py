@@ -1,4 +1,4 @@
-"""A layer is accepted by its operations, so values that a trial never has cannot hide anything."""
+"""Layers of one's own are exact, since they are computed from their operations."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ from support.trimming import shaken
 
 @pytest.fixture
 def data():
-    """Some weights and features are far larger than any in the trial."""
+    """Some weights and features are far larger than the rest."""
     torch.manual_seed(0)
     data = with_attributes(make_graph())
     data.edge_weight *= 8
@@ -74,21 +74,14 @@ NOT_LOCAL = {
     "that number in a tensor": lambda m, x, e, w: x + large(x) * torch.tensor(len(x)),
     "a sum of ones": lambda m, x, e, w: x + large(x) * torch.ones_like(w).sum(),
     "a branch on the size": lambda m, x, e, w: x if e.size(1) < 1000 else -x,
-    "noise": lambda m, x, e, w: x + large(x) * torch.rand_like(x),
 }
 
 
 @pytest.mark.parametrize("name", NOT_LOCAL)
-def test_a_layer_that_is_local_only_for_ordinary_values_is_refused(name, data):
-    with pytest.raises(ValueError, match=r"exact for model\[0\] \(Layer\).*operations of one hop"):
-        inference([Layer(NOT_LOCAL[name]).double()], data)
-
-
-def test_the_refusal_names_the_line_also_inside_a_model(data):
-    signature = "x, edge_index, edge_weight"
-    model = gnn.Sequential(signature, [(Layer(by_strong_degree(0)), f"{signature} -> x")])
-    with pytest.raises(ValueError, match=r"\(Layer\): at .*proof.py:\d+, scatter_add is not known"):
-        inference(model.double(), data)
+def test_a_layer_that_is_local_only_for_ordinary_values(name, data):
+    layer = shaken(Layer(NOT_LOCAL[name]))
+    out = inference([layer], data, memory_budget=TIGHT)
+    torch.testing.assert_close(out, forward(layer, data, "edge_weight"))
 
 
 @pytest.mark.parametrize(
@@ -100,12 +93,15 @@ def test_the_refusal_names_the_line_also_inside_a_model(data):
         lambda x: x + large(x).reshape(W, -1).t(),
     ],
 )
-def test_a_function_that_mixes_only_unusual_rows_is_refused(function, data):
-    with pytest.raises(ValueError, match="operations of one hop"):
-        inference([function], data)
+def test_a_function_that_mixes_only_unusual_rows(function, data):
+    torch.testing.assert_close(inference([function], data, memory_budget=TIGHT), function(data.x))
 
 
-def test_a_subclass_of_gcn_may_not_change_what_is_normalised(data):
+def test_subclasses_are_not_taken_for_their_bases(data):
+    class Centred(gnn.SAGEConv):
+        def message(self, x_j):
+            return x_j - large(x_j).sum(0)
+
     class Capped(gnn.GCNConv):
         def forward(self, x, edge_index, edge_weight=None):
             return super().forward(x, edge_index, edge_weight.clamp(max=4))
@@ -114,20 +110,10 @@ def test_a_subclass_of_gcn_may_not_change_what_is_normalised(data):
         def forward(self, x, edge_index, edge_weight=None):
             return super().forward(x, edge_index, edge_weight).relu()
 
-    with pytest.raises(ValueError, match=r"Capped.*clamp"):
-        inference([Capped(W, 4).double()], data, WEIGHTED)
-    layer = shaken(Activated(W, 4))
-    out = inference([layer], data, WEIGHTED, memory_budget=TIGHT)
-    torch.testing.assert_close(out, forward(layer, data, "edge_weight"))
-
-
-def test_a_subclass_that_overrides_a_method_is_not_taken_for_its_base(data):
-    class Centred(gnn.SAGEConv):
-        def message(self, x_j):
-            return x_j - large(x_j).sum(0)
-
-    with pytest.raises(ValueError, match=r"Centred.*sum is not known"):
-        inference([Centred(W, 4).double()], data)
+    for kind, keys in ((Capped, ["edge_weight"]), (Activated, ["edge_weight"]), (Centred, [])):
+        layer = shaken(kind(W, 4))
+        out = inference([layer], data, WEIGHTED[:2] + keys, memory_budget=TIGHT)
+        torch.testing.assert_close(out, forward(layer, data, *keys))
 
 
 def attention(m, x, e, w):
@@ -149,7 +135,7 @@ def written_in_place(m, x, e, w):
 
 
 LOCAL = {
-    "the target's degree": by_strong_degree(1),  # whose hubs cannot go in pieces
+    "the target's degree": by_strong_degree(1),
     "attention": attention,
     "writes in place": written_in_place,
 }
@@ -163,8 +149,6 @@ def test_a_local_layer_of_ones_own_is_exact(name, data):
 
 
 class Around(nn.Module):
-    """It changes the edges, so it can only be taken as one layer."""
-
     def __init__(self):
         super().__init__()
         self.conv, self.norm = gnn.MFConv(W, W, max_degree=3), nn.LayerNorm(W)
@@ -213,7 +197,7 @@ def tokens():
         lambda: activated(gnn.TransformerConv)(W, 2, heads=2, beta=True),
     ],
 )
-def test_local_layers_that_are_on_no_list(make, device):
+def test_more_local_layers(make, device):
     data = make_graph(hubs=())
     layer = shaken(make())
     expected = forward(layer, data)
