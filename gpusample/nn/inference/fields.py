@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.backends.select import backend_for
@@ -15,12 +16,21 @@ from gpusample.nn.inference.tracer import GraphTracer
 from gpusample.nn.tracing.nodes import Field
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import memory_of
-from gpusample.pyg.graph import STRUCTURE_KEYS, label, read_pairs, read_structure, unwrapped
+from gpusample.pyg.frames import is_plain_frame, tensors_of
+from gpusample.pyg.graph import (
+    STRUCTURE_KEYS,
+    label,
+    read_pairs,
+    read_structure,
+    typed_storage,
+    unwrapped,
+)
 from gpusample.pyg.private import raw_stores
 from gpusample.pyg.values import describe_value
 from gpusample.storage.attributes import Attribute
 from gpusample.storage.stores import StoreMaker
 
+_GIVEN = "edge_index", "adj_t"  # the forms of edges that a model gets as they are
 _MOST_MOVED = 2**24  # bytes of a field that has no rows of nodes or edges
 
 
@@ -38,8 +48,8 @@ class GraphFields:
         self.shape = self._structure.shape
         self.names = {*data.keys(), "num_nodes", "n_id", "edge_index"}
         present = sorted({key for key in self.names if key.startswith("edge_")} - {*STRUCTURE_KEYS})
-        self.edge_attrs = [edge_attrs] if isinstance(edge_attrs, str) else edge_attrs
-        self.edge_attrs = None if self.edge_attrs is None else [*self.edge_attrs]
+        given = [edge_attrs] if isinstance(edge_attrs, str) else edge_attrs
+        self.edge_attrs = None if given is None else [*given]
         for key in sorted({*(self.edge_attrs or ())} - {*present}):
             raise ValueError(f"edge_attrs names {key!r}, but data's edge attributes are {present}")
         self._hidden = set() if self.edge_attrs is None else {*present} - {*self.edge_attrs}
@@ -51,17 +61,18 @@ class GraphFields:
         """
         structure, home = self._structure, tracer.memory.home
         graph = copy.copy(self.data) if self._graph is self.data else self._graph.to_data()
-        stores, counts = raw_stores(graph), dict[Any, list[int]]()
-        for owner, count in zip(structure.node_types, self.shape.num_nodes, strict=True):
-            fields = stores[owner] if owner in stores else raw_stores(_with(graph, owner))[owner]
-            stores[owner], counts[owner] = fields, [count]
-            fields["num_nodes"] = count
+        for name in structure.node_types:  # some may only be named by edge types
+            typed_storage(graph, name)
+        stores = raw_stores(graph)
+        counts: dict[Any, list[int]] = {}  # of the nodes, the edges, or both
+        for name, count in zip(structure.node_types, self.shape.num_nodes, strict=True):
+            counts[name], stores[name]["num_nodes"] = [count], count
             if None in keys or "n_id" in keys:
-                fields["n_id"] = torch.arange(count, device=home)
-        for owner, edges in zip(structure.edge_types, structure.edges, strict=True):
-            counts.setdefault(owner, []).append(edges.num_edges)
-            if "edge_index" not in stores[owner] and "adj_t" not in stores[owner]:
-                stores[owner]["edge_index"] = torch.stack([end.ids for end in edges.content])
+                stores[name]["n_id"] = torch.arange(count, device=home)
+        for relation, edges in zip(structure.edge_types, structure.edges, strict=True):
+            counts.setdefault(relation, []).append(edges.num_edges)
+            if isinstance(edges.content, tuple) and stores[relation].keys().isdisjoint(_GIVEN):
+                stores[relation]["edge_index"] = torch.stack([end.ids for end in edges.content])
         self._check(stores, counts, keys)
         for owner, fields in stores.items():
             for key, value in [*fields.items()]:
@@ -91,29 +102,21 @@ class GraphFields:
                     )
 
 
-def _with(graph: HeteroData, node_type: Any) -> HeteroData:
-    graph.get_node_store(node_type)
-    return graph
-
-
 def _edges(value: Any, name: str, tracer: GraphTracer) -> Any:
     if name.endswith("edge_index"):
-        is_tensor = isinstance(value, Tensor)
-        value = (
-            getattr(value, "as_tensor", lambda: value)()
-            if is_tensor
-            else torch.stack(read_pairs(value, name))
-        )
+        value = value.as_tensor() if isinstance(value, EdgeIndex) else value
+        value = value if isinstance(value, Tensor) else torch.stack([*read_pairs(value, name)])
         tracer.protected |= memory_of([value])
     return value.to(tracer.memory.home)
 
 
 def _attribute(value: Any, counts: list[int], tracer: GraphTracer) -> Any:
     memory, shape = tracer.memory, tuple(getattr(value, "shape", ()))
+    if is_plain_frame(value):
+        size = sum(tensor.nbytes for tensor in tensors_of(value))
+        return value.to(memory.device if memory.fits_device(4 * size) else CPU)
     if not shape or shape[0] not in counts:
         is_small = isinstance(value, Tensor) and value.numel() * value.itemsize <= _MOST_MOVED
-        if hasattr(value, "feat_dict"):  # a TensorFrame
-            return value.to(memory.home)
         return value.to(memory.device, copy=True) if is_small else value
     attribute = Attribute.of("", value.detach() if isinstance(value, Tensor) else value)
     table, device = attribute.rows, memory.device

@@ -59,7 +59,7 @@ class BlockPlanner(Planner):
         self.begin(None)
 
     def begin(self, root: Node | None, is_hub: bool = False, piece: slice | None = None) -> None:
-        """Start on a block of a node. With `piece`, that is a scatter, and only those edges count."""
+        """Start on a block of a node. With `piece`, it is a scatter of only those edges."""
         self._root, self._is_hub, self._piece = root, is_hub, piece
         self._found: list[tuple[Index, int, Edges]] = []
         self.bytes = 0

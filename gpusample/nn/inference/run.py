@@ -35,7 +35,7 @@ def inference(
     memory_budget: int | str | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Return the model's output on the whole graph in eval mode, a layer and a block at a time.
+    """Return the model's output on the whole graph in eval mode, computed a block at a time.
 
         predictions = inference(model, data).argmax(-1)
 

@@ -137,7 +137,7 @@ def _aggregation(
 
 
 def _with_loops(tracer: Tracer, edge_index: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the edges followed by a self-loop for each node, and which of all are the old loops."""
+    """Return the edges followed by a self-loop for each node, and a mask of the old loops."""
     starts, ends = tracer.indexes.of_edges(edge_index)
     known = ends.memo.get("loops")
     if not (known and known[0] is starts and known[1] == count):
@@ -280,7 +280,11 @@ def _attention(tracer: Tracer, layer: Any, x: Any, edges: Tensor, ignored: Tenso
     targets = (
         sources if given[0] is given[1] and maps[0] is maps[1] else _mapped(site, given[1], maps[1])
     )
-    inputs = [sources, Scores(site, sources, layer.att_src), Scores(site, targets, layer.att_dst)]
+    inputs: list[Node] = [
+        sources,
+        Scores(site, sources, layer.att_src),
+        Scores(site, targets, layer.att_dst),
+    ]
     ends = tracer.indexes.of_edges(edges)
     out: Node = Attention(site, inputs, ends, ignored, layer.negative_slope, rate)
     if not layer.concat:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 T = TypeVar("T")
@@ -93,10 +93,6 @@ def frozen(module: M) -> M:
     parts = {name: part if part is None else frozen(part) for name, part in module._modules.items()}
     tensors = {name: dict(vars(module)[name]) for name in ("_parameters", "_buffers")}
     return twin(module, _modules=parts, **tensors)
-
-
-def tensors_of(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
 
 
 def is_hooked(module: nn.Module | None) -> bool:

@@ -89,7 +89,7 @@ class Planner:
     def maps_last(
         self, linear: Linear, heads: int, rows: int, index: Index, positions: Rows
     ) -> bool:
-        """Return whether a linear map should follow a sum into `rows` rows, and not go before it."""
+        """Return whether a linear map should follow a sum into `rows` rows, or precede it."""
         raise NotImplementedError
 
     def is_needed(self, node: Node) -> bool:

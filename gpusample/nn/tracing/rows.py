@@ -120,7 +120,8 @@ class Rows:
         listed = self.listed if self.listed is not None else outer.listed
         if listed is not None:
             return Rows(listed=outer.locate(self.ids(listed.device)))
-        positions, before = [], 0
+        positions: list[Span] = []
+        before = 0
         for start, stop in outer.spans:
             positions += self.window(start, stop).shifted(before).spans
             before += stop - start

@@ -108,7 +108,7 @@ class Tracer(TorchFunctionMode):
 
     def constant(self, tensor: Tensor, axis: int) -> Node:
         reference = self._constants.get((id(tensor), axis))
-        if (node := reference and reference()) is None:
+        if (node := reference() if reference else None) is None:
             node = Constant(Site(("", 0), current_modes()), tensor, axis, self.device)
             self._constants[id(tensor), axis] = weakref.ref(node)
         return node
@@ -376,7 +376,7 @@ class Tracer(TorchFunctionMode):
             self.add_count(result + 1)  # as in `int(index.max()) + 1`
         return result
 
-    def _before_writing(self, tensors: list[Tensor], why: Why) -> None:
+    def _before_writing(self, tensors: Sequence[Tensor], why: Why) -> None:
         """Compute whatever would otherwise see the new contents of some tensors."""
         memory = memory_of(tensors)
         held = [handle.node for handle in self.held()]

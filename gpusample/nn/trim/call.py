@@ -27,7 +27,7 @@ _KEPT = "the model or a hook keeps a tensor that it feeds"
 
 
 class ModelCall(NamedTuple):
-    """A model, or one of its methods, with arguments. Those may hold the batch or deferred fields."""
+    """A model or one of its methods, with arguments that may hold the batch or deferred fields."""
 
     model: nn.Module
     function: Callable[..., Any]
@@ -161,7 +161,7 @@ def _handle(deferred: Deferred, tracer: TrimTracer) -> Tensor:
 def _with_handles(
     batch: Any, handle: Callable[[Deferred], Tensor]
 ) -> tuple[Any, Callable[[], None]]:
-    """Return a copy of a batch with handles for deferred fields, and what writes its changes back."""
+    """Return a copy of a batch with handles for deferred fields, and what writes edits back."""
     other = copy.copy(batch)
     before = {}
     for owner, fields in raw_stores(other).items():

@@ -1,4 +1,4 @@
-"""Reads a batch for a model: where its hops end, which nodes are its seeds, and the model's arguments."""
+"""Reads a batch for a model: where its hops end, its seeds, and the model's arguments."""
 
 import functools
 import inspect
@@ -119,7 +119,7 @@ class BatchLayout:
                 hops = [(hop, count) for hop, count in enumerate(counts[0]) if count]
                 sources = [Run(count, 0, starts[hop + 2], Order.ANY) for hop, count in hops]
                 targets = [
-                    Run(count, *stops[hop : hop + 2], Order.ASCENDING) for hop, count in hops
+                    Run(count, stops[hop], stops[hop + 1], Order.ASCENDING) for hop, count in hops
                 ]
         if targets and ((is_sampled and edges.is_cuda) or self._holds(edges, sources, targets)):
             return [sources, targets]
@@ -148,7 +148,7 @@ class BatchLayout:
     def type_of_ids(self, ids: Tensor) -> Owner:
         """Return the node type of ids that are part of a row of a relation's `edge_index`."""
         for owner, fields in self.stores.items():
-            edges = fields.get("edge_index")
+            edges: Any = fields.get("edge_index")
             if (
                 isinstance(owner, tuple)
                 and is_dense(edges)

@@ -51,7 +51,7 @@ class ModuleCall:
 
 
 class Mixes(BaseException):
-    """Ends a module's `forward`, which is then put off as a whole. No `except` of its own stops it."""
+    """Ends a module's `forward`, past any `except Exception`, so that it can be put off whole."""
 
     def __init__(self, call: ModuleCall) -> None:
         self.call = call

@@ -136,7 +136,7 @@ class Trimmed(nn.Module):
         return out
 
     def describe(self) -> str:
-        """Return the last batch's rows and edges by layer, its share of the work, and its costliest line."""
+        """Return the last batch's rows by layer, its share of the work and its costliest line."""
         if self._report is None:
             return f"{type(self._model).__name__} has not been given a batch yet."
         inexact = self._inexact_shares.get(self._model.training)

@@ -14,7 +14,7 @@ from gpusample.nn.tracing.indexes import Index, Order, Run, cut_runs
 from gpusample.nn.tracing.lines import format_line
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
-from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.rows import Rows, Span
 from gpusample.nn.tracing.tensors import is_on_host, once, typical
 from gpusample.nn.trim.report import Report
 
@@ -173,7 +173,8 @@ def _counted_edges(index: Index, rows: Rows) -> Edges:
         if (wider := Rows.of_spans([*rows.spans, *touched])).count == rows.count:
             break
         rows = wider
-    spans, end, highest, is_sorted = [], 0, 0, True
+    spans: list[Span] = []
+    end, highest, is_sorted = 0, 0, True
     for run in runs:
         begin, end = end, end + run.length
         if (inside := rows.window(run.low, run.high)).count:

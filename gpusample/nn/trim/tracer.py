@@ -224,7 +224,8 @@ class TrimTracer(Tracer):
         result = super().run_foreign(f"{reason}, at {line}", function, args, kwargs)
         if self.report.whole_layers > before:
             warn_once(
-                f"trim cannot trace {self._name} past {line}, where {reason}. The layers before that line run whole."
+                f"trim cannot trace {self._name} past {line}, where {reason}. "
+                "The layers before that line run whole."
             )
         return result
 

@@ -132,7 +132,7 @@ def plan_scores(node: Any, rows: Rows, planner: Planner) -> Step | None:
 class Attention(Scatter):
     """GAT's weighted sum. As one node, it takes a third of the Python that tracing it does.
 
-    Its inputs are the sources' rows and the scores of both ends. `ignored` marks edges to leave out.
+    Its inputs are the sources' rows and the scores of both ends. Edges in `ignored` get no weight.
     """
 
     kind = "attention"

@@ -50,7 +50,8 @@ def _messages(node: Any, reader: Node, planner: Planner) -> Messages | None:
     """Match a gather, an optional linear map, and factors for each edge or each edge and head."""
     if node.axis or node.sample.dtype not in FLOATS:
         return None
-    factors, heads, linear = [], 1, None
+    factors: list[tuple[Any, bool]] = []
+    heads, linear = 1, None
     while planner.may_bypass(node := without_reshapes(node, reader, planner), reader):
         if type(node) is Gather:
             is_float = node.sample.dtype in FLOATS and not node.axis
