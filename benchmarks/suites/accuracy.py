@@ -2,27 +2,32 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import statistics
+from typing import Any
 
 import torch
+from torch_geometric.nn import GraphSAGE
 
 from benchmarks.baselines import pyg
 from benchmarks.harness import contenders, graphs, model
 from benchmarks.harness.contenders import PYG
-from benchmarks.harness.model import MakeForward, Trainer, on_all_nodes, plain_forward, trim_forward
+from benchmarks.harness.model import Trainer, on_all_nodes, plain_forward, trim_forward
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
 from benchmarks.harness.timing import Contender
 from benchmarks.harness.workload import Workload
-from gpusample import datasets
+from gpusample import datasets, trim
 
 _OURS, _TRIM, _LABOR = "gpusample", "gpusample + trim", "gpusample, labor"
-_CLAIMS = {
-    PYG: "equals PyG's",
-    _TRIM: "is the same with trim",
-    _LABOR: "is the same with LABOR",
+_NORM, _INEXACT = "batch norm", "batch norm, exact=False"
+_CLAIMS = {  # each contender, with the one that it is compared with
+    (PYG, _OURS): "equals PyG's",
+    (_TRIM, _OURS): "is the same with trim",
+    (_LABOR, _OURS): "is the same with LABOR",
+    (_INEXACT, _NORM): "with batch norm is the same with exact=False",
 }
 _SEEDS, _STEPS, _EVALUATIONS = 5, 150, 5
 _FANOUTS, _BATCH_SIZE, _WIDTH, _RATE = [10, 10], 256, 64, 0.01
@@ -54,12 +59,18 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
     }
     if pyg.is_available(section):
         compared[PYG] = pyg.PyG(workload).loader(device), plain_forward
-    runs = {}
+    if workload.seed_type is None:
+        compared[_NORM] = compared[_OURS]
+        compared[_INEXACT] = compared[_TRIM][0], lambda network, _: trim(network, exact=False)
+    runs: dict[str, list[dict[str, float]]] = {}
     for name, (contender, make_forward) in compared.items():
         contenders.check_batches(contender, workload)
-        runs[name] = [
-            _train(contender, make_forward, workload, dataset, steps, s) for s in range(_SEEDS)
-        ]
+        kind: Any = functools.partial(GraphSAGE, norm="batch_norm" if _NORM in name else None)
+        runs[name] = []
+        for seed in range(_SEEDS):
+            torch.manual_seed(seed)
+            trainer = Trainer(workload, contender.device, make_forward, _WIDTH, _RATE, kind)
+            runs[name].append(_train(contender, trainer, workload, dataset, steps))
 
     for metric in runs[_OURS][0]:
         scores = {name: [result[metric] for result in results] for name, results in runs.items()}
@@ -67,10 +78,12 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
             mean, deviation = statistics.fmean(own), statistics.stdev(own)
             detail = f"mean {mean:.2f}, standard deviation {deviation:.2f}"
             section.add(f"{metric}, {name}", own, "%", detail)
-        for other, claim in _CLAIMS.items():
+        for (other, base), claim in _CLAIMS.items():
+            if base not in scores:
+                continue
             claim, gap, noise = f"Mean {metric} {claim} within noise", None, 0.0
             if other in scores:
-                pair = scores[_OURS], scores[other]
+                pair = scores[base], scores[other]
                 noise = _NOISE * math.sqrt(sum(map(statistics.variance, pair)) / _SEEDS)
                 gap = abs(statistics.fmean(pair[0]) - statistics.fmean(pair[1]))
                 claim += f" ({noise:.2f} points)"
@@ -79,15 +92,12 @@ def _compare(section: Section, dataset: datasets.Dataset, steps: int, options: O
 
 def _train(
     contender: Contender,
-    make_forward: MakeForward,
+    trainer: Trainer,
     workload: Workload,
     dataset: datasets.Dataset,
     steps: int,
-    seed: int,
 ) -> dict[str, float]:
     """Train a new model, and return its test scores at the best validation."""
-    torch.manual_seed(seed)
-    trainer = Trainer(workload, contender.device, make_forward, _WIDTH, _RATE)
     whole = copy.copy(workload.data).to(contender.device)
     labels, results = workload.seed_store(workload.data).y, []
     with contextlib.closing(contender.batches()) as batches:

@@ -85,6 +85,17 @@ class Relation:
     def num_edges(self) -> int:
         return -(-len(self.sources) // self.stride)
 
+    def write_edge_index(self, out: Tensor) -> Tensor:
+        """Fill a host tensor of shape [2, edges] with the edges in their original order."""
+        assert self.edge_ids is not None
+        for first in range(0, self.num_edges, tuning.CHUNK_EDGES):
+            end = min(first + tuning.CHUNK_EDGES, self.num_edges)
+            span = slice(first * self.stride, end * self.stride, self.stride)
+            ids, degrees = self.edge_ids[span].long(), self.offsets.clamp(first, end).diff()
+            out[0, ids] = self.sources[span].to(out.dtype)
+            out[1, ids] = torch.repeat_interleave(degrees).to(out.dtype)
+        return out
+
 
 Metapath = tuple[Relation, ...]  # the relation of each step of a walk, in a cycle
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
-from gpusample.core import tuning
 from gpusample.core.changes import Watch
 from gpusample.io.dataset import Id, NodeIds, describe_task
 from gpusample.io.prepared import reader
@@ -119,17 +118,9 @@ class PreparedGraph(IndexedGraph):
         for storage in nodes.values():
             _drop_inferable_num_nodes(storage)
         for edge_type, relation in self._relations.items():
-            assert relation.edge_ids is not None
-            count, offsets = relation.num_edges, relation.offsets
-            pairs = torch.full((2, count), -1, dtype=self._id_dtype, device="cpu")
-            for first in range(0, count, tuning.CHUNK_EDGES):
-                end = min(first + tuning.CHUNK_EDGES, count)
-                span = slice(first * relation.stride, end * relation.stride, relation.stride)
-                ids, degrees = relation.edge_ids[span].long(), offsets.clamp(first, end).diff()
-                pairs[0, ids] = relation.sources[span].to(pairs.dtype)
-                pairs[1, ids] = torch.repeat_interleave(degrees).to(pairs.dtype)
+            pairs = torch.full((2, relation.num_edges), -1, dtype=self._id_dtype, device="cpu")
             vars(edges[edge_type]).pop(EDGES_ELSEWHERE, None)
-            edges[edge_type].edge_index = pairs
+            edges[edge_type].edge_index = relation.write_edge_index(pairs)
         return data
 
     def __getattr__(self, key: str) -> Any:

@@ -11,7 +11,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.backends.select import backend_for
-from gpusample.core.graph import CPU
+from gpusample.core.graph import CPU, Relation
+from gpusample.nn.inference.planner import note_grouping
 from gpusample.nn.inference.tracer import GraphTracer
 from gpusample.nn.tracing.nodes import Field
 from gpusample.nn.tracing.rows import Rows
@@ -44,7 +45,7 @@ class GraphFields:
                 "inference takes a Data or HeteroData object, or a graph from gpusample.load, not "
                 f"{type(data).__name__}"
             )
-        self._graph, self._structure = graph, read_structure(graph)
+        self._structure = read_structure(graph)
         self.shape = self._structure.shape
         self.names = {*data.keys(), "num_nodes", "n_id", "edge_index"}
         present = sorted({key for key in self.names if key.startswith("edge_")} - {*STRUCTURE_KEYS})
@@ -60,7 +61,7 @@ class GraphFields:
         Those with a row of several numbers for each node or edge are handles.
         """
         structure, home = self._structure, tracer.memory.home
-        graph = copy.copy(self.data) if self._graph is self.data else self._graph.to_data()
+        graph = copy.copy(self.data)
         for name in structure.node_types:  # some may only be named by edge types
             typed_storage(graph, name)
         stores = raw_stores(graph)
@@ -71,7 +72,9 @@ class GraphFields:
                 stores[name]["n_id"] = torch.arange(count, device=home)
         for relation, edges in zip(structure.edge_types, structure.edges, strict=True):
             counts.setdefault(relation, []).append(edges.num_edges)
-            if isinstance(edges.content, tuple) and stores[relation].keys().isdisjoint(_GIVEN):
+            if not isinstance(edges.content, tuple):
+                stores[relation]["edge_index"] = _prepared(edges.content, structure.dtype, tracer)
+            elif stores[relation].keys().isdisjoint(_GIVEN):
                 stores[relation]["edge_index"] = torch.stack([end.ids for end in edges.content])
         self._check(stores, counts, keys)
         for owner, fields in stores.items():
@@ -100,6 +103,16 @@ class GraphFields:
                         f"{label(str(key), owner)} must be a tensor with {count} rows, one per "
                         f"{'edge' if is_of_edges else 'node'}, not {describe_value(value)}"
                     )
+
+
+def _prepared(relation: Relation, dtype: torch.dtype, tracer: GraphTracer) -> Tensor:
+    """Return a prepared relation's `edge_index`. Its blocks come from the CSR that is on disk."""
+    assert relation.edge_ids is not None
+    edges = relation.write_edge_index(tracer.memory.empty_on_host((2, relation.num_edges), dtype))
+    if tracer.memory.home == CPU:
+        order, offsets = relation.edge_ids[:: relation.stride], relation.offsets.long()
+        note_grouping(tracer.indexes.of_edges(edges)[1], order, offsets)
+    return edges
 
 
 def _edges(value: Any, name: str, tracer: GraphTracer) -> Any:

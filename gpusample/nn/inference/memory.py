@@ -46,6 +46,10 @@ class Memory:
             tensor = torch.empty(shape, dtype=dtype, device=self.device)
             self._stored.append(weakref.ref(tensor.untyped_storage()))
             return tensor
+        return self.empty_on_host(shape, dtype)
+
+    def empty_on_host(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if self.fits_host(size):
             return torch.empty(shape, dtype=dtype, device=CPU)
         return _in_file(size).view(dtype).view(shape)

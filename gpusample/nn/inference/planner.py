@@ -25,6 +25,7 @@ from gpusample.nn.tracing.planner import Planner
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import once
 
+_GROUPING = "grouping"
 _ID_BYTES = 48  # for each edge of a block: its ends, its position and its weight
 
 
@@ -137,13 +138,16 @@ class BlockPlanner(Planner):
 
 def by_target(node: Scatter) -> tuple[Tensor | None, Tensor]:
     """Return the order of a scatter's edges by row, or None if they have it, and the offsets."""
-    index, key = node.index, f"grouped into {node.rows}"
-    if key not in index.memo:
+    index = node.index
+    if (_GROUPING, node.rows) not in index.memo:
         index.check_range(node.rows)
         is_sorted = bool((index.vector[1:] >= index.vector[:-1]).all())
-        order, offsets = group_edges(index.vector, node.rows, is_sorted)
-        index.memo[key] = order, offsets.cpu()
-    return index.memo[key]
+        note_grouping(index, *group_edges(index.vector, node.rows, is_sorted))
+    return index.memo[_GROUPING, node.rows]
+
+
+def note_grouping(index: Index, order: Tensor | None, offsets: Tensor) -> None:
+    index.memo[_GROUPING, len(offsets) - 1] = order, offsets.cpu()
 
 
 def _shared_nodes(roots: Sequence[Node]) -> set[float]:

@@ -41,8 +41,8 @@ def inference(
 
     That is `model(data.x, data.edge_index)`, or the same with dicts by type. It runs on the device
     of the model's parameters. The result has a row per node, and is on that device if it fits there
-    and on the CPU otherwise. An operation that `trim` has no rule for gets all rows at once. If those
-    do not fit in memory, the model is refused with a `ValueError` that names the line.
+    and on the CPU otherwise. An operation that `trim` has no rule for gets all rows at once. If
+    those do not fit in memory, the model is refused with a `ValueError` that names the line.
 
     Args:
         model: A module, whose required parameters get the fields of their names as under `trim`.

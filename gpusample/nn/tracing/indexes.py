@@ -55,7 +55,7 @@ class Index:
     def __init__(self, vector: Tensor, runs: Runs | None) -> None:
         self.vector, self.runs = vector, runs
         self.length: int = vector.size(0)
-        self.memo: dict[str, Any] = {}  # for what planners have worked out about it
+        self.memo: dict[Any, Any] = {}  # for what planners have worked out about it
         self._below: int | None = None
 
     def check_range(self, total: int) -> None:
