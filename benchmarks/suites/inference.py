@@ -33,7 +33,6 @@ def run(options: Options, report: Report) -> None:
         report.section("inference", title) as section,
         graphbolt.started(folder, workload, options, section) as rival,
     ):
-        loader = workload.loader(options.device)  # keeps the sorted graph, as a training run does
         ways = _ways(network, workload, options)
         expected = ways[BAGS]()
         if rival:
@@ -46,8 +45,7 @@ def run(options: Options, report: Report) -> None:
             _check(name, found, expected)
 
         _compare(section, ways, check, options)
-        del loader
-        section.notes.append("Sorting the edges is not timed. gpusample has a live loader's copy.")
+        section.notes.append("Only gpusample's time includes sorting the edges.")
         section.baseline = PRODUCT
         section.at_most("Within 1.3x of the sparse product", section.ratio(OURS, PRODUCT), 1.3)
 

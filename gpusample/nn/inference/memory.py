@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpusample.backends import gpus
+from gpusample.backends.select import backend_for
 from gpusample.core.graph import CPU
 from gpusample.core.reporting import format_bytes
 from gpusample.storage import host
@@ -46,12 +47,14 @@ class Memory:
             tensor = torch.empty(shape, dtype=dtype, device=self.device)
             self._stored.append(weakref.ref(tensor.untyped_storage()))
             return tensor
+        if copies > 1:  # the model gets it, and may do with its memory what it likes
+            return torch.empty(shape, dtype=dtype, device=CPU)
         return self.empty_on_host(shape, dtype)
 
     def empty_on_host(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self.fits_host(size):
-            return torch.empty(shape, dtype=dtype, device=CPU)
+            return backend_for(CPU).empty(tuple(shape), dtype)  # in huge pages, if it is large
         return _in_file(size).view(dtype).view(shape)
 
     def too_little(self) -> torch.OutOfMemoryError:
