@@ -35,7 +35,8 @@ class OperatorBytes(TorchDispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, before = kwargs or {}, self._launches()
-        result = operator(*args, **kwargs)
+        with torch._C.DisableTorchFunction():  # or autograd's own calls would seem to be the user's
+            result = operator(*args, **kwargs)
         if self._launches() > before:
             name = operator.overloadpacket.__name__
             outputs = {spec.name for spec in operator._schema.arguments if spec.is_out}
