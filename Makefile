@@ -5,7 +5,7 @@ ARGS ?=
 
 BIN := .venv/bin
 
-.PHONY: demo doctor test lint bench
+.PHONY: demo doctor test lint docs bench
 
 demo doctor: .venv/.ready
 	$(BIN)/gpusample $@ $(ARGS)
@@ -19,6 +19,10 @@ lint: .venv/.ready-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A warning fails the build: a broken link, an unlisted page, or a public name with no docstring.
+docs: .venv/.ready-dev
+	$(BIN)/python -m sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . site $(ARGS)
 
 bench: .venv/.ready-dev
 	$(BIN)/python -m benchmarks $(ARGS)
