@@ -52,7 +52,7 @@ def skip_member(app, what, name, member, skip, options):
     if what == "module":
         return None
     code = member.fget if isinstance(member, property) else getattr(member, "func", member)
-    is_ours = inspect.isroutine(code) and (code.__module__ or "").startswith("gpusample")
+    is_ours = inspect.isfunction(code) and code.__module__.startswith("gpusample")
     return None if is_ours else True
 
 

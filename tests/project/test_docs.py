@@ -1,21 +1,23 @@
 """Every Python snippet in the manual runs, and every link within it leads somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch_geometric.nn import GraphSAGE
 
 import gpusample
 from support.ogb_folders import write_folder
-from support.ranks import LOOPBACK
+from support.ranks import DEADLINE, LOOPBACK
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These pages still take some names for granted. Add no page here.
+INCOMPLETE = {"datasets.md", "tables.md"}
 
 
 def snippets(page):
@@ -27,31 +29,54 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.fixture
-def names(tmp_path, monkeypatch):
-    """What the snippets take for granted, in a folder of their own and a group of one rank."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
-    write_folder(tmp_path / "data", "ogbn-arxiv")
-    dataset = gpusample.datasets.synthetic(600, 6000, 8, 3)
-    data = dataset.data
-    loader = gpusample.GPUNeighborLoader(data, [3, 2], batch_size=300, shard=(0, 1))
-    gpusample.prepare(dataset, "shared")
-    given = {name: getattr(gpusample, name) for name in gpusample.__all__}
-    given |= {"gpusample": gpusample, "numpy": numpy, "torch": torch, "dist": dist, "F": F}
-    given |= {"data": data, "x": data.x, "y": data.y, "edges": data.edge_index}
-    given |= {"train_idx": dataset.train_idx, **dict.fromkeys(("train", "val", "test"), data.y > 0)}
-    given |= {"loader": loader, "model": GraphSAGE(8, 8, 2, 3).to(loader.device)}
-    given |= {"folder": "shared", "rank": 0, "world_size": 1, "device": loader.device}
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield given
-    dist.destroy_process_group()
+def script(page):
+    return "\n".join(snippets(page))
+
+
+def run(page):
+    """Run a page's snippets as one script, and return the names that it sets."""
+    names = {"__name__": "__main__"}
+    if page.name in INCOMPLETE:
+        write_folder(Path("data").absolute(), "ogbn-arxiv")
+        data = gpusample.datasets.synthetic(600, 6000, 8, 3).data
+        names |= {name: getattr(gpusample, name) for name in gpusample.__all__}
+        names |= {"gpusample": gpusample, "numpy": numpy, "torch": torch}
+        names |= {"x": data.x, "y": data.y, "edges": data.edge_index}
+        names |= dict.fromkeys(("train", "val", "test"), data.y > 0)
+    exec(compile(script(page), page.name, "exec"), names)
+    return names
+
+
+def run_under_torchrun(page):
+    Path("train.py").write_text(script(page), "utf-8")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # a machine with one GPU has none for the second rank
+    with subprocess.Popen([*command, "train.py"], env=environment) as job:
+        try:
+            assert job.wait(DEADLINE) == 0
+        finally:
+            job.terminate()  # unlike a kill, this lets torchrun stop its ranks
 
 
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
-def test_snippets_run(page, names):
-    for snippet in snippets(page):
-        exec(compile(snippet, page.name, "exec"), names)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "init_process_group" in script(page):
+        run_under_torchrun(page)
+    else:
+        run(page)
+
+
+def test_the_tutorial_learns_and_saves_its_result(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "tutorial.md"
+    promised = int(re.search(r"accuracy above (\d+)%", page.read_text("utf-8"))[1])
+    names = run(page)
+    assert names["accuracy"] * 100 > promised
+    agreement = (names["scores"].argmax(-1) == names["saved"]["predictions"]).float().mean()
+    assert agreement > 0.999
 
 
 def test_the_messages_to_look_up_are_real():
