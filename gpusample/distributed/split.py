@@ -145,15 +145,27 @@ class SplitFeatures(StoreMaker):
         )
 
     def device_bytes(self, device: torch.device) -> int:
+        """Return the bytes that the slice and its cache take on a device.
+
+        :meta private:
+        """
         cached = self._cached(device)
         row_bytes = math.prod(self.shape[1:]) * self.itemsize
         cache = cached * row_bytes + 4 * self.shape[0] if cached else 0
         return cache + (self._slice.size(device) if self._home.type == "cuda" else 0)
 
     def can_fetch_ahead(self, device: torch.device) -> bool:
+        """Return whether a transfer to a device may overlap the training step.
+
+        :meta private:
+        """
         return self._nccl_keeps_order or self._exchange.wire(device).type != "cuda"
 
     def open(self, backend: Backend, hotness: Callable[[], Tensor]) -> Store:
+        """Return the store from which a loader on this back end reads the rows.
+
+        :meta private:
+        """
         device, wire = backend.device, self._exchange.wire(backend.device)
         if self._home.type == "cuda":
             served, served_on = self._slice.on_device(backend, None), device

@@ -51,7 +51,7 @@ def inference(
         data: A `Data` or `HeteroData` object, or a graph from `gpusample.load`.
         inputs: The names of the fields to pass, in order, or a dict from parameter to field. It is
             needed if an optional parameter, such as `edge_weight`, has the name of a field.
-        edge_attrs: Another way to say that for fields that start with "edge_": those that layers
+        edge_attrs: Another way to say that for fields that start with `edge_`: those that layers
             get, if they have an argument of the same name.
         memory_budget: The device memory to use, in bytes or like "8GiB". None is most of what is
             free. On the CPU it bounds the batches only.

@@ -30,7 +30,7 @@ _MOST = 0.5  # the share of the work above which the user is told of `exact=Fals
 
 
 def trim(model: nn.Module, exact: bool = True) -> "Trimmed":
-    """A module that gives the model's output on a batch's seeds, and computes no other rows.
+    """Return a module that gives the model's output on a batch's seeds, and skips unneeded rows.
 
         fast = trim(model)
         out = fast(batch)  # model(batch.x, batch.edge_index)[: batch.batch_size]
