@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 project = html_title = "gpusample"
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "tests/virtual_gpu/README.md"]
+exclude_patterns = [".*", "data", "reports", "site"]  # large, and not worth searching
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
