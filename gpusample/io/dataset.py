@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -120,15 +120,17 @@ class Dataset:
 
     Attributes:
         name: What to call the graph in a report.
-        data: The graph, on the CPU. Labels are in `y`: 1-D int64, negative where unknown.
+        data: The graph, on the CPU. Classes are in `y`: 1-D int64, negative where unknown. A
+            regression's `y` is floating, and NaN where unknown.
         train_idx: Training node ids, 1-D int64. Empty when the graph comes with no split.
         val_idx: Validation node ids, 1-D int64. Empty when the graph comes with none.
         test_idx: Test node ids, 1-D int64. Empty when the graph comes with none.
-        num_classes: 0 when the graph has no labels.
+        num_classes: 0 when the graph has no classes.
         target_type: The node type that the labels and the split belong to, for a `HeteroData`.
         node_ids: Each node's id in the tables that the graph came from, by type for a
             `HeteroData`. None for any other graph.
         class_names: Each class's label in those tables. None for any other graph.
+        table_schema: How those tables were read, for `gpusample predict`. Its form is private.
     """
 
     name: str
@@ -140,15 +142,20 @@ class Dataset:
     target_type: str | None = None
     node_ids: NodeIds | dict[str, NodeIds] | None = None
     class_names: list[Id] | None = None
+    table_schema: list[dict[str, Any]] | None = None
 
     def __repr__(self) -> str:
-        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
+        task = describe_task(self)
         return f"{self.name}: {self.data.num_nodes:,} nodes, {self.data.num_edges:,} edges, {task}"
 
 
-def describe_task(num_classes: int, *split: Tensor) -> str:
-    """Return the number of classes and the sizes of the split, as text for a report."""
-    classes = f"{num_classes} classes" if num_classes else "no labels"
+def describe_task(dataset: Any) -> str:
+    """Return the labels and the split of a `Dataset` or a prepared graph, as text for a report."""
+    data, split = dataset.data, [getattr(dataset, key) for key in SPLITS]
+    y = (data[dataset.target_type] if dataset.target_type else data.stores[0]).get("y")
+    classes = "numeric labels" if isinstance(y, Tensor) and y.is_floating_point() else "no labels"
+    if dataset.num_classes:
+        classes = f"{dataset.num_classes} classes"
     sizes = " / ".join(f"{len(ids):,}" for ids in split)
     return f"{classes}, split {sizes}" if any(map(len, split)) else classes
 

@@ -51,7 +51,8 @@ def prepare(
             stops the run, an earlier graph stays as it was. It may neither hold an input nor lie in
             an input folder.
         nodes: The table of nodes, or a dict of them by type, as `datasets.tables` takes it.
-        columns: The tables' columns by role, such as `{"source": "from", "label": "kind"}`.
+        columns: The arguments of `datasets.tables` that say how the tables are read, such as
+            `{"source": "from", "label": "kind", "weight": "amount", "header": True}`.
         undirected: Add each reverse edge that is missing, with its edge's attributes. With
             `time_attr` or the times of tables, an edge needs one at the same time. Reverses are
             numbered after the graph's own edges; those between two node types get a `rev_` type.

@@ -53,7 +53,7 @@ def add_reverse_edges(data: Data | HeteroData, *, undirected: bool = False) -> N
         (data if edge_type is None else data[edge_type]).update(values)
 
 
-def _is_time_name(key: str) -> bool:
+def is_time_name(key: str) -> bool:
     """Return whether an edge attribute is named like a time, as `edge_time` or `year` is."""
     return bool(_TIME_NAME.search(key))
 
@@ -141,7 +141,7 @@ def _completed(
     own, theirs = _values(edges), _values(other)
     (sources, targets), back, count = edges.edge_index.long(), other.edge_index, edges.size(1)
     pairs, reverses = sources * count + targets, back[1].long() * count + back[0]
-    if times := shared_times(own, theirs, filter(_is_time_name, own)):
+    if times := shared_times(own, theirs, filter(is_time_name, own)):
         columns = [np.concatenate(both) for both in (*times, (pairs.numpy(), reverses.numpy()))]
         is_own = np.arange(len(columns[0])) < len(pairs)
         picks = ~torch.from_numpy(has_match(columns, is_own)[len(pairs) :])

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -104,6 +104,7 @@ class GraphContents:
     num_classes: int
     target_type: str | None
     class_names: list[Id] | None = None
+    table_schema: list[dict[str, Any]] | None = None
 
 
 def widths(num_nodes: list[int], num_edges: list[int]) -> tuple[torch.dtype, torch.dtype]:
@@ -151,7 +152,7 @@ def contents_of(dataset: Dataset) -> GraphContents:
             check_ids(ids, nodes[target].count, key, target)
         check_disjoint(splits, nodes[target].ids)
     rest = whole(attributes.template.stores[0], None)
-    task = splits, int(dataset.num_classes), target, dataset.class_names
+    task = splits, int(dataset.num_classes), target, dataset.class_names, dataset.table_schema
     return GraphContents(str(dataset.name), nodes, edges, rest, structure.dtype, *task)
 
 

@@ -32,7 +32,7 @@ _FORWARDED = (
     "metadata",
 )
 # Only graphs from tables have these. In any other, they may be attributes of the data.
-_FROM_TABLES = ("node_ids", "class_names")
+_FROM_TABLES = ("node_ids", "class_names", "table_schema")
 
 
 def load(
@@ -92,6 +92,7 @@ class PreparedGraph(IndexedGraph):
     target_type: str | None
     node_ids: NodeIds | dict[str, NodeIds] | None
     class_names: list[Id] | None
+    table_schema: list[dict[str, Any]] | None
     _checksum: str
     _mapped: list[tuple[object, Hashable]]
 
@@ -174,7 +175,7 @@ class PreparedGraph(IndexedGraph):
         return iter(self.data.to_dict().items())
 
     def __repr__(self) -> str:
-        task = describe_task(self.num_classes, self.train_idx, self.val_idx, self.test_idx)
+        task = describe_task(self)
         return (
             f"{self.name}: {self.num_nodes:,} nodes, {self.num_edges:,} edges, "
             f"{task}, prepared in {self.path}"

@@ -182,7 +182,7 @@ def _interpret(fields: manifest.Manifest, files: _Files) -> Stored:
     target = fields["target_type"]
     train, val, test = (files.ids(fields["splits"][k], None, counts.get(target, 0)) for k in SPLITS)
     ids = {entry["type"]: _node_ids(entry, files) for entry in fields["nodes"] if "ids" in entry}
-    names = ids.get(None, ids or None), fields.get("class_names")
+    names = ids.get(None, ids or None), fields.get("class_names"), fields.get("table_schema")
     dataset = Dataset(fields["name"], data, train, val, test, fields["num_classes"], target, *names)
     id_dtype = {npy.dtype_name(dtype): dtype for dtype in _ID_TYPES}[fields["id_dtype"]]
     return Stored(dataset, IndexedGraph(data, relations, id_dtype), fields["checksum"])

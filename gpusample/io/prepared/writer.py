@@ -55,6 +55,8 @@ def write(
         fields["version"] = manifest.NEWEST
     if contents.class_names is not None:
         fields["class_names"] = contents.class_names
+    if contents.table_schema is not None:
+        fields["table_schema"] = contents.table_schema
 
     counts = [of_type.count for of_type in contents.edges.values()]
     dtypes = widths([of_type.count for of_type in contents.nodes.values()], counts)

@@ -1,32 +1,19 @@
-"""Turns a table's columns into features, labels, the split and times.
+"""Turns a table's columns into the split and times.
 
 A loader compares the times of all types with one another, so their tables are read together.
 """
 
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gpusample.core import tuning
-from gpusample.io.dataset import Id
 from gpusample.io.tables import values
-from gpusample.io.tables.database import MISSING, Column, OpenTable, counted
+from gpusample.io.tables.database import Column, OpenTable
 from gpusample.io.tables.values import Kind, Seconds
 from gpusample.io.task import HELD_OUT_WORDS, SPELLINGS, WORDS
 
-_MOST_CATEGORIES = 1000
-_ROW_NUMBERS = re.compile(r"(__index_level_\d+__|Unnamed: \d+)?")  # pandas' index, as it is saved
-_NUMERIC = (Kind.NUMBER, Kind.TRUTH, Kind.LIST)
-_HINT = "fix it, or choose the other columns with features"
-_MOST_CLASSES = 100_000
-_SHOWN = 12
-_NO_LABEL = ("nan", "NaN", "NaT", "<NA>", "#N/A", "null", "NULL", "?")  # as programs write it
-_WHOLE = re.compile(r"(0|-?[1-9][0-9]*)([.,]0+)?")
-_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 _PARTS = {word: part for part, words in WORDS.items() for word in words}
 _FLAGS = {name: part for part, names in SPELLINGS.items() for name in names} | {
     f"is_{word}": part for word, part in _PARTS.items()
@@ -37,197 +24,7 @@ _SplitColumns = dict[
 ]  # for each column, SQL for each split part that it gives
 
 
-@dataclass(frozen=True)
-class _Feature:
-    """The columns of `x` that one table column gives. Its SQL numbers categories from 1."""
-
-    column: Column
-    kind: Kind
-    sql: str
-    width: int = 1
-    remark: str = ""
-
-    def block(self, cells: np.ndarray) -> np.ndarray:
-        """Convert a chunk of the column's cells to a 2-D array of numbers."""
-        if self.kind is Kind.TEXT:
-            return cells[:, None] == np.arange(1, self.width + 1)
-        if self.kind is not Kind.LIST:
-            return cells[:, None]
-        if lengths := set(map(len, cells)) - {0, self.width}:
-            raise ValueError(
-                f"{self.column} has lists of {self.width} and of {min(lengths)} numbers; {_HINT}"
-            )
-        absent = np.full(self.width, np.nan)
-        return np.stack([cell if len(cell) else absent for cell in cells])
-
-
-def read_features(
-    table: OpenTable, chosen: list[Column] | None, has_id: str, count: int
-) -> np.ndarray | None:
-    """Read `x` for the `count` rows that meet `has_id`, or return None if it has no columns.
-
-    It comes from the `chosen` columns, or else from all numeric columns that have no other role.
-    """
-    rest = [column for column in table.columns if column not in table.column_roles]
-    table.fill_sample(rest if chosen is None else chosen)
-    if chosen is None:
-        chosen = []
-        for column in rest:
-            kind = values.kind_of(table, column)
-            if kind not in _NUMERIC:
-                table.column_roles[column] = f"left out ({kind.value})"
-            elif table.has_names and _ROW_NUMBERS.fullmatch(column.name):
-                table.column_roles[column] = "left out (no name)"
-            else:
-                chosen.append(column)
-    features = [_feature(table, column, has_id) for column in chosen]
-    width = sum(feature.width for feature in features)
-    if not width:
-        return None
-
-    starts = np.cumsum([0, *(feature.width for feature in features)])
-    sums, known = np.zeros(width), np.zeros(width, np.int64)
-
-    def chunks() -> Iterator[np.ndarray]:
-        listed = ", ".join(f"{feature.sql} AS f{at}" for at, feature in enumerate(features))
-        query = f"SELECT {listed} FROM {table.rows} WHERE {has_id}"
-        for cells in table.db.chunks(query, width, f"Reading features of {table.name}", count):
-            columns = np.empty((width, len(cells[0])), np.float32)
-            with np.errstate(over="ignore"):
-                for feature, start, column_cells in zip(features, starts, cells, strict=False):
-                    columns[start : start + feature.width] = feature.block(column_cells).T
-            faulty = np.isinf(columns).any(axis=1)
-            if faulty.any():
-                raise _not_finite_error(
-                    table, features[starts.searchsorted(faulty.argmax(), "right") - 1], has_id
-                )
-            present = ~np.isnan(columns)
-            sums[:] += columns.sum(axis=1, dtype=np.float64, where=present)
-            known[:] += present.sum(axis=1)
-            yield np.ascontiguousarray(columns.T)
-
-    sink, dtype = table.db.sink, np.dtype(np.float32)
-    sink.need(count * width * dtype.itemsize)
-    x = sink.collect(chunks(), dtype, (count, width))
-    for feature, start in zip(features, starts, strict=False):
-        gaps = count - int(known[start : start + feature.width].min(initial=count))
-        remarks = [feature.remark, f"the mean stands in for {gaps:,} missing" if gaps else ""]
-        role = f"x ({', '.join(filter(None, remarks))})" if any(remarks) else "x"
-        earlier = table.column_roles.get(feature.column)
-        table.column_roles[feature.column] = f"{earlier} and {role}" if earlier else role
-    if known.min() == count:
-        return x
-    means, step = (sums / known.clip(1)).astype(dtype), max(1, tuning.CHUNK_BYTES // 16 // width)
-    blocks = (x[begin : begin + step] for begin in range(0, count, step))
-    return sink.collect((np.where(np.isnan(rows), means, rows) for rows in blocks), dtype, x.shape)
-
-
-def _feature(table: OpenTable, column: Column, has_id: str) -> _Feature:
-    kind = values.kind_of(table, column)
-    match kind:
-        case Kind.NUMBER:
-            mark = values.decimal_mark(table, column)
-            remark = "decimal commas" if mark == "," else ""
-            return _Feature(column, kind, values.number(column, mark), remark=remark)
-        case Kind.TRUTH:
-            return _Feature(column, kind, values.truth(column))
-        case Kind.LIST:
-            sql = values.numbers(column)
-            width = int(str(table.first(f"len({sql})", f"{has_id} AND len({sql}) > 0") or 0))
-            return _Feature(column, kind, sql, width, f"lists of {counted(width, 'number')}")
-        case Kind.DATE:
-            times, _, unit = values.seconds(table, column, has_id)
-            return _Feature(column, kind, times.whole, remark=unit)
-        case Kind.TEXT:
-            return _categories(table, column, has_id)
-    raise ValueError(f"{column} is {kind.value}, so it cannot be among the features")
-
-
-def _categories(table: OpenTable, column: Column, has_id: str) -> _Feature:
-    """Return the one-hot feature of a text column, with its values in alphabetical order."""
-    name, text = table.db.new_name(), f"nullif({column.text}, '')"
-    distinct = f"SELECT DISTINCT {text} AS v FROM {table.rows} WHERE {has_id} AND v IS NOT NULL"
-    table.db.rows(
-        f"CREATE TYPE {name} AS ENUM ({distinct} ORDER BY v LIMIT {_MOST_CATEGORIES + 1})"
-    )
-    ((width,),) = table.db.rows(f"SELECT len(enum_range(NULL::{name}))")
-    if width > _MOST_CATEGORIES:
-        raise ValueError(
-            f"{column} is text with more than {_MOST_CATEGORIES:,} values, which are too many "
-            "categories for features; leave it out, or turn it into a list of numbers"
-        )
-    sql = f"coalesce(enum_code({text}::{name})::INTEGER + 1, 0)"
-    return _Feature(column, Kind.TEXT, sql, width, f"one-hot, {counted(width, 'value')}")
-
-
-def _not_finite_error(table: OpenTable, feature: _Feature, has_id: str) -> ValueError:
-    """Return the error for a feature with a value that is no number, or too large for float32."""
-    cells = feature.sql if feature.kind is Kind.LIST else f"[{feature.sql}]"
-    faulty = (
-        f"len([v FOR v IN {cells} IF abs(v) > {np.finfo(np.float32).max} AND NOT isnan(v)]) > 0"
-    )
-    cell = str(table.first(feature.column.text, f"{has_id} AND {faulty}"))
-    return ValueError(f"{feature.column} has {cell[:80]!r}, which is no finite number; {_HINT}")
-
-
-def label_text(column: Column) -> str:
-    """Return SQL for labels as text. `NA` and `None` may be classes, so they are kept."""
-    return f"nullif(nfc_normalize({column.text}), '')"
-
-
-def read_labels(
-    table: OpenTable, column: Column, nodes: str, count: int
-) -> tuple[np.ndarray, list[Id]]:
-    """Return `y` and its class names, from the column `label` of the numbered table `nodes`."""
-    db = table.db
-    query = f"SELECT DISTINCT label FROM {nodes} WHERE label IS NOT NULL LIMIT {_MOST_CLASSES + 1}"
-    texts = sorted(text for (text,) in db.rows(query))
-    if len(texts) > _MOST_CLASSES:
-        raise ValueError(f"{column} has over {_MOST_CLASSES:,} values, too many to be classes")
-    class_of = _classes_by_text(table, column, texts)
-    names = sorted(set(class_of.values()))  # type: ignore[type-var]
-    numbers = {name: number for number, name in enumerate(names)}
-    classes = db.new_name()
-    db.rows(
-        f"CREATE TABLE {classes} AS SELECT unnest(?::VARCHAR[]) AS label, unnest(?::BIGINT[]) AS y",
-        list(class_of),
-        [numbers[name] for name in class_of.values()],
-    )
-    query = f"SELECT coalesce(y, -1) FROM {nodes} LEFT JOIN {classes} USING (label) ORDER BY node"
-    chunks = (chunk for (chunk,) in db.chunks(query, 1, "Numbering the labels", count))
-    y = db.sink.collect(chunks, np.dtype(np.int64), (count,))
-
-    shown = ", ".join(map(repr, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")
-    table.column_roles[column] = (
-        f"y ({len(names):,} classes: {shown}; {int((y < 0).sum()):,} missing)"
-    )
-    return y, names
-
-
-def _classes_by_text(table: OpenTable, column: Column, texts: list[str]) -> dict[str, Id]:
-    """Return the class that each text stands for, leaving out texts that mean no label."""
-    present = [text for text in texts if text.lower() not in MISSING]
-    if not present:
-        raise ValueError(f"{column} is empty, so it cannot be the label")
-    wholes = [_WHOLE.fullmatch(text) for text in present]
-    if all(wholes):
-        return {match[0]: int(match[1]) for match in wholes if match}
-    fractions = [text for text, whole in zip(present, wholes, strict=True) if not whole]
-    if all(map(_FRACTION.fullmatch, fractions)) and (column.is_number or len(fractions) > 50):
-        raise ValueError(f"{column} has numbers such as {fractions[0]}, and labels must be classes")
-    texts = [text for text in texts if text not in _NO_LABEL]
-    seen: dict[str, str] = {}
-    for text in texts:
-        plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        other = seen.setdefault(plain, text)
-        if other != text:
-            table.warn(f"{column} has both {other!r} and {text!r}, which are two classes")
-        if text.lower() in MISSING:
-            table.warn(f"{text!r} is a class of {column}; for no label, leave the cell empty")
-    return {text: text for text in texts}
-
-
-def split_of(table: OpenTable, features: list[Column], has_id: str) -> dict[str, str]:
+def split_of(table: OpenTable, features: set[Column], has_id: str) -> dict[str, str]:
     """Return an SQL condition for each part of the split, among the rows that meet `has_id`.
 
     The parts come from masks such as `train_mask` and from a column `split`. If those give no test
@@ -239,7 +36,7 @@ def split_of(table: OpenTable, features: list[Column], has_id: str) -> dict[str,
     for column in free:
         name = column.name.lower()
         for part, spellings in SPELLINGS.items():
-            if name in spellings and "mask" in name:
+            if "mask" in name and name in spellings:
                 split_columns[column] = {part: _mask(table, column, has_id)}
         if name == "split":
             used = _parts_used(table, column, has_id)
@@ -341,7 +138,9 @@ def _other_word_columns(table: OpenTable, columns: list[Column], has_id: str) ->
     """Find columns of any name whose cells mostly name two or three parts of the split."""
     split_columns = {}
     for column in columns:
-        sample = [word.lower() for word in table.sample.get(column, [])]
+        if values.kind_of(table, column) is not Kind.TEXT:
+            continue
+        sample = [word.lower() for word in table.sample[column]]
         unclear = [word for word in sample if word in HELD_OUT_WORDS]
         if 2 * (sum(word in _PARTS for word in sample) + len(unclear)) > len(sample):
             used = _parts_used(table, column, has_id)
@@ -419,7 +218,7 @@ def read_time_columns(
 
 def _read_time_column(table: OpenTable, column: Column, has_ids: str, key: str) -> _TimeColumn:
     forms, has_fractions, unit = values.seconds(table, column, has_ids)
-    table.column_roles[column] = f"{key} ({unit})"
+    table.column_roles[column], table.time = f"{key} ({unit})", column
     return _TimeColumn(table, column, has_ids, forms, has_fractions)
 
 

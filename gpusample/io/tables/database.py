@@ -61,8 +61,8 @@ class Database:
     name, since DuckDB takes a path for a glob pattern, and a column is named by its position.
     """
 
-    def __init__(self, connection: Any, links: Path, sink: Sink) -> None:
-        self._connection, self._links, self.sink = connection, links, sink
+    def __init__(self, connection: Any, links: Path, spill: Path, sink: Sink) -> None:
+        self._connection, self._links, self._spill, self.sink = connection, links, spill, sink
         self._numbers = itertools.count()
         self._linked: dict[str, Path] = {}
 
@@ -76,8 +76,14 @@ class Database:
         folder.mkdir(parents=True, exist_ok=True)
         link = folder / f"{self.new_name()}{suffix}"
         link.symlink_to(file.resolve())
-        self._linked[str(link)] = file
+        self._linked[str(link)] = self._linked.get(str(file), file)
         return str(link)
+
+    def copy_of(self, file: Path) -> Path:
+        """Return a path for a converted copy of `file`, which messages call by that file's name."""
+        copy = self._spill / self.new_name()
+        self._linked[str(copy)] = self._linked.get(str(file), file)
+        return copy
 
     @contextlib.contextmanager
     def text_file(self, text: str) -> Iterator[str]:
@@ -176,7 +182,7 @@ class Database:
                 text = text.partition("\n\n")[0].partition("\nPossible")[0].split("Error: ", 1)[-1]
             if "state machine" in text:
                 text = "it has two kinds of line end, such as CRLF and LF, or a quote out of place"
-            for link, file in self._linked.items():
+            for link, file in reversed(self._linked.items()):  # t10 before t1
                 text = text.replace(link, str(file))
             if any(sign in text for sign in _FULL_DISK):
                 raise OSError(errno.ENOSPC, f"the disk is too full for {name}") from error
@@ -204,7 +210,7 @@ def connected(sink: Sink) -> Iterator[Database]:
                 "SET TimeZone = 'UTC'; SET enable_progress_bar_print = false;"
                 "SET enable_progress_bar = true; SET progress_bar_time = 0;"
             )
-            yield Database(connection, Path(links), sink)
+            yield Database(connection, Path(links), spill, sink)
 
 
 @dataclass(frozen=True)
@@ -264,6 +270,13 @@ class OpenTable:
     column_roles: dict[Column, str] = field(default_factory=dict)  # what each column became
     notes: list[str] = field(default_factory=list)
     kinds: dict[Column, Any] = field(default_factory=dict)  # as `values.kind_of` has found them
+    conversions: dict[str, list[Any]] = field(default_factory=dict)  # for each attribute
+    unknown: dict[Column, tuple[int, str]] = field(default_factory=dict)  # categories: count, one
+    time: "Column | None" = None
+    decimal_marks: set[str] | None = None  # as `values.decimal_mark` has found them
+    whole_ids: set[Column] = field(default_factory=set)  # in which `101.0` is the id 101
+    two_kinds: str = ""  # how the file itself says that its ends are of two kinds
+    id_counts: tuple[int, ...] = ()  # a matrix's shape: its ids count from 1 up to these
 
     separator = ""  # of a text file's cells
     is_comment = "false"  # SQL for whether a row is a comment
@@ -273,7 +286,7 @@ class OpenTable:
         """Return SQL for the rows, in order, with the columns `c0`, `c1` and so on."""
         return f"{self.source} AS t({', '.join(column.sql for column in self.columns)})"
 
-    @property
+    @functools.cached_property
     def has_names(self) -> bool:
         return any(column.name for column in self.columns)
 
@@ -281,15 +294,26 @@ class OpenTable:
     def sample(self) -> dict[Column, list[str]]:
         """Return the distinct values in the first rows of each text column, less missing ones."""
         texts = [column for column in self.columns if column.is_text]
-        listed = ", ".join(column.text for column in texts) or "1"
+        if not texts:
+            return {}
+        # DuckDB takes milliseconds to plan each expression, so a wide table gets just one.
+        listed = ", ".join(c.sql if c.type == "VARCHAR" else f"{c.sql}::VARCHAR" for c in texts)
         rows = self.db.rows(
-            f"SELECT {listed} FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {_SAMPLE_ROWS}"
+            f"SELECT [{listed}] FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {_SAMPLE_ROWS}"
         )
-        cells = (dict.fromkeys(row[at] for row in rows) for at in range(len(texts)))
+        found = zip(*(row for (row,) in rows), strict=True) if rows else [()] * len(texts)
+        cells = ((cell.strip() for cell in dict.fromkeys(own) if cell) for own in found)
         return {
-            column: [cell for cell in distinct if cell and cell.lower() not in MISSING]
-            for column, distinct in zip(texts, cells, strict=True)
+            column: [cell for cell in dict.fromkeys(own) if cell.lower() not in MISSING]
+            for column, own in zip(texts, cells, strict=True)
         }
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Column]]:
+        found: dict[str, list[Column]] = {}
+        for column in self.columns:
+            found.setdefault(column.name.strip().casefold(), []).append(column)
+        return found
 
     def fill_sample(self, columns: list[Column]) -> None:
         """Add a value to the sample of each of `columns` that has none in the first rows."""
@@ -300,9 +324,8 @@ class OpenTable:
 
     def named(self, name: str) -> list[Column]:
         """Return the columns of that name, or else of that name in another letter case."""
-        exact = [column for column in self.columns if column.name == name]
-        folded = name.strip().casefold()
-        return exact or [c for c in self.columns if c.name and c.name.strip().casefold() == folded]
+        alike = self._by_name.get(name.strip().casefold(), [])
+        return [c for c in alike if c.name == name] or [c for c in alike if c.name]
 
     def find(self, choice: Choice, role: str) -> Column:
         """Return the column that `choice` names or numbers. Errors call the argument `role`."""
@@ -318,6 +341,12 @@ class OpenTable:
             raise ValueError(f"it has no column {choice!r} for {role}; {self.listing()}")
         return found[0]
 
+    def choice_of(self, column: Column) -> Choice:
+        """Return what finds a column in a later table: its name if it is the only one so named."""
+        return (
+            column.name if column.name and self.named(column.name) == [column] else column.position
+        )
+
     def listing(self) -> str:
         """Return a clause that lists the columns, for an error message."""
         return f"its columns, from position 0, are {_listed(self.columns)}"
@@ -329,7 +358,7 @@ class OpenTable:
         if column.type.endswith("]") or column.type.startswith(("STRUCT", "MAP", "UNION")):
             raise ValueError(f"{column} holds {column.type}, and ids must be text or whole numbers")
         if column.is_integer or not column.is_number:
-            return f"nullif({column.sql}::VARCHAR, '')"
+            return self._without_point(column, f"nullif({column.sql}::VARCHAR, '')")
         value, bound = column.sql, _EXACT_BELOW.get(column.type, 10**38)
         message = (
             f"'column {column.position} has the id ' || {value} || ', which is no whole number or "
@@ -340,6 +369,13 @@ class OpenTable:
             f"WHEN {value} = floor({value}) AND abs({value}) < {bound} "
             f"THEN {value}::HUGEINT::VARCHAR ELSE error({message}) END"
         )
+
+    def _without_point(self, column: Column, text: str) -> str:
+        """Return SQL that drops the `.0` that pandas gives whole numbers beside an empty cell."""
+        if column not in self.whole_ids:
+            return text
+        short = f"regexp_replace({text}, '^(-?[0-9]{{1,15}})[.]0$', '\\1')"
+        return f"if(contains({column.sql}::VARCHAR, '.0'), {short}, {text})"
 
     def first(self, value: str, condition: str) -> object:
         """Return the SQL expression `value` in the first row that meets `condition`, or None."""
@@ -361,8 +397,18 @@ class OpenTable:
         for column in self.columns:
             by_role.setdefault(self.column_roles.get(column, "left out"), []).append(column)
         lines = [f"{_listed(columns)}: {role}" for role, columns in by_role.items()] + self.notes
+        lines += [
+            f"{column.shown}: {counted(count, 'value')} in no category, such as {one[:40]!r}"
+            for column, (count, one) in self.unknown.items()
+        ]
         wrap = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False).fill
         return "\n".join([f"{self.name}: {heading}", *map(wrap, lines)])
+
+
+def typed_table(db: Database, name: str, source: str) -> OpenTable:
+    """Open an SQL source whose columns have their own names and types."""
+    columns = [Column(at, *column) for at, column in enumerate(db.columns(source))]
+    return OpenTable(db, name, source, columns)
 
 
 def _listed(columns: list[Column]) -> str:

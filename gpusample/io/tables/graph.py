@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch_geometric.data import Data, HeteroData
@@ -22,7 +23,9 @@ from gpusample.io.tables.numbering import (
     from_table,
     read_edges,
 )
-from gpusample.io.tables.roles import ByType, Choices, Roles, is_frame, is_table, open_table
+from gpusample.io.tables.roles import ByType, Choices, Roles
+from gpusample.io.tables.schema import Schema, describe
+from gpusample.io.tables.sources import Overrides, is_frame, is_table, open_table
 from gpusample.io.task import WORDS
 
 
@@ -36,6 +39,14 @@ def tables(
     label: ByType[Choice] = None,
     time: ByType[Choice] = None,
     features: ByType[Choice | Iterable[Choice]] = None,
+    weight: ByType[Choice] = None,
+    edge_features: ByType[Choice | Iterable[Choice]] = None,
+    edge_label: ByType[Choice] = None,
+    edge_type: ByType[Choice] = None,
+    task: str | None = None,
+    header: ByType[bool] = None,
+    delimiter: ByType[str] = None,
+    encoding: ByType[str] = None,
     undirected: bool = False,
 ) -> Dataset:
     """Read a graph from tables of edges and of nodes, and print what became of each column.
@@ -53,32 +64,51 @@ def tables(
             lacks is left out, and counted.
         nodes: A table with a row for each node, in order. Without it, the nodes are the ids among
             the edges, sorted.
-        source: The column of the edges' sources: by default the first.
-        target: The column of the edges' targets: by default the second.
-        id: The column of the nodes' ids: by default the first.
-        label: The column of classes, for `y` and `class_names`. An empty cell becomes -1.
+        source: The column of the edges' sources. By default, the one with a usual name such as
+            `source` or `from`, or else the first.
+        target: The column of the edges' targets: by default such as `to`, or else the second.
+        id: The column of the nodes' ids: by default `id`, or else the first.
+        label: The column for `y`. Classes are numbered as in `class_names`, and an empty cell is
+            -1. Quantities are float32, and an empty cell is NaN.
         time: The column of dates or numbers for `time` or `edge_time`, in each table that has it.
             A position means the edges'. By default, each table's first column of dates.
             Times are int64 if all are whole, and otherwise float64.
         features: The columns for `x`, of which text becomes one-hot. By default, all others that
             hold numbers, true and false, or lists of numbers.
+        weight: The edges' column of numbers for `edge_weight`.
+        edge_features: The edges' columns for `edge_attr`, which are read as `features` are.
+        edge_label: The edges' column for `edge_label`: numbers as float32, or text as classes.
+        edge_type: The edges' column for `edge_type`, which numbers its values in sorted order.
+        task: "classification" or "regression". By default the label's values decide.
+        header: Whether a text file's first row names its columns. For one table of a homogeneous
+            graph, this and the next two may be a dict with the key "edges" or "nodes".
+        delimiter: What separates a text file's cells. A space stands for any run of blanks.
+        encoding: A text file's encoding, such as "cp1252" or "utf-16". The default is UTF-8.
         undirected: Add each reverse edge that is missing, after the others. An edge with a time
             needs one at the same time. Between two node types they get a `rev_` type.
 
     Raises:
         ValueError: A table cannot be read safely. The message names it, the column and the cause.
     """
-    choices = Choices(source, target, id, label, time, features)
+    of_edges = weight, edge_features, edge_label, edge_type
+    overrides = header, delimiter, encoding
+    choices = Choices(source, target, id, label, time, features, *of_edges, task, *overrides)
     dataset = read_tables(edges, nodes, choices, Sink(None))
     if undirected:
         add_reverse_edges(dataset.data, undirected=True)
     return dataset
 
 
-def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> Dataset:
-    """Read the graph in tables of edges and of nodes. Its large arrays go to `sink`."""
+def read_tables(
+    edges: object, nodes: object, choices: Choices, sink: Sink, useful: bool = False
+) -> Dataset:
+    """Read the graph in tables of edges and of nodes. Its large arrays go to `sink`.
+
+    With `useful`, the default columns are all that may help a model: categories and the edges'
+    columns too, and no ids.
+    """
     with connected(sink) as db:
-        edge_tables, node_tables = _open(db, edges, nodes)
+        edge_tables, node_tables = _open(db, edges, nodes, choices)
         roles = Roles(choices, edge_tables, node_tables)
         times: dict[OpenTable, Times] = {}
         for key, tables in ("time", node_tables.values()), ("edge_time", edge_tables.values()):
@@ -92,7 +122,8 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
         found: dict[str | None, NumberedNodes] = {}
         for node_type, table in node_tables.items():
             with db.naming(table.name):
-                found[node_type] = from_table(table, roles.node_columns(table), times.get(table))
+                of_nodes = roles.node_columns(table)
+                found[node_type] = from_table(table, of_nodes, times.get(table), useful)
             summaries.append(table.summary(counted(len(found[node_type].ids), "node")))
         for node_type in (end for pair in ends.values() for end in pair):
             if node_type not in found:
@@ -106,26 +137,57 @@ def read_tables(edges: object, nodes: object, choices: Choices, sink: Sink) -> D
             source, target = ends[edge_type]
             with db.naming(table.name):
                 columns, pair = roles.edge_columns(table), (found[source], found[target])
-                attributes = read_edges(table, columns, pair, times.get(table))
+                attributes = read_edges(table, columns, pair, times.get(table), useful)
             named[source].append(attributes["edge_index"][0])
             named[target].append(attributes["edge_index"][1])
             (data if edge_type is None else data[edge_type]).update(attributes)
             summaries.append(table.summary(counted(attributes["edge_index"].size(1), "edge")))
+        schema = [
+            describe(table, type_name, roles, _overrides(choices, type_name or whole))
+            for whole, tables_by_type in (("edges", edge_tables), ("nodes", node_tables))
+            for type_name, table in tables_by_type.items()
+        ]
     for node_type, table in node_tables.items():
         check_no_totals(table, found[node_type].ids, named[node_type])
     print(*summaries, sep="\n", flush=True)
-    return _dataset(_name(edges), data, found)
+    return _dataset(_name(edges), data, found, schema)
 
 
 def _open(
-    db: Database, edges: object, nodes: object
+    db: Database, edges: object, nodes: object, choices: Choices
 ) -> tuple[dict[EdgeType | None, OpenTable], dict[str | None, OpenTable]]:
     """Open the edge tables and the node tables, by type. A homogeneous graph's type is None."""
+    given: dict[Any, object]
+    if isinstance(edges, Mapping):
+        given = {**edges, **_checked_types(edges, nodes)}
+    elif isinstance(nodes, Mapping):
+        raise TypeError("nodes is a dict by type, so edges must be one too")
+    else:
+        given = {"edges": edges} | ({} if nodes is None else {"nodes": nodes})
+    for name in Overrides._fields:
+        by_table = getattr(choices, name)
+        for key in by_table.keys() - given.keys() if isinstance(by_table, Mapping) else ():
+            raise ValueError(f"{name} has the key {key!r}, and not one of {list(given)}")
+
+    def open_one(key: Any, role: str, id_columns: int) -> OpenTable:
+        return open_table(db, given[key], role, id_columns, _overrides(choices, key))
+
     if not isinstance(edges, Mapping):
-        if isinstance(nodes, Mapping):
-            raise TypeError("nodes is a dict by type, so edges must be one too")
-        edge_tables: dict[EdgeType | None, OpenTable] = {None: open_table(db, edges, "edges", 2)}
-        return edge_tables, {} if nodes is None else {None: open_table(db, nodes, "nodes", 1)}
+        edge_tables: dict[EdgeType | None, OpenTable] = {None: open_one("edges", "edges", 2)}
+        return edge_tables, {} if nodes is None else {None: open_one("nodes", "nodes", 1)}
+    return (
+        {key: open_one(key, f"edges[{key!r}]", 2) for key in edges},
+        {key: open_one(key, f"nodes[{key!r}]", 1) for key in given if key not in edges},
+    )
+
+
+def _overrides(choices: Choices, key: object) -> Overrides:
+    given = (getattr(choices, name) for name in Overrides._fields)
+    return Overrides(*(own.get(key) if isinstance(own, Mapping) else own for own in given))
+
+
+def _checked_types(edges: Mapping[Any, object], nodes: object) -> Mapping[str, object]:
+    """Check the types that the tables are given by, and return the node tables."""
     nodes = {} if nodes is None else nodes
     if not isinstance(nodes, Mapping) or not all(isinstance(key, str) for key in nodes):
         raise TypeError("edges is a dict by type, so nodes must be one too, such as {'user': ...}")
@@ -137,10 +199,7 @@ def _open(
     strays = nodes.keys() - {end for key in edges for end in key[::2]}
     if strays:
         raise ValueError(f"nodes has the type {min(strays)!r}, which none of {list(edges)} joins")
-    return (
-        {key: open_table(db, table, f"edges[{key!r}]", 2) for key, table in edges.items()},
-        {key: open_table(db, table, f"nodes[{key!r}]", 1) for key, table in nodes.items()},
-    )
+    return nodes
 
 
 def names_tables(source: object) -> bool:
@@ -160,8 +219,10 @@ def _name(edges: object) -> str:
     return Path(re.sub(r"\.gz$", "", os.path.abspath(edges))).stem
 
 
-def _dataset(name: str, data: Data | HeteroData, found: dict[str | None, NumberedNodes]) -> Dataset:
-    labelled = [key for key, nodes in found.items() if nodes.class_names]
+def _dataset(
+    name: str, data: Data | HeteroData, found: dict[str | None, NumberedNodes], schema: Schema
+) -> Dataset:
+    labelled = [key for key, nodes in found.items() if "y" in nodes.attributes]
     divided = [key for key, nodes in found.items() if nodes.split]
     target = next(iter(labelled + divided), None)
     split = found[target].split if target in found else {}
@@ -170,4 +231,4 @@ def _dataset(name: str, data: Data | HeteroData, found: dict[str | None, Numbere
     ids = (
         found[None].ids if None in found else {str(key): nodes.ids for key, nodes in found.items()}
     )
-    return Dataset(name, data, train, val, test, len(names or ()), target, ids, names)
+    return Dataset(name, data, train, val, test, len(names or ()), target, ids, names, schema)

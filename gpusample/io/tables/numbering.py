@@ -10,8 +10,12 @@ from torch import Tensor
 
 from gpusample.io.arrays import Bar
 from gpusample.io.dataset import Id, NodeIds
-from gpusample.io.tables.columns import Times, label_text, read_features, read_labels, split_of
+from gpusample.io.tables.columns import Times, split_of
+from gpusample.io.tables.conversions import plan_defaults
 from gpusample.io.tables.database import Column, Database, OpenTable, counted
+from gpusample.io.tables.edge_columns import EdgeColumns, read_edge_columns
+from gpusample.io.tables.features import Picks, Rows, plan_of, read_features
+from gpusample.io.tables.labels import label_text, read_labels
 from gpusample.io.task import check_disjoint
 from gpusample.storage.host import from_numpy
 
@@ -20,6 +24,7 @@ IdColumn = tuple[OpenTable, Column]
 _POINT_ZERO, _ROUNDED = r"-?[0-9]+\.0", r"[0-9][.,][0-9]+[eE]\+[0-9]+"
 _NODE = "(row_number() OVER () - 1)::INTEGER AS node"
 _TOTAL = r"(?i)(grand )?(totals?|sum):?"
+_MOST_USEFUL = 256  # categories of a column that nobody chose
 _UNKNOWN, _NO_ID = -1, -2  # in place of a node
 
 
@@ -29,7 +34,8 @@ class NodeColumns:
 
     id: Column
     label: Column | None
-    features: list[Column] | None
+    features: Picks | None
+    task: str | None
 
 
 @dataclass
@@ -43,8 +49,13 @@ class NumberedNodes:
     split: dict[str, Tensor] = field(default_factory=dict)
 
 
-def from_table(table: OpenTable, columns: NodeColumns, time: Times | None) -> NumberedNodes:
-    """Number the nodes of a node table in row order, and read their attributes."""
+def from_table(
+    table: OpenTable, columns: NodeColumns, time: Times | None, useful: bool
+) -> NumberedNodes:
+    """Number the nodes of a node table in row order, and read their attributes.
+
+    With `useful`, the default features include categories, and exclude ids.
+    """
     db, name, key = table.db, table.db.new_name(), table.key(columns.id)
     has_id = f"{key} IS NOT NULL"
     table.column_roles[columns.id] = "node_ids"
@@ -53,7 +64,7 @@ def from_table(table: OpenTable, columns: NodeColumns, time: Times | None) -> Nu
         kept["label"], table.column_roles[columns.label] = label_text(columns.label), "y"
     if time:
         kept["time"] = time.sql
-    split = split_of(table, columns.features or [], has_id)
+    split = split_of(table, {column for column, _ in columns.features or []}, has_id)
     listed = ", ".join(f"{sql} AS {alias}" for alias, sql in (kept | split).items())
     ((rows,),) = db.rows(
         f"CREATE TABLE {name}_rows AS SELECT {listed} FROM {table.rows}",
@@ -73,15 +84,20 @@ def from_table(table: OpenTable, columns: NodeColumns, time: Times | None) -> Nu
 
     nodes = NumberedNodes(name, _read_ids(db, name, count, [(table, columns.id)]))
     if columns.label:
-        y, nodes.class_names = read_labels(table, columns.label, name, count)
+        y, nodes.class_names = read_labels(table, columns.label, name, count, columns.task)
         nodes.attributes["y"] = from_numpy(y)
     if time:
         nodes.attributes["time"] = _numbers(db, f"SELECT time FROM {name}", time.dtype.type)
     nodes.split = {part: _numbers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
     check_disjoint(nodes.split, nodes.ids)
-    x = read_features(table, columns.features, has_id, count)
-    if x is not None:
-        nodes.attributes["x"] = from_numpy(x)
+    with_ids = Rows(table, has_id, count)
+    if columns.features is None:
+        free = [column for column in table.columns if column not in table.column_roles]
+        plan = plan_defaults(table, free, has_id, _MOST_USEFUL if useful else 0)
+    else:
+        plan = plan_of(with_ids, columns.features)
+    for role, x in read_features(with_ids, plan, "x").items():
+        nodes.attributes[role] = from_numpy(x)
     table.check_lines()  # a cell that is not UTF-8 shows only when its column is read
     return nodes
 
@@ -94,6 +110,8 @@ def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
         for table in tables:
             keys = ", ".join(table.key(column) for other, column in ends if other is table)
             selects.append(f"SELECT unnest([{keys}]) AS id FROM {table.rows}")
+        for count in (table.id_counts[c.position % 2] for table, c in ends if table.id_counts):
+            selects.append(f"SELECT range::VARCHAR AS id FROM range(1, {count + 1})")
         ((count,),) = db.rows(
             f"CREATE TABLE {name} AS SELECT {_NODE}, id FROM ("
             f"SELECT DISTINCT id FROM ({' UNION ALL '.join(selects)}) WHERE id IS NOT NULL "
@@ -169,21 +187,14 @@ def _numbers(db: Database, query: str, dtype: type = np.int64) -> Tensor:
     return from_numpy(db.sink.spool((chunk for (chunk,) in db.chunks(query, 1)), np.dtype(dtype)))
 
 
-@dataclass(frozen=True)
-class EdgeColumns:
-    """The roles of an edge table's columns."""
-
-    source: Column
-    target: Column
-
-
 def read_edges(
     table: OpenTable,
     columns: EdgeColumns,
     ends: tuple[NumberedNodes, NumberedNodes],
     time: Times | None,
+    useful: bool,
 ) -> dict[str, Tensor]:
-    """Read `edge_index` and any `edge_time`, in the order of the rows."""
+    """Read `edge_index` and the edges' attributes, in the order of the rows."""
     db, keys = table.db, (table.key(columns.source), table.key(columns.target))
     table.column_roles |= {columns.source: "source", columns.target: "target"}
     joined = (
@@ -199,6 +210,7 @@ def read_edges(
     if time:
         listed.append("coalesce(moment, 0)")
     rows = no_id = 0
+    dropped = [np.empty(0, np.int64)]  # among the rows with ids, those that name an unknown node
     dtype = np.dtype(np.int64 if time or db.sink.in_memory else np.int32)
 
     def chunks(bar: Bar) -> Iterator[np.ndarray]:
@@ -208,7 +220,9 @@ def read_edges(
             if time:  # a float64 time shares the nodes' int64 array, bit for bit
                 cells[2] = cells[2].astype(time.dtype, copy=False).view(np.int64)
             known, block = (cells[0] >= 0) & (cells[1] >= 0), np.stack(cells, 1, dtype=dtype)
-            rows, no_id = rows + len(block), no_id + int((cells[0] == _NO_ID).sum())
+            has_ids = cells[0] != _NO_ID
+            dropped.append(rows - no_id + np.flatnonzero(~known[has_ids]))
+            rows, no_id = rows + len(block), no_id + len(block) - int(has_ids.sum())
             yield block if known.all() else block[known]
             bar.update(len(block))
 
@@ -247,6 +261,11 @@ def read_edges(
     attributes = {"edge_index": from_numpy(found)[:, :2].T}
     if time:
         attributes["edge_time"] = from_numpy(found.view(time.dtype))[:, 2]
+    condition = " AND ".join(f"{key} IS NOT NULL" for key in keys)
+    kept = Rows(table, condition, len(found), np.concatenate(dropped))
+    for key, array in read_edge_columns(kept, columns, useful).items():
+        attributes[key] = from_numpy(array)
+    table.check_lines()  # a cell that is not UTF-8 shows only when its column is read
     return {
         key: tensor.contiguous() if db.sink.in_memory else tensor
         for key, tensor in attributes.items()

@@ -1,177 +1,29 @@
-"""Opens the tables that the arguments name, and finds the column that each role means."""
+"""Finds the column that each role means, in each table."""
 
 import functools
-import os
-import re
-import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from gpusample.core.graph import EdgeType
+from gpusample.io.tables import ids as guesses
 from gpusample.io.tables.columns import Candidates
-from gpusample.io.tables.database import Choice, Column, Database, OpenTable, literal
-from gpusample.io.tables.numbering import EdgeColumns, IdColumn, NodeColumns
-from gpusample.io.tables.text import TextTable, head_bytes, is_gzipped
+from gpusample.io.tables.conversions import Conversion
+from gpusample.io.tables.database import Choice, Column, OpenTable
+from gpusample.io.tables.edge_columns import EdgeColumns
+from gpusample.io.tables.features import Picks
+from gpusample.io.tables.labels import TASKS
+from gpusample.io.tables.numbering import IdColumn, NodeColumns
+from gpusample.io.tables.text import TextTable
 
-_PARQUET = b"PAR1"
-_SUFFIX = re.compile(r"\.(parquet|pq|(csv|tsv|tab|txt|dat|edges|edgelist)(\.gz)?)$", re.IGNORECASE)
-_FRAMES = ("DataFrame", "LazyFrame", "Table", "RecordBatch")
-_LIBRARIES = {"pandas": "pandas", "polars": "Polars", "pyarrow": "Arrow"}
-_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
-_OTHER_KINDS = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"ARROW1": "an Arrow file",
-    b"SQLite format": "an SQLite database",
-    b'{"': "JSON",
-    b"[{": "JSON",
-}
 T = TypeVar("T")
 ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
-_USUAL_NAMES = {
-    "source": ("source", "src", "from"),
-    "target": ("target", "dst", "to"),
-    "id": ("id",),
-}
-
-
-def is_frame(value: object) -> bool:
-    """Return whether `value` is a pandas, Polars or Arrow frame."""
-    return _library(value) is not None
-
-
-def is_table(path: Path) -> bool:
-    """Return whether a path is named like a table, or is a folder of such files."""
-    if path.is_dir():
-        parts = _parts(path)
-        return bool(parts) and all(_SUFFIX.search(f.name) or f.match("part-*") for f in parts)
-    return bool(_SUFFIX.search(path.name)) and not zipfile.is_zipfile(path)
-
-
-def open_table(db: Database, given: object, role: str, id_columns: int) -> OpenTable:
-    """Open a file, a folder of parts or a data frame as a table.
-
-    `role` is what messages call a frame, which has no name. `id_columns` is the number of columns
-    of ids, which helps to find a text file's separator.
-    """
-    if library := _library(given):
-        name = f"{role} ({library})"
-        with db.naming(name):
-            return _typed(db, name, db.register(_scannable(given, library)))
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(
-            f"{role} must be the path of a table, or a pandas, Polars or Arrow frame, "
-            f"not {type(given).__name__}"
-        )
-    name, path = os.fspath(given), Path(given).expanduser()
-    if not (name and (path.is_file() or path.is_dir())):
-        hint = "download it first" if "://" in name else "give a table's file or a folder of parts"
-        raise FileNotFoundError(f"{name} is not a file or a folder on this machine; {hint}")
-    with db.naming(name):
-        return _open_files(db, name, path, id_columns)
-
-
-def _open_files(db: Database, name: str, path: Path, id_columns: int) -> OpenTable:
-    if path.is_dir():
-        _check_folders(path)
-    heads = {file: head_bytes(file, 16) for file in (_parts(path) if path.is_dir() else [path])}
-    files = [file for file, head in heads.items() if head]
-    if not files:
-        raise ValueError("it is empty")
-    for file in files:
-        for magic, kind in _OTHER_KINDS.items():
-            if heads[file].startswith(magic):
-                raise ValueError(f"{file.name} is {kind}; save the table as CSV or Parquet")
-    parquet = [file for file in files if heads[file].startswith(_PARQUET)]
-    others = sorted(set(files) - set(parquet))
-    if parquet and others:
-        raise ValueError(
-            f"{parquet[0].name} is Parquet, and {others[0].name} is not; move one away"
-        )
-
-    folders = {f: [part for part in f.relative_to(path).parts[:-1] if "=" in part] for f in files}
-    hive = any(folders.values())
-    links = [db.link(file, ".gz" if is_gzipped(file) else ".part", folders[file]) for file in files]
-    if not parquet:
-        return TextTable(db, name, files, links, hive, id_columns)
-    options = f"union_by_name = true, hive_partitioning = {hive}, hive_types_autocast = false"
-    return _typed(db, name, f"read_parquet([{', '.join(map(literal, links))}], {options})")
-
-
-def _typed(db: Database, name: str, source: str) -> OpenTable:
-    """Open an SQL source whose columns have their own names and types."""
-    return OpenTable(
-        db, name, source, [Column(at, *column) for at, column in enumerate(db.columns(source))]
-    )
-
-
-def _check_folders(folder: Path) -> None:
-    """Raise if a folder is a Delta or Hudi table, or has a subfolder that is no partition."""
-    for path in sorted(filter(Path.is_dir, folder.iterdir())):
-        if path.name in _LOGS:
-            raise ValueError(
-                f"it is a {_LOGS[path.name]} table, whose files may hold deleted rows; "
-                "export it as Parquet, or give it as a data frame"
-            )
-        if "=" in path.name:
-            _check_folders(path)
-        elif not path.name.startswith(("_", ".")) and any(path.iterdir()):
-            raise ValueError(
-                f"{path} is a folder, and no partition such as year=2024; move its parts up, or "
-                "move it away"
-            )
-
-
-def _parts(folder: Path) -> list[Path]:
-    """Return a folder's files and its partitions', less those that Spark hides, like `_SUCCESS`."""
-    files = []
-    for path in sorted(folder.iterdir(), key=_counting_order):
-        if path.is_dir() and "=" in path.name:
-            files += _parts(path)
-        elif path.is_file() and not path.name.startswith(("_", ".")):
-            files.append(path)
-    return files
-
-
-def _counting_order(path: Path) -> str:
-    """Return a sort key that puts `part-2` before `part-10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
-
-
-def _library(value: object) -> str | None:
-    """Return the name of the library that a data frame is from, or None for any other value."""
-    kinds = [kind for kind in type(value).__mro__ if kind.__name__ in _FRAMES]
-    found = (_LIBRARIES.get(kind.__module__.partition(".")[0]) for kind in kinds)
-    return next(filter(None, found), None)
-
-
-def _scannable(frame: Any, library: str) -> object:
-    """Return a frame that can be read many times, with a named pandas index as a column."""
-    if library == "pandas":
-        names = [name for name in frame.index.names if name and name not in frame.columns]
-        return _without_zones(frame.reset_index(names) if names else frame)
-    return frame.collect() if hasattr(frame, "collect") else frame
-
-
-def _without_zones(frame: Any) -> Any:
-    """Convert a pandas frame's zoned times to plain UTC where they have nanoseconds.
-
-    From a column with a time zone, DuckDB reads only microseconds.
-    """
-    frame = frame.copy(deep=False)
-    for at, dtype in enumerate(frame.dtypes):
-        if not hasattr(dtype, "tz"):
-            continue
-        dates = frame.iloc[:, at].dt
-        if dates.nanosecond.any():
-            frame.isetitem(at, dates.tz_convert(None))
-    return frame
+_EDGE_ROLES = ("weight", "edge_features", "edge_label", "edge_type")
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The columns that the user chose, each for all tables or by type."""
+    """What the user chose, each for all tables or by type."""
 
     source: ByType[Choice] = None
     target: ByType[Choice] = None
@@ -179,6 +31,14 @@ class Choices:
     label: ByType[Choice] = None
     time: ByType[Choice] = None
     features: ByType[Choice | Iterable[Choice]] = None
+    weight: ByType[Choice] = None
+    edge_features: ByType[Choice | Iterable[Choice]] = None
+    edge_label: ByType[Choice] = None
+    edge_type: ByType[Choice] = None
+    task: str | None = None
+    header: ByType[bool] = None
+    delimiter: ByType[str] = None
+    encoding: ByType[str] = None
 
     @classmethod
     def of(cls, columns: Mapping[str, Any]) -> "Choices":
@@ -199,11 +59,16 @@ class Roles:
         edges: dict[EdgeType | None, OpenTable],
         nodes: dict[str | None, OpenTable],
     ) -> None:
-        self._edges, self._nodes = edges, nodes
-        self._chosen: dict[OpenTable, dict[str, list[Choice]]] = {
+        self._edges, self._nodes, self._task = edges, nodes, choices.task
+        if choices.task is not None and (choices.task not in TASKS or choices.label is None):
+            raise ValueError(
+                f"task must be one of {list(TASKS)} beside a label, and is {choices.task!r}"
+            )
+        self._settled: dict[OpenTable, Column] = {}  # a node table's ids, where its edges decide
+        self._chosen: dict[OpenTable, dict[str, list[Any]]] = {
             table: {} for table in (*edges.values(), *nodes.values())
         }
-        for role in ("source", "target"):
+        for role in ("source", "target", *_EDGE_ROLES):
             self._assign(role, getattr(choices, role), edges, "edges")
         for role in ("id", "label", "features"):
             self._assign(role, getattr(choices, role), nodes, "nodes")
@@ -217,26 +82,43 @@ class Roles:
         if len(labelled) > 1:
             raise ValueError(f"label fits the node types {labelled}; give it as {{type: column}}")
         self._detect_headers()
+        for table in nodes.values():
+            self._settle_ids(table)
+        self._find_whole_ids()
+        for edge_type, table in edges.items():
+            with table.db.naming(table.name):
+                chosen = {"source", "target"} & self._chosen[table].keys()
+                if not chosen:
+                    guesses.check_guess(table, self._ids(table))
+                if edge_type is None:
+                    guesses.check_one_kind(table, self._ids(table), bool(chosen))
+
+    def id_columns(self, table: OpenTable) -> dict[str, Column]:
+        """Return a table's columns of ids, by role."""
+        return dict(zip(self._id_roles(table), self._ids(table), strict=True))
 
     def edge_columns(self, table: OpenTable) -> EdgeColumns:
-        """Return the source and target columns of a table of edges."""
+        """Return the columns of a table of edges, by role."""
         source, target = self._ids(table)
         if source == target:
             raise ValueError(f"{source} is both the source and the target; choose the other too")
-        return EdgeColumns(source, target)
+        weight, features, label, kind = (self._picks(table, role) for role in _EDGE_ROLES)
+        for column in dict(label or []).keys() & dict([*(weight or []), *(features or [])]).keys():
+            raise ValueError(f"{column} is the edge_label, so it cannot be a weight or a feature")
+        return EdgeColumns(source, target, weight or [], features, label or [], kind or [])
 
     def node_columns(self, table: OpenTable) -> NodeColumns:
         """Return the id, label and feature columns of a table of nodes."""
-        chosen, label = self._chosen[table].get("features"), self._chosen_column(table, "label")
-        features = None if chosen is None else [table.find(choice, "features") for choice in chosen]
-        if label in (features or ()):
+        features, label = self._picks(table, "features"), self._chosen_column(table, "label")
+        if label in dict(features or []):
             raise ValueError(f"{label} is the label, so it cannot be among the features")
-        return NodeColumns(self._ids(table)[0], label, features)
+        return NodeColumns(self._ids(table)[0], label, features, self._task)
 
     def time_candidates(self, table: OpenTable) -> Candidates:
         """Return the columns that a table's times may come from."""
         with table.db.naming(table.name):
-            ids, label = self._ids(table), self._chosen_column(table, "label")
+            ids = self._ids(table)
+            label = self._chosen_column(table, "label") or self._chosen_column(table, "edge_label")
             free = [column for column in table.columns if column not in (*ids, label)]
             has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
             return Candidates(self._chosen_column(table, "time"), free, has_ids)
@@ -264,7 +146,7 @@ class Roles:
                     )
                 self._chosen[tables[type_name]][role] = _listed(role, choices)
             return
-        if role == "features":
+        if role.endswith("features"):
             for table in tables.values():
                 self._chosen[table][role] = []
         for choice in _listed(role, given):
@@ -276,18 +158,27 @@ class Roles:
                 self._chosen[table].setdefault(role, []).append(choice)
 
     def _chosen_column(self, table: OpenTable, role: str) -> Column | None:
-        chosen = self._chosen[table].get(role)
-        return table.find(chosen[0], role) if chosen else None
+        picks = self._picks(table, role)
+        return picks[0][0] if picks else None
+
+    def _picks(self, table: OpenTable, role: str) -> Picks | None:
+        """Return the columns that were chosen for `role`, or None if there was no choice."""
+        if role not in self._chosen[table]:
+            return None
+        return [
+            (table.find(_choice(own), role), own if isinstance(own, Conversion) else None)
+            for own in self._chosen[table][role]
+        ]
 
     def _id_roles(self, table: OpenTable) -> tuple[str, ...]:
         return ("source", "target") if table in self._edges.values() else ("id",)
 
     def _ids(self, table: OpenTable) -> list[Column]:
-        roles = self._id_roles(table)
-        return [
-            self._chosen_column(table, role) or table.find(at, role)
-            for at, role in enumerate(roles)
-        ]
+        chosen = [self._chosen_column(table, role) for role in self._id_roles(table)]
+        if len(chosen) > 1:
+            return guesses.guess_ends(table, *chosen)
+        usual = guesses.named_ids(table) or table.columns
+        return [chosen[0] or self._settled.get(table, usual[0])]
 
     def _typed_ids(self, table: OpenTable) -> list[tuple[str | None, Column]]:
         """Return a table's columns of ids, each with its node type."""
@@ -301,33 +192,51 @@ class Roles:
             return list(zip(node_types, self._ids(table), strict=True))
 
     def _detect_headers(self) -> None:
-        """Decide whether each text table has a header, and check the default columns of ids."""
+        """Decide whether each text table has a header."""
         for table, chosen in self._chosen.items():
             if isinstance(table, TextTable):
                 ids = [column for _, column in self._typed_ids(table)]
-                words = [
-                    choice for role in chosen.values() for choice in role if isinstance(choice, str)
-                ]
-                named = any(map(table.named, words))
+                words = [_choice(own) for role in chosen.values() for own in role]
+                named = any(table.named(word) for word in words if isinstance(word, str))
+                named = named or guesses.are_usual(table, ids)
                 table.detect_header(ids, named, functools.partial(self._names_are_ids, table))
-            with table.db.naming(table.name):
-                self._check_defaults(table)
-
-    def _check_defaults(self, table: OpenTable) -> None:
-        """Raise or warn if the header suggests that the first columns are not the ids."""
-        for role, column in zip(self._id_roles(table), self._ids(table), strict=True):
-            if role in self._chosen[table] or not table.has_names:
-                continue
-            if role != "id" and column.name in ("", "Unnamed: 0"):
+            names = [column.name for column in table.columns[:3]]
+            is_guessed = chosen.keys().isdisjoint(self._id_roles(table))
+            if is_guessed and list(map(bool, names)) == [True, False, False]:
                 raise ValueError(
-                    f"column {column.position} has no name, so it may hold row numbers, or a title "
-                    f"may be in the way; choose the {role}: {table.listing()}"
+                    f"{table.name}: its first row, {names[0]!r}, looks like a title; remove it"
                 )
-            if [bool(other.name) for other in table.columns[:3]] == [True, False, False]:
-                raise ValueError(f"its first row, {column.name!r}, looks like a title; remove it")
-            likely = [other for other in table.columns if other.name.lower() in _USUAL_NAMES[role]]
-            if likely and column not in likely:
-                table.warn(f"the {role} is {column} by default, and not {likely[0]}")
+
+    def _settle_ids(self, table: OpenTable) -> None:
+        """Take the first column as the ids, not one named `id`, if the edges name more of it."""
+        ((node_type, named),) = self._typed_ids(table)
+        first = table.columns[0]
+        if named == first or "id" in self._chosen[table] or not first.name:
+            return
+        edges, end = self.ends(node_type)[0]
+        with table.db.naming(f"{edges.name} and {table.name}"):
+            some = f"SELECT {edges.key(end)} FROM {edges.rows} LIMIT 2048"
+            counts = (
+                f"count(DISTINCT {c.text}) FILTER ({c.text} IN ({some}))" for c in (first, named)
+            )
+            ((in_first, in_named),) = table.db.rows(f"SELECT {', '.join(counts)} FROM {table.rows}")
+        if in_first > in_named:
+            self._settled[table] = first
+
+    def _find_whole_ids(self) -> None:
+        """Let `101.0` be the id 101 where ids are whole numbers, unless a node table has both."""
+        by_type: dict[str | None, list[IdColumn]] = {}
+        for table in self._chosen:
+            for node_type, column in self._typed_ids(table):
+                by_type.setdefault(node_type, []).append((table, column))
+        for node_type, columns in by_type.items():
+            nodes = self._nodes.get(node_type)
+            with columns[-1][0].db.naming(" and ".join({table.name: 0 for table, _ in columns})):
+                are_whole = all(guesses.has_whole_ids(*pair) for pair in columns)
+                cells = {*nodes.sample.get(columns[-1][1], [])} if nodes else set()
+            if are_whole and not any(f"{cell}.0" in cells for cell in cells):
+                for table, column in columns:
+                    table.whole_ids.add(column)
 
     def _names_are_ids(self, table: OpenTable) -> bool:
         """Return whether the supposed name of one of a table's columns of ids is itself an id."""
@@ -347,6 +256,12 @@ class Roles:
         return False
 
 
+def _choice(given: Any) -> Any:
+    return given.column if isinstance(given, Conversion) else given
+
+
 def _listed(role: str, given: object) -> list[Choice]:
-    several = role == "features" and isinstance(given, Iterable) and not isinstance(given, str)
+    several = (
+        role.endswith("features") and isinstance(given, Iterable) and not isinstance(given, str)
+    )
     return list(given) if several else [given]  # type: ignore[call-overload, list-item]

@@ -6,22 +6,18 @@ above a longer one or makes each line one cell. Both are refused here.
 """
 
 import codecs
-import contextlib
-import gzip
-import io
 import itertools
 import re
 import statistics
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpusample.io.arrays import Bar
 from gpusample.io.tables.database import MISSING, Column, Database, OpenTable, counted, literal
+from gpusample.io.tables.formats import head_bytes, opened
 from gpusample.io.tables.values import looks_typed
 
-_GZIP = b"\x1f\x8b"
 _HEAD_BYTES, _HEAD_LINES = 2**20, 2048
 _LONGEST_LINE = 2_000_000  # bytes, which is DuckDB's default
 _COMMENT = r"[#%]+( |$)"  # at the start of a line. `#python` is an id.
@@ -33,6 +29,8 @@ _ID_NAME = re.compile(
     r"([ _.:]?(node|id|name))*|\w+[ _.]id",
     re.IGNORECASE,
 )
+_ENCODING_HINT = "Save it in UTF-8, or give its encoding, such as cp1252 or utf-16"
+_NUMBERS = re.compile(r"[-+.eE0-9 ]+")
 _LINE_END = "[\r\n]"
 _OPEN_QUOTE = "a quote in this comment takes in the lines below it"
 _MOST_REJECTS = 100_000  # lines of spaces and comments among the rows
@@ -60,16 +58,27 @@ class _TextLayout:
 
 
 class TextTable(OpenTable):
-    """A table in one or more text files. Its first row is the header until `detect_header` runs."""
+    """A table in one or more text files, which has at least `least` columns.
+
+    Where `header` is None, the first row is the header until `detect_header` runs.
+    """
 
     def __init__(
-        self, db: Database, name: str, files: list[Path], links: list[str], hive: bool, least: int
+        self,
+        db: Database,
+        name: str,
+        files: list[Path],
+        links: list[str],
+        hive: bool,
+        least: int,
+        delimiter: str | None,
+        header: bool | None,
     ) -> None:
         super().__init__(db, name, "", [])
         with db.sink.bar(f"Checking the lines of {name}", None, "B") as bar:
             for file in files:
                 _check_line_lengths(file, f" of {file}" if len(files) > 1 else "", bar)
-        self._layout = layout = _sniff(db, files[0], least)
+        self._layout = layout = _sniff(db, files[0], least, delimiter)
         self._files, self._links, self._hive, self._rejects = files, links, hive, db.new_name()
         self._options, self.separator = layout.options(len(layout.above)), layout.separator
         self._first = _first_row(db, links[0], self._options)
@@ -81,6 +90,12 @@ class TextTable(OpenTable):
         mark = "^[#%]+$" if self.separator == " " else "^[#%]+ "
         self.is_comment = f"if(c0 < '&', regexp_matches(c0, '{mark}'), false)"
         self._read_as(header=True)
+        if header is not None:
+            if header:
+                self._keep_header()
+            else:
+                self._read_as(header=False)
+            self._first = []
         if skipped := [line for line in layout.above if not re.match(_EMPTY, line)]:
             count = counted(len(skipped), "line")
             self.notes.append(f"Skipped {count} above the table, from {skipped[0][:60]!r}.")
@@ -96,9 +111,12 @@ class TextTable(OpenTable):
             f"rejects_scan = '{self._rejects}_scans', rejects_limit = {_MOST_REJECTS})"
         )
         names = self._first if header else self._names_in_comment()
-        names = names + [name for name, _ in self.db.columns(self.source)[len(names) :]]
+        if self._hive:
+            names = names + [name for name, _ in self.db.columns(self.source)[len(names) :]]
         self.columns = [Column(at, name, "VARCHAR") for at, name in enumerate(names)]
-        vars(self).pop("sample", None)
+        for cached in "sample", "_by_name", "has_names":
+            vars(self).pop(cached, None)
+        self.kinds.clear()
 
     def _names_in_comment(self) -> list[str]:
         """Return the column names in the last comment, as in SNAP's `# FromNodeId  ToNodeId`.
@@ -114,7 +132,7 @@ class TextTable(OpenTable):
 
     def named(self, name: str) -> list[Column]:
         found = super().named(name)
-        if not found and name in self._names_in_comment():
+        if not found and self._first and name in self._names_in_comment():
             with self.db.naming(self.name):
                 self._read_as(header=False)
             self._first = []
@@ -126,7 +144,7 @@ class TextTable(OpenTable):
 
         Args:
             ids: The columns of ids.
-            named: Whether the user has chosen a column by its name.
+            named: Whether a column was chosen or found by its name.
             is_id: Whether one of their first cells is an id in other rows, of any table. It is
                 asked last, since it reads them all.
         """
@@ -137,7 +155,10 @@ class TextTable(OpenTable):
             verdict = usual or self._is_header(ids)
         if verdict is None and not is_id():
             verdict = True
-            self.notes.append("The first row is taken as a header, since no other row has its ids.")
+            self.notes.append(
+                "The first row is taken as a header, since no other row has its ids. If it is "
+                "data, say so with header."
+            )
         with self.db.naming(self.name):
             if not usual:
                 self._check_no_later_header(ids)
@@ -178,10 +199,12 @@ class TextTable(OpenTable):
             )
 
     def _drop_header(self) -> None:
-        titles, row_like = self._layout.titles, f"^[0-9]+[{self.separator}]|[{self.separator}]$"
+        separator = re.escape(self.separator)
+        titles, row_like = self._layout.titles, f"^[0-9]+{separator}|{separator}$"
         if len(titles) > 1 or any(re.search(row_like, title) for title in titles):
             raise ValueError(
-                f"it has no header, so {titles[0][:80]!r} may be a title or a row; add a header"
+                f"it has no header, so {titles[0][:80]!r} may be a title or a row; add a header, "
+                "or give header as false if it is a title"
             )
         self._read_as(header=False)
         self.notes.append("The first row is data, and not a header.")
@@ -201,15 +224,16 @@ class TextTable(OpenTable):
             return super().listing()
         return (
             f"its first row is one cell, {self._layout.first_row[0][:80]!r}: separate "
-            "cells by commas, tabs, semicolons, | or single spaces"
+            "cells by commas, tabs, semicolons, | or spaces, or give the delimiter"
         )
 
     def key(self, column: Column) -> str:
         cell = column.sql  # few have a space, and trimming all would take longer than parsing
-        return (
+        text = (
             f"CASE WHEN {cell} = '\\N' OR {self.is_comment} THEN NULL "
             f"WHEN contains({cell}, ' ') THEN nullif({column.text}, '') ELSE {cell} END"
         )
+        return self._without_point(column, text)
 
     def check_comments(self) -> None:
         cells = f"concat_ws({literal(self.separator)}, {', '.join(c.sql for c in self.columns)})"
@@ -219,7 +243,8 @@ class TextTable(OpenTable):
 
     def check_lines(self) -> None:
         """Raise if a line failed to parse, unless it is a comment or an empty row of one line."""
-        word = f"[#%][^{self.separator}]*$"
+        marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in self.separator)
+        word = f"[#%][^{marks}]*$"
         found = self.db.rows(
             f"SELECT line, csv_line, error_message, file_path FROM {self._rejects} "
             f"JOIN {self._rejects}_scans USING (scan_id, file_id) "
@@ -234,7 +259,7 @@ class TextTable(OpenTable):
         if found:
             ((line, text, cause, link),) = found
             which_file = f" of {link}" if len(self._links) > 1 else ""
-            hint = "Save the file as UTF-8" if "unicode" in cause else "Fix or remove the line"
+            hint = _ENCODING_HINT if "unicode" in cause else "Fix or remove the line"
             cause = cause.strip().partition("\n")[0].rstrip(".")
             if re.match(_COMMENT, text.strip()) and re.search(_LINE_END, text.strip()):
                 cause = _OPEN_QUOTE
@@ -248,11 +273,11 @@ class TextTable(OpenTable):
             )
 
 
-def _sniff(db: Database, file: Path, least_width: int) -> _TextLayout:
+def _sniff(db: Database, file: Path, least_width: int, given: str | None) -> _TextLayout:
     """Detect a text file's separator, its quoting and the lines above its first row.
 
     Spaces separate cells only if nothing else does, and if `least_width` is over 1 or they give a
-    column of numbers.
+    column of numbers. A separator that is `given` is not looked for.
     """
     head = _head(file)
     filled = _without_remarks(head)
@@ -276,16 +301,51 @@ def _sniff(db: Database, file: Path, least_width: int) -> _TextLayout:
             found.first_row.extend(_first_row(db, sample, found.options(skip)))
             return found
 
-        found = layout()
-        if len(found.types) == 1:
+        given = given or ("::" if _has_double_colons([line for _, line in rows]) else None)
+        found = layout(f"delim = {literal(given)}, " if given else "")
+        if given and len(found.types) == 1:
+            _check_even(rows, [given])
+        elif len(found.types) == 1:
             _check_even(rows, ",;\t|")
             if least_width > 1:
                 _check_even(rows, " ")
             spaced = layout("delim = ' ', ")
             if least_width > 1 or ("DOUBLE" in spaced.types[1:] and spaced.above == found.above):
                 found = spaced
-    _check(found, [line for at, line in rows if at >= len(found.above)])
+    lines = [line for at, line in rows if at >= len(found.above)]
+    if not given:
+        _check_one_separator(found.separator, lines)
+    _check_titles(found, lines)
     return found
+
+
+def _has_double_colons(lines: list[str]) -> bool:
+    """Return whether rows are like MovieLens' `1::21::9`, and no usual separator splits them."""
+    counts = [{line.count(separator) for line in lines} for separator in ",;\t"]
+    return (
+        all(re.match("[0-9]+::", line) for line in lines[1:])
+        and "::" in lines[0]
+        and all(len(found) > 1 or found == {0} for found in counts)
+    )
+
+
+def first_lines(file: Path) -> tuple[str, list[str]]:
+    """Return a file's first line, and its leading lines that are neither comments nor empty."""
+    head = _head(file)
+    return head[0], [line for _, line in _without_remarks(head)]
+
+
+def is_aligned(lines: list[str], by_blanks: bool) -> bool:
+    """Return whether runs of blanks separate the cells, where DuckDB needs single spaces.
+
+    Unless it is known that cells are separated `by_blanks`, only rows of numbers count.
+    """
+    if not (by_blanks or (lines[1:] and all(map(_NUMBERS.fullmatch, lines[1:])))):
+        return False
+    bare = [_unquoted(line).rstrip() for line in lines]
+    is_even = by_blanks or len({len(line.split()) for line in bare}) == 1
+    has_spaces = any(" " in line for line in bare)
+    return is_even and has_spaces and any(re.search(r"^ |  |\t", line) for line in bare)
 
 
 def _first_row(db: Database, link: str, options: str) -> list[str]:
@@ -307,7 +367,7 @@ def _check_same_lines_above(file: Path, layout: _TextLayout) -> None:
             )
 
 
-def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
+def _check_even(rows: list[tuple[int, str]], separators: Iterable[str]) -> None:
     """Raise for a line that keeps one of `separators` from splitting all rows alike."""
     for separator in separators:
         counts = [_unquoted(line).rstrip(" ").count(separator) for _, line in rows]
@@ -325,21 +385,26 @@ def _check_even(rows: list[tuple[int, str]], separators: str) -> None:
             raise ValueError(f"line {at + 1} is {line[:80]!r}, which does not fit the rows below")
 
 
-def _check(found: _TextLayout, lines: list[str]) -> None:
-    """Raise if two separators fit, spaces pad the cells, or a skipped line may be a row."""
-    bare, separator = [_unquoted(line) for line in lines], found.separator
+def _check_one_separator(separator: str, lines: list[str]) -> None:
+    """Raise if another separator fits the lines too."""
+    bare = [_unquoted(line) for line in lines]
     others = {";": ";", "\t": "\t"} if separator == "," else {}
     others[" "] = r"^[0-9]+ [0-9]+( .*)?[,;\t]"
     for other, pattern in others.items():
         if all(re.search(pattern, line) for line in bare):
             raise ValueError(
                 f"both {other!r} and {separator!r} may separate the cells of {lines[0][:80]!r}; "
-                "add a header row, or put the cells in quotes"
+                "add a header row, or give the delimiter"
             )
+
+
+def _check_titles(found: _TextLayout, lines: list[str]) -> None:
+    """Raise if spaces pad the cells, or a skipped line may be a row."""
+    separator = found.separator
     if separator == " ":
         for line in lines:
             if re.search("^ |  +[^ ]", _unquoted(line)):
-                raise ValueError(f"{line[:80]!r} is padded with spaces; put just one between cells")
+                raise ValueError(f"{line[:80]!r} is padded with spaces; give ' ' as the delimiter")
         return
     if not found.above or not found.above[-1].strip(",;|\t "):
         return  # an empty row sets any title apart from the table
@@ -368,33 +433,13 @@ def _without_remarks(head: list[str]) -> list[tuple[int, str]]:
     return rest if rest and all(line[0].isdecimal() for _, line in rest) else kept
 
 
-def is_gzipped(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(len(_GZIP)) == _GZIP
-
-
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[io.BufferedIOBase]:
-    try:
-        with gzip.open(file) if is_gzipped(file) else file.open("rb") as stream:
-            yield stream
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"it is cut short or damaged ({error}); copy it again") from None
-
-
-def head_bytes(file: Path, count: int) -> bytes:
-    """Return the first `count` bytes of a file, decompressed if it is gzipped."""
-    with _opened(file) as stream:
-        return stream.read(count)
-
-
 def _check_line_lengths(file: Path, which_file: str, bar: Bar) -> None:
     """Raise for a line over DuckDB's limit. DuckDB silently drops one that outgrows its buffer.
 
     `which_file` follows the line's number in the message.
     """
     start = done = 0  # where the current line begins, and how far the file has been read
-    with _opened(file) as stream:
+    with opened(file) as stream:
         # No block goes beyond that line's limit, so the lines that end in it are short enough.
         while block := stream.read(start + _LONGEST_LINE + 1 - done):
             last = max(block.rfind(b"\n"), block.rfind(b"\r"))
@@ -422,9 +467,7 @@ def _head(file: Path) -> list[str]:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
     except UnicodeDecodeError as error:
         line = head.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line:,} is not text in UTF-8; save the table as CSV in UTF-8, or as Parquet"
-        ) from None
+        raise ValueError(f"line {line:,} is not text in UTF-8. {_ENCODING_HINT}.") from None
     lines = re.split(r"\r\n|\r|\n", text, maxsplit=_HEAD_LINES)
     if len(head) < _HEAD_BYTES and len(lines) <= _HEAD_LINES:
         return lines

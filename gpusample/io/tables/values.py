@@ -12,6 +12,7 @@ from gpusample.io.tables.database import Column, OpenTable, literal
 _GAPS = " '\u00a0\u202f\u2019"  # between thousands
 _EXPONENT = "([eE][-+]?[0-9]+)?"
 _PLAIN = re.compile(rf"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|(?i:inf|infinity))")
+_PLAIN_CELLS = re.compile(r"(?:-?[0-9]++(?:\.[0-9]++)?+(?:\n|$))++")
 # By decimal mark: the forms of a number beyond the plain ones, or in place of them.
 _FORMS = {
     ".": rf"[-+]?[1-9][0-9]{{0,2}}([,{_GAPS}][0-9]{{3}})+(\.[0-9]+)?",
@@ -49,6 +50,7 @@ class Kind(Enum):
     LIST = "lists of numbers"
     DATE = "dates"
     TEXT = "text"
+    TAGS = "tags"
     OTHER = "neither numbers nor text"
 
 
@@ -63,6 +65,8 @@ def kind_of(table: OpenTable, column: Column) -> Kind:
         element = Column(0, "", re.sub(r"\[\d*\]$", "", column.type))
         if element.is_number or element.type == "BOOLEAN":
             return Kind.NUMBER if element.type == column.type else Kind.LIST
+        if element.is_text:
+            return Kind.TAGS
         return Kind.DATE if column.is_date else Kind.OTHER
     values = table.sample[column]
     if not values:
@@ -76,6 +80,8 @@ def _kind_of_texts(values: list[str]) -> Kind:
     """Return the first kind that over half of `values` have, or else `Kind.TEXT`."""
     if all(value.lower() in _TRUTHS for value in values):
         return Kind.TRUTH
+    if _PLAIN_CELLS.fullmatch("\n".join(values)):  # the common case, at once
+        return Kind.NUMBER
     tests: dict[Kind, Callable[[str], object]] = {
         Kind.NUMBER: _is_amount,
         Kind.DATE: _DATE.fullmatch,
@@ -97,9 +103,10 @@ def decimal_mark(table: OpenTable, column: Column) -> str:
     doubtful = [value for value in table.sample[column] if re.search("[.,]", value)]
     if table.separator != ";" and not doubtful:
         return "."
-    others = {_unambiguous_mark(values) for values in table.sample.values()} - {None}
-    if len(others) == 1:
-        return others.pop() or "."
+    if table.decimal_marks is None:
+        table.decimal_marks = {*filter(None, map(_unambiguous_mark, table.sample.values()))}
+    if len(table.decimal_marks) == 1:
+        return min(table.decimal_marks)
     for value in doubtful:
         if len(_marks(value)) == 2 and ("," in value or table.separator == ";"):
             raise ValueError(
@@ -144,9 +151,17 @@ def numbers(column: Column) -> str:
     """Return SQL for a column of lists as DOUBLE[]. A missing list is empty."""
     if not column.is_text:
         return f"coalesce([coalesce(v, {_NAN}) FOR v IN {column.sql}::DOUBLE[]], [])"
-    cells = f"regexp_extract_all({column.sql}, '[^][,\\s]+')"
+    cells = f"regexp_extract_all({column.sql}, '[^][(){{}},;|\\s]+')"
     parsed = f"[coalesce(TRY_CAST(v AS DOUBLE), {BAD}) FOR v IN {cells}]"
     return f"if({column.is_missing}, [], {parsed})"
+
+
+def list_lengths(cells: list[str]) -> set[int]:
+    """Return the lengths of cells such as `0.5, 1.5`, or none unless all are lists of numbers."""
+    lists = [re.findall(r"[^][(){},;|\s]+", cell) for cell in cells]
+    parts = (part for found in lists for part in found)
+    are_numbers = all(_PLAIN.fullmatch(part) or part.lower() == "nan" for part in parts)
+    return set(map(len, lists)) if are_numbers else set()
 
 
 def _marks(text: str) -> set[str]:

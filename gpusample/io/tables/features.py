@@ -1,0 +1,226 @@
+"""Reads columns as numbers, by their conversions: the nodes' features, and the edges' columns."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gpusample.core import tuning
+from gpusample.io.tables import values
+from gpusample.io.tables.conversions import (
+    CATEGORICAL,
+    Conversion,
+    Plan,
+    categories_of,
+    category_text,
+    plan_chosen,
+)
+from gpusample.io.tables.database import Column, OpenTable, counted
+from gpusample.io.tables.values import Kind
+
+Picks = list[tuple[Column, Conversion | None]]  # chosen columns, with any earlier conversions
+_HINT = "fix it, or leave the column out by choosing the others"
+_LISTED_FROM = 16  # columns that are read alike. DuckDB takes milliseconds to plan each expression.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The `count` rows of a table that meet the SQL `condition`, less the `dropped` among those."""
+
+    table: OpenTable
+    condition: str
+    count: int
+    dropped: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
+
+    def chunks(self, expressions: list[str], width: int, role: str) -> Iterator[list[np.ndarray]]:
+        """Yield the values of SQL expressions in these rows, in order."""
+        table, done = self.table, 0
+        listed = ", ".join(f"{sql} AS f{at}" for at, sql in enumerate(expressions))
+        query = f"SELECT {listed} FROM {table.rows} WHERE {self.condition}"
+        total = self.count + len(self.dropped)
+        for cells in table.db.chunks(query, width, f"Reading {role} of {table.name}", total):
+            end = done + len(cells[0])
+            gone = self.dropped[slice(*self.dropped.searchsorted([done, end]))] - done
+            if len(gone) < end - done:
+                yield [np.delete(column, gone) for column in cells] if len(gone) else cells
+            done = end
+
+
+def plan_of(rows: Rows, picks: Picks) -> Plan:
+    """Return the conversions of chosen columns, which an earlier table may have settled."""
+    unsettled = [column for column, given in picks if not given]
+    found = dict(plan_chosen(rows.table, unsettled, rows.condition))
+    return [(column, given or found[column]) for column, given in picks]
+
+
+def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
+    """Return the attribute `role` in float32, unless it has no columns.
+
+    The table records the conversions with their means. One that has means already keeps them.
+    """
+    table, count = rows.table, rows.count
+    starts = np.cumsum([0, *(conversion.width for _, conversion in plan)])
+    width = int(starts[-1])
+    if not width:
+        return {}
+    table.fill_sample([column for column, _ in plan])
+    groups = _groups(rows, plan)
+    sums, known = np.zeros(width), np.zeros(width, np.int64)
+
+    def chunks() -> Iterator[np.ndarray]:
+        for cells in rows.chunks([sql for sql, _ in groups], width, role):
+            columns = np.empty((width, len(cells[0])), np.float32)
+            for (_, members), own in zip(groups, cells, strict=True):
+                with np.errstate(over="ignore"):
+                    if len(members) > 1:
+                        columns[starts[members]] = np.stack(list(own)).T
+                    else:
+                        (at,) = members
+                        columns[starts[at] : starts[at + 1]] = _block(table, *plan[at], own).T
+            faulty = np.isinf(columns).any(axis=1)
+            if faulty.any():
+                raise _not_finite(rows, *plan[starts.searchsorted(faulty.argmax(), "right") - 1])
+            present = ~np.isnan(columns)
+            sums[:] += columns.sum(axis=1, dtype=np.float64, where=present)
+            known[:] += present.sum(axis=1)
+            yield np.ascontiguousarray(columns.T)
+
+    sink, dtype = table.db.sink, np.dtype(np.float32)
+    sink.need(count * width * dtype.itemsize)
+    x = sink.collect(chunks(), dtype, (count, width))
+    means, conversions = (sums / known.clip(1)).astype(dtype), []
+    for (column, own), (start, end) in zip(plan, itertools.pairwise(starts), strict=True):
+        gaps = count - int(known[start:end].min(initial=count))
+        if own.means:
+            means[start:end] = own.means
+        elif own.kind not in CATEGORICAL:
+            own = replace(own, means=tuple(means[start:end].tolist()), has_gaps=gaps > 0)
+        conversions.append(own)
+        remarks = _remark(table, column, own), gaps and f"the mean stands in for {gaps:,} missing"
+        _record(table, column, role, ", ".join(map(str, filter(None, remarks))))
+    if known.min() < count:
+        step = max(1, tuning.CHUNK_BYTES // 16 // width)
+        blocks = (x[begin : begin + step] for begin in range(0, count, step))
+        x = sink.collect((np.where(np.isnan(own), means, own) for own in blocks), dtype, x.shape)
+    table.conversions[role] = conversions
+    return {role: x}
+
+
+def read_numbers(rows: Rows, column: Column, role: str) -> np.ndarray:
+    """Return one column in float32, with NaN where it is empty."""
+    conversion = Conversion(column.position, Kind.NUMBER)
+
+    def chunks() -> Iterator[np.ndarray]:
+        for (cells,) in rows.chunks([_sql(rows, column, conversion, column)], 1, role):
+            if (np.abs(cells) > np.finfo(np.float32).max).any():
+                raise _not_finite(rows, column, conversion)
+            yield cells
+
+    _record(rows.table, column, role, "")
+    return rows.table.db.sink.collect(chunks(), np.dtype(np.float32), (rows.count,))
+
+
+def read_codes(rows: Rows, column: Column, conversion: Conversion, role: str) -> np.ndarray:
+    """Return the number of each row's category, or -1 for an empty cell or an unknown one."""
+    chunks = rows.chunks([category_text(column.text)], 1, role)
+    codes = (_codes(rows.table, column, conversion, cells) for (cells,) in chunks)
+    shown = ", ".join(f"{at} is {text!r}" for at, text in enumerate(conversion.categories[:12]))
+    _record(rows.table, column, role, shown + (", ..." if conversion.width > 12 else ""))
+    return rows.table.db.sink.collect(codes, np.dtype(np.int64), (rows.count,))
+
+
+def _record(table: OpenTable, column: Column, role: str, remark: str) -> None:
+    role, earlier = f"{role} ({remark})" if remark else role, table.column_roles.get(column)
+    table.column_roles[column] = f"{earlier} and {role}" if earlier else role
+
+
+def _remark(table: OpenTable, column: Column, conversion: Conversion) -> str:
+    if conversion.kind is Kind.NUMBER:
+        return "decimal commas" if values.decimal_mark(table, column) == "," else ""
+    return {
+        Kind.LIST: f"lists of {counted(conversion.width, 'number')}",
+        Kind.DATE: "seconds since 1970, UTC",
+        Kind.TEXT: f"one-hot, {counted(conversion.width, 'value')}",
+        Kind.TAGS: counted(conversion.width, "tag"),
+    }.get(conversion.kind, "")
+
+
+def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
+    """Return SQL expressions, each with the places in `plan` that it reads: one, or a list."""
+    alike: dict[object, list[int]] = {}
+    for at, (column, conversion) in enumerate(plan):
+        key: object = at
+        if conversion.kind in (Kind.NUMBER, Kind.TRUTH):
+            is_truth = values.kind_of(rows.table, column) is Kind.TRUTH
+            key = column.type, is_truth, values.decimal_mark(rows.table, column)
+        alike.setdefault(key, []).append(at)
+    groups = []
+    for members in alike.values():
+        if len(members) < _LISTED_FROM:
+            groups += [(_sql(rows, *plan[at], plan[at][0]), [at]) for at in members]
+            continue
+        column, conversion = plan[members[0]]
+        cell = replace(column, position=len(rows.table.columns))
+        cells = ", ".join(plan[at][0].sql for at in members)
+        sql = _sql(rows, column, conversion, cell)
+        groups.append((f"[{sql} FOR {cell.sql} IN [{cells}]]", members))
+    return groups
+
+
+def _sql(rows: Rows, column: Column, conversion: Conversion, cell: Column) -> str:
+    """Return SQL that converts `cell`, which is `column` or stands for each of a list like it."""
+    table, kind = rows.table, values.kind_of(rows.table, column)
+    if conversion.kind is Kind.TEXT:
+        return category_text(column.text)
+    if conversion.kind is Kind.TAGS:
+        return categories_of(column, conversion)
+    if conversion.kind is Kind.DATE:
+        return values.seconds(table, column, rows.condition)[0].whole
+    if not column.is_text and (kind is Kind.LIST) != (conversion.kind is Kind.LIST):
+        raise ValueError(f"{column} holds {kind.value}, and not {conversion.kind.value}")
+    if conversion.kind is Kind.LIST:
+        return values.numbers(cell)
+    if kind is Kind.TRUTH:
+        return values.truth(cell)
+    return values.number(cell, values.decimal_mark(table, column))
+
+
+def _block(table: OpenTable, column: Column, own: Conversion, cells: np.ndarray) -> np.ndarray:
+    """Convert a chunk of a column's cells to a 2-D array of numbers."""
+    if own.kind in CATEGORICAL:
+        places, block = np.arange(len(cells)), np.zeros((len(cells), own.width), bool)
+        if own.kind is Kind.TAGS:
+            places, cells = places.repeat(list(map(len, cells))), np.concatenate(list(cells))
+        codes = _codes(table, column, own, cells)
+        block[places[codes >= 0], codes[codes >= 0]] = True
+        return block
+    if own.kind is not Kind.LIST:
+        return cells[:, None]
+    if lengths := set(map(len, cells)) - {0, own.width}:
+        raise ValueError(
+            f"{column} has lists of {own.width} and of {min(lengths)} numbers; {_HINT}"
+        )
+    absent = np.full(own.width, np.nan)
+    return np.stack([cell if len(cell) else absent for cell in cells])
+
+
+def _codes(table: OpenTable, column: Column, own: Conversion, cells: np.ndarray) -> np.ndarray:
+    """Return each cell's place among the categories or -1, and count the cells that have none."""
+    import pandas
+
+    codes = pandas.Index(own.categories, dtype=object).get_indexer(cells.astype(object))
+    unknown = cells[(codes < 0) & pandas.notna(cells)]
+    if len(unknown):
+        count, example = table.unknown.get(column, (0, unknown[0]))
+        table.unknown[column] = count + len(unknown), example
+    return codes
+
+
+def _not_finite(rows: Rows, column: Column, conversion: Conversion) -> ValueError:
+    """Return the error for a column with a value that is no number, or too large for float32."""
+    sql, largest = _sql(rows, column, conversion, column), np.finfo(np.float32).max
+    cells = sql if conversion.kind is Kind.LIST else f"[{sql}]"
+    faulty = f"len([v FOR v IN {cells} IF abs(v) > {largest} AND NOT isnan(v)]) > 0"
+    cell = str(rows.table.first(column.text, f"{rows.condition} AND {faulty}"))
+    return ValueError(f"{column} has {cell[:80]!r}, which is no finite number; {_HINT}")
