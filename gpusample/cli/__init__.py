@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpusample.cli import demo, doctor, prepare, train
+from gpusample.cli import demo, doctor, predict, prepare, train
 from gpusample.cli.options import CommandError
 
-COMMANDS = {"demo": demo, "doctor": doctor, "prepare": prepare, "train": train}
+COMMANDS = {"demo": demo, "doctor": doctor, "predict": predict, "prepare": prepare, "train": train}
 
 
 class _Parser(argparse.ArgumentParser):

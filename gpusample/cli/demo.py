@@ -1,33 +1,42 @@
 """Train GraphSAGE, and report the back end, loader time, step time and accuracy."""
 
 import argparse
+import math
 import statistics
 
+from gpusample.cli.inputs import input_options
 from gpusample.cli.options import CommandError, add_dataset_options, load_dataset, show
-from gpusample.cli.recipe import Task, Training, add_training_options
+from gpusample.cli.recipe import Training, add_training_options
+from gpusample.cli.task import Task
 from gpusample.datasets import Dataset
+
+# An epoch is one step on Cora and 193 on ogbn-products.
+_FEWEST_STEPS, _FEWEST_EPOCHS = 60, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset_options(parser)
-    add_training_options(parser, steps=60)
+    add_training_options(parser, f"enough for {_FEWEST_STEPS} steps, and at least {_FEWEST_EPOCHS}")
 
 
 def run(args: argparse.Namespace) -> None:
     dataset = load_dataset(args.dataset, args)
-    task = Task(dataset)
+    # The published results of ogbn-arxiv use citations in both directions.
+    both_ways = isinstance(dataset, Dataset) and dataset.name == "ogbn-arxiv"
+    task = Task(dataset, dataset.data if both_ways else None)
     _check(task)
-    if isinstance(dataset, Dataset) and dataset.name == "ogbn-arxiv":
-        task.add_reverses()  # its published results use citations in both directions
     show("Dataset", dataset)
 
-    training = Training(task, args, scale=False, embed=False)
-    validated = training.fit()
-    test_accuracy = training.accuracy(training.loader("test"), "Testing")
+    inputs = {None: input_options(task.nodes[None], len(task.split["train"]))}
+    training = Training(task, args, inputs)
+    epochs = max(_FEWEST_EPOCHS, math.ceil(_FEWEST_STEPS / len(training.train_loader)))
+    val_loader = training.loader("val")
+    best, when = training.fit(args.epochs or epochs, lambda: training.accuracy(val_loader, "val"))
+    test_accuracy = training.accuracy(training.loader("test"), "test")
 
     show("Loader time", _summary(training.seconds.loader))
     show("Step time", _summary(training.seconds.step))
-    show("Val accuracy", validated)
+    show("Val accuracy", f"{best:.1%} ({when})")
     show("Test accuracy", f"{test_accuracy:.1%}")
 
 
@@ -46,7 +55,8 @@ def _check(task: Task) -> None:
             f"{name} has no {', no '.join(missing)}; "
             "choose a graph with features, labels and a split, or use gpusample train"
         )
-    task.check_labels()
+    if task.check_labels().is_floating_point():
+        raise CommandError(f"y must hold one class for each node of {name}, counted from 0")
     for part, ids in task.split.items():
         unlabelled = ids[data.y[ids] < 0]
         if len(unlabelled):

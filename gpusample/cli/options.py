@@ -11,15 +11,28 @@ from gpusample import datasets
 from gpusample.io.ogb import DEFAULT_ROOT
 from gpusample.io.prepared.graph import PreparedGraph
 from gpusample.io.readers import SOURCES
+from gpusample.io.tables.labels import TASKS
 
 _BAD_INPUT = ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError
-_COLUMNS = {
-    "source": "of the edges' sources (default: the first)",
-    "target": "of the edges' targets (default: the second)",
-    "id": "of the nodes' ids (default: the first)",
-    "label": "of the nodes' classes",
-    "time": "of dates or numbers that become times (default: the first of dates)",
+_ID_COLUMNS = {
+    "source": "of the edges' sources (default: one so named, or the first)",
+    "target": "of the edges' targets (default: one so named, or the second)",
+    "id": "of the nodes' ids (default: one so named, or the first)",
 }
+_COLUMNS = {
+    "label": "of the nodes' classes, or of numbers to predict",
+    "time": "of dates or numbers that become times (default: the first of dates)",
+    "weight": "of the edges' weights",
+    "edge_label": "of the edges' labels, which train never reads",
+    "edge_type": "of the edges' types",
+}
+_LISTS = {"features": "of the nodes' features", "edge_features": "of the edges' features"}
+_OVERRIDES = {
+    "header": ("yes|no", "whether a text file's first row names its columns"),
+    "delimiter": ("TEXT", "between a text file's cells, such as ';' or '\\t'"),
+    "encoding": ("NAME", "of a text file, such as cp1252 (default: UTF-8)"),
+}
+_TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _EDGE_TYPE = "([^:=]+):([^:=]+):([^:=]+)"
 
 
@@ -77,7 +90,7 @@ def load_dataset(name_or_path: str, args: argparse.Namespace) -> datasets.Datase
 
 def show(label: str, text: object) -> None:
     """Print one row of a two-column report."""
-    print(f"{label:<16} {text}".replace("\n", "\n" + " " * 17), flush=True)
+    print(f"{label:<18} {text}".replace("\n", "\n" + " " * 19), flush=True)
 
 
 def add_source(parser: argparse.ArgumentParser, takes_prepared: bool) -> None:
@@ -91,54 +104,77 @@ def add_source(parser: argparse.ArgumentParser, takes_prepared: bool) -> None:
     )
 
 
-def add_table_options(parser: argparse.ArgumentParser) -> None:
+def add_table_options(parser: argparse.ArgumentParser, chooses_columns: bool = True) -> None:
+    """Add the options for tables. Without `chooses_columns`, only the ids' can be chosen."""
     group = parser.add_argument_group(
         "tables",
         "A COLUMN is a name, or a position from 0. In a graph with types, a value may begin with "
-        "one, as in --nodes movie=movies.csv or --source user:rates:movie=0, and options repeat.",
+        "one, as in --nodes movie=movies.csv or --source user:rates:movie=0, and options repeat. "
+        "In any other, --header nodes=no and the like apply to one of the two tables.",
     )
     group.add_argument("--nodes", action="append", metavar="TABLE", help="a row for each node")
-    for role, meaning in _COLUMNS.items():
-        group.add_argument(f"--{role}", action="append", metavar="COLUMN", help=meaning)
-    group.add_argument(
-        "--features",
-        action="extend",
-        nargs="*",
-        metavar="COLUMN",
-        help="of the nodes' features, with text as categories (default: all numbers and lists)",
-    )
+    for role, meaning in (_ID_COLUMNS | _COLUMNS if chooses_columns else _ID_COLUMNS).items():
+        group.add_argument(_option(role), action="append", metavar="COLUMN", help=meaning)
+    for role, meaning in _LISTS.items() if chooses_columns else ():
+        group.add_argument(
+            _option(role), action="extend", nargs="*", metavar="COLUMN", help=meaning
+        )
+    if chooses_columns:
+        group.add_argument("--task", choices=TASKS, help="default: the label's values decide")
+    for role, (form, meaning) in _OVERRIDES.items():
+        group.add_argument(_option(role), action="append", metavar=form, help=meaning)
+
+
+def _option(role: str) -> str:
+    return "--" + role.replace("_", "-")
 
 
 def table_arguments(args: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
-    """Return the source, the nodes and the choices of columns, as `datasets.tables` takes them."""
+    """Return the source, the nodes and the other arguments, as `datasets.tables` takes them."""
     first = args.sources[0]
     typed = bool(re.match(f"{_EDGE_TYPE}=", first)) and not os.path.exists(first)
 
-    def parse(option: str, words: list[str], convert: Any = str, several: bool = False) -> Any:
+    def parse(role: str, words: list[str], convert: Any = str) -> Any:
         found: dict[Any, list[Any]] = {}
         for word in words:
-            type_name, _, value = word.partition("=") if typed and "=" in word else ("", "", word)
+            has_key = role in _OVERRIDES and word.startswith(("edges=", "nodes="))
+            has_key = has_key or (typed and "=" in word[1:])
+            type_name, _, value = word.partition("=") if has_key else ("", "", word)
             match = re.fullmatch(_EDGE_TYPE, type_name)
             key = match.groups() if match else type_name
             found.setdefault(key, []).append(convert(value))
-        if ("" in found and len(found) > 1) or (not several and len(found) < len(words)):
+        if ("" in found and len(found) > 1) or (role not in _LISTS and len(found) < len(words)):
             raise CommandError(
-                f"{option} is given as {' and '.join(words)}; give one, or one for each type, as "
-                "in user:rates:movie=ratings.csv --nodes movie=movies.csv"
+                f"{role if role.isupper() else _option(role)} is given as {' and '.join(words)}; "
+                "give one, or one for each type, as in user:rates:movie=ratings.csv --nodes "
+                "movie=movies.csv"
             )
-        values = {key: listed if several else listed[0] for key, listed in found.items()}
+        values = {key: listed if role in _LISTS else listed[0] for key, listed in found.items()}
         return values.get("", values or [])
 
-    given = {role: vars(args)[role] for role in (*_COLUMNS, "features")}
+    converters = dict.fromkeys((*_ID_COLUMNS, *_COLUMNS, *_LISTS), _column)
     columns = {
-        role: parse(f"--{role}", words, _column, several=role == "features")
-        for role, words in given.items()
-        if words is not None
+        role: parse(role, vars(args)[role], convert)
+        for role, convert in (converters | _OVERRIDE_CONVERTERS).items()
+        if vars(args).get(role) is not None
     }
-    source = parse("SOURCE", args.sources)
-    nodes = parse("--nodes", args.nodes) if args.nodes else None
-    return source, nodes, columns
+    if vars(args).get("task"):
+        columns["task"] = args.task
+    return parse("SOURCE", args.sources), args.nodes and parse("nodes", args.nodes), columns
 
 
 def _column(word: str) -> str | int:
     return int(word) if re.fullmatch("-?[0-9]+", word) else word
+
+
+def _header(word: str) -> bool:
+    if word.lower() not in _TRUTHS:
+        raise CommandError(f"--header must be yes or no, not {word!r}")
+    return _TRUTHS[word.lower()]
+
+
+_OVERRIDE_CONVERTERS: dict[str, Callable[[str], Any]] = {
+    "header": _header,
+    "delimiter": lambda word: word.replace("\\t", "\t"),
+    "encoding": str,
+}

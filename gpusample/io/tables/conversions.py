@@ -14,13 +14,14 @@ _MOST_CATEGORIES = 1000
 _FEWEST_ROWS = 3  # that a category needs, if nobody chose its column
 _ROW_NUMBERS = re.compile(r"(__index_level_\d+__|Unnamed: \d+)?")  # pandas' index, as it is saved
 _NUMERIC, CATEGORICAL = (Kind.NUMBER, Kind.TRUTH, Kind.LIST), (Kind.TEXT, Kind.TAGS)
-_CODE_WORDS = {"id", "zip", "zipcode", "postcode", "postal", "plz", "phone", "isbn", "uuid"}
+_ID_WORDS = {"id", "phone", "isbn", "uuid"}
+_CODE_WORDS = {*_ID_WORDS, "zip", "zipcode", "postcode", "postal", "plz"}
 _BRACKETS = r"""^[\[\](){}'"\s]+|[\[\](){}'"\s]+$"""
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """How one column becomes `width` numbers."""
+    """How one column becomes `width` numbers. The kind `EMPTY` gives zeros, from no column."""
 
     column: Choice
     kind: Kind
@@ -28,7 +29,7 @@ class Conversion:
     categories: tuple[str, ...] = ()  # of text or tags
     separator: str = ""  # between tags
     means: tuple[float, ...] = ()  # which stand in for missing numbers
-    has_gaps: bool = False  # whether any were missing when the means were taken
+    is_extra: bool = False  # whether `train` reads it by default, and `tables` does not
 
     def plain(self) -> dict[str, Any]:
         """Return the fields in a form that JSON can hold."""
@@ -85,34 +86,44 @@ def with_categories(table: OpenTable, plan: Plan, has_id: str, most: int) -> Pla
 def plan_defaults(table: OpenTable, columns: list[Column], has_id: str, most: int) -> Plan:
     """Return the conversions of columns that nobody chose, and record why any is left out.
 
-    Numbers are taken. If `most` is not 0, so are that many common values of each column of text,
-    and numbers that are named like ids count as text.
+    Numbers are taken. If `most` is not 0, that many common values of each column of text or codes
+    follow them. Numbers that are named like ids then count only as codes, and leave a column of
+    zeros, so that all other numbers keep their places.
     """
     table.fill_sample(columns)
     plan, codes = [], _codes_with_letters(table, columns, has_id)
     for column in columns:
-        kind = values.kind_of(table, column)
+        kind, as_text = (
+            values.kind_of(table, column),
+            Conversion(table.choice_of(column), Kind.TEXT),
+        )
         if table.has_names and _ROW_NUMBERS.fullmatch(column.name):
             table.column_roles[column] = "left out (no name)"
-        elif most and (column in codes or (_is_code(column) and has_whole_ids(table, column))):
-            plan.append((column, Conversion(table.choice_of(column), Kind.TEXT)))
+        elif most and column in codes:
+            plan.append((column, as_text))
+        elif most and kind is Kind.NUMBER and _is_code(column) and has_whole_ids(table, column):
+            is_id = not _ID_WORDS.isdisjoint(words(column.name))
+            number = Conversion(0, Kind.EMPTY) if is_id else replace(as_text, kind=kind)
+            plan += [(column, number), (column, as_text)]
         elif column in codes:
             table.column_roles[column] = f"left out (codes, such as {codes[column][:40]!r})"
         elif kind in _NUMERIC or (most and kind in CATEGORICAL):
             plan.append((column, _form(table, column, has_id, ragged_as_tags=most > 0)))
         else:
             table.column_roles[column] = f"left out ({kind.value})"
+    if not most:
+        return with_categories(table, plan, has_id, _MOST_CATEGORIES)
     kept, found = [], _count_categories(table, plan, has_id, most)
     for column, conversion in plan:
-        if column in found:
+        if conversion.kind in CATEGORICAL:
             counts, total = found[column]
             common = {text: rows for text, rows in counts.items() if rows >= _FEWEST_ROWS}
             if not common or 4 * sum(common.values()) < total:
                 table.column_roles[column] = "left out (ids or free text)"
                 continue
-            conversion = _listing(conversion, common)
+            conversion = replace(_listing(conversion, common), is_extra=True)
         kept.append((column, conversion))
-    return kept
+    return sorted(kept, key=lambda pair: pair[1].is_extra)
 
 
 def _listing(conversion: Conversion, counts: dict[str, int]) -> Conversion:

@@ -81,6 +81,7 @@ def _useful(rows: Rows, has_weight: bool) -> dict[str, np.ndarray]:
                 found |= _weight(rows, column, None)
                 free.remove(column)
         plan = plan_defaults(table, free, rows.condition, _MOST_USEFUL)
+        plan = [(column, own) for column, own in plan if own.kind is not Kind.EMPTY]
         found |= read_features(rows, plan, "edge_attr")
     except ValueError as error:
         table.warn(f"the edges have no features, since {error}")

@@ -95,8 +95,10 @@ def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
         if own.means:
             means[start:end] = own.means
         elif own.kind not in CATEGORICAL:
-            own = replace(own, means=tuple(means[start:end].tolist()), has_gaps=gaps > 0)
+            own = replace(own, means=tuple(means[start:end].tolist()))
         conversions.append(own)
+        if own.kind is Kind.EMPTY:
+            continue
         remarks = _remark(table, column, own), gaps and f"the mean stands in for {gaps:,} missing"
         _record(table, column, role, ", ".join(map(str, filter(None, remarks))))
     if known.min() < count:
@@ -131,8 +133,8 @@ def read_codes(rows: Rows, column: Column, conversion: Conversion, role: str) ->
 
 
 def _record(table: OpenTable, column: Column, role: str, remark: str) -> None:
-    role, earlier = f"{role} ({remark})" if remark else role, table.column_roles.get(column)
-    table.column_roles[column] = f"{earlier} and {role}" if earlier else role
+    role, earlier = f"{role} ({remark})" if remark else role, table.column_roles.get(column, "left")
+    table.column_roles[column] = role if earlier.startswith("left") else f"{earlier} and {role}"
 
 
 def _remark(table: OpenTable, column: Column, conversion: Conversion) -> str:
@@ -171,6 +173,8 @@ def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
 def _sql(rows: Rows, column: Column, conversion: Conversion, cell: Column) -> str:
     """Return SQL that converts `cell`, which is `column` or stands for each of a list like it."""
     table, kind = rows.table, values.kind_of(rows.table, column)
+    if conversion.kind is Kind.EMPTY:
+        return "0"
     if conversion.kind is Kind.TEXT:
         return category_text(column.text)
     if conversion.kind is Kind.TAGS:

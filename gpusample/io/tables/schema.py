@@ -5,12 +5,11 @@ It is a list with an entry for each table, of plain values that JSON can hold.
 
 from typing import Any
 
-from gpusample.io.reverses import is_time_name
-from gpusample.io.tables import values
 from gpusample.io.tables.conversions import Conversion
 from gpusample.io.tables.database import OpenTable
 from gpusample.io.tables.roles import Roles
 from gpusample.io.tables.sources import Overrides
+from gpusample.io.tables.values import Kind
 
 Schema = list[dict[str, Any]]
 _ARGUMENTS = {
@@ -26,13 +25,14 @@ def describe(
 ) -> dict[str, Any]:
     """Return the entry of a table that has been read."""
     ids = {role: table.choice_of(column) for role, column in roles.id_columns(table).items()}
-    unused = [c for c in table.columns if table.column_roles.get(c, "left").startswith("left")]
-    times = [c for c in unused if is_time_name(c.name) or values.kind_of(table, c).name == "DATE"]
+    read = (own for found in table.conversions.values() for own in found if own.kind != Kind.EMPTY)
     return {
         "type": list(type_name) if isinstance(type_name, tuple) else type_name,
         "ids": ids,
         "time": table.time and table.choice_of(table.time),
-        "unread_time": table.choice_of(times[0]) if times else None,
+        "width": len(table.columns),
+        "by_position": any(isinstance(conversion.column, int) for conversion in read),
+        "unseen": sum(count for count, _ in table.unknown.values()),
         "overrides": overrides._asdict(),
         "conversions": {
             key: [conversion.plain() for conversion in conversions]
@@ -71,13 +71,51 @@ def choices_of(schema: Schema, timed: bool) -> dict[str, dict[Any, Any]]:
     return found
 
 
-def stand_ins(schema: Schema) -> dict[Any, dict[int, float]]:
-    """Return, by node type, the columns of `x` that had gaps, with the value that fills them."""
-    found: dict[Any, dict[int, float]] = {}
-    for entry in filter(is_nodes, schema):
-        start, own = 0, found.setdefault(type_of(entry), {})
-        for conversion in entry["conversions"].get("x", []):
-            if conversion["has_gaps"]:
-                own |= dict(enumerate(conversion["means"], start))
-            start += conversion["width"]
-    return found
+def extra_features(schema: Schema) -> dict[Any, int]:
+    """Return, by node type, the number of last columns of `x` that `tables` would not have read."""
+    return {
+        type_of(entry): sum(own["width"] for own in entry["conversions"]["x"] if own["is_extra"])
+        for entry in schema
+        if "x" in entry["conversions"]
+    }
+
+
+def check_tables(schema: Schema, edges: object, nodes: object) -> None:
+    """Raise unless there is a table for each entry of `schema`, and no other."""
+    for option, tables in ("edges", edges), ("--nodes", nodes):
+        given = set(tables) if isinstance(tables, dict) else {None} if tables else set()
+        wanted = {type_of(entry) for entry in schema if is_nodes(entry) == (option != "edges")}
+        if given != wanted:
+            raise ValueError(
+                f"the model was trained with {_tables(wanted, option)}, and is given "
+                f"{_tables(given, option)}"
+            )
+
+
+def _tables(types: set[Any], option: str) -> str:
+    names = sorted(":".join(name) if isinstance(name, tuple) else name for name in types if name)
+    if names:
+        return f"{option} for {', '.join(names)}"
+    return f"one table of {option}" if types else f"no {option}"
+
+
+def check_alike(earlier: Schema, later: Schema | None) -> None:
+    """Raise unless `later` tables gave the same columns, in the same places."""
+
+    def columns(schema: Schema) -> dict[Any, Any]:
+        return {
+            (type_of(entry), key): [own | {"means": None} for own in conversions]
+            for entry in schema
+            for key, conversions in entry["conversions"].items()
+        }
+
+    if later is None or columns(earlier) != columns(later):
+        raise ValueError("this graph's columns were not read as the model's were; give its tables")
+    widths = {(type_of(entry), is_nodes(entry)): entry["width"] for entry in later}
+    for entry in earlier:
+        width = widths.get((type_of(entry), is_nodes(entry)))
+        if entry["by_position"] and width != entry["width"]:
+            raise ValueError(
+                f"the model knows columns of the {'nodes' if is_nodes(entry) else 'edges'} only by "
+                f"their positions among {entry['width']}, and the table has {width}"
+            )

@@ -1,0 +1,66 @@
+"""Completes a dataset's split: at random, or by time."""
+
+import torch
+from torch import Tensor
+
+from gpusample import PreparedGraph
+from gpusample.cli.options import CommandError
+from gpusample.datasets import Dataset
+from gpusample.io.task import unread_part
+
+_HELD_OUT = 5  # one labelled node in this many is for validation, and another for the test
+
+
+class TooFewTimes(CommandError):
+    """The labelled nodes' times do not make a period for each part of the split."""
+
+
+def complete_split(
+    dataset: Dataset | PreparedGraph, y: Tensor, seed: int, times: Tensor | None
+) -> tuple[dict[str, Tensor], str]:
+    """Return the split's labelled nodes, with the parts that it lacks, and a summary.
+
+    With `times`, the added parts are the latest nodes.
+    """
+    given = {"train": dataset.train_idx, "val": dataset.val_idx, "test": dataset.test_idx}
+    empty = [part for part, ids in given.items() if not len(ids)]
+    name = unread_part(dataset.data, dataset.target_type, empty)
+    if name:
+        raise CommandError(
+            f"{name} looks like part of a split but is not read as one, and a random split could "
+            "train on its nodes. Save it as train_idx, val_idx or test_idx, or remove it"
+        )
+    is_labelled = ~y.isnan() if y.is_floating_point() else y >= 0
+    split = {part: ids[is_labelled[ids]].unique() for part, ids in given.items()}
+    drawn, how = [part for part, ids in split.items() if not len(ids)], ""
+    if drawn:
+        pool = split["train"]
+        if not len(pool):
+            pool = is_labelled.index_fill(0, torch.cat(list(split.values())), False).nonzero()[:, 0]
+        if len(pool) < 3:
+            raise CommandError(f"{dataset.name} has too few labelled nodes to split: {len(pool)}")
+        size, parts = max(1, len(pool) // _HELD_OUT), [part for part in drawn if part != "train"]
+        if times is None:
+            pool = pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))]
+            for part in parts:
+                split[part], pool = pool[:size], pool[size:]
+        else:
+            for remaining, part in reversed(list(enumerate(parts, 1))):
+                is_late = _latest(times[pool], size, remaining)
+                split[part], pool = pool[is_late], pool[~is_late]
+        split["train"] = pool
+        how = f"drawn with seed {seed}" if times is None else "by time"
+    sizes = ", ".join(f"{len(ids):,} {part}" for part, ids in split.items())
+    return split, f"{sizes} ({', '.join(drawn)} {how})" if drawn else sizes
+
+
+def _latest(times: Tensor, size: int, spared: int) -> Tensor:
+    """Return a mask of about `size` latest times, which parts no ties and leaves `spared` others."""
+    distinct, counts = times.unique(return_counts=True)
+    if len(distinct) <= spared:
+        raise TooFewTimes(
+            "the labelled nodes have too few distinct times for a split by time; give a split, or "
+            "leave out --time"
+        )
+    later = counts.flip(0).cumsum(0).flip(0)
+    return times >= distinct[spared + (later[spared:] - size).abs().argmin()]
