@@ -1,7 +1,7 @@
 """The model of `train`: GraphSAGE, propagated labels and boosted trees, in one weighted sum."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -72,10 +72,11 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Blend:
-    """The trees start from the neighbors' votes. The validation nodes weigh all the parts."""
+    """The parts of the model that read `Evidence`, and their weights from the validation nodes."""
 
     votes: Weights
-    trees: Trees
+    trees: Trees  # which read all columns, and add to the votes
+    own_trees: Trees  # which read `x` alone, and so lose nothing to a graph that is noise
     parts: Weights
 
     @classmethod
@@ -85,18 +86,20 @@ class Blend:
             ids[torch.randperm(len(ids), generator=generator)[:most]] for ids in (train, val)
         )
         votes = Weights.fit(evidence.votes(train), y[train], [0.5], 0.1)
-        examples = (
+        examples = [
             Examples(evidence.columns(ids), y[ids], votes.sum(evidence.votes(ids)))
             for ids in (train, val)
-        )
-        trees = boost(next(examples), next(examples), seed)
-        parts = Weights.fit(_parts(evidence, val, votes, trees), y[val], [0.5, 0.5], _PULL)
-        return cls(votes, trees, parts)
+        ]
+        width = evidence.x.size(1)
+        own = [Examples(x[:, :width], labels, 0 * scores) for x, labels, scores in examples]
+        blend = cls(votes, boost(*examples, seed=seed), boost(*own, seed=seed), votes)
+        parts = Weights.fit(blend._parts(evidence, val), y[val], [0.4, 0.5, 0.1], _PULL)
+        return replace(blend, parts=parts)
 
     def scores(self, evidence: Evidence, nodes: Tensor) -> Iterator[Tensor]:
         """Yield the scores of `nodes`, a block at a time."""
         for block in nodes.split(max(1, _BLOCK_VALUES // evidence.width())):
-            yield self.parts.sum(_parts(evidence, block, self.votes, self.trees))
+            yield self.parts.sum(self._parts(evidence, block))
 
     def plain(self) -> dict[str, Any]:
         """Return the blend as lists of tensors, which load with `weights_only` on."""
@@ -104,12 +107,12 @@ class Blend:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Blend":
-        return cls(Weights(*plain["votes"]), Trees(*plain["trees"]), Weights(*plain["parts"]))
+        trees, own_trees = Trees(*plain["trees"]), Trees(*plain["own_trees"])
+        return cls(Weights(*plain["votes"]), trees, own_trees, Weights(*plain["parts"]))
 
-
-def _parts(evidence: Evidence, nodes: Tensor, weights: Weights, trees: Trees) -> Tensor:
-    """Return GraphSAGE's scores, the trees', the votes' and label propagation's."""
-    votes = evidence.votes(nodes)
-    voted = weights.sum(votes)
-    parts = evidence.network[nodes], voted + trees.scores(evidence.columns(nodes)), voted
-    return torch.cat([torch.stack(parts, dim=1), votes[:, :2]], dim=1)
+    def _parts(self, evidence: Evidence, nodes: Tensor) -> Tensor:
+        """Return the scores of GraphSAGE, both sets of trees, the votes and label propagation."""
+        votes, columns = evidence.votes(nodes), evidence.columns(nodes)
+        voted, own = self.votes.sum(votes), self.own_trees.scores(columns)
+        parts = evidence.network[nodes], voted + self.trees.scores(columns), own, voted
+        return torch.cat([torch.stack(parts, dim=1), votes[:, :2]], dim=1)

@@ -12,9 +12,9 @@ from gpusample.core.reporting import progress_bar
 _DEPTH = 6
 _LEAVES = 2**_DEPTH  # a tree's root is number 1, and the children of n are 2n and 2n + 1
 _RATE, _PENALTY = 0.07, 1.0
-_MOST_TREES, _PATIENCE = 1000, 30
+_MOST_TREES, _PATIENCE, _LEAST_GAIN = 1000, 30, 3e-4
 _MOST_CUTS, _FEWEST_CUTS, _ALL_CUTS = 255, 31, 8192  # of a column, and of all columns together
-_ROWS, _COLUMNS = 0.8, 0.5  # the shares that each tree sees
+_ROWS, _COLUMNS, _FEWEST_COLUMNS = 0.8, 0.4, 12  # the shares that each tree sees, and a floor
 _SKETCH = 6  # with more classes, splits are chosen on a random projection of the gradients
 
 
@@ -59,7 +59,8 @@ def boost(train: Examples, val: Examples, seed: int) -> Trees:
             if not cuts or number > best + _PATIENCE:
                 break
             gradients, hessians = _derivatives(scores, train.y)
-            rows, offered = _some(count, _ROWS, random), _some(len(cuts), _COLUMNS, random)
+            rows = _some(count, _ROWS * count, random)
+            offered = _some(len(cuts), max(_FEWEST_COLUMNS, _COLUMNS * len(cuts)), random)
             sums = _split_statistics(gradients[rows], hessians[rows], random)
             for node, column, cut in _grow(bins, sizes, offered, rows, sums):
                 columns[node], thresholds[node] = places[column], float(cuts[places[column]][cut])
@@ -71,14 +72,14 @@ def boost(train: Examples, val: Examples, seed: int) -> Trees:
             values[:] = -_RATE * step / (curvature + _PENALTY)
             scores += values[leaves]
             val_scores += values[_leaves(val_x, columns.numpy(), thresholds.numpy())]
-            if (now := float(loss(val_scores, val.y))) < lowest:
+            if (now := float(loss(val_scores, val.y))) < lowest - _LEAST_GAIN:
                 best, lowest = number, now
             bar.update(1)
     return Trees(*(tensor[:best].clone() for tensor in trees))
 
 
-def _some(count: int, share: float, random: np.random.Generator) -> np.ndarray:
-    return np.sort(random.permutation(count)[: int(np.ceil(share * count))])
+def _some(count: int, size: float, random: np.random.Generator) -> np.ndarray:
+    return np.sort(random.permutation(count)[: int(np.ceil(size))])
 
 
 def _derivatives(scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,9 +111,10 @@ def _binned(x: np.ndarray) -> tuple[dict[int, np.ndarray], np.ndarray]:
     low, high = ordered[:, :-1], ordered[:, 1:]
     # A threshold between values that differ by rounding would depend on the order of a sum.
     is_gap = high - low > 1e-5 * np.minimum(np.abs(high), ordered[:, -1:] - ordered[:, :1])
-    varied = max(1, np.count_nonzero(is_gap.sum(axis=1) > _FEWEST_CUTS))
+    varied = max(1, int((is_gap.sum(axis=1) > _FEWEST_CUTS).sum()))
     most = min(_MOST_CUTS, max(_FEWEST_CUTS, _ALL_CUTS // varied))
-    cuts, bins = {}, {}
+    cuts: dict[int, np.ndarray] = {}
+    bins: dict[bytes, None] = {}
     for column, gaps in enumerate(map(np.flatnonzero, is_gap)):
         if len(gaps) > most:
             quantiles = np.linspace(0, len(x), most + 2)[1:-1]
@@ -145,7 +147,7 @@ def _grow(
                     bins, sizes, columns, rows[own], sums[own], totals, histogram, fewest, _PENALTY
                 )
         nodes = 2 * nodes + (bins[chosen[nodes], rows] > cuts[nodes])
-    return [(node, chosen[node], cuts[node]) for node in np.flatnonzero(gains)]
+    return [(node, chosen[node], cuts[node]) for node in np.flatnonzero(gains).tolist()]
 
 
 def _leaves(x: np.ndarray, columns: np.ndarray, thresholds: np.ndarray) -> Tensor:

@@ -1,10 +1,10 @@
 """What a node's surroundings say about it: propagated labels, degrees, and its neighbors' columns.
 
 No node's own label reaches its summary. The training nodes are cut into folds, and each fold gets
-the labels of the others. With times, a node gets only the edges and labels that are no later than it.
+the labels of the others. With times, a node gets no edge or label that is later than itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from gpusample.core.reporting import progress_bar
 from gpusample.pyg.graph import GraphData, storages_of
 
 FOLDS = 10
-_STEPS, _ALPHA = 30, 0.9  # of label propagation
+ALPHAS, _STEPS = (0.9, 0.5), 30  # of label propagation
 _MOST_VIEWS = 8  # columns of one edge type that weight the neighbors' labels
 _MOST_AVERAGED = 64  # columns of the neighbors; wider features are left to GraphSAGE
 
@@ -31,7 +31,7 @@ class Known(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A row for each node of the labelled type. Channel 0 is plain label propagation."""
+    """A row for each node of the labelled type. The first channels are one for each of `ALPHAS`."""
 
     labels: Tensor  # [nodes, channels, outputs]: each class's share, or the mean label
     columns: Tensor  # [nodes, columns]
@@ -49,7 +49,7 @@ class _Edges:
     weights: Tensor
 
     @classmethod
-    def of(cls, parts: list[tuple[Tensor, ...]], count: int) -> "_Edges":
+    def of(cls, parts: Sequence[tuple[Tensor, ...]], count: int) -> "_Edges":
         """Join lists of sources, targets, values and times."""
         sources, targets, values, times = map(torch.cat, zip(*parts, strict=True))
         targets, order = targets.sort(stable=True)
@@ -112,7 +112,7 @@ def summarize(
 
     mass = sums[..., 1:] if known.y.is_floating_point() else sums.sum(dim=2, keepdim=True)
     doubt = torch.ones(sums.size(1), 1)  # the prior counts as one more labelled neighbor
-    doubt[: 2 * len(around.wholes)] = 1e-20  # but propagated sums are no counts
+    doubt[: (len(ALPHAS) + 1) * len(around.wholes)] = 1e-20  # but propagated sums are no counts
     shares = (sums + doubt * prior)[..., :outputs] / (mass + doubt)
     return Summary(shares, torch.cat([mass[..., 0], *around.columns()], dim=1))
 
@@ -170,11 +170,14 @@ class _Surroundings:
             edges = whole.until(times)
             degrees = edges.degrees()[:, 0]
             scales = degrees.where(degrees > 0, 1).rsqrt()
-            weights = _ALPHA * edges.weights * scales[edges.sources] * scales[edges.targets]
+            weights = edges.weights * scales[edges.sources] * scales[edges.targets]
             edges, spread = replace(edges, weights=weights), labels
-            for _ in range(_STEPS):
-                spread = edges.sum(spread).add_(labels)
-            yield spread
+            totals = [torch.zeros_like(labels) for _ in ALPHAS]
+            for step in range(_STEPS):
+                spread = edges.sum(spread)
+                for total, alpha in zip(totals, ALPHAS, strict=True):
+                    total.add_(spread, alpha=alpha**step)
+            yield from totals
             yield edges.sum(edges.sum(labels))
         nearby = self.wholes[0].until(times).mean(labels)
         for edges, has_labels in self._sides:

@@ -11,7 +11,7 @@ from gpusample import inference
 from gpusample.cli import inputs, metrics
 from gpusample.cli.blend import Blend, Evidence
 from gpusample.cli.model import Classifier
-from gpusample.cli.neighbors import FOLDS, Known, Summary, summarize
+from gpusample.cli.neighbors import ALPHAS, FOLDS, Known, Summary, summarize
 from gpusample.cli.options import show
 from gpusample.cli.recipe import Training, loader_of, sampled_scores
 from gpusample.cli.task import Task
@@ -40,9 +40,12 @@ class Predictor:
         nodes = torch.arange(len(evidence.x)) if nodes is None else nodes
         return torch.cat(list(self.blend.scores(evidence, nodes))) * self.spread + self.center
 
-    def propagated(self, evidence: Evidence, nodes: Tensor) -> Tensor:
-        """Return the same from label propagation alone."""
-        return evidence.summary.labels[nodes, 0] * self.spread + self.center
+    def propagated(self, task: Task, evidence: Evidence) -> Tensor:
+        """Return the test scores of label propagation, with the alpha that validates best."""
+        val, test = (evidence.summary.labels[task.split[part]] for part in ("val", "test"))
+        y = task.nodes[task.target].y[task.split["val"]]
+        best = max(range(len(ALPHAS)), key=lambda at: metrics.stopping_score(val[:, at], y))
+        return test[:, best] * self.spread + self.center
 
 
 def fit(task: Task, args: argparse.Namespace, for_all: bool) -> tuple[Predictor, Evidence]:
@@ -67,7 +70,7 @@ def fit(task: Task, args: argparse.Namespace, for_all: bool) -> tuple[Predictor,
     needed = None if for_all or task.edges is not None else torch.cat([val, task.split["test"]])
     evidence = _evidence(task, summary, network, args, needed)
     blend = Blend.fit(evidence, y, train, val, args.seed)
-    show("Boosted trees", len(blend.trees.values))
+    show("Boosted trees", f"{len(blend.trees.values) + len(blend.own_trees.values):,}")
     return Predictor(training.options, network, blend, known, center, spread), evidence
 
 

@@ -125,7 +125,8 @@ class Training:
         last = epochs or max(_MOST_EPOCHS, _MOST_STEPS // steps)
         between = 1 if epochs else math.ceil(_STEPS_BETWEEN / steps)
         patience = epochs or max(_PATIENT_EPOCHS, _PATIENT_STEPS // steps)
-        best_epoch, best_score, best_state = 0, -math.inf, {}
+        best_epoch, best_score = 0, -math.inf
+        best_state: dict[str, Tensor] = {}
         with tqdm(
             total=epochs and epochs * steps, desc="Training", unit="batch", leave=False
         ) as bar:

@@ -16,7 +16,7 @@ def show_scores(
     propagated: Tensor | None,
     names: Sequence[Id],
 ) -> None:
-    """Print the `scores` of the "val" and "test" nodes, and those that are `propagated` to the test.
+    """Report the `scores` of the "val" and "test" nodes, and the test's `propagated` ones.
 
     With no class `names`, the task is a regression.
     """

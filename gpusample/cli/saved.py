@@ -93,7 +93,7 @@ class SavedModel:
         self.reading = Reading(**self._rest["reading"])
 
     def matched(self, task: Task) -> tuple[Predictor, dict[Any, int]]:
-        """Return the model for the task's numbering of the nodes, and each type's count of new ones.
+        """Return the model for the task's node numbers, and each type's count of new nodes.
 
         A new node has an embedding of zeros.
         """

@@ -55,7 +55,7 @@ def complete_split(
 
 
 def _latest(times: Tensor, size: int, spared: int) -> Tensor:
-    """Return a mask of about `size` latest times, which parts no ties and leaves `spared` others."""
+    """Return a mask of about `size` latest times. It keeps ties whole, and `spared` times out."""
     distinct, counts = times.unique(return_counts=True)
     if len(distinct) <= spared:
         raise TooFewTimes(

@@ -99,7 +99,7 @@ class Task:
             y = y.reshape(-1).long()
         else:
             raise CommandError(
-                f"y must hold one class, counted from 0, or one finite float for each node of {name}"
+                f"y must hold one class, counted from 0, or one number for each node of {name}"
             )
         self.nodes[self.target].y = y
         return y

@@ -16,7 +16,7 @@ class Timeline(NamedTuple):
 
 
 def times_of(graph: GraphData, name: str) -> Timeline:
-    """Return the times, as they stand, of the types that have the attribute `name` or `edge_time`."""
+    """Return the times themselves, of the types that have the attribute `name` or `edge_time`."""
     nodes, edges = storages_of(graph)
     found = Timeline({}, {})
     for node_type, storage in nodes.items():

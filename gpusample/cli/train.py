@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     task.split = split
     predictor, evidence = fit(task, args, for_all=bool(args.save or args.predictions))
     held_out = {part: predictor.scores(evidence, split[part]) for part in ("val", "test")}
-    propagated = None if edges is None else predictor.propagated(evidence, split["test"])
+    propagated = None if edges is None else predictor.propagated(task, evidence)
     show_scores(y, split, held_out, propagated, task.class_names())
     if not (args.save or args.predictions):
         return

@@ -38,7 +38,7 @@ class Conversion:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Conversion":
-        lists = {key: tuple(plain[key]) for key in ("categories", "means")}
+        lists: dict[str, Any] = {key: tuple(plain[key]) for key in ("categories", "means")}
         return cls(**plain | lists | {"kind": Kind[plain["kind"]]})
 
 

@@ -182,6 +182,8 @@ class Database:
                 text = text.partition("\n\n")[0].partition("\nPossible")[0].split("Error: ", 1)[-1]
             if "state machine" in text:
                 text = "it has two kinds of line end, such as CRLF and LF, or a quote out of place"
+            if "when sniffing" in text:
+                text = "its rows are not split alike by any one delimiter; give the delimiter"
             for link, file in reversed(self._linked.items()):  # t10 before t1
                 text = text.replace(link, str(file))
             if any(sign in text for sign in _FULL_DISK):

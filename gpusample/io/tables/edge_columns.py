@@ -73,7 +73,8 @@ def _weight(rows: Rows, column: Column, given: Conversion | None) -> dict[str, n
 
 def _useful(rows: Rows, has_weight: bool) -> dict[str, np.ndarray]:
     """Read the columns that have no role yet. Nobody chose them, so a fault in them is no error."""
-    table, found = rows.table, {}
+    found: dict[str, np.ndarray] = {}
+    table = rows.table
     free = [c for c in table.columns if c not in table.column_roles and not is_time_name(c.name)]
     try:
         for column in [] if has_weight else table.named("weight")[:1]:

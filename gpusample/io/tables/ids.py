@@ -118,6 +118,8 @@ def _doubt_of_first_two(table: OpenTable) -> str | None:
         if (named := named_ends(table, role)) and {*named} == {table.columns[1 - at]}:
             return f"{named[0]} is named like the {role}, but stands in the other end's place"
 
+    if all(words(column.name)[-1:] == ["id"] for column in (first, second)):
+        return None
     columns = [c for c in table.columns[:_COMPARED] if c.is_integer or c.is_text]
     columns = [c for c in columns if c in (first, second) or not _is_measure(table, c)]
     if columns[:2] != [first, second] or len(columns) < 3:

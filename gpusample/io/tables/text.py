@@ -345,7 +345,8 @@ def is_aligned(lines: list[str], by_blanks: bool) -> bool:
     bare = [_unquoted(line).rstrip() for line in lines]
     is_even = by_blanks or len({len(line.split()) for line in bare}) == 1
     has_spaces = any(" " in line for line in bare)
-    return is_even and has_spaces and any(re.search(r"^ |  |\t", line) for line in bare)
+    is_padded = any(re.search(r"^ |  |\t| $", _unquoted(line)) for line in lines)
+    return is_even and has_spaces and is_padded
 
 
 def _first_row(db: Database, link: str, options: str) -> list[str]:
