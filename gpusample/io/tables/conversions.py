@@ -1,7 +1,9 @@
 """Decides how a column becomes numbers. The decision is kept, so that later tables agree."""
 
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,7 +49,8 @@ Plan = list[tuple[Column, Conversion]]
 
 def category_text(cell: str) -> str:
     """Return SQL for a category, in which 3.0 is 3, as when a column of codes gets a gap."""
-    return f"nullif(regexp_replace(nfc_normalize({cell}), '^(-?[0-9]+)[.]0$', '\\1'), '')"
+    text = f"replace(nfc_normalize({cell}), chr(160), ' ')"
+    return f"nullif(regexp_replace({text}, '^(-?[0-9]+)[.]0$', '\\1'), '')"
 
 
 def categories_of(column: Column, conversion: Conversion) -> str:
@@ -80,7 +83,18 @@ def with_categories(table: OpenTable, plan: Plan, has_id: str, most: int) -> Pla
                 f"{column} is text with more than {most:,} values, which are too many "
                 "categories; leave it out, or turn it into a list of numbers"
             )
+        warn_of_spellings(table, column, counts, "categories")
     return [(c, _listing(own, found[c][0]) if c in found else own) for c, own in plan]
+
+
+def warn_of_spellings(table: OpenTable, column: Column, texts: Iterable[str], noun: str) -> None:
+    """Warn if two of a column's values differ only in letter case, width or a full stop."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        other = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text:
+            table.warn(f"{column} has both {other!r} and {text!r}, which are two {noun}")
+            return
 
 
 def plan_defaults(table: OpenTable, columns: list[Column], has_id: str, most: int) -> Plan:

@@ -163,6 +163,8 @@ def check_one_kind(table: OpenTable, ends: Sequence[Column], chosen: bool) -> No
     """
     groups = [re.search(r"_ID\((.+)\)", column.name) for column in ends]  # as Neo4j has them
     stems = [group[1] if group else _stem(c.name) for group, c in zip(groups, ends, strict=True)]
+    if any(stem in " ".join(_KINDS).split() for stem in stems):  # a bare `id` beside `user_id`
+        stems = ["row" if c.name.lower() == "id" else s for s, c in zip(stems, ends, strict=True)]
     kinds = [{at for at, kind in enumerate(_KINDS) if stem in kind.split()} for stem in stems]
     things = [
         stem.isalpha() and "id" in column.name.lower() and bool(kind or not _ROLES.search(stem))

@@ -1,12 +1,12 @@
 """Reads the nodes' label, as classes or as the numbers of a regression."""
 
 import re
-import unicodedata
 
 import numpy as np
 
 from gpusample.io.dataset import Id
 from gpusample.io.tables import values
+from gpusample.io.tables.conversions import warn_of_spellings
 from gpusample.io.tables.database import MISSING, Column, OpenTable
 
 TASKS = CLASSIFICATION, REGRESSION = "classification", "regression"
@@ -115,12 +115,8 @@ def _classes_by_text(
     if {text.lower() for text in present} <= {"true", "false"}:  # as a typed column spells them
         return {text: text.lower() for text in present}
     texts = [text for text in texts if text not in _NO_LABEL]
-    seen: dict[str, str] = {}
+    warn_of_spellings(table, column, texts, "classes")
     for text in texts:
-        plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        other = seen.setdefault(plain, text)
-        if other != text:
-            table.warn(f"{column} has both {other!r} and {text!r}, which are two classes")
         if text.lower() in MISSING:
             table.warn(f"{text!r} is a class of {column}; for no label, leave the cell empty")
     return {text: text for text in texts}

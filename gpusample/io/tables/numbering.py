@@ -128,7 +128,19 @@ def from_edges(db: Database, ends: list[IdColumn]) -> NumberedNodes:
                 f"{places} has both the ids {id!r} and '{id}.0'; save ids as integers, or give a "
                 "table of nodes if these are two"
             )
+        _warn_of_strays(ends[0][0], name, count)
         return NumberedNodes(name, _read_ids(db, name, count, ends))
+
+
+def _warn_of_strays(table: OpenTable, name: str, count: int) -> None:
+    """Warn of an id that may be a spreadsheet's total, or a stray cell among whole numbers."""
+    ((words, word, total),) = table.db.rows(
+        f"SELECT count(*), min(id), min(id) FILTER (regexp_full_match(id, ?)) FROM {name} "
+        "WHERE NOT regexp_full_match(id, '-?[0-9]+')",
+        _TOTAL,
+    )
+    if total or 0 < 5 * words <= count:
+        table.warn(f"{(total or word)[:80]!r} is read as a node; if it is none, remove its rows")
 
 
 def check_no_totals(table: OpenTable, ids: NodeIds, ends: list[Tensor]) -> None:
