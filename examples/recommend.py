@@ -11,18 +11,17 @@ from pathlib import Path
 import numpy as np
 import pandas
 import torch
-import torch.nn.functional as F
 from common import train
 from torch_geometric.nn import SimpleConv
 
-from gpusample import GPULinkNeighborLoader, datasets, inference
+from gpusample import GPULinkNeighborLoader, GPUNeighborLoader, datasets
 
 RATES, RATED_BY = ("user", "rates", "item"), ("item", "rev_rates", "user")
-TOP = 10
+TOP, HISTORY = 10, 20
 
 
 class Model(torch.nn.Module):
-    """An item is a learned vector, and a user is the mean of the items that they have rated."""
+    """An item is a learned vector, and a user is the mean of the items that they have rated last."""
 
     def __init__(self, items, width=64):
         super().__init__()
@@ -47,42 +46,49 @@ def made_up_ratings(users=400, items=300, count=12_000):
     return pandas.DataFrame(columns).drop_duplicates(["user", "item"])
 
 
-def with_ratings(data, kept):
-    """The graph of only some ratings, in both directions."""
-    return data.edge_subgraph({RATES: kept, RATED_BY: kept})
-
-
 def fit(data, args):
     """Train on all of a graph's ratings, and return the users' and the items' vectors."""
+    # A user is known by their latest ratings before a given time, and never by the one to predict.
+    past = {"time_attr": "edge_time", "temporal_strategy": "last", "strict_time": True}
+    options = {"batch_size": args.batch_size, "device": args.device, **past}
+    fanouts, time = {RATED_BY: [HISTORY], RATES: [0]}, data[RATES].edge_time
+    recency = (time.argsort().argsort() + 1.0) ** 2  # tastes change, so recent ratings count more
     loader = GPULinkNeighborLoader(
         data,
-        {RATED_BY: [30], RATES: [0]},
+        fanouts,
         edge_label_index=RATES,
+        edge_label_time=time,
         neg_sampling="triplet",
-        exclude_edges="target_and_reverse",  # or the model learns to look the answer up
-        batch_size=args.batch_size,
-        shuffle=True,
-        device=args.device,
+        sampler=torch.utils.data.WeightedRandomSampler(recency, len(time)),
+        **options,
     )
     model = Model(data["item"].num_nodes).to(loader.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0.1)
 
     def loss_of(batch):
         h, items = model(batch), batch["item"]
-        gap = h["item"][items.dst_pos_index] - h["item"][items.dst_neg_index]
-        return F.softplus(-(h["user"][batch["user"].src_index] * gap).sum(1)).mean()
+        users = h["user"][batch["user"].src_index]
+        rated = (users * h["item"][items.dst_pos_index]).sum(1, keepdim=True)
+        others = users @ h["item"][items.dst_neg_index[:256]].T  # all users share the negatives
+        return -torch.cat([rated, others], dim=1).log_softmax(dim=1)[:, 0].mean()
 
     for epoch in range(1, args.epochs + 1):
         print(f"epoch {epoch:3d}  loss {train(loader, loss_of, optimizer):.4f}", flush=True)
-    h = inference(model, data)
-    return h["user"].cpu(), h["item"].cpu()
+    now = (time.max() + 1).expand(data["user"].num_nodes)
+    with torch.no_grad():
+        batches = GPUNeighborLoader(data, fanouts, "user", input_time=now, **options)
+        users = torch.cat([model(batch)["user"] for batch in batches])
+    return users.cpu(), model.item.weight.detach().cpu()
 
 
 def top_items(users, items, rated):
-    """Each user's best items among those that they have not rated, with -1 where none is left."""
-    found = []
+    """Each user's best items among those that they have not rated, with -1 where none is left.
+
+    A rare item's vector is mostly noise, so the scores lean towards popular items.
+    """
+    found, popularity = [], rated[1].bincount(minlength=len(items)).log1p()
     for first in range(0, len(users), 1024):
-        scores = users[first : first + 1024] @ items.T
+        scores = users[first : first + 1024] @ items.T + popularity
         user, item = rated[:, (rated[0] >= first) & (rated[0] < first + 1024)]
         scores[user - first, item] = -torch.inf
         best = scores.topk(min(TOP, len(items)))
@@ -103,7 +109,7 @@ def main(argv=None):
     for role, default in ("user", 0), ("item", 1), ("time", -1):
         parser.add_argument(f"--{role}", default=default, help=f"default: column {default}")
     parser.add_argument("--output", help="a new CSV file for each user's top ten")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--batch-size", type=int, default=1024)
     parser.add_argument("--device", help="default: the current GPU, else the CPU")
     parser.add_argument("--seed", type=int, default=0)
@@ -125,10 +131,10 @@ def main(argv=None):
     if not torch.isin(later[0], earlier[0]).any():
         raise SystemExit("no user has ratings both among the oldest 80% and after them")
 
-    counts = earlier[1].bincount(minlength=items).float()[:, None]
-    everyone = torch.ones(data["user"].num_nodes, 1)
-    popular, _ = precision(top_items(everyone, counts, earlier), earlier, later, items)
-    top = top_items(*fit(with_ratings(data, is_early), args), earlier)
+    no_vectors = torch.zeros(data["user"].num_nodes, 1), torch.zeros(items, 1)
+    popular, _ = precision(top_items(*no_vectors, earlier), earlier, later, items)
+    past = data.edge_subgraph({RATES: is_early, RATED_BY: is_early})
+    top = top_items(*fit(past, args), earlier)
     score, users = precision(top, earlier, later, items)
     print(f"precision@{TOP} {score:.4f} for {users:,} users; popularity has {popular:.4f}")
 

@@ -28,6 +28,7 @@ class Known(NamedTuple):
     nodes: Tensor
     y: Tensor
     folds: Tensor
+    prior: Tensor  # [outputs]: the guess for a node that no label reaches
 
 
 class Summary(NamedTuple):
@@ -83,18 +84,16 @@ def bytes_needed(nodes: int, edges: int, outputs: int) -> int:
     return 64 * nodes * (outputs + 8) + 200 * edges
 
 
-def summarize(
-    graph: GraphData, target: str | None, timeline: Timeline, known: Known, outputs: int
-) -> Summary:
+def summarize(graph: GraphData, target: str | None, timeline: Timeline, known: Known) -> Summary:
     """Return the summary of each node of the type `target`."""
     around = _Surroundings(graph, target, timeline)
     own_times = around.times[around.targets]
+    outputs = len(known.prior)
     fold_of, starts = _folds(own_times, known)
     if known.y.is_floating_point():  # a label's second column counts it
         given = torch.stack([known.y, torch.ones_like(known.y)], dim=1)
     else:
         given = functional.one_hot(known.y, outputs).float()
-    prior = given.mean(dim=0).nan_to_num()
 
     sums, folds = torch.empty(0), fold_of.unique().tolist()
     with progress_bar(None, "Propagating labels", len(folds), "fold") as bar:
@@ -113,7 +112,7 @@ def summarize(
     mass = sums[..., 1:] if known.y.is_floating_point() else sums.sum(dim=2, keepdim=True)
     doubt = torch.ones(sums.size(1), 1)  # the prior counts as one more labelled neighbor
     doubt[: (len(ALPHAS) + 1) * len(around.wholes)] = 1e-20  # but propagated sums are no counts
-    shares = (sums + doubt * prior)[..., :outputs] / (mass + doubt)
+    shares = (sums[..., :outputs] + doubt * known.prior) / (mass + doubt)
     return Summary(shares, torch.cat([mass[..., 0], *around.columns()], dim=1))
 
 

@@ -32,8 +32,7 @@ class Predictor:
 
     def evidence(self, task: Task, args: argparse.Namespace) -> Evidence:
         """Return what the blend reads of a graph whose nodes are numbered as `known` has them."""
-        summary = _summary(task, self.known, self.options["classes"])
-        return _evidence(task, summary, self.network, args, None)
+        return _evidence(task, _summary(task, self.known), self.network, args, None)
 
     def scores(self, evidence: Evidence, nodes: Tensor | None = None) -> Tensor:
         """Return the nodes' class scores, or their predicted labels as one column."""
@@ -58,7 +57,7 @@ def fit(task: Task, args: argparse.Namespace, for_all: bool) -> tuple[Predictor,
         storage.y = (storage.y - center) / spread
     y, training = storage.y, _training(task, args)
     known = _known(task, args.seed)
-    summary = _summary(task, known, training.options["classes"])
+    summary = _summary(task, known)
 
     network, loader = training.model, training.loader("val")
     _, when = training.fit(
@@ -101,14 +100,16 @@ def _known(task: Task, seed: int) -> Known:
     if task.timeline is not None:
         nodes = nodes[task.timeline.nodes[task.target][nodes].argsort(stable=True)]
     folds = torch.arange(len(nodes)) * FOLDS // len(nodes)
-    return Known(nodes, task.nodes[task.target].y[nodes], folds)
+    y, classes = task.nodes[task.target].y[nodes], task.dataset.num_classes
+    prior = y.bincount(minlength=classes) / len(y) if classes else torch.zeros(1)
+    return Known(nodes, y, folds, prior)
 
 
-def _summary(task: Task, known: Known, outputs: int) -> Summary:
+def _summary(task: Task, known: Known) -> Summary:
     if task.edges is None:
         count = task.nodes[task.target].num_nodes
-        return Summary(torch.zeros(1, 1, outputs).expand(count, -1, -1), torch.empty(count, 0))
-    return summarize(task.edges, task.target, task.timeline or ranked(task.edges), known, outputs)
+        return Summary(known.prior.expand(count, 1, -1), torch.empty(count, 0))
+    return summarize(task.edges, task.target, task.timeline or ranked(task.edges), known)
 
 
 def _evidence(

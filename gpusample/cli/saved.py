@@ -112,8 +112,9 @@ class SavedModel:
                     (places[is_kept],), weights[key][: len(places)][is_kept]
                 )
             if node_type == task.target:
-                nodes, y, folds = self._rest["known"]
-                known = Known(*(own[is_kept[nodes]] for own in (places[nodes], y, folds)))
+                nodes, y, folds, prior = self._rest["known"]
+                stays = is_kept[nodes]
+                known = Known(places[nodes][stays], y[stays], folds[stays], prior)
         network = Classifier(**options)
         network.load_state_dict(weights)
         blend = Blend.of(self._rest["blend"])

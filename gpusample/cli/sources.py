@@ -26,8 +26,12 @@ def paths_of(args: argparse.Namespace) -> list[Path]:
 def gives_tables(args: argparse.Namespace) -> bool:
     """Return whether the graph is given as tables. Any graph may have `--time`."""
     source, nodes, columns = table_arguments(args)
+    options = ["nodes"] if nodes else [role for role in columns if role != "time"]
+    if options and isinstance(source, str) and Path(source).suffix in (".npz", ".npy", ".pt"):
+        option = options[0].replace("_", "-")
+        raise CommandError(f"{source} is no table, so --{option} does not apply to it")
     with user_input():
-        return bool(nodes or columns.keys() - {"time"}) or names_tables(source)
+        return bool(options) or names_tables(source)
 
 
 def read(args: argparse.Namespace, saved: dict[str, Any] | None = None) -> Dataset | PreparedGraph:

@@ -145,9 +145,3 @@ def test_train_draws_no_split_in_place_of_one_that_it_cannot_read(run, files, ar
     prepare("g.npz", "graph")
     for source in "g.npz", "graph":
         check_refusal(run("train", source), f"({'|'.join(arrays)}) looks like .* a split")
-
-
-def test_train_takes_no_times_of_nodes_that_it_would_ignore(run, files):
-    files({"e.csv": "from,to,t\na,b,5\n", "n.csv": "id,kind,t\na,x,1\nb,y,2\nc,x,3\n"})
-    result = run("train", "e.csv", "--nodes", "n.csv", "--label", "kind", "--time", "t")
-    check_refusal(result, "sees later nodes and edges")

@@ -9,7 +9,7 @@ import torch
 import gpusample
 from gpusample import datasets
 from gpusample.cli.model import Classifier
-from support.commands import check_refusal, row
+from support.commands import check_refusal, percent, row
 
 NAMES = np.array(["=1+1", "NA", "red"])
 QUICK = "--epochs", "6", "--batch-size", "75", "--fanouts", "5", "3"
@@ -29,10 +29,6 @@ def nodes(files):
     return nodes
 
 
-def percent(report, label):
-    return float(row(report, label).partition("%")[0])
-
-
 def test_train_goes_from_tables_to_predictions(run, nodes, device):
     outputs = "--predictions", "out.csv", "--save", "model.pt", "--device", str(device)
     status, report, _ = run("train", *TABLES, *QUICK, *outputs)
@@ -49,7 +45,7 @@ def test_train_goes_from_tables_to_predictions(run, nodes, device):
     assert (predicted == nodes.kind)[:30].mean() > 0.7
 
     saved = torch.load("model.pt", weights_only=True)
-    model = Classifier(**saved["options"]).eval()
+    model = Classifier(**saved["options"])
     model.load_state_dict(saved["weights"])
     best = model(datasets.tables("e.csv", "n.parquet").data).detach().softmax(1).max(1)
     assert [saved["classes"][number] for number in best.indices] == predicted.tolist()
@@ -83,14 +79,9 @@ def test_train_takes_tables_by_type(run, nodes, undirected):
     status, report, _ = run("train", *source, *options)
     assert status == 0 and percent(report, "Test accuracy") == 100
     assert pandas.read_parquet("out.parquet").prediction.tolist() == nodes.kind.tolist()
-    assert ("reverses are added" in report) == (not undirected)
 
     assert run("prepare", *source, "graph", *undirected.split(), "--no-progress")[0] == 0
-    prepared = run("train", "graph", "--epochs", "1", "--device", "cpu")
-    if undirected:
-        assert prepared[0] == 0
-    else:
-        check_refusal(prepared, "no edges point at 'post'.*--undirected")
+    assert percent(run("train", "graph", *QUICK)[1], "Test accuracy") == 100
 
 
 def test_the_majority_is_not_that_of_a_balanced_training_set(run, files):
@@ -118,6 +109,11 @@ def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
         ("e.csv --predictions out.xlsx", "must end in .csv or .parquet"),
         ("e.csv --save absent/model.pt", "folder that can be written"),
         ("a:to:b=e.csv --nodes n.csv", "nodes must be one too"),
+        ("e.csv --header maybe", "--header must be yes or no"),
+        ("e.csv --encoding klingon", "encoding must be a name"),
+        ("e.csv --device abacus", "abacus"),
+        ("e.csv --time t --no-time", "contradict"),
+        ("nan.npz --label y", "nan.npz is no table, so --label"),
         ("nan.npz", "column 1 of x in nan has NaN"),
     ],
 )

@@ -21,13 +21,13 @@ Y = np.array([-1] * 5 + [0, 1] * 25)  # the first five have no label
 def test_the_missing_parts_of_a_split_are_drawn_from_other_nodes(
     run, files, monkeypatch, given, sizes
 ):
-    splits, training = [], train.Training
+    splits, fit = [], train.fit
 
     def watched(task, *args, **options):
         splits.append({part: set(ids.tolist()) for part, ids in task.split.items()})
-        return training(task, *args, **options)
+        return fit(task, *args, **options)
 
-    monkeypatch.setattr(train, "Training", watched)
+    monkeypatch.setattr(train, "fit", watched)
     parts = {f"{part}_idx": list(ids) for part, ids in given.items()}
     np.savez("graph.npz", edge_index=[[0], [1]], x=np.eye(55, 4), y=Y, **parts)
     assert run("train", "graph.npz", "--epochs", "1", "--device", "cpu")[0] == 0

@@ -181,7 +181,7 @@ def test_ids_match_across_column_types(files):
         ({"id": [float(LONG)]}, {}, "column 0 has the id 1.2.*rounded"),
         ({"id": [[1]]}, {}, "column 'id' holds .*ids must be"),
         ({"id": ["a", "b"], "v": [[1], [1, 2]]}, {}, "column 'v' has lists of 1 and of 2"),
-        ({"id": ["a"], "v": [0.5]}, {"label": 1}, "column 'v' has numbers such as 0.5"),
+        ({"id": ["a"], "v": ["x"]}, {"label": 1, "task": "regression"}, "column 'v' has 'x'"),
         ({"id": ["a"], "v": [1]}, {"label": "w"}, "no column 'w' for label.*'id', 'v'"),
         ({"id": ["a"], "v": [1]}, {"label": 1, "features": "v"}, "column 'v' is the label"),
         ({"id": ["a"]}, {"source": 1}, "column 'to' is both"),

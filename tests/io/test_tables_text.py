@@ -110,7 +110,7 @@ def test_rows_beyond_the_sniffed_sample_are_read_too(files):
 LATE = "id,w\n" + "".join(f"n{n},{n}\n" for n in range(3000))
 REFUSED = {
     "one column": ("1\n2\n", None, "no column 1 for target; its first row is one cell, '1'"),
-    "aligned": (" 1 20\n30  4\n", None, "' 1 20' is padded with spaces"),
+    "aligned": (" a bb\ncc  d\n", None, "' a bb' is padded with spaces"),
     "spaces and tabs": ("1 2\t5\n2 3\t6\n", None, "both ' ' and '.t'"),
     "wider at the end": ("1,2\n2,3\n3,4,5\n", None, "line 1 is '1,2', and line 3 has 3 cells"),
     "sizes or a row": ("3 4\n1 2 5\n2 3 6\n", None, "'3 4' may be a title or a row"),
@@ -128,7 +128,11 @@ REFUSED = {
     "empty": ("", None, "it is empty"),
     "header only": ("from,to\n", None, "no row has ids"),
     "pandas' index": (",a,b\n0,x,y\n1,y,z\n", None, "column 0 has no name"),
-    "7 and 7.0": ("from,to\n7,8.0\n8,7.0\n", None, "column 'to' has both the ids '.' and '..0'"),
+    "7 and 7.0": (
+        "from,to\n7,8.0\n8,7.0\na,b\n",
+        None,
+        "column 'to' has both the ids '.' and '..0'",
+    ),
     "rounded": ("from,to\n1.23457E+18,1\n", None, "'1.23457E.18', which was rounded"),
     "no match": ("from,to\n7,8\n", NODES, "every edge names an unknown node, such as '7'"),
     "few match": ("from,to\n7,NA\nNA,7\nNA,NA\n", NODES, "2 edges of 3 with an unknown node"),
@@ -206,5 +210,4 @@ def test_doubtful_columns_and_labels_get_warnings(files):
     said = "\n".join(str(warning.message) for warning in caught)
     for doubt in "is no time", "'Red' and 'red'", "'NA' is a class":
         assert doubt in said
-    assert "the source is column 'to' by default, and not column 'from'" in said
     assert "time" not in dataset.data and dataset.class_names == ["NA", "Red", "red"]

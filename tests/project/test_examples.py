@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -86,6 +87,18 @@ def test_temporal_does_not_see_the_link_that_it_predicts(run, tmp_path):
     edges = random.integers(1000, size=(2, 4000))
     np.savez(tmp_path / "noise.npz", edge_index=edges, time=np.arange(4000) * 1000)
     assert run("temporal", tmp_path / "noise.npz", "--epochs", 4, "--device", "cpu") < 0.58
+
+
+def test_recommend_beats_popularity_and_lists_unrated_items_by_their_ids(run, example, tmp_path):
+    ratings = example("recommend").made_up_ratings(100, 100, 2000).replace("u0", "=u0")
+    ratings.to_csv(tmp_path / "ratings.csv", index=False)
+    options = "--batch-size", 256, "--device", "cpu", "--output", tmp_path / "top.csv"
+    score, popular = run("recommend", tmp_path / "ratings.csv", *options)
+    assert score > 1.3 * popular
+    top = pandas.read_csv(tmp_path / "top.csv").replace("'=u0", "=u0")
+    assert top.groupby("user").item.nunique().to_dict() == dict.fromkeys(ratings.user, 10)
+    assert set(top.item) <= set(ratings.item) and top.merge(ratings).empty
+    assert "\n'=u0,1," in (tmp_path / "top.csv").read_text()
 
 
 def test_roc_auc(example):

@@ -7,6 +7,10 @@ def row(report, label):
     return re.search(rf"^{label}  +(.*)", report, re.MULTILINE)[1]
 
 
+def percent(report, label):
+    return float(row(report, label).partition("%")[0])
+
+
 def check_refusal(result, message):
     status, _, errors = result
     assert status != 0
