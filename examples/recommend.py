@@ -21,7 +21,7 @@ TOP, HISTORY = 10, 20
 
 
 class Model(torch.nn.Module):
-    """An item is a learned vector, and a user is the mean of the items that they have rated last."""
+    """An item is a learned vector, and a user is the mean of the items that they rated last."""
 
     def __init__(self, items, width=64):
         super().__init__()

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpusample.cli.boosting import Examples, Trees, boost
 from gpusample.cli.metrics import loss
 from gpusample.cli.neighbors import Summary
+from gpusample.core.reporting import progress_bar
 
 _MOST_VALUES = 2**26  # of the rows that trees are grown on, or validated on
 _BLOCK_VALUES = 2**22
@@ -92,14 +93,16 @@ class Blend:
         ]
         width = evidence.x.size(1)
         own = [Examples(x[:, :width], labels, 0 * scores) for x, labels, scores in examples]
-        blend = cls(votes, boost(*examples, seed=seed), boost(*own, seed=seed), votes)
+        blend = cls(votes, boost(examples[0], examples[1], seed), boost(own[0], own[1], seed), votes)
         parts = Weights.fit(blend._parts(evidence, val), y[val], [0.4, 0.5, 0.1], _PULL)
         return replace(blend, parts=parts)
 
     def scores(self, evidence: Evidence, nodes: Tensor) -> Iterator[Tensor]:
         """Yield the scores of `nodes`, a block at a time."""
-        for block in nodes.split(max(1, _BLOCK_VALUES // evidence.width())):
-            yield self.parts.sum(self._parts(evidence, block))
+        with progress_bar(None, "Predicting", len(nodes), "node") as bar:
+            for block in nodes.split(max(1, _BLOCK_VALUES // evidence.width())):
+                yield self.parts.sum(self._parts(evidence, block))
+                bar.update(len(block))
 
     def plain(self) -> dict[str, Any]:
         """Return the blend as lists of tensors, which load with `weights_only` on."""

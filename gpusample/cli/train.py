@@ -61,6 +61,11 @@ def run(args: argparse.Namespace) -> None:
     dataset = sources.read(args)
     plain = Task(dataset)
     y = plain.check_labels()
+    if dataset.class_names and len(dataset.class_names) > max(20, 0.9 * int((y >= 0).sum())):
+        raise CommandError(
+            f"the label has {dataset.num_classes:,} classes, nearly one for each node, so nothing "
+            "can be learned; choose another column, or give --task regression for numbers"
+        )
     check_finite(plain)
     show("Dataset", dataset)
     unreached = plain.target is not None and all(

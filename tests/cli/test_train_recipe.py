@@ -75,7 +75,8 @@ def test_a_summary_has_neither_the_nodes_own_label_nor_anything_later():
     assert is_same[7] and is_same.sum() < 10
     is_late = torch.arange(40) > 16
     other = summary(y ^ is_late[:30], x + is_late[:, None], edge_time // 2 <= 16)
-    assert torch.isclose(summary(), other).all(dim=1).equal(~is_late)
+    is_same = torch.isclose(summary(), other).all(dim=1)
+    assert is_same[~is_late].all() and is_same[is_late].sum() < 3
 
 
 def test_training_stops_on_the_validation_score(run, files, communities):

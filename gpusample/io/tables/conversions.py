@@ -40,8 +40,8 @@ class Conversion:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Conversion":
-        lists: dict[str, Any] = {key: tuple(plain[key]) for key in ("categories", "means")}
-        return cls(**plain | lists | {"kind": Kind[plain["kind"]]})
+        categories, means = tuple(plain["categories"]), tuple(plain["means"])
+        return replace(cls(**plain), kind=Kind[plain["kind"]], categories=categories, means=means)
 
 
 Plan = list[tuple[Column, Conversion]]

@@ -304,9 +304,9 @@ class OpenTable:
             f"SELECT [{listed}] FROM {self.rows} WHERE NOT {self.is_comment} LIMIT {_SAMPLE_ROWS}"
         )
         found = zip(*(row for (row,) in rows), strict=True) if rows else [()] * len(texts)
-        cells = ((cell.strip() for cell in dict.fromkeys(own) if cell) for own in found)
+        cells, missing = (map(str.strip, filter(None, own)) for own in found), set(MISSING)
         return {
-            column: [cell for cell in dict.fromkeys(own) if cell.lower() not in MISSING]
+            column: [cell for cell in dict.fromkeys(own) if cell.lower() not in missing]
             for column, own in zip(texts, cells, strict=True)
         }
 
