@@ -93,7 +93,9 @@ class Blend:
         ]
         width = evidence.x.size(1)
         own = [Examples(x[:, :width], labels, 0 * scores) for x, labels, scores in examples]
-        blend = cls(votes, boost(examples[0], examples[1], seed), boost(own[0], own[1], seed), votes)
+        blend = cls(
+            votes, boost(examples[0], examples[1], seed), boost(own[0], own[1], seed), votes
+        )
         parts = Weights.fit(blend._parts(evidence, val), y[val], [0.4, 0.5, 0.1], _PULL)
         return replace(blend, parts=parts)
 

@@ -49,9 +49,10 @@ def run(args: argparse.Namespace) -> None:
     for node_type, count in new.items():
         of_type = "" if node_type is None else f" of the type {node_type!r}"
         show("New nodes", f"{count:,} of {task.nodes[node_type].num_nodes:,}{of_type}")
-    if task.dataset.table_schema is not None:
-        unseen = sum(entry["unseen"] for entry in task.dataset.table_schema)
-        show("Unseen categories", f"in {unseen:,} cells, which count as empty")
+    if reading.schema is not None:
+        unseen, rare = map(schema.uncategorized, (task.dataset.table_schema, reading.schema))
+        remark = f", with those too rare to learn ({rare:,} cells in training)" if rare else ""
+        show("Unseen categories", f"in {unseen:,} cells, which count as empty{remark}")
     show("Known labels", f"{len(predictor.known.nodes):,}, of the training nodes")
 
     predictor.network.to(device)

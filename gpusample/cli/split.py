@@ -15,6 +15,10 @@ class TooFewTimes(CommandError):
     """The labelled nodes' times do not make a period for each part of the split."""
 
 
+def is_labelled(y: Tensor) -> Tensor:
+    return ~y.isnan() if y.is_floating_point() else y >= 0
+
+
 def complete_split(
     dataset: Dataset | PreparedGraph, y: Tensor, seed: int, times: Tensor | None
 ) -> tuple[dict[str, Tensor], str]:
@@ -30,13 +34,13 @@ def complete_split(
             f"{name} looks like part of a split but is not read as one, and a random split could "
             "train on its nodes. Save it as train_idx, val_idx or test_idx, or remove it"
         )
-    is_labelled = ~y.isnan() if y.is_floating_point() else y >= 0
-    split = {part: ids[is_labelled[ids]].unique() for part, ids in given.items()}
+    has_label = is_labelled(y)
+    split = {part: ids[has_label[ids]].unique() for part, ids in given.items()}
     drawn, how = [part for part, ids in split.items() if not len(ids)], ""
     if drawn:
         pool = split["train"]
         if not len(pool):
-            pool = is_labelled.index_fill(0, torch.cat(list(split.values())), False).nonzero()[:, 0]
+            pool = has_label.index_fill(0, torch.cat(list(split.values())), False).nonzero()[:, 0]
         if len(pool) < 3:
             raise CommandError(f"{dataset.name} has too few labelled nodes to split: {len(pool)}")
         size, parts = max(1, len(pool) // _HELD_OUT), [part for part in drawn if part != "train"]

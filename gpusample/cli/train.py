@@ -28,7 +28,7 @@ from gpusample.cli.predictor import fit
 from gpusample.cli.recipe import add_training_options, check_device
 from gpusample.cli.report import show_scores
 from gpusample.cli.saved import Reading, save_model
-from gpusample.cli.split import TooFewTimes, complete_split
+from gpusample.cli.split import TooFewTimes, complete_split, is_labelled
 from gpusample.cli.task import Task
 from gpusample.cli.timeline import Timeline, by_periods, first_edges, ranked, share_seen, times_of
 from gpusample.datasets import Dataset
@@ -61,12 +61,8 @@ def run(args: argparse.Namespace) -> None:
     dataset = sources.read(args)
     plain = Task(dataset)
     y = plain.check_labels()
-    if dataset.class_names and len(dataset.class_names) > max(20, 0.9 * int((y >= 0).sum())):
-        raise CommandError(
-            f"the label has {dataset.num_classes:,} classes, nearly one for each node, so nothing "
-            "can be learned; choose another column, or give --task regression for numbers"
-        )
     check_finite(plain)
+    _check_learnable(y)
     show("Dataset", dataset)
     unreached = plain.target is not None and all(
         t[2] != plain.target for t in plain.data.edge_types
@@ -103,6 +99,18 @@ def run(args: argparse.Namespace) -> None:
         if args.predictions:
             table = Predictions(task.ids(task.target), task.class_names(), scores)
             show("Predictions", save_predictions(Path(args.predictions), table))
+
+
+def _check_learnable(y: Tensor) -> None:
+    labels = y[is_labelled(y)]
+    distinct = len(labels.unique())
+    if distinct == 1:
+        raise CommandError("all labelled nodes have the same label, so nothing can be learned")
+    if not y.is_floating_point() and distinct > max(20, 0.9 * len(labels)):
+        raise CommandError(
+            f"the label has {distinct:,} classes, nearly one for each node, so nothing can be "
+            "learned; choose another column, or give --task regression for numbers"
+        )
 
 
 def _edges_that_fit(dataset: Dataset | PreparedGraph) -> GraphData | None:

@@ -400,7 +400,7 @@ class OpenTable:
             by_role.setdefault(self.column_roles.get(column, "left out"), []).append(column)
         lines = [f"{_listed(columns)}: {role}" for role, columns in by_role.items()] + self.notes
         lines += [
-            f"{column.shown}: {counted(count, 'value')} in no category, such as {one[:40]!r}"
+            f"{_listed([column])}: {counted(count, 'value')} in no category, such as {one[:40]!r}"
             for column, (count, one) in self.unknown.items()
         ]
         wrap = textwrap.TextWrapper(100, "  ", "    ", break_long_words=False).fill

@@ -80,6 +80,11 @@ def extra_features(schema: Schema) -> dict[Any, int]:
     }
 
 
+def uncategorized(schema: Schema | None) -> int:
+    """Return the number of cells whose values were in none of their column's categories."""
+    return sum(entry["unseen"] for entry in schema or [])
+
+
 def check_tables(schema: Schema, edges: object, nodes: object) -> None:
     """Raise unless there is a table for each entry of `schema`, and no other."""
     for option, tables in ("edges", edges), ("--nodes", nodes):
