@@ -89,8 +89,6 @@ def _task(dataset: Dataset | PreparedGraph, saved: SavedModel) -> Task:
     if reading.undirected and isinstance(dataset, Dataset):
         dataset = sources.undirected(dataset)
     edges, timeline = sources.edges_in_memory(dataset) if reading.in_memory else None, None
-    if reading.in_memory and edges is None:
-        raise CommandError(f"{dataset.name} has no edge_index, which the model needs")
     if edges is not None and reading.time is not None:
         with user_input():
             given = times_of(edges, reading.time)

@@ -14,7 +14,7 @@ from gpusample.io.readers import input_paths
 from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.tables.graph import names_tables, read_tables
 from gpusample.io.tables.roles import Choices
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData
 
 
 def paths_of(args: argparse.Namespace) -> list[Path]:
@@ -56,9 +56,6 @@ def undirected(dataset: Dataset | PreparedGraph) -> Dataset:
     return dataclasses.replace(dataset, data=data)
 
 
-def edges_in_memory(dataset: Dataset | PreparedGraph) -> GraphData | None:
-    """Return the graph with an `edge_index` for each type, or None if it has matrices instead."""
-    if isinstance(dataset, PreparedGraph):
-        return dataset.to_data()
-    has_lists = all("edge_index" in storage for storage in storages_of(dataset.data)[1].values())
-    return dataset.data if has_lists else None
+def edges_in_memory(dataset: Dataset | PreparedGraph) -> GraphData:
+    """Return the graph with an `edge_index` for each type."""
+    return dataset.to_data() if isinstance(dataset, PreparedGraph) else dataset.data

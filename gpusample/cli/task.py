@@ -17,7 +17,7 @@ from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
 from gpusample.pyg.graph import GraphData, storages_of
 
-_MODEL_KEYS = ("x", "y", "edge_index", "adj_t", "adj", "num_nodes")
+_MODEL_KEYS = ("x", "y", "edge_index", "num_nodes")
 
 
 class Task:
@@ -37,6 +37,11 @@ class Task:
     ) -> None:
         self.dataset, self.target, self.timeline = dataset, dataset.target_type, timeline
         self.edges = edges
+        lists = storages_of(dataset.data)[1].values()
+        if isinstance(dataset, Dataset) and any("edge_index" not in own for own in lists):
+            raise CommandError(
+                f"{dataset.name} has no edge_index; give an adjacency matrix to gpusample prepare"
+            )
         self.data = copy.copy(dataset.data if edges is None else edges)
         self.graph = self.data  # what loaders take
         if edges is None and isinstance(dataset, PreparedGraph):

@@ -117,13 +117,11 @@ def _edges_that_fit(dataset: Dataset | PreparedGraph) -> GraphData | None:
     """Return the graph with its edges in memory, unless labels cannot be propagated over it."""
     graph = dataset if isinstance(dataset, PreparedGraph) else dataset.data
     needed = bytes_needed(graph.num_nodes, graph.num_edges, dataset.num_classes)
-    if needed > available_bytes():
-        edges, cause = None, f"that would take {needed / 2**30:,.1f} GiB of memory"
-    else:
-        edges, cause = sources.edges_in_memory(dataset), "the graph has no edge_index"
-    if edges is None:
-        show("Edges", f"used one way, and labels are not propagated, since {cause}")
-    return edges
+    if needed <= available_bytes():
+        return sources.edges_in_memory(dataset)
+    cause = f"that would take {needed / 2**30:,.1f} GiB of memory"
+    show("Edges", f"used one way, and labels are not propagated, since {cause}")
+    return None
 
 
 def _split_and_times(
@@ -137,7 +135,7 @@ def _split_and_times(
         with user_input():
             given = times_of(edges, name)
     if args.time and edges is None:
-        raise CommandError("--time needs a graph whose edge_index fits in memory")
+        raise CommandError("--time needs a graph whose edges fit in memory")
     if args.time and not (target in given.nodes or given.edges):
         raise CommandError(
             f"--time {args.time[0]} gives no times to the labelled nodes or to edges"

@@ -5,6 +5,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from torch_geometric.data import Data
 
 import gpusample
 from gpusample import datasets
@@ -110,6 +111,8 @@ def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
         ("e.csv --save absent/model.pt", "folder that can be written"),
         ("a:to:b=e.csv --nodes n.csv", "nodes must be one too"),
         ("e.csv --nodes names.csv --label name", "32 classes, nearly one for each node"),
+        ("matrix.pt", "matrix has no edge_index"),
+        ("e.csv --nodes n.csv --label one", "the same label"),
         ("e.csv --header maybe", "--header must be yes or no"),
         ("e.csv --encoding klingon", "encoding must be a name"),
         ("e.csv --device abacus", "abacus"),
@@ -119,7 +122,8 @@ def test_a_dataset_keeps_its_split_and_the_demo_takes_a_folder(run, files):
     ],
 )
 def test_train_refuses_bad_input_in_one_line(run, files, arguments, message):
-    files({"e.csv": "from,to\na,b\n", "n.csv": "id,kind\na,x\nb,y\n"})
+    files({"e.csv": "from,to\na,b\n", "n.csv": "id,kind,one\na,x,1\nb,y,1\n"})
     files({"names.csv": "id,name\n" + "".join(f"{id},n{id}\n" for id in ["a", "b", *range(30)])})
+    torch.save(Data(adj_t=torch.eye(3).to_sparse(), x=torch.eye(3)), "matrix.pt")
     np.savez("nan.npz", edge_index=[[0], [1]], x=[[1, np.nan]] * 5, y=[0] * 5)
     check_refusal(run("train", *arguments.split()), message)

@@ -132,13 +132,13 @@ def test_a_reverse_needs_the_attributes_of_its_type(tmp_path, undirected):
 
 
 def test_train_adds_reverses_at_the_times_of_tables(run, files, monkeypatch):
-    graphs, training = [], train.Training
+    graphs, fit = [], train.fit
 
     def watched(task, *args, **options):
         graphs.append(task.data)
-        return training(task, *args, **options)
+        return fit(task, *args, **options)
 
-    monkeypatch.setattr(train, "Training", watched)
+    monkeypatch.setattr(train, "fit", watched)
     files({"e.csv": "from,to,day\n0,1,2024-01-01\n1,0,2024-01-09\n"})
     pandas.DataFrame({"id": range(5), "kind": [*"ababa"]}).to_csv("n.csv", index=False)
     options = "--nodes", "n.csv", "--label", "kind", "--epochs", "1", "--device", "cpu"
