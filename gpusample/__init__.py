@@ -25,7 +25,7 @@ from gpusample.walks import random_walk
 
 migrations.register_old_modules()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GPUBlockLoader",
     "GPUGraphSAINTLoader",

@@ -6,18 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy
 import pytest
-import torch
 
-import gpusample
 from support.ogb_folders import write_folder
 from support.ranks import DEADLINE, LOOPBACK
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These pages still take some names for granted. Add no page here.
-INCOMPLETE = {"datasets.md", "tables.md"}
 
 
 def snippets(page):
@@ -36,13 +31,8 @@ def script(page):
 def run(page):
     """Run a page's snippets as one script, and return the names that it sets."""
     names = {"__name__": "__main__"}
-    if page.name in INCOMPLETE:
+    if "datasets.ogb(" in script(page):  # which then has nothing to download
         write_folder(Path("data").absolute(), "ogbn-arxiv")
-        data = gpusample.datasets.synthetic(600, 6000, 8, 3).data
-        names |= {name: getattr(gpusample, name) for name in gpusample.__all__}
-        names |= {"gpusample": gpusample, "numpy": numpy, "torch": torch}
-        names |= {"x": data.x, "y": data.y, "edges": data.edge_index}
-        names |= dict.fromkeys(("train", "val", "test"), data.y > 0)
     exec(compile(script(page), page.name, "exec"), names)
     return names
 
