@@ -124,7 +124,11 @@ class CpuLayers:
 
 
 def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return 0
+    if not tensor.is_cpu:
+        raise ValueError(f"the rows are on the CPU, but their edges are on {tensor.device}")
+    return tensor.data_ptr()
 
 
 def _check(valid: bool, rows: int) -> None:

@@ -16,6 +16,7 @@ def extreme_rows(
     `how` is "amax" or "amin". Ties share the gradient, and a target without edges gets 0.
     `ids` is as in `SumOptions`.
     """
+    x = x if ids is None else x.detach()
     return _Extreme.apply(x, sources, targets.long(), rows, how, ids)
 
 

@@ -57,6 +57,7 @@ def sum_rows(
     """
     if weights is not None:
         weights = (weights[:, None] if weights.dim() == 1 else weights).to(summing_dtype(x.dtype))
+    x = x if options.ids is None else x.detach()
     return _Sum.apply(x, weights, sources, targets, rows, mean, options)
 
 
@@ -67,7 +68,9 @@ def edge_dots(
 
     If x is only as wide as one head, all heads share it. `ids` is as in `SumOptions`.
     """
-    return _Dots.apply(x, y, sources, targets, heads, ids)
+    if x.dtype != y.dtype:
+        raise TypeError(f"x and y must have one dtype, but they have {x.dtype} and {y.dtype}")
+    return _Dots.apply(x if ids is None else x.detach(), y, sources, targets, heads, ids)
 
 
 def is_compiling(tensor: Tensor) -> bool:
@@ -108,11 +111,18 @@ class _Sum(torch.autograd.Function):
     ) -> Tensor:
         order, offsets = None, options.offsets
         if offsets is None:
+            _check_length("targets", targets, sources)
             order, offsets = _grouped(x, targets, rows, options.is_sorted)
+        else:
+            offsets = offsets.long().contiguous()
+        if weights is not None:
+            _check_length("weights", weights, sources)
         copies = weights.size(1) if options.shared and weights is not None else 1
         width = x.size(1) * (2 if options.beside else copies)
         own = Own.BESIDE if options.beside else Own.IGNORED
         job = SumJob(x, sources, offsets, x, order, options.ids, weights, mean, own=own)
+        if options.beside and rows > job.num_sources:
+            raise IndexError(f"{rows} targets need their own rows, but there are {job.num_sources}")
         ctx.x_rows, ctx.mean, ctx.options = x.size(0), mean, options
         ctx.buffers = for_gradient(x, options.buffers)
         reads_x = ctx.needs_input_grad[1] or options.gate_scale is not None
@@ -139,6 +149,7 @@ class _Sum(torch.autograd.Function):
                 own=Own.ADDED if options.beside else Own.IGNORED,
             )
             if options.gate_scale is not None:
+                x = x.contiguous()
                 job = job._replace(gate=x, gate_scale=options.gate_scale)
             is_last_use = job.gate is not None and not _graph_is_kept()
             of_x = _summed(job, width, ctx.buffers, x.detach() if is_last_use else None)
@@ -157,6 +168,7 @@ class _Dots(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, y: Tensor, sources: Tensor, targets: Tensor, heads: int, ids: Any
     ) -> Tensor:
+        _check_length("targets", targets, sources)
         ctx.save_for_backward(x, y, sources, targets, ids)
         run = torch.ops.gpusample.edge_dots.default if is_compiling(x) else _run_dots
         return run(x, sources, y, targets, heads, ids)
@@ -171,6 +183,12 @@ class _Dots(torch.autograd.Function):
             options = SumOptions(is_sorted=False, shared=shared, ids=ids)
             of_y = sum_rows(x, sources, targets, y.size(0), gradient, False, options)
         return of_x, of_y, None, None, None, None
+
+
+def _check_length(name: str, values: Tensor, sources: Tensor) -> None:
+    """Refuse what would make a kernel read past the end of a tensor."""
+    if values.size(0) != sources.size(0):
+        raise ValueError(f"there are {sources.size(0)} sources, but {values.size(0)} {name}")
 
 
 def _by_source(
