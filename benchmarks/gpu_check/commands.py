@@ -26,7 +26,10 @@ def stage(name: str, flags: Sequence[str], scratch: Path, scale: float = 1) -> S
         return _sanitizer(name, log)
     if name == "kernels":
         return Stage(name, python(_CASES, "--compare"), log, summarize=_last_line)
-    command = python("benchmarks", name, "--device", "cuda", "--processes", 1, *flags)
+    if name == "layers":
+        command = python("benchmarks.gpu_check.layer_times", *flags)
+    else:
+        command = python("benchmarks", name, "--device", "cuda", "--processes", 1, *flags)
     command += [f"--scale={scale}", f"--out={scratch / 'results'}"]
     # Checks share the cores, where a thread that spins while it waits would slow the others.
     return Stage(name, command, log, {"OMP_WAIT_POLICY": "passive"} if name in CHECKS else {})

@@ -1,4 +1,4 @@
-"""Small loaders, walks and sums that reach every kernel, for compute-sanitizer to watch.
+"""Small loaders, walks and layers that reach every kernel, for compute-sanitizer to watch.
 
 Running this module runs them on a GPU. It needs no pytest.
 """
@@ -30,7 +30,8 @@ from gpusample import (
 from gpusample.backends.cuda import sources
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
-from gpusample.nn.operators.sums import sum_rows
+from gpusample.nn.operators.activation import ActivationOptions, activate
+from gpusample.nn.operators.sums import SumOptions, edge_dots, sum_rows
 
 _INPUTS, _BATCH_SIZE = 11, 4  # so the last batch is short
 
@@ -59,8 +60,8 @@ class KernelCase(NamedTuple):
             if "start" in self.options:
                 walks = random_walk(self.data, seed=0, device=device, **self.options).cpu()
                 return [Data(edge_index=walks.unfold(1, 2, 1).flatten(0, 1).t().contiguous())]
-            if "summed" in self.options:
-                return [_sums(self.data, self.options["summed"], device)]
+            if "dtype" in self.options:
+                return [_layers(self.data, self.options["dtype"], device)]
             options |= self.options | {"device": device}
             if "node_idx" in options:
                 blocks = GPUBlockLoader(self.data.edge_index, self.fanouts, **options)
@@ -71,12 +72,36 @@ class KernelCase(NamedTuple):
             return [batch.cpu() for batch in loader]
 
 
-def _sums(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
-    """Sum rows of small whole numbers, which every order of additions gives exactly."""
+def _layers(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
+    """Run both passes of each layer kernel on small whole numbers, which add up exactly."""
+    x, size = data.x.to(device, dtype).requires_grad_(), data.num_nodes
     edges = data.edge_index[:, data.edge_index[1].argsort(stable=True)].to(device)
-    x = data.x.to(device, dtype).requires_grad_()
-    out = sum_rows(x, edges[0], edges[1], data.num_nodes, None, False)
-    return Data(out=out.detach().cpu(), gradient=torch.autograd.grad(out, x, x.detach())[0].cpu())
+    (sources, targets), positions = edges, torch.arange(edges.size(1), device=device)
+    weights = (torch.stack([positions, sources], 1) % 3).float().requires_grad_()
+    ids = torch.arange(size, device=device).flip(0) - 1
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        dropped, hidden, gated = (
+            activate(x, relu, 0.5, ActivationOptions(gated=is_gated))
+            for relu, is_gated in ((False, False), (True, False), (True, True))
+        )
+    in_fours = sources, positions // 4, len(sources) // 4  # so that a mean is exact too
+    outputs = {
+        "dropout": dropped,
+        "activation": hidden,
+        "sum": sum_rows(x, sources, targets, size, None, False),
+        "mean": sum_rows(gated, *in_fours, None, True, SumOptions(beside=True, gate_scale=2.0)),
+        "heads": sum_rows(x, targets, sources, size, weights, False, SumOptions(is_sorted=False)),
+        "shared": sum_rows(x, *edges, size, weights, False, SumOptions(shared=True, ids=ids)),
+        "dots": edge_dots(x, sources, x, targets, 2),
+    }
+    results = Data()
+    for name, out in outputs.items():
+        gradients = torch.autograd.grad(out, (x, weights), out.detach().sign(), allow_unused=True)
+        for part, value in zip(("", "_by_x", "_by_weights"), (out, *gradients), strict=True):
+            if value is not None:
+                results[name + part] = value.detach().cpu()
+    return results
 
 
 def all_cases() -> Iterator[KernelCase]:
@@ -142,9 +167,11 @@ def all_cases() -> Iterator[KernelCase]:
 
     star = torch.randint(200, (2, 400), generator=generator)
     star[0, :150], star[1, 250:] = 0, 1  # a hub in each direction
-    for dtype, width in ((torch.float32, 8), (torch.bfloat16, 3), (torch.float16, 4)):
-        rows = torch.randint(2, (200, width), generator=generator)
-        yield KernelCase(f"sums-{dtype}", Data(x=rows, edge_index=star), [], {"summed": dtype})
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for count, width in ((200, 8), (201, 6)):  # read four columns at a time, and singly
+            rows = Data(x=torch.randint(-1, 2, (count, width), generator=generator))
+            rows.edge_index = star.int() if dtype == torch.bfloat16 else star
+            yield KernelCase(f"layers-{dtype}-{width}", rows, [], {"dtype": dtype})
 
     hetero = graphs.hetero({"a": 40, "b": 30}, {("a", "to", "b"): 300, ("a", "to", "a"): 200})
     hetero["b"].x = torch.rand(30, 5, generator=generator)

@@ -19,13 +19,14 @@ from benchmarks.harness.workload import Workload
 from gpusample.backends import gpus
 from gpusample.core import tuning
 from gpusample.core.graph import CPU
-from gpusample.nn.operators.sums import sum_rows
+from gpusample.nn.operators.activation import ActivationOptions, activate
+from gpusample.nn.operators.sums import edge_dots, sum_rows
 
 _BITS, _DEGREE = 31, 64
 _COLUMNS = 32  # of x, whose last rows then lie beyond 2^32 bytes
 _STRIDE, _MIXER = 1_000_003, 2_654_435_761  # primes; times an edge id, each fits 63 bits
 _BATCHES, _CHUNK = 32, 2**25
-_SUM_WIDTH = 256
+_HEADS = {256: 4, 255: 5}  # by width. The odd one is read singly, so its indices pass 2^31 too.
 
 
 @dataclass(frozen=True)
@@ -68,33 +69,86 @@ class Formula:
 
 
 def run(options: Options, report: Report) -> None:
-    """Check batches and sums on a GPU against the formulas of a graph of over 2^31 edges."""
+    """Check batches and layers on a GPU against the formulas of a graph of over 2^31 edges."""
     bits = _BITS + min(0, round(math.log2(options.scale)))
     _sample(Formula(2**bits), bits, options, report)
-    with report.section("sums", f"Sums over rows of over 2^{bits} elements in all") as section:
-        if contenders.has_gpu(options, section):
-            _check_sums(section, 2**bits // 16 * 17 // _SUM_WIDTH, options.device)
+    checks = {"sums": _check_sums, "activation": _check_activation, "dots": _check_dots}
+    for key, check in checks.items():
+        with report.section(key, f"The {key} of rows of over 2^{bits} elements in all") as section:
+            if not contenders.has_gpu(options, section):
+                continue
+            elements = Formula(2**bits).edges
+            for width in _HEADS:
+                gc.collect()  # for the memory of the graph
+                free, needed = gpus.free_bytes(options.device), 7 * elements
+                if free < needed:
+                    sizes = f"{needed / 2**30:.3g} GiB on the GPU, and {free / 2**30:.3g} GiB"
+                    section.missing["The layers"] = f"They need {sizes} are free."
+                    break
+                rows = -(-elements // width) | 1  # so an odd width gives an odd size
+                check(_Rows(rows, width, options.device))
+                section.add(f"exact at width {width}", [rows * width], "elements")
 
 
-def _check_sums(section: Section, rows: int, device: torch.device) -> None:
-    """Check sums of two rows each, in small whole numbers, so that bfloat16 is exact."""
-    gc.collect()  # for the memory of the graph
-    free, needed = gpus.free_bytes(device), 7 * rows * _SUM_WIDTH
-    if free < needed:
-        sizes = f"{needed / 2**30:.3g} GiB on the GPU, and {free / 2**30:.3g} GiB are free"
-        section.missing["The sums"] = f"They need {sizes}."
-        return
-    ids, columns = torch.arange(rows, device=device), torch.arange(_SUM_WIDTH, device=device) % 5
-    values, mirrored, shifted = ids % 61, ids.flip(0), ids.roll(-1)
-    x = (values.bfloat16()[:, None] + columns.bfloat16()).requires_grad_()
-    sources = torch.stack([mirrored, shifted], 1).view(-1)
-    out = sum_rows(x, sources, ids.repeat_interleave(2), rows, None, False)
+class _Rows:
+    """Rows of small whole numbers, on which bfloat16 is exact. Each is a value plus the columns."""
+
+    def __init__(self, count: int, width: int, device: torch.device) -> None:
+        self.ids = torch.arange(count, device=device)
+        self.values, self.columns = self.ids % 61 - 8, torch.arange(width, device=device) % 5
+        self.mirrored, self.shifted = self.ids.flip(0), self.ids.roll(-1)
+        self.x = self.values.bfloat16()[:, None] + self.columns.bfloat16()
+
+
+def _require_zeros(differences: Tensor, name: str) -> None:
+    if wrong := int(differences.any(1).sum()):
+        raise RuntimeError(f"{wrong:,} of the {len(differences):,} rows of the {name} are wrong")
+
+
+def _check_sums(rows: _Rows) -> None:
+    """Check sums of two rows each, and their gradient."""
+    x, ids, values = rows.x.requires_grad_(), rows.ids, rows.values
+    sources = torch.stack([rows.mirrored, rows.shifted], 1).view(-1)
+    out = sum_rows(x, sources, ids.repeat_interleave(2), len(ids), None, False)
     (gradient,) = torch.autograd.grad(out, x, x.detach())
-    for name, found, other in (("sum", out.detach(), shifted), ("gradient", gradient, ids.roll(1))):
-        found.sub_((values[mirrored] + values[other]).bfloat16()[:, None]).sub_(2 * columns)
-        if wrong := int(found.any(1).sum()):
-            raise RuntimeError(f"{wrong:,} of the {rows:,} rows of the {name} are wrong")
-    section.add("sums and gradients that are exact", [rows * _SUM_WIDTH], "elements")
+    others = {"sum": (out.detach(), rows.shifted), "gradient": (gradient, ids.roll(1))}
+    for name, (found, other) in others.items():
+        found.sub_((values[rows.mirrored] + values[other]).bfloat16()[:, None])
+        _require_zeros(found.sub_(2 * rows.columns), name)
+
+
+def _check_dots(rows: _Rows) -> None:
+    """Check products of two rows each. Their gradients are sums."""
+    heads = _HEADS[rows.x.size(1)]
+    out = edge_dots(rows.x, rows.mirrored, rows.x, rows.shifted, heads)
+    a, b = rows.values[rows.mirrored, None], rows.values[rows.shifted, None]
+    columns = rows.columns.view(heads, -1)
+    exact = a * b * columns.size(1) + (a + b) * columns.sum(1) + columns.square().sum(1)
+    _require_zeros(out - exact, "products")
+
+
+def _check_activation(rows: _Rows) -> None:
+    """Check a ReLU and a dropout of a half, and their gradient, a part of the rows at a time."""
+    x = rows.x.requires_grad_()
+    out = activate(x, True, 0.5, ActivationOptions())
+    (gradient,) = torch.autograd.grad(out, x, x.detach())
+    x, out = x.detach(), out.detach()
+    for given, found, passed in zip(*(own.chunk(32) for own in (x, out, gradient)), strict=True):
+        kept = found > 0
+        _require_zeros(found - 2 * given * kept, "activation")
+        _require_zeros(passed - found, "gradient")
+        _require_half(kept, given > 0, "are kept")
+    # A position that wrapped around would repeat the start of the mask.
+    x, out, boundary = x.view(-1), out.view(-1), 2 ** (x.numel().bit_length() - 1)
+    first, beyond = slice(boundary // 32), slice(boundary, boundary + boundary // 32)
+    alike, positive = (out[first] > 0) == (out[beyond] > 0), (x[first] > 0) & (x[beyond] > 0)
+    _require_half(alike & positive, positive, f"share their mask with the one {boundary:,} later")
+
+
+def _require_half(chosen: Tensor, among: Tensor, what: str) -> None:
+    count, total = int(chosen.count_nonzero()), int(among.count_nonzero())
+    if abs(count - total / 2) > 3.5 * math.sqrt(total):  # seven standard deviations
+        raise RuntimeError(f"{count:,} of {total:,} elements {what}, and not about half")
 
 
 def _sample(formula: Formula, bits: int, options: Options, report: Report) -> None:

@@ -1,33 +1,45 @@
 """Whether `trim` and `inference` compute what the plain model does, in the precisions people use.
 
 The truth is the plain model in float64. The error of each result may be a few times that of the
-plain model at the same precision. Activations are smooth, because a ReLU that rounding switches
-off would change a gradient by more than rounding.
+plain model at the same precision, and that of an output has a cap too. A ReLU that rounding
+switches off would change a gradient by more than rounding. So activations are smooth, except in
+one model, whose plain version is given the masks of ReLU and dropout that the kernel used.
 """
 
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch_geometric.nn import GAT, GCN, GIN, GraphConv, GraphSAGE, to_hetero
+from torch_geometric.nn import GAT, GCN, GIN, GraphConv, GraphSAGE, MessagePassing, to_hetero
+from torch_geometric.utils import softmax
 
 from benchmarks.harness import contenders, graphs
+from benchmarks.harness.gpu_metrics import counted_launches
 from benchmarks.harness.model import on_all_nodes
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
 from benchmarks.harness.workload import Workload
 from gpusample import inference, trim
+from gpusample.backends.layers import ActivationJob
+from gpusample.nn.operators.sums import kernels_for
 
 _SHARE = 0.02  # of the graphs, so that the plain model can run on all nodes in float64
-_WIDTH, _CLASSES = 64, 8
-# The autocast dtype, and the error that is always allowed, relative to a result's largest value.
-_PRECISIONS = {"float32": (None, 1e-4), "bfloat16 autocast": (torch.bfloat16, 2e-2)}
+_WIDTH, _CLASSES, _HEADS = 64, 8, 2
+BY_HAND, WITH_DROPOUT = "Dot-product attention by hand", "GraphSAGE with ReLU and dropout"
+_KERNELS = {BY_HAND: "edge_dots", WITH_DROPOUT: "activate"}  # which their checks must launch
+# The autocast dtype, the error that is always allowed, and the most for an output. Errors are
+# relative to a result's largest value. On a GPU, the plain model adds up a hub in bfloat16, which
+# can make its own error as large as the result.
+_PRECISIONS = {"float32": (None, 1e-4, 1e-3), "bfloat16 autocast": (torch.bfloat16, 2e-2, 5e-2)}
 _TIMES_THE_PLAIN_ERROR = 4
+_OUTPUT, _RATE = "the output", 0.3
 Results = dict[str, Tensor]
 
 
@@ -45,9 +57,44 @@ class LearnedWeights(nn.Module):
         return self.second(hidden, edge_index, weights)
 
 
+class DotConv(MessagePassing):
+    """Attention by the dot product of an edge's ends, written by hand."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__(aggr="sum", node_dim=0)
+        self.query, self.value = (nn.Linear(in_channels, out_channels) for _ in range(2))
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        query, value = (own(x).unflatten(1, (_HEADS, -1)) for own in (self.query, self.value))
+        return (self.propagate(edge_index, query=query, value=value) + query).flatten(1)
+
+    def message(self, query_i: Tensor, value_j: Tensor, index: Tensor, size_i: int) -> Tensor:
+        scores = (query_i * value_j).sum(-1) / query_i.size(-1)
+        return softmax(scores, index, num_nodes=size_i).unsqueeze(-1) * value_j
+
+
+class DotAttention(GraphSAGE):
+    """PyG's `GraphSAGE` with `DotConv` in place of `SAGEConv`."""
+
+    def init_conv(self, in_channels: int, out_channels: int, **options: Any) -> MessagePassing:
+        return DotConv(in_channels, out_channels)
+
+
+class _Masks(nn.Module):
+    """Stands in for ReLU and dropout, with the masks that the kernel used on the first rows."""
+
+    def __init__(self, masks: list[Tensor]) -> None:
+        super().__init__()
+        self._masks = iter(masks)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mask = next(self._masks)
+        return x * functional.pad(mask, (0, 0, 0, len(x) - len(mask))) / (1 - _RATE)
+
+
 def run(options: Options, report: Report) -> None:
     """Check on a GPU that trim and inference give the plain model's outputs and gradients."""
-    checked = []
+    checked: dict[str, tuple[nn.Module, Workload]] = {}
     with report.section("graphs", "The graphs") as section:
         if not contenders.has_gpu(options, section):
             return
@@ -56,26 +103,39 @@ def run(options: Options, report: Report) -> None:
         report.describe(workload)
         typed = graphs.mag_with_features(dataclasses.replace(options, scale=options.scale * _SHARE))
         section.notes.append(f"to_hetero runs on a {typed}.")
-        features, metadata = workload.data.num_features, typed.data.metadata()
-        for kind in (GraphSAGE, GCN, GIN, GAT):
-            checked.append(
-                (kind.__name__, kind(features, _WIDTH, 3, _CLASSES, act="elu"), workload)
-            )
-        checked.append(("GraphConv with learned edge weights", LearnedWeights(features), workload))
-        untyped = GraphSAGE(typed.data["paper"].num_features, _WIDTH, 2, _CLASSES, act="elu")
-        checked.append(("to_hetero GraphSAGE", to_hetero(untyped, metadata), typed))
+        checked = _networks(workload, typed)
 
-    for name, network, workload in checked:
-        for key, check in (("trim", _check_trim), ("inference", _check_inference)):
+    for name, (network, workload) in checked.items():
+        checks = {"trim": _check_trim, "inference": _check_inference}
+        for key, check in ({"trim": _check_dropout} if name == WITH_DROPOUT else checks).items():
             with report.section(f"{key} {name}", f"{name} through {key}") as section:
-                check(section, network.to(options.device), workload, options.device)
+                with counted_launches() as launches:
+                    check(section, network.to(options.device), workload, options.device)
+                if not launches[kernel := _KERNELS.get(name, "sum_rows")]:
+                    raise RuntimeError(f"the check proves nothing, as it did not launch {kernel}")
+
+
+def _networks(workload: Workload, typed: Workload) -> dict[str, tuple[nn.Module, Workload]]:
+    features = workload.data.num_features
+    sizes = features, _WIDTH, 3, _CLASSES
+    networks = {kind.__name__: kind(*sizes, act="elu") for kind in (GraphSAGE, GCN, GIN)}
+    networks["GAT"] = GAT(*sizes, act="elu", heads=_HEADS)
+    networks["GraphConv with learned edge weights"] = LearnedWeights(features)
+    networks[BY_HAND] = DotAttention(features, _WIDTH, 2, _CLASSES, act="elu")
+    networks[WITH_DROPOUT] = GraphSAGE(*sizes, dropout=_RATE)
+    untyped = GraphSAGE(typed.data["paper"].num_features, _WIDTH, 2, _CLASSES, act="elu")
+    hetero = {"to_hetero GraphSAGE": (to_hetero(untyped, typed.data.metadata()), typed)}
+    return {name: (network, workload) for name, network in networks.items()} | hetero
+
+
+def _first_batch(workload: Workload, device: torch.device, **arguments: Any) -> Any:
+    return next(iter(workload.loader(device, seed=0, prefetch=0, **arguments)))
 
 
 def _check_trim(
     section: Section, network: nn.Module, workload: Workload, device: torch.device
 ) -> None:
-    def first_batch(**arguments: Any) -> Any:
-        return next(iter(workload.loader(device, seed=0, prefetch=0, **arguments)))
+    first_batch = functools.partial(_first_batch, workload, device)
 
     def plain(model: nn.Module, graph: Any) -> Results:
         return _with_gradients(model, _plain_call(model, graph, workload)[: workload.batch_size])
@@ -92,16 +152,49 @@ def _check_trim(
     _compare(section, network, first_batch(), plain, candidates)
 
 
+def _check_dropout(
+    section: Section, network: nn.Module, workload: Workload, device: torch.device
+) -> None:
+    masks: list[Tensor] = []
+    kernels = kernels_for(torch.empty(0, device=device))
+    launch = kernels.activate
+
+    def recording(job: ActivationJob) -> None:
+        is_positive = job.x > 0
+        launch(job)
+        if job.relu:
+            masks.append(job.out > 0)
+            ones = torch.ones(job.x.shape)
+            kernels_for(ones).activate(job._replace(x=ones, out=ones))
+            if not torch.equal(masks[-1].cpu(), is_positive.cpu() & (ones > 0)):
+                raise RuntimeError("the kernel's mask is not that of a ReLU and the CPU's dropout")
+
+    def plain(model: nn.Module, graph: Any) -> Results:
+        model = copy.deepcopy(model)
+        model.act, model.dropout = nn.Identity(), _Masks(masks)
+        return _with_gradients(model, _plain_call(model, graph, workload)[: workload.batch_size])
+
+    def trimmed(**arguments: Any) -> Results:
+        batch = _first_batch(workload, device, **arguments)
+        masks.clear()
+        with mock.patch.object(kernels, "activate", recording):
+            out = trim(network)(batch)
+        return _with_gradients(network, out)
+
+    candidates = {"a plain batch": trimmed, 'defer="x"': lambda: trimmed(defer="x")}
+    _compare(section, network, _first_batch(workload, device), plain, candidates, is_random=True)
+
+
 def _check_inference(
     section: Section, network: nn.Module, workload: Workload, device: torch.device
 ) -> None:
     @torch.no_grad()
     def plain(model: nn.Module, graph: Any) -> Results:
-        return {"the output": _plain_call(model, graph, workload)}
+        return {_OUTPUT: _plain_call(model, graph, workload)}
 
     def layer_by_layer() -> Results:
         out: Any = inference(network, workload.data, progress=False)
-        return {"the output": out[workload.seed_type] if workload.seed_type else out}
+        return {_OUTPUT: out[workload.seed_type] if workload.seed_type else out}
 
     whole = copy.copy(workload.data).to(device)
     _compare(section, network, whole, plain, {"the whole graph": layer_by_layer})
@@ -119,7 +212,7 @@ def _with_gradients(model: nn.Module, out: Tensor) -> Results:
         loss = (out.double() + 1).square().mean()
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     named = {f"the gradient of {name}": own for name, own in zip(names, gradients, strict=True)}
-    return {"the output": out.detach(), **named}
+    return {_OUTPUT: out.detach(), **named}
 
 
 def _compare(
@@ -128,15 +221,21 @@ def _compare(
     graph: Any,
     plain: Callable[[nn.Module, Any], Results],
     candidates: dict[str, Callable[[], Results]],
+    is_random: bool = False,
 ) -> None:
+    """If `is_random`, what `plain` computes depends on the candidate that ran last."""
     widened = copy.copy(graph).apply(lambda t: t.double() if t.is_floating_point() else t)
-    truth = plain(copy.deepcopy(network).double(), widened)
-    for precision, (dtype, allowed) in _PRECISIONS.items():
+    exact, truth = copy.deepcopy(network).double(), None
+    for precision, (dtype, allowed, cap) in _PRECISIONS.items():
         for name, candidate in candidates.items():
             with torch.autocast("cuda", dtype) if dtype else contextlib.nullcontext():
-                usual, errors = _errors(plain(network, graph), truth), _errors(candidate(), truth)
+                found, plainly = candidate(), plain(network, graph)
+            if truth is None or is_random:
+                truth = plain(exact, widened)
+            usual, errors = _errors(plainly, truth), _errors(found, truth)
             for key, error in errors.items():
-                if not error <= max(allowed, _TIMES_THE_PLAIN_ERROR * usual[key]):
+                bound = max(allowed, _TIMES_THE_PLAIN_ERROR * usual[key])
+                if not error <= (min(bound, cap) if key == _OUTPUT else bound):
                     raise RuntimeError(
                         f"in {precision}, on {name}, {key} has an error of {error:.2g}, where the "
                         f"plain model's has {usual[key]:.2g}"

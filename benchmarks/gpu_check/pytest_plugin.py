@@ -16,6 +16,7 @@ EQUALITY_TESTS = (
     "test_padding.py",
     "test_links.py",
     "test_sums.py",
+    "test_activation.py",
 )
 
 

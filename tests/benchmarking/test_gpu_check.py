@@ -84,7 +84,9 @@ def test_the_default_stages_report_correctness_and_epoch_times(
     assert groups == [None, torch.device("cuda", 0)] and not dist.is_initialized()
     assert len(suites["nccl"]["bound"]["rows"]) == len(suites["large"]["large"]["rows"]) == 2
     assert len(suites["peak"]["peak"]["rows"]) >= 5
-    assert [len(section["rows"]) for section in suites["models"].values()][1:] == [6, 2] * 6
+    compared = [len(section["rows"]) for section in suites["models"].values()]
+    assert compared[1:] == [6, 2] * 6 + [4, 6, 2]
+    assert all(len(suites["large"][key]["rows"]) == 2 for key in ("sums", "activation", "dots"))
     assert 0 <= medians(suites["real"]["my graph.npz"])["test accuracy"] <= 100
 
 
@@ -104,6 +106,8 @@ def test_the_later_stages_run_and_a_sanitizer_finding_fails_the_run(
     watched = [variables for arguments, variables in children_run_here if "--tool" in arguments]
     assert watched == [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}] * 4
 
+    timed = [[*medians(section)] for section in suites["layers"].values()]
+    assert timed == [["gpusample", "torch", "torch.compile"]] * 8
     assert len(suites["sweep"]["loader"]["rows"]) >= 4
     assert medians(suites["hetero"]["launches"])["gpusample's kernels"] > 20
     for suite in ("blocks", "walks", "metapath", "saint", "serving"):

@@ -10,11 +10,9 @@ import torch.distributed as dist
 
 from benchmarks.gpu_check import cpu_equality, kernel_cases, large_graph, models
 from benchmarks.harness import gpu_metrics, graphs, train_steps
-from gpusample import datasets
+from gpusample import datasets, inference
 from gpusample.backends.cuda import sources
 from gpusample.core import tuning
-from gpusample.nn.inference import run
-from gpusample.nn.trim import aggregate
 from support.benchmark_runs import errors
 from support.nccl import gloo_for_nccl
 
@@ -163,38 +161,128 @@ def test_real_graph_check_finds_a_wrong_batch(failures, spoil, tmp_path):
     assert "values of x differ" in failures("real", "--npz", str(tmp_path / "own.npz"))["own.npz"]
 
 
-SUMMING = {"GraphSAGE", "GCN", "GIN", "GraphConv with learned edge weights", "to_hetero GraphSAGE"}
+# Edits of the layer kernels: the module, the old text and the new.
+DROPPED_EDGE = "sums", "if (begin + k >= end) factors", "if (begin + k >= end || k == 1) factors"
+UNDIVIDED_GRADIENT = "sums", "if (count) factors[k] /=", "if (false) factors[k] /="
+OPEN_GATE = "sums", "if (widen(gate.values[n]) <= 0)", "if (widen(gate.values[n]) < 0)"
+FIRST_HEAD = "sums", "edge * job.heads + head]", "edge * job.heads]"
+HALF_A_PRODUCT = "sums", "flip = DOT_LANES / 2;", "flip = DOT_LANES / 4;"
+ANOTHER_MASK = "activation", "own_key, first + n)", "own_key, first)"
+COARSE_BFLOAT16 = "sums", "float((u32)value << 16)", "float((u32)value >> 6 << 22)"
 
 
-def test_model_check_finds_a_dropped_edge(failures, plant):
-    plant("sums", "if (begin + k < end) loaded", "if (begin + k < end && k != 1) loaded")
+@pytest.mark.parametrize(
+    ("fault", "result"),
+    [(OPEN_GATE, "mean_by_x"), (HALF_A_PRODUCT, "dots"), (ANOTHER_MASK, "dropout")],
+    ids=["gate", "products", "mask"],
+)
+def test_the_kernel_cases_find_a_fault_in_a_layer(gpu, plant, monkeypatch, capsys, fault, result):
+    plant(*fault)
+    chosen = [own for own in kernel_cases.all_cases() if own.name == "layers-torch.float32-6"]
+    monkeypatch.setattr(kernel_cases, "all_cases", lambda: chosen)
+    kernel_cases.main(["--compare"])
+    assert f"values of {result}" in capsys.readouterr().err
+
+
+@pytest.fixture
+def model_failures(failures, monkeypatch):
+    """Return a function that checks only some of the models, and gives each section's error."""
+    networks = models._networks
+
+    def run(*names):
+        def chosen(*workloads):
+            return {name: own for name, own in networks(*workloads).items() if name in names}
+
+        monkeypatch.setattr(models, "_networks", chosen)
+        return failures("models")
+
+    return run
+
+
+def test_model_check_finds_a_dropped_edge_in_every_model(failures, plant):
+    plant(*DROPPED_EDGE)
     found = failures("models")
-    assert {f"trim {name}" for name in SUMMING} <= found.keys()
-    assert "in float32, on a plain batch, the output has an error" in found["trim GCN"]
+    assert len(found) == 15
+    assert all("in float32" in error and "the output has" in error for error in found.values())
 
 
-def test_model_check_finds_a_fault_in_bfloat16_alone(failures, plant):
-    plant("sums", "__uint_as_float((u32)value << 16)", "__uint_as_float((u32)value >> 6 << 22)")
-    found = failures("models")
-    assert len(found) >= 3 and all("in bfloat16 autocast" in error for error in found.values())
+@pytest.mark.parametrize(
+    ("fault", "name", "complaint"),
+    [
+        (UNDIVIDED_GRADIENT, "GraphSAGE", "the gradient of convs.0"),
+        (FIRST_HEAD, "GAT", "the output has an error"),
+        (HALF_A_PRODUCT, models.BY_HAND, "the output has an error"),
+        (OPEN_GATE, models.WITH_DROPOUT, "the gradient of convs.0"),
+        (ANOTHER_MASK, models.WITH_DROPOUT, "the kernel's mask is not"),
+    ],
+    ids=["gradient", "heads", "products", "gate", "mask"],
+)
+def test_model_check_finds_a_fault_in_each_kernel(model_failures, plant, fault, name, complaint):
+    plant(*fault)
+    assert complaint in model_failures(name)[f"trim {name}"]
 
 
-def test_model_check_finds_a_wrong_gradient_and_a_wrong_row_of_inference(failures, monkeypatch):
+def test_model_check_finds_a_fault_in_bfloat16_though_the_plain_model_is_far_off(
+    model_failures, plant, monkeypatch
+):
+    def far_off(*arguments, call=models._plain_call):
+        return call(*arguments) * (0.18 if torch.is_autocast_enabled("cuda") else 1)
+
+    monkeypatch.setattr(models, "_plain_call", far_off)
+    plant(*COARSE_BFLOAT16)
+    error = model_failures("GIN")["inference GIN"]
+    assert "in bfloat16 autocast" in error and "the plain model's has 0.82" in error
+
+
+def test_model_check_finds_a_wrong_row_of_inference_and_an_idle_kernel(model_failures, monkeypatch):
     def with_a_wrong_row(*arguments, **options):
-        out = run.inference(*arguments, **options)
-        (out["paper"] if isinstance(out, dict) else out)[-1].mul_(-1)
+        out = inference(*arguments, **options)
+        out[-1].mul_(-1)
         return out
 
     monkeypatch.setattr(models, "inference", with_a_wrong_row)
-    monkeypatch.setattr(aggregate, "_divided", lambda gradient, counts: gradient)
-    found = failures("models")
-    assert sum(key.startswith("inference") for key in found) == 6
-    assert "the gradient of convs.0" in found["trim GraphSAGE"] and "trim GIN" not in found
+    monkeypatch.setitem(models._KERNELS, "GraphSAGE", "edge_dots")
+    found = model_failures("GraphSAGE")
+    assert "the output has an error" in found["inference GraphSAGE"]
+    assert "did not launch edge_dots" in found["trim GraphSAGE"]
 
 
-def test_large_graph_check_finds_a_row_number_that_wraps(failures, plant):
-    plant("sums", "rows[places[k] * pieces]", "rows[places[k] * pieces % (1 << 16)]")
-    assert "rows of the sum are wrong" in failures("large")["sums"]
+@pytest.mark.parametrize(
+    ("fault", "keys"),
+    [
+        (UNDIVIDED_GRADIENT, ["mean"]),
+        (ANOTHER_MASK, ["ReLU and dropout"]),
+        (HALF_A_PRODUCT, ["weighted sum with 4 heads", "edge dot products with 4 heads"]),
+    ],
+    ids=["gradient", "mask", "products"],
+)
+def test_a_wrong_layer_kernel_is_not_timed_and_the_others_are(gpu, check, plant, fault, keys):
+    plant(*fault)
+    _, _, suites = check("--stages", "layers", status=1)
+    wrong = {f"{key}, {dtype}" for key in keys for dtype in ("float32", "bfloat16")}
+    assert errors(suites["layers"]).keys() == wrong
+    assert all(len(s["rows"]) == (0 if k in wrong else 3) for k, s in suites["layers"].items())
+
+
+@pytest.mark.parametrize(
+    ("module", "old", "new", "key", "complaint"),
+    [
+        ("sums", "places[k] * job.x_pieces]", "places[k] * job.x_pieces % 16384]", "sums", "sum"),
+        ("sums", "job.y)[y + k]", "job.y)[(y + k) % 16384]", "dots", "products"),
+        ("activation", "job.x)[item]", "job.x)[item % 16384]", "activation", "activation"),
+        ("activation", "(item * N) & (", "(item * N % 16384) & (", "activation", "their mask"),
+        ("activation", "< job.threshold;", "< job.threshold / 4;", "activation", "are kept"),
+    ],
+    ids=["sums", "products", "activation", "mask", "rate"],
+)
+def test_large_graph_check_finds_an_index_that_wraps_in_a_layer(
+    failures, plant, monkeypatch, module, old, new, key, complaint
+):
+    monkeypatch.setattr(large_graph, "_BITS", 31 - 4)  # so that the boundary is 2**14
+    monkeypatch.setattr(large_graph, "_sample", lambda *arguments: None)
+    plant(module, old, new)
+    found = failures("large")
+    assert found.keys() == {key} and complaint in found[key]
 
 
 @pytest.mark.parametrize(

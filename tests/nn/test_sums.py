@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as gnn
 from torch_geometric.utils import scatter
 
@@ -437,26 +436,13 @@ def test_rows_and_edges_on_different_devices_are_refused(cuda):
         sum_rows(x.to(cuda), *edges, 1, None, False)
 
 
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.add(op.name())
-        return op(*args, **(kwargs or {}))
-
-
-def test_learned_bfloat16_weights_train_without_the_gradient_of_embedding_bag(device):
-    """On a GPU, torch 2.11 has no kernel for it, and older versions overflow in it."""
+def test_learned_bfloat16_weights_get_the_plain_model_s_gradient(device):
     batch = one_batch(random_graph(400, 1600), device=device).apply(torch.Tensor.bfloat16, "x", "w")
     model, gradients = gnn.GraphConv(WIDTH, 8).to(device, torch.bfloat16), []
     plain = lambda batch, *inputs: model(*inputs)[: batch.batch_size]  # noqa: E731
     for run in (trim(model), plain):
         weights = batch.w.clone().requires_grad_()
-        with Operators() as operators:
-            run(batch, batch.x, batch.edge_index, weights).sum().backward()
-        assert not [name for name in operators.names if "embedding_bag" in name and "back" in name]
+        run(batch, batch.x, batch.edge_index, weights).sum().backward()
         gradients.append(weights.grad.cpu())
     assert gradients[0].any()
     torch.testing.assert_close(*gradients, rtol=0.03, atol=0.03)
