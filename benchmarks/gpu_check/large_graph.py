@@ -95,7 +95,7 @@ class _Rows:
 
     def __init__(self, count: int, width: int, device: torch.device) -> None:
         self.ids = torch.arange(count, device=device)
-        self.values, self.columns = self.ids % 61 - 8, torch.arange(width, device=device) % 5
+        self.values, self.columns = self.ids % 61, torch.arange(width, device=device) % 5 * 16 - 32
         self.mirrored, self.shifted = self.ids.flip(0), self.ids.roll(-1)
         self.x = self.values.bfloat16()[:, None] + self.columns.bfloat16()
 
@@ -147,7 +147,7 @@ def _check_activation(rows: _Rows) -> None:
 
 def _require_half(chosen: Tensor, among: Tensor, what: str) -> None:
     count, total = int(chosen.count_nonzero()), int(among.count_nonzero())
-    if abs(count - total / 2) > 3.5 * math.sqrt(total):  # seven standard deviations
+    if abs(count - total / 2) >= 3.5 * math.sqrt(total):  # seven standard deviations
         raise RuntimeError(f"{count:,} of {total:,} elements {what}, and not about half")
 
 

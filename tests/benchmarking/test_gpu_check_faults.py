@@ -173,12 +173,12 @@ COARSE_BFLOAT16 = "sums", "float((u32)value << 16)", "float((u32)value >> 6 << 2
 
 @pytest.mark.parametrize(
     ("fault", "result"),
-    [(OPEN_GATE, "mean_by_x"), (HALF_A_PRODUCT, "dots"), (ANOTHER_MASK, "dropout")],
-    ids=["gate", "products", "mask"],
+    [(OPEN_GATE, "mean_by_x"), (FIRST_HEAD, "heads"), (ANOTHER_MASK, "dropout")],
+    ids=["gate", "heads", "mask"],
 )
 def test_the_kernel_cases_find_a_fault_in_a_layer(gpu, plant, monkeypatch, capsys, fault, result):
     plant(*fault)
-    chosen = [own for own in kernel_cases.all_cases() if own.name == "layers-torch.float32-6"]
+    chosen = [own for own in kernel_cases.all_cases() if own.name == "layers-torch.float32-8"]
     monkeypatch.setattr(kernel_cases, "all_cases", lambda: chosen)
     kernel_cases.main(["--compare"])
     assert f"values of {result}" in capsys.readouterr().err
@@ -211,11 +211,12 @@ def test_model_check_finds_a_dropped_edge_in_every_model(failures, plant):
     [
         (UNDIVIDED_GRADIENT, "GraphSAGE", "the gradient of convs.0"),
         (FIRST_HEAD, "GAT", "the output has an error"),
+        (HALF_A_PRODUCT, "GAT", "the gradient of convs.0.att_src"),
         (HALF_A_PRODUCT, models.BY_HAND, "the output has an error"),
         (OPEN_GATE, models.WITH_DROPOUT, "the gradient of convs.0"),
         (ANOTHER_MASK, models.WITH_DROPOUT, "the kernel's mask is not"),
     ],
-    ids=["gradient", "heads", "products", "gate", "mask"],
+    ids=["gradient", "heads", "attention", "products", "gate", "mask"],
 )
 def test_model_check_finds_a_fault_in_each_kernel(model_failures, plant, fault, name, complaint):
     plant(*fault)
