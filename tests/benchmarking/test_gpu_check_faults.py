@@ -173,7 +173,7 @@ COARSE_BFLOAT16 = "sums", "float((u32)value << 16)", "float((u32)value >> 6 << 2
 
 @pytest.mark.parametrize(
     ("fault", "result"),
-    [(OPEN_GATE, "mean_by_x"), (FIRST_HEAD, "heads"), (ANOTHER_MASK, "dropout")],
+    [(OPEN_GATE, "mean_by_x"), (FIRST_HEAD, "dots_by_x"), (ANOTHER_MASK, "activation")],
     ids=["gate", "heads", "mask"],
 )
 def test_the_kernel_cases_find_a_fault_in_a_layer(gpu, plant, monkeypatch, capsys, fault, result):
