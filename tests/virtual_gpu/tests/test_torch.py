@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from virtual_gpu import VirtualGPU, VirtualGPUError
 
@@ -202,3 +203,16 @@ def test_cudas_autocast_lowers_a_product(gpu):
     with torch.autocast("cuda", torch.bfloat16):
         assert torch.is_autocast_enabled("cuda") and (x @ x).dtype == torch.bfloat16
     assert (x @ x).dtype == torch.float32
+
+
+def test_a_gradient_stays_on_the_device_under_another_dispatch_mode(gpu):
+    class PassingOn(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 3, device="cuda", requires_grad=True)
+    with PassingOn():
+        (2 * torch.cat([x, x.detach()], 1)).sum().backward()  # a slice, which autograd copies
+        assert x.grad.is_cuda and not gpu.stats.waits
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.ops.aten.add.Tensor(x, torch.ones(3))
