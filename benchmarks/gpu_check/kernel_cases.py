@@ -86,13 +86,14 @@ def _layers(data: Data, dtype: torch.dtype, device: torch.device) -> Data:
             for relu, is_gated in ((False, False), (True, False), (True, True))
         )
     in_fours = sources, positions // 4, len(sources) // 4  # so that a mean is exact too
+    by_ids = SumOptions(shared=True, ids=ids)
     outputs = {
         "dropout": dropped,
         "activation": hidden,
         "sum": sum_rows(x, sources, targets, size, None, False),
         "mean": sum_rows(gated, *in_fours, None, True, SumOptions(beside=True, gate_scale=2.0)),
         "heads": sum_rows(x, targets, sources, size, weights, False, SumOptions(is_sorted=False)),
-        "shared": sum_rows(x, *edges, size, weights, False, SumOptions(shared=True, ids=ids)),
+        "shared": sum_rows(x, sources, targets, size, weights, False, by_ids),
         "dots": edge_dots(x, sources, x, targets, 2),
     }
     results = Data()

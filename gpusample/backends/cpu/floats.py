@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import overload
 
 # For each dtype, an empty array of the type that compiled code holds it in.
-STORED = {
+STORED: dict[torch.dtype, np.ndarray] = {
     torch.float32: np.empty(0, np.float32),
     torch.float64: np.empty(0, np.float64),
     torch.bfloat16: np.empty(0, np.uint16),
@@ -33,7 +33,7 @@ def narrow(value: Any, like: np.ndarray) -> Any:
 
 @overload(widen, jit_options=_INLINED, strict=False)
 def _choose_widen(value: types.Type) -> Callable[..., Any]:
-    by_type = {types.uint16: _from_bfloat16, types.int16: _from_float16}
+    by_type: dict[types.Type, Any] = {types.uint16: _from_bfloat16, types.int16: _from_float16}
     return by_type.get(value, lambda value: value)
 
 
@@ -66,5 +66,5 @@ def _to_float16(value: np.float32, like: np.ndarray) -> np.int16:
     beside_half = np.float32(abs(np.float32(value)) + np.float32(0.5))
     subnormal = np.int64(beside_half.view(np.uint32)) - (126 << 23)
     normal = min((rest - (112 << 23) + 0xFFF + ((rest >> 13) & 1)) >> 13, 0x7C00)
-    size = subnormal if rest < (113 << 23) else normal
+    size: Any = subnormal if rest < (113 << 23) else normal
     return np.int16(((bits >> 16) & 0x8000) | (0x7E00 if value != value else size))

@@ -93,7 +93,7 @@ class CpuLayers:
         inputs = x, ids, sources, job.order, job.weights, job.counts, job.offsets, job.gate
         sizes = job.num_sources, rows, edges, width, x.size(1), job.heads
         addresses = map(_address, (*inputs, block_sums, job.out))
-        laid_out = _SumAddresses(*addresses, *sizes, int(job.mean), int(job.own))
+        laid_out = _SumAddresses._make((*addresses, *sizes, int(job.mean), int(job.own)))
 
         def run(function: Callable[..., bool], task: int, tasks: int) -> bool:
             total = np.empty(width, STORED[dtype].dtype)
@@ -109,7 +109,7 @@ class CpuLayers:
         ids = None if job.ids is None else job.ids.long()
         tensors = x, ids, job.sources.long(), y, job.targets.long(), job.out
         sizes = job.num_sources, y.size(0), edges, heads, y.size(1), x.size(1)
-        laid_out = _DotAddresses(*map(_address, tensors), *sizes)
+        laid_out = _DotAddresses._make((*map(_address, tensors), *sizes))
         likes = STORED[x.dtype], STORED[job.out.dtype]
         run = functools.partial(call, edge_dots, x.dtype, laid_out, *likes)
         _check(_share_out(run, edges * y.size(1)), min(job.num_sources, y.size(0)))
