@@ -454,3 +454,17 @@ def test_the_compiler_is_given_no_search_of_a_view():
     both_passes = lambda x, e: torch.autograd.grad(sum_rows(x, *e, 3, None, True).sum(), x)  # noqa: E731
     traced = make_fx(both_passes, tracing_mode="fake")(x, edges)
     assert traced.code.count("gpusample.sum_rows") == 2 and "searchsorted" not in traced.code
+
+
+def test_the_operators_that_the_compiler_sees_run_the_kernels(plug_in_cuda):
+    def both_passes(x, edges):
+        x = x.detach().requires_grad_()
+        weights = edge_dots(x, edges[0], x, edges[1], 2)
+        out = sum_rows(x, *edges, 3, weights, True, SumOptions(beside=True))
+        return out, *torch.autograd.grad(out.square().sum(), x)
+
+    x, edges = torch.randn(4, 8), torch.tensor([[3, 0, 1], [0, 0, 2]])
+    expected = both_passes(x, edges)
+    traced, cuda = make_fx(both_passes, tracing_mode="fake")(x, edges), plug_in_cuda()
+    found = [own.cpu() for own in traced(x.to(cuda), edges.to(cuda))]
+    torch.testing.assert_close(found, list(expected))
