@@ -67,6 +67,7 @@ def rule(names: str, starts: bool | None = None) -> Callable[[Rule], Rule]:
     """Register a rule for torch's functions, methods and properties of some names."""
 
     def register(function: Rule) -> Rule:
+        assert _RULES.keys().isdisjoint(names.split()), f"one of {names} has a rule already"
         _RULES.update(dict.fromkeys(names.split(), Entry(function, starts)))
         return function
 

@@ -1,5 +1,6 @@
 """Handles, which a model holds in place of tensors that are not computed yet."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.nn.tracing.calls import ESCAPES
 from gpusample.nn.tracing.nodes import Node, RowOp, Slice, Untraceable, base_of
 from gpusample.nn.tracing.tensors import mapped, under
+
+NOT_EDITS = {*ESCAPES, "__set__", "requires_grad_"}  # they count as writes, and change no element
 
 
 class Aliases:
@@ -58,9 +62,35 @@ def alive(references: Sequence["weakref.ref[Handle]"]) -> list[Handle]:
     return [handle for reference in references if (handle := reference()) is not None]
 
 
+def _is_replaceable(handle: Handle) -> bool:
+    """Return whether other memory could take the place of a handle's, unnoticed."""
+    tensor = base_of(handle.node).tensor
+    return handle.aliases.is_private and (tensor is None or not tensor.retains_grad)
+
+
+def move_to_a_copy(handle: Handle) -> None:
+    """Give a handle that is about to be edited, and its aliases, memory of their own.
+
+    A fused step may have saved the old memory for its backward pass, where the model saves another.
+    """
+    if handle.aliases.is_shared or not (handle.node.sample.requires_grad and _is_replaceable(handle)):
+        return
+    old = base_of(handle.node)
+    base = RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)
+    base.origin, base.row_work = old.origin, 0
+    for member in handle.aliases.handles():
+        node: Node = base
+        for view in _views(member.node)[::-1]:
+            source, node = node, copy.copy(view)
+            Node.__init__(node, view.site, [source], view.sample, view.axis, view.rows)
+            node.row_work = 0
+            node.forget()
+        member.node = node
+
+
 def can_rewrite(handle: Handle) -> bool:
     """Return whether a write into all of a handle can be put off, with all who would see it known."""
-    if not handle.aliases.is_private:
+    if not _is_replaceable(handle):
         return False
     members = handle.aliases.handles()
     if len(members) == 1:

@@ -332,7 +332,8 @@ class Gather(Node):
     takes_any_order = True
 
     def __init__(self, site: Site, x: Node, index: Index) -> None:
-        super().__init__(site, [x], x.sample, x.axis, index.length)
+        sample = x.sample if site.modes[0] else x.sample.detach()
+        super().__init__(site, [x], sample, x.axis, index.length)
         self.index = index
 
     def plan(self, rows: Rows, planner: Planning) -> Step:
@@ -366,6 +367,7 @@ class Scatter(Node):
         includes_base: bool = False,
     ) -> None:
         sample = messages.sample if base is None else messages.sample + base.sample
+        sample = sample if site.modes[0] else sample.detach()
         inputs = [messages] if base is None else [messages, base]
         super().__init__(site, inputs, sample, messages.axis, rows)
         self.index, self.how, self.includes_base = index, how, includes_base

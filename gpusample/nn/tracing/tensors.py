@@ -52,7 +52,16 @@ def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
         return form([part if type(part) in _PLAIN else mapped(part, kind, change) for part in item])
     if form is dict:
         return {key: mapped(part, kind, change) for key, part in item.items()}
-    return change(item) if isinstance(item, kind) else item
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, tuple) and found([*item], kind):
+        return like_tuple(item, mapped([*item], kind, change))
+    return item
+
+
+def like_tuple(old: tuple[Any, ...], parts: list[Any]) -> Any:
+    """Return other parts in the class of a named tuple, or of one that torch has returned."""
+    return getattr(type(old), "_make", type(old))(parts)
 
 
 def found(item: Any, kind: Any) -> list[Any]:
@@ -65,8 +74,12 @@ def found(item: Any, kind: Any) -> list[Any]:
             waiting += item
         elif form is dict:
             waiting += item.values()
-        elif form not in _PLAIN and isinstance(item, kind):
+        elif form in _PLAIN:
+            continue
+        elif isinstance(item, kind):
             parts.append(item)
+        elif isinstance(item, tuple):
+            waiting += item
     return parts[::-1]
 
 

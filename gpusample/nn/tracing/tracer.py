@@ -21,7 +21,15 @@ from torch.overrides import TorchFunctionMode
 from gpusample.nn.tracing import queries, rules  # noqa: F401 (the import registers the rules)
 from gpusample.nn.tracing.calls import ESCAPES, Args, Call, Function, Kwargs, Operation, operation
 from gpusample.nn.tracing.evaluate import Region
-from gpusample.nn.tracing.handles import Aliases, Handle, alive, can_rewrite, rewritten
+from gpusample.nn.tracing.handles import (
+    NOT_EDITS,
+    Aliases,
+    Handle,
+    alive,
+    can_rewrite,
+    move_to_a_copy,
+    rewritten,
+)
 from gpusample.nn.tracing.indexes import Indexes
 from gpusample.nn.tracing.lines import current_line
 from gpusample.nn.tracing.nodes import Constant, Fill, Mixed, Node, Site, Untraceable, ancestry
@@ -31,6 +39,7 @@ from gpusample.nn.tracing.tensors import (
     found,
     is_dense,
     is_same_size,
+    like_tuple,
     mapped,
     memory_of,
 )
@@ -140,6 +149,8 @@ class Tracer(TorchFunctionMode):
             return kind([self.opened(part, handles) for part in item])
         elif kind is dict:
             return {key: self.opened(part, handles) for key, part in item.items()}
+        elif isinstance(item, tuple) and kind is not torch.Size and found(item, Handle):
+            return like_tuple(item, self.opened([*item], handles))
         return item
 
     def quietly(self, function: Callable[..., T], *args: object) -> T:
@@ -250,8 +261,12 @@ class Tracer(TorchFunctionMode):
             result = self._put_off(own, func, args, kwargs, handles, written)
             if result is not None:
                 return result
-        if handles and own.name in queries.OF_THE_SHAPE and isinstance(args[0], Node):
+        if handles and own.name in queries.OF_THE_SHAPE and args and isinstance(args[0], Node):
             return self._call(*queries.without_rows(func, args, kwargs))
+        if written and handles and own.name not in NOT_EDITS:
+            for handle in found(written, Handle):
+                move_to_a_copy(handle)
+            args, kwargs = self.opened((given, named), [])
         return self._run_now(own, func, args, kwargs, handles, written)
 
     def _put_off(
@@ -329,6 +344,8 @@ class Tracer(TorchFunctionMode):
             return None
         if result.shape != old.shape or (old.sample.requires_grad and not call.site.modes[0]):
             return None
+        if old.sample.requires_grad and not result.sample.requires_grad:  # as after `gt_`
+            return None
         if result.sample.dtype != old.sample.dtype:
             if not torch.can_cast(result.sample.dtype, old.sample.dtype):
                 return None
@@ -384,8 +401,10 @@ class Tracer(TorchFunctionMode):
         for node in fresh:
             self._read_memory |= _memory_read_by(node)
         self._scanned = fresh[-1].number if fresh else self._scanned
-        if memory & self._read_memory:
-            self.force([node for node in ancestry(held) if memory & _memory_read_by(node)], why)
+        while memory & self._read_memory:  # a reader may be a view, which has readers of its own
+            if not (readers := [n for n in ancestry(held) if memory & _memory_read_by(n)]):
+                break
+            self.force(readers, why)
         for tensor in tensors:
             self.indexes.forget(tensor)
             for key in [key for key in self._constants if key[0] == id(tensor)]:

@@ -46,6 +46,7 @@ def plan_row_sums(node: Any, rows: Rows, planner: Planner) -> Step | None:
     if len(parts) == 2 and all(type(part) is Gather for part in parts):
         return _dots(node, parts, heads, rows, planner)
     is_scored = len(parts) == 1 and type(parts[0]) is Linear and product.tensors
+    is_scored = is_scored and product.tensors[0].dtype == parts[0].weight.dtype  # type: ignore[attr-defined]
     if not is_scored or planner.is_needed(parts[0]) or planner.is_needed(product.inputs[0]):
         return None
     return _folded(node, parts[0], product.tensors[0].expand(1, *product.shape[1:]), rows, planner)

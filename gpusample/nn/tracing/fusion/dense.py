@@ -66,6 +66,8 @@ def _is_plain_sum(node: Any) -> bool:
     """Return whether a node adds two matrices of one shape, or a bias to a matrix."""
     shapes = [part.shape[1:] for part in node.inputs] + [own.shape for own in node.tensors]
     is_matrix = node.ndim == 2 and node.axis == 0 and node.sample.dtype in FLOATS
+    if any(bias.dtype != node.sample.dtype for bias in node.tensors):
+        return False
     return is_matrix and len(shapes) == 2 and all(own == node.shape[1:] for own in shapes)
 
 

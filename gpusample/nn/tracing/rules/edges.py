@@ -290,7 +290,10 @@ def sparse_product(call: Call, matrix: Tensor, x: Any, reduce: str) -> Node | No
         return None
     if x.ndim != 2 or values.dtype != getattr(x, "sample", x).dtype or any(call.site.modes[1:]):
         return None
-    return _product(call, targets, columns, values, matrix.size(0), x, how)
+    node: Any = _product(call, targets, columns, values, matrix.size(0), x, how)
+    if node:  # a write into the matrix does not show that it reaches the memory of its values
+        node.inputs[0].tensors = [matrix]
+    return node
 
 
 def _product(

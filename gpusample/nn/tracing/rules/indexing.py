@@ -1,13 +1,14 @@
 """Rules for `x[...]` and `x[...] = value`."""
 
 import operator
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpusample.nn.tracing.calls import Call, is_size, rule
-from gpusample.nn.tracing.nodes import Concat, Fill, Node, Site, Slice, resized
+from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Node, Site, Slice, resized
 from gpusample.nn.tracing.rules.edges import gathered, ids_of, lookup, scattered
 from gpusample.nn.tracing.rules.rowwise import aligned
 from gpusample.nn.tracing.tensors import is_dense
@@ -18,20 +19,25 @@ _ALL = slice(None)
 def _split(call: Call, x: Node, index: Any) -> tuple[Any, tuple[Any, ...]] | None:
     """Return the part of an index that applies to the rows, and the index without that part."""
     parts = [*index] if type(index) is tuple else [index]
-    if any(isinstance(part, Node | Tensor) and _is_mask(part) and part.ndim != 1 for part in parts):
+    if not all(map(_has_one_dim, parts)):
         return None
     used = sum(part is not None and part is not ... for part in parts)
     gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
     parts[gap : gap + 1] = [_ALL] * (x.ndim - used)
-    if used > x.ndim or any(part is ... or isinstance(part, bool) for part in parts):
+    if used > x.ndim or any(part is ... for part in parts):
         return None
     place = [place for place, part in enumerate(parts) if part is not None][x.axis]
     own, parts[place] = parts[place], _ALL
-    rest = tuple(call.real(parts))
-    is_advanced = [isinstance(part, Node | Tensor | list) for part in (own, *rest)]
-    if is_advanced[0] and not all(part is None or isinstance(part, slice) for part in rest):
-        return None
-    return own, rest
+    return own, tuple(call.real(parts))
+
+
+def _has_one_dim(part: Any) -> bool:
+    """Return whether a part of an index is of a known kind, and indexes one dimension at most."""
+    if isinstance(part, Node | Tensor):
+        return part.ndim == 1 or not _is_mask(part)
+    if type(part) is list:
+        return all(isinstance(number, Integral) for number in part)
+    return part is ... or (_is_basic(part) and type(part) is not bool)
 
 
 def _is_mask(item: Any) -> bool:
@@ -45,8 +51,9 @@ def _is_all(part: Any) -> bool:
 
 
 def _is_basic(part: Any) -> bool:
-    is_number = is_size(part) or (isinstance(part, Tensor) and not part.dim())
-    return part is None or is_number or isinstance(part, slice)
+    if part is None or isinstance(part, slice | torch.SymInt | Integral):
+        return True
+    return isinstance(part, Tensor) and not part.dim()
 
 
 def _span(call: Call, part: slice, rows: int) -> tuple[int, int] | None:
@@ -71,7 +78,7 @@ def _positions(call: Call, part: Any, x: Node) -> Any:
     if isinstance(part, list):
         part = torch.tensor(part, device=device)
     if is_dense(part) and _is_mask(part):
-        return call.context.indexes.of_mask(part) if part.size(0) == x.rows else None
+        return call.context.indexes.of_mask(part) if part.shape == (x.rows,) else None
     return ids_of(call, part)
 
 
@@ -85,7 +92,7 @@ def _get(call: Call) -> Any:
         return None
     own, rest = split
     is_view = all(map(_is_basic, rest))
-    if x.whole and is_view and _is_basic(own):
+    if type(x) is Constant and is_view and _is_basic(own):  # a write must reach the real tensor
         return None
     node: Node | None = x
     if isinstance(own, slice) and (span := _span(call, own, x.rows)):
@@ -94,11 +101,27 @@ def _get(call: Call) -> Any:
         node = gathered(call, x, _positions(call, own, x), may_be_negative=True)
         if node and node.ndim != x.ndim:
             return node if all(map(_is_all, rest)) else None
+        if node and not is_view:
+            return _paired(call, node, rest)
     else:
         return None
     if node is None or (node is not x and all(map(_is_all, rest))):
         return node
     return call.row_op(operator.getitem, (node, rest), {}, is_view=is_view)
+
+
+def _paired(call: Call, x: Node, index: tuple[Any, ...]) -> Node | None:
+    """Return `x[arange(len(x)), columns]`, if the rest of an index is a column for each row."""
+    if x.axis or not all(map(_is_all, (index[0], *index[2:]))):
+        return None
+    columns = ids_of(call, index[1])
+    if columns is None or columns.shape != (x.rows,):
+        return None
+
+    def pick(rows: Tensor, columns: Tensor) -> Tensor:
+        return rows[torch.arange(rows.size(0), device=rows.device), columns]
+
+    return call.row_op(pick, (x, call.along(columns, 0)), {})
 
 
 @rule("__setitem__ copy_", starts=False)
@@ -177,7 +200,8 @@ def _cut(site: Site, x: Node, start: int, stop: int) -> list[Node]:
     if x.tensor is None and type(x) is Fill:
         shape = resized(x.shape, x.axis, stop - start)
         return [Fill(site, x.sample, shape, x.axis, x.value)]
-    if x.tensor is not None or type(x) is not Concat:
+    is_flat = type(x) is Concat and x.tensor is None and x.site.modes == site.modes
+    if not is_flat or any(part.sample.dtype != x.sample.dtype for part in x.inputs):
         return [x if stop - start == x.rows else Slice(site, x, start, stop)]
     pieces, end = [], 0
     for part in x.inputs:

@@ -1,5 +1,6 @@
 """Rules for products of dense tensors."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -53,12 +54,10 @@ def _matmul(call: Call) -> Any:
 def _addmm(call: Call) -> Any:
     bias, x, weight = call.args
     beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)
-    product = call.other(torch.matmul, x, weight)
+    product = beta != 0 and call.other(torch.matmul, x, weight)  # 0 would ignore even a NaN
     if not product or product.sample.dtype != getattr(bias, "sample", bias).dtype:
         return None
     product = product if alpha == 1 else call.other(torch.mul, product, alpha)
-    if beta == 0:  # which ignores even a NaN in the bias
-        return product
     return call.other(torch.add, product, bias, **({} if beta == 1 else {"alpha": beta}))
 
 
@@ -77,7 +76,21 @@ def _einsum(call: Call) -> Any:
     kept: set[Hashable] = {*output} if arrow else {own for own in inputs if inputs.count(own) == 1}
     if "..." in output or not arrow:
         kept |= {label for own in labels for label in own if type(label) is int}
+    if len(labels) == 1 and kept.issuperset(labels[0]):  # the result is a view
+        return None
     return _contraction(call, torch.einsum, [equation], operands, labels, kept)
+
+
+@rule("outer inner tensordot")
+def _tensordot(call: Call) -> Any:
+    first, second = call.args[:2]
+    dims = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", default=2))
+    left, right = [*range(first.ndim)], [*range(first.ndim, first.ndim + second.ndim)]
+    pairs = zip(*((range(-dims, 0), range(dims)) if type(dims) is int else dims), strict=True)
+    for own, other in pairs:
+        right[other] = left[own]
+    function = functools.partial(torch.tensordot, dims=dims)
+    return _contraction(call, function, [], [first, second], [left, right], {*left} ^ {*right})
 
 
 def _contraction(

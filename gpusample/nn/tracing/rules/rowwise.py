@@ -33,7 +33,7 @@ _DIMS: dict[str, tuple[int, int | None]] = {
         flip""".split(),
         (1, None),
     ),
-    **dict.fromkeys(["norm", "vector_norm", "quantile", "roll", "repeat_interleave"], (2, None)),
+    **dict.fromkeys(["norm", "vector_norm", "roll"], (2, None)),
     **dict.fromkeys(["glu", "sort", "argsort", "mode"], (1, -1)),
     **dict.fromkeys(["topk", "kthvalue", "diff"], (2, -1)),
     "normalize": (2, 1),
@@ -79,6 +79,8 @@ def pointwise(call: Call) -> Any:
     operands = both[0][: len(args)]
     named = dict(zip(call.kwargs, both[0][len(args) :], strict=True))
     node = call.row_op(call.function, operands, named, is_random=call.name in _RANDOM.split())
+    if type(node) is RowOp and node.sample is both[1].sample:  # as `+x` gives `x` itself
+        return both[1]
     if kind and type(node) is RowOp and len(operands) == 2 and not named:
         places = iter(range(2))
         node.detail = [next(places) if isinstance(own, Node) else (own,) for own in operands]
@@ -105,11 +107,13 @@ def _where(call: Call) -> Any:
     return pointwise(call) if len(call.args) + len(call.kwargs) == 3 else None
 
 
-@rule("dropout alpha_dropout")
+@rule("dropout alpha_dropout dropout1d dropout2d dropout3d feature_alpha_dropout")
 def _dropout(call: Call) -> Any:
     rate = call.get(1, "p", default=0.5)
     if rate == 0 or not call.get(2, "training", "train"):
         return call.args[0]
+    if call.name not in ("dropout", "alpha_dropout") and call.args[0].axis:  # it drops channels
+        return None
     node = (
         call.like_first("dropout") if call.name == "dropout" and 0 < rate < 1 else call.of_first()
     )
@@ -159,7 +163,7 @@ def _extreme(call: Call) -> Any:
 
 @rule("cosine_similarity pairwise_distance cross vecdot")
 def _of_two_along_dims(call: Call) -> Any:
-    default = {"cosine_similarity": 1, "vecdot": -1}.get(call.name)
+    default = {F.cosine_similarity: 1, torch.cross: None, Tensor.cross: None}.get(call.function, -1)
     dim = -1 if call.name == "pairwise_distance" else call.get(2, "dim", default=default)
     both = aligned(call, call.args[:2]) if len(call.args) > 1 and type(dim) is int else None
     if not both:
@@ -177,10 +181,14 @@ def _trailing(call: Call) -> Any:
         count = len(call.get(1, "pad")) // 2
     elif count is None:
         count = len(call.get(1, "normalized_shape"))
-    return call.of_first() if x.axis < x.ndim - count else None
+    if x.axis >= x.ndim - count:
+        return None
+    if "pool" in call.name and not x.axis:
+        return call.on_rows({0: 0}, function=_padded(call.function, [0], [0, 0]))
+    return call.of_first()
 
 
-@rule("group_norm prelu conv1d conv2d conv3d")
+@rule("group_norm prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
 def _by_sample(call: Call) -> Any:
     x, is_convolution = call.args[0], call.name.startswith("conv")
     if x.axis or (is_convolution and x.ndim != call.get(1, "weight").ndim):
@@ -191,20 +199,46 @@ def _by_sample(call: Call) -> Any:
     return node
 
 
+@rule("instance_norm")
+def _instance_norm(call: Call) -> Any:
+    """A call that updates running statistics is a write, and does not get here."""
+    if call.function is not F.instance_norm or call.args[0].axis:
+        return None
+    return call.on_rows({0: 0}, function=_padded(call.function, [0], [0]))
+
+
+@rule("cdist")
+def _cdist(call: Call) -> Any:
+    x = call.args[0]
+    return call.of_first() if x.axis == x.ndim - 2 else None
+
+
+@rule("bucketize")
+def _bucketize(call: Call) -> Any:
+    return call.of_first()
+
+
+@rule("index_fill")
+def _index_fill(call: Call) -> Any:
+    return call.of_first() if spares_rows(call.get(1, "dim"), call.args[0]) else None
+
+
 @rule("one_hot")
 def _one_hot(call: Call) -> Any:
     return call.of_first() if call.get(1, "num_classes", default=-1) > 0 else None
 
 
-@rule("cross_entropy nll_loss binary_cross_entropy_with_logits mse_loss l1_loss")
+@rule("cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits")
+@rule("mse_loss l1_loss smooth_l1_loss huber_loss")
 def _loss(call: Call) -> Any:
     is_by_row = call.kwargs.get("reduction") == "none" and len(call.args) == 2
     has_weights = found(call.kwargs, (Node, Tensor))
-    if not is_by_row or has_weights or call.args[0].axis or call.args[0].ndim < 2:
+    if not is_by_row or has_weights or call.args[0].axis:
         return None
-    if call.name not in ("cross_entropy", "nll_loss") and call.args[0].shape != call.args[1].shape:
-        return None
-    return call.on_rows({0: 0, 1: 0})
+    x, target = call.args
+    has_classes = call.name in ("cross_entropy", "nll_loss")
+    is_aligned = x.ndim > 1 if has_classes else x.shape == target.shape
+    return call.on_rows({0: 0, 1: 0}) if is_aligned else None
 
 
 @rule("batch_norm")

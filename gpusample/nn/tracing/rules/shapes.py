@@ -92,6 +92,8 @@ def _reshape_rows(shape: Sequence[int], old_axis: int, axis: int, x: Tensor) -> 
 def _expand(call: Call) -> Any:
     x, function = call.args[0], call.function
     sizes = call.args[1:] if is_size(call.get(1)) else call.get(1, "size", "repeats", "dims")
+    if call.name == "tile":
+        sizes = (*[1] * (x.ndim - len(sizes)), *sizes)
     axis, is_view = x.axis + len(sizes) - x.ndim, call.name in ("expand", "broadcast_to")
     if len(sizes) < x.ndim or sizes[axis] not in ((-1, x.rows) if is_view else (1,)):
         return None
