@@ -149,6 +149,9 @@ h[:, 0] += 1; h | h[:2] *= 2; t | h.t().mul_(2); h | h.data.clamp_(max=0); h | h
 y = h[:, :2] * 2; h[:, 0] += 1; y | y = h.t().t()[1:] + 1; h[:, 0] += 1; y | y = h[ids]; h[1] = 0; y
 h = h.detach(); y = h[:, :2] * 2; h[:, 0] += 1; y | h + torch.ones_like(input=h)
 h.requires_grad and h.retain_grad(); h += 1; h * h.retains_grad
+h[:, 0] += 1; h[:4] = utils.scatter(h[src] * col[src], dst, dim_size=n)[:4]; h
+(g + F.linear(utils.scatter(h.repeat(1, 2)[src], dst, dim_size=n), w.repeat(1, 2))) * g
+F.linear(utils.scatter(h.float()[src] * col[src], dst, dim_size=n), w[:2]).round(decimals=2)
 y = h.view(-1)[3:]; z = h.t(); y[:4] *= 2; z | y = h.relu(); y.data[:, 0] = 0; y
 y = h[:, np.int64(1)]; h.add_(1); y | y = h[:, np.int64(1)]; y.add_(1); h | h[:, torch.tensor(1)].add_(1); h
 y = torch.einsum("nd->dn", h); y.add_(1); h | y = torch.einsum("nd->nd", h); h.add_(1); y

@@ -376,6 +376,8 @@ class Tracer(TorchFunctionMode):
         if written:
             self.share(handles if own.name in ("__set__", "set_") else found(written, Handle), why)
             written = found(self.opened(written, []), Tensor)
+            if handles and torch.is_grad_enabled():  # or a fused step may save what is overwritten
+                self._before_writing(written, why, forgets=False)
         real_args, real_kwargs = self.real((args, kwargs), func) if handles else (args, kwargs)
         facts = self.indexes.before(own.name, real_args, real_kwargs)
         if written:
@@ -393,7 +395,7 @@ class Tracer(TorchFunctionMode):
             self.add_count(result + 1)  # as in `int(index.max()) + 1`
         return result
 
-    def _before_writing(self, tensors: list[Tensor], why: Why) -> None:
+    def _before_writing(self, tensors: list[Tensor], why: Why, forgets: bool = True) -> None:
         """Compute whatever would otherwise see the new contents of some tensors."""
         memory = memory_of(tensors)
         held = [handle.node for handle in self.held()]
@@ -405,7 +407,7 @@ class Tracer(TorchFunctionMode):
             if not (readers := [n for n in ancestry(held) if memory & _memory_read_by(n)]):
                 break
             self.force(readers, why)
-        for tensor in tensors:
+        for tensor in tensors if forgets else ():
             self.indexes.forget(tensor)
             for key in [key for key in self._constants if key[0] == id(tensor)]:
                 del self._constants[key]

@@ -103,6 +103,7 @@ def plan_affine(node: Node, rows: Rows, planner: Planner) -> Step | None:
     products.sort(key=lambda product: product[0].rows.count != rows.count)
     weights, biases = [blocks for _, blocks in products], terms.biases
     dtype, buffers = node.sample.dtype, planner.buffers
+    starts_fresh = bool(products) or has_fresh_first or not terms.others
 
     def function(*tensors: Tensor) -> Tensor:
         addends = [*tensors[len(weights) :]]
@@ -111,8 +112,10 @@ def plan_affine(node: Node, rows: Rows, planner: Planner) -> Step | None:
             out = sum_of_linear([*pairs], _total(biases) if biases else None, dtype, buffers)
         else:
             out, addends = addends[0].to(dtype), addends[1:] + biases
+        is_own = starts_fresh
         for addend in addends:
-            out = out + addend if out._base is not None else out.add_(addend)
+            out = out.add_(addend) if is_own and out._base is None else out + addend
+            is_own = True
         return out
 
     return joined([step for step, _ in products] + others, function, rows)
@@ -147,6 +150,7 @@ def _add_product(
         products.append((reading(x, rows), blocks))
         return
     is_simple = messages.linear is None and messages.source.ndim == 2 and messages.heads == 1
+    is_simple = is_simple and messages.source.sample.dtype == x.sample.dtype
     if is_simple and planner.narrows_first and linear.width < x.width:
         if linear.narrowed is None:
             linear.narrowed = Linear(linear.site, messages.source, linear.weight, None)
@@ -165,7 +169,7 @@ def _add_product(
         reach = functools.reduce(max, (run.high for run in runs))
         own_rows = Rows.between(0, reach) if 0 < reach < rows.count else rows
     beside = is_simple and root is not None and own_rows is rows and rows.is_prefix
-    beside = beside and not planner.narrows_first and messages.source.sample.dtype == x.sample.dtype
+    beside = beside and not planner.narrows_first
     if beside:
         blocks.append([own.weight for own in waiting.pop(messages.source.number)])
         planner.charge(root[0], rows.count)  # type: ignore[index]
