@@ -51,8 +51,7 @@ def whole(model, data):
 
 
 def check_trim(program, batch):
-    model = made(program).to(batch.x.device)
-    seeds = len(batch.get("pad_input_mask", batch.input_id))
+    model, seeds = made(program), len(batch.get("pad_input_mask", batch.input_id))
     try:
         expected = outcome(model, batch, lambda batch: whole(model, batch)[:seeds])
     except RuntimeError as error:
@@ -80,3 +79,9 @@ def test_trim_gives_the_outputs_and_gradients_of_random_layers(program, kind):
 @given(programs(), st.sampled_from([2**15, 2**17, None]))
 def test_inference_gives_the_outputs_of_random_layers(program, budget):
     check_inference(program, budget)
+
+
+@settings(max_examples=8)
+@given(programs())
+def test_inference_gives_them_when_the_edges_and_rows_stay_on_the_host(cuda, program):
+    check_inference(program, 2**15, cuda)

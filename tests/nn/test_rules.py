@@ -152,6 +152,12 @@ h.requires_grad and h.retain_grad(); h += 1; h * h.retains_grad
 h[:, 0] += 1; h[:4] = utils.scatter(h[src] * col[src], dst, dim_size=n)[:4]; h
 (g + F.linear(utils.scatter(h.repeat(1, 2)[src], dst, dim_size=n), w.repeat(1, 2))) * g
 F.linear(utils.scatter(h.float()[src] * col[src], dst, dim_size=n), w[:2]).round(decimals=2)
+y = h.t().contiguous(); z = y.t(); y.add_(1); z | y = h.t().reshape(-1); z = y[2:]; y[3] = 1; z
+y = h[:5]; y.requires_grad and y.register_hook(torch.neg); z = y * 2; h[0]; z
+h + torch.inference_mode()(h.sum)().clone() | h + nn.Parameter(torch.ones(n, d)).detach()
+y = F.dropout(h).relu(); torch.isclose(y[:3].sum(), y.flipud()[-3:].sum())
+y = F.dropout(h.relu()); torch.isclose(y[5:8].sum(), y[4:9].flipud()[1:4].sum())
+y = h + torch.randn_like(h); torch.isclose(y[ids], (y * 2)[ids] / 2)
 y = h.view(-1)[3:]; z = h.t(); y[:4] *= 2; z | y = h.relu(); y.data[:, 0] = 0; y
 y = h[:, np.int64(1)]; h.add_(1); y | y = h[:, np.int64(1)]; y.add_(1); h | h[:, torch.tensor(1)].add_(1); h
 y = torch.einsum("nd->dn", h); y.add_(1); h | y = torch.einsum("nd->nd", h); h.add_(1); y
@@ -254,7 +260,12 @@ def compare(case, width=6, by_row=False, infers=True, **parts):
 @pytest.mark.parametrize("case", BY_ROW)
 def test_a_call_that_works_row_by_row_is_trimmed(case):
     assert compare(case, by_row=True) in range(1, small_batch().num_nodes)
-    compare(case, small_batch().num_nodes, infers=False)
+
+
+@pytest.mark.parametrize("case", BY_ROW)
+def test_the_same_call_is_exact_on_a_square_whose_columns_are_the_nodes(case):
+    turned = "h = h.t().contiguous(); t = h.view(n, 2, -1)"
+    compare(f"{turned}; {case}", small_batch().num_nodes, infers=False)
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:index_reduce")

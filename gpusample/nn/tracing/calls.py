@@ -26,7 +26,9 @@ _PREFIXES = "special_", "linalg_"
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _ARITHMETIC.split()}
 _OPERANDS = Node, Tensor
+# After these, a tensor has to stay the same object in the same memory, so they count as writes.
 ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
+ESCAPES |= {"register_hook", "retain_grad"}
 
 
 class Context(Protocol):

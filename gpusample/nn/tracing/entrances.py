@@ -76,6 +76,7 @@ _ENTRANCES = [
     _Entrance(torch.autograd.graph.saved_tensors_hooks, "__enter__", _hooks),
     _Entrance(torch.jit.ScriptFunction, "__call__", _foreign("it calls TorchScript")),
     _Entrance(torch._C.ScriptMethod, "__call__", _foreign("it calls TorchScript")),
+    _Entrance(torch.nn.Parameter, "__new__", _foreign("it makes a Parameter")),
     _Entrance(apis, "vmap_impl", _foreign("it calls torch.vmap")),
     _Entrance(module_tracker, "register_multi_grad_hook", _track),
 ]

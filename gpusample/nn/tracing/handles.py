@@ -62,35 +62,30 @@ def alive(references: Sequence["weakref.ref[Handle]"]) -> list[Handle]:
     return [handle for reference in references if (handle := reference()) is not None]
 
 
-def _is_replaceable(handle: Handle) -> bool:
-    """Return whether other memory could take the place of a handle's, unnoticed."""
-    tensor = base_of(handle.node).tensor
-    return handle.aliases.is_private and (tensor is None or not tensor.retains_grad)
-
-
 def move_to_a_copy(handle: Handle) -> None:
     """Give a handle that is about to be edited, and its aliases, memory of their own.
 
     A fused step may have saved the old memory for its backward pass, where the model saves another.
     """
-    if handle.aliases.is_shared or not (handle.node.sample.requires_grad and _is_replaceable(handle)):
+    aliases, old = handle.aliases, base_of(handle.node)
+    if aliases.is_shared or not (aliases.is_private and handle.node.sample.requires_grad):
         return
-    old = base_of(handle.node)
-    base = RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)
-    base.origin, base.row_work = old.origin, 0
-    for member in handle.aliases.handles():
-        node: Node = base
+    moved: dict[float, Node] = {old.number: RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)}
+    for member in aliases.handles():
         for view in _views(member.node)[::-1]:
-            source, node = node, copy.copy(view)
-            Node.__init__(node, view.site, [source], view.sample, view.axis, view.rows)
-            node.row_work = 0
-            node.forget()
-        member.node = node
+            if view.number not in moved:
+                node = moved[view.number] = copy.copy(view)
+                source = moved[view.inputs[0].number]
+                Node.__init__(node, view.site, [source], view.sample, view.axis, view.rows)
+                node.forget()
+        member.node = moved[member.node.number]
+    for node in moved.values():
+        node.row_work = 0
 
 
 def can_rewrite(handle: Handle) -> bool:
     """Return whether a write into all of a handle can be put off, with all who would see it known."""
-    if not _is_replaceable(handle):
+    if not handle.aliases.is_private:
         return False
     members = handle.aliases.handles()
     if len(members) == 1:

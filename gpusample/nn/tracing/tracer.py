@@ -64,6 +64,7 @@ class Tracer(TorchFunctionMode):
         self.layer: Any = None  # a record of the message-passing layer that is running
         self._region: Region | None = None
         self._in_foreign_code = False
+        self._began_in_inference_mode = torch.is_inference_mode_enabled()
         self._buffers = buffers
         self._reference = weakref.ref(self)
         self._handles: list[weakref.ref[Handle]] = []
@@ -168,7 +169,11 @@ class Tracer(TorchFunctionMode):
 
     def force(self, nodes: Iterable[Node], why: Why) -> None:
         if missing := [node for node in nodes if not node.whole]:
-            self.quietly(self.compute, missing, why)
+            if torch.is_inference_mode_enabled() == self._began_in_inference_mode:
+                self.quietly(self.compute, missing, why)
+            else:  # the model's own inference mode would take the gradient from older nodes
+                compute = torch.inference_mode(self._began_in_inference_mode)(self.compute)
+                self.quietly(compute, missing, why)
 
     def real(self, item: Any, function: Function) -> Any:
         if not (nodes := found(item, Node)):
