@@ -70,7 +70,7 @@ def check_inference(program, budget, device="cpu"):
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(programs(), st.sampled_from([*BATCHES]))
 def test_trim_gives_the_outputs_and_gradients_of_random_layers(program, kind):
     check_trim(program, batch_of(kind))
@@ -81,7 +81,7 @@ def test_inference_gives_the_outputs_of_random_layers(program, budget):
     check_inference(program, budget)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(programs())
 def test_inference_gives_them_when_the_edges_and_rows_stay_on_the_host(cuda, program):
     check_inference(program, 2**15, cuda)

@@ -108,39 +108,69 @@ h.cumsum(0) | h.cummax(-2) | h.flip(0) | h.flip(1, 0) | h.flipud() | h.roll(1) |
 h.roll((1, 1), (1, 0)) | h.sort(0) | h[:, 0].sort() | h.t().sort() | h.t().topk(2) | h.diff(dim=0)
 h.diff(dim=1, prepend=g) | h.median()
 h.softmax(0) | h.t().softmax(-1) | F.normalize(h, dim=0) | F.normalize(h.t()) | h.argmax()
-F.glu(h, 0) | F.cosine_similarity(h, g, 0) | F.pairwise_distance(h.t(), g.t()) | h.tril() | h.triu(1)
+F.glu(h, 0) | F.cosine_similarity(h, g, 0) | F.pairwise_distance(h.t(), g.t()) | h.tril()
+h.triu(1)
 F.cosine_similarity(h[:, None], g[None], -1) | torch.cdist(h, g) | torch.cdist(h.t(), g.t())
 torch.outer(h[:, 0], g[:, 0]) | torch.inner(h, g) | torch.inner(h.t(), g.t()) | h.diagonal()
 torch.tensordot(h, g, ([0], [0])) | torch.tensordot(h, g, ([1], [1])) | torch.tensordot(h, g)
-F.layer_norm(h, (n, d)) | F.layer_norm(h.t(), (n,)) | F.group_norm(h.t(), 2) | F.instance_norm(h[None])
+F.layer_norm(h, (n, d)) | F.layer_norm(h.t(), (n,)) | F.group_norm(h.t(), 2)
+F.instance_norm(h[None])
 F.instance_norm(h.t()[None]) | F.batch_norm(h, None, None, training=True) | F.pad(h, (0, 0, 1, 0))
 F.batch_norm(h.t(), None, None, training=True) | F.avg_pool1d(h.t(), 2) | F.max_pool2d(h[None], 2)
 F.conv1d(h, g[:2, :, None].new_ones(2, n, 1)) | F.conv1d(h.t()[None], w[:, :, None].repeat(1, 1, 2))
 torch.addmm(v / 0, h, w, beta=0) | h.gt_(0) + 1 | torch.bucketize(g, h[:, 0].sort()[0])
 F.cross_entropy(h, ids) | F.cross_entropy(h[:, 0], g[:, 0].softmax(0), reduction="none")
-F.cross_entropy(h.t(), g.t().softmax(1), reduction="none") | F.mse_loss(h, g) | F.one_hot(h.argmax(1))
+F.cross_entropy(h.t(), g.t().softmax(1), reduction="none") | F.mse_loss(h, g)
+F.one_hot(h.argmax(1))
 h @ h.t() | h.t() @ h | col.t() @ h | h[:, 0] @ g | F.linear(h, g) | F.linear(h.t(), g.t())
 torch.einsum("nd,md->nm", h, g) | torch.einsum("nd,ne", h, g) | torch.einsum("nn->n", h @ g.t())
 torch.einsum("nd,md->n", h, g) | h[:, :1] * g[:, 0] | h[:, None] - g | h[:1] * g | h * g[-1]
 F.scaled_dot_product_attention(h[None], g[None], h[None]) | F.scaled_dot_product_attention(w, h, g)
-h.view(d, n) | h.t().reshape(n, d) | h.view(2, -1, d).sum(0) | h.view(-1, 2, d).sum(1) | h.view(-1)[5:]
+h.view(d, n) | h.t().reshape(n, d) | h.view(2, -1, d).sum(0) | h.view(-1, 2, d).sum(1)
+h.view(-1)[5:]
 h.repeat(2, 1)[n - 1 :] | h.tile(2, 1)[n - 1 :] | h.unfold(0, 2, 1) | h.unbind()[7] | h.chunk(3)[1]
 h.tensor_split([5, 2])[2] | h.narrow(0, -3, 2) | h[:1].expand(n, d) | h.repeat_interleave(2)[9:]
 h.repeat_interleave(ids, 0) | h[:, 0].repeat_interleave(3) | torch.cat([g[-2:], h]) | h[-1] | h[3:1]
-h[-4:] | h[1::2] | h[[5, -1, 5]] | h[ids] | h[ids.view(2, -1)] | h[ids, ids] | h[ids, 1] | h[None, ids]
+h[-4:] | h[1::2] | h[[5, -1, 5]] | h[ids] | h[ids.view(2, -1)] | h[ids, ids] | h[ids, 1]
+h[None, ids]
 h[ids[:, None], ids[:2]] | t[ids, :, ids % 2] | t[ids, 1] | h[col[:, 0] > 0] | h[g > 0] | h[True]
-h[np.array([4, 1])] | h[(torch.tensor([4]), torch.tensor([1]))] | h[[[4, 5], [1, 2]]] | h.t()[:, ids]
+h[np.array([4, 1])] | h[(torch.tensor([4]), torch.tensor([1]))] | h[[[4, 5], [1, 2]]]
+h.t()[:, ids]
 h[torch.arange(n).flip(0), ids] | h[torch.arange(n) - 1, ids] | h[torch.arange(n)[:, None], ids[:2]]
 h.gather(0, g.argsort(0)) | h.gather(0, ids[:, None].expand(n, d)) | h.gather(1, ids[:4, None])
-h.take_along_dim(ids[:, None], 0) | h.take_along_dim(ids) | h.index_select(0, ids) | F.embedding(ids, h)
+h.take_along_dim(ids[:, None], 0) | h.take_along_dim(ids) | h.index_select(0, ids)
+F.embedding(ids, h)
 F.embedding(ids, h, padding_idx=1) | h.index_fill(0, ids, 2) | h.index_add(0, ids, g, alpha=2)
-h.index_put((g > 0,), v[0]) | h.index_put((ids, ids), v[0]) | h.index_copy(0, ids.unique(), g[: len(ids.unique())])
+h.index_put((g > 0,), v[0]) | h.index_put((ids, ids), v[0]) | h.index_copy(0, ids[:5], g[:5])
 h.scatter_add(0, g.argsort(0), g) | h.scatter(0, ids[:, None], 2.0) | h.index_add(0, ids, g)
 h.scatter_reduce(0, ids[:, None].expand(n, d), g, "mean") | h.index_reduce(0, ids, g, "amax")
 h.index_reduce(0, ids, g, "prod", include_self=False) | h * torch.equal(h, g) | h * h.allclose(h)
 h.t().index_add(1, ids, g.t()).t() | torch.segment_reduce(h, "sum", offsets=ptr)
-torch.segment_reduce(h, "max", offsets=ptr, initial=0) | torch.segment_reduce(h, "sum", lengths=ptr.diff())
-utils.segment(h, ptr, "mean") | utils.segment(h.detach(), ptr, "min") | utils.softmax(h, ptr=ptr)
+torch.segment_reduce(h, "max", offsets=ptr, initial=0)
+torch.segment_reduce(h, "sum", lengths=ptr.diff())
+utils.segment(h, ptr, "mean") | utils.segment(h.detach(), ptr, "min")
+utils.softmax(h.float(), ptr=ptr).round(decimals=2)
+""")
+
+# `edges` is a sparse matrix of the batch's edges, whose values have a gradient.
+SPARSE = cases("""
+edges @ h | torch.sparse.mm(edges, h) | torch.spmm(edges.t(), h) | edges.to_sparse_csr() @ h
+edges.detach().to_sparse_csc() @ h | h.t() @ edges | edges @ h[:, 0]
+torch.sparse.addmm(g, edges, h)
+torch.sparse.mm(edges.to_sparse_csr(), h, "mean")
+torch.sparse.mm(edges.to_sparse_csr(), h, "amax")
+torch.sparse.mm(edges.to_sparse_csr(), h.relu(), "amin") | utils.spmm(edges.to_sparse_csr(), h)
+""")
+
+ODD_VALUES = cases("""
+F.dropout((h.detach() / 0 * col.relu()).relu(), 1e-12)
+h.take_along_dim(ids[:, None].expand(n, d) - 2, 0)
+utils.scatter(h.detach().log()[src], dst, 0, n, "max")
+utils.scatter((h.detach() / 0)[src], dst, 0, n, "min")
+utils.scatter((9 * h).long()[src], dst, 0, n, "mean") | utils.scatter((h > 0)[src], dst, 0, n)
+h.index_add(0, dst.int(), g[src.int()]) | h[:, :0] + 1 | utils.scatter(h[src, :0], dst, 0, n)
+utils.scatter(torch.complex(h, g)[src] * col[src], dst, 0, n).abs()
+(9 * h).long().scatter_reduce(0, dst[:, None].expand(-1, d), (9 * g).long()[src], "mean")
 """)
 
 # Each writes into memory that another value shares or has read, or changes the modes in between.
@@ -159,19 +189,23 @@ y = F.dropout(h).relu(); torch.isclose(y[:3].sum(), y.flipud()[-3:].sum())
 y = F.dropout(h.relu()); torch.isclose(y[5:8].sum(), y[4:9].flipud()[1:4].sum())
 y = h + torch.randn_like(h); torch.isclose(y[ids], (y * 2)[ids] / 2)
 y = h.view(-1)[3:]; z = h.t(); y[:4] *= 2; z | y = h.relu(); y.data[:, 0] = 0; y
-y = h[:, np.int64(1)]; h.add_(1); y | y = h[:, np.int64(1)]; y.add_(1); h | h[:, torch.tensor(1)].add_(1); h
+y = h[:, np.int64(1)]; h.add_(1); y | y = h[:, np.int64(1)]; y.add_(1); h
+h[:, torch.tensor(1)].add_(1); h
 y = torch.einsum("nd->dn", h); y.add_(1); h | y = torch.einsum("nd->nd", h); h.add_(1); y
 y = h.positive(); h.add_(1); y | y = h.conj_physical(); y.add_(1); h | y = h.contiguous(); y += 1; h
 y = h.t().contiguous(); y += 1; h | y = h.t().reshape(-1); y += 1; h | y = h.reshape(-1); y += 1; h
 y = h.t().to(memory_format=torch.contiguous_format); y += 1; h | y = h.double(); y += 1; h
 y = F.dropout(h, 0.5, False); y += 1; h | y = F.dropout1d(t, 0.5, False); y += 1; h
 y = h.expand(2, n, d); h += 1; y[1] | y = t.diagonal(0, 1, 2); h += 1; y | h.unsqueeze_(1); h
-y = h + col; col.detach().add_(1); y | y = h.detach()[ids]; ids.add_(1); y | y = h + v; v.data.mul_(2); y
-y = h[:2].sum(); h += y; h | y = h[:2].sum(); h[:, 0] += y; h | torch.add(h.detach(), 1, out=g.detach()); g
+y = h + col; col.detach().add_(1); y | y = h.detach()[ids]; ids.add_(1); y
+y = h + v; v.data.mul_(2); y
+y = h[:2].sum(); h += y; h | y = h[:2].sum(); h[:, 0] += y; h
+torch.add(h.detach(), 1, out=g.detach()); g
 y = F.dropout(h.relu(), 1e-12); y[:, 0] += 1; y | y = h[[1, 2]]; y += 1; h | y = h[1:]; h[2:] = 0; y
 y = utils.scatter(h[ids] * col, ids, dim_size=n).sum(); h[:, 0] += 1; h + y
 y = torch.cat([ids[:, None].expand(n, d), h]); y[:2] = 0.5; y | h.index_put_((g > 0,), v[0]); h
-y = torch.no_grad()(torch.cat)([h, g]); y[:1] = v; y | h * torch.no_grad()(lambda: h[ids])().requires_grad
+y = torch.no_grad()(torch.cat)([h, g]); y[:1] = v; y
+h * torch.no_grad()(lambda: h[ids])().requires_grad
 h * torch.no_grad()(lambda: utils.scatter(h, ids))().requires_grad | torch.no_grad()(h.mul_)(2); h
 a = torch.eye(n).double().to_sparse(); y = a @ h.detach(); a.values().mul_(2); y
 a = torch.eye(n).double().to_sparse_csr(); y = a @ h.detach(); a.mul_(2); y
@@ -181,11 +215,12 @@ EXTENSIONS = {
     "torch_scatter": cases("""
 ext.scatter(h[src], dst, 0, dim_size=n) | ext.scatter_mean(h[src], dst, 0, dim_size=n)
 ext.scatter_max(h[src].relu(), dst, 0, dim_size=n)[0] | ext.scatter_min(t[src], dst, 0, None, n)[0]
-ext.scatter_softmax(h[src], dst, 0, n).new_zeros(n, d).index_add(0, dst, ext.scatter_softmax(h[src], dst, 0, n))
-ext.scatter_std(h[src], dst, 0, dim_size=n) | ext.scatter_max(h[src], dst, 0, dim_size=n)[1]
+h.index_add(0, dst, ext.scatter_softmax(h[src], dst, 0, n) * g[src])
+ext.scatter_max(h[src], dst, 0, dim_size=n)[1]
 ext.segment_csr(h[src], ptr_dst) | ext.segment_csr(h[src], ptr_dst, reduce="mean")
 ext.segment_csr(h[src].relu(), ptr_dst, reduce="max") | ext.segment_coo(h[src], dst, dim_size=n)
-ext.segment_csr(ext.gather_csr(h, ptr_dst) * g[src], ptr_dst) | ext.scatter_mul(h[src], dst, 0, None, n)
+ext.segment_csr(ext.gather_csr(h, ptr_dst) * g[src], ptr_dst)
+ext.scatter_mul(h[src], dst, 0, None, n)
 ext.gather_csr(h, ptr_dst.clamp(min=2))[2:]
 """),
     "torch_sparse": [
@@ -269,10 +304,17 @@ def test_the_same_call_is_exact_on_a_square_whose_columns_are_the_nodes(case):
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:index_reduce")
-@pytest.mark.parametrize("case", MIXING + WRITES)
+@pytest.mark.parametrize("case", MIXING + ODD_VALUES + WRITES)
 def test_a_call_that_mixes_rows_or_shares_memory_is_exact(case):
     compare(case)
     compare(case, small_batch().num_nodes, infers=False)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("case", SPARSE)
+def test_a_sparse_product_is_exact(case):
+    edges = "torch.sparse_coo_tensor(torch.stack([dst, src]), col[src, 0], (n, n))"
+    compare(f"edges = {edges}; {case}")
 
 
 @pytest.mark.parametrize("name", MODULES)

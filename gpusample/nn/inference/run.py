@@ -35,14 +35,14 @@ def inference(
     memory_budget: int | str | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Return the model's output on the whole graph in eval mode, a layer and a block at a time.
+    """Return the model's output on the whole graph in eval mode, computed a block at a time.
 
         predictions = inference(model, data).argmax(-1)
 
     That is `model(data.x, data.edge_index)`, or the same with dicts by type. It runs on the device
     of the model's parameters. The result has a row per node, and is on that device if it fits there
-    and on the CPU otherwise. An operation that `trim` has no rule for gets all rows at once. If those
-    do not fit in memory, the model is refused with a `ValueError` that names the line.
+    and on the CPU otherwise. An operation that `trim` has no rule for gets all rows at once. If
+    those do not fit in memory, the model is refused with a `ValueError` that names the line.
 
     Args:
         model: A module, whose required parameters get the fields of their names as under `trim`.
@@ -60,9 +60,9 @@ def inference(
     if inputs is not None and edge_attrs is not None:
         raise ValueError("inputs and edge_attrs both say which fields to pass: give only inputs")
     source, budget = GraphFields(data, edge_attrs), parse_budget(memory_budget)
-    calls = calls_of(model, read_inputs(inputs, source.names), source.names, source.edge_attrs)
     modules, shape = modules_of(model), source.shape
     device = choose_device(device_of(modules), data_device(source.data)).device
+    calls = calls_of(model, read_inputs(inputs, source.names), source.names, source.edge_attrs)
     if device.type == "cuda":
         free_workspaces()  # or it would count as taken
     memory = Memory(device, budget, sum(shape.num_edges) + sum(shape.num_nodes))

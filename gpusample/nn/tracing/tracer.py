@@ -118,7 +118,7 @@ class Tracer(TorchFunctionMode):
 
     def constant(self, tensor: Tensor, axis: int) -> Node:
         reference = self._constants.get((id(tensor), axis))
-        if (node := reference and reference()) is None:
+        if (node := reference() if reference else None) is None:
             node = Constant(Site(("", 0), current_modes()), tensor, axis, self.device)
             self._constants[id(tensor), axis] = weakref.ref(node)
         return node
@@ -382,7 +382,7 @@ class Tracer(TorchFunctionMode):
             self.share(handles if own.name in ("__set__", "set_") else found(written, Handle), why)
             written = found(self.opened(written, []), Tensor)
             if handles and torch.is_grad_enabled():  # or a fused step may save what is overwritten
-                self._before_writing(written, why, forgets=False)
+                self._compute_readers(written, why)
         real_args, real_kwargs = self.real((args, kwargs), func) if handles else (args, kwargs)
         facts = self.indexes.before(own.name, real_args, real_kwargs)
         if written:
@@ -400,7 +400,15 @@ class Tracer(TorchFunctionMode):
             self.add_count(result + 1)  # as in `int(index.max()) + 1`
         return result
 
-    def _before_writing(self, tensors: list[Tensor], why: Why, forgets: bool = True) -> None:
+    def _before_writing(self, tensors: Sequence[Tensor], why: Why) -> None:
+        """Compute the readers of some tensors, and drop what is known about their contents."""
+        self._compute_readers(tensors, why)
+        for tensor in tensors:
+            self.indexes.forget(tensor)
+            for key in [key for key in self._constants if key[0] == id(tensor)]:
+                del self._constants[key]
+
+    def _compute_readers(self, tensors: Sequence[Tensor], why: Why) -> None:
         """Compute whatever would otherwise see the new contents of some tensors."""
         memory = memory_of(tensors)
         held = [handle.node for handle in self.held()]
@@ -412,10 +420,6 @@ class Tracer(TorchFunctionMode):
             if not (readers := [n for n in ancestry(held) if memory & _memory_read_by(n)]):
                 break
             self.force(readers, why)
-        for tensor in tensors if forgets else ():
-            self.indexes.forget(tensor)
-            for key in [key for key in self._constants if key[0] == id(tensor)]:
-                del self._constants[key]
 
 
 def _tensor_of(node: Node) -> Tensor | None:
