@@ -92,6 +92,8 @@ h.scatter(1, ids[:, None], 2.0) | h.scatter_add(1, g.argsort(), g) | h.index_add
 h.index_fill(1, ids[:2], 3) | h.float().double() | h.to(torch.int32) | h.type_as(ids) | h.cpu()
 h + torch.zeros_like(h) | h + h.new_ones(n, 1) | h * torch.full((n, d), 2.0) | h + h.new_tensor(2)
 h + torch.ones_like(h, dtype=torch.long) | h + 0 * torch.rand_like(h)
+h / np.sqrt(d) | np.float32(2) * h | h.renorm(2, 0, 1) | h + h.data.new(h.size()).fill_(1)
+F.gumbel_softmax(h.detach(), hard=True).sum(1) | h + 0 * torch.normal(h, g.abs()).detach()
 h += g; h | h.mul_(col).relu_() | F.elu(h, inplace=True); h | h.clamp_(min=0); t | t.add_(1); h
 h[:, 0] = 1; h | h[:, :2] = g[:, 2:4]; h | h[h > 0] = 0; h | h[col[:, 0] > 0] = 2; h | h.copy_(g)
 h[:2] = v; h | h[1:4, 1] = g[1:4, 0]; h | h[torch.tensor([1, -1])] = w[:2]; h
@@ -102,6 +104,7 @@ checkpoint(lin, h, use_reentrant=False) | checkpoint(F.linear, h, w, use_reentra
 """)
 
 MIXING = cases("""
+h.renorm(2, 1, 1) | F.gumbel_softmax(h.detach(), dim=0).sum(0) | h.detach() * np.arange(d)
 h.sum() | h.sum(0) | h.sum(-2) | h.sum(()) | t.sum((0, 2)) | h.t().sum(1) | h - h.mean(0) | h.max()
 h - h.max(0)[0] | h.std(True) | h.var(0) | h.norm() | h.norm(2, 0) | torch.linalg.norm(h, 2)
 h.cumsum(0) | h.cummax(-2) | h.flip(0) | h.flip(1, 0) | h.flipud() | h.roll(1) | h.roll(1, 0)
@@ -163,7 +166,7 @@ torch.sparse.mm(edges.to_sparse_csr(), h.relu(), "amin") | utils.spmm(edges.to_s
 """)
 
 ODD_VALUES = cases("""
-F.dropout((h.detach() / 0 * col.relu()).relu(), 1e-12)
+F.dropout((h / 0 * col.relu()).detach().relu(), 1e-12)
 h.take_along_dim(ids[:, None].expand(n, d) - 2, 0)
 utils.scatter(h.detach().log()[src], dst, 0, n, "max")
 utils.scatter((h.detach() / 0)[src], dst, 0, n, "min")

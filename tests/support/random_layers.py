@@ -29,7 +29,8 @@ _GRAMMAR = {
         scatter(<E>.t(), dst, 1, n, <HOW>).t() | segments(<E>, dst, n, <HOW>)
         scatter(<E>.reshape(-1, 2, 2) * <S>[..., None], dst, 0, n, <MEAN>).flatten(1)
         scatter(<L>(<N>).view(n, 2, 2)[src] * <S>.unsqueeze(2), dst, 0, n).view(n, 4)
-        matrix(src, dst, <W>.detach(), n, <LAYOUT>) @ <N> | <N> / (utils.degree(<END>, n)[:, None] + 1)
+        matrix(src, dst, <W>.detach(), n, <LAYOUT>) @ <N>
+        <N> / (utils.degree(<END>, n)[:, None] + 1)
         sage(<N>, torch.stack([src, dst])) | gcn(<N>, torch.stack([src, dst]))
         gcn(<N>, torch.stack([src, dst]), <W>.sigmoid()) | gat(<N>, torch.stack([src, dst]))
         <N> - <N>.mean(0) | <N> + <N>[:3].sum(0) | <N> + <N>[-2:].cumsum(0)[1] | <N>.flip(0)
@@ -50,13 +51,15 @@ _GRAMMAR = {
         (<L>(<N>).view(n, 2, 2) * bias.view(1, 2, 2)).sum(-1)[<END>]""",
     "W": """w | m[:, 0] | <S>[:, 1] | (<E> * <E>).sum(1).tanh() | <N>[:, 0][<END>]
         (utils.degree(src, n) + 1).pow(-0.5)[dst].to(w.dtype)""",
-    "LINE": """<V> = <N> | <V> = <N> | a = <L>(<SUM>) + <L>(a) | a = drop(a.relu()) | m = <E> | w = <W>
+    "LINE": """<V> = <N> | <V> = <N> | a = <L>(<SUM>) + <L>(a) | a = drop(a.relu())
+        m = <E> | w = <W>
         <V> = <N> + 0; <V> += <N> + 0 | a = a + 0; <V> = a.view(n, 4); a.mul_(2) | <V>.relu_()
         <V>[:, 1] = <N>[:, 0] + 0 | <V>[:4] = <N>[:4] + 0 | <V>[:, :2] *= 2 | <V>[x[:, 0] > 0] = 1
         <V>.index_add_(0, dst, <E> + 0) | m.mul_(2) | b = a.t().t() | <V>[2:7] += 1
         keep = <MASK>; src, dst, m, w = src[keep], dst[keep], m[keep], w[keep]
         (src, dst), m = utils.add_self_loops(torch.stack([src, dst]), m, <FILL>, n); w = m[:, 0]
-        src, dst = dst, src | order = src.argsort(stable=True); src, dst = src[order], dst[order]""",
+        src, dst = dst, src
+        order = src.argsort(stable=True); src, dst = src[order], dst[order]""",
     "MASK": "src != dst | src % 3 > 0 | src < 0 | dst < 9",
     "FILL": "1.0 | 'mean'",
     "V": "a | b",
@@ -106,7 +109,9 @@ class RandomModel(nn.Module):
     def __init__(self, program):
         super().__init__()
         self.program, self.bias = program, nn.Parameter(torch.randn(WIDTH))
-        self.lins = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=bias) for bias in (True, True, False))
+        self.lins = nn.ModuleList(
+            nn.Linear(WIDTH, WIDTH, bias=bias) for bias in (True, True, False)
+        )
         self.wide, self.drop = nn.Linear(2 * WIDTH, WIDTH), nn.Dropout(1e-12)
         self.sage, self.gcn = gnn.SAGEConv(WIDTH, WIDTH), gnn.GCNConv(WIDTH, WIDTH)
         self.gat = gnn.GATConv(WIDTH, WIDTH // 2, heads=2)

@@ -37,7 +37,7 @@ class Context(Protocol):
     indexes: Indexes
 
     def is_count(self, size: int) -> bool:
-        """Return whether a size is that of some nodes or edges. It is a hint, which may be wrong."""
+        """Return whether a size is that of some nodes or edges. This hint may be wrong."""
 
     def constant(self, tensor: Tensor, axis: int) -> Node: ...
 
@@ -157,7 +157,7 @@ class Call:
         return self.context.real(item, self.function)
 
     def along(self, item: Any, axis: int) -> Node | None:
-        """Return a node or a tensor as a node whose rows lie along `axis`, computing it if need be."""
+        """Return a node or a tensor as a node with its rows along `axis`, computed if need be."""
         if isinstance(item, Node):
             if item.axis == axis:
                 return item
@@ -175,7 +175,7 @@ class Call:
         return self.row_op(self.function, (first, *rest), kwargs, **options)
 
     def like_first(self, kind: str) -> RowOp | None:
-        """Return a call whose result has the shape and dtype of its only tensor, without a trial."""
+        """Return a call that keeps the shape and dtype of its only tensor, without a trial."""
         (first, *rest), kwargs, function = self.args, self.kwargs, self.function
         if not first.sample.is_floating_point() or (
             first.sample.requires_grad and not self.site.modes[0]

@@ -70,7 +70,9 @@ def move_to_a_copy(handle: Handle) -> None:
     aliases, old = handle.aliases, base_of(handle.node)
     if aliases.is_shared or not (aliases.is_private and handle.node.sample.requires_grad):
         return
-    moved: dict[float, Node] = {old.number: RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)}
+    moved: dict[float, Node] = {
+        old.number: RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)
+    }
     for member in aliases.handles():
         for view in _views(member.node)[::-1]:
             if view.number not in moved:
@@ -84,7 +86,7 @@ def move_to_a_copy(handle: Handle) -> None:
 
 
 def can_rewrite(handle: Handle) -> bool:
-    """Return whether a write into all of a handle can be put off, with all who would see it known."""
+    """Return whether a write into all of a handle can be put off, since all aliases are known."""
     if not handle.aliases.is_private:
         return False
     members = handle.aliases.handles()
@@ -144,6 +146,7 @@ def _computed(handle: Handle) -> Tensor:
         raise Untraceable("it uses a tensor from a call that did not compute it")
     if tensor.requires_grad and in_autograd_function():
         raise Untraceable(
-            "it gives a custom autograd.Function a tensor that an earlier call made; pass its clone()"
+            "it gives a custom autograd.Function a tensor that an earlier call made; "
+            "pass its clone()"
         )
     return tensor

@@ -12,7 +12,8 @@ from gpusample.nn.tracing.nodes import Node
 _NEW = ["zeros", "ones", "full", "empty"]
 _OF_THE_SAMPLE = """dtype device layout is_cuda is_cpu is_meta is_sparse is_sparse_csr is_nested
     is_quantized is_mkldnn is_floating_point is_complex requires_grad element_size itemsize
-    get_device new_tensor"""
+    get_device new new_tensor"""
+_OF_ANOTHER = "expand_as", "view_as", "reshape_as", "type_as", "to"
 OF_THE_SHAPE = {*(f"new_{name}" for name in _NEW), *(f"{name}_like" for name in _NEW)}
 
 
@@ -68,6 +69,6 @@ QUERIES: dict[str, Callable[[Function, Args, Args, Kwargs], Any]] = {
     **dict.fromkeys(["numel", "nelement"], _of_the_shape(lambda node: math.prod(node.shape))),
     "__len__": _of_the_shape(lambda node: node.shape[0]),
     **dict.fromkeys(_OF_THE_SAMPLE.split(), _of_the_sample),
-    **dict.fromkeys(["expand_as", "view_as", "reshape_as", "type_as", "to"], _like_another),
+    **dict.fromkeys(_OF_ANOTHER, _like_another),
 }
-HARMLESS = QUERIES.keys() - {"expand_as", "view_as", "reshape_as", "type_as", "to", "new_tensor"}
+HARMLESS = QUERIES.keys() - {*_OF_ANOTHER, "new", "new_tensor"}

@@ -45,7 +45,7 @@ def _vector(call: Call, item: Any, shape: Any, dim: int) -> Index | None:
 
 
 def lookup(call: Call, ids: Any, function: Any, table: Any, work: int = 0) -> Any:
-    """Return `function(ids, table)` as row-wise in the ids, if there is one for each node or edge."""
+    """Return `function(ids, table)` as row-wise in the ids, if each node or edge has one."""
     if not isinstance(ids, Node):
         is_vector = is_dense(ids) and ids.dim() and call.context.is_count(ids.size(0))
         if not (is_vector and is_dense(table) and table.is_floating_point() and table.dim() > 1):

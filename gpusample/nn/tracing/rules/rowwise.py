@@ -17,7 +17,7 @@ _KINDS = {
     **dict.fromkeys(["mul", "multiply", "__mul__", "__rmul__"], "mul"),
     **dict.fromkeys(["div", "divide", "true_divide", "__truediv__", "__div__"], "div"),
 }
-_RANDOM = "rand_like randn_like bernoulli rrelu"
+_RANDOM = "rand_like randn_like bernoulli normal rrelu"
 # torch does not tag these as pointwise in every release.
 _UNTAGGED = """absolute arccos arcsin arctan celu clip divide elu expit fix floor_divide gelu
     greater greater_equal hardshrink hardsigmoid hardswish hardtanh isclose isfinite leaky_relu less
@@ -25,14 +25,12 @@ _UNTAGGED = """absolute arccos arcsin arctan celu clip divide elu expit fix floo
     softshrink softsign subtract tanhshrink threshold _threshold true_divide"""
 _OPERATORS = """add radd sub rsub mul rmul truediv rtruediv div rdiv floordiv rfloordiv mod rmod pow
     rpow neg pos abs invert and rand or ror xor rxor eq ne lt le gt ge"""
+_REDUCTIONS = """sum nansum mean nanmean prod amax amin aminmax argmax argmin logsumexp std var
+    std_mean var_mean any all median nanmedian count_nonzero cumsum cumprod cummax cummin
+    logcumsumexp flip"""
 # The place of each function's dimensions, and their default. None stands for all of them.
 _DIMS: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(
-        """sum nansum mean nanmean prod amax amin aminmax argmax argmin logsumexp std var std_mean
-        var_mean any all median nanmedian count_nonzero cumsum cumprod cummax cummin logcumsumexp
-        flip""".split(),
-        (1, None),
-    ),
+    **dict.fromkeys(_REDUCTIONS.split(), (1, None)),
     **dict.fromkeys(["norm", "vector_norm", "roll"], (2, None)),
     **dict.fromkeys(["glu", "sort", "argsort", "mode"], (1, -1)),
     **dict.fromkeys(["topk", "kthvalue", "diff"], (2, -1)),
@@ -47,7 +45,7 @@ _TRAILING = {
 
 
 def aligned(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Node] | None:
-    """Return broadcast operands, with nodes for those that have the rows, and the one that leads."""
+    """Return broadcast operands, with nodes for those that have the rows, and the leading one."""
     lead = leader(operands)
     if lead is None:
         return None
@@ -63,7 +61,7 @@ def aligned(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Node] | Non
                 result[place] = call.real(operand)
             else:
                 return None
-        elif hasattr(operand, "shape") or isinstance(operand, list | tuple):
+        elif getattr(operand, "shape", None) or isinstance(operand, Tensor | list | tuple):
             return None
     return result, lead
 
@@ -154,6 +152,19 @@ def _softmax(call: Call) -> Any:
     if dim is None:  # torch's own choice, of which it warns
         dim = 0 if x.ndim in (1, 3) else 1
     return call.of_first() if spares_rows(dim, x) else None
+
+
+@rule("gumbel_softmax")
+def _gumbel_softmax(call: Call) -> Any:
+    is_by_row = spares_rows(call.get(4, "dim", default=-1), call.args[0])
+    return call.of_first(is_random=True) if is_by_row else None
+
+
+@rule("renorm")
+def _renorm(call: Call) -> Any:
+    """Its `dim` is the one dimension that the norms are not taken over."""
+    x = call.args[0]
+    return call.of_first() if call.get(2, "dim") % x.ndim == x.axis else None
 
 
 @rule("max min")
