@@ -26,7 +26,9 @@ _PREFIXES = "special_", "linalg_"
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _ARITHMETIC.split()}
 _OPERANDS = Node, Tensor
+# After these, a tensor has to stay the same object in the same memory, so they count as writes.
 ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
+ESCAPES |= {"register_hook", "retain_grad"}
 
 
 class Context(Protocol):
@@ -35,7 +37,7 @@ class Context(Protocol):
     indexes: Indexes
 
     def is_count(self, size: int) -> bool:
-        """Return whether a size is that of some nodes or edges. It is a hint, which may be wrong."""
+        """Return whether a size is that of some nodes or edges. This hint may be wrong."""
 
     def constant(self, tensor: Tensor, axis: int) -> Node: ...
 
@@ -67,6 +69,7 @@ def rule(names: str, starts: bool | None = None) -> Callable[[Rule], Rule]:
     """Register a rule for torch's functions, methods and properties of some names."""
 
     def register(function: Rule) -> Rule:
+        assert _RULES.keys().isdisjoint(names.split()), f"one of {names} has a rule already"
         _RULES.update(dict.fromkeys(names.split(), Entry(function, starts)))
         return function
 
@@ -154,7 +157,7 @@ class Call:
         return self.context.real(item, self.function)
 
     def along(self, item: Any, axis: int) -> Node | None:
-        """Return a node or a tensor as a node whose rows lie along `axis`, computing it if need be."""
+        """Return a node or a tensor as a node with its rows along `axis`, computed if need be."""
         if isinstance(item, Node):
             if item.axis == axis:
                 return item
@@ -172,7 +175,7 @@ class Call:
         return self.row_op(self.function, (first, *rest), kwargs, **options)
 
     def like_first(self, kind: str) -> RowOp | None:
-        """Return a call whose result has the shape and dtype of its only tensor, without a trial."""
+        """Return a call that keeps the shape and dtype of its only tensor, without a trial."""
         (first, *rest), kwargs, function = self.args, self.kwargs, self.function
         if not first.sample.is_floating_point() or (
             first.sample.requires_grad and not self.site.modes[0]

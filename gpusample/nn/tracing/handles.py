@@ -1,5 +1,6 @@
 """Handles, which a model holds in place of tensors that are not computed yet."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpusample.nn.tracing.calls import ESCAPES
 from gpusample.nn.tracing.nodes import Node, RowOp, Slice, Untraceable, base_of
 from gpusample.nn.tracing.tensors import mapped, under
+
+NOT_EDITS = {*ESCAPES, "__set__", "requires_grad_"}  # they count as writes, and change no element
 
 
 class Aliases:
@@ -58,8 +62,31 @@ def alive(references: Sequence["weakref.ref[Handle]"]) -> list[Handle]:
     return [handle for reference in references if (handle := reference()) is not None]
 
 
+def move_to_a_copy(handle: Handle) -> None:
+    """Give a handle that is about to be edited, and its aliases, memory of their own.
+
+    A fused step may have saved the old memory for its backward pass, where the model saves another.
+    """
+    aliases, old = handle.aliases, base_of(handle.node)
+    if aliases.is_shared or not (aliases.is_private and handle.node.sample.requires_grad):
+        return
+    moved: dict[float, Node] = {
+        old.number: RowOp(old.site, Tensor.clone, [old], old.sample, old.axis)
+    }
+    for member in aliases.handles():
+        for view in _views(member.node)[::-1]:
+            if view.number not in moved:
+                node = moved[view.number] = copy.copy(view)
+                source = moved[view.inputs[0].number]
+                Node.__init__(node, view.site, [source], view.sample, view.axis, view.rows)
+                node.forget()
+        member.node = moved[member.node.number]
+    for node in moved.values():
+        node.row_work = 0
+
+
 def can_rewrite(handle: Handle) -> bool:
-    """Return whether a write into all of a handle can be put off, with all who would see it known."""
+    """Return whether a write into all of a handle can be put off, since all aliases are known."""
     if not handle.aliases.is_private:
         return False
     members = handle.aliases.handles()
@@ -119,6 +146,7 @@ def _computed(handle: Handle) -> Tensor:
         raise Untraceable("it uses a tensor from a call that did not compute it")
     if tensor.requires_grad and in_autograd_function():
         raise Untraceable(
-            "it gives a custom autograd.Function a tensor that an earlier call made; pass its clone()"
+            "it gives a custom autograd.Function a tensor that an earlier call made; "
+            "pass its clone()"
         )
     return tensor

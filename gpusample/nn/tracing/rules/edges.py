@@ -45,7 +45,7 @@ def _vector(call: Call, item: Any, shape: Any, dim: int) -> Index | None:
 
 
 def lookup(call: Call, ids: Any, function: Any, table: Any, work: int = 0) -> Any:
-    """Return `function(ids, table)` as row-wise in the ids, if there is one for each node or edge."""
+    """Return `function(ids, table)` as row-wise in the ids, if each node or edge has one."""
     if not isinstance(ids, Node):
         is_vector = is_dense(ids) and ids.dim() and call.context.is_count(ids.size(0))
         if not (is_vector and is_dense(table) and table.is_floating_point() and table.dim() > 1):
@@ -290,7 +290,10 @@ def sparse_product(call: Call, matrix: Tensor, x: Any, reduce: str) -> Node | No
         return None
     if x.ndim != 2 or values.dtype != getattr(x, "sample", x).dtype or any(call.site.modes[1:]):
         return None
-    return _product(call, targets, columns, values, matrix.size(0), x, how)
+    node: Any = _product(call, targets, columns, values, matrix.size(0), x, how)
+    if node:  # a write into the matrix does not show that it reaches the memory of its values
+        node.inputs[0].tensors = [matrix]
+    return node
 
 
 def _product(
