@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gpusample.backends.cuda import sources, structs
-from gpusample.backends.cuda.layers import CudaLayers
 from gpusample.backends.cuda.launcher import Launcher, struct_format
+from gpusample.backends.cuda.layers import CudaLayers
 from gpusample.backends.cuda.structs import Packed
 from gpusample.backends.cuda.workspace import CudaWorkspace
 from gpusample.backends.protocol import GATHER, Extent, Job, Setup, Write

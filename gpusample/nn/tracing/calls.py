@@ -118,7 +118,7 @@ def _is_pointwise(name: str) -> bool:
     for own in (name, f"special_{name}"):
         if not own.startswith("_") and hasattr(torch.ops.aten, own):
             packet = getattr(torch.ops.aten, own)
-            overloads = getattr(packet, "overloads", list)()
+            overloads: list[str] = getattr(packet, "overloads", list)()
             tags = [getattr(packet, overload).tags for overload in overloads]
             if any(torch.Tag.nondeterministic_seeded in own_tags for own_tags in tags):
                 return False

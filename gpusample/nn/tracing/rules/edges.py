@@ -135,7 +135,8 @@ def _scatter(call: Call) -> Any:
     dim, is_by_row = dim % base.ndim, call.name.startswith("index")
     lead = next((x for x in (messages, base) if isinstance(x, Node) and type(x) is not Fill), None)
     if lead is not None and lead.axis != dim and not lead.whole:  # within each row
-        keys = [0, 3, "src", "source", "tensor", *([] if is_by_row else [2, "index"])]
+        keys: list[int | str] = [0, 3, "src", "source", "tensor"]
+        keys += [] if is_by_row else [2, "index"]
         return call.on_rows(dict.fromkeys(keys, lead.axis))
     if call.name.endswith("reduce"):
         how, includes = call.get(4, "reduce"), call.kwargs.get("include_self", True)
@@ -301,7 +302,7 @@ def _product(
 ) -> Node | None:
     if x.ndim != 2 or not (x := call.along(x, 0)):
         return None
-    messages = Gather(call.site, x, call.context.indexes.index(columns))
+    messages: Node | None = Gather(call.site, x, call.context.indexes.index(columns))
     if values is not None:
         weights = call.along(values, 0)
         weights = weights and reshaped(call, weights, (targets.length, 1))

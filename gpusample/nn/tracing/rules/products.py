@@ -53,9 +53,10 @@ def _matmul(call: Call) -> Any:
 @rule("addmm baddbmm")
 def _addmm(call: Call) -> Any:
     bias, x, weight = call.args
+    bias_dtype = bias.sample.dtype if isinstance(bias, Node) else bias.dtype
     beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)
     product = beta != 0 and call.other(torch.matmul, x, weight)  # 0 would ignore even a NaN
-    if not product or product.sample.dtype != getattr(bias, "sample", bias).dtype:
+    if not product or product.sample.dtype != bias_dtype:
         return None
     product = product if alpha == 1 else call.other(torch.mul, product, alpha)
     return call.other(torch.add, product, bias, **({} if beta == 1 else {"alpha": beta}))
@@ -84,7 +85,8 @@ def _einsum(call: Call) -> Any:
 @rule("outer inner tensordot")
 def _tensordot(call: Call) -> Any:
     first, second = call.args[:2]
-    dims = {"outer": 0, "inner": ([-1], [-1])}.get(call.name, call.get(2, "dims", default=2))
+    implied = {"outer": 0, "inner": ([-1], [-1])}
+    dims: Any = implied.get(call.name, call.get(2, "dims", default=2))
     left, right = [*range(first.ndim)], [*range(first.ndim, first.ndim + second.ndim)]
     pairs = zip(*((range(-dims, 0), range(dims)) if type(dims) is int else dims), strict=True)
     for own, other in pairs:
@@ -109,7 +111,8 @@ def _contraction(
     lead, label = min(leads, key=lambda pair: pair[0].whole)
     if any(own.count(label) > 1 for own in labels):
         return None
-    converted, sizes = [], {}
+    converted = []
+    sizes: dict[Hashable, int] = {}
     for x, own in pairs:
         has_rows = label in own and x.shape[own.index(label)] == lead.rows
         if label in own and not has_rows and x.shape[own.index(label)] != 1:

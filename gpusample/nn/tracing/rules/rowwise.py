@@ -115,7 +115,8 @@ def _dropout(call: Call) -> Any:
     node = (
         call.like_first("dropout") if call.name == "dropout" and 0 < rate < 1 else call.of_first()
     )
-    node.is_random, node.detail = True, rate
+    if node is not None:
+        node.is_random, node.detail = True, rate
     return node
 
 
@@ -262,7 +263,8 @@ def _batch_norm(call: Call) -> Any:
     statistics, rest, named = call.real((call.args[1:3], call.args[3:], call.kwargs))
 
     def normalise(statistics: Sequence[Tensor | None], rows: Tensor) -> Tensor:
-        return F.batch_norm(rows, *statistics, *rest, **named)
+        mean, variance = statistics
+        return F.batch_norm(rows, mean, variance, *rest, **named)
 
     again, tensors = functools.partial(normalise, (None, None)), found((rest, named), Tensor)
     compute = functools.partial(normalise, statistics)

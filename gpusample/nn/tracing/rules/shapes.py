@@ -123,7 +123,7 @@ def _join(call: Call) -> Any:
 def _fill(call: Call) -> Any:
     """Put off a new tensor of floats that has a row for each node or edge."""
     name, args, named = call.name, [*call.args], dict(call.kwargs)
-    source = args.pop(0) if "_" in name else None
+    source: Any = args.pop(0) if "_" in name else None
     if name.endswith("_like"):
         shape = source.shape
     elif args and is_size(args[0]):
