@@ -1,7 +1,8 @@
 """The jobs of a model's layers that both back ends have kernels for, and those jobs in plain torch.
 
-All tensors of a job are contiguous. Sums and products are taken in float32, or in float64 for
-float64 rows, and `weights` and the result of `edge_dots` have that dtype.
+All tensors of a job are contiguous, and their memory holds their values. Sums and products are
+taken in float32, or in float64 for float64 rows, and `weights` and the result of `edge_dots` have
+that dtype.
 """
 
 import enum

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_geometric import nn as gnn
 from torch_geometric.utils import scatter
 
-from gpusample import trim
+from gpusample import inference, trim
 from gpusample.backends.cpu import layers as cpu_layers
 from gpusample.backends.layers import TorchLayers
 from gpusample.nn.operators import linear, sums
@@ -190,6 +191,43 @@ def test_rows_at_an_odd_address_or_with_strides(device):
         for a, b in ((x, aligned), (aligned, x)):
             found = edge_dots(a, sources, b, targets, 2)
             torch.testing.assert_close(found.cpu(), multiplied(a, sources, b, targets, 2).cpu())
+
+
+EDGES = torch.tensor([[0, 1], [0, 0]])
+OPERATORS = {
+    "sum": lambda x, edges: sum_rows(x, *edges, 3, None, False),
+    "weights": lambda x, edges: sum_rows(torch.ones_like(x), *edges, 3, x[:2], False),
+    "products": lambda x, edges: edge_dots(x, edges[0], torch.ones_like(x), edges[1], 2),
+    "relu": lambda x, edges: activate(x, True, 0.0, ActivationOptions()),
+    "dropout": lambda x, edges: activate(x, False, 1e-9, ActivationOptions()),
+}
+
+
+@pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+def test_a_gradient_of_zeros_that_has_no_memory(operator):
+    x = torch.ones(3, 4, requires_grad=True)
+    assert not torch.autograd.grad(operator(x, EDGES).sgn().sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+def test_a_view_that_is_negated_only_by_a_flag(device, operator):
+    x, edges = torch.randn(3, 4, device=device), EDGES.to(device)
+    assert torch.equal(operator(torch._neg_view(x), edges), operator(-x, edges))
+
+
+def test_a_count_of_rows_that_is_a_numpy_integer(device):
+    class Summing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.total = torch.nn.Linear(WIDTH, 2), gnn.SumAggregation()
+
+        def forward(self, x, edge_index):
+            messages = self.linear(x)[edge_index[0]]
+            return self.total(messages, edge_index[1], dim_size=np.int64(x.size(0)))
+
+    data, model = random_graph(40, 160), Summing()
+    expected = model(data.x, data.edge_index).detach()
+    torch.testing.assert_close(inference(model.to(device), data).cpu(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

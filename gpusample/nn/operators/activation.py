@@ -8,7 +8,7 @@ from torch import Tensor
 from gpusample.backends.layers import ActivationJob
 from gpusample.core.random import derive
 from gpusample.nn.operators.buffers import Buffers, empty, for_gradient
-from gpusample.nn.operators.sums import is_compiling, kernels_for
+from gpusample.nn.operators.sums import is_compiling, kernels_for, readable
 
 
 class ActivationOptions(NamedTuple):
@@ -52,12 +52,13 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, job: ActivationJob, options: ActivationOptions) -> Tensor:
         ctx.job, ctx.gated, ctx.buffers = job, options.gated, for_gradient(x, options.buffers)
-        if options.in_place and x.is_contiguous():
+        values = readable(x)
+        if options.in_place and values is x:
             ctx.mark_dirty(x)
             out = x
         else:
-            x, out = x.contiguous(), empty(x, x.shape, options.buffers)
-        kernels_for(x).activate(job._replace(x=x, out=out))
+            out = empty(x, x.shape, options.buffers)
+        kernels_for(x).activate(job._replace(x=values, out=out))
         if job.relu and not options.gated:
             ctx.save_for_backward(out)  # where that is 0, so is the gradient
         return out
@@ -77,6 +78,6 @@ class _Activate(torch.autograd.Function):
         if torch.is_grad_enabled():
             return gradient.masked_fill(out <= 0, 0) * job.scale, None, None
         result = empty(out, out.shape, ctx.buffers)
-        gated = ActivationJob(gradient.contiguous(), result, scale=job.scale, gate=out)
+        gated = ActivationJob(readable(gradient), result, scale=job.scale, gate=out)
         kernels_for(out).activate(gated)
         return result, None, None

@@ -4,6 +4,7 @@ Each of the two is the other's gradient, so they can be differentiated any numbe
 """
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,16 @@ def edge_dots(
 def is_compiling(tensor: Tensor) -> bool:
     """Return whether a tensor is a compiler's stand-in, which has no memory for a kernel."""
     return type(tensor) not in _PLAIN
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """Return the tensor if its memory holds its values in order, and otherwise a copy that does.
+
+    A zero tensor, such as the gradient of `sgn`, has no memory, and a negated view only has a flag.
+    """
+    if tensor._is_zerotensor() or tensor.is_neg():  # type: ignore[attr-defined]
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
 
 
 def kernels_for(x: Tensor) -> Any:
@@ -215,8 +226,8 @@ def _graph_is_kept() -> bool:
 
 
 def _grouped(x: Tensor, keys: Tensor, rows: int, is_sorted: bool) -> tuple[Tensor | None, Tensor]:
-    if not is_compiling(keys):
-        return _layers(x).group_edges(keys.contiguous(), rows, is_sorted)
+    if not is_compiling(keys):  # a model may give its `dim_size` as a NumPy integer
+        return _layers(x).group_edges(readable(keys), operator.index(rows), is_sorted)
     order, offsets = torch.ops.gpusample.group_edges.default(keys, rows, is_sorted)
     return None if is_sorted else order, offsets
 
@@ -229,14 +240,14 @@ def _summed(job: SumJob, width: int, buffers: Buffers | None, out: Tensor | None
         return torch.ops.gpusample.sum_rows.default(*tensors, job.mean, int(job.own), width)
     out = empty(x, (rows, width), buffers) if out is None else out
     if out.numel():
-        weights, ids = _contiguous(job.weights), _contiguous(job.ids)
-        x, sources = x.contiguous(), job.sources.contiguous()
+        weights, ids = _readable_or_none(job.weights), _readable_or_none(job.ids)
+        x, sources = readable(x), readable(job.sources)
         _layers(x).sum_rows(job._replace(x=x, sources=sources, out=out, weights=weights, ids=ids))
     return out
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def _readable_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else readable(tensor)
 
 
 def group_edges(keys: Tensor, rows: int, is_sorted: bool) -> tuple[Tensor | None, Tensor]:
@@ -261,8 +272,8 @@ def _run_dots(
     out = _dots_for_tracing(x, sources, y, targets, heads, ids)
     if not (out.numel() and y.size(1)):
         return out.zero_()
-    x, sources, y, targets = (tensor.contiguous() for tensor in (x, sources, y, targets))
-    _layers(x).edge_dots(DotJob(x, sources, y, targets, out, _contiguous(ids)))
+    x, sources, y, targets = map(readable, (x, sources, y, targets))
+    _layers(x).edge_dots(DotJob(x, sources, y, targets, out, _readable_or_none(ids)))
     return out
 
 
