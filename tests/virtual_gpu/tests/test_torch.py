@@ -205,6 +205,16 @@ def test_cudas_autocast_lowers_a_product(gpu):
     assert (x @ x).dtype == torch.float32
 
 
+def test_cudas_autocast_widens_sums_and_powers_on_the_device_only(gpu):
+    host, x = torch.ones(2, 2).half(), torch.ones(2, 2, device="cuda").half()
+    with torch.autocast("cuda", torch.float16):
+        widened = x.sum(), x.sum(1), x.exp(), x**2, x.softmax(1), x.norm(dim=1)
+        kept = x.mean(), x.sum(1, dtype=torch.float16), x.clone().exp_(), host.sum()
+        assert x.long().sum().dtype == torch.int64 and x.double().exp().dtype == torch.float64
+    assert {own.dtype for own in widened} == {torch.float32}
+    assert {own.dtype for own in (*kept, x.sum())} == {torch.float16}
+
+
 def test_a_gradient_stays_on_the_device_under_another_dispatch_mode(gpu):
     class PassingOn(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
