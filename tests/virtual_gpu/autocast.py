@@ -1,4 +1,4 @@
-"""The operators that CUDA's autocast runs in float32, and the CPU's leaves in their input's dtype."""
+"""The operators that CUDA's autocast runs in float32, and the CPU's in their input's dtype."""
 
 import contextlib
 import functools
