@@ -336,16 +336,15 @@ def test_torchs_counter_and_profiler_show_the_trimmed_work():
 
 
 def costly(lin, x, edge_index):
-    return (
-        by_indexing(lin, x, edge_index) @ torch.ones(W, 500).double() @ torch.ones(500, W).double()
-    )
+    wide = torch.ones(W, 500).double()
+    return by_indexing(lin, x, edge_index) @ wide @ wide.t()
 
 
 def test_describe_gives_the_share_and_the_costliest_line_of_any_model():
     batch, fast = large_batch(), trim(Stack(costly).double())
     fast(batch)
     assert share(fast) == pytest.approx(sum(levels(batch, 3)) / (3 * batch.num_nodes), abs=0.01)
-    assert f"test_trim_causes.py:{costly.__code__.co_firstlineno + 1}." in fast.describe()
+    assert f"test_trim_causes.py:{costly.__code__.co_firstlineno + 2}." in fast.describe()
 
 
 class GlobalAttention(nn.Module):

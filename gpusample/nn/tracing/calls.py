@@ -88,6 +88,7 @@ def name_of(function: Any) -> str:
 def operation(function: Function) -> Operation:
     name = name_of(function)
     in_place = name in _AUGMENTED or (name[-1:] == "_" and name[-2:] != "__")
+    in_place &= name != "_coalesced_"  # which sets a sparse matrix's flag, and changes no entry
     writes = in_place or name in ("__setitem__", "__set__") or name in ESCAPES
     if "." in name:  # an operator, whose schema says whether it writes
         overloads = [getattr(function, key) for key in getattr(function, "overloads", list)()]

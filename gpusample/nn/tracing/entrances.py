@@ -38,9 +38,12 @@ def _apply(tracer: Tracer, original: Original, kind: type, /, *args: Any, **kwar
     if kind is not checkpoint.CheckpointFunction:
         reason = "it calls a custom autograd.Function"
         return tracer.run_foreign(reason, original, (kind, *args), kwargs)
-    function, _, *rest = args
+    function, preserve_rng_state, *rest = args
     has_gradient = any(isinstance(part, torch.Tensor) and part.requires_grad for part in rest)
-    with torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()), tracer.checkpointed():
+    with (
+        torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()),
+        tracer.checkpointed(preserve_rng_state),
+    ):
         return function(*rest)
 
 
@@ -52,7 +55,7 @@ def _checkpoint(tracer: Tracer, original: Original, /, *args: Any, **kwargs: Any
         return original(*args, **kwargs)
 
     def around() -> Iterator[None]:
-        with tracer.checkpointed():
+        with tracer.checkpointed(preserve_rng_state=args[1]):
             yield
 
     return around()

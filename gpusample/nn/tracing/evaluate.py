@@ -27,7 +27,8 @@ class Region:
     pass, as batch norm does with its counter.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, preserve_rng_state: bool) -> None:
+        self.preserve_rng_state = preserve_rng_state
         self.writes: list[Callable[[], object]] = []
 
 
@@ -119,7 +120,7 @@ def _run_checkpointed(region: Region, steps: Planned, read: Callable[[Node, Rows
         program.append((node.site.modes, step.compute, reads))
     runs = itertools.count()
 
-    def run(*tensors: Tensor) -> Sequence[Tensor]:
+    def run(_: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         while next(runs) and region.writes:
             region.writes.pop(0)()
         given = iter(tensors)
@@ -130,7 +131,15 @@ def _run_checkpointed(region: Region, steps: Planned, read: Callable[[Node, Rows
                 results.append(compute(*inputs))
         return results
 
+    # torch saves the generators of the arguments' devices alone, and the steps may read no node.
+    on_device = steps[0][0].sample.detach()
     with under(modes):
-        results = checkpoint(run, *itertools.starmap(read, outer), use_reentrant=False)
+        results = checkpoint(
+            run,
+            on_device,
+            *itertools.starmap(read, outer),
+            use_reentrant=False,
+            preserve_rng_state=region.preserve_rng_state,
+        )
     for (node, step), tensor in zip(steps, results, strict=True):
         node.keep(tensor, step.rows)

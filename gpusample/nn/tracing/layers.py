@@ -123,6 +123,7 @@ def _aggregation(
     """Make one node of a sum, or of a sum and its division, which then take one pass."""
     if type(x) is not Handle or x.aliases.is_shared or not is_dense(index) or dim_size is None:
         return None
+    dim_size = int(dim_size) if isinstance(dim_size, Tensor) else dim_size
 
     def build() -> Handle | None:
         node = x.node

@@ -217,9 +217,9 @@ class Tracer(TorchFunctionMode):
         return is_replaced
 
     @contextlib.contextmanager
-    def checkpointed(self) -> Iterator[None]:
+    def checkpointed(self, preserve_rng_state: bool) -> Iterator[None]:
         outer = self._region
-        self._region = outer or (Region() if torch.is_grad_enabled() else None)
+        self._region = outer or (Region(preserve_rng_state) if torch.is_grad_enabled() else None)
         try:
             yield
         finally:
