@@ -4,9 +4,8 @@ import argparse
 import math
 import statistics
 
-from gpusample.cli.inputs import input_options
 from gpusample.cli.options import CommandError, add_dataset_options, load_dataset, show
-from gpusample.cli.recipe import Training, add_training_options
+from gpusample.cli.recipe import Training, add_training_options, input_options
 from gpusample.cli.task import Task
 from gpusample.datasets import Dataset
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from gpusample import PreparedGraph
 from gpusample.cli import sources
-from gpusample.cli.inputs import check_finite
 from gpusample.cli.options import (
     CommandError,
     add_ogb_options,
@@ -23,7 +22,7 @@ from gpusample.cli.outputs import (
 )
 from gpusample.cli.recipe import add_device_options, check_device
 from gpusample.cli.saved import SavedModel
-from gpusample.cli.task import Task
+from gpusample.cli.task import Task, check_finite
 from gpusample.cli.timeline import ranked, times_of
 from gpusample.datasets import Dataset
 from gpusample.io.tables import schema

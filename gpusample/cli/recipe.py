@@ -23,6 +23,9 @@ _STEPS_BETWEEN = 10  # validations, at least, unless the number of epochs is giv
 _MOST_STEPS, _MOST_EPOCHS = 2000, 30  # whichever is more
 _PATIENT_STEPS, _PATIENT_EPOCHS = 80, 3  # likewise
 
+_SAMPLE_VALUES = 2**24
+_WIDE = 256  # columns, from which sparse features are taken for a bag of words
+
 
 def add_training_options(parser: argparse.ArgumentParser, epochs: str) -> None:
     """Add the options that `train` and `demo` share. `epochs` describes their default number."""
@@ -166,3 +169,31 @@ def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()
+
+
+def input_options(storage: Any, examples: int, embed: bool = False) -> dict[str, Any]:
+    """Return one node type's entry in the `inputs` of `Classifier`, for features as they stand."""
+    features = storage.x.size(1) if "x" in storage else 0
+    return {
+        "features": features,
+        "embeddings": max(1, storage.num_nodes) if embed or not features else 0,
+        # With more features than examples (cora), the model would just memorize the examples.
+        "scaling": "rows" if features > examples else "none",
+    }
+
+
+def scaling_of(x: Tensor, rows: Tensor) -> tuple[str, Tensor, Tensor]:
+    """Return the `scaling` for features, and each column's center and scale, from a few `rows`.
+
+    Columns of 0 and 1 stay as they are. A constant column gets an infinite scale, and so no say.
+    """
+    step = 1 + len(rows) * x.size(1) // _SAMPLE_VALUES
+    sample = x[rows[::step]].float() if len(rows) else torch.zeros(1, x.size(1))
+    is_zero = sample == 0
+    is_sparse = x.size(1) >= _WIDE and float(is_zero.float().mean()) > 0.8
+    center = sample.median(dim=0).values
+    distances = (sample - center).abs()
+    scale = 1.5 * distances.where(distances > 0, torch.nan).nanmedian(dim=0).values
+    is_binary = (is_zero | (sample == 1)).all(dim=0) & scale.isfinite()
+    scale = scale.nan_to_num(torch.inf).where(~is_binary, 1)
+    return "rows" if is_sparse else "columns", center, scale

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from gpusample import inference
-from gpusample.cli.blend import Blend
 from gpusample.cli.model import Classifier
 from gpusample.cli.neighbors import Known
-from gpusample.cli.predictor import Predictor
+from gpusample.cli.predictor import Blend, Predictor
 from gpusample.cli.task import Task
 from gpusample.core import files
 from gpusample.datasets import NodeIds

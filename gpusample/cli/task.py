@@ -17,6 +17,7 @@ from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
 from gpusample.pyg.graph import GraphData, storages_of
 
+_BLOCK_VALUES = 2**24
 _MODEL_KEYS = ("x", "y", "edge_index", "num_nodes")
 
 
@@ -108,3 +109,15 @@ class Task:
             )
         self.nodes[self.target].y = y
         return y
+
+
+def check_finite(task: Task) -> None:
+    """Raise if a feature is NaN or infinite. It reads a block of rows at a time."""
+    for x in (storage.x for storage in task.nodes.values() if "x" in storage):
+        for block in x.split(max(1, _BLOCK_VALUES // max(1, x.size(1)))):
+            faulty = (~block.isfinite().all(dim=0)).nonzero()
+            if len(faulty):
+                raise CommandError(
+                    f"column {int(faulty[0])} of x in {task.dataset.name} has NaN or infinity; "
+                    "fill it in"
+                )

@@ -14,7 +14,6 @@ from gpusample.io.arrays import Sink
 from gpusample.io.dataset import Dataset
 from gpusample.io.ogb import NAMES
 from gpusample.io.reverses import add_reverse_edges
-from gpusample.io.tables.columns import Times, read_time_columns
 from gpusample.io.tables.database import Choice, Database, OpenTable, connected, counted
 from gpusample.io.tables.numbering import (
     NumberedNodes,
@@ -26,6 +25,7 @@ from gpusample.io.tables.numbering import (
 from gpusample.io.tables.roles import ByType, Choices, Roles
 from gpusample.io.tables.schema import Schema, describe
 from gpusample.io.tables.sources import Overrides, is_frame, is_table, open_table
+from gpusample.io.tables.times import Times, read_time_columns
 from gpusample.io.task import WORDS
 
 

@@ -10,12 +10,19 @@ from torch import Tensor
 
 from gpusample.io.arrays import Bar
 from gpusample.io.dataset import Id, NodeIds
-from gpusample.io.tables.columns import Times, split_of
 from gpusample.io.tables.conversions import plan_defaults
 from gpusample.io.tables.database import Column, Database, OpenTable, counted
-from gpusample.io.tables.edge_columns import EdgeColumns, read_edge_columns
-from gpusample.io.tables.features import Picks, Rows, plan_of, read_features
+from gpusample.io.tables.features import (
+    EdgeColumns,
+    Picks,
+    Rows,
+    plan_of,
+    read_edge_columns,
+    read_features,
+)
 from gpusample.io.tables.labels import label_text, read_labels
+from gpusample.io.tables.split import split_of
+from gpusample.io.tables.times import Times
 from gpusample.io.task import check_disjoint
 from gpusample.storage.host import from_numpy
 

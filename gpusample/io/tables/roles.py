@@ -7,14 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from gpusample.core.graph import EdgeType
 from gpusample.io.tables import ids as guesses
-from gpusample.io.tables.columns import Candidates
 from gpusample.io.tables.conversions import Conversion
 from gpusample.io.tables.database import Choice, Column, OpenTable
-from gpusample.io.tables.edge_columns import EdgeColumns
-from gpusample.io.tables.features import Picks
+from gpusample.io.tables.features import EdgeColumns, Picks
 from gpusample.io.tables.labels import TASKS
 from gpusample.io.tables.numbering import IdColumn, NodeColumns
 from gpusample.io.tables.text import TextTable
+from gpusample.io.tables.times import Candidates
 
 T = TypeVar("T")
 ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None

@@ -8,10 +8,17 @@ from torch import nn
 
 from gpusample.backends.select import choose_device
 from gpusample.engine.prefetch import free_workspaces
+from gpusample.nn.arguments import field
 from gpusample.nn.inference.fields import GraphFields
-from gpusample.nn.inference.inputs import ModelInputs, calls_of, read_inputs
 from gpusample.nn.inference.memory import Memory
-from gpusample.nn.inference.parts import device_of, evaluating, modules_of
+from gpusample.nn.inference.model import (
+    ModelInputs,
+    calls_of,
+    device_of,
+    evaluating,
+    modules_of,
+    read_inputs,
+)
 from gpusample.nn.inference.tracer import GraphTracer
 from gpusample.nn.tracing import layers
 from gpusample.nn.tracing.entrances import tracing
@@ -20,7 +27,6 @@ from gpusample.nn.tracing.lines import format_line, line_of
 from gpusample.nn.tracing.modules import ModuleState, intercepting
 from gpusample.nn.tracing.nodes import Node
 from gpusample.nn.tracing.tensors import found, mapped
-from gpusample.nn.trim.layout import field
 from gpusample.pyg.graph import data_device
 from gpusample.pyg.private import raw_stores
 from gpusample.storage.placement import parse_budget

@@ -1,7 +1,9 @@
 """What the planners of `trim` and `inference` have in common, and what fusions ask of them."""
 
+import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
@@ -102,3 +104,21 @@ class Planner:
 
     def take_gate(self, node: Node) -> Gate | None:
         return None
+
+
+def joined(steps: Sequence[Step], function: Callable[..., Tensor], rows: Rows) -> Step:
+    """Return a step that gives the results of some others to a function."""
+    parts = [(step.compute, len(step.needs)) for step in steps]
+
+    def compute(*tensors: Tensor) -> Tensor:
+        given = iter(tensors)
+        return function(*[own(*itertools.islice(given, count)) for own, count in parts])
+
+    return Step(compute, [need for step in steps for need in step.needs], rows)
+
+
+def exactly(step: Step, rows: Rows, axis: int = 0) -> Step:
+    """Return a step that gives only the rows that were asked for."""
+    if step.rows.count == rows.count:
+        return step
+    return joined([step], functools.partial(rows.within(step.rows).take, axis=axis), rows)

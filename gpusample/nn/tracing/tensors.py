@@ -1,6 +1,7 @@
 """Questions about tensors, their memory and torch's modes, which hold under torch.compile too."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -119,3 +120,9 @@ def under(modes: Modes) -> Iterator[None]:
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
         stack.enter_context(torch.set_grad_enabled(modes[0]))
         yield
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(tensor.size(0), math.prod(tensor.shape[1:]))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.nn.arguments import Owner
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.entrances import tracing
 from gpusample.nn.tracing.handles import Aliases, Handle
@@ -17,7 +18,7 @@ from gpusample.nn.tracing.modules import Undo, intercepting, switched, walk
 from gpusample.nn.tracing.nodes import Field, Node
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import mapped, once
-from gpusample.nn.trim.layout import BatchLayout, Owner
+from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.report import Report
 from gpusample.nn.trim.tracer import TrimTracer
 from gpusample.pyg.private import raw_stores

@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
+from gpusample.nn.arguments import parameters, wanted_fields
 from gpusample.nn.tracing.modules import ModuleState, walk
-from gpusample.nn.trim.layout import parameters, wanted_fields
 from gpusample.pyg import private
 from gpusample.storage.other_stores import Deferred
 

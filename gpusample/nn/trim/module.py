@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.core.reporting import warn_once
+from gpusample.nn.arguments import default_arguments
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.lines import format_line, line_of, names_in
 from gpusample.nn.tracing.nodes import Untraceable
@@ -19,7 +20,7 @@ from gpusample.nn.tracing.tensors import found, mapped
 from gpusample.nn.trim import compiled
 from gpusample.nn.trim.call import ModelCall, run_trimmed
 from gpusample.nn.trim.compiled import StateWatch
-from gpusample.nn.trim.layout import BatchLayout, default_arguments
+from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.report import Report, percent
 from gpusample.pyg.private import raw_stores
 from gpusample.pyg.values import describe_value

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gpusample.nn.arguments import Owner
 from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
 from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Gather, Node, RowOp, Scatter, Slice
 from gpusample.nn.tracing.tensors import found, is_dense
-from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout, Owner
+from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout
 from gpusample.storage.other_stores import Deferred
 
 _OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}

@@ -15,7 +15,6 @@ from gpusample.nn.tracing.fusion.messages import (
     mapped_sums,
     without_reshapes,
 )
-from gpusample.nn.tracing.fusion.steps import as_matrix
 from gpusample.nn.tracing.indexes import Index
 from gpusample.nn.tracing.nodes import (
     Edges,
@@ -30,6 +29,7 @@ from gpusample.nn.tracing.nodes import (
 )
 from gpusample.nn.tracing.planner import Planner
 from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.tensors import as_matrix
 
 
 def plan_row_sums(node: Any, rows: Rows, planner: Planner) -> Step | None:

@@ -13,23 +13,9 @@ from gpusample.nn.operators.activation import ActivationOptions, activate, dropo
 from gpusample.nn.operators.buffers import SMALLEST
 from gpusample.nn.operators.linear import sum_of_linear
 from gpusample.nn.operators.sums import FLOATS
-from gpusample.nn.tracing.fusion.messages import (
-    Messages,
-    mapped_sums,
-    plan_scatter,
-    summed,
-    sums,
-)
-from gpusample.nn.tracing.fusion.steps import exactly, joined
-from gpusample.nn.tracing.nodes import (
-    Edges,
-    Linear,
-    Node,
-    Scatter,
-    Step,
-    reading,
-)
-from gpusample.nn.tracing.planner import Planner
+from gpusample.nn.tracing.fusion.messages import Messages, mapped_sums, plan_scatter, summed, sums
+from gpusample.nn.tracing.nodes import Edges, Linear, Node, Scatter, Step, reading
+from gpusample.nn.tracing.planner import Planner, exactly, joined
 from gpusample.nn.tracing.rows import Rows
 
 _BETWEEN = 2**-20  # puts a new node's number just above that of its input

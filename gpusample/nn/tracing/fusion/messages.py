@@ -10,20 +10,11 @@ from torch import Tensor
 from gpusample.nn.operators.extremes import extreme_rows
 from gpusample.nn.operators.linear import sum_of_linear
 from gpusample.nn.operators.sums import FLOATS, SumOptions, sum_rows
-from gpusample.nn.tracing.fusion.steps import as_matrix, joined
 from gpusample.nn.tracing.indexes import Index
-from gpusample.nn.tracing.nodes import (
-    Edges,
-    Field,
-    Gather,
-    Linear,
-    Node,
-    Scatter,
-    Step,
-    resized,
-)
-from gpusample.nn.tracing.planner import Planner
+from gpusample.nn.tracing.nodes import Edges, Field, Gather, Linear, Node, Scatter, Step, resized
+from gpusample.nn.tracing.planner import Planner, joined
 from gpusample.nn.tracing.rows import Rows
+from gpusample.nn.tracing.tensors import as_matrix
 
 _LINEAR_SUMS = ("sum", "mean")
 

@@ -1,0 +1,79 @@
+"""Matches the parameters of a model's `forward` with a graph's fields, by their names."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
+Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
+_USUAL = ("x", "edge_index")
+WHOLE = ("data", "batch", "graph")
+
+
+def parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    forward = getattr(model, "forward", model)
+    return _parameters(forward.__func__, 1) if inspect.ismethod(forward) else _read(forward, 0)
+
+
+def _read(function: Callable[..., Any], skipped: int) -> Mapping[str, inspect.Parameter]:
+    try:
+        return dict([*inspect.signature(function).parameters.items()][skipped:])
+    except (TypeError, ValueError):  # built-ins, such as torch.relu
+        return {}
+
+
+_parameters = functools.lru_cache(64)(_read)
+
+
+def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[str, str | None]:
+    """For each parameter that needs an argument and is not `named`, the field that it gets.
+
+    That is the field of its own name, less any `_dict`. Failing that, the first two get `x` and
+    `edge_index`, and a lone one gets the whole batch, which is None here.
+    """
+    declared = [*parameters(model).values()]
+    required = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if not required and (not declared or declared[0].kind is declared[0].VAR_POSITIONAL):
+        required = [] if named else [*_USUAL]
+    else:
+        required = required or [p.name for p in declared if p.name in _USUAL]
+    present = {key for fields in stores.values() for key in fields}
+    wanted: dict[str, str | None] = {}
+    for place, name in enumerate(required):
+        if name in named:
+            continue
+        key = name.removesuffix("_dict")
+        if len(required) == 1 and (key in WHOLE or key not in present):
+            wanted[name] = None
+        elif key in present:
+            wanted[name] = key
+        elif place < len(_USUAL) and _USUAL[place] in present:
+            wanted[name] = _USUAL[place]
+        elif place == 1 and "adj_t" in present:
+            wanted[name] = "adj_t"
+        else:
+            raise TypeError(
+                f"{type(model).__name__}.forward takes {name!r}, but the graph has no such field. "
+                f"Its fields are {', '.join(sorted(present))}"
+            )
+    return wanted
+
+
+def default_arguments(
+    model: Any, stores: Stores, whole: object, kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments by `wanted_fields`, with `kwargs`. They go by position where they can."""
+    wanted = wanted_fields(model, stores, kwargs)
+    filled = {name: whole if key is None else field(stores, key) for name, key in wanted.items()}
+    if kwargs.keys().isdisjoint([*parameters(model)][: len(filled)]):
+        return tuple(filled.values()), kwargs
+    return (), filled | kwargs
+
+
+def field(stores: Stores, key: str) -> Any:
+    """A field, in a dict by type if there are types."""
+    if len(stores) == 1 and None in stores:
+        return stores[None].get(key)
+    by_type = {owner: fields[key] for owner, fields in stores.items() if owner and key in fields}
+    return by_type or stores.get(None, {}).get(key, by_type)
