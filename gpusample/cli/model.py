@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.nn import SAGEConv
 
-from gpusample.cli.timeline import end_types
+from gpusample.pyg.graph import ends_of
 
 _WIDTH, _EMBEDDING_WIDTH, _DROPOUT = 128, 64, 0.5
 
@@ -89,7 +89,7 @@ class Classifier(nn.Module):
         }
         for out in [_WIDTH] * (layers - 1) + [classes]:
             self.roots.append(nn.ModuleList(nn.Linear(widths[t], out) for t in inputs))
-            pairs = (tuple(widths[end] for end in end_types(edge_type)) for edge_type in edge_types)
+            pairs = (tuple(widths[end] for end in ends_of(edge_type)) for edge_type in edge_types)
             convs = (SAGEConv(pair, out, root_weight=False, bias=False) for pair in pairs)
             self.convs.append(nn.ModuleList(convs))
             widths = dict.fromkeys(inputs, out)
@@ -111,7 +111,7 @@ class Classifier(nn.Module):
             out = {t: root(h[t]) for t, root in zip(types, roots, strict=True)}
             for edge_type, conv in zip(self.edge_types, convs, strict=True):
                 if edge_type is None or edge_type in batch.edge_types:
-                    source, target = end_types(edge_type)
+                    source, target = ends_of(edge_type)
                     edge_index = _storage(batch, edge_type).edge_index
                     out[target] = out[target] + conv((h[source], h[target]), edge_index)
             h = out

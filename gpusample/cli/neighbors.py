@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpusample.cli.timeline import Timeline, end_types
+from gpusample.cli.timeline import Timeline
 from gpusample.core.reporting import progress_bar
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData, ends_of, storages_of
 
 FOLDS = 10
 ALPHAS, _STEPS = (0.9, 0.5), 30  # of label propagation
@@ -147,7 +147,7 @@ class _Surroundings:
         self._relations: list[tuple[_Edges, Any]] = []  # with the sources' type
         for edge_type in sorted(edges, key=str):
             storage, times = edges[edge_type], timeline.edges[edge_type]
-            types = end_types(edge_type)
+            types = ends_of(edge_type)
             ends = [storage.edge_index[at].long() + self._spans[types[at]].start for at in (0, 1)]
             values, weights = _edge_values(storage, len(times))
             everything += [(ends[at], ends[1 - at], weights[:, None], times) for at in (0, 1)]

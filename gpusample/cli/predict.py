@@ -72,12 +72,11 @@ def _read(args: argparse.Namespace, saved: SavedModel) -> Dataset | PreparedGrap
         return sources.read(args)
     source, nodes, _ = table_arguments(args)
     with user_input():
-        if not has_tables:
-            dataset = sources.read(args)
-            schema.check_alike(earlier, dataset.table_schema)
-            return dataset
-        schema.check_tables(earlier, source, nodes)
-        dataset = sources.read(args, schema.choices_of(earlier, saved.reading.time is not None))
+        choices = None
+        if has_tables:
+            schema.check_tables(earlier, source, nodes)
+            choices = schema.choices_of(earlier, saved.reading.time is not None)
+        dataset = sources.read(args, choices)
         schema.check_alike(earlier, dataset.table_schema)
     return dataset
 

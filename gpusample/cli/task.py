@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gpusample import PreparedGraph
 from gpusample.cli.options import CommandError, user_input
-from gpusample.cli.timeline import Timeline, end_types
+from gpusample.cli.timeline import Timeline
 from gpusample.datasets import Dataset, NodeIds
 from gpusample.io.dataset import Id
 from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData, ends_of, storages_of
 
 _BLOCK_VALUES = 2**24
 _MODEL_KEYS = ("x", "y", "edge_index", "num_nodes")
@@ -84,7 +84,7 @@ class Task:
         add_reverse_edges(self.data, undirected=True)
         # Which of a time's edges are the last must not depend on the order of the tables' rows.
         for edge_type, storage in storages_of(self.data)[1].items():
-            ids = self.ids(end_types(edge_type)[0])
+            ids = self.ids(ends_of(edge_type)[0])
             keys = torch.tensor([xxhash.xxh32_intdigest(str(id).encode()) for id in ids])
             order = keys[storage.edge_index[0]].argsort()
             storage.edge_index = storage.edge_index[:, order]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData, ends_of, storages_of
 
 
 class Timeline(NamedTuple):
@@ -51,7 +51,7 @@ def ranked(graph: GraphData, given: Timeline | None = None) -> Timeline:
     found = Timeline({t: ranks(given.nodes.get(t), own.num_nodes) for t, own in nodes.items()}, {})
     for edge_type, storage in edges.items():
         times = ranks(given.edges.get(edge_type), storage.edge_index.size(1))
-        for node_type, ends in zip(end_types(edge_type), storage.edge_index, strict=True):
+        for node_type, ends in zip(ends_of(edge_type), storage.edge_index, strict=True):
             if node_type in given.nodes:
                 times = times.maximum(found.nodes[node_type][ends])
         found.edges[edge_type] = times
@@ -63,15 +63,10 @@ def first_edges(graph: GraphData, timeline: Timeline, target: str | None) -> Ten
     never = torch.iinfo(torch.int64).max
     first = torch.full((len(timeline.nodes[target]),), never)
     for edge_type, storage in storages_of(graph)[1].items():
-        for node_type, ends in zip(end_types(edge_type), storage.edge_index, strict=True):
+        for node_type, ends in zip(ends_of(edge_type), storage.edge_index, strict=True):
             if node_type == target:
                 first.scatter_reduce_(0, ends.long(), timeline.edges[edge_type], "amin")
     return first.where(first < never, 0)
-
-
-def end_types(edge_type: Any) -> tuple[Any, Any]:
-    """Return the node types of an edge type's sources and targets."""
-    return (None, None) if edge_type is None else (edge_type[0], edge_type[2])
 
 
 def by_periods(
@@ -91,7 +86,7 @@ def share_seen(graph: GraphData, timeline: Timeline, target: str | None) -> floa
     seen = [
         timeline.edges[edge_type] <= timeline.nodes[target][ends]
         for edge_type, storage in storages_of(graph)[1].items()
-        for node_type, ends in zip(end_types(edge_type), storage.edge_index, strict=True)
+        for node_type, ends in zip(ends_of(edge_type), storage.edge_index, strict=True)
         if node_type == target
     ]
     return float(torch.cat([torch.empty(0), *seen]).mean())

@@ -164,9 +164,8 @@ class BatchWriter:
         negatives, more = links.negatives(size), links.negatives(padded_inputs)
         for real, rows in ((negatives, more), (size + negatives, padded_inputs + more)):
             extents.append((rows, (real, rows) if self.padding else ()))
-        extents.append(
-            (padded_inputs + more, (size, padded_inputs + more))
-        )  # the negatives' labels are zeros too
+        # The negatives' labels are zeros, as the padding's are.
+        extents.append((padded_inputs + more, (size, padded_inputs + more)))
         address, width = subgraph.arrays[array_number(targets, ids.PLACES)]
         if sources == targets:  # the sources' local ids come first in the same array
             address += width * links.lengths(size)[0]

@@ -126,9 +126,7 @@ class RawFiles:
         file = self.folder / f"{stem}.csv.gz"
         return _read_table(file, np.int64, self.sink, count, columns=[0]).view(-1)
 
-    def _table(
-        self, stem: str, dtype: type, count: int | None = None, limit: int | None = None
-    ) -> Tensor:
+    def _table(self, stem: str, dtype: type, count: int, limit: int | None = None) -> Tensor:
         return _read_table(self.folder / f"{stem}.csv.gz", dtype, self.sink, count, limit)
 
 

@@ -90,10 +90,9 @@ def _read_file(source: Source) -> Dataset:
     return read_archive(path, sink)
 
 
+_Reader = Callable[[Source], Dataset | PreparedGraph]
 # Each row is a test and a reader. The first test that passes decides, so names go before paths.
-_READERS: tuple[
-    tuple[Callable[[Source], bool], Callable[[Source], Dataset | PreparedGraph]], ...
-] = (
+_READERS: tuple[tuple[Callable[[Source], bool], _Reader], ...] = (
     (lambda s: s.text == "synthetic", lambda s: synthetic()),
     (lambda s: s.text.partition(":")[0] == "products-twin", _read_products_twin),
     (lambda s: s.text in NAMES, lambda s: read_ogb(s.text, s.root, s.download, s.sink)),

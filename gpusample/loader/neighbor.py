@@ -1,7 +1,7 @@
 """The loaders for node-level and link-level tasks."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
@@ -25,6 +25,8 @@ from gpusample.pyg.config import (
 from gpusample.pyg.graph import Structure
 from gpusample.pyg.links import read_link_inputs, read_negative_sampling
 from gpusample.pyg.nodes import LoaderInputs, NamedArgument, read_nodes
+
+_Negatives: TypeAlias = NegativeSampling | str | tuple[object, ...] | Mapping[str, object]
 
 
 class _NeighborPipeline(LoaderPipeline):
@@ -309,11 +311,7 @@ class GPULinkNeighborLoader(Loader, LinkNeighborLoader):
         subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: Literal["uniform", "last"] = "uniform",
-        neg_sampling: NegativeSampling
-        | str
-        | tuple[object, ...]
-        | Mapping[str, object]
-        | None = None,
+        neg_sampling: _Negatives | None = None,
         neg_sampling_ratio: float | None = None,
         time_attr: str | None = None,
         weight_attr: str | None = None,

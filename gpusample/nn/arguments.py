@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
-Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
+from gpusample.pyg.graph import TypeName
+
+Stores = dict[TypeName, dict[str, Any]]  # a batch's fields, with the deferred ones unread
 _USUAL = ("x", "edge_index")
 WHOLE = ("data", "batch", "graph")
 

@@ -26,7 +26,6 @@ NodeType = str | None
 OptionalEdgeType = tuple[str, str, str] | None
 TypeName = NodeType | OptionalEdgeType  # whichever an attribute belongs to
 GraphData: TypeAlias = Data | HeteroData
-Storages: TypeAlias = dict[TypeName, BaseStorage]
 
 
 class IndexedGraph:
@@ -143,7 +142,9 @@ def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
-def storages_of(data: GraphData) -> tuple[Storages, Storages]:
+def storages_of(
+    data: GraphData,
+) -> tuple[dict[NodeType, BaseStorage], dict[OptionalEdgeType, BaseStorage]]:
     """Return PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())

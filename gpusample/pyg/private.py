@@ -12,9 +12,6 @@ from torch_geometric.data import Data
 
 from gpusample.storage.other_stores import Deferred
 
-DATA_ATTRIBUTES = ("_store",)  # of a Data object
-# A storage has "_cached_attr" once it has been asked which attributes are per node or per edge.
-STORAGE_ATTRIBUTES = ("_mapping", "_parent", "_cached_attr")
 ORIGINAL_EDGES = "_orig_edge_index"  # the key under which PyG's loaders keep one-way edges
 _MESSAGE_HOOKS = tuple(
     f"_{stage}_forward_{when}hooks"

@@ -13,6 +13,7 @@ from gpusample.core.graph import CPU
 from gpusample.core.seeds import Seeds
 from gpusample.core.times import TimeRule, keys_of
 from gpusample.pyg.values import (
+    as_scalar,
     as_tensor,
     check_length,
     describe_value,
@@ -97,8 +98,7 @@ def read_seed_times(value: object, name: str, length: int, per: str, rule: TimeR
 
 def read_window(value: object) -> int | float | None:
     refuse_dates(value, "time_window")
-    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
-        value = value.item()
+    value = as_scalar(value)
     if value is None or not isinstance(value, float) or value.is_integer():
         whole = int(value) if isinstance(value, float) else value
         return None if value is None else whole_number(whole, "time_window", 0)

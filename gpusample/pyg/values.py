@@ -41,11 +41,17 @@ def refuse_dates(value: object, name: str) -> None:
         )
 
 
+def as_scalar(value: object) -> object:
+    """Return the number in a tensor or an array of one element, or else the value as it is."""
+    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+        return value.item()
+    return value
+
+
 def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "Mm":
         raise TypeError(f"{name} must be an integer, not {value.dtype}")
-    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
-        value = value.item()
+    value = as_scalar(value)
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or np.ndim(value):  # type: ignore[arg-type]

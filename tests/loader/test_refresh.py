@@ -15,7 +15,7 @@ from gpusample.loader.base import engine_of
 from gpusample.storage import relations
 from support.compare import assert_same, assert_same_epochs
 from support.graphs import CITES, WRITES, random_graph, random_hetero, ring
-from support.growth import grow, unseen
+from support.growth import grow, numbers_in, unseen
 
 OPTIONS = {
     "padded": {"pad": True},
@@ -410,9 +410,7 @@ def test_other_threads_see_one_graph_or_the_next(device):
         try:
             while not done.is_set():
                 with torch.cuda.stream(stream) if stream else torch.no_grad():
-                    batch = loader([0]).cpu()
-                values = torch.cat([batch.x.view(-1), batch.y, batch.edge_attr.view(-1)])
-                seen.append({batch.num_edges, *values.tolist()})
+                    seen.append(numbers_in(loader([0])))
                 served.release()
         except Exception as error:
             seen.append({error, None})

@@ -14,7 +14,7 @@ from gpusample.loader import pipeline
 from gpusample.storage import relations
 from support.compare import assert_same
 from support.graphs import random_graph, random_hetero
-from support.growth import grow, unseen
+from support.growth import grow, numbers_in, unseen
 
 
 def assert_as_new(sampler, nodes, **options):
@@ -119,9 +119,7 @@ def test_requests_see_one_graph_or_the_next_while_data_changes(device):
         try:
             with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
                 while not done.is_set():
-                    batch = sampler.sample([0]).cpu()
-                    values = torch.cat([batch.x.view(-1), batch.y, batch.edge_attr.view(-1)])
-                    seen.append({batch.num_edges, *values.tolist()})
+                    seen.append(numbers_in(sampler.sample([0])))
                     served.release()
         except Exception as error:
             seen.append({error, None})

@@ -14,6 +14,9 @@ from gpusample.pyg import private
 from support.graphs import random_graph, random_hetero
 
 GONE = f"PyG {torch_geometric.__version__} has changed: fix gpusample/pyg/private.py"
+DATA_ATTRIBUTES = ("_store",)
+# A storage has "_cached_attr" once it has been asked which attributes are per node or per edge.
+STORAGE_ATTRIBUTES = ("_mapping", "_parent", "_cached_attr")
 
 
 @pytest.fixture
@@ -24,8 +27,8 @@ def data():
 
 
 def test_pygs_private_attributes_exist(data):
-    assert set(private.DATA_ATTRIBUTES) <= vars(data).keys(), GONE
-    assert set(private.STORAGE_ATTRIBUTES) <= vars(data.stores[0]).keys(), GONE
+    assert set(DATA_ATTRIBUTES) <= vars(data).keys(), GONE
+    assert set(STORAGE_ATTRIBUTES) <= vars(data.stores[0]).keys(), GONE
 
 
 def test_the_quick_copy_is_pygs_own(data):
@@ -51,11 +54,7 @@ def test_pyg_keeps_one_way_edges_under_the_same_key():
 
 
 def test_no_other_module_touches_pygs_private_attributes():
-    names = (
-        *private.DATA_ATTRIBUTES,
-        *private.STORAGE_ATTRIBUTES,
-        private.ORIGINAL_EDGES,
-    )
+    names = (*DATA_ATTRIBUTES, *STORAGE_ATTRIBUTES, private.ORIGINAL_EDGES)
     pattern = re.compile(rf"""(?<!self)[."']({"|".join(names)})\b""")
     files = Path(gpusample.__file__).parent.rglob("*.py")
     assert [f.name for f in files if pattern.search(f.read_text("utf-8"))] == ["private.py"]

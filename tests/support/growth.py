@@ -9,6 +9,13 @@ def unseen(tensor):
     return tensor.data
 
 
+def numbers_in(batch):
+    """Return the set of a batch's count of edges and all values of its attributes."""
+    batch = batch.cpu()
+    values = torch.cat([batch.x.view(-1), batch.y, batch.edge_attr.view(-1)])
+    return {batch.num_edges, *values.tolist()}
+
+
 def grow(data, nodes, edges):
     """Appends so many nodes and edges of each type, with copies of some others' attributes."""
     generator, typed = torch.Generator().manual_seed(nodes + edges), isinstance(data, HeteroData)

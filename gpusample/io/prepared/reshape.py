@@ -29,9 +29,8 @@ from gpusample.io.task import lists_ids
 from gpusample.pyg.frames import is_plain_frame
 from gpusample.storage.csr import End
 
-_TimePairs = list[
-    tuple[np.ndarray, np.ndarray]
-]  # for each time attribute, its values in two edge lists
+# For each time attribute, its values in two edge lists.
+_TimePairs = list[tuple[np.ndarray, np.ndarray]]
 
 
 def first_nodes(contents: GraphContents, limit: int, scratch: Scratch) -> GraphContents:

@@ -107,10 +107,8 @@ def plan_defaults(table: OpenTable, columns: list[Column], has_id: str, most: in
     table.fill_sample(columns)
     plan, codes = [], _codes_with_letters(table, columns, has_id)
     for column in columns:
-        kind, as_text = (
-            values.kind_of(table, column),
-            Conversion(table.choice_of(column), Kind.TEXT),
-        )
+        kind = values.kind_of(table, column)
+        as_text = Conversion(table.choice_of(column), Kind.TEXT)
         if table.has_names and _ROW_NUMBERS.fullmatch(column.name):
             table.column_roles[column] = "left out (no name)"
         elif most and column in codes:

@@ -274,7 +274,7 @@ class OpenTable:
     kinds: dict[Column, Any] = field(default_factory=dict)  # as `values.kind_of` has found them
     conversions: dict[str, list[Any]] = field(default_factory=dict)  # for each attribute
     unknown: dict[Column, tuple[int, str]] = field(default_factory=dict)  # categories: count, one
-    time: "Column | None" = None
+    time: Column | None = None
     decimal_marks: set[str] | None = None  # as `values.decimal_mark` has found them
     whole_ids: set[Column] = field(default_factory=set)  # in which `101.0` is the id 101
     two_kinds: str = ""  # how the file itself says that its ends are of two kinds

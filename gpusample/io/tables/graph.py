@@ -27,6 +27,7 @@ from gpusample.io.tables.schema import Schema, describe
 from gpusample.io.tables.sources import Overrides, is_frame, is_table, open_table
 from gpusample.io.tables.times import Times, read_time_columns
 from gpusample.io.task import WORDS
+from gpusample.pyg.graph import ends_of
 
 
 def tables(
@@ -115,7 +116,7 @@ def read_tables(
             times |= read_time_columns(
                 {t: roles.time_candidates(t) for t in tables}, choices.time, key
             )
-        ends = {key: (key[0], key[2]) if key else (None, None) for key in edge_tables}
+        ends = {key: ends_of(key) for key in edge_tables}
         data = Data() if None in edge_tables else HeteroData()
         summaries: list[str] = []
 
@@ -166,8 +167,11 @@ def _open(
         given = {"edges": edges} | ({} if nodes is None else {"nodes": nodes})
     for name in Overrides._fields:
         by_table = getattr(choices, name)
-        for key in by_table.keys() - given.keys() if isinstance(by_table, Mapping) else ():
-            raise ValueError(f"{name} has the key {key!r}, and not one of {list(given)}")
+        strays = (
+            [key for key in by_table if key not in given] if isinstance(by_table, Mapping) else []
+        )
+        if strays:
+            raise ValueError(f"{name} has the key {strays[0]!r}, and not one of {list(given)}")
 
     def open_one(key: Any, role: str, id_columns: int) -> OpenTable:
         return open_table(db, given[key], role, id_columns, _overrides(choices, key))

@@ -9,7 +9,7 @@ from gpusample.io.tables import values
 from gpusample.io.tables.conversions import warn_of_spellings
 from gpusample.io.tables.database import MISSING, Column, OpenTable
 
-TASKS = CLASSIFICATION, REGRESSION = "classification", "regression"
+TASKS = "classification", "regression"
 _MOST_CLASSES = 100_000
 _FEW_VALUES = 20  # whole numbers that have no more values than this are always classes
 _SHOWN = 12
@@ -23,7 +23,7 @@ def label_text(column: Column) -> str:
     return f"nullif(nfc_normalize({column.text}), '')"
 
 
-def listed(names: list[Id]) -> str:
+def _listed(names: list[Id]) -> str:
     """Return the first few of `names`, as text for a table's summary."""
     return ", ".join(map(repr, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")
 
@@ -41,7 +41,7 @@ def read_labels(
     present = {text: rows for text, rows in rows_of.items() if text.lower() not in MISSING}
     if not present:
         raise ValueError(f"{column} is empty, so it cannot be the label")
-    if task == REGRESSION or (task is None and _is_quantity(table, column, present)):
+    if task == "regression" or (task is None and _is_quantity(table, column, present)):
         return _read_numbers(table, column, nodes, count), None
     if len(rows_of) > _MOST_CLASSES:
         raise ValueError(f"{column} has over {_MOST_CLASSES:,} values, too many to be classes")
@@ -59,7 +59,8 @@ def read_labels(
     chunks = (chunk for (chunk,) in db.chunks(query, 1, "Numbering the labels", count))
     y = db.sink.collect(chunks, np.dtype(np.int64), (count,))
     missing = int((y < 0).sum())
-    table.column_roles[column] = f"y ({len(names):,} classes: {listed(names)}; {missing:,} missing)"
+    summary = f"{len(names):,} classes: {_listed(names)}; {missing:,} missing"
+    table.column_roles[column] = f"y ({summary})"
     if task is None and len(names) > _FEW_VALUES and isinstance(names[0], int):
         table.notes.append(f"If {column} is a quantity, give regression as the task.")
     return y, names

@@ -14,6 +14,7 @@ from gpusample.io.tables.labels import TASKS
 from gpusample.io.tables.numbering import IdColumn, NodeColumns
 from gpusample.io.tables.text import TextTable
 from gpusample.io.tables.times import Candidates
+from gpusample.pyg.graph import ends_of
 
 T = TypeVar("T")
 ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
@@ -102,7 +103,8 @@ class Roles:
         if source == target:
             raise ValueError(f"{source} is both the source and the target; choose the other too")
         weight, features, label, kind = (self._picks(table, role) for role in _EDGE_ROLES)
-        for column in dict(label or []).keys() & dict([*(weight or []), *(features or [])]).keys():
+        column = self._chosen_column(table, "edge_label")
+        if column in dict([*(weight or []), *(features or [])]):
             raise ValueError(f"{column} is the edge_label, so it cannot be a weight or a feature")
         return EdgeColumns(source, target, weight or [], features, label or [], kind or [])
 
@@ -181,9 +183,7 @@ class Roles:
 
     def _typed_ids(self, table: OpenTable) -> list[tuple[str | None, Column]]:
         """Return a table's columns of ids, each with its node type."""
-        types = [
-            (key or (None, None, None))[::2] for key, other in self._edges.items() if other is table
-        ]
+        types = [ends_of(key) for key, other in self._edges.items() if other is table]
         node_types = (
             types[0] if types else [key for key, other in self._nodes.items() if other is table]
         )

@@ -10,9 +10,8 @@ _FLAGS = {name: part for part, names in SPELLINGS.items() for name in names} | {
     f"is_{word}": part for word, part in _PARTS.items()
 }
 _HELD_OUT_FLAGS = [form.format(word) for word in HELD_OUT_WORDS for form in ("{}_mask", "is_{}")]
-_SplitColumns = dict[
-    Column, dict[str, str]
-]  # for each column, SQL for each split part that it gives
+# For each column, the SQL for each part of the split that it gives.
+_SplitColumns = dict[Column, dict[str, str]]
 
 
 def split_of(table: OpenTable, features: set[Column], has_id: str) -> dict[str, str]:

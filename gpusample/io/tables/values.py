@@ -260,10 +260,7 @@ def _dates(column: Column) -> list[Seconds]:
         timestamps = [_timestamp(column, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
     forms = []
     for timestamp in timestamps:
-        micros, nanos = (
-            f"epoch_us({timestamp})",
-            "0",
-        )  # TIMESTAMP has nothing finer than microseconds
+        micros, nanos = f"epoch_us({timestamp})", "0"  # TIMESTAMP has only microseconds
         if column.type.endswith("_NS"):
             micros, nanos = f"(epoch_ns({column.sql}) // 1000)", f"(epoch_ns({column.sql}) % 1000)"
         elif not column.is_date:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpusample.nn.inference.memory import Memory
 from gpusample.nn.inference.planner import BlockPlanner, Hub, TooLarge, Unstored, by_target
 from gpusample.nn.tracing.evaluate import plan_steps, run_steps
-from gpusample.nn.tracing.nodes import Node, Scatter, ancestry
+from gpusample.nn.tracing.nodes import Node, Scatter, ancestry, resized
 from gpusample.nn.tracing.rows import Rows
 
 _FIRST_BLOCK = 4096  # rows; later blocks follow what the last one took
@@ -147,9 +147,7 @@ class Evaluator:
             base = self._block(node.inputs[1], rows, is_hub=True)
             total, degree = base if total is None else _MERGES[how](base, total), degree + 1
         if total is None:
-            return node.sample.new_zeros(
-                (*node.shape[: node.axis], 1, *node.shape[node.axis + 1 :])
-            )
+            return node.sample.new_zeros(resized(node.shape, node.axis, 1))
         return (total / degree if how == "mean" else total).to(node.sample.dtype)
 
 

@@ -51,8 +51,10 @@ class GraphFields:
         present = sorted({key for key in self.names if key.startswith("edge_")} - {*STRUCTURE_KEYS})
         given = [edge_attrs] if isinstance(edge_attrs, str) else edge_attrs
         self.edge_attrs = None if given is None else [*given]
-        for key in sorted({*(self.edge_attrs or ())} - {*present}):
-            raise ValueError(f"edge_attrs names {key!r}, but data's edge attributes are {present}")
+        if unknown := {*(self.edge_attrs or ())} - {*present}:
+            raise ValueError(
+                f"edge_attrs names {min(unknown)!r}, but data's edge attributes are {present}"
+            )
         self._hidden = set() if self.edge_attrs is None else {*present} - {*self.edge_attrs}
 
     def traced(self, tracer: GraphTracer, keys: Collection[str | None]) -> Any:

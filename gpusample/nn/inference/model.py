@@ -18,7 +18,6 @@ from gpusample.nn.trim.module import Trimmed
 from gpusample.pyg.graph import STRUCTURE_KEYS
 from gpusample.pyg.values import describe_value
 
-_PYG = "torch_geometric."
 _LISTS = (list, tuple, nn.ModuleList)
 
 
@@ -49,12 +48,17 @@ def takes_edges(layer: object) -> bool:
 def edge_keys(layer: object, keys: Collection[str]) -> tuple[str, ...]:
     """Those of some edge attributes that a layer takes."""
     taken = set(parameters(layer))
-    if getattr(layer, "edge_dim", 0) is None and type(layer).__module__.startswith(_PYG):
+    if _ignores_edge_attr(layer):
         taken.discard("edge_attr")
     return tuple(key for key in keys if key in taken)
 
 
-def leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _ignores_edge_attr(layer: object) -> bool:
+    is_pyg = type(layer).__module__.startswith("torch_geometric.")
+    return is_pyg and getattr(layer, "edge_dim", 0) is None
+
+
+def leaves(model: Any, path: str) -> Iterator[Any]:
     """The layers of a model, out of their wrappers and lists, each with how to name it."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         yield from leaves(model.module, path)
@@ -66,7 +70,7 @@ def leaves(model: Any, path: str) -> Iterator[tuple[str, Any]]:
         for number, layer in enumerate(model):
             yield from leaves(layer, f"{path}[{number}]")
     elif callable(model) and not isinstance(model, type):
-        yield path, model
+        yield model
     else:
         raise TypeError(
             f"{path} must be a module, a function or a list of them, not {describe_value(model)}"
@@ -182,7 +186,7 @@ def calls_of(
     edge_attrs: Collection[str] | None,
 ) -> list[tuple[Any, ModelInputs]]:
     """Return each part of a model with its arguments. All but the first get the last result too."""
-    parts = [part for _, part in leaves(model, "model")]
+    parts = list(leaves(model, "model"))
     if not parts:
         raise ValueError("model holds no layers: pass a module, or a list of at least one layer")
     if len(parts) == 1 and not _is_layer(parts[0], is_list(model), present):
@@ -227,11 +231,11 @@ def _of_module(
         return given
     named: dict[str, Any] = given.named if given else _optional(model, present, edge_attrs)
     declared = parameters(model)
-    if not any(own.kind is own.VAR_KEYWORD for own in declared.values()):
-        for name in sorted(named.keys() - declared.keys()):
-            raise ValueError(
-                f"inputs names the parameter {name!r}, but the model's are {[*declared]}"
-            )
+    unknown = named.keys() - declared.keys()
+    if unknown and not any(own.kind is own.VAR_KEYWORD for own in declared.values()):
+        raise ValueError(
+            f"inputs names the parameter {min(unknown)!r}, but the model's are {[*declared]}"
+        )
     wanted = wanted_fields(model, {None: dict.fromkeys(present)}, named)
     if named.keys().isdisjoint([*declared][: len(wanted)]):
         return ModelInputs([*wanted.values()], named)
@@ -310,8 +314,7 @@ def _is_ignored(model: Any, name: str) -> bool:
             return not model.supports_norm_batch
         supported = getattr(model, f"supports_{name}", True)
         return not supported or all(_is_ignored(conv, name) for conv in model.convs)
-    own = type(model).__module__.startswith("torch_geometric.")
-    return own and name == "edge_attr" and getattr(model, "edge_dim", 0) is None
+    return name == "edge_attr" and _ignores_edge_attr(model)
 
 
 def _is_lookup(node: fx.Node) -> bool:

@@ -46,7 +46,7 @@ class GraphTracer(Tracer):
         size = sum(math.prod(node.shape) * node.sample.itemsize for node in nodes)
         if not (self.memory.fits_device(_COPIES * size) or self.memory.fits_host(_COPIES * size)):
             raise Untraceable(f"{why()}, which take {format_bytes(size)} and do not fit in memory")
-        self.store([*nodes], self._progress and None, _COPIES)
+        self.store([*nodes], False if self._progress is False else None, _COPIES)
 
     def store(self, nodes: list[Node], progress: bool | None, copies: int = 1) -> None:
         """Compute some nodes whole, with a bar for their share of the plain model's work."""
@@ -67,10 +67,8 @@ class GraphTracer(Tracer):
             advance(total)
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        own, tensors = (
-            operation(function),
-            [t for t in found((args, kwargs), Tensor) if is_dense(t)],
-        )
+        own = operation(function)
+        tensors = [t for t in found((args, kwargs), Tensor) if is_dense(t)]
         if own.writes and own.name not in ESCAPES and memory_of(tensors[:1]) & self.protected:
             raise Untraceable("the model edits the graph's edges in place; have it edit a clone()")
         if self.memory.device == CPU:

@@ -126,6 +126,13 @@ def _is_pointwise(name: str) -> bool:
     return False
 
 
+def argument(args: Args, kwargs: Kwargs, place: int, *names: str, default: Any = None) -> Any:
+    """Return the argument of a call that is at `place` or has one of some `names`."""
+    if len(args) > place:
+        return args[place]
+    return next((kwargs[name] for name in names if name in kwargs), default)
+
+
 class _Slot(int):
     """The place of a node among a call's inputs."""
 
@@ -143,9 +150,7 @@ class Call:
 
     def get(self, place: int, *names: str, default: Any = None) -> Any:
         """Return an argument, which is at some place or has one of some names."""
-        if len(self.args) > place:
-            return self.args[place]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+        return argument(self.args, self.kwargs, place, *names, default=default)
 
     def other(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Return what the rule of another function gives, as a part of this call."""

@@ -128,10 +128,8 @@ class Indexes:
         """Return the two rows of an edge list."""
         known = self._edge_lists.get(id(edge_index))
         if known is None:
-            known = self._edge_lists[id(edge_index)] = (
-                edge_index,
-                *map(self.index, edge_index.unbind()),
-            )
+            known = edge_index, *map(self.index, edge_index.unbind())
+            self._edge_lists[id(edge_index)] = known
         return known[1], known[2]
 
     def wrapped(self, index: Index, rows: int) -> Index:

@@ -107,6 +107,11 @@ def is_hooked(module: nn.Module | None) -> bool:
     return not all(isinstance(owner, ModuleTracker) for owner in owners)
 
 
+def is_library_module(module: nn.Module) -> bool:
+    """Return whether a module's class is torch's or PyG's, and not the user's."""
+    return type(module).__module__.startswith(("torch.", "torch_geometric."))
+
+
 def _is_intercepted(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "func", None) is _forward
 
@@ -143,7 +148,7 @@ class ModuleState:
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._contents: list[tuple[Any, Any]] = []
         for module in modules:
-            if not type(module).__module__.startswith(("torch.", "torch_geometric.")):
+            if not is_library_module(module):
                 own = _own(vars(module))
                 self._attributes.append((vars(module), own))
                 boxes = [value for value in own.values() if type(value) in (list, dict)]

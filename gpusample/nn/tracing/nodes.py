@@ -95,9 +95,8 @@ class Node:
         self.number: float = next(_numbers)  # above those of its inputs
         sizes = [*sample.shape]
         sizes[axis] = 1
-        self.width = self.row_work = math.prod(
-            sizes
-        )  # the work is in multiplications and additions
+        self.width = math.prod(sizes)
+        self.row_work = self.width  # in multiplications and additions
         sizes[axis] = rows
         self.shape, self.ndim = torch.Size(sizes), len(sizes)
 
@@ -216,7 +215,7 @@ class Linear(RowOp):
     """`F.linear` of a matrix."""
 
     kind = "linear"
-    narrowed: "Linear | None" = None  # the same map before the sum that feeds it: see fusion.py
+    narrowed: "Linear | None" = None  # the same map before the sum that feeds it
 
     def __init__(self, site: Site, x: Node, weight: Tensor, bias: Tensor | None) -> None:
         function = functools.partial(F.linear, weight=weight, bias=bias)
@@ -227,9 +226,8 @@ class Linear(RowOp):
             own.dtype == sample.dtype and own.device == sample.device for own in tensors
         ):
             is_learned = site.modes[0] and any(own.requires_grad for own in (sample, *tensors))
-            sample = sample.new_empty((0, outputs)).requires_grad_(
-                is_learned
-            )  # quicker than a call
+            # This is quicker than a call of the function.
+            sample = sample.new_empty((0, outputs)).requires_grad_(is_learned)
         super().__init__(
             site, function, [x], function(sample) if sample is x.sample else sample, 0, tensors
         )
@@ -411,9 +409,8 @@ def _scatter(
     index = targets.view(resized([1] * len(shape), axis, targets.size(0))).expand_as(messages)
     if how == "sum":
         return out.scatter_add_(axis, index, messages).to(dtype)
-    if (
-        how == "mean" and base is None and dtype.is_floating_point
-    ):  # with narrower counts than torch's
+    if how == "mean" and base is None and dtype.is_floating_point:
+        # torch would keep a count for each column too.
         counts = out.new_zeros(rows).index_add_(0, targets, out.new_ones(targets.size(0)))
         counts = counts.clamp_(min=1).view(resized([1] * len(shape), axis, rows))
         return out.scatter_add_(axis, index, messages).div_(counts).to(dtype)

@@ -1,6 +1,5 @@
 """What the planners of `trim` and `inference` have in common, and what fusions ask of them."""
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -117,8 +116,8 @@ def joined(steps: Sequence[Step], function: Callable[..., Tensor], rows: Rows) -
     return Step(compute, [need for step in steps for need in step.needs], rows)
 
 
-def exactly(step: Step, rows: Rows, axis: int = 0) -> Step:
+def exactly(step: Step, rows: Rows) -> Step:
     """Return a step that gives only the rows that were asked for."""
     if step.rows.count == rows.count:
         return step
-    return joined([step], functools.partial(rows.within(step.rows).take, axis=axis), rows)
+    return joined([step], rows.within(step.rows).take, rows)

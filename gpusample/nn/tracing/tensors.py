@@ -13,7 +13,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 T = TypeVar("T")
 Modes = tuple[bool, torch.dtype | None, torch.dtype | None]  # gradients, and autocast by device
 UNSEEN = 0  # stands for the memory of every tensor that has no storage to show
-_PLAIN = {int, float, bool, str, type(None)}
+PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset(PLAIN)  # for a quick test of a value's own class
 _WITH_STORAGE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gpusample.nn.tracing import queries, rules  # noqa: F401 (the import registers the rules)
-from gpusample.nn.tracing.calls import ESCAPES, Args, Call, Function, Kwargs, Operation, operation
+from gpusample.nn.tracing.calls import Args, Call, Function, Kwargs, Operation, operation
 from gpusample.nn.tracing.evaluate import Region
 from gpusample.nn.tracing.handles import (
     NOT_EDITS,
@@ -434,7 +434,7 @@ def _written(own: Operation, function: Function, args: Args, kwargs: Kwargs) -> 
     """Return the arguments that a call may write into."""
     if own.writes and "." in own.name:  # an operator, which may write into any
         return found((args, kwargs), Tensor)
-    if own.writes or own.name in ESCAPES or kwargs.get("inplace"):
+    if own.writes or kwargs.get("inplace"):
         return args[:1] or [*kwargs.values()][:1]
     if kwargs.get("out") is not None:
         return [kwargs["out"]]

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch_geometric.data import Data, HeteroData
 
-from gpusample.nn.arguments import Owner
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.entrances import tracing
 from gpusample.nn.tracing.handles import Aliases, Handle
@@ -21,6 +20,7 @@ from gpusample.nn.tracing.tensors import mapped, once
 from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.report import Report
 from gpusample.nn.trim.tracer import TrimTracer
+from gpusample.pyg.graph import TypeName
 from gpusample.pyg.private import raw_stores
 from gpusample.storage.other_stores import Deferred
 
@@ -64,7 +64,7 @@ def run_trimmed(call: ModelCall, exact: bool, buffers: Buffers | None, surveys: 
     origins = tracer.origins
     wanted: list[_Wanted] = []
 
-    def place(tensor: Tensor, types: list[Owner] | None) -> Any:
+    def place(tensor: Tensor, types: list[TypeName] | None) -> Any:
         item = tracer.opened(tensor, [])
         if isinstance(item, Node):
             origin = origins.of_node(item) or origins.of(item.tensor)

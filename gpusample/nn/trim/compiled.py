@@ -26,11 +26,11 @@ from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
 from gpusample.nn.arguments import parameters, wanted_fields
-from gpusample.nn.tracing.modules import ModuleState, walk
+from gpusample.nn.tracing.modules import ModuleState, is_library_module, walk
+from gpusample.nn.tracing.tensors import PLAIN
 from gpusample.pyg import private
 from gpusample.storage.other_stores import Deferred
 
-PLAIN = (bool, int, float, str, type(None))
 _LIBRARIES = {"torch", "torch_geometric", "gpusample", "numpy", *sys.stdlib_module_names}
 _INSTALLED = ("site-packages", "dist-packages")
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
@@ -285,7 +285,7 @@ def _paths(key: str) -> tuple[Path, ...]:
     """Where the model's tensors and plain attributes are."""
     paths: list[Path] = []
     for name, module in _modules[key]._model.named_modules():
-        library = type(module).__module__.startswith(("torch.", "torch_geometric."))
+        library = is_library_module(module)
         own = {k: v for k, v in vars(module).items() if not (library and k.startswith("_"))}
         for attribute, item in (own | module._parameters | module._buffers).items():
             if nn.parameter.is_lazy(item):
@@ -323,10 +323,8 @@ def _call(key: str, attributes: Any, stores: Any, args: Any, kwargs: Any) -> Any
 
     args, kwargs = tuple(map(restored, args)), {k: restored(v) for k, v in kwargs.items()}
     with _holding(module._model, dict(zip(_paths(key), attributes, strict=True))):
-        snapshot, watch = (
-            ModuleState(walk(module._model)),
-            StateWatch(module._model, module.batch_class),
-        )
+        snapshot = ModuleState(walk(module._model))
+        watch = StateWatch(module._model, module.batch_class)
         generators = _generator_states()
         out = module.run(module._model, batch, args, kwargs, fixed=True)
         if snapshot.attributes_changed() or not watch.holds() or module.kept_a_tensor:

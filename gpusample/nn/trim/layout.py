@@ -11,11 +11,12 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from gpusample.core.changes import is_as_sampled
-from gpusample.nn.arguments import Owner, Stores
+from gpusample.nn.arguments import Stores
 from gpusample.nn.tracing.indexes import Indexes, Lanes, Order, Run, Runs
 from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
+from gpusample.pyg.graph import TypeName
 
-Take = Callable[[Tensor, list[Owner] | None], Any]
+Take = Callable[[Tensor, list[TypeName] | None], Any]
 LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _MATRICES = ("adj_t", "adj")
 
@@ -25,15 +26,15 @@ class BatchLayout:
 
     def __init__(self, stores: Stores, fixed: bool) -> None:
         self.stores, self.fixed = stores, fixed
-        self.nodes: dict[Owner, int] = {
+        self.nodes: dict[TypeName, int] = {
             owner: fields["n_id"].size(0)
             for owner, fields in stores.items()
             if not isinstance(owner, tuple) and isinstance(fields.get("n_id"), Tensor)
         }
-        self._links: list[tuple[Tensor, list[Owner]]] = []  # each with the type of each row
+        self._links: list[tuple[Tensor, list[TypeName]]] = []  # each with the type of each row
         # Its edges are not in the sampler's order, so counting them is worth a wait.
         self.has_other_edges = any(key in own for own in stores.values() for key in _MATRICES)
-        self.seeds: dict[Owner, int] = {}
+        self.seeds: dict[TypeName, int] = {}
         for owner, fields in stores.items():
             if "input_id" not in fields and "batch_size" not in fields:
                 continue
@@ -51,10 +52,10 @@ class BatchLayout:
                 "graph, call the model itself or gpusample.inference"
             )
 
-    def _add_links(self, types: set[Owner], owners: list[Owner]) -> None:
+    def _add_links(self, types: set[TypeName], owners: list[TypeName]) -> None:
         for owner in dict.fromkeys(owners):
             fields = self.stores.get(owner, {})
-            ends: list[Owner] = [owner[0], owner[-1]] if isinstance(owner, tuple) else [owner]
+            ends: list[TypeName] = [owner[0], owner[-1]] if isinstance(owner, tuple) else [owner]
             self._links += [(fields[key], ends) for key in LINK_FIELDS if key in fields]
         for owner in types & self.nodes.keys() if self._links else ():
             if (counts := self.stores[owner].get("num_sampled_nodes")) is not None:
@@ -64,7 +65,7 @@ class BatchLayout:
             else:
                 self.seeds[owner] = min(self._linked(owner, owners[0]), self.nodes[owner])
 
-    def _linked(self, owner: Owner, edge_type: Owner) -> int:
+    def _linked(self, owner: TypeName, edge_type: TypeName) -> int:
         """How many rows of a type the links reach."""
         ids = [self.stores[owner][key] for key in LINK_FIELDS[1:] if key in self.stores[owner]]
         if not ids:
@@ -94,22 +95,21 @@ class BatchLayout:
                 lanes = ids.view(len(types), -1)
                 indexes.promise(lanes, functools.partial(self._of_links, lanes, types))
 
-    def _of_links(self, ids: Tensor, types: list[Owner]) -> Lanes:
+    def _of_links(self, ids: Tensor, types: list[TypeName]) -> Lanes:
         bounds = [self.seeds.get(owner, 0) for owner in types]
         for lane, bound in zip(ids, bounds, strict=True) if self.fixed else ():
             torch._assert_async(((lane >= 0) & (lane < bound)).all(), "a link is not between seeds")
         return [[Run(ids.size(1), 0, bound, Order.ANY)] for bound in bounds]
 
-    def _by_hop(self, owner: Owner, edges: Tensor, is_sampled: bool) -> Lanes:
+    def _by_hop(self, owner: TypeName, edges: Tensor, is_sampled: bool) -> Lanes:
         """Return the runs of both rows of an `edge_index`, if it is in the order of its hops."""
         ends = (owner[0], owner[-1]) if isinstance(owner, tuple) else (None, None)
         counts: Any = [self.stores[owner].get("num_sampled_edges")]
         counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
         sources: Runs = []
         targets: Runs = []
-        if all(isinstance(own, list | tuple) and own for own in counts) and edges.shape[:-1] == (
-            2,
-        ):
+        has_counts = all(isinstance(own, list | tuple) and own for own in counts)
+        if has_counts and edges.shape[:-1] == (2,):
             starts, stops = ([0, *itertools.accumulate(own)] for own in counts[1:])
             if len(counts[0]) + 2 == len(starts) == len(stops) and sum(counts[0]) == edges.size(1):
                 hops = [(hop, count) for hop, count in enumerate(counts[0]) if count]
@@ -141,7 +141,7 @@ class BatchLayout:
         )
         return True
 
-    def type_of_ids(self, ids: Tensor) -> Owner:
+    def type_of_ids(self, ids: Tensor) -> TypeName:
         """Return the node type of ids that are part of a row of a relation's `edge_index`."""
         for owner, fields in self.stores.items():
             edges: Any = fields.get("edge_index")
@@ -163,7 +163,7 @@ class BatchLayout:
         counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
         return counts + [size for own, _ in self._links for size in (own.size(-1), own.numel())]
 
-    def cut(self, item: Any, take: Take, types: list[Owner] | None = None) -> Any:
+    def cut(self, item: Any, take: Take, types: list[TypeName] | None = None) -> Any:
         """Return the model's output, with `take(tensor, types)` for each tensor.
 
         A dict by node type loses the types without seeds, and `types` holds the key of each other.

@@ -17,11 +17,10 @@ from gpusample.nn.tracing.calls import Args, Kwargs
 from gpusample.nn.tracing.modules import frozen, is_hooked, walk
 from gpusample.nn.tracing.nodes import Mixed, Node, ancestry
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import found, is_dense, mapped
+from gpusample.nn.tracing.tensors import PLAIN, found, is_dense, mapped
 from gpusample.nn.tracing.tracer import Tracer
 
 _TRIAL_ROWS = 3
-_PLAIN = bool, int, float, str, type(None)
 
 
 def candidates(modules: list[nn.Module]) -> list[nn.Module]:
@@ -45,7 +44,6 @@ class ModuleCall:
     module: nn.Module
     form: tuple[Args, Kwargs]  # with nodes for its tensors
     rows: int
-    plain_work: int  # of the model, before the call
     is_tried: bool = False
     node: Mixed | None = None  # if it has been found to mix rows
 
@@ -57,11 +55,9 @@ class Mixes(BaseException):
         self.call = call
 
 
-def read_call(
-    tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs, work: int
-) -> ModuleCall | None:
+def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs) -> ModuleCall | None:
     parts = [tracer.opened(part, []) for part in (*args, *kwargs.values())]
-    tensors = [part for part in parts if not isinstance(part, _PLAIN)]
+    tensors = [part for part in parts if not isinstance(part, PLAIN)]
     if not tensors or not all(isinstance(t, Node) or (is_dense(t) and t.dim()) for t in tensors):
         return None
     rows = tensors[0].shape[0]
@@ -70,16 +66,14 @@ def read_call(
     ):
         return None
     form = mapped(tracer.opened((tuple(args), kwargs), []), Tensor, lambda t: tracer.constant(t, 0))
-    return ModuleCall(module, form, rows, work) if rows > _TRIAL_ROWS else None
+    return ModuleCall(module, form, rows) if rows > _TRIAL_ROWS else None
 
 
 def as_mixed(tracer: Tracer, call: ModuleCall) -> Mixed | None:
     """Return a call as one node, if a trial on a few rows gives as many."""
     nodes: list[Node] = found(call.form, Node)
-    module, form = (
-        frozen(call.module),
-        mapped(call.form, Node, lambda node: slice(nodes.index(node))),
-    )
+    module = frozen(call.module)
+    form = mapped(call.form, Node, lambda node: slice(nodes.index(node)))
 
     def compute(*tensors: Tensor, module: nn.Module = module) -> Any:
         args, kwargs = mapped(form, slice, lambda place: tensors[place.stop])

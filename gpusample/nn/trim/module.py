@@ -170,7 +170,10 @@ class Trimmed(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._model._apply(fn) if recurse else self._model._apply(fn, recurse)
+        if recurse:  # a model's own `_apply` may lack that parameter
+            self._model._apply(fn)
+        else:
+            self._model._apply(fn, recurse)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

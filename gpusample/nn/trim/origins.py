@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gpusample.nn.arguments import Owner
-from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
+from gpusample.nn.tracing.calls import Args, Function, Kwargs, argument, operation
 from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Gather, Node, RowOp, Scatter, Slice
 from gpusample.nn.tracing.tensors import found, is_dense
 from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout
+from gpusample.pyg.graph import TypeName
 from gpusample.storage.other_stores import Deferred
 
 _OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}
@@ -42,7 +42,7 @@ _REDUCTIONS = """sum mean prod amax amin argmax argmin logsumexp std var any all
 class NodeRows(NamedTuple):
     """Along `dim`, a tensor has the batch's leading nodes of one of these types."""
 
-    types: frozenset[Owner]
+    types: frozenset[TypeName]
     dim: int = 0
 
 
@@ -162,7 +162,7 @@ class Origins:
             if is_dense(out) and not isinstance(out, nn.Parameter):
                 self.note(out, self._of_result(name, args, kwargs, out))
 
-    def rows_to_keep(self, origin: Origin, rows: int, types: Collection[Owner] | None) -> int:
+    def rows_to_keep(self, origin: Origin, rows: int, types: Collection[TypeName] | None) -> int:
         """How many of an output's rows are returned. `types` is given under a node type's key."""
         guessed = origin is None
         if guessed:
@@ -187,7 +187,7 @@ class Origins:
         tensors = [tensor for home in homes for tensor in home.values() if tensor is not None]
         return {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}
 
-    def _of_field(self, owner: Owner, key: str, item: Tensor | Deferred) -> Origin:
+    def _of_field(self, owner: TypeName, key: str, item: Tensor | Deferred) -> Origin:
         if key == "edge_index":
             return OtherRows.ENDS
         rows = (item.index if isinstance(item, Deferred) else item).size(0)
@@ -254,28 +254,24 @@ class Origins:
 def _first_index(name: str, args: Args, kwargs: Kwargs) -> object:
     """What a call indexes the first dimension with, if it does."""
     if name == "embedding":
-        return _argument(args, kwargs, 0, "input")
+        return argument(args, kwargs, 0, "input")
     if name == "__getitem__":
         part = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
         return None if part is ... else part
     if name not in (*_GATHERS, "narrow") or not args:
         return None
-    if _argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
+    if argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
         return None
     if name == "narrow":
-        return slice(_argument(args, kwargs, 2, "start"), None)
-    return _argument(args, kwargs, 2, "index")
-
-
-def _argument(args: Args, kwargs: Kwargs, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
+        return slice(argument(args, kwargs, 2, "start"), None)
+    return argument(args, kwargs, 2, "index")
 
 
 def _sums_over(name: str, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRows) -> bool:
     """Return whether a reduction or a matrix product takes its first argument's nodes away."""
     if name not in _REDUCTIONS:
         return name in _PRODUCTS and own.dim == first.dim() - 1
-    dims = _argument(args, kwargs, 2 if name.endswith("norm") else 1, "dim")
+    dims = argument(args, kwargs, 2 if name.endswith("norm") else 1, "dim")
     listed = dims if isinstance(dims, Sequence) else [dims]
     return any(type(dim) is int and dim % first.dim() == own.dim for dim in listed)
 

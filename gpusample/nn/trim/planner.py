@@ -74,15 +74,10 @@ class BatchPlanner(Planner):
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         index, why = node.index, self._why
         known = index.memo.setdefault("edges", [])
-        edges = next(
-            (
-                own
-                for total, asked, own in known
-                if total == node.rows and _either(rows, asked, own)
-            ),
-            None,
-        )
-        if edges is None:
+        for total, asked, edges in known:
+            if total == node.rows and (rows.equals(asked) or rows.equals(edges.rows)):
+                break
+        else:
             edges = self._find_edges(index, rows, node.rows)
             known.append((node.rows, rows, edges))
         if edges.rows.count > rows.count and not _is_counted(index, node.rows):
@@ -141,10 +136,6 @@ class BatchPlanner(Planner):
             return Rows.between(0, source.rows if positions.count else 0), values
         known.append((source.rows, positions, rows, rows.locate(values)))
         return rows, known[-1][3].to(source.sample.device)
-
-
-def _either(rows: Rows, asked: Rows, edges: Edges) -> bool:
-    return rows.equals(asked) or rows.equals(edges.rows)
 
 
 def _is_within(index: Index, total: int) -> bool:

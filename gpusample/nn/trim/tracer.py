@@ -76,11 +76,7 @@ class TrimTracer(Tracer):
 
     def _call_candidate(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         work = self.report.plain
-        call = (
-            self.quietly(mixing.read_call, self, module, args, kwargs, work)
-            if self.defers
-            else None
-        )
+        call = self.quietly(mixing.read_call, self, module, args, kwargs) if self.defers else None
         if call is None:
             return type(module).forward(module, *args, **kwargs)
         self._running.append(call)

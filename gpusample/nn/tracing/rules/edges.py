@@ -44,7 +44,7 @@ def _vector(call: Call, item: Any, shape: Any, dim: int) -> Index | None:
     return call.context.indexes.index(ids) if ids.dim() == 1 else None
 
 
-def lookup(call: Call, ids: Any, function: Any, table: Any, work: int = 0) -> Any:
+def lookup(call: Call, ids: Any, function: Any, table: Any) -> Any:
     """Return `function(ids, table)` as row-wise in the ids, if each node or edge has one."""
     if not isinstance(ids, Node):
         is_vector = is_dense(ids) and ids.dim() and call.context.is_count(ids.size(0))

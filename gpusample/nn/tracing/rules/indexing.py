@@ -56,7 +56,7 @@ def _is_basic(part: Any) -> bool:
     return isinstance(part, Tensor) and not part.dim()
 
 
-def _span(call: Call, part: slice, rows: int) -> tuple[int, int] | None:
+def _span(part: slice, rows: int) -> tuple[int, int] | None:
     def end(value: Any, default: int) -> int:
         if value is None:
             return default
@@ -95,7 +95,7 @@ def _get(call: Call) -> Any:
     if type(x) is Constant and is_view and _is_basic(own):  # a write must reach the real tensor
         return None
     node: Node | None = x
-    if isinstance(own, slice) and (span := _span(call, own, x.rows)):
+    if isinstance(own, slice) and (span := _span(own, x.rows)):
         node = x if _is_all(own) else Slice(call.site, x, *span)
     elif isinstance(own, Node | Tensor | list):
         node = gathered(call, x, _positions(call, own, x), may_be_negative=True)
@@ -137,7 +137,7 @@ def _set(call: Call) -> Any:
     own, rest = split
     if _is_all(own):
         return _assigned(call, x, rest, value)
-    if isinstance(own, slice) and (span := _span(call, own, x.rows)):
+    if isinstance(own, slice) and (span := _span(own, x.rows)):
         middle = _assigned(call, _joined(call.site, _cut(call.site, x, *span)), rest, value)
         ends = _cut(call.site, x, 0, span[0]), _cut(call.site, x, span[1], x.rows)
         return middle and Concat(call.site, [*ends[0], middle, *ends[1]])
