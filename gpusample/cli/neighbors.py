@@ -22,7 +22,7 @@ _MOST_VIEWS = 8  # columns of one edge type that weight the neighbors' labels
 _MOST_AVERAGED = 64  # columns of the neighbors; wider features are left to GraphSAGE
 
 
-class Known(NamedTuple):
+class KnownLabels(NamedTuple):
     """The training nodes, with their labels and folds. A regression's labels have mean 0."""
 
     nodes: Tensor
@@ -84,7 +84,9 @@ def bytes_needed(nodes: int, edges: int, outputs: int) -> int:
     return 64 * nodes * (outputs + 8) + 200 * edges
 
 
-def summarize(graph: GraphData, target: str | None, timeline: Timeline, known: Known) -> Summary:
+def summarize(
+    graph: GraphData, target: str | None, timeline: Timeline, known: KnownLabels
+) -> Summary:
     """Return the summary of each node of the type `target`."""
     around = _Surroundings(graph, target, timeline)
     own_times = around.times[around.targets]
@@ -116,7 +118,7 @@ def summarize(graph: GraphData, target: str | None, timeline: Timeline, known: K
     return Summary(shares, torch.cat([mass[..., 0], *around.columns()], dim=1))
 
 
-def _folds(times: Tensor, known: Known) -> tuple[Tensor, Tensor]:
+def _folds(times: Tensor, known: KnownLabels) -> tuple[Tensor, Tensor]:
     """Return each node's fold, and the time up to which each fold gets labels.
 
     A node that is not trained on joins the latest fold that begins no later than it, or one of two

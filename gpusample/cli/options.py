@@ -64,6 +64,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def add_dataset_options(parser: argparse.ArgumentParser) -> None:
+    """Add `--dataset`, with the options for OGB."""
     parser.add_argument(
         "--dataset",
         default="synthetic",
@@ -94,6 +95,7 @@ def show(label: str, text: object) -> None:
 
 
 def add_source(parser: argparse.ArgumentParser, takes_prepared: bool) -> None:
+    """Add the positional argument that names a graph or its tables of edges."""
     sources = f"a prepared graph, {SOURCES}" if takes_prepared else SOURCES
     parser.add_argument(
         "sources",

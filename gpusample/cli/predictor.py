@@ -12,7 +12,7 @@ from gpusample import inference
 from gpusample.cli import metrics
 from gpusample.cli.boosting import Examples, Trees, boost
 from gpusample.cli.model import Classifier
-from gpusample.cli.neighbors import ALPHAS, FOLDS, Known, Summary, summarize
+from gpusample.cli.neighbors import ALPHAS, FOLDS, KnownLabels, Summary, summarize
 from gpusample.cli.options import show
 from gpusample.cli.recipe import Training, input_options, loader_of, sampled_scores, scaling_of
 from gpusample.cli.task import Task
@@ -26,7 +26,7 @@ _FLOOR = 0.02  # under a class's share, so that its logarithm is finite
 _PULL = 2.0  # of a weight towards its first value, in examples
 
 
-class Weights(NamedTuple):
+class WeightedSum(NamedTuple):
     """A weight for each of several lists of scores, and a bias for each output."""
 
     weights: Tensor
@@ -37,7 +37,7 @@ class Weights(NamedTuple):
         return (parts * self.weights[:, None]).sum(dim=1) + self.bias
 
     @classmethod
-    def fit(cls, parts: Tensor, y: Tensor, first: list[float], bias_pull: float) -> "Weights":
+    def fit(cls, parts: Tensor, y: Tensor, first: list[float], bias_pull: float) -> "WeightedSum":
         """Return the weights with the least loss. Few examples leave them near `first`, or 0."""
         start = torch.tensor([*first, *[0.0] * parts.size(1)][: parts.size(1)])
         found = cls(start.clone().requires_grad_(), torch.zeros(parts.size(2), requires_grad=True))
@@ -83,10 +83,10 @@ class Evidence(NamedTuple):
 class Blend:
     """The parts of the model that read `Evidence`, and their weights from the validation nodes."""
 
-    votes: Weights
+    votes: WeightedSum
     trees: Trees  # which read all columns, and add to the votes
     own_trees: Trees  # which read `x` alone, and so lose nothing to a graph that is noise
-    parts: Weights
+    parts: WeightedSum
 
     @classmethod
     def fit(cls, evidence: Evidence, y: Tensor, train: Tensor, val: Tensor, seed: int) -> "Blend":
@@ -94,7 +94,7 @@ class Blend:
         train, val = (
             ids[torch.randperm(len(ids), generator=generator)[:most]] for ids in (train, val)
         )
-        votes = Weights.fit(evidence.votes(train), y[train], [0.5], 0.1)
+        votes = WeightedSum.fit(evidence.votes(train), y[train], [0.5], 0.1)
         examples = [
             Examples(evidence.columns(ids), y[ids], votes.sum(evidence.votes(ids)))
             for ids in (train, val)
@@ -104,7 +104,7 @@ class Blend:
         blend = cls(
             votes, boost(examples[0], examples[1], seed), boost(own[0], own[1], seed), votes
         )
-        parts = Weights.fit(blend._parts(evidence, val), y[val], [0.4, 0.5, 0.1], _PULL)
+        parts = WeightedSum.fit(blend._parts(evidence, val), y[val], [0.4, 0.5, 0.1], _PULL)
         return replace(blend, parts=parts)
 
     def scores(self, evidence: Evidence, nodes: Tensor) -> Iterator[Tensor]:
@@ -121,7 +121,7 @@ class Blend:
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Blend":
         trees, own_trees = Trees(*plain["trees"]), Trees(*plain["own_trees"])
-        return cls(Weights(*plain["votes"]), trees, own_trees, Weights(*plain["parts"]))
+        return cls(WeightedSum(*plain["votes"]), trees, own_trees, WeightedSum(*plain["parts"]))
 
     def _parts(self, evidence: Evidence, nodes: Tensor) -> Tensor:
         """Return the scores of GraphSAGE, both sets of trees, the votes and label propagation."""
@@ -138,7 +138,7 @@ class Predictor:
     options: dict[str, Any]  # of the network
     network: Classifier
     blend: Blend
-    known: Known
+    known: KnownLabels
     center: float
     spread: float
 
@@ -205,7 +205,7 @@ def _training(task: Task, args: argparse.Namespace) -> Training:
     return training
 
 
-def _known(task: Task, seed: int) -> Known:
+def _known(task: Task, seed: int) -> KnownLabels:
     """Return the training nodes, in folds that follow their times and are otherwise random."""
     nodes = task.split["train"]
     nodes = nodes[torch.randperm(len(nodes), generator=torch.Generator().manual_seed(seed))]
@@ -214,10 +214,10 @@ def _known(task: Task, seed: int) -> Known:
     folds = torch.arange(len(nodes)) * FOLDS // len(nodes)
     y, classes = task.nodes[task.target].y[nodes], task.dataset.num_classes
     prior = y.bincount(minlength=classes) / len(y) if classes else torch.zeros(1)
-    return Known(nodes, y, folds, prior)
+    return KnownLabels(nodes, y, folds, prior)
 
 
-def _summary(task: Task, known: Known) -> Summary:
+def _summary(task: Task, known: KnownLabels) -> Summary:
     if task.edges is None:
         count = task.nodes[task.target].num_nodes
         return Summary(known.prior.expand(count, 1, -1), torch.empty(count, 0))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpusample import inference
 from gpusample.cli.model import Classifier
-from gpusample.cli.neighbors import Known
+from gpusample.cli.neighbors import KnownLabels
 from gpusample.cli.predictor import Blend, Predictor
 from gpusample.cli.task import Task
 from gpusample.core import files
@@ -24,7 +24,7 @@ _VERSION = 1
 _REMEMBERED = ("share", "additions", "marks")
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """How `train` read its graph, as `predict` must too."""
 
     schema: Schema | None
@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 def save_model(
-    file: Path, predictor: Predictor, task: Task, reading: Reading, scores: Tensor
+    file: Path, predictor: Predictor, task: Task, reading: ReadOptions, scores: Tensor
 ) -> None:
     """Save a model. `scores` are those that it gives the task's nodes."""
     weights = {key: tensor.cpu() for key, tensor in predictor.network.state_dict().items()}
@@ -89,7 +89,7 @@ class SavedModel:
         self._weights, self._rest = saved["weights"], saved["predict"]
         self.options: dict[str, Any] = saved["options"] | {"remembered": 0}
         self.classes = saved["classes"]
-        self.reading = Reading(**self._rest["reading"])
+        self.reading = ReadOptions(**self._rest["reading"])
 
     def matched(self, task: Task) -> tuple[Predictor, dict[Any, int]]:
         """Return the model for the task's node numbers, and each type's count of new nodes.
@@ -113,7 +113,7 @@ class SavedModel:
             if node_type == task.target:
                 nodes, y, folds, prior = self._rest["known"]
                 stays = is_kept[nodes]
-                known = Known(places[nodes][stays], y[stays], folds[stays], prior)
+                known = KnownLabels(places[nodes][stays], y[stays], folds[stays], prior)
         network = Classifier(**options)
         network.load_state_dict(weights)
         blend = Blend.of(self._rest["blend"])

@@ -74,6 +74,7 @@ class TooFewTimes(CommandError):
 
 
 def is_labelled(y: Tensor) -> Tensor:
+    """Return a mask of the nodes whose label is neither NaN nor a negative class."""
     return ~y.isnan() if y.is_floating_point() else y >= 0
 
 

@@ -25,7 +25,7 @@ from gpusample.cli.outputs import (
 )
 from gpusample.cli.predictor import fit
 from gpusample.cli.recipe import add_training_options, check_device
-from gpusample.cli.saved import Reading, save_model
+from gpusample.cli.saved import ReadOptions, save_model
 from gpusample.cli.split import is_labelled, split_and_times
 from gpusample.cli.task import Task, check_finite
 from gpusample.datasets import Dataset
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
     scores = predictor.scores(evidence)
     with user_input():
         if args.save:
-            reading = Reading(
+            reading = ReadOptions(
                 dataset.table_schema, undirected, edges is not None, time, args.fanouts
             )
             save_model(Path(args.save), predictor, task, reading, scores)

@@ -9,29 +9,34 @@ from gpusample.pyg.graph import TypeName
 
 Stores = dict[TypeName, dict[str, Any]]  # a batch's fields, with the deferred ones unread
 _USUAL = ("x", "edge_index")
-WHOLE = ("data", "batch", "graph")
+GRAPH_PARAMETERS = ("data", "batch", "graph")
 
 
 def parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of a module's `forward` or of a function, by name."""
     forward = getattr(model, "forward", model)
-    return _parameters(forward.__func__, 1) if inspect.ismethod(forward) else _read(forward, 0)
+    return (
+        _parameters(forward.__func__, 1)
+        if inspect.ismethod(forward)
+        else _read_signature(forward, 0)
+    )
 
 
-def _read(function: Callable[..., Any], skipped: int) -> Mapping[str, inspect.Parameter]:
+def _read_signature(function: Callable[..., Any], skipped: int) -> Mapping[str, inspect.Parameter]:
     try:
         return dict([*inspect.signature(function).parameters.items()][skipped:])
     except (TypeError, ValueError):  # built-ins, such as torch.relu
         return {}
 
 
-_parameters = functools.lru_cache(64)(_read)
+_parameters = functools.lru_cache(64)(_read_signature)
 
 
 def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[str, str | None]:
-    """For each parameter that needs an argument and is not `named`, the field that it gets.
+    """Return the name of the field for each required parameter that is not `named`.
 
-    That is the field of its own name, less any `_dict`. Failing that, the first two get `x` and
-    `edge_index`, and a lone one gets the whole batch, which is None here.
+    A parameter gets the field of its own name, less any `_dict`. Failing that, the first two get
+    `x` and `edge_index`, and a lone one gets the whole batch, which is None here.
     """
     declared = [*parameters(model).values()]
     required = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
@@ -45,7 +50,7 @@ def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[st
         if name in named:
             continue
         key = name.removesuffix("_dict")
-        if len(required) == 1 and (key in WHOLE or key not in present):
+        if len(required) == 1 and (key in GRAPH_PARAMETERS or key not in present):
             wanted[name] = None
         elif key in present:
             wanted[name] = key
@@ -64,7 +69,7 @@ def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[st
 def default_arguments(
     model: Any, stores: Stores, whole: object, kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments by `wanted_fields`, with `kwargs`. They go by position where they can."""
+    """Return a model's arguments by `wanted_fields`, by position where possible, with `kwargs`."""
     wanted = wanted_fields(model, stores, kwargs)
     filled = {name: whole if key is None else field(stores, key) for name, key in wanted.items()}
     if kwargs.keys().isdisjoint([*parameters(model)][: len(filled)]):
@@ -73,7 +78,7 @@ def default_arguments(
 
 
 def field(stores: Stores, key: str) -> Any:
-    """A field, in a dict by type if there are types."""
+    """Return a graph's field, as a dict by type if the graph has types."""
     if len(stores) == 1 and None in stores:
         return stores[None].get(key)
     by_type = {owner: fields[key] for owner, fields in stores.items() if owner and key in fields}

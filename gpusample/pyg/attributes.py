@@ -46,6 +46,7 @@ _STALE = ("num_sampled_nodes", "num_sampled_edges")
 
 
 def is_node_name(key: str) -> bool:
+    """Return whether an attribute's name suggests that it has a row for each node."""
     return "edge" not in key and ("node" in key or "mask" in key or key in _NODE_NAMES)
 
 

@@ -207,7 +207,7 @@ def _read_times(
         (node_storages if per_edge else edge_storages).clear()
     values, times = {}, {}
     nodes, edges = dict[int, str](), dict[int, str]()  # the attributes' names
-    storages: dict[Any, Any]  # by node type, and then by edge type
+    storages: Any  # by node type, and then by edge type
     for names, storages, type_names, sizes, per in (
         (nodes, node_storages, structure.node_types, shape.num_nodes, "node"),
         (edges, edge_storages, structure.edge_types, shape.num_edges, "edge"),

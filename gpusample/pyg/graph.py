@@ -139,6 +139,7 @@ def label(key: str, type_name: TypeName) -> str:
 
 
 def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
+    """Return a graph's `Data` or `HeteroData`, also if the graph is a prepared one."""
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
@@ -231,6 +232,7 @@ def read_structure(
 
 
 def ends_of(edge_type: OptionalEdgeType) -> tuple[NodeType, NodeType]:
+    """Return the node types of an edge type's sources and targets."""
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 
 
@@ -305,6 +307,7 @@ def replaces_edges(graph: object, old: Structure) -> bool:
 
 
 def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
+    """Check a list of edges or links of shape [2, count], and return its two rows."""
     pairs = as_tensor(value, name)
     if not is_integer(pairs) and pairs.numel():
         raise TypeError(f"{name} must hold integers, not {pairs.dtype}: call .long()")

@@ -30,6 +30,7 @@ _FLIPPED = {0: 0, TARGETS: REVERSES, REVERSES: TARGETS, TARGETS | REVERSES: TARG
 
 
 def read_negative_sampling(value: object, ratio: float | None) -> NegativeSampling | None:
+    """Return `neg_sampling` in PyG's form. A `ratio` overrides it, as in PyG."""
     if ratio is not None and ratio != 0:
         value = "binary", ratio
     try:
@@ -190,6 +191,7 @@ def _pool(
 
 
 def read_labels(value: object, count: int, negatives: NegativeSampling | None) -> Tensor | None:
+    """Check `edge_label`. With binary negatives, labels that count from 0 are raised by 1."""
     if value is None:
         return None
     if negatives is not None and negatives.is_triplet():

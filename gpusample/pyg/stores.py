@@ -51,6 +51,7 @@ class _StoredTensor(NamedTuple):
 
 
 def read_stores(features: FeatureStore, graph: GraphStore, custom_cls: type | None) -> GraphData:
+    """Return the graph in a pair of stores as a `Data`, a `HeteroData` or a `custom_cls`."""
     edge_attrs, tensor_attrs = graph.get_all_edge_attrs(), features.get_all_tensor_attrs()
     hetero = any(attr.edge_type is not None for attr in edge_attrs) or (
         not edge_attrs and any(attr.group_name is not None for attr in tensor_attrs)

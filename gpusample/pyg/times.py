@@ -97,6 +97,7 @@ def read_seed_times(value: object, name: str, length: int, per: str, rule: TimeR
 
 
 def read_window(value: object) -> int | float | None:
+    """Check `time_window`, and return it as an integer if it is whole."""
     refuse_dates(value, "time_window")
     value = as_scalar(value)
     if value is None or not isinstance(value, float) or value.is_integer():

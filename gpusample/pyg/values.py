@@ -21,6 +21,7 @@ _SMALL_NEED = 2**30  # bytes that are not worth asking the system about
 
 
 def describe_value(value: object) -> str:
+    """Return a short description of a value, for an error message."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} of shape {list(value.shape)}"
     text = repr(value)
@@ -49,6 +50,7 @@ def as_scalar(value: object) -> object:
 
 
 def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+    """Return the argument `name` as an int, and raise unless it is from `least` to `most`."""
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "Mm":
         raise TypeError(f"{name} must be an integer, not {value.dtype}")
     value = as_scalar(value)
@@ -163,6 +165,7 @@ def own_copy(tensor: Tensor) -> Tensor:
 
 
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
+    """Check that the argument `name` holds `length` weights, one for each `per`."""
     weights = as_tensor(value, name)
     if not weights.is_floating_point():
         raise TypeError(f"{name} must hold floats, not {weights.dtype}: call .float()")

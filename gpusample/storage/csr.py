@@ -61,6 +61,7 @@ class End:
 
 
 def check_ids(ids: Tensor, num_nodes: int, label: str, node_type: str | None = None) -> None:
+    """Raise unless all ids are in [0, num_nodes). The error calls them `label`."""
     if not ids.numel():
         return
     low, high = torch.stack(torch.aminmax(ids)).tolist()
@@ -124,6 +125,7 @@ def fill_rows(
 
 
 def piece_edges(device: torch.device) -> int:
+    """Return how many edges to handle at a time while a CSR is built on a device."""
     step = max(1, tuning.CHUNK_EDGES // 4)
     return min(step, _CPU_PIECE) if device.type == "cpu" else step
 

@@ -101,6 +101,7 @@ class SparseStore(Store):
 
 
 def check_offsets(offsets: Tensor, rows: int, columns: int, entries: int, name: str) -> None:
+    """Raise unless `offsets` cut so many `entries` into the cells of a ragged attribute."""
     fits = offsets.shape == (rows * columns + 1,) and not offsets.is_floating_point()
     if fits and offsets[0] == 0 and offsets[-1] == entries:
         chunks = (own.split(tuning.CHUNK_EDGES) for own in (offsets[:-1], offsets[1:]))

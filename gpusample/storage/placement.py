@@ -20,6 +20,7 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def parse_budget(budget: object) -> int | None:
+    """Return `memory_budget` in bytes, or None if there is none."""
     if budget is None:
         return None
     size = 0.0
@@ -134,6 +135,7 @@ def _is_cacheable(item: Item) -> bool:
 
 
 def cache_bytes(item: Item, cached: int) -> int:
+    """Return the device memory that a cache of so many of an item's rows takes."""
     if not cached:
         return 0
     return cached * (item.size // item.rows) + 4 * item.rows + _CACHE_ROUNDING

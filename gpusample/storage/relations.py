@@ -226,6 +226,7 @@ def _stored_order(edges: EdgeList) -> Relation | None:
 
 
 def has_widths(relation: Relation, shape: Shape) -> bool:
+    """Return whether a relation's ids and offsets have the dtypes that a graph's shape needs."""
     return (relation.sources.dtype, relation.offsets.dtype) == (shape.id_dtype, shape.offset_dtype)
 
 

@@ -18,6 +18,7 @@ _lock = threading.RLock()
 
 
 def find(key: Hashable) -> Any:
+    """Return the shared copy under a key, or None."""
     return _copies.get(key)
 
 

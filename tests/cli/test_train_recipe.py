@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 import gpusample
 from gpusample.cli import metrics
 from gpusample.cli import train as command
-from gpusample.cli.neighbors import Known, summarize
+from gpusample.cli.neighbors import KnownLabels, summarize
 from gpusample.cli.timeline import ranked, times_of
 from support.commands import check_refusal, percent, row
 
@@ -67,7 +67,7 @@ def test_a_summary_has_neither_the_nodes_own_label_nor_anything_later():
     def summary(y=y, x=x, kept=slice(None), timed=True):
         graph = Data(x, edges[:, kept], time=torch.arange(40), edge_time=edge_time[kept] // 2)
         timeline = ranked(graph, times_of(graph, "time") if timed else None)
-        known = Known(nodes, y, nodes // 3, torch.tensor([0.5, 0.5]))
+        known = KnownLabels(nodes, y, nodes // 3, torch.tensor([0.5, 0.5]))
         labels, columns = summarize(graph, None, timeline, known)
         return torch.cat([labels.flatten(1), columns], dim=1)
 

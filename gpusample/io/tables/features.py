@@ -31,7 +31,7 @@ _MOST_USEFUL = 8  # categories of a column that nobody chose; each takes 4 bytes
 
 
 @dataclass(frozen=True)
-class Rows:
+class TableRows:
     """The `count` rows of a table that meet the SQL `condition`, less the `dropped` among those."""
 
     table: OpenTable
@@ -53,14 +53,14 @@ class Rows:
             done = end
 
 
-def plan_of(rows: Rows, picks: Picks) -> Plan:
+def plan_of(rows: TableRows, picks: Picks) -> Plan:
     """Return the conversions of chosen columns, which an earlier table may have settled."""
     unsettled = [column for column, given in picks if not given]
     found = dict(plan_chosen(rows.table, unsettled, rows.condition))
     return [(column, given or found[column]) for column, given in picks]
 
 
-def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
+def read_features(rows: TableRows, plan: Plan, role: str) -> dict[str, np.ndarray]:
     """Return the attribute `role` in float32, unless it has no columns.
 
     The table records the conversions with their means. One that has means already keeps them.
@@ -115,7 +115,7 @@ def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
     return {role: x}
 
 
-def read_numbers(rows: Rows, column: Column, role: str) -> np.ndarray:
+def read_numbers(rows: TableRows, column: Column, role: str) -> np.ndarray:
     """Return one column in float32, with NaN where it is empty."""
     conversion = Conversion(column.position, Kind.NUMBER)
 
@@ -129,7 +129,7 @@ def read_numbers(rows: Rows, column: Column, role: str) -> np.ndarray:
     return rows.table.db.sink.collect(chunks(), np.dtype(np.float32), (rows.count,))
 
 
-def read_codes(rows: Rows, column: Column, conversion: Conversion, role: str) -> np.ndarray:
+def read_codes(rows: TableRows, column: Column, conversion: Conversion, role: str) -> np.ndarray:
     """Return the number of each row's category, or -1 for an empty cell or an unknown one."""
     chunks = rows.chunks([category_text(column.text)], 1, role)
     codes = (_codes(rows.table, column, conversion, cells) for (cells,) in chunks)
@@ -154,7 +154,7 @@ def _remark(table: OpenTable, column: Column, conversion: Conversion) -> str:
     }.get(conversion.kind, "")
 
 
-def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
+def _groups(rows: TableRows, plan: Plan) -> list[tuple[str, list[int]]]:
     """Return SQL expressions, each with the places in `plan` that it reads: one, or a list."""
     alike: dict[object, list[int]] = {}
     for at, (column, conversion) in enumerate(plan):
@@ -176,7 +176,7 @@ def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
     return groups
 
 
-def _sql(rows: Rows, column: Column, conversion: Conversion, cell: Column) -> str:
+def _sql(rows: TableRows, column: Column, conversion: Conversion, cell: Column) -> str:
     """Return SQL that converts `cell`, which is `column` or stands for each of a list like it."""
     table, kind = rows.table, values.kind_of(rows.table, column)
     if conversion.kind is Kind.EMPTY:
@@ -227,7 +227,7 @@ def _codes(table: OpenTable, column: Column, own: Conversion, cells: np.ndarray)
     return codes
 
 
-def _not_finite(rows: Rows, column: Column, conversion: Conversion) -> ValueError:
+def _not_finite(rows: TableRows, column: Column, conversion: Conversion) -> ValueError:
     """Return the error for a column with a value that is no number, or too large for float32."""
     sql, largest = _sql(rows, column, conversion, column), np.finfo(np.float32).max
     cells = sql if conversion.kind is Kind.LIST else f"[{sql}]"
@@ -248,7 +248,7 @@ class EdgeColumns:
     type: Picks
 
 
-def read_edge_columns(rows: Rows, columns: EdgeColumns, useful: bool) -> dict[str, np.ndarray]:
+def read_edge_columns(rows: TableRows, columns: EdgeColumns, useful: bool) -> dict[str, np.ndarray]:
     """Return the edges' attributes, and record their conversions in the table.
 
     With `useful`, a column called `weight` is the weight, and the others are features by default.
@@ -277,7 +277,9 @@ def read_edge_columns(rows: Rows, columns: EdgeColumns, useful: bool) -> dict[st
     return found
 
 
-def _read_weight(rows: Rows, column: Column, given: Conversion | None) -> dict[str, np.ndarray]:
+def _read_weight(
+    rows: TableRows, column: Column, given: Conversion | None
+) -> dict[str, np.ndarray]:
     rows.table.fill_sample([column])
     kind = values.kind_of(rows.table, column)
     if not given and kind not in (Kind.NUMBER, Kind.TRUTH):
@@ -287,7 +289,7 @@ def _read_weight(rows: Rows, column: Column, given: Conversion | None) -> dict[s
     return {key: array[:, 0] for key, array in found.items()}
 
 
-def _read_unchosen(rows: Rows, has_weight: bool) -> dict[str, np.ndarray]:
+def _read_unchosen(rows: TableRows, has_weight: bool) -> dict[str, np.ndarray]:
     """Read the columns that have no role yet. Nobody chose them, so a fault in them is no error."""
     found: dict[str, np.ndarray] = {}
     table = rows.table
@@ -305,7 +307,7 @@ def _read_unchosen(rows: Rows, has_weight: bool) -> dict[str, np.ndarray]:
     return found
 
 
-def _as_categories(rows: Rows, column: Column) -> Conversion:
+def _as_categories(rows: TableRows, column: Column) -> Conversion:
     """Return the conversion that numbers a column's values in sorted order."""
     plan = [(column, Conversion(rows.table.choice_of(column), Kind.TEXT))]
     ((_, conversion),) = with_categories(rows.table, plan, rows.condition, _MOST_TYPES)

@@ -15,7 +15,7 @@ from gpusample.io.tables.database import Column, Database, OpenTable, counted
 from gpusample.io.tables.features import (
     EdgeColumns,
     Picks,
-    Rows,
+    TableRows,
     plan_of,
     read_edge_columns,
     read_features,
@@ -97,7 +97,7 @@ def from_table(
         nodes.attributes["time"] = _numbers(db, f"SELECT time FROM {name}", time.dtype.type)
     nodes.split = {part: _numbers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
     check_disjoint(nodes.split, nodes.ids)
-    with_ids = Rows(table, has_id, count)
+    with_ids = TableRows(table, has_id, count)
     if columns.features is None:
         free = [column for column in table.columns if column not in table.column_roles]
         plan = plan_defaults(table, free, has_id, _MOST_USEFUL if useful else 0)
@@ -281,7 +281,7 @@ def read_edges(
     if time:
         attributes["edge_time"] = from_numpy(found.view(time.dtype))[:, 2]
     condition = " AND ".join(f"{key} IS NOT NULL" for key in keys)
-    kept = Rows(table, condition, len(found), np.concatenate(dropped))
+    kept = TableRows(table, condition, len(found), np.concatenate(dropped))
     for key, array in read_edge_columns(kept, columns, useful).items():
         attributes[key] = from_numpy(array)
     table.check_lines()  # a cell that is not UTF-8 shows only when its column is read

@@ -13,7 +13,7 @@ from gpusample.io.tables.features import EdgeColumns, Picks
 from gpusample.io.tables.labels import TASKS
 from gpusample.io.tables.numbering import IdColumn, NodeColumns
 from gpusample.io.tables.text import TextTable
-from gpusample.io.tables.times import Candidates
+from gpusample.io.tables.times import TimeCandidates
 from gpusample.pyg.graph import ends_of
 
 T = TypeVar("T")
@@ -115,14 +115,14 @@ class Roles:
             raise ValueError(f"{label} is the label, so it cannot be among the features")
         return NodeColumns(self._ids(table)[0], label, features, self._task)
 
-    def time_candidates(self, table: OpenTable) -> Candidates:
+    def time_candidates(self, table: OpenTable) -> TimeCandidates:
         """Return the columns that a table's times may come from."""
         with table.db.naming(table.name):
             ids = self._ids(table)
             label = self._chosen_column(table, "label") or self._chosen_column(table, "edge_label")
             free = [column for column in table.columns if column not in (*ids, label)]
             has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
-            return Candidates(self._chosen_column(table, "time"), free, has_ids)
+            return TimeCandidates(self._chosen_column(table, "time"), free, has_ids)
 
     def ends(self, node_type: str | None) -> list[IdColumn]:
         """Return the edge tables' columns that name nodes of `node_type`."""

@@ -47,6 +47,7 @@ def type_of(entry: dict[str, Any]) -> Any:
 
 
 def is_nodes(entry: dict[str, Any]) -> bool:
+    """Return whether an entry is that of a table of nodes."""
     return "id" in entry["ids"]
 
 

@@ -14,7 +14,7 @@ from gpusample.io.tables.database import Column, OpenTable
 from gpusample.io.tables.values import Kind, Seconds
 
 
-class Candidates(NamedTuple):
+class TimeCandidates(NamedTuple):
     """The columns that a table's times may come from."""
 
     chosen: Column | None
@@ -41,7 +41,7 @@ class _TimeColumn:
 
 
 def read_time_columns(
-    tables: Mapping[OpenTable, Candidates], choice: object, key: str
+    tables: Mapping[OpenTable, TimeCandidates], choice: object, key: str
 ) -> dict[OpenTable, Times]:
     """Return SQL for the attribute `key` of each table that has times, all in one dtype.
 

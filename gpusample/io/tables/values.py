@@ -44,6 +44,8 @@ _HINT = "write dates like 2024-01-31"
 
 
 class Kind(Enum):
+    """What a column holds. Each value is the word for it in messages."""
+
     EMPTY = "empty"
     NUMBER = "numbers"
     TRUTH = "true and false"

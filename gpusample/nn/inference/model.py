@@ -12,7 +12,7 @@ from torch_geometric import nn as gnn
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
-from gpusample.nn.arguments import WHOLE, parameters, wanted_fields
+from gpusample.nn.arguments import GRAPH_PARAMETERS, parameters, wanted_fields
 from gpusample.nn.tracing.modules import Undo, switched
 from gpusample.nn.trim.module import Trimmed
 from gpusample.pyg.graph import STRUCTURE_KEYS
@@ -42,11 +42,12 @@ def has_inner_layers(part: object) -> bool:
 
 
 def takes_edges(layer: object) -> bool:
+    """Return whether a layer passes messages, and so needs the graph's edges."""
     return isinstance(layer, MessagePassing) or "edge_index" in parameters(layer)
 
 
 def edge_keys(layer: object, keys: Collection[str]) -> tuple[str, ...]:
-    """Those of some edge attributes that a layer takes."""
+    """Return the names among `keys` of the edge attributes that a layer takes."""
     taken = set(parameters(layer))
     if _ignores_edge_attr(layer):
         taken.discard("edge_attr")
@@ -59,7 +60,7 @@ def _ignores_edge_attr(layer: object) -> bool:
 
 
 def leaves(model: Any, path: str) -> Iterator[Any]:
-    """The layers of a model, out of their wrappers and lists, each with how to name it."""
+    """Yield a model's layers, out of their wrappers and lists. Errors call the model `path`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         yield from leaves(model.module, path)
     elif hasattr(model, "_orig_mod"):  # compiled: every batch would have another shape
@@ -78,7 +79,7 @@ def leaves(model: Any, path: str) -> Iterator[Any]:
 
 
 def is_list(model: object) -> bool:
-    """Whether it only holds layers, which are called one after the other."""
+    """Return whether a model only holds layers, which are called one after the other."""
     if isinstance(model, nn.ModuleList):
         return type(model).forward is nn.ModuleList.forward
     return isinstance(model, _LISTS) or _is_plain(model, nn.Sequential)
@@ -93,7 +94,7 @@ def _is_plain(model: Any, base: type[nn.Module]) -> bool:
 
 
 def modules_of(model: object) -> list[nn.Module]:
-    """All modules of a model, with those that its functions are bound to or name."""
+    """Return all modules of a model, with those that its functions are bound to or name."""
     if isinstance(model, nn.Module):
         return list((model._model if isinstance(model, Trimmed) else model).modules())
     parts: Iterable[object] = ()
@@ -111,7 +112,7 @@ def modules_of(model: object) -> list[nn.Module]:
 
 
 def device_of(modules: list[nn.Module]) -> torch.device | None:
-    """Where the parameters are; None if there are none."""
+    """Return the device of the modules' parameters, or None if they have none."""
     devices = {p.device for module in modules for p in module.parameters(recurse=False)}
     if len(devices) > 1:
         raise ValueError(
@@ -123,7 +124,7 @@ def device_of(modules: list[nn.Module]) -> torch.device | None:
 
 @contextlib.contextmanager
 def evaluating(modules: list[nn.Module]) -> Iterator[None]:
-    """Eval mode with no gradients. Each module gets its own mode back."""
+    """Put modules in eval mode with no gradients, and give each its own mode back afterwards."""
     with switched(_set_eval, modules), torch.no_grad():
         yield
 
@@ -150,15 +151,15 @@ class ModelInputs(NamedTuple):
     named: dict[str, str | None]  # by parameter
 
 
-class Layered(NamedTuple):
-    """The same for layers, which take the nodes' rows, the edges, and edge attributes by name."""
+class LayerInputs(NamedTuple):
+    """The names of the fields that a list of layers gets: the nodes' rows, and edge attributes."""
 
     x: str
     edges: dict[str, str]  # by parameter
 
 
 def read_inputs(inputs: object, present: Collection[str]) -> ModelInputs | None:
-    """The user's `inputs`, checked."""
+    """Check the argument `inputs` of `inference` against the fields that are `present`."""
     if inputs is None:
         return None
     if isinstance(inputs, Mapping):
@@ -215,7 +216,7 @@ def calls_of(
 def _is_layer(part: Any, listed: bool, fields: Collection[str]) -> bool:
     """Return whether a lone part gets `x` whatever its first parameter's name, as in a list."""
     first = next(iter(parameters(part)), "").removesuffix("_dict")
-    if first in WHOLE or has_inner_layers(part):
+    if first in GRAPH_PARAMETERS or has_inner_layers(part):
         return False
     return listed or (first not in fields and (first == "x" or not takes_edges(part)))
 
@@ -226,7 +227,7 @@ def _of_module(
     present: Collection[str],
     edge_attrs: Collection[str] | None,
 ) -> ModelInputs:
-    """The arguments of one module or function."""
+    """Return the arguments of one module or function."""
     if given and given.ordered:
         return given
     named: dict[str, Any] = given.named if given else _optional(model, present, edge_attrs)
@@ -247,8 +248,8 @@ def _of_layers(
     given: ModelInputs | None,
     present: Collection[str],
     edge_attrs: Collection[str] | None,
-) -> Layered:
-    """The arguments of a list's layers that take edges."""
+) -> LayerInputs:
+    """Return the arguments of a list's layers that take edges."""
     layers = list(layers)
     if given is None:
         edges = {k: v for layer in layers for k, v in _optional(layer, present, edge_attrs).items()}
@@ -274,13 +275,13 @@ def _of_layers(
         for name, own in [*parameters(layer).items()][2:]:
             if own.default is own.empty and name in present and _is_edge_attribute(name):
                 edges.setdefault(name, name)
-    return Layered(x, edges)
+    return LayerInputs(x, edges)
 
 
 def _optional(
     model: Any, present: Collection[str], edge_attrs: Collection[str] | None
 ) -> dict[str, str]:
-    """The optional parameters to fill. Nothing here can tell how the model was trained."""
+    """Return the field for each optional parameter, and raise if only the user can know it."""
     filled: dict[str, str] = {}
     unsaid: dict[str, str] = {}
     for name, own in parameters(model).items():
@@ -302,7 +303,7 @@ def _optional(
 
 
 def _is_ignored(model: Any, name: str) -> bool:
-    """Whether one of PyG's modules gives the same with and without an argument."""
+    """Return whether one of PyG's modules gives the same with and without an argument."""
     if isinstance(model, fx.GraphModule):  # as from to_hetero
         nodes = model.graph.nodes
         reached = {node for node in nodes if (node.op, node.target) == ("placeholder", name)}
@@ -318,7 +319,7 @@ def _is_ignored(model: Any, name: str) -> bool:
 
 
 def _is_lookup(node: fx.Node) -> bool:
-    """Whether it only takes an argument apart by type."""
+    """Return whether a node of `to_hetero`'s graph only takes an argument apart by type."""
     return getattr(node.target, "__name__", node.target) in ("get", "get_dict")
 
 

@@ -147,6 +147,7 @@ def by_target(node: Scatter) -> tuple[Tensor | None, Tensor]:
 
 
 def note_grouping(index: Index, order: Tensor | None, offsets: Tensor) -> None:
+    """Record the order of an index's edges by row and the rows' offsets, for `by_target`."""
     index.memo[_GROUPING, len(offsets) - 1] = order, offsets.cpu()
 
 

@@ -26,7 +26,7 @@ from gpusample.nn.tracing.handles import Handle
 from gpusample.nn.tracing.lines import format_line, line_of
 from gpusample.nn.tracing.modules import ModuleState, intercepting
 from gpusample.nn.tracing.nodes import Node
-from gpusample.nn.tracing.tensors import found, mapped
+from gpusample.nn.tracing.tensors import find_nested, map_nested
 from gpusample.pyg.graph import data_device
 from gpusample.pyg.private import raw_stores
 from gpusample.storage.placement import parse_budget
@@ -76,9 +76,9 @@ def inference(
     with evaluating(modules):
         out = _traced(calls, source, tracer, modules)
         kept = tracer.held()  # by a hook, say
-        tracer.store([*found(out, Node), *(handle.node for handle in kept)], progress)
+        tracer.store([*find_nested(out, Node), *(handle.node for handle in kept)], progress)
         tracer.share(kept, lambda: "a hook keeps a tensor")
-    return mapped(out, Node, lambda node: node.tensor)
+    return map_nested(out, Node, lambda node: node.tensor)
 
 
 def _traced(
@@ -103,7 +103,7 @@ def _traced(
         ) from error
     finally:
         snapshot.restore_attributes()
-    return mapped(out, Handle, lambda handle: handle.node)
+    return map_nested(out, Handle, lambda handle: handle.node)
 
 
 def _run_model(calls: list[tuple[Any, ModelInputs]], graph: Any) -> Any:

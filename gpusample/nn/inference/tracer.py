@@ -12,9 +12,9 @@ from gpusample.nn.inference.evaluator import Evaluator
 from gpusample.nn.inference.memory import Memory
 from gpusample.nn.tracing import layers
 from gpusample.nn.tracing.calls import ESCAPES, Args, Function, Kwargs, operation
-from gpusample.nn.tracing.modules import twin
+from gpusample.nn.tracing.modules import shallow_copy
 from gpusample.nn.tracing.nodes import Node, Untraceable, ancestry
-from gpusample.nn.tracing.tensors import found, is_dense, mapped, memory_of
+from gpusample.nn.tracing.tensors import find_nested, is_dense, map_nested, memory_of
 from gpusample.nn.tracing.tracer import Tracer, Why
 
 _COPIES = 4  # of its arguments, that a call without a rule is taken to need
@@ -36,7 +36,7 @@ class GraphTracer(Tracer):
             return type(layer).forward(layer, *args, **kwargs)
         if vars(layer).get("cached"):
             caches = {name: None for name in vars(layer) if name.startswith("_cached")}
-            layer = twin(layer, cached=False, **caches)
+            layer = shallow_copy(layer, cached=False, **caches)
         return layers.call_layer(self, layer, args, kwargs)
 
     def why(self, function: Function) -> str:
@@ -68,14 +68,14 @@ class GraphTracer(Tracer):
 
     def run(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         own = operation(function)
-        tensors = [t for t in found((args, kwargs), Tensor) if is_dense(t)]
+        tensors = [t for t in find_nested((args, kwargs), Tensor) if is_dense(t)]
         if own.writes and own.name not in ESCAPES and memory_of(tensors[:1]) & self.protected:
             raise Untraceable("the model edits the graph's edges in place; have it edit a clone()")
         if self.memory.device == CPU:
             return function(*args, **kwargs)
         if len({tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}) > 1:
             place = tensors[0].device if own.writes else CPU  # some did not fit the device
-            args, kwargs = mapped((args, kwargs), Tensor, lambda tensor: tensor.to(place))
+            args, kwargs = map_nested((args, kwargs), Tensor, lambda tensor: tensor.to(place))
         result = function(*args, **kwargs)
         is_new = not own.writes and own.name not in ("cpu", "to")
         return result.to(self.memory.device) if is_new and self._is_summary(result) else result

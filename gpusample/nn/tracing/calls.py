@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpusample.nn.tracing.indexes import Indexes
 from gpusample.nn.tracing.nodes import Fill, Node, RowOp, Site
-from gpusample.nn.tracing.tensors import is_dense, is_same_size, mapped
+from gpusample.nn.tracing.tensors import is_dense, is_same_size, map_nested
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -86,6 +86,7 @@ def name_of(function: Any) -> str:
 
 @functools.lru_cache(4096)
 def operation(function: Function) -> Operation:
+    """Return a function's name, its rule, and whether it writes into an argument."""
     name = name_of(function)
     in_place = name in _AUGMENTED or (name[-1:] == "_" and name[-2:] != "__")
     writes = in_place or name in ("__setitem__", "__set__") or name in ESCAPES
@@ -201,7 +202,9 @@ class Call:
         def convert(key: int | str, item: Any) -> Any:
             if key not in axes:
                 return self.real(item)
-            return mapped(item, (Node, Tensor), lambda part: self.along(part, axes[key]) or part)
+            return map_nested(
+                item, (Node, Tensor), lambda part: self.along(part, axes[key]) or part
+            )
 
         args = [convert(place, item) for place, item in enumerate(self.args)]
         kwargs = {key: convert(key, item) for key, item in self.kwargs.items()}
@@ -222,7 +225,10 @@ class Call:
             nodes.append(item)
             return _Slot(len(nodes) - 1)
 
-        form = mapped(tuple(args), _OPERANDS, note), kwargs and mapped(kwargs, _OPERANDS, note)
+        form = (
+            map_nested(tuple(args), _OPERANDS, note),
+            kwargs and map_nested(kwargs, _OPERANDS, note),
+        )
         if any(node.rows != nodes[0].rows for node in nodes[1:]) or not all(map(is_dense, tensors)):
             return None
         compute = _filled(function, form, len(nodes))
@@ -260,7 +266,7 @@ def _filled(function: Function, form: tuple[Args, Kwargs], count: int) -> Functi
         return lambda *given: function(*given, *rest, **kwargs)
 
     def compute(*given: Tensor) -> Any:
-        args, kwargs = mapped(form, _Slot, given.__getitem__)
+        args, kwargs = map_nested(form, _Slot, given.__getitem__)
         return function(*args, **kwargs)
 
     return compute
@@ -290,4 +296,5 @@ def spares_rows(dims: Any, node: Node) -> bool:
 
 
 def is_size(value: object) -> bool:
+    """Return whether a value is an integer, or a compiler's symbol for one."""
     return type(value) is int or isinstance(value, torch.SymInt)

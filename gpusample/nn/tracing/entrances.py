@@ -64,7 +64,7 @@ def _hooks(tracer: Tracer, original: Original, /, *args: Any) -> Any:
 
 
 def _track(tracer: Tracer, original: Original, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """FlopCounterMode hooks each module's tensors, only to name modules in the backward pass."""
+    """Keep handles from FlopCounterMode, which hooks tensors only to name the modules."""
     real = [tensor for tensor in tensors if type(tensor) is not Handle]
     return original(real, *args, **kwargs)
 
@@ -94,7 +94,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
 
 
 def _wrap_all(entrances: list[_Entrance]) -> Undo:
-    """An entrance that another release of torch lacks is left out. A handle there is refused."""
+    """Wrap each entrance that this release of torch has, and return what unwraps them."""
     undos = []
     for owner, name, enter in entrances:
         for home in getattr(owner, "__mro__", [owner]):

@@ -15,7 +15,7 @@ from gpusample.nn.tracing import fusion
 from gpusample.nn.tracing.nodes import Node, Step
 from gpusample.nn.tracing.planner import Planner
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import current_modes, under
+from gpusample.nn.tracing.tensors import current_modes, with_modes
 
 Planned = list[tuple[Node, Step]]
 
@@ -99,7 +99,7 @@ def run_steps(steps: Planned, kept: Collection[float] | None = None) -> None:
             if node.site.modes == now:
                 node.keep(step.compute(*itertools.starmap(read, step.needs)), step.rows)
             else:
-                with under(node.site.modes):
+                with with_modes(node.site.modes):
                     node.keep(step.compute(*itertools.starmap(read, step.needs)), step.rows)
 
 
@@ -125,12 +125,12 @@ def _run_checkpointed(region: Region, steps: Planned, read: Callable[[Node, Rows
         given = iter(tensors)
         results: list[Tensor] = []
         for own_modes, compute, reads in program:
-            with under(own_modes):
+            with with_modes(own_modes):
                 inputs = [r[1].take(results[r[0]], r[2]) if r else next(given) for r in reads]
                 results.append(compute(*inputs))
         return results
 
-    with under(modes):
+    with with_modes(modes):
         results = checkpoint(run, *itertools.starmap(read, outer), use_reentrant=False)
     for (node, step), tensor in zip(steps, results, strict=True):
         node.keep(tensor, step.rows)

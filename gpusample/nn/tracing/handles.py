@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpusample.nn.tracing.calls import ESCAPES
 from gpusample.nn.tracing.nodes import Node, RowOp, Slice, Untraceable, base_of
-from gpusample.nn.tracing.tensors import mapped, under
+from gpusample.nn.tracing.tensors import map_nested, with_modes
 
 NOT_EDITS = {*ESCAPES, "__set__", "requires_grad_"}  # they count as writes, and change no element
 
@@ -48,7 +48,7 @@ class Handle(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        args, kwargs = mapped((args, kwargs or {}), Handle, _computed)
+        args, kwargs = map_nested((args, kwargs or {}), Handle, _computed)
         return func(*args, **kwargs)
 
     @classmethod
@@ -59,6 +59,7 @@ class Handle(Tensor):
 
 
 def alive(references: Sequence["weakref.ref[Handle]"]) -> list[Handle]:
+    """Return the handles that some weak references still point to."""
     return [handle for reference in references if (handle := reference()) is not None]
 
 
@@ -126,14 +127,17 @@ def _views(node: Node) -> list[Node]:
 
 
 def _view(like: Node, x: Node, function: Callable[[Tensor], Tensor], axis: int) -> Node:
-    with under(like.site.modes):
+    with with_modes(like.site.modes):
         node = RowOp(like.site, function, [x], function(x.sample), axis)
     node.is_view, node.row_work = True, 0
     return node
 
 
 def in_autograd_function() -> bool:
-    """Its forward runs with both kinds of differentiation off, and `no_grad` with only one."""
+    """Return whether the forward pass of a custom `autograd.Function` is running.
+
+    That pass has both kinds of differentiation off, whereas `no_grad` turns off only one.
+    """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 

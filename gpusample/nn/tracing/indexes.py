@@ -14,7 +14,7 @@ from torch import Tensor
 from gpusample.nn.tracing.rows import check_range
 from gpusample.nn.tracing.tensors import (
     UNSEEN,
-    found,
+    find_nested,
     is_dense,
     is_on_host,
     is_same_size,
@@ -31,6 +31,8 @@ _WAITS = """item tolist numpy cpu __int__ __index__ __float__ __bool__ nonzero a
 
 
 class Order(enum.IntEnum):
+    """How the ids of a run follow each other."""
+
     ANY = 0
     ASCENDING = 1
     COUNTING = 2  # each value is one more than the last
@@ -165,7 +167,7 @@ class Indexes:
     def before(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Lanes | None:
         """Return the facts about what a call is about to give or assign."""
         if not self.has_waited and args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            indices = found(args[1], Tensor) if name in ("__getitem__", "__setitem__") else ()
+            indices = find_nested(args[1], Tensor) if name in ("__getitem__", "__setitem__") else ()
             is_masked = any(part.dtype == torch.bool for part in indices)
             is_filled = name == "__setitem__" and not getattr(args[2], "ndim", 0)
             self.has_waited = name in _WAITS or (is_masked and not is_filled)
@@ -255,6 +257,7 @@ def cut_runs(runs: Runs, start: int, stop: int) -> Runs:
 
 
 def counting(low: int, high: int) -> Runs:
+    """Return the facts about `torch.arange(low, high)`."""
     return [Run(high - low, low, high, Order.COUNTING)] if high > low else []
 
 

@@ -32,7 +32,7 @@ from gpusample.nn.tracing.calls import Args, Kwargs
 from gpusample.nn.tracing.fusion.attention import Attention, Scores
 from gpusample.nn.tracing.handles import Handle
 from gpusample.nn.tracing.indexes import ID_DTYPES, counting
-from gpusample.nn.tracing.modules import frozen, is_hooked, twin
+from gpusample.nn.tracing.modules import frozen_copy, is_hooked, shallow_copy
 from gpusample.nn.tracing.nodes import Gather, Mixed, Node, RowOp, Scatter, Site
 from gpusample.nn.tracing.tensors import is_dense
 from gpusample.nn.tracing.tracer import Tracer
@@ -102,7 +102,7 @@ def _sage(
             return None
         site, (starts, ends) = tracer.site(), tracer.indexes.of_edges(edge_index)
         sums = Scatter(site, Gather(site, sources, starts), ends, targets.rows, how)
-        terms = [_mapped(site, sums, maps[0]), _mapped(site, targets, maps[1])]
+        terms = [_linear_node(site, sums, maps[0]), _linear_node(site, targets, maps[1])]
         sample = max((term.sample for term in terms), key=lambda own: own.requires_grad)
         total = RowOp(site, torch.add, terms, sample, 0)
         total.kind, total.detail = "add", [0, 1]
@@ -160,7 +160,7 @@ def _plus_bias(site: Site, x: Node, bias: Tensor | None) -> Node:
     return total
 
 
-def _mapped(site: Site, x: Node, module: Any) -> nodes.Linear:
+def _linear_node(site: Site, x: Node, module: Any) -> nodes.Linear:
     return nodes.Linear(site, x, module._parameters["weight"], module._parameters["bias"])
 
 
@@ -196,7 +196,7 @@ def _gcn(
             return None
         site, (starts, ends) = tracer.site(), tracer.indexes.of_edges(both)
         parts = [
-            Gather(site, _mapped(site, source, layer.lin), starts),
+            Gather(site, _linear_node(site, source, layer.lin), starts),
             tracer.constant(weights, 0),
         ]
         messages = RowOp(site, torch.mul, parts, parts[0].sample * parts[1].sample, 0)
@@ -207,7 +207,11 @@ def _gcn(
 
     both, weights = tracer.quietly(normalise)
     out = tracer.quietly(build)
-    return GCNConv.forward(twin(layer, normalize=False), x, both, weights) if out is None else out
+    return (
+        GCNConv.forward(shallow_copy(layer, normalize=False), x, both, weights)
+        if out is None
+        else out
+    )
 
 
 def _normalised(both: Tensor, is_loop: Tensor, weights: Tensor, fill: float | None) -> Tensor:
@@ -261,8 +265,10 @@ def _gat(
     def without_loops(scores: Tensor, *rest: Any) -> Tensor:
         return softmax(scores.masked_fill(is_loop, torch.finfo(scores.dtype).min), *rest)
 
-    plain = twin(layer, add_self_loops=False)
-    vars(plain)["edge_update"] = types.MethodType(_calling(update, softmax=without_loops), layer)
+    plain = shallow_copy(layer, add_self_loops=False)
+    vars(plain)["edge_update"] = types.MethodType(
+        _with_globals(update, softmax=without_loops), layer
+    )
     return type(layer).forward(plain, x, both, edge_attr)
 
 
@@ -276,9 +282,11 @@ def _attention(tracer: Tracer, layer: Any, x: Any, edges: Tensor, ignored: Tenso
     if not (given[0] and given[1] and all(map(_is_linear, maps)) and 0 <= rate < 1):
         return None
     site, heads = tracer.site(), (layer.heads, layer.out_channels)
-    sources = _mapped(site, given[0], maps[0])
+    sources = _linear_node(site, given[0], maps[0])
     targets = (
-        sources if given[0] is given[1] and maps[0] is maps[1] else _mapped(site, given[1], maps[1])
+        sources
+        if given[0] is given[1] and maps[0] is maps[1]
+        else _linear_node(site, given[1], maps[1])
     )
     inputs: list[Node] = [
         sources,
@@ -306,7 +314,7 @@ def _han(tracer: Tracer, layer: Any, *args: Any, **kwargs: Any) -> Any:
         given = [own for part in parts if (own := _matrix(tracer, part))]
         if not given or len(given) < len(parts):
             return None
-        fixed = frozen(linear)
+        fixed = frozen_copy(linear)
 
         def compute(*tensors: Tensor) -> Any:
             return han_conv.group([*tensors], vector, fixed)[0] if len(tensors[0]) else tensors[0]
@@ -324,10 +332,10 @@ def _han(tracer: Tracer, layer: Any, *args: Any, **kwargs: Any) -> Any:
         handle = tracer.quietly(build, *given)
         return han_conv.group(*given) if handle is None else (handle, None)
 
-    return _calling(HANConv.forward, group=group)(layer, *args, **kwargs)
+    return _with_globals(HANConv.forward, group=group)(layer, *args, **kwargs)
 
 
-def _calling(function: Any, **others: Any) -> Any:
+def _with_globals(function: Any, **others: Any) -> Any:
     """Return a function that calls some others in place of the globals of those names."""
     return types.FunctionType(
         function.__code__, function.__globals__ | others, None, function.__defaults__

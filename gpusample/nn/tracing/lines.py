@@ -50,16 +50,18 @@ def current_module() -> nn.Module | None:
 
 
 def format_line(line: Line) -> str:
+    """Return a line as `file:number`, for a message."""
     return f"{line[0]}:{line[1]}" if line[0] else "its forward"
 
 
-def label(module: nn.Module, names: dict[int, str]) -> str:
+def module_label(module: nn.Module, names: dict[int, str]) -> str:
     """Return a module's name in its model, and its class."""
     name, kind = names.get(id(module)), type(module).__name__
     return f"{name} ({kind})" if name else kind
 
 
 def names_in(model: nn.Module) -> dict[int, str]:
+    """Return the name of each of a model's modules, by the module's `id`."""
     return {id(module): name for name, module in model.named_modules()}
 
 

@@ -36,7 +36,7 @@ _changes: dict[tuple[object, int], _Change] = {}
 
 @contextlib.contextmanager
 def switched(change: Callable[[T], Undo], items: Iterable[T]) -> Iterator[None]:
-    """Keeps `change(item)` in force for each item. It returns the function that undoes it."""
+    """Keep `change(item)` in force for each item. `change` returns the function that undoes it."""
     keys = []
     try:
         with _lock:
@@ -55,7 +55,7 @@ def switched(change: Callable[[T], Undo], items: Iterable[T]) -> Iterator[None]:
 
 
 def assign(owner: object, name: str, value: object) -> Undo:
-    """Sets an attribute of a class or a Python module, which may have only inherited it."""
+    """Set an attribute of a class or a Python module, and return the function that undoes that."""
     old = vars(owner).get(name)
     setattr(owner, name, value)
     if old is None:
@@ -64,7 +64,7 @@ def assign(owner: object, name: str, value: object) -> Undo:
 
 
 def walk(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()`, in a tenth of the time and in another order."""
+    """Return `model.modules()` in another order, in a tenth of the time."""
     modules, seen = [model], {id(model)}
     for module in modules:
         for child in module._modules.values():
@@ -74,8 +74,8 @@ def walk(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def twin(module: M, **changes: object) -> M:
-    """A module with the same parts and some other attributes, leaving the user's as it is."""
+def shallow_copy(module: M, **changes: object) -> M:
+    """Return a module with the same parts and some other attributes. The original is unchanged."""
     other = object.__new__(type(module))
     vars(other).update(vars(module), _modules=dict(module._modules))
     if _is_intercepted(other):
@@ -86,13 +86,15 @@ def twin(module: M, **changes: object) -> M:
     return other
 
 
-def frozen(module: M) -> M:
-    """A twin that later changes to the modes, attributes or parts of any module do not reach."""
+def frozen_copy(module: M) -> M:
+    """Return a copy of a module that shares its tensors, and ignores later assignments to it."""
     if isinstance(module, torch.jit.ScriptModule):  # its state is not in Python
         return module
-    parts = {name: part if part is None else frozen(part) for name, part in module._modules.items()}
+    parts = {
+        name: part if part is None else frozen_copy(part) for name, part in module._modules.items()
+    }
     tensors = {name: dict(vars(module)[name]) for name in ("_parameters", "_buffers")}
-    return twin(module, _modules=parts, **tensors)
+    return shallow_copy(module, _modules=parts, **tensors)
 
 
 def is_hooked(module: nn.Module | None) -> bool:
@@ -124,7 +126,7 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def intercepting(modules: Iterable[nn.Module], stand_in: StandIn | None) -> Iterator[None]:
-    """Sends this thread's calls of the modules' `forward` to `stand_in`. Hooks run as usual."""
+    """Send this thread's calls of the modules' `forward` to `stand_in`. Hooks run as usual."""
     token = _stand_in.set(stand_in)
     try:
         with switched(_intercept, modules):

@@ -421,7 +421,7 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def reading(node: Node, rows: Rows) -> Step:
+def read_step(node: Node, rows: Rows) -> Step:
     """Return the step that only reads some rows of a node."""
     return Step(_same, [(node, rows)], rows)
 
@@ -434,6 +434,7 @@ def base_of(node: Node) -> Node:
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    """Return a shape with another size along one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

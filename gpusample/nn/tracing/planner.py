@@ -105,7 +105,7 @@ class Planner:
         return None
 
 
-def joined(steps: Sequence[Step], function: Callable[..., Tensor], rows: Rows) -> Step:
+def join_steps(steps: Sequence[Step], function: Callable[..., Tensor], rows: Rows) -> Step:
     """Return a step that gives the results of some others to a function."""
     parts = [(step.compute, len(step.needs)) for step in steps]
 
@@ -116,8 +116,8 @@ def joined(steps: Sequence[Step], function: Callable[..., Tensor], rows: Rows) -
     return Step(compute, [need for step in steps for need in step.needs], rows)
 
 
-def exactly(step: Step, rows: Rows) -> Step:
+def cut_step(step: Step, rows: Rows) -> Step:
     """Return a step that gives only the rows that were asked for."""
     if step.rows.count == rows.count:
         return step
-    return joined([step], rows.within(step.rows).take, rows)
+    return join_steps([step], rows.within(step.rows).take, rows)

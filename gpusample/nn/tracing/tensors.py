@@ -35,6 +35,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def memory_of(tensors: Iterable[Tensor | None]) -> set[int]:
+    """Return the `storage_of` of each of some tensors."""
     return {storage_of(tensor) for tensor in tensors if tensor is not None}
 
 
@@ -47,22 +48,24 @@ def is_same_size(first: Any, second: Any) -> bool:
     return statically_known_true(first == second)
 
 
-def typical(size: Any) -> int:
+def size_hint(size: Any) -> int:
     """Return a size, or its value in the batch that is being compiled, which need not recur."""
     return size if type(size) is int else int(size.node.hint)
 
 
-def mapped(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
+def map_nested(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
     """Return `item` with each instance of `kind` changed, however deep in lists, tuples, dicts."""
     form = type(item)
     if form is tuple or form is list:
-        return form([part if type(part) in _PLAIN else mapped(part, kind, change) for part in item])
+        return form(
+            [part if type(part) in _PLAIN else map_nested(part, kind, change) for part in item]
+        )
     if form is dict:
-        return {key: mapped(part, kind, change) for key, part in item.items()}
+        return {key: map_nested(part, kind, change) for key, part in item.items()}
     if isinstance(item, kind):
         return change(item)
-    if isinstance(item, tuple) and found([*item], kind):
-        return like_tuple(item, mapped([*item], kind, change))
+    if isinstance(item, tuple) and find_nested([*item], kind):
+        return like_tuple(item, map_nested([*item], kind, change))
     return item
 
 
@@ -71,8 +74,8 @@ def like_tuple(old: tuple[Any, ...], parts: list[Any]) -> Any:
     return getattr(type(old), "_make", type(old))(parts)
 
 
-def found(item: Any, kind: Any) -> list[Any]:
-    """Return the instances of `kind` that `mapped` would change."""
+def find_nested(item: Any, kind: Any) -> list[Any]:
+    """Return the instances of `kind` in `item`, however deep in lists, tuples and dicts."""
     parts, waiting = [], [item]
     while waiting:
         item = waiting.pop()
@@ -91,7 +94,7 @@ def found(item: Any, kind: Any) -> list[Any]:
 
 
 def once(function: Callable[[], T]) -> Callable[[], T]:
-    """Return `functools.cache(function)`, in a twentieth of the time that that takes."""
+    """Cache a function of no arguments. `functools.cache` takes twenty times as long to set up."""
     results: list[T] = []
 
     def cached() -> T:
@@ -103,6 +106,7 @@ def once(function: Callable[[], T]) -> Callable[[], T]:
 
 
 def current_modes() -> Modes:
+    """Return whether gradients are on, and autocast's dtype on the CPU and on CUDA."""
     if not torch._C._is_any_autocast_enabled():
         return torch.is_grad_enabled(), None, None
     enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
@@ -114,7 +118,8 @@ def current_modes() -> Modes:
 
 
 @contextlib.contextmanager
-def under(modes: Modes) -> Iterator[None]:
+def with_modes(modes: Modes) -> Iterator[None]:
+    """Set the gradient and autocast modes that `current_modes` has returned."""
     with contextlib.ExitStack() as stack:
         for device, dtype, now in zip(("cpu", "cuda"), modes[1:], current_modes()[1:], strict=True):
             if dtype != now:
@@ -124,6 +129,7 @@ def under(modes: Modes) -> Iterator[None]:
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
+    """Return a tensor with all dimensions but the first flattened into one."""
     if tensor.dim() == 2:
         return tensor
     return tensor.reshape(tensor.size(0), math.prod(tensor.shape[1:]))

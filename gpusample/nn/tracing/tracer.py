@@ -36,11 +36,11 @@ from gpusample.nn.tracing.nodes import Constant, Fill, Mixed, Node, Site, Untrac
 from gpusample.nn.tracing.tensors import (
     UNSEEN,
     current_modes,
-    found,
+    find_nested,
     is_dense,
     is_same_size,
     like_tuple,
-    mapped,
+    map_nested,
     memory_of,
 )
 
@@ -85,7 +85,7 @@ class Tracer(TorchFunctionMode):
         raise NotImplementedError
 
     def made(self, node: Node, function: Function) -> None:
-        """Is told of each node that a rule returns."""
+        """React to a node that a rule has returned."""
 
     def origin_of(self, node: Node) -> object:
         """Return what a node's rows stand for, which a write into it does not change."""
@@ -96,7 +96,7 @@ class Tracer(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def before_computing(self, nodes: Sequence[Node]) -> None:
-        """Is told of the nodes that a call without a rule is about to get."""
+        """React to the nodes that a call without a rule is about to get."""
 
     @property
     def defers(self) -> bool:
@@ -150,7 +150,7 @@ class Tracer(TorchFunctionMode):
             return kind([self.opened(part, handles) for part in item])
         elif kind is dict:
             return {key: self.opened(part, handles) for key, part in item.items()}
-        elif isinstance(item, tuple) and kind is not torch.Size and found(item, Handle):
+        elif isinstance(item, tuple) and kind is not torch.Size and find_nested(item, Handle):
             return like_tuple(item, self.opened([*item], handles))
         return item
 
@@ -176,15 +176,15 @@ class Tracer(TorchFunctionMode):
                 self.quietly(compute, missing, why)
 
     def real(self, item: Any, function: Function) -> Any:
-        if not (nodes := found(item, Node)):
+        if not (nodes := find_nested(item, Node)):
             return item
         self.before_computing(nodes)
         self.force(nodes, lambda: self.why(function))
-        return mapped(item, Node, _tensor_of)
+        return map_nested(item, Node, _tensor_of)
 
     def computed(self, item: Any, why: Why) -> Any:
         """Return `item` with whole tensors in place of its handles."""
-        self.share(found(item, Handle), why)
+        self.share(find_nested(item, Handle), why)
         return self.opened(item, [])
 
     def stop(self, why: str) -> None:
@@ -227,10 +227,12 @@ class Tracer(TorchFunctionMode):
 
     def run_foreign(self, reason: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Call code that may read, write or keep its arguments where the tracer cannot see it."""
-        if handles := found((args, kwargs), Handle):
+        if handles := find_nested((args, kwargs), Handle):
             self.before_computing([handle.node for handle in handles])
         args, kwargs = self.computed((args, kwargs), lambda: reason)
-        floats = [t for t in found((args, kwargs), Tensor) if self.quietly(t.is_floating_point)]
+        floats = [
+            t for t in find_nested((args, kwargs), Tensor) if self.quietly(t.is_floating_point)
+        ]
         self.quietly(self._before_writing, floats, lambda: reason)
         before, self._in_foreign_code = self._in_foreign_code, True
         try:
@@ -269,7 +271,7 @@ class Tracer(TorchFunctionMode):
         if handles and own.name in queries.OF_THE_SHAPE and args and isinstance(args[0], Node):
             return self._call(*queries.without_rows(func, args, kwargs))
         if written and handles and own.name not in NOT_EDITS:
-            for handle in found(written, Handle):
+            for handle in find_nested(written, Handle):
                 move_to_a_copy(handle)
             args, kwargs = self.opened((given, named), [])
         return self._run_now(own, func, args, kwargs, handles, written)
@@ -301,9 +303,11 @@ class Tracer(TorchFunctionMode):
                 return None
             if wide is not None:
                 source = wide.tensor
-                args = mapped(tuple(args), Tensor, lambda t: wide if t is source else t)
+                args = map_nested(tuple(args), Tensor, lambda t: wide if t is source else t)
         if is_norm and written:
-            self._before_writing(found(self.real(written, func), Tensor), lambda: self.why(func))
+            self._before_writing(
+                find_nested(self.real(written, func), Tensor), lambda: self.why(func)
+            )
         call = Call(self, self.site(), func, args, kwargs)
         try:
             result = entry.rule(call)
@@ -311,7 +315,7 @@ class Tracer(TorchFunctionMode):
             raise
         except Exception:  # on all rows the call may work, or else fails as the model's would
             return None
-        if result is None or (not self.defers_mixing and found(result, Mixed)):
+        if result is None or (not self.defers_mixing and find_nested(result, Mixed)):
             return None
         if written and not is_norm:
             return self._rewritten(handles[0], result, call)
@@ -379,8 +383,10 @@ class Tracer(TorchFunctionMode):
         if handles:
             self.before_computing([handle.node for handle in handles])
         if written:
-            self.share(handles if own.name in ("__set__", "set_") else found(written, Handle), why)
-            written = found(self.opened(written, []), Tensor)
+            self.share(
+                handles if own.name in ("__set__", "set_") else find_nested(written, Handle), why
+            )
+            written = find_nested(self.opened(written, []), Tensor)
             if handles and torch.is_grad_enabled():  # or a fused step may save what is overwritten
                 self._compute_readers(written, why)
         real_args, real_kwargs = self.real((args, kwargs), func) if handles else (args, kwargs)
@@ -391,7 +397,9 @@ class Tracer(TorchFunctionMode):
                 self._region.writes.append(functools.partial(func, *real_args, **real_kwargs))
         result = self.run(func, real_args, real_kwargs)
         if handles and not written:
-            made = memory_of(found([*result] if isinstance(result, tuple) else result, Tensor))
+            made = memory_of(
+                find_nested([*result] if isinstance(result, tuple) else result, Tensor)
+            )
             viewed = [h for h in handles if UNSEEN in made or made & memory_of([h.node.tensor])]
             if viewed and self.share(viewed, why):
                 result = self.run(func, *self.real((args, kwargs), func))
@@ -433,7 +441,7 @@ def _memory_read_by(node: Node) -> set[int]:
 def _written(own: Operation, function: Function, args: Args, kwargs: Kwargs) -> Args:
     """Return the arguments that a call may write into."""
     if own.writes and "." in own.name:  # an operator, which may write into any
-        return found((args, kwargs), Tensor)
+        return find_nested((args, kwargs), Tensor)
     if own.writes or kwargs.get("inplace"):
         return args[:1] or [*kwargs.values()][:1]
     if kwargs.get("out") is not None:

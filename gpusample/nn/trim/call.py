@@ -16,7 +16,7 @@ from gpusample.nn.tracing.handles import Aliases, Handle
 from gpusample.nn.tracing.modules import Undo, intercepting, switched, walk
 from gpusample.nn.tracing.nodes import Field, Node
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import mapped, once
+from gpusample.nn.tracing.tensors import map_nested, once
 from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.report import Report
 from gpusample.nn.trim.tracer import TrimTracer
@@ -59,6 +59,10 @@ class _Wanted:
 
 
 def run_trimmed(call: ModelCall, exact: bool, buffers: Buffers | None, surveys: bool) -> Outcome:
+    """Trace a call of a model, and compute the seeds' rows of its output.
+
+    With `surveys`, also estimate the share of the work that `exact=False` would do.
+    """
     modules = walk(call.model)
     tracer = TrimTracer(modules, call.layout, exact, buffers, surveys)
     origins = tracer.origins
@@ -80,11 +84,11 @@ def run_trimmed(call: ModelCall, exact: bool, buffers: Buffers | None, surveys: 
             out = call.layout.cut(_run_model(call, tracer), place)
     except Exception:
         with contextlib.suppress(Exception):  # the model's own error is the one to show
-            _settle_assigned(tracer, modules, call)
+            _replace_kept_handles(tracer, modules, call)
         raise
     if kept := tracer.held():
         tracer.share(kept, lambda: _KEPT)
-        _settle_assigned(tracer, modules, call)
+        _replace_kept_handles(tracer, modules, call)
     share = tracer.finish([(own.node, own.rows) for own in wanted])
     return Outcome(_filled(out), tracer.report, bool(kept) and not tracer.stopped, share)
 
@@ -116,7 +120,7 @@ def _run_model(call: ModelCall, tracer: TrimTracer) -> Any:
         return batches[id(item)][0]
 
     try:
-        args, kwargs = mapped((call.args, call.kwargs), (Deferred, Data, HeteroData), stand_in)
+        args, kwargs = map_nested((call.args, call.kwargs), (Deferred, Data, HeteroData), stand_in)
         # A compiled part of the model would try to compile the tracer.
         with switched(_set_stance, [] if call.layout.fixed else ["force_eager"]), tracing(tracer):
             if _is_transformed():
@@ -148,7 +152,9 @@ def _handle(deferred: Deferred, tracer: TrimTracer) -> Tensor:
     def read(rows: Rows) -> Tensor:
         if rows.count == index.size(0):
             return deferred.read()
-        return Deferred(table, rows.take(index), mapped(deferred.real, Tensor, rows.take)).read()
+        return Deferred(
+            table, rows.take(index), map_nested(deferred.real, Tensor, rows.take)
+        ).read()
 
     @once
     def in_place() -> tuple[Tensor, Tensor]:
@@ -183,7 +189,7 @@ def _with_handles(
     return other, write_back
 
 
-def _settle_assigned(tracer: TrimTracer, modules: list[nn.Module], call: ModelCall) -> None:
+def _replace_kept_handles(tracer: TrimTracer, modules: list[nn.Module], call: ModelCall) -> None:
     """Put tensors in the place of the handles that the model has left in itself or the batch."""
     batches = [item for item in (*call.args, *call.kwargs.values()) if hasattr(item, "stores")]
     places = [own for module in modules for own in (vars(module), module._buffers)]

@@ -1,8 +1,5 @@
 """Takes a trimmed model through `torch.compile`, and guards the Python state that it reads.
 
-That state is whatever the user's own code can reach by the names that occur in it: attributes of
-modules, classes and other objects, globals, closures, defaults, and the contents of containers.
-
 Dynamo sees one opaque call, with every tensor and plain attribute of the model and the batch among
 its arguments, so that it guards them all. One more guard covers the rest of the Python state that
 the model can reach. The compiler's next stage runs the call on stand-ins, and keeps the operators
@@ -46,7 +43,12 @@ _modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class StateWatch:
-    """The state as it is now. The contents of tensors are no part of it."""
+    """A record of the Python state that a model can reach, without the contents of tensors.
+
+    That state is whatever the user's own code can reach by the names that occur in it: attributes
+    of modules, classes and other objects, globals, closures, defaults, and the contents of
+    containers.
+    """
 
     def __init__(self, model: nn.Module, batch_class: type) -> None:
         self._packages = {_package(type(module).__module__) for module in model.modules()}
@@ -67,7 +69,7 @@ class StateWatch:
                 done |= self.names
 
     def holds(self) -> bool:
-        """Whether all is still as it was."""
+        """Return whether all of the state is still as it was."""
         return all((now := read()) is old or _is_same(now, old) for read, old in self._reads)
 
     def _read(self, function: Callable[..., Any], *args: object) -> Any:
@@ -177,11 +179,12 @@ def _is_same(now: Any, old: Any) -> bool:
 
 
 def register(key: str, module: nn.Module) -> None:
+    """Let the compiled call find a trimmed model by a key, since it cannot be given a module."""
     _modules[key] = module
 
 
 def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """This is what Dynamo traces."""
+    """Run a trimmed model as one opaque call, with all that Dynamo must guard as arguments."""
     attributes, named = [], _guard_state(key, type(batch))
     for path in _paths(key):
         item: Any = model
@@ -214,7 +217,7 @@ def forward(key: str, model: nn.Module, batch: Any, args: Any, kwargs: dict[str,
 
 
 def _form(item: object, tensors: list[Tensor]) -> Form:
-    """An output as constants. Its tensors go to a list, which is all that the call may return."""
+    """Return an output's structure as constants, and append its tensors to `tensors`."""
     if isinstance(item, Tensor):
         tensors.append(item)
         return "tensor", len(tensors) - 1
@@ -242,7 +245,7 @@ def _rebuilt(form: Form, tensors: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _last_form(key: str) -> Form:
-    """That of the output which Dynamo has just had computed, on stand-ins."""
+    """Return the structure of the output that Dynamo has just had computed on stand-ins."""
     return _modules[key].last_form
 
 
@@ -259,7 +262,7 @@ class _Guard:
 
 @torch.compiler.assume_constant_result
 def _guard_state(key: str, kind: type) -> tuple[str, ...]:
-    """Has the step compile again when the state changes. Returns the names in the model's code."""
+    """Make the step compile again when the state changes, and return the names in its code."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -282,7 +285,7 @@ def _required(key: str) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result
 def _paths(key: str) -> tuple[Path, ...]:
-    """Where the model's tensors and plain attributes are."""
+    """Return the paths of the model's tensors and plain attributes."""
     paths: list[Path] = []
     for name, module in _modules[key]._model.named_modules():
         library = is_library_module(module)
@@ -357,7 +360,7 @@ def _opened(item: object) -> object:
 
 
 def _plain(item: Any) -> Any:
-    """Lists and dicts in place of the immutable ones that the compiler makes of them."""
+    """Return `item` with lists and dicts in place of the compiler's immutable ones."""
     if isinstance(item, dict):
         return {key: _plain(part) for key, part in item.items()}
     return [_plain(part) for part in item] if isinstance(item, list) else item
@@ -365,7 +368,7 @@ def _plain(item: Any) -> Any:
 
 @contextlib.contextmanager
 def _holding(model: nn.Module, attributes: dict[Path, object]) -> Iterator[None]:
-    """Gives the model the compiler's tensors in place of its own."""
+    """Give the model the compiler's tensors in place of its own."""
     with contextlib.ExitStack() as stack:
         for (*path, name), item in attributes.items():
             if isinstance(item, Tensor):

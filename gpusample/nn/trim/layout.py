@@ -16,7 +16,7 @@ from gpusample.nn.tracing.indexes import Indexes, Lanes, Order, Run, Runs
 from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
 from gpusample.pyg.graph import TypeName
 
-Take = Callable[[Tensor, list[TypeName] | None], Any]
+CutTensor = Callable[[Tensor, list[TypeName] | None], Any]
 LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 _MATRICES = ("adj_t", "adj")
 
@@ -66,7 +66,7 @@ class BatchLayout:
                 self.seeds[owner] = min(self._linked(owner, owners[0]), self.nodes[owner])
 
     def _linked(self, owner: TypeName, edge_type: TypeName) -> int:
-        """How many rows of a type the links reach."""
+        """Return how many leading rows of a node type the links reach."""
         ids = [self.stores[owner][key] for key in LINK_FIELDS[1:] if key in self.stores[owner]]
         if not ids:
             ends = (edge_type[0], edge_type[-1]) if edge_type else (None, None)
@@ -156,14 +156,14 @@ class BatchLayout:
         return None
 
     def edge_and_link_counts(self) -> list[int]:
-        """The number of edges in each relation, and each size that the links have."""
+        """Return the number of edges in each relation, and each size that the links have."""
         lists = [
             fields.get(key) for fields in self.stores.values() for key in ("edge_index", "e_id")
         ]
         counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
         return counts + [size for own, _ in self._links for size in (own.size(-1), own.numel())]
 
-    def cut(self, item: Any, take: Take, types: list[TypeName] | None = None) -> Any:
+    def cut(self, item: Any, take: CutTensor, types: list[TypeName] | None = None) -> Any:
         """Return the model's output, with `take(tensor, types)` for each tensor.
 
         A dict by node type loses the types without seeds, and `types` holds the key of each other.

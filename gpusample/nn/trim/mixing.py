@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing, aggr
 
 from gpusample.nn.tracing.calls import Args, Kwargs
-from gpusample.nn.tracing.modules import frozen, is_hooked, walk
+from gpusample.nn.tracing.modules import frozen_copy, is_hooked, walk
 from gpusample.nn.tracing.nodes import Mixed, Node, ancestry
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import PLAIN, found, is_dense, mapped
+from gpusample.nn.tracing.tensors import PLAIN, find_nested, is_dense, map_nested
 from gpusample.nn.tracing.tracer import Tracer
 
 _TRIAL_ROWS = 3
@@ -56,6 +56,7 @@ class Mixes(BaseException):
 
 
 def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs) -> ModuleCall | None:
+    """Return a record of a module's call, or None unless all its tensors have the same rows."""
     parts = [tracer.opened(part, []) for part in (*args, *kwargs.values())]
     tensors = [part for part in parts if not isinstance(part, PLAIN)]
     if not tensors or not all(isinstance(t, Node) or (is_dense(t) and t.dim()) for t in tensors):
@@ -65,18 +66,20 @@ def read_call(tracer: Tracer, module: nn.Module, args: Args, kwargs: Kwargs) -> 
         t.shape[0] != rows or getattr(t, "axis", 0) for t in tensors
     ):
         return None
-    form = mapped(tracer.opened((tuple(args), kwargs), []), Tensor, lambda t: tracer.constant(t, 0))
+    form = map_nested(
+        tracer.opened((tuple(args), kwargs), []), Tensor, lambda t: tracer.constant(t, 0)
+    )
     return ModuleCall(module, form, rows) if rows > _TRIAL_ROWS else None
 
 
 def as_mixed(tracer: Tracer, call: ModuleCall) -> Mixed | None:
     """Return a call as one node, if a trial on a few rows gives as many."""
-    nodes: list[Node] = found(call.form, Node)
-    module = frozen(call.module)
-    form = mapped(call.form, Node, lambda node: slice(nodes.index(node)))
+    nodes: list[Node] = find_nested(call.form, Node)
+    module = frozen_copy(call.module)
+    form = map_nested(call.form, Node, lambda node: slice(nodes.index(node)))
 
     def compute(*tensors: Tensor, module: nn.Module = module) -> Any:
-        args, kwargs = mapped(form, slice, lambda place: tensors[place.stop])
+        args, kwargs = map_nested(form, slice, lambda place: tensors[place.stop])
         return type(module).forward(module, *args, **kwargs)
 
     def made_up(node: Node) -> Tensor:
@@ -88,7 +91,7 @@ def as_mixed(tracer: Tracer, call: ModuleCall) -> Mixed | None:
         return None
     try:
         with torch.no_grad(), torch.autocast(nodes[0].sample.device.type, enabled=False):
-            out = compute(*map(made_up, nodes), module=frozen(module).eval())
+            out = compute(*map(made_up, nodes), module=frozen_copy(module).eval())
     except Exception:  # the module is then traced as usual
         return None
     if not is_dense(out) or out.shape[:1] != (_TRIAL_ROWS,) or not out.is_floating_point():

@@ -16,7 +16,7 @@ from gpusample.nn.arguments import default_arguments
 from gpusample.nn.operators.buffers import Buffers
 from gpusample.nn.tracing.lines import format_line, line_of, names_in
 from gpusample.nn.tracing.nodes import Untraceable
-from gpusample.nn.tracing.tensors import found, mapped
+from gpusample.nn.tracing.tensors import find_nested, map_nested
 from gpusample.nn.trim import compiled
 from gpusample.nn.trim.call import ModelCall, run_trimmed
 from gpusample.nn.trim.compiled import StateWatch
@@ -79,7 +79,7 @@ class Trimmed(nn.Module):
         compiled.register(self._key, self)
 
     def forward(self, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's output on the seeds. Any other arguments are the model's.
+        """Return the model's output on the batch's seeds. Any other arguments are the model's.
 
         With none, or only keywords, its parameters get the batch's fields of their names.
         """
@@ -100,7 +100,7 @@ class Trimmed(nn.Module):
         # Every field is asked, since `n_id` may be on the host.
         on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in held)
         fixed = on_gpu and torch.cuda.is_current_stream_capturing()
-        for deferred in found(stores, Deferred) if fixed else ():
+        for deferred in find_nested(stores, Deferred) if fixed else ():
             deferred.forget()  # what a warm-up has gathered would stay the same in every replay
         return _tied(self.run(function, batch, args, kwargs, fixed), self)
 
@@ -191,12 +191,12 @@ def _has_seeds(batch: Any) -> bool:
 
 
 def _tied(out: Any, module: nn.Module) -> Any:
-    """Under DDP, which waits for every parameter's gradient, ties the output to them all."""
+    """Under DDP, which waits for every parameter's gradient, tie the output to them all."""
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper.find_unused_parameters or not torch.is_grad_enabled():
         return out
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    return mapped(out, Tensor, lambda t: _Tie.apply(t, *weights) if t.requires_grad else t)
+    return map_nested(out, Tensor, lambda t: _Tie.apply(t, *weights) if t.requires_grad else t)
 
 
 class _Tie(torch.autograd.Function):

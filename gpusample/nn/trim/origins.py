@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gpusample.nn.tracing.calls import Args, Function, Kwargs, argument, operation
 from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Gather, Node, RowOp, Scatter, Slice
-from gpusample.nn.tracing.tensors import found, is_dense
+from gpusample.nn.tracing.tensors import find_nested, is_dense
 from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout
 from gpusample.pyg.graph import TypeName
 from gpusample.storage.other_stores import Deferred
@@ -143,18 +143,18 @@ class Origins:
         return nodes
 
     def by_length(self, rows: int, dim: int = 0) -> NodeRows | None:
-        """The types that have so many nodes, or of which the model has kept so many."""
+        """Return the types that have so many nodes, or of which the model has kept so many."""
         types = [owner for count, owners in self._lengths if count == rows for owner in owners]
         return NodeRows(frozenset(types), dim) if types else None
 
     def by_index(self, index: Tensor) -> Origin:
-        """That of the rows which an index or a mask picks."""
+        """Return the origin of the rows that an index or a mask picks."""
         origin = self.of(index)
         is_mask = index.dtype.itemsize == 1
         return OtherRows.PICKED if is_mask or origin is OtherRows.ENDS else origin
 
     def follow(self, function: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """Notes the origins of what a call has returned or written."""
+        """Note the origins of what a call has returned or written."""
         name = operation(function).name
         if name == "__setitem__":
             result = args[0]
@@ -163,7 +163,7 @@ class Origins:
                 self.note(out, self._of_result(name, args, kwargs, out))
 
     def rows_to_keep(self, origin: Origin, rows: int, types: Collection[TypeName] | None) -> int:
-        """How many of an output's rows are returned. `types` is given under a node type's key."""
+        """Return how many of an output's rows to keep. `types` has its key in a dict by type."""
         guessed = origin is None
         if guessed:
             whole = [owner for owner, count in self._layout.nodes.items() if count == rows]
@@ -199,13 +199,13 @@ class Origins:
         return OtherRows.PICKED if "edge" in key else None
 
     def _of(self, nodes: NodeRows, rows: int) -> NodeRows:
-        """The same origin, for a tensor that may have fewer of the leading nodes."""
+        """Return the same origin, and note that a tensor may have only `rows` of its nodes."""
         if (rows, nodes.types) not in self._lengths:
             self._lengths.append((rows, nodes.types))
         return nodes
 
     def _of_result(self, name: str, args: Args, kwargs: Kwargs, out: Tensor) -> Origin:
-        tensors: list[Tensor] = found((args, kwargs), Tensor)
+        tensors: list[Tensor] = find_nested((args, kwargs), Tensor)
         if not out.dim():
             return OtherRows.FIXED
         if not tensors or name.startswith("new_") or name in _REORDERING:
@@ -236,7 +236,7 @@ class Origins:
         return OtherRows.ENDS if origin and origins[0] is OtherRows.ENDS and is_id else origin
 
     def _of_indexed(self, origin: Origin, part: object, out: Tensor) -> Origin:
-        """That of `tensor[part]`, given the tensor's own."""
+        """Return the origin of `tensor[part]`, given the tensor's own."""
         if origin is OtherRows.ENDS:
             return origin
         if isinstance(part, Tensor):
@@ -252,7 +252,7 @@ class Origins:
 
 
 def _first_index(name: str, args: Args, kwargs: Kwargs) -> object:
-    """What a call indexes the first dimension with, if it does."""
+    """Return what a call indexes the first dimension with, or None."""
     if name == "embedding":
         return argument(args, kwargs, 0, "input")
     if name == "__getitem__":
@@ -277,7 +277,7 @@ def _sums_over(name: str, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRo
 
 
 def _moved(nodes: NodeRows, tensor: Tensor, out: Tensor) -> NodeRows | None:
-    """Where an argument's nodes are in a result, if they are."""
+    """Return where an argument's nodes are in a result, or None if they are not in it."""
     if nodes.dim >= tensor.dim():
         return None
     dims = [dim for dim, size in enumerate(out.shape) if size == tensor.size(nodes.dim)]
@@ -296,7 +296,7 @@ def _most_exact(origins: Iterable[NodeRows]) -> NodeRows:
 
 
 def _without_nodes(origins: list[Origin]) -> OtherRows | None:
-    """That of a result which has none of its arguments' nodes."""
+    """Return the origin of a result that has none of its arguments' nodes."""
     if OtherRows.PICKED in origins or OtherRows.ENDS in origins:
         return OtherRows.PICKED
     return OtherRows.FIXED if origins and all(own is OtherRows.FIXED for own in origins) else None

@@ -15,7 +15,7 @@ from gpusample.nn.tracing.lines import format_line
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
 from gpusample.nn.tracing.rows import Rows, Span
-from gpusample.nn.tracing.tensors import is_on_host, once, typical
+from gpusample.nn.tracing.tensors import is_on_host, once, size_hint
 from gpusample.nn.trim.report import Report
 
 _MOVE = 24  # moving a number through memory takes about as long as so many multiplications
@@ -69,7 +69,7 @@ class BatchPlanner(Planner):
         wide, narrow = linear.inputs[0].width * heads, linear.width
         first = sources * (linear.row_work + _MOVE * narrow) + edges * _MOVE * narrow // 2
         last = rows * (linear.row_work + _MOVE * wide) + edges * _MOVE * wide // 2
-        return typical(last) < typical(first)
+        return size_hint(last) < size_hint(first)
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         index, why = node.index, self._why

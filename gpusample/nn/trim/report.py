@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from gpusample.nn.tracing.lines import Line, format_line, label
+from gpusample.nn.tracing.lines import Line, format_line, module_label
 from gpusample.nn.tracing.nodes import Edges, Scatter
 
 
 @dataclass(eq=False)
-class Note:
+class LayerCall:
     """What became of one call of a message-passing layer."""
 
     layer: nn.Module
@@ -28,7 +28,7 @@ class Report:
     """The work of one call. With `counts` off, as for a compiler's symbols, it stays empty."""
 
     def __init__(self, counts: bool = True) -> None:
-        self.notes: list[Note] = []
+        self.notes: list[LayerCall] = []
         self.plain = 0
         self.at_once = 0  # the part of both that no rule has put off
         self.done: Counter[Line] = Counter()
@@ -50,7 +50,7 @@ class Report:
 
     def add_edges(self, node: Scatter, edges: Edges, why: str) -> None:
         """Note the rows and edges of a layer's largest aggregation."""
-        note: Note = node.site.layer
+        note: LayerCall = node.site.layer
         if self._counts:
             if note.all_rows is None or edges.rows.count > note.rows:
                 note.rows, note.all_rows = edges.rows.count, node.rows
@@ -82,7 +82,7 @@ class Report:
             remark = f"whole: {note.why}" if note.why else "" if note.rows else "skipped"
             if note.all_rows is None and note.why:
                 counts = "all", "all"
-            lines.append((label(note.layer, names), *counts, remark))
+            lines.append((module_label(note.layer, names), *counts, remark))
         name, rows, edges = (max(len(line[column]) for line in lines) for column in range(3))
         return [
             f"{a:<{name}}  {b:>{rows}}  {c:>{edges}}  {remark}".rstrip()
@@ -91,4 +91,5 @@ class Report:
 
 
 def percent(share: float) -> str:
+    """Return a share as a percentage, with a decimal if it is below a tenth."""
     return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -12,7 +12,13 @@ from gpusample.nn.tracing import layers
 from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
 from gpusample.nn.tracing.evaluate import plan_steps, run_steps
 from gpusample.nn.tracing.handles import Aliases, Handle
-from gpusample.nn.tracing.lines import current_line, current_module, format_line, label, names_in
+from gpusample.nn.tracing.lines import (
+    current_line,
+    current_module,
+    format_line,
+    module_label,
+    names_in,
+)
 from gpusample.nn.tracing.nodes import Fill, Mixed, Node, Scatter, Slice, ancestry
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import is_dense, is_on_host
@@ -21,7 +27,7 @@ from gpusample.nn.trim import mixing
 from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.origins import Origins
 from gpusample.nn.trim.planner import BatchPlanner
-from gpusample.nn.trim.report import Note, Report
+from gpusample.nn.trim.report import LayerCall, Report
 
 _BRANCHES = {"__bool__", "__int__", "__float__", "item", "tolist"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm"}
@@ -65,7 +71,7 @@ class TrimTracer(Tracer):
             return self._call_candidate(module, args, kwargs)
         if not isinstance(module, MessagePassing):
             return layers.call_layer(self, module, args, kwargs)
-        outer, self.layer = self.layer, Note(module)
+        outer, self.layer = self.layer, LayerCall(module)
         self.report.notes.append(note := self.layer)
         try:
             return layers.call_layer(self, module, args, kwargs)
@@ -233,7 +239,11 @@ class TrimTracer(Tracer):
 
     def why(self, function: Function) -> str:
         module, model = current_module(), self._modules[0]
-        place = "" if module is None or module is model else f" in {label(module, names_in(model))}"
+        place = (
+            ""
+            if module is None or module is model
+            else f" in {module_label(module, names_in(model))}"
+        )
         return f"{operation(function).name}{place} needs all rows, at {format_line(current_line())}"
 
     @property

@@ -124,6 +124,7 @@ class Scores(RowOp):
 
 
 def plan_scores(node: Any, rows: Rows, planner: Planner) -> Step | None:
+    """Plan attention's scores from the input of their linear map, which is then skipped."""
     linear = node.inputs[0]
     if planner.is_needed(linear) or not planner.may_bypass(linear, node):
         return None

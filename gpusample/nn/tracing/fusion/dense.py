@@ -13,9 +13,15 @@ from gpusample.nn.operators.activation import ActivationOptions, activate, dropo
 from gpusample.nn.operators.buffers import SMALLEST
 from gpusample.nn.operators.linear import sum_of_linear
 from gpusample.nn.operators.sums import FLOATS
-from gpusample.nn.tracing.fusion.messages import Messages, mapped_sums, plan_scatter, summed, sums
-from gpusample.nn.tracing.nodes import Edges, Linear, Node, Scatter, Step, reading
-from gpusample.nn.tracing.planner import Planner, exactly, joined
+from gpusample.nn.tracing.fusion.messages import (
+    Messages,
+    mapped_sums,
+    match_sum,
+    plan_scatter,
+    sums,
+)
+from gpusample.nn.tracing.nodes import Edges, Linear, Node, Scatter, Step, read_step
+from gpusample.nn.tracing.planner import Planner, cut_step, join_steps
 from gpusample.nn.tracing.rows import Rows
 
 _BETWEEN = 2**-20  # puts a new node's number just above that of its input
@@ -85,7 +91,7 @@ def plan_affine(node: Node, rows: Rows, planner: Planner) -> Step | None:
             _add_product(maps, by_input, rows, planner, products, others)
     planner.charge(node, rows.count, rows.count * node.width * len(others))
     if not (products or has_fresh_first) and type(node) is not Linear and not terms.maps:
-        return joined(others, functools.partial(_added, terms.biases), rows)
+        return join_steps(others, functools.partial(_added, terms.biases), rows)
     products.sort(key=lambda product: product[0].rows.count != rows.count)
     weights, biases = [blocks for _, blocks in products], terms.biases
     dtype, buffers = node.sample.dtype, planner.buffers
@@ -104,7 +110,7 @@ def plan_affine(node: Node, rows: Rows, planner: Planner) -> Step | None:
             is_own = True
         return out
 
-    return joined([step for step, _ in products] + others, function, rows)
+    return join_steps([step for step, _ in products] + others, function, rows)
 
 
 def _added(biases: list[Tensor], *tensors: Tensor) -> Tensor:
@@ -130,10 +136,10 @@ def _add_product(
     """Plan the linear maps of one input. If that is a sum, a `waiting` map may join it."""
     linear, blocks = maps[0], [[own.weight for own in maps]]
     x: Any = linear.inputs[0]
-    messages = summed(x, planner) if planner.may_absorb(x, linear) else None
+    messages = match_sum(x, planner) if planner.may_absorb(x, linear) else None
     if messages is None:
         planner.charge(linear, rows.count)
-        products.append((reading(x, rows), blocks))
+        products.append((read_step(x, rows), blocks))
         return
     is_simple = messages.linear is None and messages.source.ndim == 2 and messages.heads == 1
     is_simple = is_simple and messages.source.sample.dtype == x.sample.dtype
@@ -166,7 +172,7 @@ def _add_product(
         return mapped_sums(x, messages, edges, planner)
 
     planner.charge(linear, own_rows.count)
-    products.append((exactly(planner.by_edges(x, own_rows, build), own_rows), blocks))
+    products.append((cut_step(planner.by_edges(x, own_rows, build), own_rows), blocks))
 
 
 def _is_fresh(node: Any, reader: Node, planner: Planner) -> bool:
@@ -177,15 +183,15 @@ def _is_fresh(node: Any, reader: Node, planner: Planner) -> bool:
         return _is_plain_sum(node) if node.kind == "add" else _is_stacked_sum(node, planner)
     if node.kind == "attention":
         return planner.is_last or not node.is_random  # or else its rows have to be kept
-    return type(node) is Linear or summed(node, planner) is not None
+    return type(node) is Linear or match_sum(node, planner) is not None
 
 
 def _own_or_read(node: Node, reader: Node, rows: Rows, planner: Planner) -> Step:
     """Return the step of a node itself if it is fresh, and else one that reads its rows."""
     if _is_fresh(node, reader, planner) and (rows.is_ordered or node.takes_any_order):
         own: Any = plan_scatter if isinstance(node, Scatter) else plan_affine
-        return exactly(own(node, rows, planner) or node.plan(rows, planner), rows)
-    return reading(node, rows)
+        return cut_step(own(node, rows, planner) or node.plan(rows, planner), rows)
+    return read_step(node, rows)
 
 
 def plan_activation(node: Any, rows: Rows, planner: Planner) -> Step | None:
@@ -207,4 +213,4 @@ def plan_activation(node: Any, rows: Rows, planner: Planner) -> Step | None:
     in_place = _is_fresh(x, node, planner) and (rows.is_ordered or x.takes_any_order)
     options = ActivationOptions(in_place, gate is not None, planner.buffers)
     function = functools.partial(activate, relu=relu, rate=rate, options=options)
-    return joined([_own_or_read(x, node, rows, planner)], function, rows)
+    return join_steps([_own_or_read(x, node, rows, planner)], function, rows)

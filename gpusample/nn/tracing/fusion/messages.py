@@ -12,7 +12,7 @@ from gpusample.nn.operators.linear import sum_of_linear
 from gpusample.nn.operators.sums import FLOATS, SumOptions, sum_rows
 from gpusample.nn.tracing.indexes import Index
 from gpusample.nn.tracing.nodes import Edges, Field, Gather, Linear, Node, Scatter, Step, resized
-from gpusample.nn.tracing.planner import Planner, joined
+from gpusample.nn.tracing.planner import Planner, join_steps
 from gpusample.nn.tracing.rows import Rows
 from gpusample.nn.tracing.tensors import as_matrix
 
@@ -32,12 +32,13 @@ class Messages:
 
 
 def without_reshapes(node: Node, reader: Node, planner: Planner) -> Node:
+    """Return the node behind any reshapes that `reader` may bypass."""
     while node.kind == "reshape" and planner.may_bypass(node, reader):
         node = node.inputs[0]
     return node
 
 
-def _messages(node: Any, reader: Node, planner: Planner) -> Messages | None:
+def _match_messages(node: Any, reader: Node, planner: Planner) -> Messages | None:
     """Match a gather, an optional linear map, and factors for each edge or each edge and head."""
     if node.axis or node.sample.dtype not in FLOATS:
         return None
@@ -206,20 +207,22 @@ def mapped_sums(node: Scatter, messages: Messages, edges: Edges, planner: Planne
             out = out + (shares[:, :, None] * bias.view(heads, -1)).flatten(1)
         return out.to(dtypes[1])
 
-    return joined(steps, function, edges.rows)
+    return join_steps(steps, function, edges.rows)
 
 
-def summed(node: Node, planner: Planner) -> Messages | None:
+def match_sum(node: Node, planner: Planner) -> Messages | None:
     """Match a sum or a mean that needs no tensor of messages."""
     if type(node) is Scatter and len(node.inputs) == 1 and node.how in _LINEAR_SUMS:
-        return _messages(node.inputs[0], node, planner)
+        return _match_messages(node.inputs[0], node, planner)
     return None
 
 
 def plan_scatter(node: Scatter, rows: Rows, planner: Planner) -> Step | None:
+    """Plan a sum, a mean or an extreme of gathered rows as one step."""
+
     def shaped(step: Step) -> Step:
         shape = resized(node.shape, 0, step.rows.count)
-        return step if node.ndim == 2 else joined([step], lambda x: x.reshape(shape), step.rows)
+        return step if node.ndim == 2 else join_steps([step], lambda x: x.reshape(shape), step.rows)
 
     def by_sums(edges: Edges) -> Step:
         assert messages
@@ -238,10 +241,10 @@ def plan_scatter(node: Scatter, rows: Rows, planner: Planner) -> Step | None:
 
         return shaped(Step(compute, needs, edges.rows))
 
-    if messages := summed(node, planner):
+    if messages := match_sum(node, planner):
         return planner.by_edges(node, rows, by_sums)
     if len(node.inputs) == 1 and node.how in ("amax", "amin"):
-        messages = _messages(node.inputs[0], node, planner)
+        messages = _match_messages(node.inputs[0], node, planner)
         if messages and not (messages.factors or messages.linear):
             return planner.by_edges(node, rows, extreme)
     return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpusample.nn.tracing.calls import POINTWISE, Call, Function, leader, rule, spares_rows
 from gpusample.nn.tracing.nodes import Mixed, Node, RowOp, resized
-from gpusample.nn.tracing.tensors import found, is_dense, is_same_size, mapped
+from gpusample.nn.tracing.tensors import find_nested, is_dense, is_same_size, map_nested
 
 _KINDS = {
     **dict.fromkeys(["add", "__add__", "__radd__"], "add"),
@@ -69,6 +69,7 @@ def aligned(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Node] | Non
 @rule(f"{POINTWISE} {_UNTAGGED} {_RANDOM} clone")
 @rule(" ".join(f"__{name}__" for name in _OPERATORS.split()))
 def pointwise(call: Call) -> Any:
+    """Put off a call that works element by element on broadcast operands."""
     kind, args = _KINDS.get(call.name, ""), call.args
     if len(args) == 2 and kind in ("mul", "div") and is_dense(args[1]):
         args = args[0], _unexpanded(args[1], args[0])
@@ -132,11 +133,12 @@ def _conversion(call: Call) -> Any:
 
 @rule(" ".join(_DIMS))
 def along_dims(call: Call) -> Any:
+    """Put off a reduction, a scan or a sort, unless it runs along the rows."""
     x, (place, default) = call.args[0], _DIMS.get(call.name, (1, None))
     dims = call.get(place, "dim", "dims", "axis", default=default)
     if call.name == "flip" and len(call.args) > 2:
         dims = call.args[1:]
-    if not spares_rows(dims, x) or found((call.args[1:], call.kwargs), (Node, Tensor)):
+    if not spares_rows(dims, x) or find_nested((call.args[1:], call.kwargs), (Node, Tensor)):
         return None
     node = call.of_first()
     if call.name == "sum" and node and type(dims) is int and node.sample.dtype == x.sample.dtype:
@@ -163,7 +165,7 @@ def _gumbel_softmax(call: Call) -> Any:
 
 @rule("renorm")
 def _renorm(call: Call) -> Any:
-    """Its `dim` is the one dimension that the norms are not taken over."""
+    """Put off `renorm` if its `dim`, which the norms are not taken over, has the rows."""
     x = call.args[0]
     return call.of_first() if call.get(2, "dim") % x.ndim == x.axis else None
 
@@ -213,7 +215,7 @@ def _by_sample(call: Call) -> Any:
 
 @rule("instance_norm")
 def _instance_norm(call: Call) -> Any:
-    """A call that updates running statistics is a write, and does not get here."""
+    """Put off an instance norm. One that updates running statistics never gets here."""
     if call.function is not F.instance_norm or call.args[0].axis:
         return None
     return call.on_rows({0: 0}, function=_padded(call.function, [0], [0]))
@@ -244,7 +246,7 @@ def _one_hot(call: Call) -> Any:
 @rule("mse_loss l1_loss smooth_l1_loss huber_loss")
 def _loss(call: Call) -> Any:
     is_by_row = call.kwargs.get("reduction") == "none" and len(call.args) == 2
-    has_weights = found(call.kwargs, (Node, Tensor))
+    has_weights = find_nested(call.kwargs, (Node, Tensor))
     if not is_by_row or has_weights or call.args[0].axis:
         return None
     x, target = call.args
@@ -266,7 +268,7 @@ def _batch_norm(call: Call) -> Any:
         mean, variance = statistics
         return F.batch_norm(rows, mean, variance, *rest, **named)
 
-    again, tensors = functools.partial(normalise, (None, None)), found((rest, named), Tensor)
+    again, tensors = functools.partial(normalise, (None, None)), find_nested((rest, named), Tensor)
     compute = functools.partial(normalise, statistics)
     node = Mixed(call.site, compute, [x], again(x.sample), x.axis, tensors)
     node.again = again
@@ -275,7 +277,7 @@ def _batch_norm(call: Call) -> Any:
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell bilinear")
 def _cell(call: Call) -> Any:
-    if any(x.ndim < 2 for x in found(call.args[:2], (Node, Tensor))) or len(call.args) < 3:
+    if any(x.ndim < 2 for x in find_nested(call.args[:2], (Node, Tensor))) or len(call.args) < 3:
         return None
     return _with_weights(
         call.on_rows({0: 0, 1: 0}, function=_padded(call.function, [0, 0], [0, 0]))
@@ -357,7 +359,9 @@ def _padded(function: Function, axes: Sequence[int], result_axes: Sequence[int])
         if args[0].size(axes[0]):
             return function(*args, **kwargs)
         pairs = zip(args, axes, strict=False)
-        padded = [mapped(part, Tensor, functools.partial(one_row, axis)) for part, axis in pairs]
+        padded = [
+            map_nested(part, Tensor, functools.partial(one_row, axis)) for part, axis in pairs
+        ]
         out = function(*padded, *args[len(axes) :], **kwargs)
         if isinstance(out, Tensor):
             return out.narrow(result_axes[0], 0, 0)
