@@ -15,11 +15,9 @@ GRAPH_PARAMETERS = ("data", "batch", "graph")
 def parameters(model: Any) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of a module's `forward` or of a function, by name."""
     forward = getattr(model, "forward", model)
-    return (
-        _parameters(forward.__func__, 1)
-        if inspect.ismethod(forward)
-        else _read_signature(forward, 0)
-    )
+    if inspect.ismethod(forward):
+        return _cached_signature(forward.__func__, 1)
+    return _read_signature(forward, 0)
 
 
 def _read_signature(function: Callable[..., Any], skipped: int) -> Mapping[str, inspect.Parameter]:
@@ -29,7 +27,7 @@ def _read_signature(function: Callable[..., Any], skipped: int) -> Mapping[str, 
         return {}
 
 
-_parameters = functools.lru_cache(64)(_read_signature)
+_cached_signature = functools.lru_cache(64)(_read_signature)
 
 
 def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[str, str | None]:

@@ -27,7 +27,7 @@ _HINT = "fix it, or leave the column out by choosing the others"
 _LISTED_FROM = 16  # columns that are read alike. DuckDB takes milliseconds to plan each expression.
 
 _MOST_TYPES = 100_000
-_MOST_USEFUL = 8  # categories of a column that nobody chose; each takes 4 bytes for every edge
+_MOST_EDGE_CATEGORIES = 8  # of a column that nobody chose; each takes 4 bytes for every edge
 
 
 @dataclass(frozen=True)
@@ -299,7 +299,7 @@ def _read_unchosen(rows: TableRows, has_weight: bool) -> dict[str, np.ndarray]:
             if column in free and values.kind_of(table, column) is Kind.NUMBER:
                 found |= _read_weight(rows, column, None)
                 free.remove(column)
-        plan = plan_defaults(table, free, rows.condition, _MOST_USEFUL)
+        plan = plan_defaults(table, free, rows.condition, _MOST_EDGE_CATEGORIES)
         plan = [(column, own) for column, own in plan if own.kind is not Kind.EMPTY]
         found |= read_features(rows, plan, "edge_attr")
     except ValueError as error:
