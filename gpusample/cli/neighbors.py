@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpusample.cli.timeline import Timeline, end_types
+from gpusample.cli.timeline import Timeline
 from gpusample.core.reporting import progress_bar
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData, ends_of, storages_of
 
 FOLDS = 10
 ALPHAS, _STEPS = (0.9, 0.5), 30  # of label propagation
@@ -22,7 +22,7 @@ _MOST_VIEWS = 8  # columns of one edge type that weight the neighbors' labels
 _MOST_AVERAGED = 64  # columns of the neighbors; wider features are left to GraphSAGE
 
 
-class Known(NamedTuple):
+class KnownLabels(NamedTuple):
     """The training nodes, with their labels and folds. A regression's labels have mean 0."""
 
     nodes: Tensor
@@ -84,7 +84,9 @@ def bytes_needed(nodes: int, edges: int, outputs: int) -> int:
     return 64 * nodes * (outputs + 8) + 200 * edges
 
 
-def summarize(graph: GraphData, target: str | None, timeline: Timeline, known: Known) -> Summary:
+def summarize(
+    graph: GraphData, target: str | None, timeline: Timeline, known: KnownLabels
+) -> Summary:
     """Return the summary of each node of the type `target`."""
     around = _Surroundings(graph, target, timeline)
     own_times = around.times[around.targets]
@@ -116,7 +118,7 @@ def summarize(graph: GraphData, target: str | None, timeline: Timeline, known: K
     return Summary(shares, torch.cat([mass[..., 0], *around.columns()], dim=1))
 
 
-def _folds(times: Tensor, known: Known) -> tuple[Tensor, Tensor]:
+def _folds(times: Tensor, known: KnownLabels) -> tuple[Tensor, Tensor]:
     """Return each node's fold, and the time up to which each fold gets labels.
 
     A node that is not trained on joins the latest fold that begins no later than it, or one of two
@@ -147,7 +149,7 @@ class _Surroundings:
         self._relations: list[tuple[_Edges, Any]] = []  # with the sources' type
         for edge_type in sorted(edges, key=str):
             storage, times = edges[edge_type], timeline.edges[edge_type]
-            types = end_types(edge_type)
+            types = ends_of(edge_type)
             ends = [storage.edge_index[at].long() + self._spans[types[at]].start for at in (0, 1)]
             values, weights = _edge_values(storage, len(times))
             everything += [(ends[at], ends[1 - at], weights[:, None], times) for at in (0, 1)]

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from gpusample import PreparedGraph
 from gpusample.cli.options import CommandError, user_input
-from gpusample.cli.timeline import Timeline, end_types
+from gpusample.cli.timeline import Timeline
 from gpusample.datasets import Dataset, NodeIds
 from gpusample.io.dataset import Id
 from gpusample.io.reverses import add_reverse_edges
 from gpusample.io.task import check_disjoint
-from gpusample.pyg.graph import GraphData, storages_of
+from gpusample.pyg.graph import GraphData, ends_of, storages_of
 
+_BLOCK_VALUES = 2**24
 _MODEL_KEYS = ("x", "y", "edge_index", "num_nodes")
 
 
@@ -83,7 +84,7 @@ class Task:
         add_reverse_edges(self.data, undirected=True)
         # Which of a time's edges are the last must not depend on the order of the tables' rows.
         for edge_type, storage in storages_of(self.data)[1].items():
-            ids = self.ids(end_types(edge_type)[0])
+            ids = self.ids(ends_of(edge_type)[0])
             keys = torch.tensor([xxhash.xxh32_intdigest(str(id).encode()) for id in ids])
             order = keys[storage.edge_index[0]].argsort()
             storage.edge_index = storage.edge_index[:, order]
@@ -108,3 +109,15 @@ class Task:
             )
         self.nodes[self.target].y = y
         return y
+
+
+def check_finite(task: Task) -> None:
+    """Raise if a feature is NaN or infinite. It reads a block of rows at a time."""
+    for x in (storage.x for storage in task.nodes.values() if "x" in storage):
+        for block in x.split(max(1, _BLOCK_VALUES // max(1, x.size(1)))):
+            faulty = (~block.isfinite().all(dim=0)).nonzero()
+            if len(faulty):
+                raise CommandError(
+                    f"column {int(faulty[0])} of x in {task.dataset.name} has NaN or infinity; "
+                    "fill it in"
+                )

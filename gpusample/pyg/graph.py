@@ -26,7 +26,6 @@ NodeType = str | None
 OptionalEdgeType = tuple[str, str, str] | None
 TypeName = NodeType | OptionalEdgeType  # whichever an attribute belongs to
 GraphData: TypeAlias = Data | HeteroData
-Storages: TypeAlias = dict[TypeName, BaseStorage]
 
 
 class IndexedGraph:
@@ -140,10 +139,13 @@ def label(key: str, type_name: TypeName) -> str:
 
 
 def unwrapped(graph: GraphData | IndexedGraph) -> GraphData:
+    """Return a graph's `Data` or `HeteroData`, also if the graph is a prepared one."""
     return graph.data if isinstance(graph, IndexedGraph) else graph
 
 
-def storages_of(data: GraphData) -> tuple[Storages, Storages]:
+def storages_of(
+    data: GraphData,
+) -> tuple[dict[NodeType, BaseStorage], dict[OptionalEdgeType, BaseStorage]]:
     """Return PyG's node and edge storages, by type. Unlike `data[type]`, this never adds one."""
     if isinstance(data, HeteroData):
         return dict(data.node_items()), dict(data.edge_items())
@@ -230,6 +232,7 @@ def read_structure(
 
 
 def ends_of(edge_type: OptionalEdgeType) -> tuple[NodeType, NodeType]:
+    """Return the node types of an edge type's sources and targets."""
     return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
 
 
@@ -304,6 +307,7 @@ def replaces_edges(graph: object, old: Structure) -> bool:
 
 
 def read_pairs(value: object, name: str) -> tuple[Tensor, Tensor]:
+    """Check a list of edges or links of shape [2, count], and return its two rows."""
     pairs = as_tensor(value, name)
     if not is_integer(pairs) and pairs.numel():
         raise TypeError(f"{name} must hold integers, not {pairs.dtype}: call .long()")

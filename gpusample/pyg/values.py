@@ -21,6 +21,7 @@ _SMALL_NEED = 2**30  # bytes that are not worth asking the system about
 
 
 def describe_value(value: object) -> str:
+    """Return a short description of a value, for an error message."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} of shape {list(value.shape)}"
     text = repr(value)
@@ -41,11 +42,18 @@ def refuse_dates(value: object, name: str) -> None:
         )
 
 
+def as_scalar(value: object) -> object:
+    """Return the number in a tensor or an array of one element, or else the value as it is."""
+    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+        return value.item()
+    return value
+
+
 def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+    """Return the argument `name` as an int, and raise unless it is from `least` to `most`."""
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "Mm":
         raise TypeError(f"{name} must be an integer, not {value.dtype}")
-    if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
-        value = value.item()
+    value = as_scalar(value)
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or np.ndim(value):  # type: ignore[arg-type]
@@ -157,6 +165,7 @@ def own_copy(tensor: Tensor) -> Tensor:
 
 
 def read_weights(value: object, name: str, length: int, per: str) -> Tensor:
+    """Check that the argument `name` holds `length` weights, one for each `per`."""
     weights = as_tensor(value, name)
     if not weights.is_floating_point():
         raise TypeError(f"{name} must hold floats, not {weights.dtype}: call .float()")

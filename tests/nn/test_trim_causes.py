@@ -14,7 +14,7 @@ from torch_geometric import transforms
 from torch_geometric.data import Data
 from torch_geometric.utils import add_self_loops, degree, scatter, softmax
 
-from gpusample import GPULinkNeighborLoader, trim
+from gpusample import GPULinkNeighborLoader, inference, trim
 from support.graphs import CITES
 from support.requirements import pyg_extension
 from support.trimming import WIDTH as W
@@ -205,6 +205,47 @@ def test_a_checkpoint_still_saves_memory_and_repeats_its_dropout():
             results.append(after_a_step(model, lambda: trim(model)(batch)))
     torch.testing.assert_close(*results)
     assert sum(saved[False]) < 0.7 * sum(saved[None])
+
+
+@pytest.mark.parametrize("preserve", [False, True])
+def test_a_checkpoint_of_deferred_features_names_its_device_and_keeps_its_option(
+    monkeypatch, preserve
+):
+    """torch saves a GPU's generator only if one of the checkpoint's arguments is on that GPU."""
+
+    class First(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = gnn.SAGEConv(W, W).double()
+
+        def forward(self, x, edge_index):
+            options = {"use_reentrant": False, "preserve_rng_state": preserve}
+            return checkpoint(lambda: self.conv(x, edge_index), **options)
+
+    calls = []
+
+    def spy(function, *args, **kwargs):
+        calls.append((any(map(torch.is_tensor, args)), kwargs.get("preserve_rng_state", True)))
+        return checkpoint(function, *args, **kwargs)
+
+    monkeypatch.setattr("gpusample.nn.tracing.evaluate.checkpoint", spy)
+    trim(First())(one_batch(defer="x"))
+    assert calls == [(True, preserve)]
+
+
+def test_a_tensor_may_give_the_number_of_rows_of_an_aggregation():
+    class Counted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lin, self.mean = nn.Linear(W, W).double(), gnn.MeanAggregation()
+
+        def forward(self, x, edge_index):
+            messages = self.lin(x)[edge_index[0]]
+            return self.mean(messages, edge_index[1], dim_size=torch.tensor(x.size(0)))
+
+    data, batch, model = sparse_graph(50, 200), one_batch(), Counted()
+    torch.testing.assert_close(trim(model)(batch), plain_call(model, batch))
+    torch.testing.assert_close(inference(model, data), model(data.x, data.edge_index))
 
 
 class OnMatrix(nn.Module):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpusample.core import tuning
+from gpusample.io.reverses import is_time_name
 from gpusample.io.tables import values
 from gpusample.io.tables.conversions import (
     CATEGORICAL,
@@ -15,6 +16,8 @@ from gpusample.io.tables.conversions import (
     categories_of,
     category_text,
     plan_chosen,
+    plan_defaults,
+    with_categories,
 )
 from gpusample.io.tables.database import Column, OpenTable, counted
 from gpusample.io.tables.values import Kind
@@ -23,9 +26,12 @@ Picks = list[tuple[Column, Conversion | None]]  # chosen columns, with any earli
 _HINT = "fix it, or leave the column out by choosing the others"
 _LISTED_FROM = 16  # columns that are read alike. DuckDB takes milliseconds to plan each expression.
 
+_MOST_TYPES = 100_000
+_MOST_EDGE_CATEGORIES = 8  # of a column that nobody chose; each takes 4 bytes for every edge
+
 
 @dataclass(frozen=True)
-class Rows:
+class TableRows:
     """The `count` rows of a table that meet the SQL `condition`, less the `dropped` among those."""
 
     table: OpenTable
@@ -47,14 +53,14 @@ class Rows:
             done = end
 
 
-def plan_of(rows: Rows, picks: Picks) -> Plan:
+def plan_of(rows: TableRows, picks: Picks) -> Plan:
     """Return the conversions of chosen columns, which an earlier table may have settled."""
     unsettled = [column for column, given in picks if not given]
     found = dict(plan_chosen(rows.table, unsettled, rows.condition))
     return [(column, given or found[column]) for column, given in picks]
 
 
-def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
+def read_features(rows: TableRows, plan: Plan, role: str) -> dict[str, np.ndarray]:
     """Return the attribute `role` in float32, unless it has no columns.
 
     The table records the conversions with their means. One that has means already keeps them.
@@ -109,7 +115,7 @@ def read_features(rows: Rows, plan: Plan, role: str) -> dict[str, np.ndarray]:
     return {role: x}
 
 
-def read_numbers(rows: Rows, column: Column, role: str) -> np.ndarray:
+def read_numbers(rows: TableRows, column: Column, role: str) -> np.ndarray:
     """Return one column in float32, with NaN where it is empty."""
     conversion = Conversion(column.position, Kind.NUMBER)
 
@@ -123,7 +129,7 @@ def read_numbers(rows: Rows, column: Column, role: str) -> np.ndarray:
     return rows.table.db.sink.collect(chunks(), np.dtype(np.float32), (rows.count,))
 
 
-def read_codes(rows: Rows, column: Column, conversion: Conversion, role: str) -> np.ndarray:
+def read_codes(rows: TableRows, column: Column, conversion: Conversion, role: str) -> np.ndarray:
     """Return the number of each row's category, or -1 for an empty cell or an unknown one."""
     chunks = rows.chunks([category_text(column.text)], 1, role)
     codes = (_codes(rows.table, column, conversion, cells) for (cells,) in chunks)
@@ -148,7 +154,7 @@ def _remark(table: OpenTable, column: Column, conversion: Conversion) -> str:
     }.get(conversion.kind, "")
 
 
-def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
+def _groups(rows: TableRows, plan: Plan) -> list[tuple[str, list[int]]]:
     """Return SQL expressions, each with the places in `plan` that it reads: one, or a list."""
     alike: dict[object, list[int]] = {}
     for at, (column, conversion) in enumerate(plan):
@@ -170,7 +176,7 @@ def _groups(rows: Rows, plan: Plan) -> list[tuple[str, list[int]]]:
     return groups
 
 
-def _sql(rows: Rows, column: Column, conversion: Conversion, cell: Column) -> str:
+def _sql(rows: TableRows, column: Column, conversion: Conversion, cell: Column) -> str:
     """Return SQL that converts `cell`, which is `column` or stands for each of a list like it."""
     table, kind = rows.table, values.kind_of(rows.table, column)
     if conversion.kind is Kind.EMPTY:
@@ -221,10 +227,90 @@ def _codes(table: OpenTable, column: Column, own: Conversion, cells: np.ndarray)
     return codes
 
 
-def _not_finite(rows: Rows, column: Column, conversion: Conversion) -> ValueError:
+def _not_finite(rows: TableRows, column: Column, conversion: Conversion) -> ValueError:
     """Return the error for a column with a value that is no number, or too large for float32."""
     sql, largest = _sql(rows, column, conversion, column), np.finfo(np.float32).max
     cells = sql if conversion.kind is Kind.LIST else f"[{sql}]"
     faulty = f"len([v FOR v IN {cells} IF abs(v) > {largest} AND NOT isnan(v)]) > 0"
     cell = str(rows.table.first(column.text, f"{rows.condition} AND {faulty}"))
     return ValueError(f"{column} has {cell[:80]!r}, which is no finite number; {_HINT}")
+
+
+@dataclass(frozen=True)
+class EdgeColumns:
+    """The roles of an edge table's columns. Each of the lists but `features` has one at most."""
+
+    source: Column
+    target: Column
+    weight: Picks
+    features: Picks | None
+    label: Picks
+    type: Picks
+
+
+def read_edge_columns(rows: TableRows, columns: EdgeColumns, useful: bool) -> dict[str, np.ndarray]:
+    """Return the edges' attributes, and record their conversions in the table.
+
+    With `useful`, a column called `weight` is the weight, and the others are features by default.
+    """
+    table, found = rows.table, {}
+    for column, _ in columns.label:
+        table.fill_sample([column])
+        if values.kind_of(table, column) in (Kind.NUMBER, Kind.TRUTH):
+            found["edge_label"] = read_numbers(rows, column, "edge_label")
+        else:
+            found["edge_label"] = read_codes(
+                rows, column, _as_categories(rows, column), "edge_label"
+            )
+    for column, given in columns.type:
+        conversion = given or _as_categories(rows, column)
+        found["edge_type"] = read_codes(rows, column, conversion, "edge_type")
+        table.conversions["edge_type"] = [conversion]
+        if not given and found["edge_type"].min() < 0:
+            raise ValueError(f"{column} has empty cells, and each edge needs a type")
+    for column, given in columns.weight:
+        found |= _read_weight(rows, column, given)
+    if columns.features is not None:
+        found |= read_features(rows, plan_of(rows, columns.features), "edge_attr")
+    elif useful:
+        found |= _read_unchosen(rows, has_weight=bool(columns.weight))
+    return found
+
+
+def _read_weight(
+    rows: TableRows, column: Column, given: Conversion | None
+) -> dict[str, np.ndarray]:
+    rows.table.fill_sample([column])
+    kind = values.kind_of(rows.table, column)
+    if not given and kind not in (Kind.NUMBER, Kind.TRUTH):
+        raise ValueError(f"{column} is {kind.value}, and a weight must be a number")
+    conversion = given or Conversion(rows.table.choice_of(column), Kind.NUMBER)
+    found = read_features(rows, [(column, conversion)], "edge_weight")
+    return {key: array[:, 0] for key, array in found.items()}
+
+
+def _read_unchosen(rows: TableRows, has_weight: bool) -> dict[str, np.ndarray]:
+    """Read the columns that have no role yet. Nobody chose them, so a fault in them is no error."""
+    found: dict[str, np.ndarray] = {}
+    table = rows.table
+    free = [c for c in table.columns if c not in table.column_roles and not is_time_name(c.name)]
+    try:
+        for column in [] if has_weight else table.named("weight")[:1]:
+            if column in free and values.kind_of(table, column) is Kind.NUMBER:
+                found |= _read_weight(rows, column, None)
+                free.remove(column)
+        plan = plan_defaults(table, free, rows.condition, _MOST_EDGE_CATEGORIES)
+        plan = [(column, own) for column, own in plan if own.kind is not Kind.EMPTY]
+        found |= read_features(rows, plan, "edge_attr")
+    except ValueError as error:
+        table.warn(f"the edges have no features, since {error}")
+    return found
+
+
+def _as_categories(rows: TableRows, column: Column) -> Conversion:
+    """Return the conversion that numbers a column's values in sorted order."""
+    plan = [(column, Conversion(rows.table.choice_of(column), Kind.TEXT))]
+    ((_, conversion),) = with_categories(rows.table, plan, rows.condition, _MOST_TYPES)
+    if all(text.removeprefix("-").isdecimal() for text in conversion.categories):
+        return replace(conversion, categories=tuple(sorted(conversion.categories, key=int)))
+    return conversion

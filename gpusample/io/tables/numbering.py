@@ -10,12 +10,19 @@ from torch import Tensor
 
 from gpusample.io.arrays import Bar
 from gpusample.io.dataset import Id, NodeIds
-from gpusample.io.tables.columns import Times, split_of
 from gpusample.io.tables.conversions import plan_defaults
 from gpusample.io.tables.database import Column, Database, OpenTable, counted
-from gpusample.io.tables.edge_columns import EdgeColumns, read_edge_columns
-from gpusample.io.tables.features import Picks, Rows, plan_of, read_features
+from gpusample.io.tables.features import (
+    EdgeColumns,
+    Picks,
+    TableRows,
+    plan_of,
+    read_edge_columns,
+    read_features,
+)
 from gpusample.io.tables.labels import label_text, read_labels
+from gpusample.io.tables.split import split_of
+from gpusample.io.tables.times import Times
 from gpusample.io.task import check_disjoint
 from gpusample.storage.host import from_numpy
 
@@ -90,7 +97,7 @@ def from_table(
         nodes.attributes["time"] = _numbers(db, f"SELECT time FROM {name}", time.dtype.type)
     nodes.split = {part: _numbers(db, f"SELECT node FROM {name} WHERE {part}") for part in split}
     check_disjoint(nodes.split, nodes.ids)
-    with_ids = Rows(table, has_id, count)
+    with_ids = TableRows(table, has_id, count)
     if columns.features is None:
         free = [column for column in table.columns if column not in table.column_roles]
         plan = plan_defaults(table, free, has_id, _MOST_USEFUL if useful else 0)
@@ -274,7 +281,7 @@ def read_edges(
     if time:
         attributes["edge_time"] = from_numpy(found.view(time.dtype))[:, 2]
     condition = " AND ".join(f"{key} IS NOT NULL" for key in keys)
-    kept = Rows(table, condition, len(found), np.concatenate(dropped))
+    kept = TableRows(table, condition, len(found), np.concatenate(dropped))
     for key, array in read_edge_columns(kept, columns, useful).items():
         attributes[key] = from_numpy(array)
     table.check_lines()  # a cell that is not UTF-8 shows only when its column is read

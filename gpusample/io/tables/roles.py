@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from gpusample.core.graph import EdgeType
 from gpusample.io.tables import ids as guesses
-from gpusample.io.tables.columns import Candidates
 from gpusample.io.tables.conversions import Conversion
 from gpusample.io.tables.database import Choice, Column, OpenTable
-from gpusample.io.tables.edge_columns import EdgeColumns
-from gpusample.io.tables.features import Picks
+from gpusample.io.tables.features import EdgeColumns, Picks
 from gpusample.io.tables.labels import TASKS
 from gpusample.io.tables.numbering import IdColumn, NodeColumns
 from gpusample.io.tables.text import TextTable
+from gpusample.io.tables.times import TimeCandidates
+from gpusample.pyg.graph import ends_of
 
 T = TypeVar("T")
 ByType: TypeAlias = T | Mapping[str, T] | Mapping[EdgeType, T] | Mapping[str | EdgeType, T] | None
@@ -103,7 +103,8 @@ class Roles:
         if source == target:
             raise ValueError(f"{source} is both the source and the target; choose the other too")
         weight, features, label, kind = (self._picks(table, role) for role in _EDGE_ROLES)
-        for column in dict(label or []).keys() & dict([*(weight or []), *(features or [])]).keys():
+        column = self._chosen_column(table, "edge_label")
+        if column in dict([*(weight or []), *(features or [])]):
             raise ValueError(f"{column} is the edge_label, so it cannot be a weight or a feature")
         return EdgeColumns(source, target, weight or [], features, label or [], kind or [])
 
@@ -114,14 +115,14 @@ class Roles:
             raise ValueError(f"{label} is the label, so it cannot be among the features")
         return NodeColumns(self._ids(table)[0], label, features, self._task)
 
-    def time_candidates(self, table: OpenTable) -> Candidates:
+    def time_candidates(self, table: OpenTable) -> TimeCandidates:
         """Return the columns that a table's times may come from."""
         with table.db.naming(table.name):
             ids = self._ids(table)
             label = self._chosen_column(table, "label") or self._chosen_column(table, "edge_label")
             free = [column for column in table.columns if column not in (*ids, label)]
             has_ids = " AND ".join(f"{table.key(column)} IS NOT NULL" for column in ids)
-            return Candidates(self._chosen_column(table, "time"), free, has_ids)
+            return TimeCandidates(self._chosen_column(table, "time"), free, has_ids)
 
     def ends(self, node_type: str | None) -> list[IdColumn]:
         """Return the edge tables' columns that name nodes of `node_type`."""
@@ -182,9 +183,7 @@ class Roles:
 
     def _typed_ids(self, table: OpenTable) -> list[tuple[str | None, Column]]:
         """Return a table's columns of ids, each with its node type."""
-        types = [
-            (key or (None, None, None))[::2] for key, other in self._edges.items() if other is table
-        ]
+        types = [ends_of(key) for key, other in self._edges.items() if other is table]
         node_types = (
             types[0] if types else [key for key, other in self._nodes.items() if other is table]
         )

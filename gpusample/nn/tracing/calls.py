@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpusample.nn.tracing.indexes import Indexes
 from gpusample.nn.tracing.nodes import Fill, Node, RowOp, Site
-from gpusample.nn.tracing.tensors import is_dense, is_same_size, mapped
+from gpusample.nn.tracing.tensors import is_dense, is_same_size, map_nested
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -86,6 +86,7 @@ def name_of(function: Any) -> str:
 
 @functools.lru_cache(4096)
 def operation(function: Function) -> Operation:
+    """Return a function's name, its rule, and whether it writes into an argument."""
     name = name_of(function)
     in_place = name in _AUGMENTED or (name[-1:] == "_" and name[-2:] != "__")
     in_place &= name != "_coalesced_"  # which sets a sparse matrix's flag, and changes no entry
@@ -127,6 +128,13 @@ def _is_pointwise(name: str) -> bool:
     return False
 
 
+def argument(args: Args, kwargs: Kwargs, place: int, *names: str, default: Any = None) -> Any:
+    """Return the argument of a call that is at `place` or has one of some `names`."""
+    if len(args) > place:
+        return args[place]
+    return next((kwargs[name] for name in names if name in kwargs), default)
+
+
 class _Slot(int):
     """The place of a node among a call's inputs."""
 
@@ -144,9 +152,7 @@ class Call:
 
     def get(self, place: int, *names: str, default: Any = None) -> Any:
         """Return an argument, which is at some place or has one of some names."""
-        if len(self.args) > place:
-            return self.args[place]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+        return argument(self.args, self.kwargs, place, *names, default=default)
 
     def other(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Return what the rule of another function gives, as a part of this call."""
@@ -197,7 +203,9 @@ class Call:
         def convert(key: int | str, item: Any) -> Any:
             if key not in axes:
                 return self.real(item)
-            return mapped(item, (Node, Tensor), lambda part: self.along(part, axes[key]) or part)
+            return map_nested(
+                item, (Node, Tensor), lambda part: self.along(part, axes[key]) or part
+            )
 
         args = [convert(place, item) for place, item in enumerate(self.args)]
         kwargs = {key: convert(key, item) for key, item in self.kwargs.items()}
@@ -218,7 +226,10 @@ class Call:
             nodes.append(item)
             return _Slot(len(nodes) - 1)
 
-        form = mapped(tuple(args), _OPERANDS, note), kwargs and mapped(kwargs, _OPERANDS, note)
+        form = (
+            map_nested(tuple(args), _OPERANDS, note),
+            kwargs and map_nested(kwargs, _OPERANDS, note),
+        )
         if any(node.rows != nodes[0].rows for node in nodes[1:]) or not all(map(is_dense, tensors)):
             return None
         compute = _filled(function, form, len(nodes))
@@ -256,7 +267,7 @@ def _filled(function: Function, form: tuple[Args, Kwargs], count: int) -> Functi
         return lambda *given: function(*given, *rest, **kwargs)
 
     def compute(*given: Tensor) -> Any:
-        args, kwargs = mapped(form, _Slot, given.__getitem__)
+        args, kwargs = map_nested(form, _Slot, given.__getitem__)
         return function(*args, **kwargs)
 
     return compute
@@ -286,4 +297,5 @@ def spares_rows(dims: Any, node: Node) -> bool:
 
 
 def is_size(value: object) -> bool:
+    """Return whether a value is an integer, or a compiler's symbol for one."""
     return type(value) is int or isinstance(value, torch.SymInt)

@@ -1,10 +1,9 @@
-"""Reads a batch for a model: where its hops end, its seeds, and the model's arguments."""
+"""Reads the layout of a batch: its seeds, its links, and where its hops end."""
 
 import functools
-import inspect
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,16 +11,14 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 
 from gpusample.core.changes import is_as_sampled
+from gpusample.nn.arguments import Stores
 from gpusample.nn.tracing.indexes import Indexes, Lanes, Order, Run, Runs
 from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
+from gpusample.pyg.graph import TypeName
 
-Owner = str | tuple[str, str, str] | None  # a node type or an edge type; None in a `Data`
-Stores = dict[Owner, dict[str, Any]]  # a batch's fields, with the deferred ones unread
-Take = Callable[[Tensor, list[Owner] | None], Any]
+CutTensor = Callable[[Tensor, list[TypeName] | None], Any]
 LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
-_USUAL = ("x", "edge_index")
 _MATRICES = ("adj_t", "adj")
-WHOLE = ("data", "batch", "graph")
 
 
 class BatchLayout:
@@ -29,15 +26,15 @@ class BatchLayout:
 
     def __init__(self, stores: Stores, fixed: bool) -> None:
         self.stores, self.fixed = stores, fixed
-        self.nodes: dict[Owner, int] = {
+        self.nodes: dict[TypeName, int] = {
             owner: fields["n_id"].size(0)
             for owner, fields in stores.items()
             if not isinstance(owner, tuple) and isinstance(fields.get("n_id"), Tensor)
         }
-        self._links: list[tuple[Tensor, list[Owner]]] = []  # each with the type of each row
+        self._links: list[tuple[Tensor, list[TypeName]]] = []  # each with the type of each row
         # Its edges are not in the sampler's order, so counting them is worth a wait.
         self.has_other_edges = any(key in own for own in stores.values() for key in _MATRICES)
-        self.seeds: dict[Owner, int] = {}
+        self.seeds: dict[TypeName, int] = {}
         for owner, fields in stores.items():
             if "input_id" not in fields and "batch_size" not in fields:
                 continue
@@ -55,10 +52,10 @@ class BatchLayout:
                 "graph, call the model itself or gpusample.inference"
             )
 
-    def _add_links(self, types: set[Owner], owners: list[Owner]) -> None:
+    def _add_links(self, types: set[TypeName], owners: list[TypeName]) -> None:
         for owner in dict.fromkeys(owners):
             fields = self.stores.get(owner, {})
-            ends: list[Owner] = [owner[0], owner[-1]] if isinstance(owner, tuple) else [owner]
+            ends: list[TypeName] = [owner[0], owner[-1]] if isinstance(owner, tuple) else [owner]
             self._links += [(fields[key], ends) for key in LINK_FIELDS if key in fields]
         for owner in types & self.nodes.keys() if self._links else ():
             if (counts := self.stores[owner].get("num_sampled_nodes")) is not None:
@@ -68,8 +65,8 @@ class BatchLayout:
             else:
                 self.seeds[owner] = min(self._linked(owner, owners[0]), self.nodes[owner])
 
-    def _linked(self, owner: Owner, edge_type: Owner) -> int:
-        """How many rows of a type the links reach."""
+    def _linked(self, owner: TypeName, edge_type: TypeName) -> int:
+        """Return how many leading rows of a node type the links reach."""
         ids = [self.stores[owner][key] for key in LINK_FIELDS[1:] if key in self.stores[owner]]
         if not ids:
             ends = (edge_type[0], edge_type[-1]) if edge_type else (None, None)
@@ -98,22 +95,21 @@ class BatchLayout:
                 lanes = ids.view(len(types), -1)
                 indexes.promise(lanes, functools.partial(self._of_links, lanes, types))
 
-    def _of_links(self, ids: Tensor, types: list[Owner]) -> Lanes:
+    def _of_links(self, ids: Tensor, types: list[TypeName]) -> Lanes:
         bounds = [self.seeds.get(owner, 0) for owner in types]
         for lane, bound in zip(ids, bounds, strict=True) if self.fixed else ():
             torch._assert_async(((lane >= 0) & (lane < bound)).all(), "a link is not between seeds")
         return [[Run(ids.size(1), 0, bound, Order.ANY)] for bound in bounds]
 
-    def _by_hop(self, owner: Owner, edges: Tensor, is_sampled: bool) -> Lanes:
+    def _by_hop(self, owner: TypeName, edges: Tensor, is_sampled: bool) -> Lanes:
         """Return the runs of both rows of an `edge_index`, if it is in the order of its hops."""
         ends = (owner[0], owner[-1]) if isinstance(owner, tuple) else (None, None)
         counts: Any = [self.stores[owner].get("num_sampled_edges")]
         counts += [self.stores.get(end, {}).get("num_sampled_nodes") for end in ends]
         sources: Runs = []
         targets: Runs = []
-        if all(isinstance(own, list | tuple) and own for own in counts) and edges.shape[:-1] == (
-            2,
-        ):
+        has_counts = all(isinstance(own, list | tuple) and own for own in counts)
+        if has_counts and edges.shape[:-1] == (2,):
             starts, stops = ([0, *itertools.accumulate(own)] for own in counts[1:])
             if len(counts[0]) + 2 == len(starts) == len(stops) and sum(counts[0]) == edges.size(1):
                 hops = [(hop, count) for hop, count in enumerate(counts[0]) if count]
@@ -145,7 +141,7 @@ class BatchLayout:
         )
         return True
 
-    def type_of_ids(self, ids: Tensor) -> Owner:
+    def type_of_ids(self, ids: Tensor) -> TypeName:
         """Return the node type of ids that are part of a row of a relation's `edge_index`."""
         for owner, fields in self.stores.items():
             edges: Any = fields.get("edge_index")
@@ -160,14 +156,14 @@ class BatchLayout:
         return None
 
     def edge_and_link_counts(self) -> list[int]:
-        """The number of edges in each relation, and each size that the links have."""
+        """Return the number of edges in each relation, and each size that the links have."""
         lists = [
             fields.get(key) for fields in self.stores.values() for key in ("edge_index", "e_id")
         ]
         counts = [own.size(-1) for own in lists if isinstance(own, Tensor)]
         return counts + [size for own, _ in self._links for size in (own.size(-1), own.numel())]
 
-    def cut(self, item: Any, take: Take, types: list[Owner] | None = None) -> Any:
+    def cut(self, item: Any, take: CutTensor, types: list[TypeName] | None = None) -> Any:
         """Return the model's output, with `take(tensor, types)` for each tensor.
 
         A dict by node type loses the types without seeds, and `types` holds the key of each other.
@@ -182,71 +178,3 @@ class BatchLayout:
             parts = [self.cut(part, take, types) for part in item]
             return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
         return item
-
-
-def parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    forward = getattr(model, "forward", model)
-    return _parameters(forward.__func__, 1) if inspect.ismethod(forward) else _read(forward, 0)
-
-
-def _read(function: Callable[..., Any], skipped: int) -> Mapping[str, inspect.Parameter]:
-    try:
-        return dict([*inspect.signature(function).parameters.items()][skipped:])
-    except (TypeError, ValueError):  # built-ins, such as torch.relu
-        return {}
-
-
-_parameters = functools.lru_cache(64)(_read)
-
-
-def wanted_fields(model: Any, stores: Stores, named: Collection[str]) -> dict[str, str | None]:
-    """For each parameter that needs an argument and is not `named`, the field that it gets.
-
-    That is the field of its own name, less any `_dict`. Failing that, the first two get `x` and
-    `edge_index`, and a lone one gets the whole batch, which is None here.
-    """
-    declared = [*parameters(model).values()]
-    required = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    if not required and (not declared or declared[0].kind is declared[0].VAR_POSITIONAL):
-        required = [] if named else [*_USUAL]
-    else:
-        required = required or [p.name for p in declared if p.name in _USUAL]
-    present = {key for fields in stores.values() for key in fields}
-    wanted: dict[str, str | None] = {}
-    for place, name in enumerate(required):
-        if name in named:
-            continue
-        key = name.removesuffix("_dict")
-        if len(required) == 1 and (key in WHOLE or key not in present):
-            wanted[name] = None
-        elif key in present:
-            wanted[name] = key
-        elif place < len(_USUAL) and _USUAL[place] in present:
-            wanted[name] = _USUAL[place]
-        elif place == 1 and "adj_t" in present:
-            wanted[name] = "adj_t"
-        else:
-            raise TypeError(
-                f"{type(model).__name__}.forward takes {name!r}, but the graph has no such field. "
-                f"Its fields are {', '.join(sorted(present))}"
-            )
-    return wanted
-
-
-def default_arguments(
-    model: Any, stores: Stores, whole: object, kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments by `wanted_fields`, with `kwargs`. They go by position where they can."""
-    wanted = wanted_fields(model, stores, kwargs)
-    filled = {name: whole if key is None else field(stores, key) for name, key in wanted.items()}
-    if kwargs.keys().isdisjoint([*parameters(model)][: len(filled)]):
-        return tuple(filled.values()), kwargs
-    return (), filled | kwargs
-
-
-def field(stores: Stores, key: str) -> Any:
-    """A field, in a dict by type if there are types."""
-    if len(stores) == 1 and None in stores:
-        return stores[None].get(key)
-    by_type = {owner: fields[key] for owner, fields in stores.items() if owner and key in fields}
-    return by_type or stores.get(None, {}).get(key, by_type)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gpusample.nn.tracing.calls import Args, Function, Kwargs, operation
+from gpusample.nn.tracing.calls import Args, Function, Kwargs, argument, operation
 from gpusample.nn.tracing.nodes import Concat, Constant, Fill, Gather, Node, RowOp, Scatter, Slice
-from gpusample.nn.tracing.tensors import found, is_dense
-from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout, Owner
+from gpusample.nn.tracing.tensors import find_nested, is_dense
+from gpusample.nn.trim.layout import LINK_FIELDS, BatchLayout
+from gpusample.pyg.graph import TypeName
 from gpusample.storage.other_stores import Deferred
 
 _OF_NODES = {"x", "y", "pos", "n_id", "batch", "pad_node_mask"}
@@ -41,7 +42,7 @@ _REDUCTIONS = """sum mean prod amax amin argmax argmin logsumexp std var any all
 class NodeRows(NamedTuple):
     """Along `dim`, a tensor has the batch's leading nodes of one of these types."""
 
-    types: frozenset[Owner]
+    types: frozenset[TypeName]
     dim: int = 0
 
 
@@ -142,18 +143,18 @@ class Origins:
         return nodes
 
     def by_length(self, rows: int, dim: int = 0) -> NodeRows | None:
-        """The types that have so many nodes, or of which the model has kept so many."""
+        """Return the types that have so many nodes, or of which the model has kept so many."""
         types = [owner for count, owners in self._lengths if count == rows for owner in owners]
         return NodeRows(frozenset(types), dim) if types else None
 
     def by_index(self, index: Tensor) -> Origin:
-        """That of the rows which an index or a mask picks."""
+        """Return the origin of the rows that an index or a mask picks."""
         origin = self.of(index)
         is_mask = index.dtype.itemsize == 1
         return OtherRows.PICKED if is_mask or origin is OtherRows.ENDS else origin
 
     def follow(self, function: Function, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """Notes the origins of what a call has returned or written."""
+        """Note the origins of what a call has returned or written."""
         name = operation(function).name
         if name == "__setitem__":
             result = args[0]
@@ -161,8 +162,8 @@ class Origins:
             if is_dense(out) and not isinstance(out, nn.Parameter):
                 self.note(out, self._of_result(name, args, kwargs, out))
 
-    def rows_to_keep(self, origin: Origin, rows: int, types: Collection[Owner] | None) -> int:
-        """How many of an output's rows are returned. `types` is given under a node type's key."""
+    def rows_to_keep(self, origin: Origin, rows: int, types: Collection[TypeName] | None) -> int:
+        """Return how many of an output's rows to keep. `types` has its key in a dict by type."""
         guessed = origin is None
         if guessed:
             whole = [owner for owner, count in self._layout.nodes.items() if count == rows]
@@ -186,7 +187,7 @@ class Origins:
         tensors = [tensor for home in homes for tensor in home.values() if tensor is not None]
         return {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}
 
-    def _of_field(self, owner: Owner, key: str, item: Tensor | Deferred) -> Origin:
+    def _of_field(self, owner: TypeName, key: str, item: Tensor | Deferred) -> Origin:
         if key == "edge_index":
             return OtherRows.ENDS
         rows = (item.index if isinstance(item, Deferred) else item).size(0)
@@ -198,13 +199,13 @@ class Origins:
         return OtherRows.PICKED if "edge" in key else None
 
     def _of(self, nodes: NodeRows, rows: int) -> NodeRows:
-        """The same origin, for a tensor that may have fewer of the leading nodes."""
+        """Return the same origin, and note that a tensor may have only `rows` of its nodes."""
         if (rows, nodes.types) not in self._lengths:
             self._lengths.append((rows, nodes.types))
         return nodes
 
     def _of_result(self, name: str, args: Args, kwargs: Kwargs, out: Tensor) -> Origin:
-        tensors: list[Tensor] = found((args, kwargs), Tensor)
+        tensors: list[Tensor] = find_nested((args, kwargs), Tensor)
         if not out.dim():
             return OtherRows.FIXED
         if not tensors or name.startswith("new_") or name in _REORDERING:
@@ -235,7 +236,7 @@ class Origins:
         return OtherRows.ENDS if origin and origins[0] is OtherRows.ENDS and is_id else origin
 
     def _of_indexed(self, origin: Origin, part: object, out: Tensor) -> Origin:
-        """That of `tensor[part]`, given the tensor's own."""
+        """Return the origin of `tensor[part]`, given the tensor's own."""
         if origin is OtherRows.ENDS:
             return origin
         if isinstance(part, Tensor):
@@ -251,36 +252,32 @@ class Origins:
 
 
 def _first_index(name: str, args: Args, kwargs: Kwargs) -> object:
-    """What a call indexes the first dimension with, if it does."""
+    """Return what a call indexes the first dimension with, or None."""
     if name == "embedding":
-        return _argument(args, kwargs, 0, "input")
+        return argument(args, kwargs, 0, "input")
     if name == "__getitem__":
         part = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
         return None if part is ... else part
     if name not in (*_GATHERS, "narrow") or not args:
         return None
-    if _argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
+    if argument(args, kwargs, 1, "dim") not in (0, -args[0].dim()):
         return None
     if name == "narrow":
-        return slice(_argument(args, kwargs, 2, "start"), None)
-    return _argument(args, kwargs, 2, "index")
-
-
-def _argument(args: Args, kwargs: Kwargs, place: int, name: str) -> Any:
-    return args[place] if len(args) > place else kwargs.get(name)
+        return slice(argument(args, kwargs, 2, "start"), None)
+    return argument(args, kwargs, 2, "index")
 
 
 def _sums_over(name: str, args: Args, kwargs: Kwargs, first: Tensor, own: NodeRows) -> bool:
     """Return whether a reduction or a matrix product takes its first argument's nodes away."""
     if name not in _REDUCTIONS:
         return name in _PRODUCTS and own.dim == first.dim() - 1
-    dims = _argument(args, kwargs, 2 if name.endswith("norm") else 1, "dim")
+    dims = argument(args, kwargs, 2 if name.endswith("norm") else 1, "dim")
     listed = dims if isinstance(dims, Sequence) else [dims]
     return any(type(dim) is int and dim % first.dim() == own.dim for dim in listed)
 
 
 def _moved(nodes: NodeRows, tensor: Tensor, out: Tensor) -> NodeRows | None:
-    """Where an argument's nodes are in a result, if they are."""
+    """Return where an argument's nodes are in a result, or None if they are not in it."""
     if nodes.dim >= tensor.dim():
         return None
     dims = [dim for dim, size in enumerate(out.shape) if size == tensor.size(nodes.dim)]
@@ -299,7 +296,7 @@ def _most_exact(origins: Iterable[NodeRows]) -> NodeRows:
 
 
 def _without_nodes(origins: list[Origin]) -> OtherRows | None:
-    """That of a result which has none of its arguments' nodes."""
+    """Return the origin of a result that has none of its arguments' nodes."""
     if OtherRows.PICKED in origins or OtherRows.ENDS in origins:
         return OtherRows.PICKED
     return OtherRows.FIXED if origins and all(own is OtherRows.FIXED for own in origins) else None

@@ -15,7 +15,7 @@ from gpusample.nn.tracing.lines import format_line
 from gpusample.nn.tracing.nodes import Edges, Linear, Mixed, Node, Scatter, Step
 from gpusample.nn.tracing.planner import Gate, Planner
 from gpusample.nn.tracing.rows import Rows, Span
-from gpusample.nn.tracing.tensors import is_on_host, once, typical
+from gpusample.nn.tracing.tensors import is_on_host, once, size_hint
 from gpusample.nn.trim.report import Report
 
 _MOVE = 24  # moving a number through memory takes about as long as so many multiplications
@@ -69,20 +69,15 @@ class BatchPlanner(Planner):
         wide, narrow = linear.inputs[0].width * heads, linear.width
         first = sources * (linear.row_work + _MOVE * narrow) + edges * _MOVE * narrow // 2
         last = rows * (linear.row_work + _MOVE * wide) + edges * _MOVE * wide // 2
-        return typical(last) < typical(first)
+        return size_hint(last) < size_hint(first)
 
     def by_edges(self, node: Scatter, rows: Rows, build: Callable[[Edges], Step]) -> Step:
         index, why = node.index, self._why
         known = index.memo.setdefault("edges", [])
-        edges = next(
-            (
-                own
-                for total, asked, own in known
-                if total == node.rows and _either(rows, asked, own)
-            ),
-            None,
-        )
-        if edges is None:
+        for total, asked, edges in known:
+            if total == node.rows and (rows.equals(asked) or rows.equals(edges.rows)):
+                break
+        else:
             edges = self._find_edges(index, rows, node.rows)
             known.append((node.rows, rows, edges))
         if edges.rows.count > rows.count and not _is_counted(index, node.rows):
@@ -141,10 +136,6 @@ class BatchPlanner(Planner):
             return Rows.between(0, source.rows if positions.count else 0), values
         known.append((source.rows, positions, rows, rows.locate(values)))
         return rows, known[-1][3].to(source.sample.device)
-
-
-def _either(rows: Rows, asked: Rows, edges: Edges) -> bool:
-    return rows.equals(asked) or rows.equals(edges.rows)
 
 
 def _is_within(index: Index, total: int) -> bool:
