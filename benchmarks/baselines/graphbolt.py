@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks.harness import model, remote
 from benchmarks.harness.block_checks import check_blocks
-from benchmarks.harness.contenders import Size
+from benchmarks.harness.contenders import Size, with_workers
 from benchmarks.harness.environment import cores
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Section, number
@@ -47,9 +47,7 @@ class GraphBolt:
             finally:
                 self._process.call("stop")
 
-        name = NAME
-        if workers:
-            name += ", 1 worker" if workers == 1 else f", {workers} workers"
+        name = with_workers(NAME, workers) if workers else NAME
         if ahead:
             name += ", prefetching"
         prefetched = 1 + _QUEUE * (workers + ahead)  # the first batch also starts the loader

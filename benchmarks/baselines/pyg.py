@@ -16,7 +16,7 @@ from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 from benchmarks.baselines import torch_sparse_build
-from benchmarks.harness.contenders import PYG
+from benchmarks.harness.contenders import PYG, with_workers
 from benchmarks.harness.environment import cores
 from benchmarks.harness.hop_sizes import with_sizes
 from benchmarks.harness.options import Options
@@ -131,7 +131,7 @@ class PyG:
             for batch in made:
                 yield batch.to(device, non_blocking=True) if on_gpu else batch
 
-        name = f"{PYG}, 1 worker" if workers == 1 else f"{PYG}, {workers} workers"
+        name = with_workers(PYG, workers)
         name += "" if gather else ", filter_per_worker=False"
         prefetched, burst = 2 * workers, max(1, workers)
         return Contender(name, batches, device, prefetched, burst, as_data=self._with_sizes)

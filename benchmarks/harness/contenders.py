@@ -34,6 +34,11 @@ class Size(NamedTuple):
         return f"{self.nodes:,.0f} nodes, {self.edges:,.0f} edges"
 
 
+def with_workers(name: str, workers: int) -> str:
+    """Return the name of a rival's loader that has some worker processes."""
+    return f"{name}, 1 worker" if workers == 1 else f"{name}, {workers} workers"
+
+
 def ours(loader: Any, device: torch.device | None = None) -> Contender:
     """Wrap a gpusample loader as a contender, with the copy to `device` if that is elsewhere."""
     target = device or loader.device

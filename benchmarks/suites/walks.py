@@ -15,7 +15,7 @@ from torch_geometric.utils import subgraph
 
 from benchmarks.harness import contenders, graphs
 from benchmarks.harness.checks import WrongBatchError
-from benchmarks.harness.contenders import PYG
+from benchmarks.harness.contenders import PYG, with_workers
 from benchmarks.harness.environment import cores
 from benchmarks.harness.options import Options
 from benchmarks.harness.report import Report, Section
@@ -166,7 +166,7 @@ def _pyg_loader(sampler: Any, workers: int, device: torch.device) -> Contender:
         for batch in loader:
             yield batch.to(device)
 
-    name = f"{PYG}, {workers} workers"
+    name = with_workers(PYG, workers)
     return Contender(name, batches, device, prefetched=2 * workers, burst=max(workers, 1))
 
 
