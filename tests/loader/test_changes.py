@@ -84,10 +84,13 @@ def test_changes_that_would_be_ignored_are_refused():
         loader.input_data.time = torch.zeros(6)
         with pytest.raises(ValueError, match="input_data is a copy"):
             next(iter(loader))
-    model = GraphSAGE(1, 2, 1)
+
+
+def test_inference_runs_a_hook_of_the_model():
+    data, model = ring(), GraphSAGE(1, 2, 1)
+    expected = -model(data.x, data.edge_index)
     model.register_forward_hook(lambda module, inputs, out: -out)
-    with pytest.raises(ValueError, match="has a forward hook"):
-        inference(model, ring())
+    torch.testing.assert_close(inference(model, data), expected)
 
 
 def test_a_loader_takes_the_time_window_of_its_neighbor_sampler():
