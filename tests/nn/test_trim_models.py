@@ -307,6 +307,17 @@ def test_edges_that_the_model_edits_between_layers():
         torch.testing.assert_close(trim(model)(batch), expected)
 
 
+def test_a_layer_does_not_take_edited_targets_to_be_by_hop():
+    def between(m, h, e):
+        e[1] = e[1].flip(0)
+        return h
+
+    model, batch = shaken(Around(between)), one_batch()
+    with torch.no_grad():
+        expected = plain_call(model, batch.clone())
+        torch.testing.assert_close(trim(model)(batch), expected)
+
+
 def test_python_state_is_current_and_changes_once_a_call(batch):
     def between(m, h, e):
         m.calls = getattr(m, "calls", 0) + 1
