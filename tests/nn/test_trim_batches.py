@@ -57,6 +57,35 @@ def test_kinds_of_batch(options, device):
         assert rows(fast)[-1] <= 8 < batch.num_nodes
 
 
+@pytest.mark.parametrize("end", ["source", "last target", "first target"])
+def test_an_edge_that_is_moved_one_node_outside_its_hop(end):
+    batch = one_batch()
+    edges, (seeds, found, *_) = batch.num_sampled_edges[0], batch.num_sampled_nodes
+    row, column, node = {
+        "source": (0, 0, seeds + found),
+        "last target": (1, edges - 1, seeds),
+        "first target": (1, edges, seeds - 1),
+    }[end]
+    batch.edge_index[row, column] = node
+    check(shaken(gnn.GraphSAGE(W, 6, 2, 2)), batch)
+
+
+@pytest.mark.parametrize("first", [1, 7])
+def test_later_rows_get_all_of_their_edges_if_those_are_not_by_hop(first):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = gnn.SAGEConv(W, W)
+
+        def forward(self, x, edge_index):
+            h = self.conv(x, edge_index)
+            return torch.cat([h[first:], h[:first]])
+
+    batch = reversed_in_place(one_batch())
+    assert {first - 1, first} <= set(batch.edge_index[1].tolist())
+    assert rows(check(shaken(Shifted()), batch)) == [batch.batch_size]
+
+
 def test_a_short_padded_batch_keeps_its_shape():
     batch = one_batch(seeds=(0, 3), batch_size=6, pad=True)
     size = len(batch.pad_input_mask)
