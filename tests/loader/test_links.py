@@ -140,6 +140,16 @@ def test_the_oldest_node_stands_in_when_none_is_old_enough(device):
     assert batch.n_id[batch.dst_neg_index].tolist() == [[2, 2, 2, 2]]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_negative_may_be_as_new_as_its_link_even_with_strict_time(device, strict):
+    data = ring()
+    data.time = torch.tensor([5, 6, 3, 7, 4, 9])
+    options = {"time_attr": "time", "edge_label_time": [5] * 12, "neg_sampling": ("triplet", 100)}
+    loader = GPULinkNeighborLoader(data, [1], strict_time=strict, seed=0, device=device, **options)
+    batch = loader([0])
+    assert batch.n_id[batch.dst_neg_index].unique().tolist() == [0, 2, 4]
+
+
 @pytest.mark.parametrize("name", [WRITES, "writes", ("author", "paper"), (WRITES, None)], ids=str)
 def test_ways_to_name_an_edge_type(name):
     assert len(GPULinkNeighborLoader(random_hetero(), [1], name, device="cpu")) == 120
