@@ -49,6 +49,17 @@ def test_each_sampled_edge_has_the_cells_of_its_row(run, expected, way):
     assert dict(zip(pairs, rows, strict=True)) == expected and batch.num_edges == len(expected)
 
 
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_dropped_row_at_either_end_of_a_chunk_shifts_no_weight(tune, parity):
+    tune(CHUNK_BYTES=1)  # A chunk then has 2,048 rows.
+    rows = np.arange(5000)
+    is_kept = rows % 2 == parity
+    edges = pandas.DataFrame({"from": np.where(is_kept, rows, -1), "to": 0, "w": rows})
+    dataset = datasets.tables(edges, pandas.DataFrame({"id": rows}), weight="w")
+    assert dataset.data.edge_weight.tolist() == rows[is_kept].tolist()
+    assert dataset.data.edge_index[0].tolist() == rows[is_kept].tolist()
+
+
 @pytest.mark.parametrize(
     ("choices", "message"),
     [
