@@ -12,7 +12,7 @@ import gpusample
 from gpusample.cli import metrics
 from gpusample.cli import train as command
 from gpusample.cli.neighbors import KnownLabels, summarize
-from gpusample.cli.timeline import ranked, times_of
+from gpusample.cli.timeline import by_periods, first_edges, ranked, times_of
 from support.commands import check_refusal, percent, row
 
 RANDOM = np.random.default_rng
@@ -140,6 +140,17 @@ def test_times_of_edges_alone_split_the_nodes_by_their_first_edges(train, commun
     edges.assign(t=1).to_csv("e.csv", index=False)
     tables = "e.csv", "--nodes", "n.csv", "--label", "kind"
     check_refusal(run("train", *tables, "--time", "t"), "too few distinct times")
+
+
+def test_with_times_of_edges_alone_no_node_sees_an_edge_of_a_later_period():
+    edges = torch.tensor([[0, 0, 0, 0, 2, 4, 6], [1, 2, 4, 6, 3, 5, 7]])
+    graph = Data(edge_index=edges, edge_time=torch.tensor([10, 20, 30, 40, 25, 35, 45]))
+    graph.num_nodes = 8
+    split = {"train": torch.arange(4), "val": torch.tensor([4, 5]), "test": torch.tensor([6, 7])}
+    timeline = ranked(graph, times_of(graph, "edge_time"))
+    periods = by_periods(timeline, None, first_edges(graph, timeline, None), split)
+    assert periods.nodes[None].tolist() == [0, 0, 0, 0, 1, 1, 2, 2]
+    assert periods.edges[None].tolist() == [0, 0, 1, 2, 0, 1, 2]
 
 
 def test_a_graph_too_large_for_propagation_is_sampled_as_it_stands(run, files, monkeypatch):
