@@ -58,8 +58,10 @@ def check_trim(program, batch):
         if "inplace" not in str(error) and "in-place" not in str(error):
             raise
         reject()
-    found = outcome(model, batch, trim(model))
-    torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
+    fast = trim(model)
+    for _ in range(2):  # The stand-ins for PyG's layers are only used from the second call on.
+        found = outcome(model, batch, fast)
+        torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
 
 def check_inference(program, budget, device="cpu"):

@@ -12,7 +12,16 @@ from gpusample import GPULinkNeighborLoader, trim
 from support.graphs import CITES, WRITES
 from support.requirements import pyg_extension
 from support.trimming import WIDTH as W
-from support.trimming import check, levels, one_batch, rows, shaken, sparse_graph, typed_graph
+from support.trimming import (
+    check,
+    check_twice,
+    levels,
+    one_batch,
+    rows,
+    shaken,
+    sparse_graph,
+    typed_graph,
+)
 
 KINDS = [gnn.GraphSAGE, gnn.GCN, gnn.GAT]
 
@@ -53,7 +62,7 @@ def test_kinds_of_batch(options, device):
         data.chance = torch.rand(data.num_edges)
     batch = one_batch(data, device=device, **options)
     for kind in KINDS:
-        fast = check(shaken(kind(W, 6, 3, 2)).to(device), batch)
+        fast = check_twice(shaken(kind(W, 6, 3, 2)).to(device), batch)
         assert rows(fast)[-1] <= 8 < batch.num_nodes
 
 

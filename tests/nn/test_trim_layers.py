@@ -8,7 +8,7 @@ from torch import nn
 from torch_geometric import nn as gnn
 
 from support.trimming import WIDTH as W
-from support.trimming import check, levels, one_batch, rows, shaken
+from support.trimming import check, check_twice, levels, one_batch, rows, shaken
 
 HISTOGRAM = torch.tensor([1, 4, 6, 3, 1])
 PNA = {"aggregators": ["mean", "max", "std"], "scalers": ["attenuation"], "deg": HISTOGRAM}
@@ -121,7 +121,7 @@ def name(case):
 
 
 def run(case, batch):
-    return check(shaken(Two(*case)), batch, lambda model, batch: model(batch)[: batch.batch_size])
+    return check_twice(shaken(Two(*case)), batch, lambda model, b: model(b)[: b.batch_size])
 
 
 @pytest.fixture(scope="module")

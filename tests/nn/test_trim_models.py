@@ -314,8 +314,9 @@ def test_a_layer_does_not_take_edited_targets_to_be_by_hop():
 
     model, batch = shaken(Around(between)), one_batch()
     with torch.no_grad():
-        expected = plain_call(model, batch.clone())
-        torch.testing.assert_close(trim(model)(batch), expected)
+        expected, fast = plain_call(model, batch.clone()), trim(model)
+        for _ in range(2):  # The stand-in for SAGEConv is only used from the second call on.
+            torch.testing.assert_close(fast(batch.clone()), expected)
 
 
 def test_python_state_is_current_and_changes_once_a_call(batch):

@@ -84,6 +84,17 @@ def check(model, batch, plain=plain_call, fast=lambda fast, batch: fast(batch), 
     return trimmed
 
 
+def check_twice(model, batch, plain=plain_call):
+    """Check a second call too, since the first one leaves out the stand-ins for PyG's layers."""
+    trimmed = check(model, batch, plain)
+    reference, first_rows = copy.deepcopy(model), rows(trimmed)
+    expected = outcome(reference, batch, lambda batch: plain(reference, batch))
+    found = outcome(model, batch, trimmed)
+    torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-8, equal_nan=True)
+    assert rows(trimmed) == first_rows
+    return trimmed
+
+
 def rows(trimmed):
     """What `describe` gives as each layer's rows: a number, or None for a layer that ran whole."""
     lines = trimmed.describe().splitlines()[1:]
