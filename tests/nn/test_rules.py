@@ -183,6 +183,10 @@ y = h[:, :2] * 2; h[:, 0] += 1; y | y = h.t().t()[1:] + 1; h[:, 0] += 1; y | y =
 h = h.detach(); y = h[:, :2] * 2; h[:, 0] += 1; y | h + torch.ones_like(input=h)
 h.requires_grad and h.retain_grad(); h += 1; h * h.retains_grad
 h[:, 0] += 1; h[:4] = utils.scatter(h[src] * col[src], dst, dim_size=n)[:4]; h
+h[2:7] += 1; y = utils.scatter(h[src] * g[src, :1], dst, dim_size=n).sum(0); h[:, 1] = 0; h + y
+h[2:7] += 1; y = utils.scatter(h[src], dst, 0, n, "max").sum(0); h[:, 1] = 0; h + y
+h[2:7] += 1; y = (h[src] * g[dst]).sum(1).sum(); h[:, 1] = 0; h + y
+h[2:7] += 1; y = lin(utils.scatter(h[src] * g[src, :1], dst, 0, n)).sum(0); h[:, 1] = 0; h + y
 (g + F.linear(utils.scatter(h.repeat(1, 2)[src], dst, dim_size=n), w.repeat(1, 2))) * g
 F.linear(utils.scatter(h.float()[src] * col[src], dst, dim_size=n), w[:2]).round(decimals=2)
 y = h.t().contiguous(); z = y.t(); y.add_(1); z | y = h.t().reshape(-1); z = y[2:]; y[3] = 1; z

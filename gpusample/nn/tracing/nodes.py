@@ -84,6 +84,7 @@ class Node:
     whole = False  # `tensor` has all rows
     is_view = False  # it may share the memory of its first input
     may_copy = False  # it is a view only for some strides of that input, which are not known
+    is_shared = False  # a handle has given its memory to the model, which may write into it
     is_random = False  # a row would differ if it were computed again
     takes_any_order = False  # its plan accepts rows that are not ordered
     origin: Any = None  # what its rows stand for, which trim/origins.py follows

@@ -72,6 +72,7 @@ class Tracer(TorchFunctionMode):
         self._counts: set[int] = set()
         self._symbolic_counts: list[int] = []
         self._read_memory: set[int] = set()  # all that nodes up to `_scanned` may still read
+        self._shared_memory: set[int] = set()  # of the handles whose tensors the model has got
         self._scanned = -1.0
         for count in counts:
             self.add_count(count)
@@ -120,6 +121,8 @@ class Tracer(TorchFunctionMode):
         reference = self._constants.get((id(tensor), axis))
         if (node := reference() if reference else None) is None:
             node = Constant(Site(("", 0), current_modes()), tensor, axis, self.device)
+            if self._shared_memory:
+                node.is_shared = not self._shared_memory.isdisjoint(memory_of([tensor]))
             self._constants[id(tensor), axis] = weakref.ref(node)
         return node
 
@@ -213,7 +216,9 @@ class Tracer(TorchFunctionMode):
             self.force([views[number]], why)
         for handle in members:
             handle.aliases.is_shared = True
-        self._read_memory |= self.quietly(memory_of, [handle.node.tensor for handle in members])
+        memory = self.quietly(memory_of, [handle.node.tensor for handle in members])
+        self._read_memory |= memory
+        self._shared_memory |= memory - {UNSEEN}
         return is_replaced
 
     @contextlib.contextmanager
