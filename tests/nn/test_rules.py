@@ -185,6 +185,7 @@ h.requires_grad and h.retain_grad(); h += 1; h * h.retains_grad
 h[:, 0] += 1; h[:4] = utils.scatter(h[src] * col[src], dst, dim_size=n)[:4]; h
 h[2:7] += 1; y = utils.scatter(h[src] * g[src, :1], dst, dim_size=n).sum(0); h[:, 1] = 0; h + y
 h[2:7] += 1; y = utils.scatter(h[src], dst, 0, n, "max").sum(0); h[:, 1] = 0; h + y
+y = utils.scatter(h[src] * g[src, :1], dst, 0, n).sum(0); z = h.diagonal(); z += 1; h + y
 h[2:7] += 1; y = (h[src] * g[dst]).sum(1).sum(); h[:, 1] = 0; h + y
 h[2:7] += 1; y = lin(utils.scatter(h[src] * g[src, :1], dst, 0, n)).sum(0); h[:, 1] = 0; h + y
 (g + F.linear(utils.scatter(h.repeat(1, 2)[src], dst, dim_size=n), w.repeat(1, 2))) * g

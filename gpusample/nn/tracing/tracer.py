@@ -406,12 +406,27 @@ class Tracer(TorchFunctionMode):
                 find_nested([*result] if isinstance(result, tuple) else result, Tensor)
             )
             viewed = [h for h in handles if UNSEEN in made or made & memory_of([h.node.tensor])]
-            if viewed and self.share(viewed, why):
-                result = self.run(func, *self.real((args, kwargs), func))
+            if viewed and (moved := self._shared_through_a_view(viewed, why)):
+                again = map_nested((args, kwargs), Node, lambda node: moved.get(node.number, node))
+                result = self.run(func, *self.real(again, func))
         self.indexes.after(own.name, real_args, result, facts)
         if type(result) is int and own.name in ("__int__", "item"):
             self.add_count(result + 1)  # as in `int(index.max()) + 1`
         return result
+
+    def _shared_through_a_view(self, handles: list[Handle], why: Why) -> dict[float, Node]:
+        """Prepare some handles for writes through a view that the model is about to get.
+
+        If the view has to be taken again, this returns their nodes by the numbers of the old ones.
+        """
+        nodes = {handle.node.number: handle for handle in handles}
+        for handle in handles:
+            move_to_a_copy(handle)
+        is_moved = any(handle.node.number != number for number, handle in nodes.items())
+        is_replaced = self.share(handles, why)
+        return (
+            {number: own.node for number, own in nodes.items()} if is_moved or is_replaced else {}
+        )
 
     def _before_writing(self, tensors: Sequence[Tensor], why: Why) -> None:
         """Compute the readers of some tensors, and drop what is known about their contents."""
