@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,9 @@ from gpusample.backends.layers import ActivationJob, DotJob, Own, SumJob, summin
 
 _TASK_ELEMENTS = 2**21  # that one task reads or writes
 _BLOCK = 2**12  # edges. A run's whole blocks are summed first, so that threads share a hub.
-_AHEAD = 6  # edges between starting to load a row and adding it
+_AHEAD = 16  # edges between starting to load a row and adding it
+_PREFETCHED = 384  # bytes of each row, after which the processor follows by itself
+_INVALID = -2  # stands for the row of a source that does not exist
 _LINE = 64  # bytes
 _STRETCH = 2**16  # elements that share a key, as in activation.cu
 _BESIDE, _ADDED = int(Own.BESIDE), int(Own.ADDED)
@@ -167,7 +169,7 @@ def _integer(address: int, place: int) -> int:
 
 @helper
 def _prefetch_row(address: int, size: int) -> None:
-    for line in range(address - address % _LINE, address + size, _LINE):
+    for line in range(address - address % _LINE, address + min(size, _PREFETCHED), _LINE):
         prefetch(line)
 
 
@@ -214,38 +216,66 @@ def _first_row_from(job: _SumAddresses, point: int, row_cost: int) -> int:
 
 
 @helper
+def _row_of(job: _SumAddresses, position: int) -> int:
+    """Return the row of x that an edge adds: -1 if it adds none, or `_INVALID`."""
+    source = _integer(job.sources, _integer(job.order, position) if job.order else position)
+    if source < 0 or source >= job.num_sources:
+        return _INVALID
+    return max(_integer(job.ids, source), -1) if job.ids else source
+
+
+@helper
+def _term(
+    job: _SumAddresses, like: np.ndarray, total: np.ndarray, position: int, row: int, head: int
+) -> tuple[Any, Any]:
+    """Return an edge's factor for one head, and a pointer to the values that it multiplies."""
+    edge = _integer(job.order, position) if job.order else position
+    factor = total.dtype.type(1)
+    if job.weights:
+        factor = pointer(job.weights, total.dtype)[edge * job.heads + head]
+    if job.counts:
+        source = _integer(job.sources, edge)
+        factor /= total.dtype.type(_integer(job.counts, source + 1) - _integer(job.counts, source))
+    column = head * (job.width // job.heads) if head and job.x_width >= job.width else 0
+    return factor, pointer(job.x + (row * job.x_width + column) * like.itemsize, like.dtype)
+
+
+@helper
 def _add_edges(
     job: _SumAddresses, like: np.ndarray, total: np.ndarray, begin: int, end: int
 ) -> bool:
+    """Add some edges in order. Four at a time take one pass over the sums in place of four."""
     row_bytes, head_width = job.x_width * like.itemsize, job.width // job.heads
-    head_step = head_width if job.x_width >= job.width else 0
-    for position in range(begin, end):
-        coming = min(position + _AHEAD, job.edges - 1)
-        place = _integer(job.sources, _integer(job.order, coming) if job.order else coming)
-        if job.ids and 0 <= place < job.num_sources:
-            place = _integer(job.ids, place)
-        _prefetch_row(job.x + place * row_bytes, min(job.width, job.x_width) * like.itemsize)
-
-        edge = _integer(job.order, position) if job.order else position
-        source = _integer(job.sources, edge)
-        if source < 0 or source >= job.num_sources:
+    at = begin
+    while at < end:
+        a = _row_of(job, at)
+        b = c = d = -1
+        if at + 4 <= end:
+            b, c, d = _row_of(job, at + 1), _row_of(job, at + 2), _row_of(job, at + 3)
+        if a == _INVALID:
             return False
-        place = _integer(job.ids, source) if job.ids else source
-        if place < 0:
-            continue
-        for head in range(job.heads):
-            factor = total.dtype.type(1)
-            if job.weights:
-                factor = pointer(job.weights, total.dtype)[edge * job.heads + head]
-            if job.counts:
-                count = _integer(job.counts, source + 1) - _integer(job.counts, source)
-                factor /= total.dtype.type(count)
-            row = pointer(job.x + place * row_bytes + head * head_step * like.itemsize, like.dtype)
+        count = 4 if min(a, b, c, d) >= 0 else 1
+        for coming in range(at + _AHEAD, min(at + _AHEAD + count, job.edges)):
+            address = job.x + _row_of(job, coming) * row_bytes
+            _prefetch_row(address, min(job.width, job.x_width) * like.itemsize)
+        for head in range(job.heads if a >= 0 else 0):
             sums = pointer(
                 np.int64(total.ctypes.data) + head * head_width * total.itemsize, total.dtype
             )
+            factor_a, row_a = _term(job, like, total, at, a, head)
+            if count == 1:
+                for column in range(head_width):
+                    sums[column] += factor_a * widen(row_a[column])
+                continue
+            factor_b, row_b = _term(job, like, total, at + 1, b, head)
+            factor_c, row_c = _term(job, like, total, at + 2, c, head)
+            factor_d, row_d = _term(job, like, total, at + 3, d, head)
             for column in range(head_width):
-                sums[column] += factor * widen(row[column])
+                value = sums[column] + factor_a * widen(row_a[column])
+                value += factor_b * widen(row_b[column])
+                value += factor_c * widen(row_c[column])
+                sums[column] = value + factor_d * widen(row_d[column])
+        at += count
     return True
 
 
