@@ -1,7 +1,6 @@
 """A long run, which fails if anything piles up."""
 
 import contextlib
-import gc
 import itertools
 import statistics
 import sys
@@ -38,7 +37,6 @@ def run(options: Options, report: Report) -> None:
     with report.section("soak", f"{total // count * count:,} batches") as section:
         loader = workload.loader(options.device)
         contenders.check_batches(contenders.ours(loader), workload)
-        return_free_memory()
         measurements = []
         for _ in range(count):  # each stretch ends by leaving an epoch unfinished
             with contextlib.closing(epochs(loader)) as batches:
@@ -60,6 +58,6 @@ def run(options: Options, report: Report) -> None:
 
 
 def _read(options: Options) -> list[float]:
-    gc.collect()
+    return_free_memory()  # what malloc keeps for reuse varies by more than a slow leak adds
     host = [anonymous_bytes() / MIB, sys.getallocatedblocks(), threading.active_count()]
     return [*host, torch.cuda.memory_allocated(options.device) / MIB] if options.on_gpu else host
