@@ -65,12 +65,12 @@ def map_nested(item: Any, kind: Any, change: Callable[[Any], object]) -> Any:
     if isinstance(item, kind):
         return change(item)
     if isinstance(item, tuple) and find_nested([*item], kind):
-        return like_tuple(item, map_nested([*item], kind, change))
+        return like_sequence(item, map_nested([*item], kind, change))
     return item
 
 
-def like_tuple(old: tuple[Any, ...], parts: list[Any]) -> Any:
-    """Return other parts in the class of a named tuple, or of one that torch has returned."""
+def like_sequence(old: list[Any] | tuple[Any, ...], parts: list[Any]) -> Any:
+    """Return other parts in the class of a list or a tuple, which may be a named one."""
     return getattr(type(old), "_make", type(old))(parts)
 
 

@@ -39,7 +39,7 @@ from gpusample.nn.tracing.tensors import (
     find_nested,
     is_dense,
     is_same_size,
-    like_tuple,
+    like_sequence,
     map_nested,
     memory_of,
 )
@@ -154,7 +154,7 @@ class Tracer(TorchFunctionMode):
         elif kind is dict:
             return {key: self.opened(part, handles) for key, part in item.items()}
         elif isinstance(item, tuple) and kind is not torch.Size and find_nested(item, Handle):
-            return like_tuple(item, self.opened([*item], handles))
+            return like_sequence(item, self.opened([*item], handles))
         return item
 
     def quietly(self, function: Callable[..., T], *args: object) -> T:

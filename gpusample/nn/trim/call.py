@@ -16,7 +16,7 @@ from gpusample.nn.tracing.handles import Aliases, Handle
 from gpusample.nn.tracing.modules import Undo, intercepting, switched, walk
 from gpusample.nn.tracing.nodes import Field, Node
 from gpusample.nn.tracing.rows import Rows
-from gpusample.nn.tracing.tensors import map_nested, once
+from gpusample.nn.tracing.tensors import like_sequence, map_nested, once
 from gpusample.nn.trim.layout import BatchLayout
 from gpusample.nn.trim.report import Report
 from gpusample.nn.trim.tracer import TrimTracer
@@ -96,10 +96,8 @@ def run_trimmed(call: ModelCall, exact: bool, buffers: Buffers | None, surveys: 
 def _filled(item: Any) -> Any:
     if isinstance(item, _Wanted):
         return item.read()
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return type(item)(*map(_filled, item))
     if isinstance(item, list | tuple):
-        return type(item)([_filled(part) for part in item])
+        return like_sequence(item, [_filled(part) for part in item])
     return {key: _filled(part) for key, part in item.items()} if type(item) is dict else item
 
 

@@ -13,7 +13,7 @@ from torch_geometric import EdgeIndex
 from gpusample.core.changes import is_as_sampled
 from gpusample.nn.arguments import Stores
 from gpusample.nn.tracing.indexes import Indexes, Lanes, Order, Run, Runs
-from gpusample.nn.tracing.tensors import is_dense, is_on_host, storage_of
+from gpusample.nn.tracing.tensors import is_dense, is_on_host, like_sequence, storage_of
 from gpusample.pyg.graph import TypeName
 
 CutTensor = Callable[[Tensor, list[TypeName] | None], Any]
@@ -175,6 +175,5 @@ class BatchLayout:
                 return {k: self.cut(v, take, [k]) for k, v in item.items() if k in self.seeds}
             return {key: self.cut(part, take, types) for key, part in item.items()}
         if isinstance(item, list | tuple):
-            parts = [self.cut(part, take, types) for part in item]
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+            return like_sequence(item, [self.cut(part, take, types) for part in item])
         return item
