@@ -296,20 +296,10 @@ def test_edges_that_the_model_changes(rewire, batch):
     assert rows(check(shaken(Rewired(rewire)), batch))[-1] == batch.batch_size
 
 
-def test_edges_that_the_model_edits_between_layers():
+@pytest.mark.parametrize("row", [0, 1], ids=["sources", "targets"])
+def test_edges_that_the_model_edits_between_layers(row):
     def between(m, h, e):
-        e[0] = e[0].flip(0)
-        return h
-
-    model, batch = shaken(Around(between)), one_batch()
-    with torch.no_grad():
-        expected = plain_call(model.double(), batch.clone())
-        torch.testing.assert_close(trim(model)(batch), expected)
-
-
-def test_a_layer_does_not_take_edited_targets_to_be_by_hop():
-    def between(m, h, e):
-        e[1] = e[1].flip(0)
+        e[row] = e[row].flip(0)
         return h
 
     model, batch = shaken(Around(between)), one_batch()
